@@ -1,0 +1,240 @@
+"""The checks. `uv run nox` runs lint, types and tests; `uv run nox -- NAME` only for one package.
+
+Packages are found by their folders. Other arguments after `--` go to pytest or a benchmark.
+"""
+
+import os
+import shutil
+import sys
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import nox
+import tomlkit
+
+nox.options.default_venv_backend = "uv"
+nox.options.error_on_missing_interpreters = True
+os.environ.pop(
+    "PYTHONDONTWRITEBYTECODE", None
+)  # Without bytecode, importing torch takes twice as long.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+PYTHONS = ["3.11", "3.12", "3.13"]
+THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+RESOLUTIONS = {"lowest": "lowest-direct", "newest": "highest"}
+
+
+@dataclass(frozen=True)
+class Package:
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def distribution(self) -> str:
+        return f"offprints-{self.name}"
+
+    @property
+    def module(self) -> str:
+        return f"offprints.{self.name.replace('-', '_')}"
+
+    @property
+    def extras(self) -> list[str]:
+        project = tomllib.loads((self.folder / "pyproject.toml").read_text("utf-8"))["project"]
+        return list(project.get("optional-dependencies", {}))
+
+    def source(self, extras: list[str]) -> str:
+        """What installs it from its folder."""
+        return f"./{self.folder.as_posix()}" + (f"[{','.join(extras)}]" if extras else "")
+
+
+SHARED = Package(Path("shared"))
+METHODS = [Package(path.parent) for path in sorted(Path("packages").glob("*/pyproject.toml"))]
+PACKAGES = [SHARED, *METHODS]
+
+
+def each(packages: list[Package]) -> list[nox.param]:
+    return [nox.param(package, id=package.name) for package in packages]
+
+
+def select(session: nox.Session, package: Package) -> list[str]:
+    """Skip a package that the command line leaves out, and return the other arguments."""
+    names = {known.name for known in PACKAGES}
+    if (wanted := names & set(session.posargs)) and package.name not in wanted:
+        session.skip("another package was asked for")
+    rest = [argument for argument in session.posargs if argument not in names]
+    if rest and not rest[0].startswith("-"):
+        session.error(f"there is no package {rest[0]!r}, only {', '.join(sorted(names))}")
+    return rest
+
+
+def sync(session: nox.Session, *options: str) -> None:
+    """Install at the pinned versions."""
+    place = session.virtualenv.location
+    session.run_install(
+        *("uv", "sync", "--quiet", "--no-default-groups", f"--python={place}", *options),
+        env={"UV_PROJECT_ENVIRONMENT": place},
+    )
+
+
+def install_pinned(session: nox.Session, package: Package, *options: str) -> None:
+    """Install one package as built, with only what it declares. A cached wheel could be stale."""
+    rebuild = [f"--reinstall-package={each.distribution}" for each in (package, SHARED)]
+    sync(
+        session,
+        f"--package={package.distribution}",
+        "--all-extras",
+        "--no-editable",
+        *rebuild,
+        *options,
+    )
+
+
+def pytest(session: nox.Session, package: Package, *options: str) -> None:
+    session.run("pytest", "-q", str(package.folder / "tests"), *options)
+
+
+@nox.session(venv_backend="none")
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code."""
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session(venv_backend="none")
+def types(session: nox.Session) -> None:
+    """Check the types of the source."""
+    session.run("ty", "check", "--error-on-warning")
+
+
+@nox.session
+@nox.parametrize(
+    "python, package, versions",
+    [
+        nox.param(
+            python, package, versions, id=f"{package.name}-{python}-{versions}", tags=[versions]
+        )
+        for package in PACKAGES
+        for python in PYTHONS
+        for versions in ("pinned", *RESOLUTIONS)
+    ],
+)
+def tests(session: nox.Session, package: Package, versions: str) -> None:
+    """Test one package, in an environment that holds only what it declares."""
+    options = select(session, package)
+    if versions == "pinned":
+        install_pinned(session, package, "--group=test")
+    else:
+        # Naming shared makes its bounds direct ones too. Pytest comes later, or it is lowered.
+        sources = [package.source(package.extras)] + [SHARED.source([])] * (package != SHARED)
+        rebuild = [f"--refresh-package={each.distribution}" for each in (package, SHARED)]
+        session.install(f"--resolution={RESOLUTIONS[versions]}", *rebuild, *sources)
+        session.install("--group=test")
+    pytest(session, package, *options)
+
+
+nox.options.sessions = [
+    "lint",
+    "types",
+    *(f"tests({p.name}-{THIS_PYTHON}-pinned)" for p in PACKAGES),
+]
+
+
+@nox.session
+@nox.parametrize("package", each(PACKAGES))
+def gpu(session: nox.Session, package: Package) -> None:
+    """Test one package on CUDA as well, and fail if there is none."""
+    options = select(session, package)
+    install_pinned(session, package, "--group=test")
+    if "torch==" not in session.run("uv", "pip", "freeze", silent=True, log=False):
+        session.skip("it does not use torch")
+    pytest(session, package, "--require-cuda", *options)
+
+
+@nox.session
+@nox.parametrize("package", each(PACKAGES))
+def build(session: nox.Session, package: Package) -> None:
+    """Build one package, and use its wheel outside the workspace with no extra."""
+    select(session, package)
+    scratch = Path(session.create_tmp()).resolve()
+    for each in {package, SHARED}:
+        session.run(
+            "uv",
+            "build",
+            "--quiet",
+            "--no-sources",
+            f"--package={each.distribution}",
+            f"--out-dir={scratch}",
+        )
+    session.chdir(scratch)
+    session.install("--no-config", "--no-sources", *map(str, scratch.glob("*.whl")))
+    session.run("python", "-c", f"from {package.module} import *")
+    if package != SHARED:
+        session.run(package.name, "--help", silent=True)
+
+
+@nox.session
+@nox.parametrize("package", each(METHODS))
+def demo(session: nox.Session, package: Package) -> None:
+    """Run one package's demo."""
+    options = select(session, package)
+    install_pinned(session, package)
+    session.run(package.name, "demo", *options)
+
+
+@nox.session
+@nox.parametrize("script", ["speed", "claim"], ids=["speed", "claim"], tags=[["speed"], ["claim"]])
+@nox.parametrize("package", each(METHODS))
+def bench(session: nox.Session, package: Package, script: str) -> None:
+    """Run one benchmark: `nox -t speed -- NAME --data PATH`."""
+    options = select(session, package)
+    install_pinned(session, package)
+    if (peers := package.folder / "benchmarks" / "requirements.txt").exists():
+        session.install("-r", str(peers))
+    session.run("python", str(package.folder / "benchmarks" / f"{script}.py"), *options)
+
+
+@nox.session(venv_backend="none")
+def pins(session: nox.Session) -> None:
+    """Rewrite the `pins` group. Pass `--upgrade` or `--upgrade-package NAME` to move on."""
+    path = Path("pyproject.toml")
+    original = path.read_text("utf-8")
+    project = tomlkit.parse(original)
+    session.run("uv", "lock", success_codes=[0, 1])  # So that uv.lock remembers the old versions.
+    try:
+        project["dependency-groups"]["pins"] = []
+        path.write_text(tomlkit.dumps(project), "utf-8")
+        session.run("uv", "lock", *session.posargs)
+        export = "export --all-packages --all-extras --all-groups --no-emit-workspace --no-hashes"
+        lines = session.run(
+            "uv", *export.split(), "--no-annotate", "--no-header", silent=True, stderr=None
+        )
+    finally:
+        path.write_text(original, "utf-8")
+    group = tomlkit.array()
+    group.extend(lines.splitlines())
+    project["dependency-groups"]["pins"] = group.multiline(True)
+    path.write_text(tomlkit.dumps(project), "utf-8")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the site into `site/`, failing on any dead link."""
+    sync(session, "--only-group=docs")
+    pages = Path("build/docs")
+    shutil.rmtree(pages, ignore_errors=True)
+    shutil.copytree("docs", pages / "docs", ignore=shutil.ignore_patterns("*.py", "__pycache__"))
+    # The pages keep the repository's layout, so that one link works on GitHub and on the site.
+    shutil.copy("README.md", pages)
+    for package in METHODS:
+        target = pages / package.folder
+        target.mkdir(parents=True)
+        for file in [*package.folder.glob("*.md"), *package.folder.glob("*.png")]:
+            shutil.copy(file, target)
+        (target / "api.md").write_text(f"# API\n\n::: {package.module}\n", "utf-8")
+    for package in PACKAGES:  # One tree of all the source, for the API pages.
+        shutil.copytree(package.folder / "src", "build/source", dirs_exist_ok=True)
+    session.run("zensical", "build", "--strict", "--clean", env={"PYTHONPATH": "docs"})
