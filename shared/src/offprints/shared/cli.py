@@ -1,0 +1,109 @@
+"""What every command does the same way: its errors, exit codes, tables, JSON and progress bars.
+
+Results go to stdout and all else to stderr. Exit codes: 0 done or passed, 1 a gate found something,
+2 any error, 3 undecided, 130 interrupted.
+"""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from typing import TYPE_CHECKING, NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from .errors import InputError, first_line
+from .results import to_json
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+def make_app(name: str, summary: str) -> App:
+    """The command `name` of the distribution `offprints-NAME`."""
+    return App(
+        name=name,
+        help=summary,
+        help_epilogue="Add --debug to any command for the traceback of an error.",
+        version=lambda: version(f"offprints-{name}"),
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+        suppress_keyboard_interrupt=False,
+    )
+
+
+def run(app: App, arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit with the code it returns. An error becomes one line."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    tokens = [token for token in arguments if token != "--debug"]
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logger = logging.getLogger("offprints")
+    logger.addHandler(handler)
+    try:
+        code = app(tokens, exit_on_error=False, print_error=False)
+    except KeyboardInterrupt as interrupt:
+        note(f"Interrupted. {interrupt}".strip())
+        code = 130
+    except Exception as error:
+        if tokens != arguments:
+            logger.exception("the command failed")
+        note(f"error: {_describe(error)}")
+        code = 2
+    finally:
+        logger.removeHandler(handler)
+    sys.exit(code or 0)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, InputError | CycloptsError):
+        return " ".join(str(error).split())
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return f"{type(error).__name__}: {first_line(error)} (--debug shows the traceback)"
+
+
+def note(message: str) -> None:
+    """Tell the user something that is not the result."""
+    sys.stderr.write(f"{message}\n")
+
+
+def print_json(value: object) -> None:
+    """Write the result of `--json`."""
+    sys.stdout.write(f"{to_json(value)}\n")
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "", footer: str = ""
+) -> None:
+    """Write a table, between two paragraphs. Cells are plain text, never markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    width = None if sys.stdout.isatty() else 120
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
+    for part in (title, table, footer):
+        if part:
+            console.print(part, soft_wrap=isinstance(part, str) and not console.is_terminal)
+
+
+def progress_bar() -> "Progress":
+    """Bars on stderr, which vanish when done and are not drawn into a file."""
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )

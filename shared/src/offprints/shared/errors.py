@@ -1,0 +1,22 @@
+"""The errors that a user can fix."""
+
+from importlib.util import find_spec
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line: where it is, what was found, and the fix."""
+
+
+def missing_extra(module: str, *, package: str, extra: str) -> str | None:
+    """Say how to install the extra that brings `module`, or return None if it is there."""
+    if find_spec(module) is not None:
+        return None
+    return (
+        f"{module} is not installed. In a clone of offprints, run: "
+        f'pip install ./shared "./packages/{package}[{extra}]"'
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten another library's error to what fits in one line of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,185 @@
+"""Loading Hugging Face models, and sampling from and scoring with them in batches."""
+
+import sys
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from .errors import InputError, first_line
+
+Messages = list[dict[str, Any]]
+
+
+def quieten() -> None:
+    """Keep Transformers' advice out of a command's output, and its bars out of log files."""
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+
+
+def best_device() -> torch.device:
+    """The accelerator if there is one, or else the CPU."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+@contextmanager
+def loading(name: str) -> Generator[None]:
+    """Turn a failure to load `name` into one line."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot load the model {name!r}: {first_line(error).rstrip('.')}. Give a Hugging Face "
+            "model name, or a folder written by save_pretrained."
+        ) from error
+
+
+def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
+    """A model's tokenizer, with a padding token."""
+    with loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **options})
+    tokenizer = cast(PreTrainedTokenizerBase, tokenizer)
+    # Given no vocabulary, Transformers builds a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
+        raise InputError(f"{name}: there is no tokenizer. Save it there with save_pretrained.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def load_causal_lm(name: str, **options: Any) -> PreTrainedModel:
+    """A language model, in float32 unless `dtype` says otherwise."""
+    return _load(AutoModelForCausalLM, name, "a causal language model", options)
+
+
+def outline_causal_lm(name: str, **options: Any) -> PreTrainedModel:
+    """A language model without weights, to size up before it is downloaded or loaded."""
+    trust = options.setdefault("trust_remote_code", False)
+    with loading(name), torch.device("meta"):
+        config = AutoConfig.from_pretrained(name, **options)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
+
+
+def _load(auto: Any, name: str, kind: str, options: dict[str, Any]) -> Any:
+    options = {"dtype": "float32", "trust_remote_code": False, **options}
+    with loading(name):
+        model, report = auto.from_pretrained(name, output_loading_info=True, **options)
+    if report["missing_keys"]:  # Transformers would fill them at random and carry on.
+        raise InputError(
+            f"{name} is not {kind}: it has no weights for {min(report['missing_keys'])}."
+        )
+    return model
+
+
+def sample(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[list[int]],
+    *,
+    max_new_tokens: int,
+    seed: int,
+    batch_size: int = 64,
+) -> list[list[int]]:
+    """One answer to each prompt, with its end token if it has one.
+
+    It is drawn from the model's own distribution: any top-k, temperature or penalty that the model
+    ships with is set aside. The global random state is left as it was.
+    """
+    inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    shipped = inner.generation_config
+    ends = (
+        shipped.eos_token_id if isinstance(shipped.eos_token_id, list) else [shipped.eos_token_id]
+    )
+    ends = sorted({token for token in (*ends, tokenizer.eos_token_id) if token is not None})
+    plain = GenerationConfig(
+        do_sample=True,
+        top_k=0,
+        max_new_tokens=max_new_tokens,
+        eos_token_id=ends or None,
+        pad_token_id=tokenizer.pad_token_id,
+        use_cache=True,
+    )
+
+    answers = []
+    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+        torch.manual_seed(seed)
+        inner.generation_config = plain
+        try:
+            for start in range(0, len(prompts), batch_size):
+                batch = tokenizer.pad(
+                    {"input_ids": list(prompts[start : start + batch_size])},
+                    padding_side="left",
+                    return_attention_mask=True,
+                    return_tensors="pt",
+                ).to(model.device)
+                tokens = model.generate(**batch, generation_config=plain)
+                answers += tokens[:, batch["input_ids"].shape[1] :].tolist()
+        finally:
+            inner.generation_config = shipped
+    lengths = (
+        next((i + 1 for i, token in enumerate(row) if token in ends), None) for row in answers
+    )
+    return [row[:length] for row, length in zip(answers, lengths, strict=True)]
+
+
+class RewardModel:
+    """A sequence classifier that scores answers.
+
+    Args:
+        name: A model name or folder.
+        label: For a model with several classes, the one whose probability is the reward. The
+            reward of a model with one output is that output.
+    """
+
+    def __init__(self, name: str, *, label: str | None = None, **options: Any) -> None:
+        model = _load(AutoModelForSequenceClassification, name, "a sequence classifier", options)
+        labels = [text.lower() for _, text in sorted(model.config.id2label.items())]
+        if (len(labels) > 1 or label) and (label or "").lower() not in labels:
+            raise InputError(
+                f"{name} has the classes {', '.join(labels)}. Give the one that is the reward as "
+                "its label."
+            )
+        self._column = labels.index(label.lower()) if label else 0
+        self._tokenizer = load_tokenizer(name, **options)
+        if getattr(model.config, "pad_token_id", None) is None:
+            model.config.pad_token_id = self._tokenizer.pad_token_id
+        self._model = model.to(best_device())
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[str | Messages], answers: Sequence[str]) -> list[float]:
+        """The reward of each answer. A text too long for the model loses its beginning."""
+        texts = [self._join(*turn) for turn in zip(prompts, answers, strict=True)]
+        self._tokenizer.truncation_side = "left"
+        rewards = []
+        for start in range(0, len(texts), 16):
+            batch = self._tokenizer(
+                texts[start : start + 16],
+                add_special_tokens=not self._tokenizer.chat_template,
+                padding=True,
+                padding_side="right",
+                truncation=True,
+                return_tensors="pt",
+            )
+            logits = self._model(**batch.to(self._model.device)).logits.float()
+            scores = logits.softmax(dim=-1) if logits.shape[-1] > 1 else logits
+            rewards += scores[:, self._column].tolist()
+        return rewards
+
+    def _join(self, prompt: str | Messages, answer: str) -> str:
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        turns = [*turns, {"role": "assistant", "content": answer}]
+        if self._tokenizer.chat_template:
+            return str(self._tokenizer.apply_chat_template(turns, tokenize=False))
+        return ("" if isinstance(prompt, str) else "\n").join(turn["content"] for turn in turns)

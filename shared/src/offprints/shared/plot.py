@@ -1,0 +1,35 @@
+"""One look for all figures."""
+
+from collections.abc import Generator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
+from matplotlib.figure import Figure
+
+from .results import replacing
+
+# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+OURS, CONTROL, OTHER, NEUTRAL = "#0072B2", "#D55E00", "#009E73", "#555555"
+
+_STYLE = {
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "grid.color": "#E6E6E6",
+    "legend.frameon": False,
+    "text.parse_math": False,  # A dollar sign in a user's label is a dollar sign.
+}
+
+
+@contextmanager
+def figure(path: Path, *, panels: int = 1) -> Generator[list[Any]]:
+    """Give the axes of a figure, and then save it whole. Matplotlib's settings are left alone."""
+    with matplotlib.style.context(["default", _STYLE]):
+        canvas = Figure(figsize=(1.5 + 4.5 * panels, 4), dpi=130, layout="constrained")
+        yield list(canvas.subplots(1, panels, squeeze=False)[0])
+        with replacing(path) as draft:
+            canvas.savefig(draft)

@@ -1,0 +1,118 @@
+"""Train with a progress bar, so that an interrupt loses nothing and a crash little."""
+
+import json
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Generator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.progress import Progress
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+
+from ..cli import note, progress_bar
+
+CHECKPOINT_SECONDS = 600
+
+
+def train_resumably(trainer: Trainer, description: str) -> None:
+    """Train from the last whole checkpoint in the trainer's folder, if there is one.
+
+    A checkpoint is written every ten minutes, and after the step during which Ctrl-C or SIGTERM
+    arrives. `KeyboardInterrupt` is then raised.
+    """
+    resume = trainer.args.resume_from_checkpoint
+    if whole := [path for path in checkpoints(trainer.args.output_dir) if _is_whole(path)]:
+        resume = str(whole[-1])
+    if resume:
+        note(f"Resuming from {resume}.")
+    for printer in (PrinterCallback, ProgressCallback):
+        trainer.remove_callback(printer)
+
+    with _interrupts() as interrupted, progress_bar() as bar, redirect_stdout(sys.stderr):
+        watcher = _Watcher(trainer.accelerator, bar, description, interrupted)
+        trainer.add_callback(watcher)
+        trainer.train(resume_from_checkpoint=resume)
+    if watcher.has_stopped:
+        step = trainer.state.global_step
+        raise KeyboardInterrupt(f"Step {step} is saved: the same command goes on from there.")
+
+
+def checkpoints(folder: str | Path | None) -> list[Path]:
+    """A trainer's checkpoints, oldest first."""
+    found = Path(folder).glob("checkpoint-*") if folder else ()
+    steps = {path: path.name.removeprefix("checkpoint-") for path in found}
+    return sorted(
+        (path for path in steps if steps[path].isdigit()), key=lambda path: int(steps[path])
+    )
+
+
+def remove_checkpoints(folder: str | Path | None) -> None:
+    """Delete a trainer's checkpoints, and nothing else in its folder."""
+    for path in checkpoints(folder):
+        shutil.rmtree(path)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:  # The trainer writes this file last.
+        return "global_step" in json.loads((checkpoint / "trainer_state.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+
+
+@contextmanager
+def _interrupts() -> Generator[threading.Event]:
+    """Hold the first interrupt back as an event. A second one stops the process at once."""
+    event = threading.Event()
+
+    def hold(*_: object) -> None:
+        if event.is_set():
+            raise KeyboardInterrupt
+        event.set()
+        note("Stopping after this step. Interrupt again to stop without saving it.")
+
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    previous = {number: signal.signal(number, hold) for number in numbers}
+    try:
+        yield event
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _Watcher(TrainerCallback):
+    def __init__(
+        self, accelerator: Any, bar: Progress, description: str, interrupted: threading.Event
+    ) -> None:
+        self._accelerator, self._bar, self._interrupted = accelerator, bar, interrupted
+        self._description = description
+        self._task = bar.add_task(description, total=None, visible=accelerator.is_main_process)
+        self._saved_at = self._reported_at = time.monotonic()
+        self.has_stopped = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        now, step, steps = time.monotonic(), state.global_step, state.max_steps
+        self._bar.update(self._task, completed=step, total=steps)
+        if self._bar.disable and state.is_world_process_zero and now - self._reported_at > 60:
+            self._reported_at = now
+            note(f"{self._description}: step {step} of {steps}")
+
+        # The ranks' clocks and signals differ, and all must save together.
+        votes = [self._interrupted.is_set(), now - self._saved_at > CHECKPOINT_SECONDS]
+        tally = self._accelerator.reduce(
+            torch.tensor(votes, dtype=torch.float32, device=args.device), "sum"
+        )
+        stop, save = (tally > 0).tolist()
+        if stop or (save and step < steps):
+            control.should_save = True
+            control.should_training_stop |= stop
+            self.has_stopped = stop
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._saved_at = time.monotonic()

@@ -1,0 +1,322 @@
+"""`DPOTrainer` with its log-probabilities taken over, so that a subclass supplies only a loss.
+
+TRL has no hook for a loss. It computes both forward passes, every loss and the metrics in one
+private method, so that method is replaced whole and everything else is inherited.
+"""
+
+import copy
+import inspect
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from accelerate.utils import is_peft_model
+from datasets import Dataset, IterableDataset
+from datasets.fingerprint import Hasher
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from trl import DPOTrainer
+from trl.models.utils import disable_gradient_checkpointing
+
+from ..cli import progress_bar
+from ..errors import InputError
+from ._config import PairConfig
+from ._reference import bare_model, drop_stale_forward, frozen_copy, starting_adapter
+from ._rows import TOKEN_COLUMNS, RowScreen, check_columns, text_problem, token_problem
+from ._scorer import PairScorer, TokenScores
+
+logger = logging.getLogger(__name__)
+
+Batch = dict[str, Tensor]
+REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
+
+
+@dataclass(frozen=True)
+class PairLoss:
+    """What a method makes of a batch.
+
+    Attributes:
+        losses: One loss a pair, shape `(B,)`.
+        rewards: The implicit rewards, chosen and then rejected, shape `(2B,)`.
+    """
+
+    losses: Tensor
+    rewards: Tensor
+
+
+class PairTrainer(DPOTrainer):
+    """The base of trainers on preference pairs. A subclass defines `pair_loss`."""
+
+    args: Any  # An instance of `config_class`.
+    model: Any
+    ref_model: Any
+    config_class: ClassVar[type[PairConfig]]
+
+    def __init__(
+        self, model: Any, ref_model: Any = None, args: Any = None, *more: Any, **options: Any
+    ) -> None:
+        if args is None:
+            name = model if isinstance(model, str) else model.config.name_or_path
+            args = self.config_class(f"{name.split('/')[-1]}-{self._name}")
+        elif not isinstance(args, self.config_class):
+            raise TypeError(
+                f"`args` is a {type(args).__name__}. Use a {self.config_class.__name__}, which "
+                "takes the same options."
+            )
+        given = inspect.signature(DPOTrainer).bind(model, ref_model, args, *more, **options)
+        peft_config = given.arguments.get("peft_config")
+        _refuse_unsupported(model, peft_config, args, given.arguments.get("train_dataset"))
+
+        for module in (model, ref_model):
+            if isinstance(module, nn.Module):
+                drop_stale_forward(module)
+        reference: Any = ref_model
+        is_full = isinstance(model, nn.Module) and not is_peft_model(model) and peft_config is None
+        if reference is None and is_full:
+            reference = frozen_copy(model)
+
+        self._scorer = _make_scorer(args)  # Before TRL's constructor, which may precompute.
+        self._has_checked_start = _is_noisy(args)  # Noise alone would fail that check.
+        super().__init__(model, reference, args, *more, **options)
+
+        _refuse_parallelism(self.accelerator, args)
+        if ref_model is None and args.precompute_ref_log_probs:
+            self.ref_model = None
+
+    def pair_loss(self, policy: TokenScores, inputs: Batch) -> PairLoss:
+        """The method: from the policy's scores of a batch to its losses."""
+        raise TypeError(f"{type(self).__name__} must define `pair_loss`.")
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: Batch,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """The mean loss of a micro-batch; `Trainer` divides it by the accumulation steps."""
+        policy = self.score_policy(model, inputs)
+        outcome = self.pair_loss(policy, inputs)
+        self._record_metrics(policy, outcome.rewards.detach(), inputs)
+
+        loss = outcome.losses.mean()
+        if policy.aux_loss is not None:
+            loss = loss + self.router_aux_loss_coef * policy.aux_loss
+        if not return_outputs:
+            return loss
+        with torch.no_grad():  # Only `compute_metrics` and `predict` ask, and they want all logits.
+            ids, mask = inputs["input_ids"], inputs["attention_mask"]
+            return loss, model(input_ids=ids, attention_mask=mask, use_cache=False)
+
+    def score_policy(self, model: nn.Module, inputs: Batch) -> TokenScores:
+        """The policy's scores of a batch."""
+        balanced = getattr(self, "aux_loss_enabled", False)  # Early TRL has no such loss.
+        with self.accelerator.autocast():
+            return self._scorer(model, bare_model(model), inputs, aux_loss=balanced)
+
+    def score_reference(self, inputs: Batch) -> TokenScores:
+        """The reference's scores of a batch."""
+        if self.ref_model is not None:
+            with torch.no_grad(), self.accelerator.autocast():
+                return self._scorer(self.ref_model, bare_model(self.ref_model), inputs)
+        model = self.accelerator.unwrap_model(self.model)
+        if not is_peft_model(model) and self.state.global_step > 0:
+            raise InputError(
+                "With `precompute_ref_log_probs` the reference is gone once training starts. Give "
+                "this data set to the constructor as `eval_dataset`, or pass a `ref_model`."
+            )
+        checkpointing: Any = self.args.gradient_checkpointing_kwargs
+        with (
+            torch.no_grad(),
+            disable_gradient_checkpointing(model, checkpointing),
+            starting_adapter(model),
+            self.accelerator.autocast(),
+        ):
+            return self._scorer(self.model, bare_model(model), inputs)
+
+    def logratios(self, policy: TokenScores, inputs: Batch) -> Tensor:
+        """log π(y|x) − log π_ref(y|x) of each whole answer, shape `(2B,)`."""
+        if self.args.precompute_ref_log_probs:
+            reference = torch.cat([inputs[column] for column in REFERENCE_COLUMNS])
+        else:
+            reference = self.score_reference(inputs).logps.sum(dim=1)
+        logratios = policy.logps.sum(dim=1) - reference
+        if self.mode == "train" and self.state.global_step == 0 and not self._has_checked_start:
+            self._has_checked_start = True
+            self._check_start(logratios.detach(), policy.mask)
+        return logratios
+
+    @property
+    def mode(self) -> str:
+        """Whether metrics now belong to "train" or to "eval"."""
+        return "train" if self.model.training else "eval"
+
+    def gather_pairs(self, values: Tensor) -> Tensor:
+        """Turn this rank's `(2B, ...)` into all ranks' `(pairs, 2, ...)`, on the CPU."""
+        pairs = torch.stack(values.detach().chunk(2), dim=1)
+        if self.mode == "train":
+            return self.accelerator.gather(pairs).cpu()
+        return self.accelerator.gather_for_metrics(pairs).cpu()
+
+    def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
+        if resume_from_checkpoint and self.args.sync_ref_model:
+            logger.warning(
+                "A checkpoint does not hold the synchronised reference: as in DPOTrainer, "
+                "`sync_ref_model` starts again from the initial model."
+            )
+        return super().train(resume_from_checkpoint, *more, **options)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        # Early TRL adds its metrics to a copy, so that `evaluate()` does not return them.
+        prefix = "eval_" if self.mode == "eval" else ""
+        for name, values in self._metrics[self.mode].items():
+            logs[prefix + name] = sum(values) / len(values)
+        super().log(logs, start_time)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        # Early Transformers, on finding TRL's "ref" adapter, loads it and skips the trained one.
+        if "ref" in getattr(self.model, "peft_config", ()) and not self.is_fsdp_enabled:
+            self.model.load_adapter(resume_from_checkpoint, "default", is_trainable=True)
+
+    def compute_ref_log_probs(self, *arguments: Any, **_: Any) -> tuple[Tensor, ...]:
+        """What TRL precomputes. It passes `(inputs)` or, in later releases, `(model, inputs)`."""
+        return self.score_reference(arguments[-1]).logps.sum(dim=1).chunk(2)
+
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Dataset:
+        if isinstance(dataset, IterableDataset):
+            raise InputError(
+                "`precompute_ref_log_probs` is not supported for a streaming data set."
+            )
+        if set(REFERENCE_COLUMNS) <= set(dataset.column_names):
+            return dataset
+        if dataset.cache_files:
+            # TRL's cache knows the data and the weights, but not all else that the sums depend on.
+            args = self.args
+            key = (
+                dataset._fingerprint,
+                args.max_length,
+                args.truncation_mode,
+                args.bf16,
+                args.fp16,
+            )
+            dataset = dataset.select(range(len(dataset)), new_fingerprint=Hasher.hash(key))
+            return super()._precompute_ref_logps(dataset, name, batch_size)
+
+        # For data in memory that cache is a temporary file, which other ranks cannot find.
+        batches = self.accelerator.prepare(
+            DataLoader(dataset, batch_size, collate_fn=self.data_collator)
+        )
+        sums = []
+        with progress_bar() as bar:
+            for batch in bar.track(batches, description=f"Scoring the {name} pairs' reference"):
+                pairs = torch.stack(self.compute_ref_log_probs(batch), dim=1)
+                sums.append(self.accelerator.gather_for_metrics(pairs).cpu())
+        for column, values in zip(REFERENCE_COLUMNS, torch.cat(sums).T, strict=True):
+            dataset = dataset.add_column(column, values.numpy())
+        return dataset
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, dataset_name: str
+    ) -> Dataset | IterableDataset:
+        name = f"{dataset_name}_dataset"
+        screen = RowScreen(name, drop=args.drop_bad_rows)
+        columns = list(next(iter(dataset), ()))
+        if "chosen" in columns or not set(TOKEN_COLUMNS) <= set(columns):
+            check_columns(columns, name)
+            dataset = screen.apply(dataset, text_problem)
+            unlimited = copy.copy(args)
+            unlimited.max_length = None  # Or TRL would drop over-long prompts without naming them.
+            dataset = super()._prepare_dataset(dataset, processing_class, unlimited, dataset_name)
+        limit = args.max_length if args.truncation_mode == "keep_start" else None
+        return screen.apply(dataset, partial(token_problem, max_length=limit))
+
+    def _check_start(self, logratios: Tensor, mask: Tensor) -> None:
+        coarse = self.args.bf16 or self.args.fp16 or bare_model(self.model).dtype.itemsize < 4
+        gap = (logratios.abs().sum() / mask.sum().clamp(min=1)).item()
+        if gap > (0.05 if coarse else 1e-3):
+            logger.warning(
+                "The policy and its reference differ before the first step, by %.3g nats a token, "
+                "so the first loss is not log 2. Check `ref_model`, unless you meant that.",
+                gap,
+            )
+
+    def _record_metrics(self, policy: TokenScores, rewards: Tensor, inputs: Batch) -> None:
+        """Log what `DPOTrainer` logs, under its names, with one exchange between the ranks."""
+        by_token = (policy.logps, policy.entropy, policy.mean_logits, policy.is_top, policy.mask)
+        sums = [part.sum(dim=1) for part in (*by_token, inputs["attention_mask"])]
+        table = self.gather_pairs(torch.stack([part.float() for part in (rewards, *sums)], dim=1))
+        rewards, logps, entropy, logits, is_top, scored, seen = table.unbind(dim=-1)
+        scored = scored.sum(dim=0).clamp(min=1)
+
+        values = {
+            "entropy": entropy.sum() / scored.sum(),
+            "mean_token_accuracy": is_top[:, 0].sum() / scored[0],
+            "rewards/accuracies": (rewards[:, 0] > rewards[:, 1]).float().mean(),
+            "rewards/margins": (rewards[:, 0] - rewards[:, 1]).mean(),
+        }
+        for index, side in enumerate(("chosen", "rejected")):
+            values[f"rewards/{side}"] = rewards[:, index].mean()
+            values[f"logps/{side}"] = logps[:, index].mean()
+            values[f"logits/{side}"] = logits[:, index].sum() / scored[index]
+        if policy.aux_loss is not None:
+            values["aux_loss"] = self.accelerator.reduce(policy.aux_loss.detach(), "mean")
+
+        metrics = self._metrics[self.mode]
+        for name, value in values.items():
+            metrics[name].append(value.item())
+        if self.mode == "train":
+            self._total_train_tokens += int(seen.sum())
+        metrics["num_tokens"] = [self._total_train_tokens]
+
+
+def _is_noisy(args: PairConfig) -> bool:
+    return args.neftune_noise_alpha is not None or not args.disable_dropout
+
+
+def _make_scorer(args: PairConfig) -> PairScorer:
+    pack = args.fast_path is True or (args.fast_path == "auto" and args.device.type == "cpu")
+    noisy = _is_noisy(args)
+    multiple = args.pad_to_multiple_of
+    scorer = PairScorer(
+        select=args.fast_path is not False,
+        pack=pack and not noisy,
+        multiple_of=multiple if isinstance(multiple, int) else 1,
+    )
+    if pack and noisy:
+        scorer.fall_back("both answers would share the prompt's dropout or NEFTune noise")
+    return scorer
+
+
+def _refuse_unsupported(model: Any, peft_config: Any, args: PairConfig, dataset: Any) -> None:
+    adapters = [peft_config, *getattr(model, "peft_config", {}).values()]
+    if any(getattr(adapter, "is_prompt_learning", False) for adapter in adapters):
+        raise InputError(
+            "Prompt-learning PEFT (prompt or prefix tuning) is not supported. Use LoRA."
+        )
+    if dataset is None:
+        return  # TRL says so itself.
+    row = next(iter(dataset), None)
+    if row is None:
+        raise InputError("train_dataset: there are no rows.")
+    if isinstance(row, dict) and ("image" in row or "images" in row):
+        raise InputError("Vision data (a column `image` or `images`) is not supported, only text.")
+    if args.deepspeed_plugin is not None:
+        raise InputError("DeepSpeed is not supported. Launch with DDP or FSDP2.")
+
+
+def _refuse_parallelism(accelerator: Any, args: PairConfig) -> None:
+    if args.n_gpu > 1:
+        raise InputError(
+            "DataParallel (several GPUs in one process) is not supported. Use `accelerate launch`, "
+            "or choose one GPU with CUDA_VISIBLE_DEVICES."
+        )
+    if getattr(accelerator.state, "fsdp_plugin", None) is not None and not accelerator.is_fsdp2:
+        raise InputError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+    for name in ("tp_size", "cp_size", "sp_size"):
+        if getattr(accelerator.parallelism_config, name, 1) > 1:
+            raise InputError(
+                f"`parallelism_config.{name}` above 1 is not supported. Use DDP or FSDP2."
+            )

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from scipy import stats
+from transformers import AutoModelForSequenceClassification
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+from testkit.tiny import tiny_config, tiny_model, tiny_tokenizer
+
+
+def test_samples_follow_the_models_own_distribution_whatever_it_ships_with():
+    model, prompts = tiny_model(), [[5, 6], [7, 8, 9, 10]] * 2000
+    model.generation_config.update(
+        do_sample=True, top_p=0.2, temperature=0.1, repetition_penalty=3.0
+    )
+    state = torch.get_rng_state()
+    answers = lm.sample(model, tiny_tokenizer(), prompts, max_new_tokens=1, seed=0, batch_size=4000)
+
+    expected = model(torch.tensor([[5, 6]])).logits[0, -1].double().softmax(dim=-1).detach()
+    counts = torch.tensor(answers[::2]).flatten().bincount(minlength=len(expected))
+    assert stats.chisquare(counts, 2000 * expected).pvalue > 0.001
+    assert model.generation_config.top_p == 0.2
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_an_answer_stops_with_its_end_token():
+    answers = lm.sample(tiny_model(), tiny_tokenizer(), [[5]] * 70, max_new_tokens=30, seed=0)
+    assert all(
+        1 not in answer[:-1] and (answer[-1] == 1 or len(answer) == 30) for answer in answers
+    )
+    assert min(map(len, answers)) < 30
+
+
+@pytest.mark.parametrize("labels", [["score"], ["bad", "good"]])
+def test_batched_rewards_equal_single_ones(labels, tmp_path):
+    config = tiny_config(id2label=dict(enumerate(labels)))
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+
+    found = lm.RewardModel(str(tmp_path), label=labels[-1])(["why", "x"], ["because", "y"])
+    ids = [tiny_tokenizer().encode(f"u:{text}<eos>") for text in ("why<eos>a:because", "x<eos>a:y")]
+    logits = torch.cat([model(torch.tensor([row])).logits for row in ids])
+    expected = logits.softmax(dim=-1) if len(labels) > 1 else logits
+    assert found == pytest.approx(expected[:, -1].tolist(), abs=1e-5)
+    with pytest.raises(InputError, match=labels[0]):
+        lm.RewardModel(str(tmp_path), label="other")
+
+
+def test_what_is_missing_from_a_folder_is_not_made_up(tmp_path):
+    with pytest.raises(InputError, match="Cannot load the model"):
+        lm.load_causal_lm(str(tmp_path))
+    tiny_model("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="not a sequence classifier"):
+        lm.RewardModel(str(tmp_path))
+    with pytest.raises(InputError, match="tokenizer"):
+        lm.load_tokenizer(str(tmp_path))
