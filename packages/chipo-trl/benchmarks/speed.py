@@ -1,0 +1,145 @@
+"""Time a training step of ChiPOTrainer beside stock DPOTrainer, and compare their peak memory.
+
+    python benchmarks/speed.py --data pairs.jsonl
+
+A step is the reference's forward pass, the policy's forward and backward passes, gradient clipping
+and fused AdamW. Both trainers take the same batches, each in a fresh process so that its peak
+memory is its own, and must agree on the loss and gradient norm of every step.
+"""
+
+import argparse
+import math
+import multiprocessing
+import os
+import random
+import resource
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import datasets
+import torch
+from trl import DPOConfig, DPOTrainer
+
+from offprints.chipo_trl import ChiPOConfig, ChiPOTrainer
+from offprints.shared import lm
+from offprints.shared.cli import note, print_table
+from offprints.shared.records import read_records
+
+COLUMNS = ("prompt", "chosen", "rejected")
+GPU = torch.cuda.is_available()
+
+
+def build(side, model, rows, checkpointing):
+    lm.quieten()
+    datasets.disable_progress_bars()
+    warnings.simplefilter("ignore", FutureWarning)
+    options = {
+        "output_dir": tempfile.gettempdir(),
+        "use_cpu": not GPU,
+        "bf16": GPU,
+        "gradient_checkpointing": checkpointing,
+        "pad_to_multiple_of": None,
+        "max_length": None,
+        "optim": "adamw_torch_fused",
+    }
+    data = datasets.Dataset.from_list(rows)
+    if side == "stock":
+        trainer = DPOTrainer(model, args=DPOConfig(**options), train_dataset=data)
+    else:
+        # α = 0 makes the answers comparable. The link costs the same for any α.
+        config = ChiPOConfig(alpha=0, fast_path=True, **options)
+        trainer = ChiPOTrainer(model, args=config, train_dataset=data)
+    if checkpointing:
+        trainer.model.gradient_checkpointing_enable({"use_reentrant": False})
+    trainer.model.train()
+    trainer.create_optimizer()
+    return trainer
+
+
+def measure(side, model, rows, size, checkpointing):
+    """The seconds of each step, its loss and gradient norm, and the peak MiB of them all."""
+    trainer = build(side, model, rows, checkpointing)
+    seconds, answers = [], []
+    for first in range(0, len(rows), size):
+        start = time.perf_counter()
+        batch = trainer.data_collator([trainer.train_dataset[first + i] for i in range(size)])
+        with trainer.accelerator.autocast():
+            loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(batch))
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
+        trainer.optimizer.step()
+        trainer.optimizer.zero_grad()
+        answers += [loss.item(), norm.item()]
+        seconds.append(time.perf_counter() - start)
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    peak = torch.cuda.max_memory_allocated() if GPU else resident
+    return seconds[1:], answers, peak / 2**20  # The first step only warms up.
+
+
+def compare(name, model, rows, size, batches, checkpointing=False):
+    """One row of the table."""
+    rows = rows[: size * (batches + 1)]
+    results = []
+    for side in ("stock", "ours"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results.append(process.submit(measure, side, model, rows, size, checkpointing).result())
+    (slow, expected, their_peak), (fast, found, our_peak) = results
+
+    for theirs, ours in zip(expected, found, strict=True):
+        if not math.isclose(theirs, ours, rel_tol=0.1 if GPU else 2e-3):
+            sys.exit(f"{name}: the losses and gradient norms are {found}, not {expected}.")
+    ratios = [theirs / ours for theirs, ours in zip(slow, fast, strict=True)]
+    row = [name, size, batches, f"{statistics.mean(slow):.1f}", f"{statistics.mean(fast):.1f}"]
+    row += [f"{sum(slow) / sum(fast):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+    row += [f"{their_peak:.0f}", f"{our_peak:.0f}"]
+    note(" ".join(map(str, row)))
+    return row
+
+
+def read_pairs(path):
+    records = read_records(path, required=COLUMNS)
+    rows = [{name: record.fields[name] for name in COLUMNS} for record in records]
+    random.Random(0).shuffle(rows)
+    # A space keeps the last token of the prompt from merging with the first of the answer.
+    return [
+        {**row, "chosen": f" {row['chosen']}", "rejected": f" {row['rejected']}"} for row in rows
+    ]
+
+
+def lengthen(rows, times):
+    """Join every `times` pairs into one."""
+    groups = [rows[start : start + times] for start in range(0, len(rows), times)]
+    return [{name: "\n".join(row[name] for row in group) for name in COLUMNS} for group in groups]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="plain-text pairs: prompt, chosen, rejected")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--only", nargs="+", help="run only these cases")
+    args = parser.parse_args()
+
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    rows = read_pairs(args.data)
+    short = [{**row, "prompt": "Solve:"} for row in rows]
+    cases = {  # name: (rows, pairs a batch, timed batches, activation checkpointing)
+        "usual": (rows, 8, 5),
+        "two": (rows, 2, 8),
+        "one": (rows, 1, 12),
+        "short": (short, 8, 2),
+        "short-one": (short, 1, 12),
+        "long": (lengthen(rows, 15), 1, 1, True),
+    }
+    table = [compare(name, args.model, *cases[name]) for name in args.only or cases]
+    header = ["case", "pairs", "batches", "stock s", "ours s", "ratio", "range"]
+    print_table([*header, "stock MiB", "ours MiB"], table, title=args.model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,215 @@
+"""The command `chipo-trl`. Torch is imported inside the commands, so that --help is quick."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter, validators
+from cyclopts.types import PositiveFloat, PositiveInt
+
+from offprints.shared.cli import make_app, note, run
+from offprints.shared.errors import InputError
+
+from ._parameters import check_positive
+
+if TYPE_CHECKING:
+    from offprints.shared.trl import Setup
+
+    from ._frontier import Point
+    from ._sweep import Arm, Sweep
+
+app = make_app("chipo-trl", "Align a language model with χ²-preference optimisation (χPO).")
+
+Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
+
+# Flags that TRL knows by another name.
+_TRL_NAMES = {
+    "model": "model_name_or_path",
+    "data": "dataset_name",
+    "out": "output_dir",
+    "epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+    "accumulate": "gradient_accumulation_steps",
+    "lora": "lora_r",
+}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `train` and `sweep` share.
+
+    Args:
+        model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
+        data: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns prompt, chosen and rejected,
+            or a Hugging Face data set.
+        out: The folder for the results. The same command resumes in it.
+        config: A TRL-style YAML file with any option of ChiPOConfig. Flags override it.
+        eval_data: Held-out pairs.
+        chat: Put plain-text pairs into the model's chat template.
+        alpha: The exponent of the χ² term: 1 by default, and 0 for DPO.
+        gamma: The weight of the KL term: 1 by default.
+        overflow: How the exponential is tamed: tangent by default.
+        learning_rate: 1e-6 by default, as in TRL. LoRA wants ten times that or more.
+        max_steps: Stop after this many steps, whatever the epochs.
+        epochs: Passes over the data: 3 by default.
+        batch_size: Pairs a device takes at once: 8 by default.
+        accumulate: Batches in a step: 1 by default.
+        max_length: Tokens of prompt and answer that are kept: 1024 by default.
+        lora: Train a LoRA adapter of this rank, instead of all weights.
+        seed: 42 by default.
+        drop_bad_rows: Leave out rows that cannot be trained on, instead of stopping.
+        trust_remote_code: Run the Python code that comes with the model.
+        ignore_memory: Start even if the model seems too large for this machine.
+    """
+
+    model: str | None = None
+    data: str | None = None
+    out: str | None = None
+    config: Path | None = None
+    eval_data: str | None = None
+    chat: bool | None = None
+    alpha: float | None = None
+    gamma: float | None = None
+    overflow: Literal["tangent", "clamp", "none"] | None = None
+    learning_rate: PositiveFloat | None = None
+    max_steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    batch_size: PositiveInt | None = None
+    accumulate: PositiveInt | None = None
+    max_length: PositiveInt | None = None
+    lora: PositiveInt | None = None
+    seed: Seed | None = None
+    drop_bad_rows: bool | None = None
+    trust_remote_code: bool | None = None
+    ignore_memory: Annotated[bool, Parameter(show_default=False)] = False
+
+    def set_up(self, **more: object) -> "Setup":
+        """Read the configuration and the data, and load the model."""
+        from offprints.shared.trl import read_recipe, set_up
+
+        from ._config import ChiPOConfig
+
+        flags = {_TRL_NAMES.get(name, name): value for name, value in asdict(self).items()}
+        del flags["config"], flags["ignore_memory"]
+        flags["use_peft"] = True if self.lora else None
+        recipe = read_recipe(self.config, flags | more, ChiPOConfig)
+        return set_up(recipe, package="chipo-trl", ignore_memory=self.ignore_memory)
+
+
+@app.command
+def train(
+    *,
+    options: Options = Options(),
+    beta: PositiveFloat | None = None,
+    overwrite: bool = False,
+    json: bool = False,
+) -> None:
+    """Train a model with χPO, and save it.
+
+    Args:
+        beta: The strength of the regulariser: 0.1 by default.
+        overwrite: Replace the run that --out holds.
+        json: Print the result as JSON.
+    """
+    from offprints.shared.trl import run_training
+
+    from ._report import TRAINING, report_training
+    from ._trainer import ChiPOTrainer
+
+    setup = options.set_up(beta=beta)
+    if training := run_training(ChiPOTrainer, setup, TRAINING, overwrite=overwrite):
+        report_training(training, Path(setup.settings["output_dir"]), as_json=json)
+
+
+@app.command
+def sweep(
+    *,
+    options: Options = Options(),
+    betas: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.01, 0.1, 1.0),
+    seeds: PositiveInt = 1,
+    reward_model: str | None = None,
+    reward_label: str | None = None,
+    held_out: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1))] = 0.1,
+    samples: PositiveInt = 128,
+    max_new_tokens: PositiveInt = 64,
+    json: bool = False,
+) -> None:
+    """Train with χPO and with DPO at several β, and plot reward against drift.
+
+    Args:
+        betas: The values of β.
+        seeds: How many runs of each, with seeds that count up from --seed.
+        reward_model: A sequence classifier that scores sampled answers. Without one, the reward is
+            the share of held-out pairs ranked rightly.
+        reward_label: The class whose probability is the reward, if the classifier has several.
+        held_out: The share of prompts to hold out, without --eval-data.
+        samples: How many answers to held-out prompts are drawn from each model.
+        max_new_tokens: Their greatest length.
+        json: Print the result as JSON.
+    """
+    for beta in betas:
+        check_positive(betas=beta)
+    if reward_label and not reward_model:
+        raise InputError("--reward-label names a class of --reward-model, which is missing.")
+
+    from offprints.shared.lm import RewardModel
+
+    from ._report import report_sweep
+    from ._sweep import chipo_arm, dpo_arm
+    from ._tasks import preference_sweep
+
+    setup = options.set_up()
+    trust = {"trust_remote_code": bool(options.trust_remote_code)}
+    task = preference_sweep(
+        setup,
+        held_out_share=held_out,
+        reward=RewardModel(reward_model, label=reward_label, **trust) if reward_model else None,
+        reward_name=(reward_model, reward_label),
+        samples=samples,
+        max_new_tokens=max_new_tokens,
+    )
+    arms = [arm(beta) for beta in sorted(set(betas)) for arm in (chipo_arm, dpo_arm)]
+    first = setup.settings.get("seed", 42)
+    runs = {seed: _run_arms(task, arms, seed) for seed in range(first, first + seeds)}
+    title = f"{setup.name} on {len(task.train)} pairs"
+    reward_name = "reward" if reward_model else "held-out accuracy"
+    report_sweep(runs, title, reward_name, Path(setup.settings["output_dir"]), as_json=json)
+
+
+@app.command
+def demo(*, out: Path | None = None, seed: Seed = 0, json: bool = False) -> None:
+    """Teach distilgpt2 to write kinder reviews, with χPO and with DPO.
+
+    Args:
+        out: A folder for the result and its figure.
+        seed: For the pairs, their labels, the training and the samples.
+        json: Print the result as JSON.
+    """
+    note("Loading distilgpt2 and a sentiment classifier (a 620 MB download the first time).")
+    from ._demo import ARMS, PAIRS, sentiment_sweep
+    from ._report import report_sweep
+
+    with tempfile.TemporaryDirectory() as scratch:
+        task = sentiment_sweep((out or Path(scratch)) / "cache", seed=seed, samples=256)
+        points = _run_arms(task, ARMS, seed)
+    title = (
+        f"distilgpt2 finishes short reviews, after training on {PAIRS} pairs of its own samples.\n"
+        "The reward is the probability that a review is positive, and KL is its drift."
+    )
+    report_sweep({seed: points}, title, "reward", out, as_json=json)
+
+
+def _run_arms(task: "Sweep", arms: Sequence["Arm"], seed: int) -> list["Point"]:
+    points = [task.reference(seed)]
+    for number, arm in enumerate(arms, 1):
+        note(f"Run {number} of {len(arms)}, seed {seed}: {arm.method} with β = {arm.beta:g}.")
+        points += task.run(arm, seed)
+    return points
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)
