@@ -23,7 +23,7 @@ jobs:
         id: tag
         run: |
           distribution="${GITHUB_REF_NAME%-v*}"
-          declared=$(uv version --package "$distribution" --short --frozen)
+          declared=$(uv version --package "$distribution" --short)
           if [ "$declared" != "${GITHUB_REF_NAME##*-v}" ]; then
             echo "::error::The tag is $GITHUB_REF_NAME, but $distribution is at $declared."
             exit 1

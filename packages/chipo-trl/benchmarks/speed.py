@@ -19,6 +19,7 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 
 import datasets
 import torch
@@ -31,6 +32,7 @@ from offprints.shared.records import read_records
 
 COLUMNS = ("prompt", "chosen", "rejected")
 GPU = torch.cuda.is_available()
+trainer = None  # Each process's own.
 
 
 def build(side, model, rows, checkpointing):
@@ -60,40 +62,58 @@ def build(side, model, rows, checkpointing):
     return trainer
 
 
-def measure(side, model, rows, size, checkpointing):
-    """The seconds of each step, its loss and gradient norm, and the peak MiB of them all."""
-    trainer = build(side, model, rows, checkpointing)
-    seconds, answers = [], []
-    for first in range(0, len(rows), size):
-        start = time.perf_counter()
-        batch = trainer.data_collator([trainer.train_dataset[first + i] for i in range(size)])
-        with trainer.accelerator.autocast():
-            loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(batch))
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
-        trainer.optimizer.step()
-        trainer.optimizer.zero_grad()
-        answers += [loss.item(), norm.item()]
-        seconds.append(time.perf_counter() - start)
+def start(*arguments):
+    global trainer
+    trainer = build(*arguments)
+
+
+def step(indices):
+    """Take a step; return its seconds, its loss and gradient norm, and the peak MiB so far."""
+    began = time.perf_counter()
+    batch = trainer.data_collator([trainer.train_dataset[index] for index in indices])
+    with trainer.accelerator.autocast():
+        loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(batch))
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
+    trainer.optimizer.step()
+    trainer.optimizer.zero_grad()
+    answer = loss.item(), norm.item()
+    seconds = time.perf_counter() - began
 
     unit = 1 if sys.platform == "darwin" else 1024
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    peak = torch.cuda.max_memory_allocated() if GPU else resident
-    return seconds[1:], answers, peak / 2**20  # The first step only warms up.
+    return seconds, *answer, (torch.cuda.max_memory_allocated() if GPU else resident) / 2**20
+
+
+def measure(sides, model, rows, size, checkpointing):
+    """The steps of each side. Sides that are measured together take turns, batch by batch."""
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        processes = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
+        for side, process in processes.items():
+            process.submit(start, side, model, rows, checkpointing).result()
+        steps = {side: [] for side in sides}
+        for first in range(0, len(rows), size):
+            for side, process in processes.items():
+                steps[side].append(process.submit(step, range(first, first + size)).result())
+    return steps
 
 
 def compare(name, model, rows, size, batches, checkpointing=False):
-    """One row of the table."""
+    """One row of the table. The first batch only warms up."""
     rows = rows[: size * (batches + 1)]
-    results = []
-    for side in ("stock", "ours"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results.append(process.submit(measure, side, model, rows, size, checkpointing).result())
-    (slow, expected, their_peak), (fast, found, our_peak) = results
+    # Taking turns cancels changes in the machine's speed, but needs memory for both trainers.
+    is_small = size <= 2 and not checkpointing
+    steps = {}
+    for sides in [("stock", "ours")] if is_small else [("stock",), ("ours",)]:
+        steps |= measure(sides, model, rows, size, checkpointing)
 
-    for theirs, ours in zip(expected, found, strict=True):
-        if not math.isclose(theirs, ours, rel_tol=0.1 if GPU else 2e-3):
-            sys.exit(f"{name}: the losses and gradient norms are {found}, not {expected}.")
+    for theirs, ours in zip(steps["stock"], steps["ours"], strict=True):
+        for expected, found in zip(theirs[1:3], ours[1:3], strict=True):
+            if not math.isclose(expected, found, rel_tol=0.1 if GPU else 2e-3):
+                sys.exit(f"{name}: the loss and gradient norm are {ours[1:3]}, not {theirs[1:3]}.")
+    slow, fast = ([seconds for seconds, *_ in steps[side][1:]] for side in ("stock", "ours"))
+    their_peak, our_peak = (steps[side][-1][-1] for side in ("stock", "ours"))
     ratios = [theirs / ours for theirs, ours in zip(slow, fast, strict=True)]
     row = [name, size, batches, f"{statistics.mean(slow):.1f}", f"{statistics.mean(fast):.1f}"]
     row += [f"{sum(slow) / sum(fast):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]

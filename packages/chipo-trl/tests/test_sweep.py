@@ -62,6 +62,11 @@ def test_seeds_are_averaged_with_students_interval():
     assert (merged.reward.mean, merged.reward.margin) == pytest.approx((0.7, interval.high - 0.7))
 
 
+def test_seeds_that_agree_do_not_hide_a_small_held_out_set():
+    runs = [Point("DPO", 1, 1, Estimate.of_share(1, 1), Estimate(1, None))] * 3
+    assert over_seeds(runs)[0].reward.margin == pytest.approx(1 - 1 / (1 + 1.96**2), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("reference", "ours", "words"),
     [(0.5, 0.79, "50% of that"), (0.5, 0.7, "No χPO run"), (0.79, 0.9, "No conclusion")],
@@ -114,9 +119,23 @@ def test_an_interrupted_sweep_repeats_no_step(command, monkeypatch):
     assert (resumed.code, resumed.out, len(steps)) == (0, whole.out, 6)
 
 
+def test_a_changed_tokenizer_makes_another_sweep(command):
+    first = command("sweep", "--chat", betas=0.1, **SMALL)
+    template = Path("model/chat_template.jinja")
+    template.write_text(template.read_text().replace(":", "?"))
+    command("sweep", "--chat", betas=0.1, **SMALL).assert_refused("another sweep")
+    second = command("sweep", "--chat", "--overwrite", betas=0.1, **SMALL)
+    assert (first.code, second.code) == (0, 0)
+    assert second.out != first.out
+    assert "No conclusion" in second.out  # One pair is held out.
+
+
 def test_what_a_sweep_cannot_do_is_refused(command):
     command("sweep", "--betas", 0.1, 0).assert_refused("betas")
+    assert command("train", out="adapter", lora=2, max_steps=1).code == 0
+    command("sweep", model="adapter").assert_refused("not an adapter")
     command("sweep", reward_label="good").assert_refused("--reward-model")
     command("sweep", held_out=0.99).assert_refused("none to train on")
+    command("sweep", held_out=0.5, eval_data="pairs.jsonl").assert_refused("one of them")
     Path("run.yaml").write_text("sync_ref_model: true")
     command("sweep", config="run.yaml").assert_refused("sync_ref_model")

@@ -108,6 +108,41 @@ def test_a_folder_is_never_overwritten_by_accident(command):
     assert not Path("out/adapter_config.json").exists()
 
 
+def test_overwrite_spares_its_source_the_users_files_and_the_old_model_until_the_end(command):
+    result(command("train", "--json", max_steps=1))
+    result(command("train", "--json", model="out", out="adapter", lora=2, max_steps=1))
+    command("train", "--overwrite", model="adapter").assert_refused("starts from out")
+
+    before = saved()
+    command("train", "--overwrite", learning_rate=1e12).assert_refused("diverged")
+    assert_same(saved(), before, atol=0)
+    Path("out/adapter_notes.txt").write_text("mine")
+    result(command("train", "--json", "--overwrite", max_steps=1))
+    assert Path("out/adapter_notes.txt").exists()
+
+
+def test_a_run_interrupted_in_its_last_step_takes_no_more(command, monkeypatch):
+    result(command("train", "--json", max_steps=1))
+    whole, step, steps = saved(), ChiPOTrainer.training_step, []
+
+    def interrupted_step(self, *args, **kwargs):
+        steps.append(signal.raise_signal(signal.SIGINT))
+        return step(self, *args, **kwargs)
+
+    monkeypatch.setattr(ChiPOTrainer, "training_step", interrupted_step)
+    assert command("train", "--overwrite", max_steps=1).code == 130
+    assert (
+        result(command("train", "--json", "--overwrite", max_steps=1))["steps"] == len(steps) == 1
+    )
+    assert_same(saved(), whole, atol=0)
+
+
+def test_a_saved_data_set_is_not_its_own_held_out_split(command):
+    Dataset.from_list(tiny_pairs()).save_to_disk("saved")
+    Path("run.yaml").write_text("eval_strategy: epoch")
+    command("train", data="saved", config="run.yaml").assert_refused("--eval-data")
+
+
 GOOD = '{"prompt": "a", "chosen": "b", "rejected": "c"}'
 
 
@@ -118,6 +153,8 @@ GOOD = '{"prompt": "a", "chosen": "b", "rejected": "c"}'
         ('{"question": "a", "chosen": "b", "rejected": "c"}', "'prompt' is missing"),
         (GOOD.replace('"b"', '""'), "'chosen' is empty"),
         (GOOD.replace('"b"', "7"), "'chosen' is 7"),
+        (GOOD.replace('"b"', '"\\ud83d"'), "half of a Unicode character"),
+        (GOOD.replace('"a"', '[{"role": "user", "text": "a"}]'), "not a message"),
         (GOOD[:-1], "not valid JSON"),
         (GOOD.replace('"a"', f'"{"a" * 40}"'), "fill `max_length`"),
         (json.dumps(tiny_pairs(1, chat=True)[0]), "others are lists of messages"),
@@ -136,6 +173,8 @@ def test_a_bad_row_is_named_before_anything_is_written(command, line, words):
         ({"model": None}, "--model is missing"),
         ({"data": "nothing.csv"}, "nothing.csv"),
         ({"alpha": -1}, "alpha"),
+        ({"learning_rate": 1e12}, "diverged"),
+        ({"learning_rate": "inf", "max_steps": 1}, "diverged"),
         ({"max_steps": -2}, "--max-steps"),
         ({"max_length": 9000}, "8192 positions"),
         ({"out": "pairs.jsonl"}, "is a file"),
@@ -154,6 +193,11 @@ def test_a_bad_flag_is_named(command, flags, words):
         ("- beta", "no options"),
         ("lora_r: 4", "use_peft"),
         ("eval_strategy: steps", "--eval-data"),
+        ("do_eval: true", "--eval-data"),
+        ("do_train: false", "do_train"),
+        ("use_dora: true", "use_peft"),
+        ("dtype: bf16", "bfloat16"),
+        ("dataset_train_split: train[:2]", "dataset_train_split"),
         ("use_weighting: true", "use_weighting"),
     ],
 )

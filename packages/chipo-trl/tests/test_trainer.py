@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from accelerate import dispatch_model
 from datasets import Dataset
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from trl import DPOConfig, DPOTrainer
+from trl import DPOConfig, DPOTrainer, TrlParser
 
 from offprints.chipo_trl import ChiPOConfig, ChiPOTrainer
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
@@ -83,7 +84,10 @@ def test_evaluation_logs_rewards_and_drift_over_all_batches(chipo):
 
 
 @pytest.mark.parametrize("precompute", [False, True])
-@pytest.mark.parametrize("make", [tiny_model, partial(adapter, True), partial(adapter, False)])
+@pytest.mark.parametrize(
+    "make",
+    [tiny_model, partial(tiny_model, "mixtral"), partial(adapter, True), partial(adapter, False)],
+)
 def test_resuming_ends_with_the_same_weights(chipo, tmp_path, make, precompute):
     options = {
         "optim": "adamw_torch",
@@ -114,6 +118,49 @@ def test_a_model_from_an_earlier_trainer_is_not_its_own_reference(chipo, tmp_pat
     used = build(DPOTrainer, DPOConfig, tiny_model(), tmp_path, given={"ref_model": tiny_model()})
     given = {"ref_model": copy.deepcopy(used.model)} if copied else {}
     assert_same(trained(chipo(used.model, given=given)), trained(chipo()))
+
+
+def test_nor_is_one_that_a_device_map_has_hooked(chipo, tmp_path):
+    model = dispatch_model(tiny_model(), {"": "cpu"}, force_hooks=True)
+    build(DPOTrainer, DPOConfig, model, tmp_path, given={"ref_model": tiny_model()})
+    assert_same(trained(chipo(model)), trained(chipo()))
+
+
+def test_a_patch_that_would_tie_the_reference_to_the_policy_is_refused(chipo):
+    model = tiny_model()
+    forward = model.forward
+    model.forward = lambda **inputs: forward(**inputs)
+    with pytest.raises(ValueError, match="still runs the original"):
+        chipo(model).train()
+
+
+def test_the_best_model_is_loaded_whole(chipo, tmp_path):
+    options = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1}
+    best = {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "num_tokens",
+        "greater_is_better": False,
+    }
+    given = {"eval_dataset": Dataset.from_list(tiny_pairs(2))}
+    first = trained(chipo(tiny_model("mixtral"), max_steps=1))
+    assert_same(trained(chipo(tiny_model("mixtral"), given=given, **options, **best)), first)
+
+
+@pytest.mark.parametrize(("flags", "expected"), [([], "auto"), (["--fast_path", "False"], False)])
+def test_trls_own_parser_reads_the_config(flags, expected):
+    (config,) = TrlParser(ChiPOConfig).parse_args_and_config(
+        ["--use_cpu", "--alpha", "0.5", *flags]
+    )
+    assert (config.alpha, config.fast_path) == (0.5, expected)
+
+
+def test_a_text_prompt_beside_whole_conversations_is_only_a_label(chipo):
+    rows = tiny_pairs(chat=True)
+    whole = [
+        {"prompt": "label", **{side: row["prompt"] + row[side] for side in ("chosen", "rejected")}}
+        for row in rows
+    ]
+    assert_same(trained(chipo(data=whole)), trained(chipo(data=rows)))
 
 
 def test_the_reference_cache_is_not_reused_for_another_length(chipo, tmp_path):
@@ -168,7 +215,8 @@ def test_a_bad_row_is_named_or_left_out(chipo, caplog, change, message, stream):
     ("rows", "message"),
     [
         ([{"prompt": "a", "chosen": "b", "worse": "c"}], "no column 'rejected'"),
-        ([{"question": "a", "chosen": "b", "rejected": "c"}], "no 'prompt'"),
+        ([{"question": "a", "chosen": "It is b", "rejected": "It is c"}], "no column 'prompt'"),
+        ([{"task": "a", "chosen": " The b", "rejected": " The c"}], "no 'prompt'"),
         ([{**tiny_pairs(1, chat=True)[0], "prompt": "a"}], "mixed"),
         ([{**tiny_pairs(1)[0], "images": []}], "Vision"),
         ([], "no rows"),
@@ -195,12 +243,19 @@ def test_data_of_the_wrong_shape_is_refused(chipo, rows, message):
         {"activation_offloading": True},
         {"deepspeed": "zero3.json"},
         {"fast_path": "yes"},
+        {"truncation_mode": "keep-start"},
         {"overflow": "clip"},
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(chipo, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         chipo(**option)
+
+
+def test_a_launch_with_deepspeed_is_refused(chipo, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        chipo()
 
 
 def test_prompt_tuning_and_trls_own_config_are_refused(chipo, tmp_path):

@@ -5,6 +5,7 @@ Results go to stdout and all else to stderr. Exit codes: 0 done or passed, 1 a g
 """
 
 import logging
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
@@ -34,6 +35,7 @@ def make_app(name: str, summary: str) -> App:
 
 def run(app: App, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit with the code it returns. An error becomes one line."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each trainer it builds.
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     tokens = [token for token in arguments if token != "--debug"]
     handler = logging.StreamHandler()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -20,6 +21,8 @@ from transformers import (
 from .errors import InputError, first_line
 
 Messages = list[dict[str, Any]]
+
+_MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 
 
 def quieten() -> None:
@@ -70,6 +73,17 @@ def outline_causal_lm(name: str, **options: Any) -> PreTrainedModel:
     with loading(name), torch.device("meta"):
         config = AutoConfig.from_pretrained(name, **options)
         return AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
+
+
+def positions_of(model: Any) -> int | None:
+    """How many tokens a model is made for, if it says."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def files_stamp(name: str) -> list[tuple[str, int, int]]:
+    """Something that changes when a local model's files do. It is empty for a Hub name."""
+    files = [path for path in Path(name).glob("*") if path.suffix in _MODEL_FILES]
+    return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
 
 
 def _load(auto: Any, name: str, kind: str, options: dict[str, Any]) -> Any:
@@ -145,6 +159,7 @@ class RewardModel:
 
     def __init__(self, name: str, *, label: str | None = None, **options: Any) -> None:
         model = _load(AutoModelForSequenceClassification, name, "a sequence classifier", options)
+        self.key = (name, label, files_stamp(name))
         labels = [text.lower() for _, text in sorted(model.config.id2label.items())]
         if (len(labels) > 1 or label) and (label or "").lower() not in labels:
             raise InputError(

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 app = make_app("chipo-trl", "Align a language model with χ²-preference optimisation (χPO).")
 
 Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
+Share = Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1))]
 
 # Flags that TRL knows by another name.
 _TRL_NAMES = {
@@ -87,7 +88,7 @@ class Options:
     ignore_memory: Annotated[bool, Parameter(show_default=False)] = False
 
     def set_up(self, **more: object) -> "Setup":
-        """Read the configuration and the data, and load the model."""
+        """Read the configuration and the data, and size the model up."""
         from offprints.shared.trl import read_recipe, set_up
 
         from ._config import ChiPOConfig
@@ -132,9 +133,10 @@ def sweep(
     seeds: PositiveInt = 1,
     reward_model: str | None = None,
     reward_label: str | None = None,
-    held_out: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1))] = 0.1,
+    held_out: Share | None = None,
     samples: PositiveInt = 128,
     max_new_tokens: PositiveInt = 64,
+    overwrite: bool = False,
     json: bool = False,
 ) -> None:
     """Train with χPO and with DPO at several β, and plot reward against drift.
@@ -145,11 +147,14 @@ def sweep(
         reward_model: A sequence classifier that scores sampled answers. Without one, the reward is
             the share of held-out pairs ranked rightly.
         reward_label: The class whose probability is the reward, if the classifier has several.
-        held_out: The share of prompts to hold out, without --eval-data.
+        held_out: The share of prompts to hold out, without --eval-data: 0.1 by default.
         samples: How many answers to held-out prompts are drawn from each model.
         max_new_tokens: Their greatest length.
+        overwrite: Replace the result of another sweep in --out.
         json: Print the result as JSON.
     """
+    if not betas:
+        raise InputError("--betas has no value. Give some, such as --betas 0.01 0.1 1.")
     for beta in betas:
         check_positive(betas=beta)
     if reward_label and not reward_model:
@@ -167,14 +172,15 @@ def sweep(
         setup,
         held_out_share=held_out,
         reward=RewardModel(reward_model, label=reward_label, **trust) if reward_model else None,
-        reward_name=(reward_model, reward_label),
         samples=samples,
         max_new_tokens=max_new_tokens,
+        overwrite=overwrite,
     )
     arms = [arm(beta) for beta in sorted(set(betas)) for arm in (chipo_arm, dpo_arm)]
     first = setup.settings.get("seed", 42)
     runs = {seed: _run_arms(task, arms, seed) for seed in range(first, first + seeds)}
-    title = f"{setup.name} on {len(task.train)} pairs"
+    held = len(task.gauge.prompts)
+    title = f"{setup.policy.name} on {len(task.train)} pairs; prompts held out: {held}"
     reward_name = "reward" if reward_model else "held-out accuracy"
     report_sweep(runs, title, reward_name, Path(setup.settings["output_dir"]), as_json=json)
 
@@ -189,11 +195,11 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: bool = False) -> None
         json: Print the result as JSON.
     """
     note("Loading distilgpt2 and a sentiment classifier (a 620 MB download the first time).")
-    from ._demo import ARMS, PAIRS, sentiment_sweep
+    from ._demo import ARMS, PAIRS, SAMPLES, sentiment_sweep
     from ._report import report_sweep
 
     with tempfile.TemporaryDirectory() as scratch:
-        task = sentiment_sweep((out or Path(scratch)) / "cache", seed=seed, samples=256)
+        task = sentiment_sweep((out or Path(scratch)) / "cache", seed=seed, samples=SAMPLES)
         points = _run_arms(task, ARMS, seed)
     title = (
         f"distilgpt2 finishes short reviews, after training on {PAIRS} pairs of its own samples.\n"

@@ -22,7 +22,7 @@ class ChiPOConfig(PairConfig):
         margin_clip: The paper's outer clip of the margin, if any.
 
     Other Parameters:
-        fast_path (bool | str): `True` applies the head at completion positions only, drops padding
+        fast_path (str | bool): `True` applies the head at completion positions only, drops padding
             and computes each prompt once. `"auto"`, the default, does that on a CPU and only the
             first elsewhere. `False` computes full logits on padded rows.
         drop_bad_rows (bool): Leave out, with a warning, the rows that cannot be trained on. By

@@ -21,7 +21,10 @@ from ._sweep import Sweep, chipo_arm, dpo_arm
 POLICY = "distilbert/distilgpt2"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPTS = ("The movie was", "The book was", "The food was", "The hotel was")
-PAIRS, EPOCHS, BATCH_SIZE, ANSWER_TOKENS = 128, 4, 16, 4
+PAIRS = 128
+EPOCHS = 4
+ANSWER_TOKENS = 4
+SAMPLES = 256
 # The second control asks whether a larger β would do for DPO what the link does for χPO.
 ARMS = (chipo_arm(0.1), dpo_arm(0.1), dpo_arm(0.5))
 _RATER_SHARPNESS = 3  # The better answer wins with probability σ(3 · reward gap).
@@ -62,7 +65,7 @@ def sentiment_sweep(folder: Path, *, seed: int, samples: int) -> Sweep:
         "learning_rate": 3e-4,
         "lr_scheduler_type": "constant",
         "num_train_epochs": EPOCHS,
-        "per_device_train_batch_size": BATCH_SIZE,
+        "per_device_train_batch_size": 16,
         "bf16": False,
     }
     settings = machine_settings(options, model, tokens=0)

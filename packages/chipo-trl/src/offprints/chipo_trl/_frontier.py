@@ -27,6 +27,13 @@ class Estimate:
         error = math.sqrt(sum((value - mean) ** 2 for value in values) / (count - 1) / count)
         return cls(mean, float(stats.t.ppf(0.975, count - 1)) * error)
 
+    @classmethod
+    def of_share(cls, hits: int, count: int) -> "Estimate":
+        """The wider side of Wilson's interval, which is not empty even if all or none are hits."""
+        interval = stats.binomtest(hits, count).proportion_ci(method="wilson")
+        share = hits / count
+        return cls(share, float(max(share - interval.low, interval.high - share)))
+
     def __format__(self, spec: str) -> str:
         return f"{self.mean:{spec}}" + ("" if self.margin is None else f" ± {self.margin:{spec}}")
 
@@ -60,16 +67,23 @@ class Point:
 
 
 def over_seeds(points: Iterable[Point]) -> list[Point]:
-    """Average the runs of each setting. Where there are several, intervals are between them."""
+    """Average the runs of each setting. An interval is that between them, but never less than
+    one run's own: they share their held-out prompts, whose luck no number of seeds removes.
+    """
 
     def setting(point: Point) -> tuple:
         return point.beta is not None, point.method, point.beta, point.step
 
+    def pool(runs: list[Estimate]) -> Estimate:
+        between = Estimate.of([run.mean for run in runs])
+        within = statistics.fmean(run.margin or 0 for run in runs)
+        return Estimate(between.mean, max(between.margin or 0, within))
+
     averaged = []
     for (_, method, beta, step), group in groupby(sorted(points, key=setting), key=setting):
         runs = list(group)
-        reward = Estimate.of([run.reward.mean for run in runs])
-        kl = Estimate.of([run.kl.mean for run in runs])
+        reward = pool([run.reward for run in runs])
+        kl = pool([run.kl for run in runs])
         averaged.append(Point(method, beta, step, reward, kl) if len(runs) > 1 else runs[0])
     return averaged
 
@@ -79,11 +93,11 @@ def conclude(points: Sequence[Point]) -> str:
     reference = next(point for point in points if point.method == REFERENCE)
     best = max((point for point in points if point.method == DPO), key=lambda p: p.reward.mean)
     target = best.reward.mean - (best.reward.margin or 0)
-    if target <= reference.reward.mean:
+    if target <= reference.reward.mean + (reference.reward.margin or 0):
         top = max((point for point in points if point.method == CHIPO), key=lambda p: p.reward.mean)
         return (
             f"No conclusion on drift: DPO's best reward, {best.reward:.3f}, is not clearly above "
-            f"the reference's {reference.reward.mean:.3f}. χPO's best is {top.reward:.3f}."
+            f"the reference's {reference.reward:.3f}. χPO's best is {top.reward:.3f}."
         )
 
     def least_drift(method: str) -> Point | None:

@@ -91,4 +91,4 @@ def ranking_accuracy(trainer: ChiPOTrainer) -> Estimate:
             trainer.score_policy(trainer.model, batch), batch
         ).chunk(2)
         right += (chosen > rejected).tolist()
-    return Estimate.of(right)
+    return Estimate.of_share(sum(right), len(right))

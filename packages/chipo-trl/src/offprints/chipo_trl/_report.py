@@ -71,7 +71,7 @@ def report_sweep(
             plot_frontier(points, reward_name, folder / "sweep.png")
     if as_json:
         return print_json(SWEEP.document(data))
-    over = f"{len(runs)} seeds" if len(runs) > 1 else "one run's samples, not seeds"
+    over = f"{len(runs)} seeds or, if wider, over samples" if len(runs) > 1 else "one run's samples"
     footer = f"{conclusion}\n± is a 95% interval over {over}."
     print_table(
         ["method", "β", "step", reward_name, "KL, nats"], _rows(points), title=title, footer=footer

@@ -9,10 +9,12 @@ from typing import Any
 from datasets import Dataset
 
 from offprints.shared.errors import InputError
+from offprints.shared.lm import RewardModel, positions_of
+from offprints.shared.results import Cache, content_key
 from offprints.shared.trl import Setup
 
 from ._config import ChiPOConfig
-from ._measure import Gauge, Reward
+from ._measure import Gauge
 from ._sweep import Sweep
 from ._trainer import ChiPOTrainer
 
@@ -31,45 +33,56 @@ _NOT_IN_A_SWEEP = (
 def preference_sweep(
     setup: Setup,
     *,
-    held_out_share: float,
-    reward: Reward | None,
-    reward_name: object,
+    held_out_share: float | None,
+    reward: RewardModel | None,
     samples: int,
     max_new_tokens: int,
+    overwrite: bool,
 ) -> Sweep:
     """A sweep that trains on a setup's pairs, and samples answers to held-out prompts."""
     _refuse_unsupported(setup)
-    model = setup.model
-    if hasattr(model, "merge_and_unload"):
-        model = model.merge_and_unload().requires_grad_(True)
+    if held_out_share and setup.held_out is not None:
+        raise InputError("--held-out and --eval-data both give held-out pairs. Use one of them.")
+    key = content_key(setup.key, held_out_share, reward and reward.key, samples, max_new_tokens)
+    folder = Path(setup.settings["output_dir"]) / "cache"
+    if (
+        (folder.parent / "sweep.json").exists()
+        and Cache(folder).get("owner") != key
+        and not overwrite
+    ):
+        raise InputError(
+            f"{folder.parent} holds another sweep. Choose another --out, or add --overwrite."
+        )
 
     # A trainer checks and tokenises the rows, once for all arms.
     settings: dict[str, Any] = {**setup.settings, "precompute_ref_log_probs": False}
+    config, model = ChiPOConfig(**settings), setup.policy.load()
     trainer = ChiPOTrainer(
         copy.deepcopy(model),
         model,
-        ChiPOConfig(**settings),
+        config,
         train_dataset=setup.train,
         eval_dataset=setup.held_out,
-        processing_class=setup.tokenizer,
+        processing_class=setup.policy.tokenizer,
         peft_config=copy.deepcopy(setup.peft_config),
     )
     train, held_out = _tokens_of(trainer.train_dataset), _tokens_of(trainer.eval_dataset)
     assert train is not None
     if held_out is None:
-        train, held_out = split_by_prompt(train, held_out_share)
+        train, held_out = split_by_prompt(train, held_out_share or 0.1)
 
     prompts = list({tuple(row["prompt_ids"]): row for row in held_out.to_list()}.values())
     _check_room(prompts, model, max_new_tokens)
+    Cache(folder).put("owner", key)
     return Sweep(
         model,
-        setup.tokenizer,
+        setup.policy.tokenizer,
         train,
         None if reward else held_out,
         Gauge(prompts, reward, samples, max_new_tokens),
         setup.settings,
-        Path(setup.settings["output_dir"]) / "cache",
-        (setup.key, held_out_share, reward_name, samples, max_new_tokens),
+        folder,
+        key,
         setup.peft_config,
     )
 
@@ -97,7 +110,7 @@ def _tokens_of(pairs: Any) -> Dataset | None:
 
 def _check_room(prompts: list[dict[str, Any]], model: Any, max_new_tokens: int) -> None:
     longest = max(len(row["prompt_ids"]) for row in prompts)
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    positions = positions_of(model)
     if positions and longest + max_new_tokens > positions:
         raise InputError(
             f"A held-out prompt of {longest} tokens and --max-new-tokens {max_new_tokens} exceed "
@@ -109,6 +122,11 @@ def _refuse_unsupported(setup: Setup) -> None:
     for name in _NOT_IN_A_SWEEP:
         if setup.settings.get(name) not in (None, False, "no"):
             raise InputError(f"`{name}` has no place in a sweep. Remove it from the --config file.")
+    if setup.policy.adapter or setup.policy.is_quantised:
+        raise InputError(
+            "A sweep starts from a full model, not an adapter or a quantised one. "
+            "Merge an adapter first; --lora trains new ones."
+        )
     if not isinstance(setup.train, Dataset):
         raise InputError(
             "A sweep cannot cache the reference for a stream. Remove `dataset_streaming`."

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Generator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..errors import InputError
 from ._head import Squash, score_logits, score_slots
 from ._layout import Layout, packed_layout, padded_layout
 
@@ -47,13 +48,11 @@ def find_abilities(
     config = bare.config.get_text_config()
     routed = getattr(config, "output_router_logits", False)
     options = {"output_router_logits": False} if routed else {}
-    head = bare.get_output_embeddings()
-    if not select:
-        return Abilities(options)
+    head: Any = bare.get_output_embeddings()
     if any(map(_is_compiled, model.modules())):
-        return Abilities(options, obstacle="a compiled model does not see new hooks")
-    if head is None:
-        return Abilities(options, obstacle="the model does not name its output embeddings")
+        return Abilities(
+            options, obstacle="a compiled model does not see new hooks" if select else None
+        )
 
     ids = torch.randint(config.vocab_size // 2, (4, 8), generator=torch.Generator().manual_seed(0))
     ids[2:, :3] = ids[:2, :3]
@@ -74,9 +73,12 @@ def find_abilities(
 
     with torch.no_grad(), _evaluating(model):
         padded = padded_layout(ids, real)
-        expected = score_logits(forward(padded).logits[:, :-1].flatten(0, 1), targets)[:, 0]
-        if not agrees(padded):
-            return Abilities(options, obstacle="the model's head needs every position")
+        logits = _own_logits(partial(forward, padded), bare)
+        expected = score_logits(logits[:, :-1].flatten(0, 1), targets)[:, 0]
+        if not select:
+            return Abilities(options)
+        if head is None or not agrees(padded):
+            return Abilities(options, obstacle="the model's head cannot be applied by itself")
         squash = _measure_squash(partial(forward, padded), head) if _is_whole(model, head) else None
         if not pack:
             return Abilities(options, head, squash)
@@ -91,6 +93,21 @@ def find_abilities(
     windows = [getattr(config, name, None) for name in _WINDOWS]
     widths = [window for window in windows if isinstance(window, int) and window > 0]
     return Abilities(options, head, squash, max_width=min(widths, default=sys.maxsize))
+
+
+def _own_logits(forward: Callable[[], Any], bare: PreTrainedModel) -> Tensor:
+    """Run the model, and make sure that it was this model that ran."""
+    calls = []
+    with ExitStack() as hooks:
+        for part in bare.children():
+            hooks.enter_context(part.register_forward_pre_hook(lambda *_: calls.append(True)))
+        logits = forward().logits
+    if not calls:
+        raise InputError(
+            "The model or its reference is a copy whose patched `forward` still runs the original. "
+            "Load `model` and `ref_model` separately, with from_pretrained."
+        )
+    return logits
 
 
 def _known_obstacle(bare: PreTrainedModel) -> str | None:

@@ -1,6 +1,8 @@
 """The options that every trainer on pairs adds to TRL's, and those of TRL's that it refuses."""
 
+import os
 from dataclasses import dataclass, field
+from typing import Literal
 
 from trl import DPOConfig
 
@@ -22,7 +24,7 @@ _REFUSED = {
 class PairConfig(DPOConfig):
     """TRL's `DPOConfig`, with a fast path and a rule for bad rows."""
 
-    fast_path: bool | str = field(
+    fast_path: Literal["auto", True, False] = field(
         default="auto",
         metadata={
             "help": "True applies the head at completion positions only, drops padding and "
@@ -39,20 +41,20 @@ class PairConfig(DPOConfig):
     )
 
     def __post_init__(self) -> None:
-        if isinstance(self.fast_path, str):  # Command-line parsers pass text.
-            self.fast_path = {"true": True, "false": False}.get(
-                self.fast_path.lower(), self.fast_path
-            )
         if self.fast_path not in ("auto", True, False):
             raise InputError(f'`fast_path` is {self.fast_path!r}. Use "auto", True or False.')
         if self.max_length is not None and self.max_length < 2:
             raise InputError(f"`max_length` is {self.max_length}. Use 2 or more, or None.")
+        if self.truncation_mode not in ("keep_start", "keep_end"):
+            raise InputError(f'`truncation_mode` is {self.truncation_mode!r}. Use "keep_start".')
         for name, (off, reason) in _REFUSED.items():
             if getattr(self, name, off) != off:
                 raise InputError(
                     f"`{name}={getattr(self, name)!r}` is not supported: {reason}. "
                     f"Leave it at {off!r}."
                 )
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            raise InputError("DeepSpeed is not supported. Launch with DDP or FSDP2.")
         super().__post_init__()
         if self.activation_offloading and self.device.type == "cpu":
             raise InputError("`activation_offloading` needs a GPU to offload from. Leave it off.")

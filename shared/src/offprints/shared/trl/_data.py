@@ -11,8 +11,8 @@ from ..errors import InputError, first_line
 from ..records import read_records
 from ._rows import ORIGIN, RowScreen, check_columns, text_problem
 
-_TEXTS = ("prompt", "chosen", "rejected")
-_TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs")
+TEXT_COLUMNS = ("prompt", "chosen", "rejected")
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
 _FILE_SUFFIX = re.compile(r"\.(csv|tsv|txt|jsonl?|ndjson|parquet|xlsx?|gz)$", re.IGNORECASE)
 _QUOTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
@@ -24,12 +24,18 @@ def is_file(source: str) -> bool:
     )
 
 
+def has_splits(source: str) -> bool:
+    """Whether a source of data is more than one table."""
+    return not is_file(source) and not (Path(source) / "state.json").exists()
+
+
 def read_pairs(path: str, *, drop_bad_rows: bool = False) -> Dataset:
     """The pairs of a file. Each remembers its line, for any later message about it."""
-    records = read_records(path, required=_TEXTS[1:])
+    records = read_records(path, required=TEXT_COLUMNS[1:])
+    check_columns(records[0].fields, records[0].where)
     columns = [
         name
-        for name in _TEXTS + _TEMPLATE_OPTIONS
+        for name in TEXT_COLUMNS + TEMPLATE_COLUMNS
         if any(name in record.fields for record in records)
     ]
     rows = [
@@ -60,7 +66,7 @@ def load_pairs(
 ) -> Dataset | IterableDataset:
     """The pairs of a data set on the Hub, or in a folder."""
     try:
-        if (Path(name) / "state.json").exists():
+        if not has_splits(name):
             dataset = Dataset.load_from_disk(name)
         elif (Path(name) / "dataset_dict.json").exists():
             dataset = Dataset.load_from_disk(str(Path(name) / split))
@@ -71,22 +77,20 @@ def load_pairs(
             f"Cannot load the split {split!r} of {name!r}: {first_line(error).rstrip('.')}. Give a "
             "preference file, or the name of a Hugging Face data set."
         ) from error
-    check_columns(next(iter(dataset), ()), name)
+    check_columns(next(iter(dataset), {}), name)
     return dataset
 
 
 def as_chat(dataset: Dataset | IterableDataset) -> Dataset | IterableDataset:
     """Make each prompt a user's turn, and each answer an assistant's."""
-    if not isinstance(next(iter(dataset)).get("prompt"), str):
-        raise InputError("--chat needs a column 'prompt' of plain text. Messages need no --chat.")
+    first = next(iter(dataset))
+    if not all(isinstance(first.get(name), str) for name in TEXT_COLUMNS):
+        raise InputError(
+            "--chat needs prompt, chosen and rejected as text. Messages need no --chat."
+        )
 
     def turns(row: dict[str, Any]) -> dict[str, Any]:
-        roles = zip(_TEXTS, ("user", "assistant", "assistant"), strict=True)
-        return {
-            name: [{"role": role, "content": row[name]}]
-            if isinstance(row[name], str)
-            else row[name]
-            for name, role in roles
-        }
+        roles = zip(TEXT_COLUMNS, ("user", "assistant", "assistant"), strict=True)
+        return {name: [{"role": role, "content": row[name]}] for name, role in roles}
 
     return dataset.map(turns)

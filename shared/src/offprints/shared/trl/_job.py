@@ -13,14 +13,17 @@ from typing import Any
 
 import torch
 from rich.progress import Progress
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState
 
 from ..cli import note, progress_bar
+from ..errors import InputError
+from ._trainer import DIVERGED, PairTrainer
 
 CHECKPOINT_SECONDS = 600
+_STATE = "trainer_state.json"
 
 
-def train_resumably(trainer: Trainer, description: str) -> None:
+def train_resumably(trainer: PairTrainer, description: str) -> None:
     """Train from the last whole checkpoint in the trainer's folder, if there is one.
 
     A checkpoint is written every ten minutes, and after the step during which Ctrl-C or SIGTERM
@@ -33,14 +36,26 @@ def train_resumably(trainer: Trainer, description: str) -> None:
         note(f"Resuming from {resume}.")
     for printer in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(printer)
+    state = TrainerState.load_from_json(f"{resume}/{_STATE}") if resume else None
+    if state and state.global_step >= state.max_steps and whole and not trainer.is_fsdp_enabled:
+        trainer.state = (
+            state  # Asked to resume a finished run, the trainer would take another step.
+        )
+        best = state.best_model_checkpoint if trainer.args.load_best_model_at_end else None
+        trainer._load_from_checkpoint(best or str(resume))
+        return
 
     with _interrupts() as interrupted, progress_bar() as bar, redirect_stdout(sys.stderr):
         watcher = _Watcher(trainer.accelerator, bar, description, interrupted)
         trainer.add_callback(watcher)
         trainer.train(resume_from_checkpoint=resume)
+    step = trainer.state.global_step
     if watcher.has_stopped:
-        step = trainer.state.global_step
         raise KeyboardInterrupt(f"Step {step} is saved: the same command goes on from there.")
+    if not all(
+        weight.isfinite().all() for weight in trainer.model.parameters() if weight.requires_grad
+    ):
+        raise InputError(DIVERGED.format(step=step))
 
 
 def checkpoints(folder: str | Path | None) -> list[Path]:
@@ -60,7 +75,7 @@ def remove_checkpoints(folder: str | Path | None) -> None:
 
 def _is_whole(checkpoint: Path) -> bool:
     try:  # The trainer writes this file last.
-        return "global_step" in json.loads((checkpoint / "trainer_state.json").read_bytes())
+        return bool(json.loads((checkpoint / _STATE).read_bytes()))
     except (OSError, ValueError):
         return False
 

@@ -17,6 +17,14 @@ from ..errors import InputError, first_line
 from ..records import read_text
 from ._config import PairConfig
 
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_NOT_IN_A_COMMAND = {
+    "do_train": (False, "this command trains"),
+    "do_predict": (True, "this command does not predict"),
+    "num_train_epochs": (0, "that is no training"),
+    "save_only_model": (True, "resuming needs the optimiser too"),
+}
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -53,7 +61,7 @@ def read_recipe(
     """Merge a YAML file with flags, which win where they are not None. Both use TRL's names."""
     owners = (Sources, ModelConfig, config_class)
     fields = {
-        field.name: (owner, field.type)
+        field.name: (owner, field)
         for owner in reversed(owners)
         for field in dataclasses.fields(owner)
         if field.init and field.name != "hub_token"  # A key belongs in HF_TOKEN, not in a file.
@@ -64,8 +72,8 @@ def read_recipe(
             close = difflib.get_close_matches(str(name), fields, n=1)
             fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
             raise InputError(f"{path}: {name!r} is not a supported option. {fix}")
-        owner, kind = fields[name]
-        options[owner][name] = _convert(value, kind, f"{path}: {name}")
+        owner, field = fields[name]
+        options[owner][name] = _convert(value, field.type, f"{path}: {name}")
     for name, value in flags.items():
         if value is not None:
             options[fields[name][0]][name] = value
@@ -77,13 +85,21 @@ def read_recipe(
     ):
         if not options[fields[name][0]].get(name):
             raise InputError(f"--{flag} is missing. Give it, or `{name}` in a --config file.")
-    if not options[ModelConfig].get("use_peft"):
-        for name in options[ModelConfig]:
-            if "lora" in name and "use_peft" not in options[ModelConfig]:
-                raise InputError(f"{path}: {name!r} has no effect without `use_peft: true`.")
+    _refuse_pointless(options[ModelConfig], options[config_class], path)
     return Recipe(
         Sources(**options[Sources]), ModelConfig(**options[ModelConfig]), options[config_class]
     )
+
+
+def _refuse_pointless(model: dict[str, Any], training: dict[str, Any], path: Path | None) -> None:
+    for name in model:
+        if ("lora" in name or name == "use_dora") and "use_peft" not in model:
+            raise InputError(f"{path}: {name!r} has no effect without `use_peft: true`.")
+    if model.get("dtype", "auto") not in _DTYPES:
+        raise InputError(f"{path}: dtype is {model['dtype']!r}. Use one of {', '.join(_DTYPES)}.")
+    for name, (value, reason) in _NOT_IN_A_COMMAND.items():
+        if name in training and training[name] == value:
+            raise InputError(f"{path}: `{name}` is {value}, but {reason}. Remove it.")
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Name the rows that cannot be trained on, before they turn into a NaN or a silent zero."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,46 +17,73 @@ Check = Callable[[Row], str | None]
 ORIGIN = "_origin"  # The column that says where a row came from, such as "pairs.csv, line 3".
 TOKEN_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 _SIDES = ("chosen", "rejected")
+_TEXTS = ("prompt", *_SIDES)
+_PROMPT_LOOKALIKES = ("question", "instruction", "input", "query")
+_SHORTEST_PROMPT = 5  # In characters. Two answers can begin with "The " by chance.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def check_columns(columns: Iterable[str], where: str) -> None:
-    """Refuse a data set that has no pairs in it."""
-    names = [name for name in columns if name != ORIGIN]
-    if missing := [side for side in _SIDES if side not in names]:
+def check_columns(row: Row, where: str) -> None:
+    """Refuse a data set whose first row shows that a column is missing."""
+    names = [name for name in row if name != ORIGIN]
+    misnamed = isinstance(row.get("chosen"), str) and set(_PROMPT_LOOKALIKES) & set(names)
+    wanted = _TEXTS if misnamed else _SIDES
+    if missing := [name for name in wanted if name not in names]:
         raise InputError(
             f"{where}: there is no column {missing[0]!r}, only {', '.join(map(repr, names))}. "
             "Name the columns prompt, chosen and rejected."
         )
 
 
+def repeats_prompt(row: Row) -> bool:
+    """Whether the answers are whole conversations, beside which a text prompt is only a label."""
+    chosen, rejected = (row.get(side) for side in _SIDES)
+    is_chat = isinstance(chosen, list) and isinstance(rejected, list) and len(chosen) > 1
+    return isinstance(row.get("prompt"), str) and is_chat and chosen[:1] == rejected[:1]
+
+
 def text_problem(row: Row) -> str | None:
     """What is wrong with a row of text or of messages, if anything."""
-    names = ("prompt", *_SIDES) if "prompt" in row else _SIDES
+    names = _TEXTS if "prompt" in row and not repeats_prompt(row) else _SIDES
     for name in names:
         if problem := _value_problem(row.get(name), is_answer=name != "prompt"):
             return f"{name!r} {problem}"
     if len({isinstance(row[name], str) for name in names}) > 1:
         return "text and lists of messages are mixed"
-    if "prompt" not in row and row["chosen"][0] != row["rejected"][0]:
-        return "there is no 'prompt', and 'chosen' and 'rejected' do not begin with a shared one"
+    if "prompt" not in row:
+        if _opening(row["chosen"]) != _opening(row["rejected"]):
+            return (
+                "there is no 'prompt', and 'chosen' and 'rejected' do not begin with a shared one"
+            )
     return None
+
+
+def _opening(answer: Any) -> object:
+    return answer.lstrip()[:_SHORTEST_PROMPT] if isinstance(answer, str) else answer[0]
 
 
 def _value_problem(value: object, *, is_answer: bool) -> str | None:
     if value is None:
         return "is missing"
     if isinstance(value, str):
-        return None if value.strip() else "is empty"
+        return _encoding_problem(value) if value.strip() else "is empty"
     if not isinstance(value, list):
         return f"is {value!r:.40}, not text or a list of messages"
     if not value:
         return "is empty"
     for message in value:
-        if not isinstance(message, dict) or not message.get("role"):
-            return f"holds {message!r:.40}, not a message with a 'role' and a 'content'"
-    content = value[-1].get("content")
+        fields = message if isinstance(message, dict) else {}
+        content, has_calls = fields.get("content"), bool(fields.get("tool_calls"))
+        if not fields.get("role") or not (isinstance(content, str | list) or has_calls):
+            return f"holds {message!r:.40}, not a message with a 'role' and a text as 'content'"
+        if isinstance(content, str) and (problem := _encoding_problem(content)):
+            return problem
     said = content.strip() if isinstance(content, str) else content
-    return "is empty" if is_answer and not said and not value[-1].get("tool_calls") else None
+    return "is empty" if is_answer and not said and not has_calls else None
+
+
+def _encoding_problem(text: str) -> str | None:
+    return "holds half of a Unicode character" if _SURROGATE.search(text) else None
 
 
 def token_problem(row: Row, *, max_length: int | None) -> str | None:

@@ -12,7 +12,22 @@ from ._setup import Setup
 from ._trainer import PairTrainer
 
 _CLAIM = Format("offprints/run", 1)
-_PRODUCTS = ("result.json", "README.md", "config.json", "adapter_*", "model*.safetensors*")
+# What a saved model or adapter consists of.
+_PRODUCTS = (
+    "README.md",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model-?????-of-?????.safetensors",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "ref/adapter_config.json",
+    "ref/adapter_model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 @dataclass(frozen=True)
@@ -36,68 +51,77 @@ def run_training(
     trainer_class: type[PairTrainer], setup: Setup, result: Format, *, overwrite: bool = False
 ) -> Training | None:
     """Train, or go on, or find the run already done. Ranks other than the first get None."""
-    # Without checkpoints of the user's asking, those that serve resuming are removed at the end.
-    temporary = not {"save_strategy", "save_steps", "load_best_model_at_end"} & set(setup.settings)
-    defaults = {"save_strategy": "no", "save_total_limit": 2} if temporary else {}
-    settings: dict[str, Any] = {"logging_steps": 1, **defaults, **setup.settings}
+    settings = {**_defaults(setup.settings), **setup.settings}
     folder = Path(settings["output_dir"])
     claim, stored = folder / "run.json", folder / "result.json"
 
     args = trainer_class.config_class(**settings)
-    is_ours = not overwrite and claim.exists() and _CLAIM.read(claim) == setup.key
-    if is_ours and stored.exists():
+    is_same = claim.exists() and _CLAIM.read(claim) == setup.key
+    if is_same and stored.exists() and not overwrite:
         note(f"{folder} already holds this run. Add --overwrite to train again.")
         return Training(**result.read(stored)) if args.process_index == 0 else None
-    if not is_ours:
-        _check_free(folder, may_replace=overwrite)
-    if overwrite and Path(setup.name).resolve() == folder.resolve():
-        raise InputError(f"{folder} is the model to start from. Choose another --out.")
+    is_new = stored.exists() or not is_same
+    if is_new:
+        _check_free(folder, [*setup.policy.names, args.resume_from_checkpoint], overwrite=overwrite)
 
     trainer = trainer_class(
-        setup.model,
+        setup.policy.load(),
         args=args,
         train_dataset=setup.train,
         eval_dataset=setup.held_out,
-        processing_class=setup.tokenizer,
+        processing_class=setup.policy.tokenizer,
         peft_config=setup.peft_config,
     )
     trainer.accelerator.wait_for_everyone()
-    if trainer.is_world_process_zero() and not is_ours:
-        _clear(folder)
+    if trainer.is_world_process_zero() and is_new:
+        stored.unlink(missing_ok=True)
+        remove_checkpoints(folder)
         _CLAIM.write(claim, setup.key)
     trainer.accelerator.wait_for_everyone()
 
     train_resumably(trainer, "Training")
     history = list(trainer.state.log_history)
-    held_out = trainer.evaluate() if setup.held_out is not None else None
+    if trainer.is_world_process_zero():
+        for path in _products(folder):  # An old adapter would be loaded in place of a new model.
+            path.unlink()
     trainer.create_model_card(model_name=folder.resolve().name)
     trainer.save_model()
+    held_out = trainer.evaluate() if setup.held_out is not None else None
     if not trainer.is_world_process_zero():
         return None
 
-    training = Training(setup.name, trainer.state.global_step, settings, history, held_out)
+    training = Training(setup.policy.name, trainer.state.global_step, settings, history, held_out)
     result.write(stored, training)
-    if temporary:
+    if args.save_strategy == "no":  # Then all checkpoints were only there for resuming.
         remove_checkpoints(folder)
     return training
 
 
-def _check_free(folder: Path, *, may_replace: bool) -> None:
+def _defaults(chosen: dict[str, Any]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"logging_first_step": True}
+    if (
+        chosen.get("eval_strategy") != "steps" or "eval_steps" in chosen
+    ):  # Or evaluation follows it.
+        defaults["logging_steps"] = 0.005  # A share of the run: at most 200 logs.
+    wants_checkpoints = "save_steps" in chosen or chosen.get("load_best_model_at_end")
+    if chosen.get("save_strategy", "steps" if wants_checkpoints else "no") == "no":
+        defaults |= {"save_strategy": "no", "save_total_limit": 2}
+    return defaults
+
+
+def _check_free(folder: Path, sources: list[str | None], *, overwrite: bool) -> None:
     """Refuse to write over anything but a run of ours, and over that unless asked."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give --out a folder.")
-    taken = _products(folder) + checkpoints(folder)
+    at_risk = {path.resolve() for path in (folder, folder / "ref", *checkpoints(folder))}
+    for source in filter(None, sources):
+        if Path(source).resolve() in at_risk:
+            raise InputError(f"Training starts from {source}. Choose another --out than {folder}.")
+    taken = [*_products(folder), *folder.glob("result.json"), *checkpoints(folder)]
     if taken and not (folder / "run.json").exists():
         raise InputError(f"{taken[0]} would be overwritten. Choose another --out.")
-    if taken and not may_replace:
+    if taken and not overwrite:
         raise InputError(f"{folder} holds another run. Choose another --out, or add --overwrite.")
-
-
-def _clear(folder: Path) -> None:
-    """Remove an earlier run. Its adapter, say, would be loaded in place of a new full model."""
-    for path in _products(folder):
-        path.unlink()
-    remove_checkpoints(folder)
 
 
 def _products(folder: Path) -> list[Path]:

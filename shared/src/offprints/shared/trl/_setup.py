@@ -1,24 +1,28 @@
 """From a recipe to the model, data and options that a trainer takes, cheapest checks first."""
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import datasets
-import torch
 from datasets import Dataset, IterableDataset
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file
-from trl import get_peft_config, get_quantization_config
+from trl import get_peft_config
 
 from .. import lm
-from ..errors import InputError, missing_extra
+from ..errors import InputError
 from ..results import content_key
-from ._data import as_chat, is_file, load_pairs, read_pairs
+from ._data import (
+    TEMPLATE_COLUMNS,
+    TEXT_COLUMNS,
+    as_chat,
+    has_splits,
+    is_file,
+    load_pairs,
+    read_pairs,
+)
 from ._hardware import check_memory, machine_settings
+from ._policy import PolicySource
 from ._recipe import Recipe, Sources
 
 Pairs = Dataset | IterableDataset
@@ -29,13 +33,12 @@ class Setup:
     """A trainer's ingredients.
 
     Attributes:
-        settings: The options for its configuration, completed for this machine.
+        policy: The model, whose weights are not yet loaded.
+        settings: The options for the trainer's configuration, completed for this machine.
         key: Changes with the recipe, the data and a local model's files, but not with the machine.
     """
 
-    name: str
-    model: Any
-    tokenizer: PreTrainedTokenizerBase
+    policy: PolicySource
     train: Pairs
     held_out: Pairs | None
     peft_config: Any
@@ -44,57 +47,28 @@ class Setup:
 
 
 def set_up(recipe: Recipe, *, package: str, ignore_memory: bool = False) -> Setup:
-    """Load what a recipe names. `package` is the one whose extra `lora` brings PEFT."""
+    """Check what a recipe names. `package` is the one whose extras a message may point to."""
     lm.quieten()
     datasets.disable_progress_bars()
     train, held_out = _load_data(recipe.sources, recipe.training)
+    chosen = {name: value for name, value in recipe.training.items() if name != "model_init_kwargs"}
 
-    name, chosen = str(recipe.model.model_name_or_path), dict(recipe.training)
-    trust = {"trust_remote_code": recipe.sources.trust_remote_code}
-    access = {**trust, "revision": recipe.model.model_revision or "main"}
-    with lm.loading(name):
-        adapter = find_adapter_config_file(name, revision=access["revision"])
-    is_lora = bool(adapter or recipe.model.use_peft)
-    if is_lora and (advice := missing_extra("peft", package=package, extra="lora")):
-        raise InputError(advice)
-    is_quantised = recipe.model.load_in_4bit or recipe.model.load_in_8bit
-    if is_quantised and (advice := missing_extra("bitsandbytes", package=package, extra="qlora")):
-        raise InputError(advice)
-    if adapter and recipe.model.use_peft:
-        raise InputError(f"{name} is an adapter, which is trained further. Leave out --lora.")
-    base = json.loads(Path(adapter).read_bytes())["base_model_name_or_path"] if adapter else name
-    base_access = trust if adapter else access
+    if size := chosen.get("per_device_train_batch_size"):
+        chosen.setdefault("per_device_eval_batch_size", size)
 
-    outline = lm.outline_causal_lm(base, **base_access)
-    has_tokenizer = not adapter or Path(adapter).with_name("tokenizer_config.json").exists()
-    tokenizer = (
-        lm.load_tokenizer(name, **access) if has_tokenizer else lm.load_tokenizer(base, **trust)
-    )
-    if not isinstance(next(iter(train))["chosen"], str) and not tokenizer.chat_template:
-        raise InputError(f"{name} has no chat template. Use plain text, or a chat model.")
-    _limit_length(chosen, outline, name)
-    weight_bytes = _weight_bytes(recipe, outline, is_lora)
+    policy = PolicySource(recipe, package)
+    if not isinstance(next(iter(train))["chosen"], str) and not policy.tokenizer.chat_template:
+        raise InputError(f"{policy.name} has no chat template. Use plain text, or a chat model.")
+    _limit_length(chosen, policy)
     if not ignore_memory:
-        check_memory(name, weight_bytes, chosen)
+        check_memory(policy.name, policy.weight_bytes, chosen)
 
-    options = {
-        **_loading_options(recipe),
-        **base_access,
-        **(chosen.pop("model_init_kwargs", None) or {}),
-    }
-    model = lm.load_causal_lm(base, **options)
-    if adapter:
-        from peft import PeftModel
-
-        model = PeftModel.from_pretrained(
-            model, name, is_trainable=True, revision=access["revision"]
-        )
     tokens = _batch_tokens(train, chosen)
-    settings = machine_settings(chosen, outline, tokens=tokens, weight_bytes=weight_bytes)
-    key = _key(recipe, train, held_out)
-    return Setup(
-        name, model, tokenizer, train, held_out, get_peft_config(recipe.model), settings, key
+    settings = machine_settings(
+        chosen, policy.outline, tokens=tokens, weight_bytes=policy.weight_bytes
     )
+    key = _key(recipe, policy, train, held_out)
+    return Setup(policy, train, held_out, get_peft_config(recipe.model), settings, key)
 
 
 def _load_data(sources: Sources, training: dict[str, Any]) -> tuple[Pairs, Pairs | None]:
@@ -110,39 +84,29 @@ def _load_data(sources: Sources, training: dict[str, Any]) -> tuple[Pairs, Pairs
             pairs = read_pairs(source, drop_bad_rows=training.get("drop_bad_rows", False))
         return as_chat(pairs) if sources.chat else pairs
 
+    is_split = has_splits(sources.dataset_name)
+    if not is_split and (sources.dataset_train_split != "train" or sources.dataset_config):
+        raise InputError(
+            f"{sources.dataset_name} has no `dataset_train_split` or `dataset_config` to choose."
+        )
     held_out = sources.eval_data
-    if held_out is None and training.get("eval_strategy", "no") != "no":
-        if is_file(sources.dataset_name):
-            raise InputError("`eval_strategy` needs pairs to evaluate on. Give --eval-data.")
+    if held_out is None and (
+        training.get("eval_strategy", "no") != "no" or training.get("do_eval")
+    ):
+        if not is_split:
+            raise InputError("`eval_strategy` and `do_eval` need held-out pairs. Give --eval-data.")
         held_out = sources.dataset_name
     train = load(sources.dataset_name, sources.dataset_train_split)
     return train, load(held_out, sources.dataset_test_split) if held_out else None
 
 
-def _limit_length(chosen: dict[str, Any], outline: PreTrainedModel, name: str) -> None:
-    limit = getattr(outline.config.get_text_config(), "max_position_embeddings", None)
+def _limit_length(chosen: dict[str, Any], policy: PolicySource) -> None:
+    limit = lm.positions_of(policy.outline)
     if limit and (chosen.setdefault("max_length", min(1024, limit)) or 0) > limit:
         raise InputError(
-            f"`max_length` is {chosen['max_length']}, but {name} has {limit} positions. Lower it."
+            f"`max_length` is {chosen['max_length']}, but {policy.name} has {limit} positions. "
+            "Lower it."
         )
-
-
-def _loading_options(recipe: Recipe) -> dict[str, Any]:
-    options = {
-        "dtype": recipe.model.dtype,
-        "attn_implementation": recipe.model.attn_implementation,
-        "quantization_config": get_quantization_config(recipe.model),
-    }
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _weight_bytes(recipe: Recipe, outline: PreTrainedModel, is_lora: bool) -> float:
-    options = recipe.model
-    size = getattr(torch, str(options.dtype), torch.bfloat16).itemsize
-    size = 0.5 if options.load_in_4bit else 1 if options.load_in_8bit else size
-    # Weights, gradients, Adam's two moments, and the reference unless it is precomputed.
-    copies = 1 if is_lora else 4 if recipe.training.get("precompute_ref_log_probs") else 5
-    return outline.num_parameters() * size * copies
 
 
 def _batch_tokens(train: Pairs, chosen: dict[str, Any]) -> int:
@@ -155,17 +119,13 @@ def _batch_tokens(train: Pairs, chosen: dict[str, Any]) -> int:
     return 2 * chosen.get("per_device_train_batch_size", 8) * length
 
 
-def _key(recipe: Recipe, *splits: Pairs | None) -> str:
-    folder = Path(str(recipe.model.model_name_or_path))
-    weights = [path for path in sorted(folder.glob("*")) if path.suffix in (".safetensors", ".bin")]
-    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in weights]
+def _key(recipe: Recipe, policy: PolicySource, *splits: Pairs | None) -> str:
+    files = [lm.files_stamp(name) for name in policy.names]
     rows = [
-        content_key(row)
+        content_key([row.get(name) for name in TEXT_COLUMNS + TEMPLATE_COLUMNS])
         for split in splits
         if isinstance(split, Dataset)
-        for row in split.select_columns(
-            sorted({"prompt", "chosen", "rejected"} & set(split.column_names))
-        )
+        for row in split
     ]
     # Neither where the run is stored nor which checkpoint it resumes from makes it another run.
     training = {**recipe.training, "output_dir": None, "resume_from_checkpoint": None}

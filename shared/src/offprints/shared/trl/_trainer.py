@@ -7,6 +7,8 @@ private method, so that method is replaced whole and everything else is inherite
 import copy
 import inspect
 import logging
+import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -23,14 +25,25 @@ from trl.models.utils import disable_gradient_checkpointing
 from ..cli import progress_bar
 from ..errors import InputError
 from ._config import PairConfig
-from ._reference import bare_model, drop_stale_forward, frozen_copy, starting_adapter
-from ._rows import TOKEN_COLUMNS, RowScreen, check_columns, text_problem, token_problem
+from ._metrics import batch_metrics, sequence_table
+from ._models import bare_model, drop_stale_forward, frozen_copy, restore_weights, starting_adapter
+from ._rows import (
+    TOKEN_COLUMNS,
+    RowScreen,
+    check_columns,
+    repeats_prompt,
+    text_problem,
+    token_problem,
+)
 from ._scorer import PairScorer, TokenScores
+from ._support import refuse_inputs, refuse_parallelism
 
 logger = logging.getLogger(__name__)
 
 Batch = dict[str, Tensor]
 REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
+DIVERGED = "Training diverged by step {step}: its numbers are not finite. Lower the learning rate."
+_SUMS_DEPEND_ON = ("max_length", "truncation_mode", "bf16", "fp16")
 
 
 @dataclass(frozen=True)
@@ -46,7 +59,7 @@ class PairLoss:
     rewards: Tensor
 
 
-class PairTrainer(DPOTrainer):
+class PairTrainer(DPOTrainer, ABC):
     """The base of trainers on preference pairs. A subclass defines `pair_loss`."""
 
     args: Any  # An instance of `config_class`.
@@ -67,7 +80,7 @@ class PairTrainer(DPOTrainer):
             )
         given = inspect.signature(DPOTrainer).bind(model, ref_model, args, *more, **options)
         peft_config = given.arguments.get("peft_config")
-        _refuse_unsupported(model, peft_config, args, given.arguments.get("train_dataset"))
+        refuse_inputs(model, peft_config, given.arguments.get("train_dataset"))
 
         for module in (model, ref_model):
             if isinstance(module, nn.Module):
@@ -81,13 +94,13 @@ class PairTrainer(DPOTrainer):
         self._has_checked_start = _is_noisy(args)  # Noise alone would fail that check.
         super().__init__(model, reference, args, *more, **options)
 
-        _refuse_parallelism(self.accelerator, args)
+        refuse_parallelism(self.accelerator, args.n_gpu)
         if ref_model is None and args.precompute_ref_log_probs:
             self.ref_model = None
 
+    @abstractmethod
     def pair_loss(self, policy: TokenScores, inputs: Batch) -> PairLoss:
         """The method: from the policy's scores of a batch to its losses."""
-        raise TypeError(f"{type(self).__name__} must define `pair_loss`.")
 
     def compute_loss(
         self,
@@ -176,10 +189,15 @@ class PairTrainer(DPOTrainer):
         super().log(logs, start_time)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        # Early Transformers, on finding TRL's "ref" adapter, loads it and skips the trained one.
-        if "ref" in getattr(self.model, "peft_config", ()) and not self.is_fsdp_enabled:
-            self.model.load_adapter(resume_from_checkpoint, "default", is_trainable=True)
+        if self.is_fsdp_enabled or hasattr(self.model, "peft_config"):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if not self.is_fsdp_enabled:
+            restore_weights(self.model, resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        if self.is_fsdp_enabled or self.state.best_model_checkpoint is None:
+            return super()._load_best_model()
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def compute_ref_log_probs(self, *arguments: Any, **_: Any) -> tuple[Tensor, ...]:
         """What TRL precomputes. It passes `(inputs)` or, in later releases, `(model, inputs)`."""
@@ -187,21 +205,12 @@ class PairTrainer(DPOTrainer):
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Dataset:
         if isinstance(dataset, IterableDataset):
-            raise InputError(
-                "`precompute_ref_log_probs` is not supported for a streaming data set."
-            )
+            raise InputError("`precompute_ref_log_probs` is not supported for a stream.")
         if set(REFERENCE_COLUMNS) <= set(dataset.column_names):
             return dataset
         if dataset.cache_files:
             # TRL's cache knows the data and the weights, but not all else that the sums depend on.
-            args = self.args
-            key = (
-                dataset._fingerprint,
-                args.max_length,
-                args.truncation_mode,
-                args.bf16,
-                args.fp16,
-            )
+            key = [dataset._fingerprint, *(getattr(self.args, name) for name in _SUMS_DEPEND_ON)]
             dataset = dataset.select(range(len(dataset)), new_fingerprint=Hasher.hash(key))
             return super()._precompute_ref_logps(dataset, name, batch_size)
 
@@ -223,9 +232,11 @@ class PairTrainer(DPOTrainer):
     ) -> Dataset | IterableDataset:
         name = f"{dataset_name}_dataset"
         screen = RowScreen(name, drop=args.drop_bad_rows)
-        columns = list(next(iter(dataset), ()))
-        if "chosen" in columns or not set(TOKEN_COLUMNS) <= set(columns):
-            check_columns(columns, name)
+        first = next(iter(dataset), {})
+        if "chosen" in first or not set(TOKEN_COLUMNS) <= set(first):
+            check_columns(first, name)
+            if repeats_prompt(first):
+                dataset = dataset.remove_columns("prompt")
             dataset = screen.apply(dataset, text_problem)
             unlimited = copy.copy(args)
             unlimited.max_length = None  # Or TRL would drop over-long prompts without naming them.
@@ -244,32 +255,18 @@ class PairTrainer(DPOTrainer):
             )
 
     def _record_metrics(self, policy: TokenScores, rewards: Tensor, inputs: Batch) -> None:
-        """Log what `DPOTrainer` logs, under its names, with one exchange between the ranks."""
-        by_token = (policy.logps, policy.entropy, policy.mean_logits, policy.is_top, policy.mask)
-        sums = [part.sum(dim=1) for part in (*by_token, inputs["attention_mask"])]
-        table = self.gather_pairs(torch.stack([part.float() for part in (rewards, *sums)], dim=1))
-        rewards, logps, entropy, logits, is_top, scored, seen = table.unbind(dim=-1)
-        scored = scored.sum(dim=0).clamp(min=1)
-
-        values = {
-            "entropy": entropy.sum() / scored.sum(),
-            "mean_token_accuracy": is_top[:, 0].sum() / scored[0],
-            "rewards/accuracies": (rewards[:, 0] > rewards[:, 1]).float().mean(),
-            "rewards/margins": (rewards[:, 0] - rewards[:, 1]).mean(),
-        }
-        for index, side in enumerate(("chosen", "rejected")):
-            values[f"rewards/{side}"] = rewards[:, index].mean()
-            values[f"logps/{side}"] = logps[:, index].mean()
-            values[f"logits/{side}"] = logits[:, index].sum() / scored[index]
+        table = sequence_table(policy, rewards, inputs["attention_mask"])
+        values, tokens = batch_metrics(self.gather_pairs(table))
+        # In fp16 an overflow only skips the step. Elsewhere it would go into the weights unnoticed.
+        if not math.isfinite(values["rewards/margins"]) and not self.args.fp16:
+            raise InputError(DIVERGED.format(step=self.state.global_step))
         if policy.aux_loss is not None:
-            values["aux_loss"] = self.accelerator.reduce(policy.aux_loss.detach(), "mean")
-
-        metrics = self._metrics[self.mode]
-        for name, value in values.items():
-            metrics[name].append(value.item())
+            values["aux_loss"] = self.accelerator.reduce(policy.aux_loss.detach(), "mean").item()
         if self.mode == "train":
-            self._total_train_tokens += int(seen.sum())
-        metrics["num_tokens"] = [self._total_train_tokens]
+            self._total_train_tokens += tokens
+        for name, value in values.items():
+            self._metrics[self.mode][name].append(value)
+        self._metrics[self.mode]["num_tokens"] = [self._total_train_tokens]
 
 
 def _is_noisy(args: PairConfig) -> bool:
@@ -288,35 +285,3 @@ def _make_scorer(args: PairConfig) -> PairScorer:
     if pack and noisy:
         scorer.fall_back("both answers would share the prompt's dropout or NEFTune noise")
     return scorer
-
-
-def _refuse_unsupported(model: Any, peft_config: Any, args: PairConfig, dataset: Any) -> None:
-    adapters = [peft_config, *getattr(model, "peft_config", {}).values()]
-    if any(getattr(adapter, "is_prompt_learning", False) for adapter in adapters):
-        raise InputError(
-            "Prompt-learning PEFT (prompt or prefix tuning) is not supported. Use LoRA."
-        )
-    if dataset is None:
-        return  # TRL says so itself.
-    row = next(iter(dataset), None)
-    if row is None:
-        raise InputError("train_dataset: there are no rows.")
-    if isinstance(row, dict) and ("image" in row or "images" in row):
-        raise InputError("Vision data (a column `image` or `images`) is not supported, only text.")
-    if args.deepspeed_plugin is not None:
-        raise InputError("DeepSpeed is not supported. Launch with DDP or FSDP2.")
-
-
-def _refuse_parallelism(accelerator: Any, args: PairConfig) -> None:
-    if args.n_gpu > 1:
-        raise InputError(
-            "DataParallel (several GPUs in one process) is not supported. Use `accelerate launch`, "
-            "or choose one GPU with CUDA_VISIBLE_DEVICES."
-        )
-    if getattr(accelerator.state, "fsdp_plugin", None) is not None and not accelerator.is_fsdp2:
-        raise InputError("FSDP1 is not supported. Set `fsdp_version: 2`.")
-    for name in ("tp_size", "cp_size", "sp_size"):
-        if getattr(accelerator.parallelism_config, name, 1) > 1:
-            raise InputError(
-                f"`parallelism_config.{name}` above 1 is not supported. Use DDP or FSDP2."
-            )

@@ -1,10 +1,11 @@
-"""Make sure that the reference is the model that training starts from."""
+"""Make sure that the reference and a resumed policy hold the weights that they should."""
 
 import copy
 import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from accelerate.hooks import add_hook_to_module
 from torch import nn
 from transformers import PreTrainedModel
 from trl.trainer.utils import use_adapter
@@ -23,14 +24,31 @@ def drop_stale_forward(model: nn.Module) -> None:
     """
     for module in (model, bare_model(model)):
         wraps_its_own = inspect.unwrap(module.forward) is inspect.unwrap(type(module).forward)
-        if wraps_its_own and not hasattr(module, "_hf_hook"):
-            module.__dict__.pop("forward", None)
-            module.__dict__.pop("_original_forward", None)
+        if not wraps_its_own or not inspect.ismethod(module.forward):
+            continue
+        module.__dict__.pop("forward", None)
+        module.__dict__.pop("_original_forward", None)
+        if hook := getattr(module, "_hf_hook", None):  # A `device_map` needs its own wrapper back.
+            module.__dict__["_old_forward"] = module.forward
+            add_hook_to_module(module, hook)
 
 
 def frozen_copy(model: Any) -> Any:
     """A reference for a model in memory. TRL would reload it by name, losing any change to it."""
     return copy.deepcopy(model).requires_grad_(False).eval()
+
+
+def restore_weights(model: Any, checkpoint: str) -> None:
+    """Load what `Trainer` would skip in a checkpoint."""
+    if "ref" in getattr(model, "peft_config", ()):
+        # On finding TRL's "ref" adapter, early releases load it and not the trained one.
+        model.load_adapter(checkpoint, "default", is_trainable=True)
+    elif not hasattr(model, "peft_config"):
+        # Some weights (Mixtral's experts, Pythia's head) are saved under other names than they have
+        # in memory, and only `from_pretrained` maps them back.
+        bare = bare_model(model)
+        saved = type(bare).from_pretrained(checkpoint, config=bare.config, dtype=bare.dtype)
+        bare.load_state_dict(saved.state_dict())
 
 
 def starting_adapter(model: Any) -> AbstractContextManager[object]:

@@ -1,0 +1,36 @@
+"""The README's examples and the demo, on real pretrained models."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from offprints.chipo_trl import _demo
+from offprints.chipo_trl._cli import main
+from testkit.commands import invoke, readme_examples
+
+NUMBER = re.compile(r"-?\d+\.\d+")
+TRAINING, ARRAYS = readme_examples(Path(__file__).parents[1] / "README.md")
+
+
+@pytest.mark.parametrize(("code", "shown"), [TRAINING, ARRAYS], ids=["training", "arrays"])
+def test_the_readme_shows_what_its_example_prints(code, shown, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(code, {})
+    printed = "".join(capsys.readouterr().out.splitlines(keepends=True)[-shown.count("\n") :])
+    assert NUMBER.sub("", printed) == NUMBER.sub("", shown)
+    found, expected = ([float(text) for text in NUMBER.findall(out)] for out in (printed, shown))
+    assert found == pytest.approx(expected, abs=0.011)
+
+
+def test_the_demo_trains_and_measures_each_arm(monkeypatch, tmp_path):
+    for name, value in {"PAIRS": 4, "EPOCHS": 1, "SAMPLES": 8, "ARMS": _demo.ARMS[:2]}.items():
+        monkeypatch.setattr(_demo, name, value)
+    outcome = invoke(main, "demo", "--json", "--out", tmp_path)
+    assert outcome.code == 0, outcome.err
+    reference, *arms = json.loads(outcome.out)["data"]["points"]
+    assert reference["kl"]["mean"] == 0
+    assert [arm["method"] for arm in arms] == ["DPO", "χPO"]
+    assert all(arm["kl"]["mean"] > 0 and 0 < arm["reward"]["mean"] < 1 for arm in arms)
+    assert (tmp_path / "sweep.png").exists()
