@@ -15,9 +15,8 @@ import tomlkit
 
 nox.options.default_venv_backend = "uv"
 nox.options.error_on_missing_interpreters = True
-os.environ.pop(
-    "PYTHONDONTWRITEBYTECODE", None
-)  # Without bytecode, importing torch takes twice as long.
+# Without bytecode, importing torch takes twice as long.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 PYTHONS = ["3.11", "3.12", "3.13"]

@@ -38,9 +38,8 @@ def train_resumably(trainer: PairTrainer, description: str) -> None:
         trainer.remove_callback(printer)
     state = TrainerState.load_from_json(f"{resume}/{_STATE}") if resume else None
     if state and state.global_step >= state.max_steps and whole and not trainer.is_fsdp_enabled:
-        trainer.state = (
-            state  # Asked to resume a finished run, the trainer would take another step.
-        )
+        # Asked to resume a finished run, the trainer would take another step.
+        trainer.state = state
         best = state.best_model_checkpoint if trainer.args.load_best_model_at_end else None
         trainer._load_from_checkpoint(best or str(resume))
         return

@@ -35,7 +35,20 @@ def drop_stale_forward(model: nn.Module) -> None:
 
 def frozen_copy(model: Any) -> Any:
     """A reference for a model in memory. TRL would reload it by name, losing any change to it."""
-    return copy.deepcopy(model).requires_grad_(False).eval()
+    reference = copy.deepcopy(model)
+    for name in ("to", "cuda"):  # Under a `device_map` these are wrappers that return the original.
+        reference.__dict__.pop(name, None)
+    return reference.requires_grad_(False).eval()
+
+
+def keep_trainable(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights for inference alone.
+
+    On a CPU with AVX-512 bfloat16 it does that, for good, at the first call in evaluation mode.
+    """
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in module.__dict__:
+            module.__dict__["support_avx512bf16_for_cpu"] = False
 
 
 def restore_weights(model: Any, checkpoint: str) -> None:

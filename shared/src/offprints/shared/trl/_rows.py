@@ -50,11 +50,8 @@ def text_problem(row: Row) -> str | None:
             return f"{name!r} {problem}"
     if len({isinstance(row[name], str) for name in names}) > 1:
         return "text and lists of messages are mixed"
-    if "prompt" not in row:
-        if _opening(row["chosen"]) != _opening(row["rejected"]):
-            return (
-                "there is no 'prompt', and 'chosen' and 'rejected' do not begin with a shared one"
-            )
+    if "prompt" not in row and _opening(row["chosen"]) != _opening(row["rejected"]):
+        return "there is no 'prompt', and 'chosen' and 'rejected' do not begin with a shared one"
     return None
 
 

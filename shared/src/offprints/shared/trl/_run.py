@@ -99,9 +99,8 @@ def run_training(
 
 def _defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"logging_first_step": True}
-    if (
-        chosen.get("eval_strategy") != "steps" or "eval_steps" in chosen
-    ):  # Or evaluation follows it.
+    evaluates_at_each_log = chosen.get("eval_strategy") == "steps" and "eval_steps" not in chosen
+    if not evaluates_at_each_log:
         defaults["logging_steps"] = 0.005  # A share of the run: at most 200 logs.
     wants_checkpoints = "save_steps" in chosen or chosen.get("load_best_model_at_end")
     if chosen.get("save_strategy", "steps" if wants_checkpoints else "no") == "no":

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from ._abilities import Abilities, find_abilities
 from ._head import score_logits, score_slots
 from ._layout import Layout, packed_layout, padded_layout
+from ._models import keep_trainable
 from ._router import RouterLoss
 
 logger = logging.getLogger(__name__)
@@ -107,6 +108,7 @@ class PairScorer:
         self, model: nn.Module, bare: PreTrainedModel, device: torch.device
     ) -> Abilities:
         if id(bare) not in self._abilities:
+            keep_trainable(bare)
             abilities = find_abilities(model, bare, device, select=self._select, pack=self._pack)
             if abilities.obstacle:
                 self.fall_back(abilities.obstacle)
