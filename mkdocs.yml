@@ -16,7 +16,7 @@ plugins:
             show_root_toc_entry: false
             show_bases: false
             separate_signature: true
-            filters: ["!^_", "!^(log|pair_loss)$"]
+            filters: ["!^_", "!^(log|pair_loss|weighted_terms|needs_reference)$"]
 
 markdown_extensions:
   - tables

@@ -42,8 +42,16 @@ class Package:
 
     @property
     def extras(self) -> list[str]:
-        project = tomllib.loads((self.folder / "pyproject.toml").read_text("utf-8"))["project"]
-        return list(project.get("optional-dependencies", {}))
+        return list(self.metadata["project"].get("optional-dependencies", {}))
+
+    @property
+    def has_test_tools(self) -> bool:
+        """Whether its tests run something that the package itself does not need."""
+        return "test-tools" in self.metadata.get("dependency-groups", {})
+
+    @property
+    def metadata(self) -> dict:
+        return tomllib.loads((self.folder / "pyproject.toml").read_text("utf-8"))
 
     def source(self, extras: list[str]) -> str:
         """What installs it from its folder."""
@@ -92,6 +100,11 @@ def install_pinned(session: nox.Session, package: Package, *options: str) -> Non
     )
 
 
+def install_for_tests(session: nox.Session, package: Package) -> None:
+    tools = ["--group=test-tools"] if package.has_test_tools else []
+    install_pinned(session, package, "--group=test", *tools)
+
+
 def pytest(session: nox.Session, package: Package, *options: str) -> None:
     session.run("pytest", "-q", str(package.folder / "tests"), *options)
 
@@ -125,13 +138,15 @@ def tests(session: nox.Session, package: Package, versions: str) -> None:
     """Test one package, in an environment that holds only what it declares."""
     options = select(session, package)
     if versions == "pinned":
-        install_pinned(session, package, "--group=test")
+        install_for_tests(session, package)
     else:
         # Naming shared makes its bounds direct ones too. Pytest comes later, or it is lowered.
         sources = [package.source(package.extras)] + [SHARED.source([])] * (package != SHARED)
         rebuild = [f"--refresh-package={each.distribution}" for each in (package, SHARED)]
         session.install(f"--resolution={RESOLUTIONS[versions]}", *rebuild, *sources)
         session.install("--group=test")
+        if package.has_test_tools:
+            session.install(f"--group={package.folder}/pyproject.toml:test-tools")
     pytest(session, package, *options)
 
 
@@ -147,7 +162,7 @@ nox.options.sessions = [
 def gpu(session: nox.Session, package: Package) -> None:
     """Test one package on CUDA as well, and fail if there is none."""
     options = select(session, package)
-    install_pinned(session, package, "--group=test")
+    install_for_tests(session, package)
     if "torch==" not in session.run("uv", "pip", "freeze", silent=True, log=False):
         session.skip("it does not use torch")
     pytest(session, package, "--require-cuda", *options)

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +34,33 @@ def invoke(main, *arguments):
     ):
         main([str(argument) for argument in arguments])
     return Outcome(stop.value.code, out.getvalue(), err.getvalue())
+
+
+def in_folder(main, **defaults):
+    """Put `model` and `pairs.jsonl` into this folder, and give a way to run commands on them."""
+    from .tiny import tiny_model, tiny_pairs, tiny_tokenizer  # Not every package has torch.
+
+    tiny_model().save_pretrained("model")
+    tiny_tokenizer().save_pretrained("model")
+    Path("pairs.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in tiny_pairs()))
+
+    def run(name, *flags, **named):
+        named = {**defaults, **named}
+        pairs = [(f"--{key.replace('_', '-')}", value) for key, value in named.items() if value]
+        return invoke(main, name, *flags, *(part for pair in pairs for part in pair))
+
+    return run
+
+
+def assert_prints(code, shown):
+    """The code's last lines are those shown, with decimals that may differ in the second place."""
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        exec(code, {})
+    printed = "".join(out.getvalue().splitlines(keepends=True)[-shown.count("\n") :])
+    number = re.compile(r"-?\d+\.\d+")
+    assert number.sub("", printed) == number.sub("", shown), printed
+    found, expected = ([float(text) for text in number.findall(out)] for out in (printed, shown))
+    assert found == pytest.approx(expected, abs=0.011), printed
 
 
 def readme_examples(path):

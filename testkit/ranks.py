@@ -1,22 +1,20 @@
 """Run a script as two CPU ranks on loopback, with the variables that a launcher would set."""
 
 import os
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+from .servers import free_port
+
 
 def run_two_ranks(script, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     environment = {
         **os.environ,
         "PYTHONPATH": str(Path(__file__).parents[1]),
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(free_port()),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "WORLD_SIZE": "2",
         "LOCAL_WORLD_SIZE": "2",

@@ -55,3 +55,20 @@ def test_what_is_missing_from_a_folder_is_not_made_up(tmp_path):
         lm.RewardModel(str(tmp_path))
     with pytest.raises(InputError, match="tokenizer"):
         lm.load_tokenizer(str(tmp_path))
+
+
+def test_replies_are_greedy_whatever_their_batch_mates_and_the_models_mode():
+    model, tokenizer = tiny_model("gpt2", resid_pdrop=0.5), tiny_tokenizer()
+    messages = ["abc", "a" * 57, "b" * 70, "hello there"]  # The model has 64 positions.
+
+    def by_hand(message):
+        ids, new = tokenizer.encode(f"u:{message}<eos>a:"), []
+        while len(new) < 6 and len(ids + new) < 64 and new[-1:] != [1]:
+            new.append(model(torch.tensor([ids + new])).logits[0, -1].argmax().item())
+        return tokenizer.decode(new, skip_special_tokens=True), new[-1:] == [1]
+
+    expected = [by_hand(message) for message in messages]
+    replies = lm.reply(model.train(), tokenizer, messages, max_tokens=6)
+    assert [(reply.text, reply.finished) for reply in replies] == expected
+    assert expected[2] == ("", False)
+    assert model.training

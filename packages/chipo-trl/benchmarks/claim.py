@@ -15,13 +15,14 @@ from pathlib import Path
 from datasets import Dataset
 
 from offprints.chipo_trl._demo import sentiment_sweep
-from offprints.chipo_trl._frontier import CHIPO, DPO, Estimate, over_seeds
+from offprints.chipo_trl._frontier import CHIPO, DPO, over_seeds
 from offprints.chipo_trl._measure import Gauge
 from offprints.chipo_trl._plot import draw_frontier
 from offprints.chipo_trl._report import report_sweep
 from offprints.chipo_trl._sweep import chipo_arm, dpo_arm
 from offprints.shared import plot
 from offprints.shared.cli import note, print_table
+from offprints.shared.intervals import Estimate
 from offprints.shared.records import read_records
 
 TRAIN_PAIRS, HELD_OUT_PAIRS, SOLUTION_TOKENS = 64, 128, 24

@@ -1,164 +1,31 @@
 """Time a training step of ChiPOTrainer beside stock DPOTrainer, and compare their peak memory.
 
-    python benchmarks/speed.py --data pairs.jsonl
-
-A step is the reference's forward pass, the policy's forward and backward passes, gradient clipping
-and fused AdamW. Both trainers take the same batches, each in a fresh process so that its peak
-memory is its own, and must agree on the loss and gradient norm of every step.
+python benchmarks/speed.py --data pairs.jsonl
 """
 
-import argparse
-import math
-import multiprocessing
-import os
-import random
-import resource
-import statistics
 import sys
-import tempfile
-import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from pathlib import Path
 
-import datasets
-import torch
-from trl import DPOConfig, DPOTrainer
+sys.path.append(str(Path(__file__).resolve().parents[3]))  # For testkit.
 
-from offprints.chipo_trl import ChiPOConfig, ChiPOTrainer
-from offprints.shared import lm
-from offprints.shared.cli import note, print_table
-from offprints.shared.records import read_records
-
-COLUMNS = ("prompt", "chosen", "rejected")
-GPU = torch.cuda.is_available()
-trainer = None  # Each process's own.
-
-
-def build(side, model, rows, checkpointing):
-    lm.quieten()
-    datasets.disable_progress_bars()
-    warnings.simplefilter("ignore", FutureWarning)
-    options = {
-        "output_dir": tempfile.gettempdir(),
-        "use_cpu": not GPU,
-        "bf16": GPU,
-        "gradient_checkpointing": checkpointing,
-        "pad_to_multiple_of": None,
-        "max_length": None,
-        "optim": "adamw_torch_fused",
-    }
-    data = datasets.Dataset.from_list(rows)
-    if side == "stock":
-        trainer = DPOTrainer(model, args=DPOConfig(**options), train_dataset=data)
-    else:
-        # α = 0 makes the answers comparable. The link costs the same for any α.
-        config = ChiPOConfig(alpha=0, fast_path=True, **options)
-        trainer = ChiPOTrainer(model, args=config, train_dataset=data)
-    if checkpointing:
-        trainer.model.gradient_checkpointing_enable({"use_reentrant": False})
-    trainer.model.train()
-    trainer.create_optimizer()
-    return trainer
-
-
-def start(*arguments):
-    global trainer
-    trainer = build(*arguments)
-
-
-def step(indices):
-    """Take a step; return its seconds, its loss and gradient norm, and the peak MiB so far."""
-    began = time.perf_counter()
-    batch = trainer.data_collator([trainer.train_dataset[index] for index in indices])
-    with trainer.accelerator.autocast():
-        loss = trainer.compute_loss(trainer.model, trainer._prepare_inputs(batch))
-    loss.backward()
-    norm = torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 1.0)
-    trainer.optimizer.step()
-    trainer.optimizer.zero_grad()
-    answer = loss.item(), norm.item()
-    seconds = time.perf_counter() - began
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return seconds, *answer, (torch.cuda.max_memory_allocated() if GPU else resident) / 2**20
-
-
-def measure(sides, model, rows, size, checkpointing):
-    """The steps of each side. Sides that are measured together take turns, batch by batch."""
-    spawn = multiprocessing.get_context("spawn")
-    with ExitStack() as stack:
-        processes = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
-        for side, process in processes.items():
-            process.submit(start, side, model, rows, checkpointing).result()
-        steps = {side: [] for side in sides}
-        for first in range(0, len(rows), size):
-            for side, process in processes.items():
-                steps[side].append(process.submit(step, range(first, first + size)).result())
-    return steps
-
-
-def compare(name, model, rows, size, batches, checkpointing=False):
-    """One row of the table. The first batch only warms up."""
-    rows = rows[: size * (batches + 1)]
-    # Taking turns cancels changes in the machine's speed, but needs memory for both trainers.
-    is_small = size <= 2 and not checkpointing
-    steps = {}
-    for sides in [("stock", "ours")] if is_small else [("stock",), ("ours",)]:
-        steps |= measure(sides, model, rows, size, checkpointing)
-
-    for theirs, ours in zip(steps["stock"], steps["ours"], strict=True):
-        for expected, found in zip(theirs[1:3], ours[1:3], strict=True):
-            if not math.isclose(expected, found, rel_tol=0.1 if GPU else 2e-3):
-                sys.exit(f"{name}: the loss and gradient norm are {ours[1:3]}, not {theirs[1:3]}.")
-    slow, fast = ([seconds for seconds, *_ in steps[side][1:]] for side in ("stock", "ours"))
-    their_peak, our_peak = (steps[side][-1][-1] for side in ("stock", "ours"))
-    ratios = [theirs / ours for theirs, ours in zip(slow, fast, strict=True)]
-    row = [name, size, batches, f"{statistics.mean(slow):.1f}", f"{statistics.mean(fast):.1f}"]
-    row += [f"{sum(slow) / sum(fast):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
-    row += [f"{their_peak:.0f}", f"{our_peak:.0f}"]
-    note(" ".join(map(str, row)))
-    return row
-
-
-def read_pairs(path):
-    records = read_records(path, required=COLUMNS)
-    rows = [{name: record.fields[name] for name in COLUMNS} for record in records]
-    random.Random(0).shuffle(rows)
-    # A space keeps the last token of the prompt from merging with the first of the answer.
-    return [
-        {**row, "chosen": f" {row['chosen']}", "rejected": f" {row['rejected']}"} for row in rows
-    ]
-
-
-def lengthen(rows, times):
-    """Join every `times` pairs into one."""
-    groups = [rows[start : start + times] for start in range(0, len(rows), times)]
-    return [{name: "\n".join(row[name] for row in group) for name in COLUMNS} for group in groups]
+from offprints.chipo_trl import ChiPOTrainer
+from testkit import pair_speed
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True, help="plain-text pairs: prompt, chosen, rejected")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--only", nargs="+", help="run only these cases")
-    args = parser.parse_args()
-
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    rows = read_pairs(args.data)
+    args = pair_speed.parse(__doc__)
+    rows = pair_speed.read_pairs(args.data)
     short = [{**row, "prompt": "Solve:"} for row in rows]
-    cases = {  # name: (rows, pairs a batch, timed batches, activation checkpointing)
+    cases = {
         "usual": (rows, 8, 5),
         "two": (rows, 2, 8),
         "one": (rows, 1, 12),
         "short": (short, 8, 2),
         "short-one": (short, 1, 12),
-        "long": (lengthen(rows, 15), 1, 1, True),
+        "long": (pair_speed.lengthen(rows, 15), 1, 1, True),
     }
-    table = [compare(name, args.model, *cases[name]) for name in args.only or cases]
-    header = ["case", "pairs", "batches", "stock s", "ours s", "ratio", "range"]
-    print_table([*header, "stock MiB", "ours MiB"], table, title=args.model)
+    # The link costs the same for any α.
+    pair_speed.print_steps(ChiPOTrainer, {"alpha": 0}, cases, args)
 
 
 if __name__ == "__main__":

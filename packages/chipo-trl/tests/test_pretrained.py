@@ -1,27 +1,21 @@
 """The README's examples and the demo, on real pretrained models."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 
 from offprints.chipo_trl import _demo
 from offprints.chipo_trl._cli import main
-from testkit.commands import invoke, readme_examples
+from testkit.commands import assert_prints, invoke, readme_examples
 
-NUMBER = re.compile(r"-?\d+\.\d+")
 TRAINING, ARRAYS = readme_examples(Path(__file__).parents[1] / "README.md")
 
 
 @pytest.mark.parametrize(("code", "shown"), [TRAINING, ARRAYS], ids=["training", "arrays"])
-def test_the_readme_shows_what_its_example_prints(code, shown, tmp_path, monkeypatch, capsys):
+def test_the_readme_shows_what_its_example_prints(code, shown, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    printed = "".join(capsys.readouterr().out.splitlines(keepends=True)[-shown.count("\n") :])
-    assert NUMBER.sub("", printed) == NUMBER.sub("", shown)
-    found, expected = ([float(text) for text in NUMBER.findall(out)] for out in (printed, shown))
-    assert found == pytest.approx(expected, abs=0.011)
+    assert_prints(code, shown)
 
 
 def test_the_demo_trains_and_measures_each_arm(monkeypatch, tmp_path):

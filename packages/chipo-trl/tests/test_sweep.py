@@ -10,9 +10,10 @@ from scipy import stats
 from transformers import AutoModelForSequenceClassification
 
 from offprints.chipo_trl import ChiPOTrainer
-from offprints.chipo_trl._frontier import Estimate, Point, conclude, over_seeds
+from offprints.chipo_trl._frontier import Point, conclude, over_seeds
 from offprints.chipo_trl._measure import sampled_kl
 from offprints.chipo_trl._tasks import split_by_prompt
+from offprints.shared.intervals import Estimate
 from testkit.tiny import tiny_config, tiny_model, tiny_pairs, tiny_tokenizer
 
 SMALL = {"max_steps": 3, "samples": 8, "max_new_tokens": 4, "batch_size": 4}

@@ -7,13 +7,15 @@ Results go to stdout and all else to stderr. Exit codes: 0 done or passed, 1 a g
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from .errors import InputError, first_line
+from .errors import InputError, first_line, missing_extra
 from .results import to_json
 
 if TYPE_CHECKING:
@@ -70,6 +72,13 @@ def note(message: str) -> None:
     sys.stderr.write(f"{message}\n")
 
 
+def can_plot(package: str) -> bool:
+    """Whether a package's extra `plot` is installed. If not, say how to get it."""
+    if advice := missing_extra("matplotlib", package=package, extra="plot"):
+        note(f"There is no figure, as {advice}")
+    return advice is None
+
+
 def print_json(value: object) -> None:
     """Write the result of `--json`."""
     sys.stdout.write(f"{to_json(value)}\n")
@@ -109,3 +118,19 @@ def progress_bar() -> "Progress":
         transient=True,
         disable=not sys.stderr.isatty(),
     )
+
+
+@contextmanager
+def tracker(description: str) -> Generator[Callable[[int, int], None]]:
+    """Give a function of (done, total) that moves a bar or, in a log, writes a line a minute."""
+    with progress_bar() as bar:
+        task, reported_at = bar.add_task(description, visible=False), time.monotonic()
+
+        def update(done: int, total: int) -> None:
+            nonlocal reported_at
+            bar.update(task, completed=done, total=total, visible=True)
+            if bar.disable and time.monotonic() - reported_at > 60:
+                reported_at = time.monotonic()
+                note(f"{description}: {done} of {total}")
+
+        yield update

@@ -19,6 +19,7 @@ from transformers import (
 )
 
 from .errors import InputError, first_line
+from .replies import Reply
 
 Messages = list[dict[str, Any]]
 
@@ -105,21 +106,19 @@ def sample(
     max_new_tokens: int,
     seed: int,
     batch_size: int = 64,
+    temperature: float = 1.0,
 ) -> list[list[int]]:
     """One answer to each prompt, with its end token if it has one.
 
     It is drawn from the model's own distribution: any top-k, temperature or penalty that the model
-    ships with is set aside. The global random state is left as it was.
+    ships with is set aside. A `temperature` of 0 is greedy. The global random state is left alone.
     """
     inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
     shipped = inner.generation_config
-    ends = (
-        shipped.eos_token_id if isinstance(shipped.eos_token_id, list) else [shipped.eos_token_id]
-    )
-    ends = sorted({token for token in (*ends, tokenizer.eos_token_id) if token is not None})
+    ends = _end_tokens(inner, tokenizer)
+    drawing = {"do_sample": True, "top_k": 0, "temperature": temperature} if temperature else {}
     plain = GenerationConfig(
-        do_sample=True,
-        top_k=0,
+        **drawing,
         max_new_tokens=max_new_tokens,
         eos_token_id=ends or None,
         pad_token_id=tokenizer.pad_token_id,
@@ -146,6 +145,60 @@ def sample(
         next((i + 1 for i, token in enumerate(row) if token in ends), None) for row in answers
     )
     return [row[:length] for row, length in zip(answers, lengths, strict=True)]
+
+
+def reply(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    messages: Sequence[str],
+    *,
+    max_tokens: int,
+    temperature: float = 0.0,
+    seed: int = 0,
+) -> list[Reply]:
+    """A chat model's reply to each message, in one batch. One that leaves no room is unfinished."""
+    prompts: list[Any] = [
+        tokenizer.apply_chat_template(
+            [{"role": "user", "content": message}],
+            add_generation_prompt=True,
+            return_dict=False,
+            enable_thinking=False,
+        )
+        for message in messages
+    ]
+    positions = positions_of(model) or sys.maxsize
+    rooms = [min(max_tokens, positions - len(prompt)) for prompt in prompts]
+    ends = _end_tokens(model, tokenizer)
+    replies = [Reply("", finished=False)] * len(prompts)
+    for room in {room for room in rooms if room > 0}:  # A long prompt must not cut its mates off.
+        indices = [index for index, own in enumerate(rooms) if own == room]
+        options = {"max_new_tokens": room, "seed": seed, "batch_size": len(indices)}
+        with evaluating(model):
+            batch = [prompts[index] for index in indices]
+            answers = sample(model, tokenizer, batch, temperature=temperature, **options)
+        for index, answer in zip(indices, answers, strict=True):
+            finished = answer[-1] in ends
+            text = tokenizer.decode(answer[:-1] if finished else answer, skip_special_tokens=True)
+            replies[index] = Reply(str(text), finished)
+    return replies
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Generator[None]:
+    """Switch dropout off, and then give each module its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    shipped = model.generation_config.eos_token_id
+    tokens = [*(shipped if isinstance(shipped, list) else [shipped]), tokenizer.eos_token_id]
+    return sorted({token for token in tokens if token is not None})
 
 
 class RewardModel:

@@ -1,6 +1,6 @@
 """One look for all figures."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,3 +33,13 @@ def figure(path: Path, *, panels: int = 1) -> Generator[list[Any]]:
         yield list(canvas.subplots(1, panels, squeeze=False)[0])
         with replacing(path) as draft:
             canvas.savefig(draft)
+
+
+def draw_loss(axes: Any, history: Sequence[dict[str, Any]]) -> None:
+    """Draw the training and held-out loss from a trainer's logs."""
+    for key, label, colour in (("loss", "training", OURS), ("eval_loss", "held out", OTHER)):
+        if curve := [(entry["step"], entry[key]) for entry in history if key in entry]:
+            axes.plot(*zip(*curve, strict=True), ".-", color=colour, label=label)
+            axes.legend()
+    axes.set(title="Loss", xlabel="step")
+    axes.xaxis.get_major_locator().set_params(integer=True)

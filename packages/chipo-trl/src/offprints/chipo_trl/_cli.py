@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -11,6 +11,7 @@ from cyclopts.types import PositiveFloat, PositiveInt
 
 from offprints.shared.cli import make_app, note, run
 from offprints.shared.errors import InputError
+from offprints.shared.flags import Seed, TrainFlags
 
 from ._parameters import check_positive
 
@@ -22,81 +23,30 @@ if TYPE_CHECKING:
 
 app = make_app("chipo-trl", "Align a language model with χ²-preference optimisation (χPO).")
 
-Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
 Share = Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1))]
 
-# Flags that TRL knows by another name.
-_TRL_NAMES = {
-    "model": "model_name_or_path",
-    "data": "dataset_name",
-    "out": "output_dir",
-    "epochs": "num_train_epochs",
-    "batch_size": "per_device_train_batch_size",
-    "accumulate": "gradient_accumulation_steps",
-    "lora": "lora_r",
-}
 
-
-@Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(TrainFlags):
     """What `train` and `sweep` share.
 
     Args:
-        model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
-        data: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns prompt, chosen and rejected,
-            or a Hugging Face data set.
-        out: The folder for the results. The same command resumes in it.
-        config: A TRL-style YAML file with any option of ChiPOConfig. Flags override it.
-        eval_data: Held-out pairs.
-        chat: Put plain-text pairs into the model's chat template.
         alpha: The exponent of the χ² term: 1 by default, and 0 for DPO.
         gamma: The weight of the KL term: 1 by default.
         overflow: How the exponential is tamed: tangent by default.
-        learning_rate: 1e-6 by default, as in TRL. LoRA wants ten times that or more.
-        max_steps: Stop after this many steps, whatever the epochs.
-        epochs: Passes over the data: 3 by default.
-        batch_size: Pairs a device takes at once: 8 by default.
-        accumulate: Batches in a step: 1 by default.
-        max_length: Tokens of prompt and answer that are kept: 1024 by default.
-        lora: Train a LoRA adapter of this rank, instead of all weights.
-        seed: 42 by default.
-        drop_bad_rows: Leave out rows that cannot be trained on, instead of stopping.
-        trust_remote_code: Run the Python code that comes with the model.
-        ignore_memory: Start even if the model seems too large for this machine.
     """
 
-    model: str | None = None
-    data: str | None = None
-    out: str | None = None
-    config: Path | None = None
-    eval_data: str | None = None
-    chat: bool | None = None
     alpha: float | None = None
     gamma: float | None = None
     overflow: Literal["tangent", "clamp", "none"] | None = None
-    learning_rate: PositiveFloat | None = None
-    max_steps: PositiveInt | None = None
-    epochs: PositiveFloat | None = None
-    batch_size: PositiveInt | None = None
-    accumulate: PositiveInt | None = None
-    max_length: PositiveInt | None = None
-    lora: PositiveInt | None = None
-    seed: Seed | None = None
-    drop_bad_rows: bool | None = None
-    trust_remote_code: bool | None = None
-    ignore_memory: Annotated[bool, Parameter(show_default=False)] = False
 
     def set_up(self, **more: object) -> "Setup":
         """Read the configuration and the data, and size the model up."""
-        from offprints.shared.trl import read_recipe, set_up
+        from offprints.shared.trl import set_up
 
         from ._config import ChiPOConfig
 
-        flags = {_TRL_NAMES.get(name, name): value for name, value in asdict(self).items()}
-        del flags["config"], flags["ignore_memory"]
-        flags["use_peft"] = True if self.lora else None
-        recipe = read_recipe(self.config, flags | more, ChiPOConfig)
+        recipe = self.recipe(ChiPOConfig, **more)
         return set_up(recipe, package="chipo-trl", ignore_memory=self.ignore_memory)
 
 

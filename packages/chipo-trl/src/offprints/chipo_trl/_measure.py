@@ -9,8 +9,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from offprints.shared import lm
+from offprints.shared.intervals import Estimate
 
-from ._frontier import Estimate
 from ._trainer import ChiPOTrainer
 
 Reward = Callable[[Sequence[Any], Sequence[str]], Sequence[float]]

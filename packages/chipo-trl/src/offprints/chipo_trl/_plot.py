@@ -45,14 +45,7 @@ def plot_training(history: Sequence[dict[str, Any]], path: Path) -> None:
     """Save a run's loss, and the spread of its log-ratios."""
     logs = [entry for entry in history if "drift/chosen_p50" in entry]
     with plot.figure(path, panels=2) as (loss, drift):
-        for key, label, colour in (
-            ("loss", "training", plot.OURS),
-            ("eval_loss", "held out", plot.OTHER),
-        ):
-            if curve := [(entry["step"], entry[key]) for entry in history if key in entry]:
-                loss.plot(*zip(*curve, strict=True), ".-", color=colour, label=label)
-                loss.legend()
-        loss.set(title="Loss", xlabel="step")
+        plot.draw_loss(loss, history)
 
         steps = [entry["step"] for entry in logs]
         for side, colour in (("chosen", plot.OURS), ("rejected", plot.CONTROL)):
@@ -63,5 +56,4 @@ def plot_training(history: Sequence[dict[str, Any]], path: Path) -> None:
             drift.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
         drift.set(title="Log-ratio to the reference: median, 5% to 95%", xlabel="step")
         drift.legend()
-        for axes in (loss, drift):
-            axes.xaxis.get_major_locator().set_params(integer=True)
+        drift.xaxis.get_major_locator().set_params(integer=True)

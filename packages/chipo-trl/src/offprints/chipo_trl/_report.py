@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from offprints.shared.cli import note, print_json, print_table
-from offprints.shared.errors import missing_extra
+from offprints.shared.cli import can_plot, print_json, print_table
 from offprints.shared.results import Format
-from offprints.shared.trl import Training
+from offprints.shared.trl import Training, print_training
 
 from ._frontier import Point, conclude, over_seeds
 
@@ -15,8 +14,6 @@ TRAINING = Format("chipo-trl/train", 1, _STACK)
 SWEEP = Format("chipo-trl/sweep", 1, _STACK)
 
 _METRICS = {
-    "loss": "loss",
-    "rewards/accuracies": "pairs ranked rightly",
     "drift/chosen_p50": "median log-ratio, chosen",
     "drift/rejected_p50": "median log-ratio, rejected",
     "drift/max_logratio": "largest log-ratio",
@@ -26,23 +23,13 @@ _METRICS = {
 
 def report_training(training: Training, folder: Path, *, as_json: bool) -> None:
     """Show how a run began and ended, and draw its course."""
-    if _can_plot():
+    if can_plot("chipo-trl"):
         from ._plot import plot_training
 
         plot_training(training.history, folder / "training.png")
     if as_json:
         return print_json(TRAINING.document(training))
-
-    logs = [entry for entry in training.history if "loss" in entry]
-    columns = {f"step {entry['step']}": entry for entry in logs[:1] + logs[-1:]}
-    if training.held_out:
-        columns["held out"] = {k.removeprefix("eval_"): v for k, v in training.held_out.items()}
-    rows = [
-        [label, *(_number(column.get(key)) for column in columns.values())]
-        for key, label in _METRICS.items()
-    ]
-    title = f"{training.model}, trained for {training.steps} steps"
-    print_table(["", *columns], rows, title=title, footer=f"The model is in {folder}.")
+    print_training(training, _METRICS, folder)
 
 
 def report_sweep(
@@ -65,7 +52,7 @@ def report_sweep(
     }
     if folder is not None:
         SWEEP.write(folder / "sweep.json", data)
-        if _can_plot():
+        if can_plot("chipo-trl"):
             from ._plot import plot_frontier
 
             plot_frontier(points, reward_name, folder / "sweep.png")
@@ -89,13 +76,3 @@ def _rows(points: Sequence[Point]) -> list[list[object]]:
         ]
         for p in points
     ]
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}"
-
-
-def _can_plot() -> bool:
-    if advice := missing_extra("matplotlib", package="chipo-trl", extra="plot"):
-        note(f"There is no figure, as {advice}")
-    return advice is None

@@ -11,11 +11,12 @@ from typing import Any
 from datasets import Dataset
 from transformers import TrainerCallback
 
+from offprints.shared.intervals import Estimate
 from offprints.shared.results import Cache, content_key
 from offprints.shared.trl import REFERENCE_COLUMNS, train_resumably
 
 from ._config import ChiPOConfig
-from ._frontier import CHIPO, DPO, REFERENCE, Estimate, Point
+from ._frontier import CHIPO, DPO, REFERENCE, Point
 from ._measure import Gauge, ranking_accuracy
 from ._trainer import ChiPOTrainer
 

@@ -1,8 +1,8 @@
 """Find out which parts of the fast path a model can take, by trying them on it."""
 
 import sys
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import InputError
+from ..lm import evaluating
 from ._head import Squash, score_logits, score_slots
 from ._layout import Layout, packed_layout, padded_layout
 
@@ -71,7 +72,7 @@ def find_abilities(
         error = (found[:, 0] - expected).abs().mean()
         return bool(error <= _tolerance(bare, device) * expected.std())
 
-    with torch.no_grad(), _evaluating(model):
+    with torch.no_grad(), evaluating(model):
         padded = padded_layout(ids, real)
         logits = _own_logits(partial(forward, padded), bare)
         expected = score_logits(logits[:, :-1].flatten(0, 1), targets)[:, 0]
@@ -161,14 +162,3 @@ def _is_compiled(module: nn.Module) -> bool:
 def _tolerance(bare: PreTrainedModel, device: torch.device) -> float:
     """The rounding error to allow, as a share of the spread of the log-probabilities."""
     return 0.1 if bare.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type) else 2e-3
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Generator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

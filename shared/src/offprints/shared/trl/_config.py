@@ -40,6 +40,11 @@ class PairConfig(DPOConfig):
         },
     )
 
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss compares the policy with a reference."""
+        return True
+
     def __post_init__(self) -> None:
         if self.fast_path not in ("auto", True, False):
             raise InputError(f'`fast_path` is {self.fast_path!r}. Use "auto", True or False.')

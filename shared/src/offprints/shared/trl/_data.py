@@ -1,6 +1,7 @@
 """Preference pairs from a user's file or from a Hugging Face data set."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from datasets import Dataset, IterableDataset
 
 from ..errors import InputError, first_line
 from ..records import read_records
-from ._rows import ORIGIN, RowScreen, check_columns, text_problem
+from ._rows import ORIGIN, Row, RowScreen, check_columns, text_problem
 
 TEXT_COLUMNS = ("prompt", "chosen", "rejected")
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
@@ -42,9 +43,17 @@ def read_pairs(path: str, *, drop_bad_rows: bool = False) -> Dataset:
         {ORIGIN: record.where, **{name: record.fields.get(name) for name in columns}}
         for record in records
     ]
+    kept = [rows[index] for index in sound_rows(rows, path, drop=drop_bad_rows)]
+    if "chat_template_kwargs" in columns:
+        kept = [{**row, "chat_template_kwargs": row["chat_template_kwargs"] or {}} for row in kept]
+    return Dataset.from_list(kept)
+
+
+def sound_rows(rows: Sequence[Row], name: str, *, drop: bool) -> list[int]:
+    """The indices of the rows that are pairs. Any other is an error, or a warning with `drop`."""
     kind = type(next((row["chosen"] for row in rows if text_problem(row) is None), None))
 
-    def problem(row: Any) -> str | None:
+    def problem(row: Row) -> str | None:
         if found := text_problem(row):
             return found
         if not isinstance(row["chosen"], kind):
@@ -53,18 +62,24 @@ def read_pairs(path: str, *, drop_bad_rows: bool = False) -> Dataset:
             return "'chosen' is a list of messages written as text (JSON Lines holds real lists)"
         return None
 
-    kept = [rows[index] for index in RowScreen(path, drop=drop_bad_rows).passing(rows, problem)]
-    if not kept:
-        raise InputError(f"{path}: no row is left to train on.")
-    if "chat_template_kwargs" in columns:
-        kept = [{**row, "chat_template_kwargs": row["chat_template_kwargs"] or {}} for row in kept]
-    return Dataset.from_list(kept)
+    if not (kept := RowScreen(name, drop=drop).passing(rows, problem)):
+        raise InputError(f"{name}: no row is left to train on.")
+    return kept
 
 
 def load_pairs(
     name: str, *, split: str, config: str | None = None, streaming: bool = False
 ) -> Dataset | IterableDataset:
     """The pairs of a data set on the Hub, or in a folder."""
+    dataset = load_split(name, split=split, config=config, streaming=streaming)
+    check_columns(next(iter(dataset), {}), name)
+    return dataset
+
+
+def load_split(
+    name: str, *, split: str, config: str | None = None, streaming: bool = False
+) -> Dataset | IterableDataset:
+    """A data set on the Hub or in a folder, whatever its columns."""
     try:
         if not has_splits(name):
             dataset = Dataset.load_from_disk(name)
@@ -77,7 +92,6 @@ def load_pairs(
             f"Cannot load the split {split!r} of {name!r}: {first_line(error).rstrip('.')}. Give a "
             "preference file, or the name of a Hugging Face data set."
         ) from error
-    check_columns(next(iter(dataset), {}), name)
     return dataset
 
 

@@ -56,9 +56,9 @@ def check_memory(name: str, weight_bytes: float, chosen: Mapping[str, Any]) -> N
     sharded = chosen.get("fsdp") or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     if weight_bytes > memory and not sharded:
         raise InputError(
-            f"Training {name} needs about {weight_bytes / 2**30:.0f} GiB for weights and optimiser "
-            f"state, and this device has {memory / 2**30:.0f} GiB. Use --lora RANK or a smaller "
-            "model, or try anyway with --ignore-memory."
+            f"{name} needs about {weight_bytes / 2**30:.0f} GiB for weights and any optimiser "
+            f"state, and this device has {memory / 2**30:.0f} GiB. Use a smaller model, train with "
+            "--lora RANK, or try anyway with --ignore-memory."
         )
 
 

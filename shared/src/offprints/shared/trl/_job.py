@@ -6,16 +6,15 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.progress import Progress
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState
 
-from ..cli import note, progress_bar
+from ..cli import note, tracker
 from ..errors import InputError
 from ._trainer import DIVERGED, PairTrainer
 
@@ -44,8 +43,8 @@ def train_resumably(trainer: PairTrainer, description: str) -> None:
         trainer._load_from_checkpoint(best or str(resume))
         return
 
-    with _interrupts() as interrupted, progress_bar() as bar, redirect_stdout(sys.stderr):
-        watcher = _Watcher(trainer.accelerator, bar, description, interrupted)
+    with _interrupts() as interrupted, tracker(description) as track, redirect_stdout(sys.stderr):
+        watcher = _Watcher(trainer.accelerator, track, interrupted)
         trainer.add_callback(watcher)
         trainer.train(resume_from_checkpoint=resume)
     step = trainer.state.global_step
@@ -102,20 +101,16 @@ def _interrupts() -> Generator[threading.Event]:
 
 class _Watcher(TrainerCallback):
     def __init__(
-        self, accelerator: Any, bar: Progress, description: str, interrupted: threading.Event
+        self, accelerator: Any, track: Callable[[int, int], None], interrupted: threading.Event
     ) -> None:
-        self._accelerator, self._bar, self._interrupted = accelerator, bar, interrupted
-        self._description = description
-        self._task = bar.add_task(description, total=None, visible=accelerator.is_main_process)
-        self._saved_at = self._reported_at = time.monotonic()
+        self._accelerator, self._track, self._interrupted = accelerator, track, interrupted
+        self._saved_at = time.monotonic()
         self.has_stopped = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         now, step, steps = time.monotonic(), state.global_step, state.max_steps
-        self._bar.update(self._task, completed=step, total=steps)
-        if self._bar.disable and state.is_world_process_zero and now - self._reported_at > 60:
-            self._reported_at = now
-            note(f"{self._description}: step {step} of {steps}")
+        if state.is_world_process_zero:
+            self._track(step, steps)
 
         # The ranks' clocks and signals differ, and all must save together.
         votes = [self._interrupted.is_set(), now - self._saved_at > CHECKPOINT_SECONDS]

@@ -51,14 +51,13 @@ class PolicySource:
         """The names or folders that the weights come from."""
         return sorted({self.name, self._base[0]})
 
-    @property
-    def weight_bytes(self) -> float:
-        """What the weights, gradients, Adam's two moments and the reference will take."""
+    def weight_bytes(self, copies: int | None = None) -> float:
+        """What `copies` of the weights take; by default, with gradients, moments and reference."""
         options = self._recipe.model
         size = getattr(torch, str(options.dtype), torch.bfloat16).itemsize
         size = 0.5 if options.load_in_4bit else 1 if options.load_in_8bit else size
         full = 4 if self._recipe.training.get("precompute_ref_log_probs") else 5
-        return self.outline.num_parameters() * size * (1 if self._is_lora else full)
+        return self.outline.num_parameters() * size * (copies or (1 if self._is_lora else full))
 
     def load(self) -> Any:
         """The model, with its adapter ready to train if it is one."""

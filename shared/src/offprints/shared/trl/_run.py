@@ -1,10 +1,11 @@
 """A `train` command's whole job: claim a folder, train in it, save the model and the result."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..cli import note
+from ..cli import note, print_table
 from ..errors import InputError
 from ..results import Format
 from ._job import checkpoints, remove_checkpoints, train_resumably
@@ -95,6 +96,21 @@ def run_training(
     if args.save_strategy == "no":  # Then all checkpoints were only there for resuming.
         remove_checkpoints(folder)
     return training
+
+
+def print_training(training: Training, metrics: Mapping[str, str], folder: Path) -> None:
+    """Show how a run began and ended. `metrics` gives a label to each of the method's own logs."""
+    logs = [entry for entry in training.history if "loss" in entry]
+    columns = {f"step {entry['step']}": entry for entry in logs[:1] + logs[-1:]}
+    if training.held_out:
+        columns["held out"] = {k.removeprefix("eval_"): v for k, v in training.held_out.items()}
+    labels = {"loss": "loss", "rewards/accuracies": "pairs ranked rightly", **metrics}
+    rows = [
+        [label, *("" if log.get(key) is None else f"{log[key]:.3f}" for log in columns.values())]
+        for key, label in labels.items()
+    ]
+    title = f"{training.model}, trained for {training.steps} steps"
+    print_table(["", *columns], rows, title=title, footer=f"The model is in {folder}.")
 
 
 def _defaults(chosen: dict[str, Any]) -> dict[str, Any]:

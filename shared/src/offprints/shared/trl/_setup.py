@@ -46,8 +46,17 @@ class Setup:
     key: str
 
 
-def set_up(recipe: Recipe, *, package: str, ignore_memory: bool = False) -> Setup:
-    """Check what a recipe names. `package` is the one whose extras a message may point to."""
+def set_up(
+    recipe: Recipe, *, package: str, ignore_memory: bool = False, copies: int | None = None
+) -> Setup:
+    """Check what a recipe names.
+
+    Args:
+        recipe: The model, data and options.
+        package: The one whose extras a message may point to.
+        ignore_memory: Do not refuse a model that seems too large.
+        copies: How often the weights will be in memory, if not as often as training needs.
+    """
     lm.quieten()
     datasets.disable_progress_bars()
     train, held_out = _load_data(recipe.sources, recipe.training)
@@ -60,13 +69,12 @@ def set_up(recipe: Recipe, *, package: str, ignore_memory: bool = False) -> Setu
     if not isinstance(next(iter(train))["chosen"], str) and not policy.tokenizer.chat_template:
         raise InputError(f"{policy.name} has no chat template. Use plain text, or a chat model.")
     _limit_length(chosen, policy)
+    weight_bytes = policy.weight_bytes(copies)
     if not ignore_memory:
-        check_memory(policy.name, policy.weight_bytes, chosen)
+        check_memory(policy.name, weight_bytes, chosen)
 
     tokens = _batch_tokens(train, chosen)
-    settings = machine_settings(
-        chosen, policy.outline, tokens=tokens, weight_bytes=policy.weight_bytes
-    )
+    settings = machine_settings(chosen, policy.outline, tokens=tokens, weight_bytes=weight_bytes)
     key = _key(recipe, policy, train, held_out)
     return Setup(policy, train, held_out, get_peft_config(recipe.model), settings, key)
 

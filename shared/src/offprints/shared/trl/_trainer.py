@@ -19,6 +19,7 @@ from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from transformers import set_seed
 from trl import DPOTrainer
 from trl.models.utils import disable_gradient_checkpointing
 
@@ -81,6 +82,10 @@ class PairTrainer(DPOTrainer, ABC):
         given = inspect.signature(DPOTrainer).bind(model, ref_model, args, *more, **options)
         peft_config = given.arguments.get("peft_config")
         refuse_inputs(model, peft_config, given.arguments.get("train_dataset"))
+        if ref_model is not None and not args.needs_reference:
+            raise InputError(
+                f"`loss_type={args.loss_type[0]!r}` uses no `ref_model`. Leave it out."
+            )
 
         for module in (model, ref_model):
             if isinstance(module, nn.Module):
@@ -92,10 +97,11 @@ class PairTrainer(DPOTrainer, ABC):
 
         self._scorer = _make_scorer(args)  # Before TRL's constructor, which may precompute.
         self._has_checked_start = _is_noisy(args)  # Noise alone would fail that check.
+        set_seed(args.seed)  # Early TRL draws a new adapter before it seeds.
         super().__init__(model, reference, args, *more, **options)
 
         refuse_parallelism(self.accelerator, args.n_gpu)
-        if ref_model is None and args.precompute_ref_log_probs:
+        if ref_model is None and (args.precompute_ref_log_probs or not args.needs_reference):
             self.ref_model = None
 
     @abstractmethod
@@ -156,10 +162,22 @@ class PairTrainer(DPOTrainer, ABC):
         else:
             reference = self.score_reference(inputs).logps.sum(dim=1)
         logratios = policy.logps.sum(dim=1) - reference
-        if self.mode == "train" and self.state.global_step == 0 and not self._has_checked_start:
-            self._has_checked_start = True
-            self._check_start(logratios.detach(), policy.mask)
+        self.check_start(logratios, policy.mask)
         return logratios
+
+    def check_start(self, logratios: Tensor, mask: Tensor) -> None:
+        """Warn if the first batch's log-ratios, shape `(2B,)`, show another reference."""
+        if self.mode != "train" or self.state.global_step > 0 or self._has_checked_start:
+            return
+        self._has_checked_start = True
+        coarse = self.args.bf16 or self.args.fp16 or bare_model(self.model).dtype.itemsize < 4
+        gap = (logratios.detach().abs().sum() / mask.sum().clamp(min=1)).item()
+        if gap > (0.05 if coarse else 1e-3):
+            logger.warning(
+                "The policy and its reference differ before the first step, by %.3g nats a token, "
+                "so the first loss is not log 2. Check `ref_model`, unless you meant that.",
+                gap,
+            )
 
     @property
     def mode(self) -> str:
@@ -243,16 +261,6 @@ class PairTrainer(DPOTrainer, ABC):
             dataset = super()._prepare_dataset(dataset, processing_class, unlimited, dataset_name)
         limit = args.max_length if args.truncation_mode == "keep_start" else None
         return screen.apply(dataset, partial(token_problem, max_length=limit))
-
-    def _check_start(self, logratios: Tensor, mask: Tensor) -> None:
-        coarse = self.args.bf16 or self.args.fp16 or bare_model(self.model).dtype.itemsize < 4
-        gap = (logratios.abs().sum() / mask.sum().clamp(min=1)).item()
-        if gap > (0.05 if coarse else 1e-3):
-            logger.warning(
-                "The policy and its reference differ before the first step, by %.3g nats a token, "
-                "so the first loss is not log 2. Check `ref_model`, unless you meant that.",
-                gap,
-            )
 
     def _record_metrics(self, policy: TokenScores, rewards: Tensor, inputs: Batch) -> None:
         table = sequence_table(policy, rewards, inputs["attention_mask"])

@@ -1,0 +1,87 @@
+"""Get each request answered once: from the cache, or from the editor and then into the cache."""
+
+import logging
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import closing
+from itertools import islice
+from typing import TypeVar
+
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.replies import Reply
+from offprints.shared.results import Cache
+
+from ._editors import Editor
+from ._request import Request
+
+logger = logging.getLogger(__name__)
+
+Job = TypeVar("Job")
+Outcome = TypeVar("Outcome")
+
+# So many neighbouring requests that all fail mean a broken editor, not unlucky rows.
+PATIENCE = 5
+
+
+def answers(
+    requests: Sequence[Request], editor: Editor, cache: Cache | None
+) -> Generator[tuple[Request, Reply | None]]:
+    """Each of some distinct requests with its reply, as they come. None means an error."""
+    pending = []
+    for position, request in enumerate(requests):
+        if cache is not None and (stored := cache.get((editor.key, request))):
+            yield request, Reply(**stored)
+        else:
+            pending.append(position)
+
+    def ask(positions: list[int]) -> tuple[list[int], list[Reply] | Exception]:
+        batch = [requests[position] for position in positions]
+        try:
+            replies = editor.ask(batch)
+        except InputError:
+            raise
+        except Exception as error:
+            return positions, error
+        for request, reply in zip(batch, replies, strict=True):
+            if cache is not None:  # Here, so that an edit under way at an interrupt is kept too.
+                cache.put((editor.key, request), reply)
+        return positions, replies
+
+    size = editor.batch_size
+    batches = [pending[start : start + size] for start in range(0, len(pending), size)]
+    failed: set[int] = set()
+    with closing(_as_completed(ask, batches, editor.workers)) as outcomes:
+        for positions, outcome in outcomes:
+            if not isinstance(outcome, Exception):
+                yield from zip((requests[position] for position in positions), outcome, strict=True)
+                continue
+            cause = f"{type(outcome).__name__}: {first_line(outcome).rstrip('.')}"
+            is_first = not failed
+            failed.update(positions)
+            if _has_run(failed, positions[-1], min(PATIENCE, len(requests))):
+                kept = " Finished edits are in the cache." if cache is not None else ""
+                raise InputError(f"The editor keeps failing ({cause}).{kept}") from outcome
+            if is_first:
+                logger.warning("The editor failed (%s). Such rows keep their pair.", cause)
+            yield from ((requests[position], None) for position in positions)
+
+
+def _has_run(members: set[int], around: int, length: int) -> bool:
+    starts = range(around - length + 1, around + 1)
+    return any(members.issuperset(range(start, start + length)) for start in starts)
+
+
+def _as_completed(
+    work: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int
+) -> Generator[Outcome]:
+    """No job is queued ahead, so that stopping waits only for those under way."""
+    jobs = iter(jobs)
+    if workers == 1:
+        yield from map(work, jobs)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        running = {pool.submit(work, job) for job in islice(jobs, workers)}
+        while running:
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            yield from (future.result() for future in done)
+            running |= {pool.submit(work, job) for job in islice(jobs, len(done))}

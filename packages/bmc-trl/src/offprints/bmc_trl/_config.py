@@ -1,0 +1,115 @@
+"""BMC's options, added to TRL's."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from offprints.shared.errors import InputError
+from offprints.shared.trl import PairConfig
+
+from ._diff import Aligner
+from ._losses import REFERENCE_FREE, LossType, Objective
+from ._stop_words import StopWords
+from ._weights import check_delta
+
+_CHOICES = {
+    "weighting": ("confidence", "constant"),
+    "reference_weights": ("policy", "reference"),
+    "aligner": get_args(Aligner),
+    "stop_words": get_args(StopWords),
+    "orpo_nll": (None, "batch", "pair"),
+}
+_WITH_REFERENCE = ("sigmoid", "ipo", "rdpo")
+# Option -> (the value that switches it off, the losses for which it means something).
+_ONLY_FOR = {
+    "length_penalty": (None, ("rdpo",)),
+    "simpo_gamma": (None, ("simpo",)),
+    "orpo_nll": (None, ("orpo",)),
+    "label_smoothing": (0, ("sigmoid", "rdpo", "simpo")),
+    "reference_weights": ("policy", _WITH_REFERENCE),
+    "precompute_ref_log_probs": (False, _WITH_REFERENCE),
+    "sync_ref_model": (False, _WITH_REFERENCE),
+}
+# All that decides which tokens are marked, and how they are scored and weighted.
+MARKING_OPTIONS = (
+    *("delta", "weighting", "reference_weights", "aligner", "stop_words", "beta"),
+    *("max_length", "truncation_mode", "drop_bad_rows"),
+    *("output_dir", "model_init_kwargs", "use_cpu", "bf16", "fp16"),
+)
+
+
+def _option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class BMCConfig(PairConfig):
+    """TRL's `DPOConfig`, with BMC's token weights.
+
+    `loss_type` is one of `"sigmoid"` (DPO), `"ipo"`, `"orpo"`, `"rdpo"` and `"simpo"`. The options
+    `fast_path` and `drop_bad_rows` are described in the manual.
+
+    Args:
+        delta: The cap δ on what a differing token gains in weight. Zero is the unweighted loss.
+        weighting: `"confidence"` is the paper's. `"constant"` gives each such token 1 + δ.
+        length_penalty: For `"rdpo"`: what a token of length costs, 0.01 if None. A negative value
+            rewards length; the authors' runs have −β.
+        simpo_gamma: For `"simpo"`: the target margin, 0.5 if None.
+        orpo_nll: For `"orpo"`: average the NLL over the tokens of the `"batch"`, as the authors
+            do and as None does, or over those of each `"pair"`.
+        reference_weights: Whose confidence weights the reference's term: the `"policy"`'s, as in
+            the paper, or the `"reference"`'s own, as in the authors' runs.
+        aligner: The paper's `"levenshtein"`, or the `"difflib"` of the authors' runs.
+        stop_words: `"mark"` English stop words like any token, as in the paper; `"skip"` them; or
+            `"skip_bare"`, only those with no space in their token, as in the authors' runs.
+    """
+
+    delta: float = _option(2.0, "Cap on what a differing token gains in weight; 0 is DPO.")
+    weighting: str = _option("confidence", "A differing token's weight: confidence or constant.")
+    length_penalty: float | None = _option(None, "R-DPO's cost of a token: 0.01 if not set.")
+    simpo_gamma: float | None = _option(None, "SimPO's target margin: 0.5 if not set.")
+    orpo_nll: str | None = _option(None, "Average ORPO's NLL over the batch (if not set) or pair.")
+    reference_weights: str = _option("policy", "Weight the reference by: policy or reference.")
+    aligner: str = _option("levenshtein", "How answers are compared: levenshtein or difflib.")
+    stop_words: str = _option("mark", "English stop words: mark, skip or skip_bare.")
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss_type[0] not in REFERENCE_FREE
+
+    def __post_init__(self) -> None:
+        names = [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type or []
+        if len(names) != 1 or names[0] not in get_args(LossType):
+            raise InputError(
+                f"`loss_type={self.loss_type!r}` is not supported. Use exactly one of "
+                f"{', '.join(map(repr, get_args(LossType)))}."
+            )
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                allowed = ", ".join(repr(choice) for choice in choices if choice)
+                raise InputError(f"`{name}` is {getattr(self, name)!r}. Use one of {allowed}.")
+        for name, (off, losses) in _ONLY_FOR.items():
+            if getattr(self, name) != off and names[0] not in losses:
+                raise InputError(
+                    f"`{name}` has no meaning for `loss_type={names[0]!r}`, only for "
+                    f"{', '.join(losses)}. Leave it at {off!r}."
+                )
+        self._check_numbers()
+        super().__post_init__()
+
+    def _check_numbers(self) -> None:
+        check_delta(self.delta)
+        if not 0 < self.beta < math.inf:
+            raise InputError(f"`beta` is {self.beta}, but it must be positive and finite.")
+        if not 0 <= self.label_smoothing < 0.5:
+            raise InputError(f"`label_smoothing` is {self.label_smoothing}. Keep it in [0, 0.5).")
+        for name in ("length_penalty", "simpo_gamma"):
+            if not math.isfinite(getattr(self, name) or 0):
+                raise InputError(f"`{name}` is {getattr(self, name)}, but it must be finite.")
+
+
+def objective_of(config: Any) -> Objective:
+    """The loss that a configuration describes."""
+    names = ("label_smoothing", "length_penalty", "simpo_gamma", "orpo_nll")
+    given = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
+    return Objective(config.loss_type[0], config.beta, **given)

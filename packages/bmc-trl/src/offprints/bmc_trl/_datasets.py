@@ -1,0 +1,127 @@
+"""Bridging for Hugging Face data sets."""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset, IterableDataset
+
+from offprints.shared.cli import tracker
+from offprints.shared.errors import InputError
+from offprints.shared.results import Cache
+from offprints.shared.trl import ORIGIN, check_columns, sound_rows
+
+from ._bridge import Verifier, as_pair, bridge_rows, real_corrections
+from ._editors import AnyEditor, as_editor
+from ._request import TEMPLATE, Row, check_template
+
+logger = logging.getLogger(__name__)
+
+
+def bridge(
+    dataset: Dataset | Iterable[Mapping[str, Any]],
+    editor: AnyEditor,
+    *,
+    fraction: float = 1.0,
+    verifier: Verifier | None = None,
+    cache: str | os.PathLike[str] | None = None,
+    editor_name: str | None = None,
+    template: str = TEMPLATE,
+    workers: int | None = None,
+    seed: int = 0,
+) -> Dataset:
+    """Replace each chosen answer by the editor's smallest repair of the rejected one.
+
+    Each edit is checked, and a row whose edit fails keeps its original pair.
+
+    Args:
+        dataset: Pairs with `prompt`, `chosen` and `rejected`, as text or as messages.
+        editor: A `LocalEditor`, an `EndpointEditor`, or a function that returns the edit. A
+            function of one argument is given the filled template, and one of three arguments the
+            prompt, the chosen answer and the rejected one, as text.
+        fraction: The share of rows to edit. A larger one includes the rows of a smaller one.
+        verifier: Called as `verifier(row, edit)`. It returns whether the edit is right.
+        cache: A folder that keeps each reply as it arrives, so that a rerun asks only for the rest.
+        editor_name: Keeps this editor's replies apart from others' in the cache. Functions, and
+            models changed in memory, cannot be told apart without it.
+        template: The editor's instruction, with the fields `{prompt}`, `{chosen}` and `{rejected}`.
+        workers: How many threads call the editor: 4 for an endpoint, and 1 otherwise.
+        seed: For the choice of rows, and for a local model's sampling.
+
+    Returns:
+        The same rows in the same order, with two more columns: `original_chosen`, and
+        `bridge_status`, which is `"edited"` or says why not.
+    """
+    check_template(template)
+    asked = as_editor(editor, template=template, name=editor_name, workers=workers, seed=seed)
+    rows, places = sound_pairs(*listed(dataset, "dataset"), drop=False)
+    store = None if cache is None else Cache(Path(cache))
+    with tracker("Bridging") as on_progress:
+        bridged = bridge_rows(
+            rows,
+            places,
+            asked,
+            fraction=fraction,
+            verifier=verifier,
+            cache=store,
+            seed=seed,
+            on_progress=on_progress,
+        )
+    failed = {kind: n for kind, n in bridged.counts.items() if kind not in ("edited", "skipped")}
+    if failed:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in failed.items())
+        logger.warning("Rows that keep their original pair, as the edit failed: %s.", kinds)
+    return Dataset.from_list(bridged.rows)
+
+
+def from_corrections(
+    dataset: Dataset | Iterable[Mapping[str, Any]],
+    *,
+    original: str = "original",
+    corrected: str = "corrected",
+) -> Dataset:
+    """Make pairs of answers and their corrections, which are born bridged and need no editor.
+
+    Args:
+        dataset: Rows with a `prompt` and the two columns.
+        original: The column that becomes `rejected`.
+        corrected: The column that becomes `chosen`.
+
+    Returns:
+        The pairs, without those whose correction changes nothing but the spaces at its ends.
+    """
+    rows, places = listed(dataset, "dataset")
+    names = {"original": original, "corrected": corrected}
+    pairs = [as_pair(row, place, **names) for row, place in zip(rows, places, strict=True)]
+    bridged = real_corrections(sound_pairs(pairs, places, drop=False)[0])
+    if unchanged := bridged.counts.get("unchanged"):
+        logger.warning("Rows left out, as their correction changes nothing: %d.", unchanged)
+    return Dataset.from_list(bridged.rows)
+
+
+def listed(dataset: Any, name: str) -> tuple[list[Row], list[str]]:
+    """The rows of a data set, and what to call each."""
+    if isinstance(dataset, IterableDataset | Mapping | str | os.PathLike):
+        raise InputError(
+            f"`{name}` is a {type(dataset).__name__}. Give one split as a Dataset, or a list."
+        )
+    rows = dataset.with_format(None).to_list() if isinstance(dataset, Dataset) else list(dataset)
+    if not rows:
+        raise InputError(f"{name}: there are no rows.")
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise InputError(
+            f"{name}: its rows are not dictionaries. Give a Dataset, or a list of rows."
+        )
+    return rows, [f"{name}, row {index}" for index in range(len(rows))]
+
+
+def sound_pairs(
+    rows: Sequence[Row], places: Sequence[str], *, drop: bool
+) -> tuple[list[Row], list[str]]:
+    """The rows that a trainer would take, with their places. `drop` forgives the others."""
+    check_columns(rows[0], places[0])
+    placed = [{**row, ORIGIN: place} for row, place in zip(rows, places, strict=True)]
+    kept = sound_rows(placed, places[0].rpartition(", ")[0], drop=drop)
+    return [rows[index] for index in kept], [places[index] for index in kept]

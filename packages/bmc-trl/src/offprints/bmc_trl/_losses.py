@@ -1,0 +1,84 @@
+"""Five preference losses on weighted scores. Sequences come chosen first, then rejected."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LossType = Literal["sigmoid", "ipo", "orpo", "rdpo", "simpo"]
+REFERENCE_FREE = ("orpo", "simpo")
+
+
+@dataclass(frozen=True)
+class Objective:
+    r"""A loss of the scores $S = \sum_t \lambda_t (\log \pi - \log \pi_{ref})$ and the lengths $n$.
+
+    The reference-free losses have $S = \sum_t \lambda_t \log \pi$. With $m = S / n$:
+
+        sigmoid   −log σ(β (S_w − S_l))
+        rdpo      −log σ(β (S_w − S_l) + a (n_w − n_l))
+        simpo     −log σ(β (m_w − m_l) − γ)
+        ipo       (m_w − m_l − 1 / 2β)²
+        orpo      NLL_w − β log σ(o_w − o_l),  where o = m − log(1 − eᵐ)
+    """
+
+    loss_type: LossType
+    beta: float
+    label_smoothing: float = 0.0
+    length_penalty: float = 0.01
+    simpo_gamma: float = 0.5
+    orpo_nll: Literal["batch", "pair"] = "batch"
+
+    def __call__(self, scores: Tensor, lengths: Tensor, logps: Tensor) -> Tensor:
+        """One loss a pair, shape `(B,)`.
+
+        Args:
+            scores: The S, shape `(2B,)`.
+            lengths: The n: counts of tokens, not sums of weights.
+            logps: The policy's unweighted log-probabilities of the answers, for ORPO's NLL.
+        """
+        means = _per_token(scores, lengths)
+        match self.loss_type:
+            case "sigmoid":
+                return self._logistic(self.beta * _gap(scores))
+            case "rdpo":
+                penalty = self.length_penalty * _gap(lengths.to(scores.dtype))
+                return self._logistic(self.beta * _gap(scores) + penalty)
+            case "simpo":
+                return self._logistic(self.beta * _gap(means) - self.simpo_gamma)
+            case "ipo":
+                return (_gap(means) - 1 / (2 * self.beta)) ** 2
+            case "orpo":
+                contrast = F.softplus(-_gap(_log_odds(means)))
+                return self._nll(logps.chunk(2)[0], lengths.chunk(2)[0]) + self.beta * contrast
+
+    def rewards(self, scores: Tensor, lengths: Tensor) -> Tensor:
+        """The implicit rewards, as TRL logs them for the unweighted loss of the same name."""
+        is_mean = self.loss_type in REFERENCE_FREE
+        return self.beta * (_per_token(scores, lengths) if is_mean else scores)
+
+    def _logistic(self, margin: Tensor) -> Tensor:
+        flip = self.label_smoothing
+        return (1 - flip) * F.softplus(-margin) + flip * F.softplus(margin)
+
+    def _nll(self, logps: Tensor, lengths: Tensor) -> Tensor:
+        if self.orpo_nll == "batch":
+            return -_per_token(logps.sum(), lengths.sum())
+        return -_per_token(logps, lengths)
+
+
+def _gap(values: Tensor) -> Tensor:
+    chosen, rejected = values.chunk(2)
+    return chosen - rejected
+
+
+def _per_token(sums: Tensor, lengths: Tensor) -> Tensor:
+    return sums / lengths.clamp(min=1)
+
+
+def _log_odds(logps: Tensor) -> Tensor:
+    # The odds of a certain answer are infinite.
+    logps = logps.clamp(max=-torch.finfo(logps.dtype).eps)
+    return logps - torch.log(-torch.expm1(logps))

@@ -1,0 +1,128 @@
+"""What the commands print and store."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.cli import can_plot, print_json, print_table
+from offprints.shared.intervals import Estimate
+from offprints.shared.results import Format
+from offprints.shared.trl import Training, print_training
+
+from ._checks import STATUSES
+from ._demo import GOODS, TOWNS, Outcome
+
+_STACK = ("offprints-bmc-trl", "offprints-shared", "torch", "transformers", "trl")
+BRIDGING = Format("bmc-trl/bridge", 1, _STACK)
+INSPECTION = Format("bmc-trl/inspect", 1, _STACK)
+TRAINING = Format("bmc-trl/train", 1, _STACK)
+DEMO = Format("bmc-trl/demo", 1, _STACK)
+
+_METRICS = {
+    "rewards/margins": "reward margin",
+    "weights/marked_share": "share of tokens marked",
+    "weights/capped_share": "share of those at the cap",
+    "weights/mean_weight": "mean weight",
+}
+# Key -> (label, format).
+_STATISTICS = {
+    "pairs": ("pairs", "d"),
+    "answer_tokens": ("tokens an answer", ".1f"),
+    "distance": ("edit distance, in tokens", ".1f"),
+    "shared_opening": ("tokens before the first difference", ".1f"),
+    "marked_share": ("tokens marked", ".1%"),
+    "no_chosen_mark": ("pairs with no mark in the chosen answer", "d"),
+    "no_rejected_mark": ("pairs with no mark in the rejected answer", "d"),
+    "identical": ("pairs of identical answers", "d"),
+    "scored_pairs": ("pairs scored by the model", "d"),
+    "mean_weight": ("mean weight", ".2f"),
+    "capped_share": ("marked tokens at the cap", ".1%"),
+    "first_surprise": ("−log π of a marked span's first token", ".2f"),
+    "later_surprise": ("−log π of its later tokens", ".2f"),
+}
+
+
+def report_bridging(summary: Mapping[str, Any], folder: Path, *, as_json: bool) -> None:
+    """Show what became of the rows."""
+    if as_json:
+        return print_json(BRIDGING.document(summary))
+    meanings = dict(STATUSES)
+    if summary["editor"] is None:
+        meanings |= {"edited": "corrected", "unchanged": "not corrected, and left out"}
+    rows = [[f"{status}: {meanings[status]}", count] for status, count in summary["counts"].items()]
+    footer = f"{summary['rows']} pairs are in {folder / 'pairs.jsonl'}."
+    if "edited" not in summary["counts"]:
+        footer += " None of them is bridged."
+    print_table(["status", "rows"], rows, title=summary["data"], footer=footer)
+
+
+def statistics_rows(statistics: Mapping[str, Any]) -> list[list[str]]:
+    """An inspection's numbers, each with its label."""
+    return [
+        [label, format(statistics[key], spec)]
+        for key, (label, spec) in _STATISTICS.items()
+        if statistics[key] is not None
+    ]
+
+
+def advise(statistics: Mapping[str, Any], *, beta: float, delta: float) -> str:
+    """What an inspection's numbers mean for training."""
+    advice = []
+    if statistics["marked_share"] > 0.5:
+        advice.append("Most tokens are marked, so the weights single little out: bridge the pairs.")
+    if statistics["capped_share"] > 0.5:
+        advice.append(f"Most marked tokens are at the cap, with the same weight of {1 + delta:g}.")
+    control = beta * statistics["mean_weight"]
+    advice.append(f"A fair control for β = {beta:g} is δ = 0 with β = {control:.2g}.")
+    return " ".join(advice)
+
+
+def report_training(training: Training, folder: Path, *, as_json: bool) -> None:
+    """Show how a run began and ended, and draw its course."""
+    if can_plot("bmc-trl"):
+        from ._plot import plot_training
+
+        plot_training(training.history, folder / "training.png")
+    if as_json:
+        return print_json(TRAINING.document(training))
+    print_training(training, _METRICS, folder)
+
+
+def report_demo(outcomes: Sequence[Outcome], folder: Path | None, *, as_json: bool) -> None:
+    """Show what each arm recalls, and which differences stand clear of their intervals."""
+    recall = {outcome.name: outcome.recall for outcome in outcomes}
+    conclusion = " ".join(
+        f"{step} {_compare(recall[before], recall[after])}."
+        for step, before, after in (
+            ("Bridging", "DPO", "bridging only"),
+            ("On the original pairs, weighting", "DPO", "modeling only"),
+            ("On the bridged pairs, weighting", "bridging only", "both"),
+        )
+    )
+    data = {"conclusion": conclusion, "arms": outcomes}
+    if folder is not None:
+        DEMO.write(folder / "demo.json", data)
+        if can_plot("bmc-trl"):
+            from ._plot import plot_arms
+
+            plot_arms({"Facts recalled": recall}, folder / "demo.png")
+    if as_json:
+        return print_json(DEMO.document(data))
+    title = (
+        f"distilgpt2 learns what {TOWNS} invented towns are known for, from one pair each. By "
+        "design the answers differ\nin wording as well as in fact. It is asked in new words, and "
+        f"chance is {1 / len(GOODS):.2f}."
+    )
+    rows = [
+        [o.name, "" if o.marked_share is None else f"{o.marked_share:.0%}", f"{o.recall:.2f}"]
+        for o in outcomes
+    ]
+    footer = f"{conclusion}\n± is a 95% interval over the facts of this one run."
+    print_table(["training", "tokens marked", "facts recalled"], rows, title=title, footer=footer)
+
+
+def _compare(before: Estimate, after: Estimate) -> str:
+    gap = after.mean - before.mean
+    if abs(gap) <= (before.margin or 0) + (after.margin or 0):
+        return "makes no clear difference"
+    return f"{'raises' if gap > 0 else 'lowers'} recall from {before.mean:.2f} to {after.mean:.2f}"

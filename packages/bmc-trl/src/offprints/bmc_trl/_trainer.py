@@ -1,0 +1,116 @@
+"""BMC's modeling phase as a TRL trainer."""
+
+from typing import Any
+
+from datasets import Dataset, IterableDataset, List, Value
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from offprints.shared.cli import progress_bar
+from offprints.shared.errors import InputError
+from offprints.shared.trl import Batch, PairLoss, PairTrainer, TokenScores
+
+from ._columns import CACHE_COLUMNS, MARK_COLUMNS, MarkingCollator, mark_row
+from ._config import BMCConfig, objective_of
+from ._stop_words import skipped_tokens
+from ._weights import token_weights, weight_statistics, weight_sums
+
+_TITLE = "Bridging and Modeling Correlations in Pairwise Data for Direct Preference Optimization"
+_CITATION = f"""\
+@inproceedings{{jiang2025bridging,
+    title     = {{{{{_TITLE}}}}},
+    author    = {{Yuxin Jiang and Bo Huang and Yufei Wang and Xingshan Zeng and Liangyou Li and \
+Yasheng Wang and Xin Jiang and Lifeng Shang and Ruiming Tang and Wei Wang}},
+    booktitle = {{International Conference on Learning Representations}},
+    year      = 2025,
+}}"""
+
+
+class BMCTrainer(PairTrainer):
+    """Trains on the tokens that differ. It takes `DPOTrainer`'s arguments, with a `BMCConfig`.
+
+    It logs what `DPOTrainer` logs, with `rewards/*` from the weighted scores, and `weights/*`.
+    """
+
+    config_class = BMCConfig
+
+    # What TRL writes on the model card.
+    _name = "BMC"
+    _tag_names = ["trl", "bmc"]  # noqa: RUF012
+    _paper = {"title": _TITLE, "id": "2408.07471", "citation": _CITATION}  # noqa: RUF012
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.data_collator = MarkingCollator(self.data_collator)
+
+    def pair_loss(self, policy: TokenScores, inputs: Batch) -> PairLoss:
+        weights, terms = self.weighted_terms(policy, inputs)
+        sums = self.gather_pairs(
+            weight_sums(weights, inputs["marks"], policy.mask, delta=self.args.delta)
+        )
+        for name, value in weight_statistics(sums).items():
+            self._metrics[self.mode][f"weights/{name}"].append(value)
+
+        objective = objective_of(self.args)
+        scores, lengths = terms.sum(dim=1), policy.mask.sum(dim=1)
+        losses = objective(scores, lengths, policy.logps.sum(dim=1))
+        return PairLoss(self.loss_weights[0] * losses, objective.rewards(scores, lengths))
+
+    def weighted_terms(self, policy: TokenScores, inputs: Batch) -> tuple[Tensor, Tensor]:
+        """Each token's weight, and what it adds to its answer's score, shaped like `input_ids`."""
+        weights = self._weigh(policy.logps, inputs["marks"])
+        if not self.args.needs_reference:
+            return weights, weights * policy.logps
+        reference = self._reference_logps(inputs)
+        logratios = policy.logps - reference
+        self.check_start(logratios.sum(dim=1), policy.mask)
+        if self.args.reference_weights == "policy":
+            return weights, weights * logratios
+        return weights, weights * policy.logps - self._weigh(reference, inputs["marks"]) * reference
+
+    def _weigh(self, logps: Tensor, marks: Tensor) -> Tensor:
+        if self.args.weighting == "constant":
+            return 1 + self.args.delta * marks.to(logps.dtype)
+        return token_weights(logps, marks, delta=self.args.delta)
+
+    def _reference_logps(self, inputs: Batch) -> Tensor:
+        if self.args.precompute_ref_log_probs:
+            return inputs["ref_token_logps"]
+        return self.score_reference(inputs).logps
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, dataset_name: str
+    ) -> Dataset | IterableDataset:
+        dataset = super()._prepare_dataset(dataset, processing_class, args, dataset_name)
+        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        skipped = sorted(skipped_tokens(tokenizer, args.stop_words))
+        with args.main_process_first():
+            return dataset.map(mark_row, fn_kwargs={"aligner": args.aligner, "skipped": skipped})
+
+    def _set_signature_columns_if_needed(self) -> None:
+        if self._signature_columns is None:
+            cached = CACHE_COLUMNS if self.args.precompute_ref_log_probs else ()
+            ids = ("prompt_ids", "chosen_ids", "rejected_ids")
+            self._signature_columns = [*ids, *MARK_COLUMNS, *cached]
+
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Dataset:
+        """Cache the reference token by token. TRL's sums are no use under weights that change."""
+        if isinstance(dataset, IterableDataset):
+            raise InputError("`precompute_ref_log_probs` is not supported for a stream.")
+        if set(CACHE_COLUMNS) <= set(dataset.column_names):
+            return dataset
+
+        loader = DataLoader(dataset, batch_size, collate_fn=self.data_collator)
+        pairs = []
+        with progress_bar() as bar:
+            description = f"Scoring the {name} pairs' reference"
+            for batch in bar.track(self.accelerator.prepare(loader), description=description):
+                scores = self.score_reference(batch)
+                ends = scores.mask.sum(dim=1).tolist()
+                answers = [part.numpy() for part in scores.logps[scores.mask].cpu().split(ends)]
+                half = len(answers) // 2
+                own = list(zip(answers[:half], answers[half:], strict=True))
+                pairs += self.accelerator.gather_for_metrics(own, use_gather_object=True)
+        for column, values in zip(CACHE_COLUMNS, zip(*pairs, strict=True), strict=True):
+            dataset = dataset.add_column(column, list(values), feature=List(Value("float32")))
+        return dataset

@@ -1,0 +1,247 @@
+import json
+import signal
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM
+
+from offprints.bmc_trl import BMCConfig, BMCTrainer
+from testkit.servers import chat_stub, completion
+from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
+from testkit.training import build
+
+EDITOR = """
+import os, signal
+
+def repair(prompt, chosen, rejected):
+    n = int(prompt.split()[0])
+    if n == 5 and os.environ.get("DIE"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    with open("asked.txt", "a") as log:
+        log.write(f"{n}\\n")
+    return f"the sum is {n + (2 if n == 3 else 1)}."
+
+def is_odd(row, edit):
+    return row["id"] % 2 == 1
+"""
+
+
+def save(rows, name="pairs.jsonl"):
+    Path(name).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def load(name="out/pairs.jsonl"):
+    return [json.loads(line) for line in Path(name).read_text(encoding="utf-8").splitlines()]
+
+
+@pytest.fixture
+def sums(command):
+    Path("mine.py").write_text(EDITOR)
+    rows = [
+        {
+            "id": n,
+            "prompt": f"{n} and 1?",
+            "chosen": f" that makes {n + 1}.",
+            "rejected": f" the sum is {n}.",
+        }
+        for n in range(10)
+    ]
+    save(rows)
+    return rows
+
+
+def data_of(outcome):
+    assert outcome.code == 0, outcome.err
+    return json.loads(outcome.out)["data"]
+
+
+def test_bridged_pairs_are_counted_saved_and_trained_on(command, sums):
+    outcome = command("bridge", "--json", function="mine.py:repair", verifier="last-number")
+    assert data_of(outcome)["counts"] == {"edited": 9, "wrong": 1}
+    assert [row["chosen"] for row in load()[2:4]] == [" the sum is 3.", " that makes 4."]
+
+    options = {"model": "model", "learning_rate": 0.01, "max_steps": 2, "batch_size": 10}
+    runs = [
+        data_of(command("train", "--json", data=data, out=out, **options))["history"][0]
+        for data, out in (("pairs.jsonl", "plain"), ("out/pairs.jsonl", "bridged"))
+    ]
+    assert runs[1]["weights/marked_share"] < runs[0]["weights/marked_share"] / 3
+
+
+def test_a_verifier_of_ones_own_sees_every_column(command, sums):
+    outcome = command("bridge", function="mine.py:repair", verifier="mine.py:is_odd")
+    assert "wrong: the verifier turned it down" in outcome.out
+    assert [row["bridge_status"] for row in load()] == ["wrong", "edited"] * 5
+
+
+def test_a_run_that_is_killed_half_way_repeats_no_finished_edit(command, sums, monkeypatch):
+    flags = "bridge --data pairs.jsonl --out out --function mine.py:repair"
+    with monkeypatch.context() as patch:
+        patch.setenv("DIE", "1")
+        killed = subprocess.run([sys.executable, "-m", "offprints.bmc_trl", *flags.split()])
+    assert killed.returncode == -signal.SIGKILL
+    assert Path("asked.txt").read_text().split() == list("01234")
+    assert not Path("out/pairs.jsonl").exists()
+
+    assert command("bridge", function="mine.py:repair").code == 0
+    assert Path("asked.txt").read_text().split() == list("0123456789")
+    assert {row["bridge_status"] for row in load()} == {"edited"}
+
+
+def test_an_endpoint_edits_a_data_set_and_its_key_is_not_stored(command, sums, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "secret")
+    Dataset.from_list(sums).save_to_disk("saved")
+    Path("template.txt").write_text("{rejected}")
+    options = {"editor": "big", "key_variable": "MY_KEY", "template": "template.txt"}
+    with chat_stub(lambda ask: completion(ask["messages"][0]["content"] + "!")) as (url, seen):
+        outcome = command("bridge", "--json", data="saved", endpoint=url, fraction=0.5, **options)
+    assert data_of(outcome)["counts"] == {"edited": 5, "skipped": 5}
+    assert {(ask["model"], ask["key"]) for ask in seen} == {("big", "Bearer secret")}
+    assert not any(b"secret" in path.read_bytes() for path in Path("out").rglob("*.json*"))
+
+
+def test_a_local_model_that_edits_nothing_is_reported(command, sums):
+    assert "None of them is bridged" in command("bridge", editor="model", max_tokens=2).out
+
+
+def test_corrections_in_a_spreadsheet_need_no_editor(command):
+    text = "Our edits\n\nPrompt;Original;Final Text\nsay hi;helo;héllo\nsay bye;bye;bye\n"
+    Path("edits.csv").write_text(text, encoding="utf-16")
+    outcome = command("bridge", "--json", data="edits.csv", corrected="Final Text")
+    assert data_of(outcome)["counts"] == {"edited": 1, "unchanged": 1}
+    assert load() == [{"prompt": "say hi", "chosen": "héllo", "rejected": "helo"}]
+
+
+def test_a_bad_row_is_named_before_any_edit_or_left_out(command, sums):
+    save([*sums, {"chosen": "a", "rejected": "b"}])
+    command("bridge", function="mine.py:repair").assert_refused("line 11", "'prompt' is missing")
+    assert not Path("asked.txt").exists()
+    assert command("bridge", "--drop-bad-rows", function="mine.py:repair").code == 0
+    assert len(load()) == 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({}, "no editor"),
+        ({"endpoint": "http://127.0.0.1/v1"}, "no editor"),
+        ({"editor": "model", "function": "mine.py:repair"}, "--editor has no meaning"),
+        ({"editor": "model", "workers": 2}, "--workers has no meaning"),
+        ({"corrected": "edited"}, "no column 'edited'"),
+        ({"corrected": "rejected"}, "No correction differs"),
+        ({"editor": "./nothing"}, "Cannot load the model"),
+        ({"function": "mine.py"}, "FILE.py:NAME"),
+        ({"function": "mine.py:other"}, "no function 'other'"),
+        ({"function": "yours.py:repair"}, "cannot be loaded"),
+        ({"function": "mine.py:repair", "split": "test"}, "no splits"),
+        ({"function": "mine.py:repair", "out": "."}, "is the input"),
+        ({"function": "mine.py:repair", "out": "mine.py"}, "is a file"),
+    ],
+)
+def test_bridge_refuses_in_one_line(command, sums, flags, words):
+    command("bridge", **flags).assert_refused(words)
+    assert not Path("out").exists()
+
+
+def test_bridge_overwrites_only_its_own_pairs_of_the_same_data(command, sums):
+    save(sums, "other.jsonl")
+    command("bridge", function="mine.py:repair", data="other.jsonl", out=".").assert_refused(
+        "overwritten"
+    )
+    for fraction in (0.5, 1):
+        assert command("bridge", function="mine.py:repair", fraction=fraction).code == 0
+    command("bridge", function="mine.py:repair", data="other.jsonl").assert_refused(
+        "holds the pairs"
+    )
+
+
+@pytest.mark.parametrize("flags", [{"delta": 1.5}, {"loss_type": "simpo", "beta": 2}])
+def test_train_saves_what_the_trainer_makes(command, flags):
+    Path("run.yaml").write_text("optim: sgd\naligner: difflib\nlr_scheduler_type: constant\n")
+    options = {"learning_rate": 0.2, "max_steps": 3, **flags}
+    outcome = command("train", model="model", config="run.yaml", batch_size=4, **options)
+    assert "mean weight" in outcome.out, outcome.err
+    assert Path("out/training.png").exists()
+
+    trainer = build(
+        BMCTrainer,
+        BMCConfig,
+        tiny_model(),
+        "by-hand",
+        aligner="difflib",
+        max_grad_norm=1,
+        **options,
+    )
+    trainer.train()
+    saved = AutoModelForCausalLM.from_pretrained("out")
+    torch.testing.assert_close(saved.state_dict(), trainer.model.state_dict())
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.marked, self.titles, self._inside = set(), [], [], False
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self._inside = tag == "mark"
+        if self._inside:
+            self.titles.append(dict(attrs)["title"])
+
+    def handle_endtag(self, tag):
+        self._inside = False
+
+    def handle_data(self, data):
+        self.marked += [data] * self._inside
+
+
+def test_inspect_counts_marks_and_shows_them(command):
+    rows = [("a red cat", "a red cot"), ("it is", "it is not"), ("so", "so")]
+    save([{"prompt": "q:", "chosen": c, "rejected": r} for c, r in rows], "<script>.jsonl")
+    found = data_of(command("inspect", "--json", model="model", data="<script>.jsonl", delta=1))
+    expected = {
+        "pairs": 3,
+        "answer_tokens": 7,
+        "distance": 5 / 3,
+        "shared_opening": (7 + 5 + 3) / 3,
+        "marked_share": 6 / 42,
+        "no_chosen_mark": 2,
+        "no_rejected_mark": 1,
+        "identical": 1,
+        "mean_weight": 1 + 6 / 42,
+        "capped_share": 1,
+    }
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+    ids = tiny_tokenizer()("q:it is not", return_tensors="pt").input_ids
+    logps = tiny_model()(ids).logits[0].log_softmax(dim=-1)
+    later = -sum(logps[t - 1, ids[0, t]] for t in (8, 9, 10)) / 3
+    assert found["later_surprise"] == pytest.approx(later.item(), abs=1e-4)
+
+    page = Page("out/pairs.html")
+    assert page.marked == list("ao not")
+    assert all(title.startswith("λ 2.00") and "reward" not in title for title in page.titles)
+    assert "script" not in page.tags
+
+
+def test_inspect_gives_the_rewards_of_a_trained_adapter(command):
+    save(tiny_pairs(2))
+    options = {"model": "model", "eval_data": "pairs.jsonl", "learning_rate": 0.05, "lora": 2}
+    held_out = data_of(command("train", "--json", out="run", max_steps=2, **options))["held_out"]
+    outcome = command("inspect", model="run", reference="model")
+    assert "A fair control" in outcome.out, outcome.err
+    text = Path("out/pairs.html").read_text(encoding="utf-8")
+    margins = [float(part.split("<")[0]) for part in text.split("; margin ")[1:]]
+    assert sum(margins) / 2 == pytest.approx(held_out["eval_rewards/margins"], abs=2e-3)
+    assert held_out["eval_rewards/margins"] > 0.1
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, offprints.bmc_trl._cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
