@@ -47,7 +47,7 @@ class BMCConfig(PairConfig):
     """TRL's `DPOConfig`, with BMC's token weights.
 
     `loss_type` is one of `"sigmoid"` (DPO), `"ipo"`, `"orpo"`, `"rdpo"` and `"simpo"`. The options
-    `fast_path` and `drop_bad_rows` are described in the manual.
+    `fast_path` and `drop_bad_rows` are described on the page of the TRL trainers.
 
     Args:
         delta: The cap δ on what a differing token gains in weight. Zero is the unweighted loss.
