@@ -112,6 +112,8 @@ def test_a_silent_server_times_out():
         (completion("half a sen", "length"), Reply("half a sen", finished=False)),
         (completion(None, "content_filter"), Reply("", finished=False)),
         (completion(None), Reply("")),
+        (completion([{"type": "thinking"}, {"type": "text", "text": "hi"}]), Reply("hi")),
+        (failure(400, "Refused by the content filter"), Reply("", finished=False)),
         (failure(400, "This model's maximum context length is 8"), Reply("", finished=False)),
     ],
 )
@@ -123,6 +125,14 @@ def test_a_reply_that_was_cut_off_says_so(answer, expected):
 @pytest.mark.parametrize("body", [{}, {"choices": []}, "<html>"])
 def test_an_answer_of_another_shape_is_an_error(body):
     with chat_stub([(200, body, {})]) as (url, _), pytest.raises(ConnectionError, match="not with"):
+        ask(url)
+
+
+def test_a_reply_that_the_server_gave_up_on_is_an_error():
+    with (
+        chat_stub([completion("half", "abort")]) as (url, _),
+        pytest.raises(ConnectionError, match="broke"),
+    ):
         ask(url)
 
 

@@ -1,4 +1,4 @@
-"""Do bridging and modeling each help? Four arms and two controls, on people's corrections.
+"""Do bridging and modeling each help? Four arms and three controls, on people's corrections.
 
     python benchmarks/claim.py --data DIR
 
@@ -33,7 +33,17 @@ from offprints.shared.trl import machine_settings
 
 MODEL = "distilbert/distilgpt2"
 BETA, DELTA = 0.05, 3.0  # The paper's, for question answering.
+# The first is the task of the bridged arms, the second that of the others, and the third no arm's.
 MEASURES = ("correction preferred", "gold answer preferred", "agrees with people")
+CONTRASTS = (
+    ("bridging only", "DPO"),
+    ("modeling only", "DPO"),
+    ("modeling only", "DPO, β × mean weight"),
+    ("both", "DPO"),
+    ("both", "bridging only"),
+    ("both", "bridging, β × mean weight"),
+    ("both", "bridging, constant weight"),
+)
 
 
 class FrozenBlocks(nn.Module):
@@ -165,10 +175,11 @@ def run_seed(model, tokenizer, train, held_out, options, cache):
         return result
 
     results = {arm.name: measured(arm) for arm in ARMS}
-    scaled = BETA * results["both"]["mean_weight"]
+    scaled = {name: {"delta": 0, "beta": BETA * results[name]["mean_weight"]} for name in results}
     for arm in (
+        Arm("DPO, β × mean weight", False, scaled["modeling only"]),
+        Arm("bridging, β × mean weight", True, scaled["both"]),
         Arm("bridging, constant weight", True, {"weighting": "constant"}),
-        Arm("bridging, β × mean weight", True, {"delta": 0, "beta": scaled}),
     ):
         results[arm.name] = measured(arm)
     results["shorter answer wins"] = accuracies(held_out, lambda _, answer: -len(answer))
@@ -193,8 +204,7 @@ def report(seeds, figure):
         pairs = [zip(seed[first][measure], seed[second][measure], strict=True) for seed in seeds]
         return pooled([[a - b for a, b in run] for run in pairs])
 
-    contrasts = [(arm, "DPO") for arm in arms[1:4]] + [("both", arms[i]) for i in (1, 4, 5)]
-    rows = [[f"{a} − {b}", *(f"{gap(a, b, m):.3f}" for m in MEASURES)] for a, b in contrasts]
+    rows = [[f"{a} − {b}", *(f"{gap(a, b, m):.3f}" for m in MEASURES)] for a, b in CONTRASTS]
     print_table(["", *MEASURES], rows, title="Differences, question by question")
 
     names = ("marked_share", "capped_share", "mean_weight")

@@ -111,6 +111,13 @@ def test_answers_that_differ_in_several_turns_are_left_alone():
         (f"<draft>{EDIT}</draft>", "preamble"),
         (f"```\n{EDIT}\n```", "preamble"),
         ("Spiders belong to the arachnids, and those walk on eight legs.", "too_far"),
+        ("I can't fulfill this request.", "refusal"),
+        (f"<answer>{EDIT}</answer>", "preamble"),
+        (f'"{EDIT}"', "preamble"),
+        (f"Draft: {EDIT}", "preamble"),
+        (f"A better version:\n\n{EDIT}", "preamble"),
+        (f"{EDIT} (no changes needed)", "preamble"),
+        (f"{EDIT}\n\nLet me know if that helps!", "preamble"),
         ("A spider has ten legs in all.", "wrong"),
     ],
 )
@@ -138,10 +145,52 @@ def test_the_answers_own_opening_and_a_models_thoughts_are_no_preamble(opening, 
         ("it is -3", "3", False),
         ("3 then 4", "3", False),
         ("none", "3", False),
+        ("none", "none either", False),
+        ("1/4", "3/4", False),
+        ("0.75", "\\frac{3}{4}", True),
+        ("−5", "5", False),
+        ("-$5", "-5", True),
     ],
 )
 def test_the_maths_verifier_compares_last_numbers(edit, chosen, expected):
     assert same_last_number({"chosen": chosen}, edit) is expected
+
+
+def test_another_text_is_no_edit_however_long_the_chosen_answer():
+    pair = {**PAIR, "chosen": "Eight. " * 40, "rejected": "A spider walks on six legs, as ants do."}
+    assert bridge([pair], lambda _: "Paris lies in France.")[0]["bridge_status"] == "too_far"
+
+
+def test_answers_that_think_keep_their_thoughts():
+    pair = {**PAIR, "rejected": "<think>3 pairs</think> Six."}
+    edit = "<think>4 pairs</think> Eight."
+    assert bridge([pair], lambda _: edit)[0]["chosen"] == edit
+    assert bridge([pair], lambda _: pair["rejected"])[0]["bridge_status"] == "unchanged"
+
+
+def test_an_implicit_prompt_does_not_end_in_mid_sentence():
+    opening = "Human: Legs?\nAssistant: A spider has "
+    row = {
+        "chosen": f"{opening}eight, as all arachnids do.",
+        "rejected": f"{opening}six legs in all.",
+    }
+    assert bridge([row], lambda _: EDIT)[0]["chosen"] == f"Human: Legs?\nAssistant: {EDIT}"
+
+
+def test_other_columns_keep_their_types_and_values():
+    labelled = Dataset.from_list([{**PAIR, "topic": "animals"}]).class_encode_column("topic")
+    assert bridge(labelled, lambda _: EDIT).features["topic"] == labelled.features["topic"]
+    assert list(bridge([PAIR, {**PAIR, "id": 1}], lambda _: EDIT)["id"]) == [None, 1]
+
+
+def test_more_room_asks_again_only_for_what_was_cut_off(tmp_path):
+    script = [completion("The sum is 1."), completion("The", "length"), completion("The sum is 2.")]
+    with chat_stub(script) as (url, seen):
+        for limit, last in ((5, "cut_off"), (5, "cut_off"), (9, "edited")):
+            editor = EndpointEditor(url, "m", max_tokens=limit)
+            statuses = bridge(sums(2), editor, cache=tmp_path, workers=1)["bridge_status"]
+            assert list(statuses) == ["edited", last]
+    assert len(seen) == 3
 
 
 def test_a_larger_fraction_pays_only_for_its_further_rows(tmp_path):
@@ -235,12 +284,20 @@ def test_corrections_are_pairs_without_an_editor(caplog):
     rows = [
         {"prompt": "Say hello.", "draft": " Helo.", "final": "Hello.\n", "id": 0},
         {"prompt": "Say bye.", "draft": " Bye.", "final": "Bye.", "id": 1},
+        {"prompt": "Say no.", "draft": " No.", "final": " ", "id": 2},
     ]
     (pair,) = from_corrections(rows, original="draft", corrected="final")
     assert pair == {"prompt": "Say hello.", "chosen": " Hello.", "rejected": " Helo.", "id": 0}
-    assert "changes nothing: 1" in caplog.text
+    assert "changes nothing: 2" in caplog.text
     with pytest.raises(ValueError, match="row 0: there is no column 'original'"):
         from_corrections(rows)
+
+
+def test_corrections_keep_a_gold_answer_and_need_a_prompt():
+    (pair,) = from_corrections([{**PAIR, "corrected": EDIT}], original="rejected")
+    assert (pair["chosen"], pair["original_chosen"]) == (f" {EDIT}\n", PAIR["chosen"])
+    with pytest.raises(ValueError, match="no column 'prompt'"):
+        from_corrections([{"original": "The dog bells.", "corrected": "The dog barks."}])
 
 
 @pytest.mark.parametrize(
@@ -251,6 +308,7 @@ def test_corrections_are_pairs_without_an_editor(caplog):
         ({"dataset": [PAIR, {**PAIR, "rejected": " "}]}, "row 1: 'rejected' is empty"),
         ({"dataset": [{"prompt": "a", "chosen": "b"}]}, "no column 'rejected'"),
         ({"dataset": [{**PAIR, "bridge_status": "edited"}]}, "already bridged"),
+        ({"dataset": [{**PAIR, "id": 1}, {**PAIR, "id": "a"}]}, "mixes types"),
         ({"editor": "gpt2"}, "LocalEditor"),
         ({"editor": tiny_model()}, "LocalEditor"),
         ({"editor": lambda a, b: a}, "function of"),

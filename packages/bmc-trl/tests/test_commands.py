@@ -40,7 +40,8 @@ def load(name="out/pairs.jsonl"):
 
 
 @pytest.fixture
-def sums(command):
+def sums(command, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("mine.py").write_text(EDITOR)
     rows = [
         {
@@ -79,6 +80,15 @@ def test_a_verifier_of_ones_own_sees_every_column(command, sums):
     assert [row["bridge_status"] for row in load()] == ["wrong", "edited"] * 5
 
 
+def test_a_function_may_import_its_neighbours_and_be_asked_anew(command, sums):
+    Path("code").mkdir()
+    Path("mine.py").rename("code/neighbour.py")
+    Path("code/editor.py").write_text("from neighbour import repair")
+    for name in (None, None, "second"):
+        assert command("bridge", function="code/editor.py:repair", editor_name=name).code == 0
+    assert len(Path("asked.txt").read_text().split()) == 20
+
+
 def test_a_run_that_is_killed_half_way_repeats_no_finished_edit(command, sums, monkeypatch):
     flags = "bridge --data pairs.jsonl --out out --function mine.py:repair"
     with monkeypatch.context() as patch:
@@ -88,7 +98,7 @@ def test_a_run_that_is_killed_half_way_repeats_no_finished_edit(command, sums, m
     assert Path("asked.txt").read_text().split() == list("01234")
     assert not Path("out/pairs.jsonl").exists()
 
-    assert command("bridge", function="mine.py:repair").code == 0
+    assert "from the cache: 5" in command("bridge", function="mine.py:repair").out
     assert Path("asked.txt").read_text().split() == list("0123456789")
     assert {row["bridge_status"] for row in load()} == {"edited"}
 
@@ -215,7 +225,7 @@ def test_inspect_counts_marks_and_shows_them(command):
         "no_rejected_mark": 1,
         "identical": 1,
         "mean_weight": 1 + 6 / 42,
-        "capped_share": 1,
+        "capped_share": None,
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 

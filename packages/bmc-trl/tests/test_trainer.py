@@ -235,6 +235,11 @@ def test_a_stream_is_marked_as_a_table_is(bmc):
     assert_same(trained(bmc(data=stream, **options)), trained(bmc(**options)))
 
 
+def test_a_data_set_of_tensors_trains_as_one_of_lists(bmc):
+    tensors = Dataset.from_list(tiny_pairs()).with_format("torch")
+    assert_same(trained(bmc(data=tensors, stop_words="skip")), trained(bmc(stop_words="skip")))
+
+
 def test_the_diff_is_made_once_however_many_epochs(bmc, monkeypatch):
     trainer = bmc(max_steps=7)
     monkeypatch.setattr("offprints.bmc_trl._columns.diff_masks", None)

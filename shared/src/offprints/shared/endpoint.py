@@ -10,14 +10,18 @@ import openai
 from .errors import InputError, first_line
 from .replies import Reply
 
-_TOO_LONG = re.compile(r"context.(length|size|window)|too long|maximum.{0,20}length", re.IGNORECASE)
+_UNANSWERABLE = re.compile(
+    r"context.(length|size|window)|too long|maximum.{0,20}length|content.(filter|policy)",
+    re.IGNORECASE,
+)
+_CUT_OFF = ("length", "model_length", "content_filter")
 
 
 class Endpoint:
     """A chat model behind a server. It may be called from several threads at once.
 
     Lost connections, timeouts, rate limits and server errors are retried, after the time that the
-    server asks for or else a growing one.
+    server asks for or else a growing one. A request to wait for over two minutes is an error.
 
     Args:
         url: The API's root, such as `http://localhost:8000/v1`.
@@ -58,7 +62,7 @@ class Endpoint:
         )
 
     def __call__(self, message: str, *, max_tokens: int, temperature: float) -> Reply:
-        """The reply to one message. One that is too long for the model gets an unfinished reply.
+        """The reply to one message. One that is too long, or is filtered, gets an unfinished reply.
 
         Raises:
             InputError: No request can succeed, as the address, key or model is wrong.
@@ -72,7 +76,7 @@ class Endpoint:
             )
         except openai.APIStatusError as error:
             is_bad = error.status_code in (400, 422)
-            if error.status_code == 413 or (is_bad and _TOO_LONG.search(error.message)):
+            if error.status_code == 413 or (is_bad and _UNANSWERABLE.search(error.message)):
                 return Reply("", finished=False)
             if is_bad and limit_name == "max_tokens" and "max_completion_tokens" in error.message:
                 self._limit_name = "max_completion_tokens"  # Some servers know only this name.
@@ -83,12 +87,19 @@ class Endpoint:
         except openai.APIConnectionError:
             raise InputError(f"{self.url} cannot be reached. Check that the server runs.") from None
 
+        return self._read(completion)
+
+    def _read(self, completion: Any) -> Reply:
         try:
             choice = completion.choices[0]
             text = choice.message.content or ""
-        except (AttributeError, IndexError, TypeError):
+            if not isinstance(text, str):
+                text = "".join(part["text"] for part in text if part["type"] == "text")
+        except (AttributeError, LookupError, TypeError):
             raise ConnectionError(f"{self.url} answered, but not with a chat completion") from None
-        return Reply(text, finished=choice.finish_reason not in ("length", "content_filter"))
+        if choice.finish_reason in ("abort", "error"):
+            raise ConnectionError(f"{self.url} broke its reply off")
+        return Reply(text, finished=choice.finish_reason not in _CUT_OFF)
 
     def _explain(self, error: openai.APIStatusError) -> Exception:
         said = first_line(error)

@@ -1,7 +1,7 @@
 """Get each request answered once: from the cache, or from the editor and then into the cache."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing
 from itertools import islice
@@ -23,19 +23,24 @@ Outcome = TypeVar("Outcome")
 PATIENCE = 5
 
 
+def recall(request: Request, editor: Editor, cache: Cache | None) -> Reply | None:
+    """A request's stored reply, unless that was cut off and the editor now has more room."""
+    stored = cache.get((editor.key, request)) if cache is not None else None
+    if stored and (stored["finished"] or stored["max_tokens"] >= editor.max_tokens):
+        return Reply(stored["text"], stored["finished"])
+    return None
+
+
 def answers(
-    requests: Sequence[Request], editor: Editor, cache: Cache | None
+    requests: Mapping[Request, Reply | None], editor: Editor, cache: Cache | None
 ) -> Generator[tuple[Request, Reply | None]]:
-    """Each of some distinct requests with its reply, as they come. None means an error."""
-    pending = []
-    for position, request in enumerate(requests):
-        if cache is not None and (stored := cache.get((editor.key, request))):
-            yield request, Reply(**stored)
-        else:
-            pending.append(position)
+    """Each request with its reply: those that are known, and then the rest. None means an error."""
+    yield from ((request, reply) for request, reply in requests.items() if reply)
+    ordered = list(requests)
+    pending = [position for position, request in enumerate(ordered) if not requests[request]]
 
     def ask(positions: list[int]) -> tuple[list[int], list[Reply] | Exception]:
-        batch = [requests[position] for position in positions]
+        batch = [ordered[position] for position in positions]
         try:
             replies = editor.ask(batch)
         except InputError:
@@ -44,7 +49,7 @@ def answers(
             return positions, error
         for request, reply in zip(batch, replies, strict=True):
             if cache is not None:  # Here, so that an edit under way at an interrupt is kept too.
-                cache.put((editor.key, request), reply)
+                cache.put((editor.key, request), {**vars(reply), "max_tokens": editor.max_tokens})
         return positions, replies
 
     size = editor.batch_size
@@ -53,7 +58,7 @@ def answers(
     with closing(_as_completed(ask, batches, editor.workers)) as outcomes:
         for positions, outcome in outcomes:
             if not isinstance(outcome, Exception):
-                yield from zip((requests[position] for position in positions), outcome, strict=True)
+                yield from zip((ordered[position] for position in positions), outcome, strict=True)
                 continue
             cause = f"{type(outcome).__name__}: {first_line(outcome).rstrip('.')}"
             is_first = not failed
@@ -63,7 +68,7 @@ def answers(
                 raise InputError(f"The editor keeps failing ({cause}).{kept}") from outcome
             if is_first:
                 logger.warning("The editor failed (%s). Such rows keep their pair.", cause)
-            yield from ((requests[position], None) for position in positions)
+            yield from ((ordered[position], None) for position in positions)
 
 
 def _has_run(members: set[int], around: int, length: int) -> bool:

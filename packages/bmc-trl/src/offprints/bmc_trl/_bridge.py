@@ -10,7 +10,7 @@ from offprints.shared.errors import InputError, first_line
 from offprints.shared.replies import Reply
 from offprints.shared.results import Cache, content_key
 
-from ._asking import answers
+from ._asking import answers, recall
 from ._checks import STATUSES, edit_of, fault
 from ._editors import Editor
 from ._request import Request, Row, respaced, with_edit
@@ -30,10 +30,11 @@ _STALE = (
 
 @dataclass(frozen=True)
 class Bridged:
-    """Pairs after bridging, and how many rows came to each status."""
+    """Pairs after bridging, how many came to each status, and how many replies the cache held."""
 
     rows: list[dict[str, Any]]
     counts: dict[str, int]
+    cached: int = 0
 
 
 def bridge_rows(
@@ -62,23 +63,33 @@ def bridge_rows(
             bridged[index] = _settled(rows[index], "unsupported")
 
     on_progress(0, len(askers))
-    with closing(answers(list(askers), editor, cache)) as replies:
+    known = {request: recall(request, editor, cache) for request in askers}
+    with closing(answers(known, editor, cache)) as replies:
         for done, (request, reply) in enumerate(replies, 1):
             for index in askers[request]:
                 bridged[index] = _judged(rows[index], places[index], request, reply, verifier)
             on_progress(done, len(askers))
-    return Bridged(bridged, _count(row[STATUS] for row in bridged))
+    cached = sum(reply is not None for reply in known.values())
+    return Bridged(bridged, _count(row[STATUS] for row in bridged), cached)
 
 
 def as_pair(row: Row, place: str, *, original: str, corrected: str) -> dict[str, Any]:
     """Rename a correction's columns to those of a pair."""
-    if missing := [name for name in (original, corrected) if name not in row]:
+    is_text = isinstance(row.get(original), str)
+    # An answer and its correction begin alike, which would pass for an implicit prompt.
+    needed = (original, corrected, "prompt") if is_text else (original, corrected)
+    if missing := [name for name in needed if name not in row]:
         names = ", ".join(map(repr, row))
         raise InputError(f"{place}: there is no column {missing[0]!r}, only {names}.")
     before, after = row[original], row[corrected]
-    if isinstance(before, str) and isinstance(after, str):
+    if after is None or (isinstance(after, str) and not after.strip()):
+        after = before  # Nobody has corrected it.
+    elif is_text and isinstance(after, str):
         after = respaced(after, like=before)
-    rest = {name: row[name] for name in row if name not in (original, corrected, *_STALE)}
+    dropped = (original, corrected, *_STALE)
+    rest = {
+        ORIGINAL if name == "chosen" else name: row[name] for name in row if name not in dropped
+    }
     return {**rest, "chosen": after, "rejected": before}
 
 
@@ -104,14 +115,12 @@ def _judged(
         return _settled(row, "error")
     if status := fault(request, reply):
         return _settled(row, status)
-    edit = edit_of(reply)
+    edit = edit_of(request, reply)
     try:
         is_right = verifier is None or verifier(row, edit)
     except Exception as error:
-        kind = (
-            "" if isinstance(error, InputError) else f"the verifier raised {type(error).__name__}: "
-        )
-        raise InputError(f"{place}: {kind}{first_line(error)}") from error
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise InputError(f"{place}: the verifier raised {cause}") from error
     if not is_right:
         return _settled(row, "wrong")
     return {**_settled(row, "edited"), "chosen": with_edit(row, edit)}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Fraction = Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))]
 
-_EDITING = ("fraction", "verifier", "template", "seed")
+_EDITING = ("fraction", "verifier", "template", "seed", "editor_name")
 _GENERATING = (*_EDITING, "editor", "max_tokens", "temperature")
 # The flag that chooses a source of edits -> the others that go with it.
 _SOURCES = {
@@ -39,6 +39,7 @@ class Edits:
         endpoint: The root of an OpenAI-compatible API, such as http://localhost:8000/v1.
         function: A Python editor, as FILE.py:NAME. It takes (prompt, chosen, rejected), or the
             instruction alone, and returns the edit.
+        editor_name: A new name sets the cached replies aside, as after a change to --function.
         corrected: Use no editor, as this column holds a correction of each answer.
         original: The column that --corrected corrects: "original" if there is one, else "rejected".
         fraction: The share of rows to edit: all by default.
@@ -59,6 +60,7 @@ class Edits:
     editor: str | None = None
     endpoint: str | None = None
     function: str | None = None
+    editor_name: str | None = None
     corrected: str | None = None
     original: str | None = None
     fraction: Fraction | None = None
@@ -128,6 +130,7 @@ def bridge(
         "options": edits.given(*_EDITING, "max_tokens", "temperature", "original", "corrected"),
         "rows": len(bridged.rows),
         "counts": bridged.counts,
+        "cached": bridged.cached,
     }
     write_pairs(out, bridged.rows, summary)
     report_bridging(summary, out, as_json=json)
@@ -167,9 +170,9 @@ def _from_editor(edits: Edits, data: str, split: str | None, cache: Path, drop: 
     if edits.verifier and not verifier:
         verifier = load_function(edits.verifier, "--verifier")
 
-    seed = edits.seed or 0
+    seed, name = edits.seed or 0, edits.editor_name or edits.function
     editor = as_editor(
-        _editor(edits), template=template, name=edits.function, workers=edits.workers, seed=seed
+        _editor(edits), template=template, name=name, workers=edits.workers, seed=seed
     )
     with tracker("Bridging") as on_progress:
         return bridge_rows(

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from offprints.shared.errors import InputError
 from offprints.shared.replies import Reply
 
 from ._request import Request
@@ -24,16 +23,19 @@ STATUSES = {
     "copied": "the reply is the chosen answer",
     "refusal": "the editor declined",
     "preamble": "the reply has remarks or tags around the answer",
-    "too_far": "it is no closer to the rejected answer than the chosen one",
+    "too_far": "the reply keeps too little of the rejected answer",
     "wrong": "the verifier turned it down",
 }
 
-_THOUGHTS = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+_END_OF_THOUGHT = "</think>"
+# An edit must have this share of its words in common with a draft of at least so many words.
+_LEAST_KEPT, _SHORT_DRAFT = 0.15, 8
 _EDIT_WORDS = r"(?:revis|repair|correct|edit|rewr[io]t|improv|updat|fix)\w*"
 _ANSWER_WORDS = "(?:draft|answer|response|version|text)"
 _REFUSAL = re.compile(
-    r"\A(?:sorry\b|i(?:['’]m| am) (?:sorry|unable|not able)|i (?:can['’]?t|cannot|won['’]t) "
-    r"(?:help|assist|do|comply|provide|revise|repair|edit)|as an ai\b)",
+    r"\A(?:sorry\b|i apologi[sz]e|as an ai\b|i(?:['’]m| am) (?:sorry|unable|not able)|"
+    r"i (?:can['’]?t|cannot|won['’]t) "
+    r"(?:help|assist|do|comply|provide|fulfil|create|generate|write|revise|repair|edit))",
     re.IGNORECASE,
 )
 _REMARKS = [
@@ -44,23 +46,30 @@ _REMARKS = [
         rf"\A[#* ]*(?:the |my )?{_EDIT_WORDS}(?: {_ANSWER_WORDS})?(?: is)?\**[:\n]",
         r"\n[#*( ]*(?:changes(?: made)?|note|explanation)\**:",
         rf"\n[#*( ]*i(?: have|['’]ve)? (?:changed|{_EDIT_WORDS})",
+        r"\A[#* ]*(?:draft|answer)\**:",
+        r"\A[^\n]{0,80}:\**[ \t]*\n",
+        r"\blet me know\b|\bno (?:further )?(?:changes|edits)\b|\balready correct\b",
         r"</?(?:task|good_answer|draft|think)>",
+        r"\A<\w[\w -]*>",
+        r'(?s)\A["“].*["”]\Z',
         r"\A```",
     )
 ]
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
-)
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?"
+_NUMBER = re.compile(rf"((?<![\w)])[-−][$€£]?)?({_DIGITS})(?:/([1-9]\d*))?")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
-def edit_of(reply: Reply) -> str:
-    """The text of a reply, without the thoughts that a reasoning model puts first."""
-    return _THOUGHTS.sub("", reply.text).strip()
+def edit_of(request: Request, reply: Reply) -> str:
+    """The text of a reply, without the editor's thoughts, unless the answers have thoughts too."""
+    if _END_OF_THOUGHT in request.rejected + request.chosen:
+        return reply.text.strip()
+    return reply.text.rpartition(_END_OF_THOUGHT)[2].strip()
 
 
 def fault(request: Request, reply: Reply) -> str | None:
     """The status of a reply that is no use, or None. Wording is judged by English patterns."""
-    edit = edit_of(reply)
+    edit = edit_of(request, reply)
     if not reply.finished:
         return "cut_off"
     if not edit:
@@ -79,20 +88,27 @@ def fault(request: Request, reply: Reply) -> str | None:
         return "refusal"
     if any(map(is_new, _REMARKS)):
         return "preamble"
-    before, after = (
-        Levenshtein.distance(text, request.rejected) for text in (request.chosen, edit)
-    )
-    return "too_far" if after >= before else None
+    return "too_far" if _is_too_far(request, edit) else None
+
+
+def _is_too_far(request: Request, edit: str) -> bool:
+    draft = request.rejected
+    if Levenshtein.distance(edit, draft) >= Levenshtein.distance(request.chosen, draft):
+        return True
+    # Beside a long chosen answer, any short text would pass that test.
+    kept = Levenshtein.normalized_similarity(edit.split(), draft.split())
+    return len(draft.split()) >= _SHORT_DRAFT and kept < _LEAST_KEPT
 
 
 def same_last_number(row: Mapping[str, Any], edit: str) -> bool:
-    """A verifier for maths: the edit's last number must equal the chosen answer's."""
+    """A verifier for maths: the chosen answer has a last number, and the edit's equals it."""
     chosen = row["chosen"] if isinstance(row["chosen"], str) else row["chosen"][-1]["content"]
-    if (expected := _last_number(chosen)) is None:
-        raise InputError("the chosen answer has no number to compare with. Use another verifier.")
-    return _last_number(edit) == expected
+    expected = _last_number(chosen)
+    return expected is not None and _last_number(edit) == expected
 
 
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text)
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+def _last_number(text: str) -> Fraction | None:
+    if not (numbers := _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", text))):
+        return None
+    minus, digits, divisor = numbers[-1]
+    return Fraction(digits.replace(",", "")) / int(divisor or 1) * (-1 if minus else 1)

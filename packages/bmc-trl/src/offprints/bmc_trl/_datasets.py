@@ -9,7 +9,7 @@ from typing import Any
 from datasets import Dataset, IterableDataset
 
 from offprints.shared.cli import tracker
-from offprints.shared.errors import InputError
+from offprints.shared.errors import InputError, first_line
 from offprints.shared.results import Cache
 from offprints.shared.trl import ORIGIN, check_columns, sound_rows
 
@@ -57,6 +57,7 @@ def bridge(
     check_template(template)
     asked = as_editor(editor, template=template, name=editor_name, workers=workers, seed=seed)
     rows, places = sound_pairs(*listed(dataset, "dataset"), drop=False)
+    _table(rows, dataset)  # Now, so that no edit is paid for if the rows make none.
     store = None if cache is None else Cache(Path(cache))
     with tracker("Bridging") as on_progress:
         bridged = bridge_rows(
@@ -69,11 +70,16 @@ def bridge(
             seed=seed,
             on_progress=on_progress,
         )
+    if bridged.cached and callable(editor) and editor_name is None:
+        logger.warning(
+            "Replies taken from the cache: %d. If the function has changed, set `editor_name`.",
+            bridged.cached,
+        )
     failed = {kind: n for kind, n in bridged.counts.items() if kind not in ("edited", "skipped")}
     if failed:
         kinds = ", ".join(f"{count} {kind}" for kind, count in failed.items())
         logger.warning("Rows that keep their original pair, as the edit failed: %s.", kinds)
-    return Dataset.from_list(bridged.rows)
+    return _table(bridged.rows, dataset)
 
 
 def from_corrections(
@@ -90,7 +96,7 @@ def from_corrections(
         corrected: The column that becomes `chosen`.
 
     Returns:
-        The pairs, without those whose correction changes nothing but the spaces at its ends.
+        The pairs, without those whose correction is blank, or changes only the spaces at its ends.
     """
     rows, places = listed(dataset, "dataset")
     names = {"original": original, "corrected": corrected}
@@ -98,7 +104,7 @@ def from_corrections(
     bridged = real_corrections(sound_pairs(pairs, places, drop=False)[0])
     if unchanged := bridged.counts.get("unchanged"):
         logger.warning("Rows left out, as their correction changes nothing: %d.", unchanged)
-    return Dataset.from_list(bridged.rows)
+    return _table(bridged.rows, dataset)
 
 
 def listed(dataset: Any, name: str) -> tuple[list[Row], list[str]]:
@@ -114,7 +120,27 @@ def listed(dataset: Any, name: str) -> tuple[list[Row], list[str]]:
         raise InputError(
             f"{name}: its rows are not dictionaries. Give a Dataset, or a list of rows."
         )
-    return rows, [f"{name}, row {index}" for index in range(len(rows))]
+    return filled(rows), [f"{name}, row {index}" for index in range(len(rows))]
+
+
+def filled(rows: Sequence[Row]) -> list[Row]:
+    """Give all rows every column, so that a missing prompt does not pass for an implicit one."""
+    blank = dict.fromkeys(name for row in rows for name in row)
+    return [{**blank, **row} for row in rows]
+
+
+def _table(rows: Sequence[Any], source: Any) -> Dataset:
+    """Rows as a data set, whose other columns keep the types that they had in `source`."""
+    try:
+        table = Dataset.from_list(list(rows))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"dataset: a column mixes types ({first_line(error)}). Give each column one."
+        ) from error
+    for name, feature in source.features.items() if isinstance(source, Dataset) else ():
+        if name not in ("chosen", "rejected") and table.features.get(name, feature) != feature:
+            table = table.cast_column(name, feature)
+    return table
 
 
 def sound_pairs(

@@ -48,7 +48,7 @@ class LocalEditor:
         if self._tokenizer.pad_token is None:
             raise InputError("The tokenizer has no `pad_token`. Set it, to its `eos_token` say.")
         self._batch_size = batch_size
-        self._key = ("local", name, lm.files_stamp(name) if name else None, self._options)
+        self._key = ("local", name, lm.files_stamp(name) if name else None, temperature)
 
     def _ask(self, instructions: Sequence[str], seed: int) -> list[Reply]:
         from offprints.shared import lm
@@ -97,7 +97,7 @@ class EndpointEditor:
             url, model, key_variable=key_variable, retries=retries, timeout=timeout
         )
         self._options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-        self._key = ("endpoint", model, self._options)  # Not the URL: a server may change its port.
+        self._key = ("endpoint", model, temperature)  # Not the URL: a server may change its port.
 
     def _ask(self, instructions: Sequence[str]) -> list[Reply]:
         return [self._endpoint(instruction, **self._options) for instruction in instructions]
@@ -114,12 +114,14 @@ class Editor:
         ask: Answers up to `batch_size` requests.
         key: Tells its replies from another editor's in a cache.
         workers: How many calls may run at once.
+        max_tokens: The longest reply, if there is a limit.
     """
 
     ask: Callable[[Sequence[Request]], list[Reply]]
     key: object
     batch_size: int = 1
     workers: int = 1
+    max_tokens: int = 0
 
 
 def as_editor(
@@ -132,14 +134,14 @@ def as_editor(
 
     if workers is not None and workers < 1:
         raise InputError(f"`workers` is {workers}. Use 1 or more.")
-    if isinstance(editor, LocalEditor):
+    if isinstance(editor, LocalEditor | EndpointEditor):
+        key, limit = (name, editor._key, template), int(editor._options["max_tokens"])
+        if isinstance(editor, EndpointEditor):
+            return Editor(lambda batch: editor._ask(worded(batch)), key, 1, workers or 4, limit)
         if workers not in (None, 1):
             raise InputError("A local model takes no `workers`. Raise its batch size instead.")
-        key = (name, editor._key, template)
-        return Editor(lambda batch: editor._ask(worded(batch), seed), key, editor._batch_size)
-    if isinstance(editor, EndpointEditor):
-        key = (name, editor._key, template)
-        return Editor(lambda batch: editor._ask(worded(batch)), key, workers=workers or 4)
+        size = editor._batch_size
+        return Editor(lambda batch: editor._ask(worded(batch), seed), key, size, 1, limit)
 
     function: Any = editor
     takes_texts = _takes_texts(function)

@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import runpy
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from offprints.shared.records import read_records
 from offprints.shared.results import replacing
 from offprints.shared.trl import has_splits, is_file, load_split
 
-from ._datasets import listed
+from ._datasets import filled, listed
 from ._report import BRIDGING
 from ._request import Row
 
@@ -28,9 +29,7 @@ def read_rows(
     if not is_file(source):
         return listed(load_split(source, split=split or "train"), source)
     records = read_records(source, required=required)
-    # A column that one row has, all must have, or a missing prompt would pass for an implicit one.
-    blank = dict.fromkeys(name for record in records for name in record.fields)
-    return [blank | record.fields for record in records], [record.where for record in records]
+    return filled([record.fields for record in records]), [record.where for record in records]
 
 
 def load_function(spec: str, flag: str) -> Any:
@@ -38,12 +37,11 @@ def load_function(spec: str, flag: str) -> Any:
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise InputError(f"{flag} is {spec!r}. Name a function as FILE.py:NAME or MODULE:NAME.")
+    is_path = source.endswith(".py")
+    # As for a script, what lies beside it can be imported.
+    sys.path.append(str(Path(source).resolve().parent if is_path else Path.cwd()))
     try:
-        found = (
-            runpy.run_path(source).get(name)
-            if source.endswith(".py")
-            else pkgutil.resolve_name(spec)
-        )
+        found = runpy.run_path(source).get(name) if is_path else pkgutil.resolve_name(spec)
     except Exception as error:
         raise InputError(f"{flag}: {source} cannot be loaded ({first_line(error)}).") from error
     if not callable(found):

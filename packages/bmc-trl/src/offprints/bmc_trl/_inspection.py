@@ -92,7 +92,7 @@ def confidence_statistics(pairs: Sequence[ScoredPair], *, delta: float) -> dict[
     return {
         "scored_pairs": len(pairs),
         "mean_weight": shares["mean_weight"],
-        "capped_share": shares["capped_share"],
+        "capped_share": shares["capped_share"] if delta > 1 else None,  # Else all are, as 1/π ≥ 1.
         "first_surprise": statistics.fmean(first) if first else None,
         "later_surprise": statistics.fmean(later) if later else None,
     }

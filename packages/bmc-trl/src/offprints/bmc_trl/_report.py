@@ -53,6 +53,8 @@ def report_bridging(summary: Mapping[str, Any], folder: Path, *, as_json: bool) 
     footer = f"{summary['rows']} pairs are in {folder / 'pairs.jsonl'}."
     if "edited" not in summary["counts"]:
         footer += " None of them is bridged."
+    if summary["cached"]:
+        footer += f" Replies taken from the cache: {summary['cached']} (see --editor-name)."
     print_table(["status", "rows"], rows, title=summary["data"], footer=footer)
 
 
@@ -70,7 +72,7 @@ def advise(statistics: Mapping[str, Any], *, beta: float, delta: float) -> str:
     advice = []
     if statistics["marked_share"] > 0.5:
         advice.append("Most tokens are marked, so the weights single little out: bridge the pairs.")
-    if statistics["capped_share"] > 0.5:
+    if (statistics["capped_share"] or 0) > 0.5:
         advice.append(f"Most marked tokens are at the cap, with the same weight of {1 + delta:g}.")
     control = beta * statistics["mean_weight"]
     advice.append(f"A fair control for β = {beta:g} is δ = 0 with β = {control:.2g}.")

@@ -1,5 +1,6 @@
 """What an editor is asked, and how its edit goes back into a row."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -92,8 +93,11 @@ def check_template(template: str) -> None:
 
 
 def _prompt_length(row: Row) -> int:
-    """How much of each text answer is an implicit prompt: the whole words that they share."""
+    """How much of each text answer is an implicit prompt: the sentences, or else words, shared."""
     if "prompt" in row:
         return 0
     shared = row["chosen"][: Prefix.similarity(row["chosen"], row["rejected"])]
-    return max(shared.rfind(" "), shared.rfind("\n"), 0) or len(shared)
+    for boundary in (r"(?<=[.?!:])\s|\n", r"\s"):
+        if ends := [found.start() for found in re.finditer(boundary, shared) if found.start()]:
+            return ends[-1]
+    return len(shared)

@@ -250,6 +250,7 @@ class PairTrainer(DPOTrainer, ABC):
     ) -> Dataset | IterableDataset:
         name = f"{dataset_name}_dataset"
         screen = RowScreen(name, drop=args.drop_bad_rows)
+        dataset = dataset.with_format(None)  # The checks and the collator take lists.
         first = next(iter(dataset), {})
         if "chosen" in first or not set(TOKEN_COLUMNS) <= set(first):
             check_columns(first, name)
