@@ -38,7 +38,7 @@ def draw_frontier(axes: Any, points: Sequence[Point], reward_name: str) -> None:
             spot, offset = (end.kl.mean, end.reward.mean), {"textcoords": "offset points"}
             axes.annotate(f"{beta:g}", spot, (5, 4), color=colour, fontsize=8, **offset)
     axes.set(xlabel="KL from the reference, nats an answer (labels: β)", ylabel=reward_name)
-    axes.legend()
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderpad=0, columnspacing=0.5)
 
 
 def plot_training(history: Sequence[dict[str, Any]], path: Path) -> None:
