@@ -105,7 +105,7 @@ def inspect(
         advice += f"\nThe scored pairs are in {out / 'pairs.html'}."
     if json:
         return print_json(INSPECTION.document(result))
-    print_table(["", ""], table, title=title, footer=advice)
+    print_table(["statistic", "value"], table, title=title, footer=advice)
 
 
 def _idle_trainer(options: WeightFlags, reference: str | None, scratch: str) -> tuple[Any, str]:
