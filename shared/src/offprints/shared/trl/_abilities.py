@@ -40,16 +40,23 @@ class Abilities:
 
 
 def find_abilities(
-    model: nn.Module, bare: PreTrainedModel, device: torch.device, *, select: bool, pack: bool
+    model: nn.Module,
+    bare: PreTrainedModel,
+    device: torch.device,
+    *,
+    select: bool,
+    pack: bool,
+    matrix: nn.Linear | None = None,
 ) -> Abilities:
     """Compare each shortcut with the model's own logits, on two made-up pairs.
 
-    The pairs are fixed, so all ranks make the same calls and reach the same verdict.
+    The pairs are fixed, so all ranks make the same calls and reach the same verdict. A caller
+    that can apply the head by itself, also when it is wrapped or sharded, names it as `matrix`.
     """
     config = bare.config.get_text_config()
     routed = getattr(config, "output_router_logits", False)
     options = {"output_router_logits": False} if routed else {}
-    head: Any = bare.get_output_embeddings()
+    head: Any = matrix or bare.get_output_embeddings()
     if any(map(_is_compiled, model.modules())):
         return Abilities(
             options, obstacle="a compiled model does not see new hooks" if select else None
@@ -80,7 +87,8 @@ def find_abilities(
             return Abilities(options)
         if head is None or not agrees(padded):
             return Abilities(options, obstacle="the model's head cannot be applied by itself")
-        squash = _measure_squash(partial(forward, padded), head) if _is_whole(model, head) else None
+        is_usable = matrix is not None or _is_whole(model, head)
+        squash = _measure_squash(partial(forward, padded), head) if is_usable else None
         if not pack:
             return Abilities(options, head, squash)
 

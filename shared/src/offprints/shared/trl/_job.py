@@ -16,13 +16,13 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback, Tra
 
 from ..cli import note, tracker
 from ..errors import InputError
-from ._trainer import DIVERGED, PairTrainer
+from ._trainer import DIVERGED
 
 CHECKPOINT_SECONDS = 600
 _STATE = "trainer_state.json"
 
 
-def train_resumably(trainer: PairTrainer, description: str) -> None:
+def train_resumably(trainer: Any, description: str) -> None:
     """Train from the last whole checkpoint in the trainer's folder, if there is one.
 
     A checkpoint is written every ten minutes, and after the step during which Ctrl-C or SIGTERM

@@ -7,7 +7,7 @@ from typing import Any
 
 from accelerate.hooks import add_hook_to_module
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer
 from trl.trainer.utils import use_adapter
 
 
@@ -62,6 +62,21 @@ def restore_weights(model: Any, checkpoint: str) -> None:
         bare = bare_model(model)
         saved = type(bare).from_pretrained(checkpoint, config=bare.config, dtype=bare.dtype)
         bare.load_state_dict(saved.state_dict())
+
+
+class RestoringTrainer(Trainer):
+    """Goes before a TRL trainer among the bases, so that a checkpoint is loaded whole."""
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.is_fsdp_enabled or hasattr(self.model, "peft_config"):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if not self.is_fsdp_enabled:
+            restore_weights(self.model, resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        if self.is_fsdp_enabled or self.state.best_model_checkpoint is None:
+            return super()._load_best_model()
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
 
 def starting_adapter(model: Any) -> AbstractContextManager[object]:

@@ -67,13 +67,13 @@ def read_recipe(
         if field.init and field.name != "hub_token"  # A key belongs in HF_TOKEN, not in a file.
     }
     options: dict[type, dict[str, Any]] = {owner: {} for owner in owners}
-    for name, value in _read_yaml(path).items() if path else ():
+    for name, value in read_yaml(path).items() if path else ():
         if name not in fields:
             close = difflib.get_close_matches(str(name), fields, n=1)
             fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
             raise InputError(f"{path}: {name!r} is not a supported option. {fix}")
         owner, field = fields[name]
-        options[owner][name] = _convert(value, field.type, f"{path}: {name}")
+        options[owner][name] = convert_option(value, field.type, f"{path}: {name}")
     for name, value in flags.items():
         if value is not None:
             options[fields[name][0]][name] = value
@@ -85,13 +85,14 @@ def read_recipe(
     ):
         if not options[fields[name][0]].get(name):
             raise InputError(f"--{flag} is missing. Give it, or `{name}` in a --config file.")
-    _refuse_pointless(options[ModelConfig], options[config_class], path)
+    refuse_pointless(options[ModelConfig], options[config_class], path)
     return Recipe(
         Sources(**options[Sources]), ModelConfig(**options[ModelConfig]), options[config_class]
     )
 
 
-def _refuse_pointless(model: dict[str, Any], training: dict[str, Any], path: Path | None) -> None:
+def refuse_pointless(model: Mapping[str, Any], training: Mapping[str, Any], path: object) -> None:
+    """Refuse options that would have no effect, or that make no sense in a command."""
     for name in model:
         if ("lora" in name or name == "use_dora") and "use_peft" not in model:
             raise InputError(f"{path}: {name!r} has no effect without `use_peft: true`.")
@@ -102,7 +103,8 @@ def _refuse_pointless(model: dict[str, Any], training: dict[str, Any], path: Pat
             raise InputError(f"{path}: `{name}` is {value}, but {reason}. Remove it.")
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The options in a YAML file."""
     try:
         # YAML 1.2, in which 5e-7 is a number and `no` is a word.
         document = YAML(typ="safe", pure=True).load(read_text(path))
@@ -116,7 +118,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     return document
 
 
-def _convert(value: Any, kind: Any, where: str) -> Any:
+def convert_option(value: Any, kind: Any, where: str) -> Any:
     """Hold a value to its option's type, with the leeway that TRL's own parser gives."""
     if isinstance(value, str) and list[str] in (kind, *typing.get_args(kind)):
         return [value]

@@ -27,7 +27,7 @@ from ..cli import progress_bar
 from ..errors import InputError
 from ._config import PairConfig
 from ._metrics import batch_metrics, sequence_table
-from ._models import bare_model, drop_stale_forward, frozen_copy, restore_weights, starting_adapter
+from ._models import RestoringTrainer, bare_model, drop_stale_forward, frozen_copy, starting_adapter
 from ._rows import (
     TOKEN_COLUMNS,
     RowScreen,
@@ -60,7 +60,7 @@ class PairLoss:
     rewards: Tensor
 
 
-class PairTrainer(DPOTrainer, ABC):
+class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
     """The base of trainers on preference pairs. A subclass defines `pair_loss`."""
 
     args: Any  # An instance of `config_class`.
@@ -205,17 +205,6 @@ class PairTrainer(DPOTrainer, ABC):
         for name, values in self._metrics[self.mode].items():
             logs[prefix + name] = sum(values) / len(values)
         super().log(logs, start_time)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self.is_fsdp_enabled or hasattr(self.model, "peft_config"):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if not self.is_fsdp_enabled:
-            restore_weights(self.model, resume_from_checkpoint)
-
-    def _load_best_model(self) -> None:
-        if self.is_fsdp_enabled or self.state.best_model_checkpoint is None:
-            return super()._load_best_model()
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
 
     def compute_ref_log_probs(self, *arguments: Any, **_: Any) -> tuple[Tensor, ...]:
         """What TRL precomputes. It passes `(inputs)` or, in later releases, `(model, inputs)`."""
