@@ -1,0 +1,5 @@
+"""Mix-CPT: adapt a language model to a domain without forgetting."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

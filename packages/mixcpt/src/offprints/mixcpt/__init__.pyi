@@ -1,0 +1,9 @@
+from ._adapt import Manifest as Manifest
+from ._adapt import adapt as adapt
+from ._config import MixCPTConfig as MixCPTConfig
+from ._loss import mixcpt_loss as mixcpt_loss
+from ._mixture import Mixture as Mixture
+from ._mixture import mix as mix
+from ._selection import Selection as Selection
+from ._selection import select as select
+from ._trainer import MixCPTTrainer as MixCPTTrainer

@@ -1,0 +1,258 @@
+"""All of Mix-CPT in one resumable call: mixture, continual pre-training, selection, SFT and DPO."""
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trl import ModelConfig
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+from offprints.shared.results import Cache, content_key
+from offprints.shared.trl import check_memory
+
+from ._formats import RUN
+from ._ledger import MANIFEST_FILE, STAGES, Ledger, on_first_rank, rank_and_size
+from ._mixture import Mixture, assemble, complete_weights, spool
+from ._options import CONFIGS, checked, model_source, stage_settings
+from ._probes import first_passages
+from ._rows import Reader
+from ._selection import Rule, check_choice, none_fits
+from ._sources import Source, check_apart, digest, places
+from ._stages import TRAINED_ON, Stages
+from ._template import response_passage, template_settings, with_template
+
+Options = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a run used, chose and measured.
+
+    Attributes:
+        model: The folder of the finished model or adapter.
+        start: The model that the run started from.
+        sources: For each, the fields of a mixture's share, and its `tokens` in one epoch.
+        selections: For the instructions and the preferences, the fields of a `Selection`.
+        stages: For `"cpt"`, `"sft"` and `"dpo"`: `steps`, `settings`, the trainer's `history`, and
+            `readings` of the `domain` and `general` loss.
+        measured_on: In words, the two texts of those readings.
+    """
+
+    model: str
+    start: str
+    sources: dict[str, dict[str, Any]]
+    selections: dict[str, dict[str, Any]] = field(repr=False)
+    stages: dict[str, dict[str, Any]] = field(repr=False)
+    measured_on: dict[str, str]
+
+
+def adapt(
+    model: str | os.PathLike[str],
+    domain: Source,
+    instructions: Source | None = None,
+    preferences: Source | None = None,
+    *,
+    out: str | os.PathLike[str],
+    weights: Mapping[str, float] | None = None,
+    rule: Rule = "perplexity",
+    keep_instructions: int = 10_000,
+    keep_preferences: int = 5_000,
+    chat_template: str | os.PathLike[str] | None = None,
+    eval_domain: Source | None = None,
+    eval_general: Source | None = None,
+    eval_tokens: int = 4096,
+    model_options: Options = None,
+    every_stage: Options = None,
+    cpt: Options = None,
+    sft: Options = None,
+    dpo: Options = None,
+    seed: int = 0,
+    text_column: str = "text",
+    max_rows: int | None = None,
+    drop_bad_rows: bool = False,
+    trust_remote_code: bool = False,
+    ignore_memory: bool = False,
+    overwrite: bool = False,
+) -> Manifest:
+    """Teach a model a domain from plain text, and then the chat format from rows that it has seen.
+
+    The same call goes on from where it was stopped. Without instructions there is no SFT, and
+    without preferences no DPO. The sources, `weights`, `text_column`, `max_rows` and
+    `drop_bad_rows` are as in `mix`.
+
+    Args:
+        model: A model's name, or a folder with a model or a LoRA adapter.
+        out: The folder for each stage's model and for `manifest.json`.
+        rule: As in `select`.
+        keep_instructions: How many rows SFT is given, at most.
+        keep_preferences: The same for DPO.
+        chat_template: A `.jinja` file, or a model whose template to teach. By default it is the
+            model's own, or a plain one if it has none.
+        eval_domain: Documents that show learning. By default, some of those that are trained on.
+        eval_general: Documents that show forgetting. By default, the starting model's own samples.
+        eval_tokens: About how many tokens of each are measured.
+        model_options: Options of TRL's `ModelConfig`, such as `use_peft` and `dtype`.
+        every_stage: Options that all three trainers get, unless their own say otherwise.
+        cpt: Options of `MixCPTConfig` for stage 1.
+        sft: The same for SFT, where α is 1.
+        dpo: Options of TRL's `DPOConfig`.
+        seed: For the mixture and for training.
+        trust_remote_code: Run the Python code that comes with the model.
+        ignore_memory: Start even if the model seems too large for this machine.
+        overwrite: Replace the stages in `out` that were trained in another way.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            "`model` must be a name or a folder, as a run resumes from files. Save the model and "
+            "its tokenizer with save_pretrained, or use MixCPTTrainer."
+        )
+    sources = {"domain": domain, "instructions": instructions, "preferences": preferences}
+    given = {"domain": eval_domain, "general": eval_general}
+    keep = {"instructions": keep_instructions, "preferences": keep_preferences}
+    reading = {"text_column": text_column, "max_rows": max_rows, "drop_bad_rows": drop_bad_rows}
+    weights, reader, out = complete_weights(weights, sources), Reader(**reading), Path(out)
+    for count in keep.values():
+        check_choice(count, rule)
+    if eval_tokens < 1:
+        raise InputError(f"`eval_tokens` is {eval_tokens}. Use a positive number.")
+    options = _stage_options(every_stage, {"cpt": cpt, "sft": sft, "dpo": dpo}, weights)
+    loading = checked(model_options, ModelConfig, "model_options")
+
+    start = model_source(os.fspath(model), loading, trust=trust_remote_code)
+    settings = _settings(options, start, loading, out, seed=seed, ignore_memory=ignore_memory)
+    template = template_settings(start.tokenizer, chat_template) if len(options) > 1 else {}
+    limit = settings["cpt"]["max_length"]
+    held_out = {
+        name: first_passages(
+            (row["text"] for row in reader.documents(source, f"eval_{name}")),
+            *(start.tokenizer, eval_tokens, limit),
+        )
+        for name, source in given.items()
+        if source is not None
+    }
+
+    read = [*places(start.names), *(p for source in sources.values() for p in places(source))]
+    check_apart(out, [out / stage for stage in STAGES], read)
+    digests = [digest(source, name) for name, source in sources.items()]
+    causes = {
+        "mixture": (digests, reading),
+        "cpt": (weights, seed, _stamp(start.names), loading, options["cpt"], held_out, eval_tokens),
+        "selection": (rule, keep, template, [each["max_length"] for each in settings.values()]),
+        **{stage: options[stage] for stage in TRAINED_ON if stage in options},
+    }
+    ledger = Ledger(out, _chain(causes), overwrite=overwrite)
+
+    skipped = _spool(ledger, sources, reader, out)
+    mixture = assemble(ledger.folder("mixture"), skipped, weights, seed)
+    stages = Stages(
+        *(start, loading, trust_remote_code, settings, template, held_out, eval_tokens),
+        probes=Cache(ledger.folder("cpt") / "cache"),
+        seed=seed,
+    )
+    manifest = _run(stages, ledger, mixture, rule, keep)
+    on_first_rank(lambda: RUN.write(out / MANIFEST_FILE, manifest))
+    return manifest
+
+
+def _stage_options(
+    every_stage: Options, own: Mapping[str, Options], weights: Mapping[str, float]
+) -> dict[str, dict[str, Any]]:
+    """The user's options for each trained stage that there is data for."""
+    options = {}
+    for stage, config in CONFIGS.items():
+        if TRAINED_ON.get(stage, "domain") in weights:
+            shared = checked(every_stage, config, "every_stage")
+            options[stage] = shared | checked(own[stage], config, stage)
+        elif own[stage]:
+            raise InputError(f"There are options for {stage}, but no {TRAINED_ON[stage]} for it.")
+    return options
+
+
+def _settings(
+    options: Mapping[str, Any],
+    start: Any,
+    loading: Mapping[str, Any],
+    out: Path,
+    *,
+    seed: int,
+    ignore_memory: bool,
+) -> dict[str, dict[str, Any]]:
+    """Complete each stage's options, and refuse now what would fail after hours."""
+    is_lora = bool(start.adapter or loading.get("use_peft"))
+    if start.is_quantised and not is_lora:
+        raise InputError("Quantised weights cannot be trained. Add an adapter, with `use_peft`.")
+    if start.tokenizer.eos_token is None:
+        raise InputError(f"{start.name}: the tokenizer has no end token to put between samples.")
+    if not ignore_memory:
+        check_memory(start.name, start.weight_bytes(), options["cpt"])
+    settings = {
+        stage: stage_settings(stage, chosen, start, is_lora=is_lora, seed=seed)
+        for stage, chosen in options.items()
+    }
+    for stage, complete in settings.items():
+        CONFIGS[stage](str(out / stage), **complete)  # This also joins any other ranks.
+    return settings
+
+
+def _stamp(names: list[str]) -> list[object]:
+    return [lm.files_stamp(name) or name for name in names]
+
+
+def _chain(causes: Mapping[str, object]) -> dict[str, str]:
+    """A key for each stage, which changes with its own causes and with all before them."""
+    keys, key = {}, None
+    for stage, cause in causes.items():
+        keys[stage] = key = content_key(key, cause)
+    return keys
+
+
+def _spool(ledger: Ledger, sources: Mapping[str, Any], reader: Reader, out: Path) -> dict[str, int]:
+    def work(folder: Path) -> dict[str, int] | None:
+        try:
+            return spool(sources, reader, folder) if rank_and_size()[0] == 0 else None
+        except InputError:
+            ledger.discard("mixture")
+            if not any(out.iterdir()):
+                out.rmdir()
+            raise
+
+    return ledger.do("mixture", work)
+
+
+def _run(
+    stages: Stages, ledger: Ledger, mixture: Mixture, rule: Rule, keep: Mapping[str, int]
+) -> Manifest:
+    later = [stage for stage in TRAINED_ON if stage in stages.settings]
+    _check_fit(stages, mixture, later)
+    results, latest = {}, ledger.folder("cpt")
+    results["cpt"] = ledger.do("cpt", partial(stages.pretrain, mixture))
+    on_first_rank(partial(stages.tidy, "cpt", latest))
+
+    choose = partial(stages.choose, mixture, latest, rule, keep)
+    selections = ledger.do("selection", choose) if later else {}
+    for stage in later:
+        align = partial(stages.align, stage, latest, ledger.folder("selection"))
+        results[stage], latest = ledger.do(stage, align), ledger.folder(stage)
+        on_first_rank(partial(stages.tidy, stage, latest))
+
+    tokens = results["cpt"].pop("tokens")
+    sources = {name: {**asdict(s), "tokens": tokens[name]} for name, s in mixture.shares.items()}
+    measured_on = {
+        "domain": "the given text" if "domain" in stages.held_out else "training text",
+        "general": "the given text" if "general" in stages.held_out else "the model's own samples",
+    }
+    return Manifest(str(latest), stages.start.name, sources, selections, results, measured_on)
+
+
+def _check_fit(stages: Stages, mixture: Mixture, later: list[str]) -> None:
+    """Find out before stage 1 whether stage 2 will have a row to train on."""
+    tokenizer = with_template(copy.deepcopy(stages.start.tokenizer), stages.template)
+    for stage in later:
+        rows, length = getattr(mixture, TRAINED_ON[stage]), stages.settings[stage]["max_length"]
+        if not any(response_passage(row, tokenizer, length) for row in rows):
+            raise none_fits(length)

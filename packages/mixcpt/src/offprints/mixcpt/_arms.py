@@ -1,0 +1,54 @@
+"""Train a model in several ways on the same documents, and follow what each learns and forgets."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+
+from offprints.shared import lm
+from offprints.shared.trl import machine_settings, train_resumably
+
+from ._config import MixCPTConfig
+from ._frontier import MIXCPT, PLAIN, UNSWAPPED
+from ._measure import Gauge, Passage
+from ._trainer import MixCPTTrainer
+
+MODEL = "distilbert/distilgpt2"
+LOSSES = {PLAIN: {"alpha": 1.0}, UNSWAPPED: {"alpha": 0.5, "swap": False}, MIXCPT: {"alpha": 0.5}}
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the arms have in common.
+
+    Attributes:
+        documents: The training text.
+        texts: What is measured, by name.
+        options: For the trainer's configuration.
+        trained: The start of the names of the weights that train.
+    """
+
+    documents: Sequence[str]
+    texts: Mapping[str, Sequence[Passage]]
+    options: Mapping[str, Any]
+    trained: str = ""
+
+    def run(self, name: str, *, readings: int, **options: Any) -> list[dict[str, float]]:
+        """Train distilgpt2, without dropout, and measure it at the start and `readings` times."""
+        model = lm.load_causal_lm(MODEL, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0)
+        for place, weight in model.named_parameters():
+            weight.requires_grad_(place.startswith(self.trained))
+        settings = machine_settings({**self.options, **options}, model, tokens=0)
+        with tempfile.TemporaryDirectory() as scratch:
+            trainer = MixCPTTrainer(
+                model,
+                MixCPTConfig(scratch, save_strategy="no", **settings),
+                train_dataset=Dataset.from_dict({"text": list(self.documents)}),
+                processing_class=lm.load_tokenizer(MODEL),
+            )
+            gauge = Gauge(trainer, self.texts, readings, at_start=True)
+            trainer.add_callback(gauge)
+            train_resumably(trainer, name)
+        return gauge.readings

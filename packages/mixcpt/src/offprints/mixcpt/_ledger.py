@@ -1,0 +1,107 @@
+"""A run's folder: which stages in it are done, which were begun, and which are another run's."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as distributed
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import Format
+
+from ._formats import RUN
+
+MANIFEST_FILE = "manifest.json"
+STAGES = ("mixture", "cpt", "selection", "sft", "dpo")
+_RECORD, _RECORD_FILE = Format("mixcpt/stage", 1), "stage.json"
+_TRAINED = ("cpt", "sft", "dpo")
+
+
+def rank_and_size() -> tuple[int, int]:
+    """This process's number, and how many there are."""
+    is_one = not (distributed.is_available() and distributed.is_initialized())
+    return (0, 1) if is_one else (distributed.get_rank(), distributed.get_world_size())
+
+
+def on_first_rank(action: Callable[[], object]) -> None:
+    """Have one process act while any others wait."""
+    rank, size = rank_and_size()
+    if size > 1:
+        distributed.barrier()
+    if rank == 0:
+        action()
+    if size > 1:
+        distributed.barrier()
+
+
+class Ledger:
+    """The stages of one run. Each has a folder, and a key for all that it follows from.
+
+    Args:
+        out: The run's folder.
+        keys: The key of each stage that this run has.
+        overwrite: Whether trained stages with another key may be replaced.
+    """
+
+    def __init__(self, out: Path, keys: Mapping[str, str], *, overwrite: bool) -> None:
+        self._out, self._keys = out, keys
+        if (out / MANIFEST_FILE).exists():
+            RUN.read(out / MANIFEST_FILE)  # Refuses a file of that name that is not ours.
+        for stage in filter(self._is_stale, STAGES):
+            folder = self.folder(stage)
+            if self._record(stage) is None:
+                raise InputError(f"{folder} is in the way. Move it, or write somewhere else.")
+            has_progress = self._record(stage)["result"] or any(folder.glob("checkpoint-*"))
+            if stage in _TRAINED and has_progress and not overwrite:
+                raise InputError(
+                    f"{folder} was trained with other options, data or weights. Write somewhere "
+                    "else, or add `overwrite` to replace the stages that differ."
+                )
+
+    def folder(self, stage: str) -> Path:
+        return self._out / stage
+
+    def result(self, stage: str) -> Any:
+        """What a stage of this run came to, or None if it is not done."""
+        record = self._record(stage)
+        return record["result"] if record and record["key"] == self._keys[stage] else None
+
+    def do(self, stage: str, work: Callable[[Path], object]) -> Any:
+        """A stage's result. Unless it is stored, all ranks call `work` on the stage's folder."""
+        if self.result(stage) is None:
+            on_first_rank(lambda: self._begin(stage))
+            result = work(self.folder(stage))
+            on_first_rank(lambda: self._write(stage, result))
+        return self.result(stage)
+
+    def _begin(self, stage: str) -> None:
+        # Trained stages go only once the new data has proved readable.
+        for stale in filter(self._is_stale, ["mixture"] if stage == "mixture" else STAGES):
+            self.discard(stale)
+        if stage != "mixture":
+            (self._out / MANIFEST_FILE).unlink(missing_ok=True)
+        self._write(stage, None)
+
+    def discard(self, stage: str) -> None:
+        """Delete a stage. Its record goes last, so that half of one is still known as ours."""
+        folder = self.folder(stage)
+        _RECORD.write(folder / _RECORD_FILE, {"key": None, "result": None})
+        for path in folder.iterdir():
+            if path.name != _RECORD_FILE:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        shutil.rmtree(folder)
+
+    def _is_stale(self, stage: str) -> bool:
+        folder, record = self.folder(stage), self._record(stage)
+        if record is None:  # Only a draft of the record may be there, if the run died writing it.
+            return folder.is_file() or any(folder.glob("[!.]*"))
+        return record["key"] is None or record["key"] != self._keys.get(stage)
+
+    def _record(self, stage: str) -> Any:
+        path = self.folder(stage) / _RECORD_FILE
+        return _RECORD.read(path) if path.exists() else None
+
+    def _write(self, stage: str, result: object) -> None:
+        record = {"key": self._keys[stage], "result": result}
+        _RECORD.write(self.folder(stage) / _RECORD_FILE, record)

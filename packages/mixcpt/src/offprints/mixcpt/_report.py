@@ -1,0 +1,138 @@
+"""What the commands print, and the figures that they save."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from offprints.shared.cli import can_plot, print_json, print_table
+
+from ._formats import DEMO, MIX, RUN, SELECT
+from ._frontier import Course, at_equal_learning, conclude
+
+if TYPE_CHECKING:
+    from ._adapt import Manifest
+    from ._mixture import Share
+
+_STAGE_NAMES = {"cpt": "pre-training", "sft": "SFT", "dpo": "DPO"}
+
+
+def report_run(manifest: "Manifest", out: Path, *, as_json: bool) -> None:
+    """Show what went in, and what each stage learnt and forgot. Only the first rank does."""
+    from ._ledger import rank_and_size
+
+    if rank_and_size()[0]:
+        return None
+    if can_plot("mixcpt"):
+        from ._plot import plot_run
+
+        plot_run(manifest, _STAGE_NAMES, out / "forgetting.png")
+    if as_json:
+        return print_json(RUN.document(manifest))
+
+    total = sum(source["tokens"] for source in manifest.sources.values())
+    rows = [
+        [
+            name,
+            *(f"{source[column]:,}" for column in ("rows", "skipped", "samples", "tokens")),
+            f"{source['tokens'] / total:.0%}",
+            _kept(manifest.selections.get(name)),
+        ]
+        for name, source in manifest.sources.items()
+    ]
+    header = ["source", "rows", "skipped", "samples", "tokens", "share", "selected"]
+    lengths = [_lengths(name, chosen) for name, chosen in manifest.selections.items()]
+    print_table(header, rows, title=f"{manifest.start}, adapted", footer="\n".join(lengths))
+
+    start = manifest.stages["cpt"]["readings"][0]
+    rows = [["nothing", "", "", "", *_losses(start)]]
+    for stage, result in manifest.stages.items():
+        losses = (f"{result['history'][index]['loss']:.3f}" for index in (0, -1))
+        rows.append(
+            [_STAGE_NAMES[stage], result["steps"], *losses, *_losses(result["readings"][-1])]
+        )
+    footer = (
+        "The last two are in nats a token, on {domain} and on {general}.\n".format_map(
+            manifest.measured_on
+        )
+        + f"The model is in {manifest.model}."
+    )
+    header = ["after", "steps", "first loss", "last loss", "domain loss", "general loss"]
+    print_table(header, rows, footer=footer)
+
+
+def report_mixture(shares: Mapping[str, "Share"], out: Path, *, as_json: bool) -> None:
+    """Show each source's part."""
+    if as_json:
+        return print_json(MIX.document(shares))
+    total = sum(share.characters for share in shares.values())
+    rows = [
+        [
+            name,
+            *(f"{share.rows:,}", f"{share.skipped:,}", f"{share.weight:g}"),
+            *(f"{share.samples:,}", f"{share.characters:,}", f"{share.characters / total:.0%}"),
+        ]
+        for name, share in shares.items()
+    ]
+    header = ["source", "rows", "skipped", "weight", "samples", "characters", "share"]
+    print_table(header, rows, footer=f"The mixture is in {out / 'mixture.jsonl'}.")
+
+
+def report_selection(selection: Mapping[str, Any], out: Path, *, as_json: bool) -> None:
+    """Show the first few rows that were kept."""
+    if as_json:
+        return print_json(SELECT.document(selection))
+    picks = selection["picks"]
+    median = statistics.median(pick.score for pick in picks)
+    title = f"Kept {_kept(selection)} candidates, with a median score of {median:.3f}."
+    if selection["unfit"]:
+        title += f" Too long, or refused by the template: {selection['unfit']:,}."
+    rows = [[pick.origin, f"{pick.score:.3f}", pick.tokens] for pick in picks[:5]]
+    footer = f"{_lengths('rows', selection)}\nAll are in {out / 'selected.jsonl'}."
+    print_table(["the best", selection["rule"], "tokens"], rows, title=title, footer=footer)
+
+
+def report_demo(courses: Mapping[str, Course], out: Path | None, *, as_json: bool) -> None:
+    """Show each arm where all have learnt the same."""
+    level = at_equal_learning(courses)
+    start = next(iter(courses.values()))[0]
+    data = {"conclusion": conclude(start, level), "equal_learning": level, "courses": courses}
+    if out is not None:
+        DEMO.write(out / "demo.json", data)
+        if can_plot("mixcpt"):
+            from ._plot import plot_courses
+
+            plot_courses(courses, out / "demo.png")
+    if as_json:
+        return print_json(DEMO.document(data))
+    rows = [
+        [
+            name,
+            f"{point['step']:.0f}",
+            *_losses(point),
+            f"{point['general'] - start['general']:+.3f}",
+        ]
+        for name, point in {"before training": start, **level}.items()
+    ]
+    title = (
+        "distilgpt2 learns a made-up handbook (domain), and is tested on everyday text (general).\n"
+        "Losses are in nats a token. Each way is read where it has learnt as much as the others."
+    )
+    header = ["", "step", "domain loss", "general loss", "forgotten"]
+    print_table(header, rows, title=title, footer=data["conclusion"])
+
+
+def _losses(reading: Mapping[str, float]) -> list[str]:
+    return [f"{reading[name]:.3f}" for name in ("domain", "general")]
+
+
+def _kept(selection: Mapping[str, Any] | None) -> str:
+    return f"{len(selection['picks']):,} of {selection['candidates']:,}" if selection else ""
+
+
+def _lengths(name: str, selection: Mapping[str, Any]) -> str:
+    return (
+        f"The {name} that the {selection['rule']} rule kept have responses of "
+        f"{selection['mean_tokens_kept']:.0f} tokens on average, and all candidates "
+        f"{selection['mean_tokens']:.0f}."
+    )

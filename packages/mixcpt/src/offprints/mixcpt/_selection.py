@@ -1,0 +1,191 @@
+"""Choose the few dialogues with which stage 2 teaches the format."""
+
+import heapq
+import math
+import os
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from datasets import Dataset
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+from offprints.shared.results import Cache
+
+from ._measure import Passage, Scorer
+from ._rows import Reader
+from ._sources import Source
+from ._teacher import fingerprint
+from ._template import alone, response_passage
+
+Rule = Literal["perplexity", "format_alignment", "random"]
+BLOCK_ROWS = 128  # What an interrupt can lose.
+
+
+@dataclass(frozen=True)
+class Pick:
+    """A row's place in its source, its score under the rule, and its response's length."""
+
+    origin: str
+    score: float
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows that a rule keeps, best first.
+
+    Attributes:
+        rule: Its name.
+        rows: In TRL's conversational form, ready for `SFTTrainer` or `DPOTrainer`.
+        picks: The `origin`, `score` and response `tokens` of each.
+        candidates: How many rows were scored.
+        unfit: How many were not, being longer than `max_length` or refused by the template.
+        mean_tokens: The mean length of the candidates' responses.
+        mean_tokens_kept: That of the kept ones. Both rules have a bias in length.
+    """
+
+    rule: Rule
+    rows: Dataset = field(repr=False)
+    picks: list[Pick] = field(repr=False)
+    candidates: int
+    unfit: int
+    mean_tokens: float
+    mean_tokens_kept: float
+
+
+def select(
+    model: Any,
+    tokenizer: Any,
+    rows: Source,
+    *,
+    keep: int,
+    rule: Rule = "perplexity",
+    max_length: int | None = None,
+    seed: int = 0,
+    drop_bad_rows: bool = False,
+    cache: str | os.PathLike[str] | None = None,
+) -> Selection:
+    r"""Keep the instructions or preferences that are best for teaching a model the chat format.
+
+    Let $L(r \mid q)$ be the mean $-\log p$ of a response's tokens after its templated query, and
+    $L(r)$ that of the same tokens alone. A preference is scored on its chosen response.
+
+    Args:
+        model: The model after stage 1. It is left as it is.
+        tokenizer: Its tokenizer, with the chat template that will be taught.
+        rows: Instructions or preferences, from any source that `mix` takes.
+        keep: How many to keep, at most.
+        rule: `"perplexity"` keeps the lowest $e^{L(r \mid q)}$, as in the paper's preprint.
+            `"format_alignment"` keeps the highest $L(r \mid q) / L(r)$, our reading of its ICLR
+            version. `"random"` is the control.
+        max_length: Longer dialogues are no candidates. By default, 2,048 tokens or the model's
+            limit.
+        seed: For the random rule.
+        drop_bad_rows: Leave out, with a warning, rows that cannot be read.
+        cache: A folder for finished scores, from which an interrupted call goes on.
+    """
+    check_choice(keep, rule)
+    if not tokenizer.chat_template:
+        raise InputError("The tokenizer has no chat template. Set `tokenizer.chat_template`.")
+    dialogues = list(Reader(drop_bad_rows=drop_bad_rows).dialogues(rows))
+    length = length_limit(max_length, model)
+    judge = Judge(model, tokenizer, rule, length, seed, None if cache is None else Path(cache))
+    return judge.select(dialogues, keep)
+
+
+def check_choice(keep: int, rule: str) -> None:
+    """Refuse a number or a rule that cannot select."""
+    if rule not in get_args(Rule):
+        raise InputError(f"`rule` is {rule!r}. Use {', '.join(map(repr, get_args(Rule)))}.")
+    if not isinstance(keep, int) or keep < 1:
+        raise InputError(f"The number of rows to keep is {keep!r}. Use a whole number from 1.")
+
+
+def length_limit(asked: int | None, model: Any) -> int:
+    """`max_length`, which is the paper's 2,048 by default, held to the model's positions."""
+    limit = lm.positions_of(model) or math.inf
+    if asked is not None and not 2 <= asked <= limit:
+        raise InputError(f"`max_length` is {asked}. Keep it from 2 to the model's {limit} tokens.")
+    return asked or int(min(2048, limit))
+
+
+class Judge:
+    """Scores dialogues by one rule, in blocks that a cache can keep."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, rule: Rule, max_length: int, seed: int, cache: Path | None
+    ) -> None:
+        self._scorer, self._tokenizer = Scorer(model), tokenizer
+        self._rule, self._max_length, self._seed = rule, max_length, seed
+        self._cache = Cache(cache) if cache and rule != "random" else None
+        self._weights = self._cache and fingerprint(model)
+
+    def select(
+        self, rows: Any, keep: int, track: Callable[[int, int], None] | None = None
+    ) -> Selection:
+        """The best of a list or `Dataset` of dialogues."""
+        found: list[tuple[float, int, int]] = []
+        for start in range(0, len(rows), BLOCK_ROWS):
+            found += self.block(rows, start)
+            if track:
+                track(min(start + BLOCK_ROWS, len(rows)), len(rows))
+        if not found:
+            raise none_fits(self._max_length)
+
+        sign = -1 if self._rule == "format_alignment" else 1
+        best = heapq.nsmallest(keep, found, key=lambda entry: sign * entry[0])
+        kept = [dict(rows[index]) for _, index, _ in best]
+        picks = [
+            Pick(row.pop("origin"), score, tokens)
+            for row, (score, _, tokens) in zip(kept, best, strict=True)
+        ]
+        means = (statistics.fmean(tokens for *_, tokens in part) for part in (found, best))
+        counts = len(found), len(rows) - len(found)
+        return Selection(self._rule, Dataset.from_list(kept), picks, *counts, *means)
+
+    def block(self, rows: Any, start: int) -> list[tuple[float, int, int]]:
+        """The score, number and length of each candidate in the block that begins at `start`."""
+        fitting = {
+            index: passage
+            for index in range(start, min(start + BLOCK_ROWS, len(rows)))
+            if (passage := response_passage(rows[index], self._tokenizer, self._max_length))
+        }
+        passages = list(fitting.values())
+        if self._rule == "random":
+            scores = [random.Random(f"{self._seed} {index}").random() for index in fitting]
+        elif self._rule == "perplexity":
+            scores = [math.exp(min(loss, 700)) for loss in self._losses(passages)]
+        else:
+            bare = self._losses([alone(passage, self._tokenizer) for passage in passages])
+            pairs = zip(self._losses(passages), bare, strict=True)
+            scores = [asked / max(unasked, 1e-12) for asked, unasked in pairs]
+        return list(zip(scores, fitting, (passage.scored for passage in passages), strict=True))
+
+    def _losses(self, passages: Sequence[Passage]) -> list[float]:
+        key = self._weights, passages
+        sums = self._cache.get(key) if self._cache else None
+        if sums is None:
+            sums = self._scorer(passages)
+            if not all(map(math.isfinite, sums)):
+                raise InputError("The model's losses are not finite. Load it in float32.")
+            if self._cache:
+                self._cache.put(key, sums)
+        return [total / passage.scored for total, passage in zip(sums, passages, strict=True)]
+
+
+def summary(selection: Selection) -> dict[str, Any]:
+    """A selection as it is stored: all but the rows' text."""
+    return {name: value for name, value in vars(selection).items() if name != "rows"}
+
+
+def none_fits(max_length: int) -> InputError:
+    """The error for dialogues of which none can be trained on."""
+    return InputError(
+        f"No dialogue fits: each is longer than `max_length` ({max_length} tokens) or refused by "
+        "the chat template. Raise the first, or change the second."
+    )

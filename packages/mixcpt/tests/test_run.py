@@ -1,0 +1,217 @@
+"""The three stages together."""
+
+import json
+import math
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _selection, adapt, mix, select
+from offprints.mixcpt._frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning, conclude
+from offprints.shared.trl import _hardware, _job
+from testkit.tiny import tiny_model, tiny_tokenizer
+from testkit.training import assert_same, build, trained
+
+SOURCES = {"domain": "docs", "instructions": "instructions.jsonl", "preferences": "pairs.jsonl"}
+FLAGS = {"model": "model", **SOURCES, "max_length": 48, "batch_size": 4, "eval_tokens": 16}
+SGD = {"optim": "sgd", "learning_rate": 0.2, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+
+
+class Killed(BaseException):
+    """Nothing gets to tidy up after this."""
+
+
+def saved(folder):
+    (path,) = Path(folder).glob("*model.safetensors")
+    return load_file(path)
+
+
+def result(outcome):
+    assert outcome.code == 0, outcome.err
+    return json.loads(outcome.out)["data"]
+
+
+def test_the_stages_are_the_public_parts_and_trls_own_trainers_in_a_row(command, tmp_path):
+    options = {**SGD, "max_length": 48, "per_device_train_batch_size": 4, "max_steps": 2}
+    keep = {"keep_instructions": 6, "keep_preferences": 5}
+    manifest = adapt(
+        "model", **SOURCES, out="out", every_stage=options, eval_general="docs", **keep
+    )
+
+    def after(stage):
+        return AutoModelForCausalLM.from_pretrained(f"out/{stage}")
+
+    mixture, options["seed"] = mix(**SOURCES), 0
+    wrapped = {"packing": True, "packing_strategy": "wrapped", **options}
+    first = build(MixCPTTrainer, MixCPTConfig, tiny_model(), "a", data=mixture.dataset, **wrapped)
+    assert_same(saved("out/cpt"), trained(first))
+    tokens = {name: source["tokens"] for name, source in manifest.sources.items()}
+    assert tokens == {name: s.characters + s.samples for name, s in mixture.shares.items()}
+
+    rows = select(after("cpt"), tiny_tokenizer(), mixture.instructions, keep=6).rows
+    second = build(SFTTrainer, SFTConfig, after("cpt"), "b", data=rows, **options)
+    assert_same(saved("out/sft"), trained(second))
+
+    pairs = select(after("cpt"), tiny_tokenizer(), "pairs.jsonl", keep=5)
+    assert manifest.selections["preferences"]["picks"] == [vars(pick) for pick in pairs.picks]
+    given = {"ref_model": after("sft")}
+    third = build(DPOTrainer, DPOConfig, after("sft"), "c", data=pairs.rows, given=given, **options)
+    assert_same(saved(manifest.model), trained(third))
+    assert manifest.stages["dpo"]["history"][0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+    ids = [torch.tensor([tiny_tokenizer().encode(row["text"])[:48]]) for row in mix("docs").dataset]
+    for reading, model in (
+        (manifest.stages["cpt"]["readings"][0], tiny_model()),
+        (manifest.stages["dpo"]["readings"][-1], after("dpo")),
+    ):
+        total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in ids)
+        mean = total / sum(row.numel() - 1 for row in ids)
+        assert [reading["general"], reading["domain"]] == pytest.approx([mean] * 2, abs=1e-5)
+
+
+@pytest.mark.parametrize("lora", [None, 2], ids=["full", "lora"])
+def test_a_run_killed_in_every_stage_resumes_to_the_same_weights(lora, command, monkeypatch):
+    tiny_model("gpt2", initializer_range=0.1).save_pretrained("model")  # It has dropout.
+    Path("run.yaml").write_text("every_stage:\n  learning_rate: 1e-2\n  max_steps: 3\n")
+    flags = {**FLAGS, "lora": lora, "config": "run.yaml"}
+    monkeypatch.setattr(_selection, "BLOCK_ROWS", 6)
+    monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
+    whole = result(command("run", "--json", **flags, out="whole"))
+    assert whole["stages"]["dpo"]["history"][0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+    step, block, steps, blocks = Trainer.training_step, _selection.Judge.block, [], []
+
+    def dying_step(self, *args, **kwargs):
+        steps.append((Path(self.args.output_dir).name, self.state.global_step))
+        if steps[-1] == ("sft", 0):
+            signal.raise_signal(signal.SIGINT)
+        if steps[-1] in [("cpt", 2), ("dpo", 2)] and steps.count(steps[-1]) == 1:
+            Path(self.args.output_dir, "checkpoint-3").mkdir()  # As if it died while saving.
+            raise Killed
+        return step(self, *args, **kwargs)
+
+    def dying_block(*arguments):
+        blocks.append(1)
+        if len(blocks) == 2:
+            raise Killed
+        return block(*arguments)
+
+    monkeypatch.setattr(Trainer, "training_step", dying_step)
+    monkeypatch.setattr(_selection.Judge, "block", dying_block)
+    monkeypatch.setattr(_job, "CHECKPOINT_SECONDS", 0)
+    for stage in ("cpt", "selection", "sft", "dpo"):
+        if stage == "sft":
+            assert command("run", **flags).code == 130
+        else:
+            with pytest.raises(Killed):
+                command("run", **flags)
+        assert json.loads(Path(f"out/{stage}/stage.json").read_text())["data"]["result"] is None
+    resumed = result(command("run", "--json", **flags))
+
+    assert len(steps) == 3 * 3 + 2  # Only the two steps that died were taken again.
+    for stage in ("cpt", "sft", "dpo"):
+        assert_same(saved(f"out/{stage}"), saved(f"whole/{stage}"), atol=0)
+        assert resumed["stages"][stage]["readings"] == whole["stages"][stage]["readings"]
+    assert not [*Path("out").glob("*/checkpoint-*"), *Path("out").glob("*/ref")]
+
+
+def test_a_base_model_is_taught_a_template_and_only_changed_stages_are_redone(command, monkeypatch):
+    Path("model/chat_template.jinja").unlink()
+    flags = {**FLAGS, "max_length": 64, "preferences": None, "max_steps": 1, "keep_instructions": 4}
+    outcome = command("run", **flags)
+    assert outcome.code == 0, outcome.err
+    assert all(
+        words in outcome.out for words in ("4 of 10", "perplexity", "own samples", "out/sft")
+    )
+    assert "no chat template" in outcome.err and Path("out/forgetting.png").exists()
+    assert "### Assistant" in AutoTokenizer.from_pretrained("out/sft").chat_template
+
+    monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
+    stamp = Path("out/cpt/model.safetensors").stat().st_mtime_ns
+    other = {**flags, "rule": "random"}
+    assert "out/sft was trained with other" in command("run", **other).err
+    redone = result(command("run", "--json", "--overwrite", **other))
+    assert redone["selections"]["instructions"]["rule"] == "random"
+    assert Path("out/cpt/model.safetensors").stat().st_mtime_ns == stamp
+
+    Path("docs/0.md").write_text("changed")
+    assert "out/cpt was trained with other" in command("run", **other).err
+    assert command("run", "--overwrite", **other | {"domain": "pairs.jsonl"}).code == 2
+    assert Path("out/sft/model.safetensors").exists()
+    alone = result(command("run", "--json", "--overwrite", **other | {"instructions": None}))
+    assert Path(alone["model"]) == Path("out/cpt") and not Path("out/sft").exists()
+
+
+def test_flags_override_the_configuration(command, monkeypatch):
+    monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
+    Path("run.yaml").write_text(
+        "every_stage: {max_steps: 1, weight_decay: 0.3}\n"
+        "cpt: {alpha: 0.9, kl_direction: forward, per_device_train_batch_size: 9, weight_decay: 0}\n"
+    )
+    flags = {**FLAGS, "instructions": None, "config": "run.yaml", "alpha": 0.25}
+    stages = result(command("run", "--json", **flags, teacher_cache="cache"))["stages"]
+    names = ("alpha", "kl_direction", "per_device_train_batch_size", "weight_decay")
+    assert [stages["cpt"]["settings"][name] for name in names] == [0.25, "forward", 4, 0]
+    assert (list(stages), stages["dpo"]["settings"]["weight_decay"]) == (["cpt", "dpo"], 0.3)
+    assert list(Path("cache").rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "words"),
+    [
+        ({"alpha": 2}, None, ["--alpha"]),
+        ({"domain": "nothing.md"}, None, ["nothing.md", "no such file"]),
+        ({"instructions": "pairs.jsonl"}, None, ["pairs.jsonl, line 1", "'completion'"]),
+        ({"eval_general": "pairs.jsonl"}, None, ["pairs.jsonl, line 1", "'text'"]),
+        ({"model": "docs"}, None, ["Cannot load the model"]),
+        ({"max_length": 9000}, None, ["max_length", "8192"]),
+        ({"out": "docs/out"}, None, ["overlaps"]),
+        ({"out": "pairs.jsonl"}, None, ["is a file"]),
+        ({}, "alpha: 0.3", ["'alpha' is no section", "`cpt:`"]),
+        ({}, "cpt: {alhpa: 0.3}", ["Did you mean 'alpha'"]),
+        ({}, "sft: {learning_rate: fast}", ["sft: learning_rate", "number"]),
+        ({}, "sft: {output_dir: there}", ["'output_dir' is not a supported"]),
+        ({}, "dpo: {loss_type: ipo}", ["sigmoid"]),
+        ({}, "model_options: {lora_r: 4}", ["use_peft"]),
+        ({"preferences": None}, "dpo: {beta: 1}", ["no preferences"]),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(flags, config, words, command):
+    if config:
+        Path("run.yaml").write_text(config)
+    command("run", **FLAGS | flags, config=config and "run.yaml").assert_refused(*words)
+    assert not Path("out").exists()
+
+
+def test_a_run_that_could_not_finish_is_refused_before_it_trains(command, monkeypatch):
+    command("run", **FLAGS | {"max_length": 8}).assert_refused("No dialogue fits")
+    assert not Path("out/cpt").exists()
+    Path("out/sft").mkdir()
+    Path("out/sft/mine.txt").touch()
+    command("run", "--overwrite", **FLAGS).assert_refused("in the way")
+    monkeypatch.setattr(_hardware, "_memory", lambda _: 1000)
+    command("run", **FLAGS).assert_refused("--ignore-memory")
+    with pytest.raises(ValueError, match="save_pretrained"):
+        adapt(tiny_model(), "docs", out="out")
+
+
+def test_ways_of_training_are_compared_at_equal_learning():
+    def course(*points):
+        return [{"domain": domain, "general": general} for domain, general in ((4, 3), *points)]
+
+    courses = {
+        PLAIN: course((3, 3.2), (1, 4.2)),
+        UNSWAPPED: course((2.5, 3.5)),
+        MIXCPT: course((2, 3.4)),
+    }
+    level = at_equal_learning(courses)
+    assert [point["domain"] for point in level.values()] == [2.5] * 3
+    assert [point["general"] for point in level.values()] == pytest.approx([3.45, 3.5, 3.3])
+    assert '0.15 less than "plain training" and 0.20 less' in conclude(courses[PLAIN][0], level)
+    idle = at_equal_learning({**courses, MIXCPT: course((5, 3))})
+    assert "learnt nothing" in conclude(courses[PLAIN][0], idle)
