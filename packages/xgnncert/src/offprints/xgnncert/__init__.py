@@ -1,0 +1,5 @@
+"""GNN explanations with a certificate against edge flips (XGNNCert), for PyTorch Geometric."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

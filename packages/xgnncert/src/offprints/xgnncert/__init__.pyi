@@ -1,0 +1,13 @@
+from ._attack import Attack as Attack
+from ._attack import search_attack as search_attack
+from ._bounds import label_radius as label_radius
+from ._certificate import Certificate as Certificate
+from ._classifier import VotingClassifier as VotingClassifier
+from ._explainer import CertifiedExplainer as CertifiedExplainer
+from ._gradient import EdgeGradient as EdgeGradient
+from ._inspection import StructureUse as StructureUse
+from ._inspection import audit_isolation as audit_isolation
+from ._inspection import structure_use as structure_use
+from ._isolation import Audit as Audit
+from ._partition import pair_group as pair_group
+from ._training import train_on_hybrids as train_on_hybrids

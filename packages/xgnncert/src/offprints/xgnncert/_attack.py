@@ -1,0 +1,162 @@
+"""A greedy search for edge flips that change an explanation, certified or not."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch_geometric.explain import Explainer
+from torch_geometric.explain.config import ExplanationType
+
+from offprints.shared.errors import InputError
+
+from ._arguments import check_choice, whole
+from ._bounds import Attacker
+from ._certificate import Certificate
+from ._explainer import CertifiedExplainer
+from ._graph import Graph, one_graph
+from ._model import borrowed
+from ._partition import Numbers, as_pairs, count_pairs
+from ._seeds import seeded
+from ._votes import top_edges
+
+
+@dataclass(frozen=True)
+class Attack:
+    """The most harmful flips that a search found, among those that leave the label as it was.
+
+    Attributes:
+        flips: The pairs to add or delete, in the order found.
+        kept: How many edges of the explanation are left after the first, the second, ... of them.
+        tried: How many changed graphs were explained.
+        violation: Flips that broke the certificate's promise, or None. Any is a leak or a bug.
+    """
+
+    flips: tuple[tuple[int, int], ...]
+    kept: tuple[int, ...]
+    tried: int
+    violation: tuple[tuple[int, int], ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """An explainer's answer for a graph: a label, a score for each pair, and the best edges."""
+
+    label: int
+    scores: NDArray[np.floating]
+    chosen: Numbers
+    certificate: Certificate | None
+
+
+def search_attack(
+    explainer: Explainer,
+    x: Tensor,
+    edge_index: Tensor,
+    *,
+    flips: int,
+    k: int | None = None,
+    attacker: Attacker | None = None,
+    tries: int = 256,
+    seed: int = 0,
+    **inputs: Any,
+) -> Attack:
+    """Flip one pair after another, each time the one that takes most from the explanation.
+
+    Every candidate is explained from scratch, so the search does not rely on the isolation that
+    it may disprove, and every answer is held against the certificate.
+
+    Args:
+        explainer: PyG's `Explainer` for a graph classifier's edges, with or without voting.
+        x: A graph's node features.
+        edge_index: Its edges.
+        flips: The attacker's budget.
+        k: The size of the explanation, if the explainer is not a certified one.
+        attacker: "any" or "keeps-explanation". By default the certificate's, or else "any".
+        tries: The most candidates for each flip. Half are the likeliest, and the rest are random.
+        seed: For the candidates, and for an explainer that draws random numbers.
+        inputs: The model's further inputs. An added edge gets what a padded pair gets.
+    """
+    flips, tries, seed = whole("flips", flips), whole("tries", tries), whole("seed", seed, least=0)
+    k, attacker = _terms(explainer, k, attacker)
+    graph, generator = one_graph(x, edge_index, inputs), np.random.default_rng(seed)
+    batch = {"batch": inputs["batch"]} if "batch" in inputs else {}
+    start = current = read(explainer, graph, k, seed, batch)
+    promise = start.certificate.under(attacker=attacker) if start.certificate else None
+    spared = [] if attacker == "any" else start.chosen.tolist()
+    path, kept, tried, violation = [], [], 0, None
+    for _ in range(flips):
+        best = None
+        for pair in _candidates(current, start, [*spared, *path], tries, generator):
+            pairs = np.array([*path, pair])
+            changed = graph.flipped(pairs)
+            reading, tried = read(explainer, changed, k, seed, batch), tried + 1
+            harm = _standing(reading, start, changed)
+            if violation is None and promise and _breaks(promise, reading, harm[0], len(pairs)):
+                violation = as_pairs(pairs, graph.num_nodes)
+            if reading.label == start.label and (best is None or harm < best[0]):
+                best = harm, pair, reading
+        if best is None:
+            break
+        (left, _), pair, current = best
+        path.append(pair)
+        kept.append(left)
+    found = as_pairs(np.array(path, dtype=np.int64), graph.num_nodes)
+    return Attack(found, tuple(kept), tried, violation)
+
+
+def _terms(explainer: Explainer, k: int | None, attacker: Attacker | None) -> tuple[int, Attacker]:
+    if not isinstance(explainer, Explainer) or explainer.threshold_config is not None:
+        raise InputError("`explainer` must be PyG's `Explainer`, without a `threshold_config`.")
+    if attacker is not None:
+        check_choice("attacker", attacker, Attacker)
+    if not isinstance(algorithm := explainer.algorithm, CertifiedExplainer):
+        return whole("k", k), attacker or "any"
+    if k not in (None, algorithm.k):
+        raise InputError(f"`k` is {k}, but the certificate is for {algorithm.k}. Leave it out.")
+    return algorithm.k, attacker or algorithm.attacker
+
+
+def read(explainer: Explainer, graph: Graph, k: int, seed: int, more: dict[str, Any]) -> Reading:
+    """Explain the graph's predicted class, with the same random numbers each time."""
+    edge_index, inputs = graph.tensors()
+    inputs |= more
+    with borrowed(explainer.model), seeded(seed, graph.x.device):
+        target = None
+        if explainer.explanation_type == ExplanationType.phenomenon:
+            target = explainer.get_target(explainer.get_prediction(graph.x, edge_index, **inputs))
+        explanation = explainer(graph.x, edge_index, target=target, **inputs)
+    scores = np.zeros(count_pairs(graph.num_nodes))
+    if certificate := explanation.get("certificate"):
+        scores += certificate._ballots.votes.sum(axis=0)
+    else:
+        both = explanation["edge_mask"].detach().cpu().double().numpy()
+        scores[graph.edges] = both.reshape(2, -1).mean(axis=0)
+    label = int(explanation["target"])
+    return Reading(label, scores, top_edges(scores, graph.edges, k), certificate)
+
+
+def _candidates(
+    current: Reading, start: Reading, barred: list[int], tries: int, generator: np.random.Generator
+) -> list[int]:
+    """Edges of the explanation, then the best-scored pairs, which need only be added, then any."""
+    pairs = generator.permutation(len(current.scores))
+    pairs = pairs[~np.isin(pairs, barred)]
+    likeliest = np.lexsort((-current.scores[pairs], ~np.isin(pairs, start.chosen)))
+    first = pairs[likeliest[: (tries + 1) // 2]]
+    return np.concatenate([first, pairs[~np.isin(pairs, first)]])[:tries].tolist()
+
+
+def _standing(reading: Reading, start: Reading, graph: Graph) -> tuple[int, float]:
+    """How many edges of the explanation are left, and how far the weakest is from dropping out."""
+    left = np.intersect1d(reading.chosen, start.chosen)
+    rivals = np.setdiff1d(graph.edges, [*reading.chosen, *start.chosen])
+    if not len(left) or not len(rivals):
+        return len(left), np.inf
+    lead = reading.scores[left].min() - reading.scores[rivals].max()
+    return len(left), float(lead / (np.ptp(reading.scores[graph.edges]) or 1))
+
+
+def _breaks(promise: Certificate, reading: Reading, kept: int, flips: int) -> bool:
+    relabelled = reading.label != promise.label and flips <= promise.label_radius
+    return relabelled or kept < promise.edges_kept(flips)

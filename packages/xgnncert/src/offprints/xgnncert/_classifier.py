@@ -1,0 +1,193 @@
+"""The voting classifier."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import Module
+from torch_geometric.data import Data
+from torch_geometric.explain.algorithm.utils import clear_masks
+
+from offprints.shared.errors import InputError
+
+from ._arguments import check_choice, fraction, whole
+from ._dense import Pass
+from ._graph import Graph, split_batch
+from ._hybrids import Hybrids
+from ._model import Logits, borrowed
+from ._partition import Draw, Hash, Partition, checked_table, padding_table
+
+_ENTRIES_AT_ONCE = 2**18  # Of adjacency matrices. More is no faster, and takes memory.
+
+
+class VotingClassifier(Module):
+    """A graph classifier that lets `model` predict each hybrid subgraph, and counts the votes.
+
+    The model should have been trained on hybrids: see `train_on_hybrids`. It always votes in eval
+    mode, and is left as it was.
+
+    Args:
+        model: Returns logits of shape `(graphs, classes)`, or one logit a graph. It is called as
+            `model(x, edge_index, batch=batch)`, or with one `Batch` if that is what it takes.
+        groups: $T$, the number of groups and so of hybrids.
+        padding: $p$, the share of the groups whose pairs, edges or not, are added to a hybrid.
+        hash: "md5", "sha1" or "sha256".
+        table: How the padding groups are drawn: a "fixed" number for each hybrid, as we read the
+            paper, or each by a "bernoulli" trial, as in its code. Or the table itself, of shape
+            `(groups, groups)`, in place of `padding` and `seed`.
+        seed: For the table. The same seed gives the same table in every release.
+        batched: Whether hybrids run side by side. If not, each runs alone through the model's and
+            the base explainer's own code: slow, but a model cannot mix them up.
+        max_nodes: A larger graph is refused, as the work grows with the square of its nodes.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        *,
+        groups: int = 70,
+        padding: float = 0.3,
+        hash: Hash = "md5",
+        table: Draw | ArrayLike = "fixed",
+        seed: int = 0,
+        batched: bool = True,
+        max_nodes: int = 1000,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, Module):
+            raise InputError(f"`model` is a {type(model).__name__}. Give a torch.nn.Module.")
+        check_choice("hash", hash, Hash)
+        groups, padding = whole("groups", groups), fraction("padding", padding, zero=True)
+        self.model, self.batched, self.max_nodes = model, batched, whole("max_nodes", max_nodes)
+        self._partition = Partition(_table(table, groups, padding, seed), hash)
+
+    @property
+    def groups(self) -> int:
+        """The number of hybrids."""
+        return self._partition.groups
+
+    @property
+    def table(self) -> Tensor:
+        """A copy of the padding table: row i marks the groups whose pairs pad hybrid i."""
+        return torch.tensor(self._partition.table)
+
+    def forward(
+        self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None, **inputs: Any
+    ) -> Tensor:
+        """The share of the hybrids that predict each class, shape `(graphs, classes)`.
+
+        Args:
+            x: The node features. They must not be computed from the edges, as degrees are.
+            edge_index: Read as undirected, without repeats and self-loops.
+            batch: The graph of each node, if there are several.
+            inputs: Further tensors for the model. Those named `edge_...` have a row for each edge,
+                and padded pairs get zeros (ones for `edge_weight`). Others have one for each node.
+        """
+        votes = self.class_votes(x, edge_index, batch, **inputs)
+        return votes.to(share_dtype(x)) / self.groups
+
+    def class_votes(
+        self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None, **inputs: Any
+    ) -> Tensor:
+        """As a call, but with counts. `label_radius` takes a row of them."""
+        edge_index, inputs = self._without_masked_edges(edge_index, inputs)
+        with borrowed(self.model):
+            graphs = split_batch(x, edge_index, batch, inputs)
+            logits = [predict(self._passes(graph)) for graph in graphs]
+        return torch.stack([each.argmax(1).bincount(minlength=each.size(1)) for each in logits])
+
+    def hybrid(self, graph: Data, number: int) -> Data:
+        """One hybrid of a graph, with the graph's other attributes, for your own training loop."""
+        number = whole("number", number, least=0, below=self.groups)
+        inputs = {name: value for name, value in graph.to_dict().items() if name[:5] == "edge_"}
+        source = Graph.of(graph.get("x"), inputs.pop("edge_index", None), inputs)
+        self._check_size(source.num_nodes)
+        built = Hybrids.of(source, self._partition, np.array([number]))
+        return copy.copy(graph).update({"edge_index": built.edge_index, **built.inputs})
+
+    def train(self, mode: bool = True) -> Self:
+        """Leave the model's mode alone. PyG's `Explainer` would otherwise switch it to ours."""
+        self.training = mode
+        return self
+
+    def extra_repr(self) -> str:
+        """What `print` shows."""
+        return f"groups={self.groups}, hash={self._partition.hash!r}"
+
+    def _passes(self, graph: Graph) -> Iterator[Pass]:
+        """All hybrids, in batches whose sizes no flip can change."""
+        self._check_size(graph.num_nodes)
+        model = Logits(self.model, [*graph.node_inputs, *graph.edge_inputs])
+        together = self.batched and model.takes_batches
+        step = max(1, _ENTRIES_AT_ONCE // graph.num_nodes**2) if together else 1
+        for first in range(0, self.groups, step):
+            numbers = np.arange(first, min(first + step, self.groups))
+            yield Pass(model, Hybrids.of(graph, self._partition, numbers), dense=self.batched)
+
+    def _check_size(self, nodes: int) -> None:
+        if nodes > self.max_nodes:
+            edges = self._partition.table.sum() / self.groups * nodes * (nodes - 1)
+            memory = 5 * self.groups * nodes**2 / 2**30
+            raise InputError(
+                f"The graph has {nodes:,} nodes. Its {self.groups} hybrids would hold about "
+                f"{edges:,.0f} directed edges, and its votes {memory:,.1f} GiB. To go on, raise "
+                f"`max_nodes` (--max-nodes) from {self.max_nodes:,}."
+            )
+
+    def _without_masked_edges(
+        self, edge_index: Tensor, inputs: dict[str, Any]
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Read a mask that PyG's metrics put on the layers as a deletion of edges."""
+        layers = [layer for layer in self.model.modules() if getattr(layer, "_explain", None)]
+        if not layers or not isinstance(mask := layers[0]._edge_mask, Tensor):
+            return edge_index, inputs
+        keep = mask == 1
+        if mask.shape != edge_index.shape[1:] or not (keep | (mask == 0)).all():
+            clear_masks(self.model)
+            raise InputError(
+                "A soft edge mask was put on the VotingClassifier, but an edge is in a hybrid or "
+                "not. Explain it with CertifiedExplainer, and for PyG's metrics first set "
+                "`explanation.edge_mask = explanation.chosen_edges.float()`."
+            )
+        of_edges = [name for name in inputs if name[:5] == "edge_" and inputs[name] is not None]
+        return edge_index[:, keep], inputs | {name: inputs[name][keep] for name in of_edges}
+
+
+def _table(table: Any, groups: int, padding: float, seed: int) -> np.ndarray:
+    if isinstance(table, str):
+        check_choice("table", table, Draw)
+        return padding_table(groups, padding, draw=table, seed=whole("seed", seed, least=0))
+    given = checked_table(table.tolist() if isinstance(table, Tensor) else table)
+    if len(given) != groups:
+        raise InputError(f"`table` has {len(given)} rows. Pass `groups={len(given)}` with it.")
+    return given
+
+
+@torch.no_grad()
+def predict(passes: Iterator[Pass] | list[Pass]) -> Tensor:
+    """The logits of the passes' hybrids."""
+    logits = []
+    for run in passes:
+        _refuse_caches(run.model)
+        logits.append(run())
+    if (found := torch.cat(logits)).isnan().any():
+        raise InputError("The model returned NaN for a hybrid. Check its weights, and `x`.")
+    return found
+
+
+def _refuse_caches(model: Module) -> None:
+    for layer in model.modules():
+        if vars(layer).get("cached") is True:
+            raise InputError(
+                f"A {type(layer).__name__} has `cached=True`, and would use one graph's edges for "
+                "all hybrids. Build it with `cached=False`."
+            )
+
+
+def share_dtype(x: Tensor) -> torch.dtype:
+    """The type of vote shares: that of `x`, but wide enough to tell any two counts apart."""
+    return torch.promote_types(x.dtype, torch.float32)

@@ -1,0 +1,138 @@
+"""The work of `xgnncert explain`: for each graph a certificate, its structure use and an attack."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from torch_geometric.data import Data
+from torch_geometric.explain import Explainer, ExplainerAlgorithm, GNNExplainer, PGExplainer
+
+from offprints.shared.cli import note, tracker
+from offprints.shared.errors import InputError
+from offprints.shared.results import Cache, Format, content_key
+
+from ._attack import search_attack
+from ._certificate import claims
+from ._explainer import CertifiedExplainer, edge_explainer
+from ._gradient import EdgeGradient
+from ._inspection import structure_use
+from ._measure import Pairs, certify, precision
+from ._network import Trained
+from ._options import ExplainOptions
+from ._report import certificate_path
+from ._seeds import seeded
+from ._tu import Collection
+
+_RUN = Format("offprints/run", 1)
+FIT_GRAPHS = 1000
+
+
+def base_explainer(name: str, seed: int) -> ExplainerAlgorithm:
+    """The base explainer that --explainer names."""
+    if name != "pgexplainer":
+        return {"gradient": EdgeGradient, "gnnexplainer": GNNExplainer}[name]()
+    with seeded(seed, torch.device("cpu")):
+        base = PGExplainer(epochs=5)
+    # PyG's size penalty, 0.05, empties a molecule's mask. As an argument it would change the class.
+    base.coeffs = base.coeffs | {"edge_size": 0.005}
+    return base
+
+
+@dataclass(frozen=True)
+class ExplainJob:
+    """A model, a data set and the options for explaining it."""
+
+    collection: Collection
+    trained: Trained
+    options: ExplainOptions
+    truth: list[Pairs] | None
+
+    def run(self, numbers: list[int], out: Path | None, *, overwrite: bool) -> list[dict[str, Any]]:
+        """A row for each graph. Those that are finished in `out` are read from there."""
+        graphs = self.trained.encoding.graphs(self.collection, numbers, self.trained.classifier)
+        cache = self._claim(out, overwrite) if out else None
+        rows = []
+        with tracker("Graphs") as update:
+            for number, graph in zip(numbers, graphs, strict=True):
+                update(len(rows), len(numbers))
+                file = certificate_path(out, number) if out else None
+                row = cache.get((self._key, number)) if cache and file and file.exists() else None
+                if row is None:
+                    row = self._row(number, graph, file)
+                    if cache:
+                        cache.put((self._key, number), row)
+                rows.append(row)
+        return rows
+
+    @cached_property
+    def _key(self) -> str:
+        weights = hashlib.sha256(save(self.trained.classifier.model.state_dict())).hexdigest()
+        truth = self.truth and [sorted(edges) for edges in self.truth]
+        return content_key(self.collection.key, truth, weights, self.trained.stored(), self.options)
+
+    def _claim(self, out: Path, overwrite: bool) -> Cache:
+        """Make sure that the folder's certificates all come from one model and set of options."""
+        marker = out / "run.json"
+        if marker.exists() and (overwrite or _RUN.read(marker) != self._key):
+            if not overwrite:
+                raise InputError(
+                    f"{out} holds results of another model, data set or options. Choose another "
+                    "--out, or add --overwrite."
+                )
+            for pattern in ("explain.json", "graph-*.json", "graph-*.png", "cache/*.json"):
+                for stale in out.glob(pattern):
+                    stale.unlink()
+        _RUN.write(marker, self._key)
+        return Cache(out / "cache")
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        options, classifier = self.options, self.trained.classifier
+        base = base_explainer(options.explainer, options.seed)
+        algorithm = CertifiedExplainer(
+            base,
+            k=options.k,
+            vote_share=options.vote_share,
+            attacker=options.attacker,
+            bound=options.bound,
+            seed=options.seed,
+        )
+        if isinstance(base, PGExplainer):
+            graphs = self._graphs_to_fit()
+            note(f"Fitting PGExplainer on {len(graphs)} graphs.")
+            algorithm.fit(classifier, graphs)
+        return edge_explainer(classifier, algorithm)
+
+    def _graphs_to_fit(self) -> list[Data]:
+        classifier, sizes = self.trained.classifier, np.array(list(map(len, self.collection.nodes)))
+        small = np.flatnonzero(sizes <= classifier.max_nodes)
+        numbers = np.random.default_rng(self.options.seed).permutation(small)[:FIT_GRAPHS]
+        return self.trained.encoding.graphs(self.collection, numbers.tolist(), classifier)
+
+    def _row(self, number: int, graph: Data, file: Path | None) -> dict[str, Any]:
+        options, explainer = self.options, self._explainer
+        x, edge_index = graph["x"], graph["edge_index"]
+        use, certificate = structure_use(explainer, x, edge_index), certify(explainer, graph)
+        attack = None
+        if options.attack:
+            attack = search_attack(
+                explainer, x, edge_index, flips=options.attack, seed=options.seed
+            )
+        if file:
+            certificate.save(file)
+        labels, truth = self.collection.labels, self.truth[number] if self.truth else None
+        return {
+            "graph": number,
+            "true_label": None if labels is None else int(labels[number]),
+            "voted_label": self.trained.encoding.classes[certificate.label],
+            "certificate": claims(certificate),
+            "same_label_without_edges": use.label == use.label_without_edges,
+            "same_edges_without_edges": use.shared_edges,
+            "precision": precision(set(certificate.edges), truth) if truth else None,
+            "attack": asdict(attack) if attack else None,
+        }

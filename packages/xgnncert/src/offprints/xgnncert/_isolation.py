@@ -1,0 +1,92 @@
+"""The audit of what every certificate rests on: a flip changes one hybrid's answers only."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ._classifier import VotingClassifier, predict
+from ._graph import Graph
+from ._model import borrowed
+from ._partition import Flags
+from ._poll import Poll, Scoring, alone, take_poll
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Whether hybrids were found to be isolated. It is true as a condition if they were.
+
+    Attributes:
+        leak: What leaked and how to stop it, or None.
+        flips: How many pairs were flipped in the search for a leak.
+    """
+
+    leak: str | None
+    flips: int
+
+    def __bool__(self) -> bool:
+        return self.leak is None
+
+
+def audit(classifier: VotingClassifier, graph: Graph, scoring: Scoring | None, poll: Poll) -> Audit:
+    """Flip all pairs of every second group and watch the other hybrids, and then the reverse.
+
+    So many flips at once show even a leak that a large batch dilutes, such as its statistics.
+    """
+    group, flips = classifier._partition.group(graph.num_nodes), 0
+    occupied = np.unique(group)
+    for touched in filter(len, (occupied[::2], occupied[1::2])):
+        pairs = np.flatnonzero(np.isin(group, touched))
+        after = take_poll(classifier, graph.flipped(pairs), scoring, poll.target)
+        untouched = ~np.isin(np.arange(classifier.groups), touched)
+        flips += len(pairs)
+        if leak := _leak(poll, after, untouched, batched=classifier.batched):
+            return Audit(leak, flips)
+    return Audit(_differs_alone(classifier, graph, poll), flips)
+
+
+def _leak(before: Poll, after: Poll, untouched: Flags, *, batched: bool) -> str | None:
+    rounding = 100 * torch.finfo(before.logits.dtype).eps
+    logits = _moved(_array(before.logits), _array(after.logits), rounding)
+    if count := (untouched & (logits | (before.predictions != after.predictions))).sum():
+        mixing = "statistics of the batch (`batched=False` stops that), " if batched else ""
+        return (
+            f"The model's output changed for {count} hybrids that no flip touched. Look for "
+            f"{mixing}dropout that ignores eval mode, or state that it keeps between calls."
+        )
+    scores = _moved(before.scores, after.scores, rounding)
+    if count := (untouched & (scores | (before.votes != after.votes).any(axis=1))).sum():
+        return (
+            f"The base explainer's scores or votes changed for {count} hybrids that no flip "
+            "touched. Look for state or a random generator that it keeps between calls. If it is "
+            "rounding, use `batched=False`, and on a GPU `torch.use_deterministic_algorithms`."
+        )
+    return None
+
+
+def _differs_alone(classifier: VotingClassifier, graph: Graph, poll: Poll) -> str | None:
+    last = np.array([classifier.groups - 1])
+    with borrowed(classifier.model):
+        logits = predict([alone(classifier, graph, last)])
+    # Other kernels round otherwise, and a small logit may be the difference of large terms.
+    tolerance = 10 * torch.finfo(logits.dtype).eps ** 0.5
+    if np.allclose(_array(logits), _array(poll.logits[-1:]), rtol=tolerance, atol=tolerance):
+        return None
+    return (
+        "The model's output for a hybrid is not the same alone as in a batch. Pass `batch` to its "
+        "norms and its pooling, or use `batched=False`."
+    )
+
+
+def _moved(before: NDArray[np.floating], after: NDArray[np.floating], rounding: float) -> Flags:
+    """The rows that differ by more than rounding, measured against their largest finite entry."""
+    moved = np.zeros(len(before), dtype=bool)
+    for row in np.flatnonzero((before != after).any(axis=1)):
+        scale = np.abs(before[row]).max(initial=0, where=np.isfinite(before[row]))
+        moved[row] = not np.allclose(before[row], after[row], rtol=0, atol=rounding * scale)
+    return moved
+
+
+def _array(logits: torch.Tensor) -> NDArray[np.floating]:
+    return logits.cpu().double().numpy()

@@ -1,0 +1,180 @@
+"""The commands' own graph classifier, how it reads a TU data set, and its folder."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.nn import GCN, GIN, GraphSAGE, global_mean_pool
+
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.results import replacing
+
+from ._classifier import VotingClassifier
+from ._partition import Partition
+from ._report import MODEL
+from ._seeds import seeded
+from ._tu import Collection
+
+
+class Network(torch.nn.Module):
+    """Layers of message passing, a mean over the nodes and a linear head, as in the paper."""
+
+    def __init__(
+        self,
+        features: int,
+        classes: int,
+        *,
+        layer: str = "gcn",
+        width: int = 32,
+        depth: int = 3,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        with seeded(seed, torch.device("cpu")):
+            self.body = {"gcn": GCN, "gin": GIN, "sage": GraphSAGE}[layer](features, width, depth)
+            self.head = torch.nn.Linear(width, classes)
+
+    def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None) -> Tensor:
+        """The logits of each graph."""
+        return self.head(global_mean_pool(self.body(x, edge_index).relu(), batch))
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a data set's labels become features and classes, fixed when a model is trained.
+
+    A node's features are its one-hot label and its attributes, or 1 if it has neither.
+
+    Attributes:
+        classes: The graph labels, in the order of the classes.
+        node_labels: The node labels, in the order of the features.
+        node_attributes: How many attributes a node has.
+    """
+
+    classes: list[int]
+    node_labels: list[int]
+    node_attributes: int
+
+    @classmethod
+    def of(cls, collection: Collection) -> "Encoding":
+        """The encoding of all that a labelled data set holds."""
+        classes, node_labels = (
+            [] if labels is None else np.unique(labels).tolist()
+            for labels in (collection.labels, collection.node_labels)
+        )
+        if len(classes) < 2:
+            found = f"holds only the label {classes[0]}" if classes else "is missing"
+            raise InputError(
+                f"{collection.name}_graph_labels.txt {found}. Training needs two classes or more."
+            )
+        return cls(classes, node_labels, collection.node_attributes.shape[1])
+
+    @property
+    def features(self) -> int:
+        """How many features a node has."""
+        return max(1, len(self.node_labels) + self.node_attributes)
+
+    def graphs(
+        self, collection: Collection, numbers: Sequence[int], classifier: VotingClassifier
+    ) -> list[Data]:
+        """Some graphs, unless one of them is too large for the classifier."""
+        largest = max(numbers, key=lambda number: len(collection.nodes[number]))
+        try:
+            classifier._check_size(len(collection.nodes[largest]))
+        except InputError as error:
+            raise InputError(f"{collection.name}, graph {largest}: {error}") from error
+        return [self.graph(collection, number) for number in numbers]
+
+    def graph(self, collection: Collection, number: int) -> Data:
+        """One graph, with its class as `y` if it has a label that the model knows."""
+        rows = collection.nodes[number]
+        x = np.hstack([self._one_hot(collection, number), self._attributes(collection)[rows]])
+        x = torch.tensor(x, dtype=torch.float32) if x.size else torch.ones(len(rows), 1)
+        label = None if collection.labels is None else int(collection.labels[number])
+        y = torch.tensor([self.classes.index(label)]) if label in self.classes else None
+        return Data(x=x, edge_index=torch.from_numpy(collection.edge_indices[number]), y=y)
+
+    def _one_hot(self, collection: Collection, number: int) -> np.ndarray:
+        rows, file = collection.nodes[number], f"{collection.name}_node_labels.txt"
+        if not self.node_labels:
+            return np.empty((len(rows), 0))
+        if collection.node_labels is None:
+            raise InputError(f"{file} is missing, and the model was trained with it. Add it.")
+        hot = (labels := collection.node_labels[rows])[:, None] == self.node_labels
+        if not (known := hot.any(axis=1)).all():
+            raise InputError(
+                f"{file}: graph {number} has the node label {labels[known.argmin()]}, which the "
+                "model has never seen. Train on a data set that holds it."
+            )
+        return hot
+
+    def _attributes(self, collection: Collection) -> np.ndarray:
+        if (found := collection.node_attributes.shape[1]) != self.node_attributes:
+            raise InputError(
+                f"{collection.name}_node_attributes.txt: nodes have {found} attributes, and the "
+                f"model was trained with {self.node_attributes}. Give the same ones."
+            )
+        return collection.node_attributes
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A classifier as `xgnncert train` saves it.
+
+    Attributes:
+        classifier: Its model is a `Network`.
+        encoding: What its inputs and outputs mean.
+        shape: The network's layer, width and depth.
+        training: The options and the outcome of its training.
+    """
+
+    classifier: VotingClassifier
+    encoding: Encoding
+    shape: dict[str, Any]
+    training: dict[str, Any]
+
+    def stored(self) -> dict[str, Any]:
+        """All but the weights."""
+        return {
+            "shape": self.shape,
+            "encoding": asdict(self.encoding),
+            "partition": self.classifier._partition.stored(),
+            "training": self.training,
+        }
+
+    def save(self, folder: Path) -> None:
+        """Write the weights, and last `model.json`, which marks the folder as complete."""
+        with replacing(folder / "model.safetensors") as draft:
+            save_file(self.classifier.model.state_dict(), draft)
+        MODEL.write(folder / "model.json", self.stored())
+
+    @classmethod
+    def load(cls, folder: Path, *, max_nodes: int) -> "Trained":
+        """Undo `save`."""
+        if not (folder / "model.json").is_file():
+            raise InputError(f"{folder}: there is no model.json. Give the --out of `train`.")
+        data = MODEL.read(folder / "model.json")
+        try:
+            encoding, partition = Encoding(**data["encoding"]), Partition.restore(data["partition"])
+            model = Network(encoding.features, len(encoding.classes), **data["shape"])
+            model.load_state_dict(load_file(folder / "model.safetensors"))
+            training = dict(data["training"])
+        except (KeyError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
+            raise InputError(
+                f"{folder}: the model is damaged ({first_line(error):.120}). Train it again."
+            ) from error
+        classifier = VotingClassifier(
+            model,
+            groups=partition.groups,
+            hash=partition.hash,
+            table=partition.table,
+            max_nodes=max_nodes,
+        )
+        return cls(classifier, encoding, data["shape"], training)

@@ -1,0 +1,32 @@
+"""Random streams of our own, which leave the global ones as they were."""
+
+import hashlib
+import random
+from collections.abc import Generator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def derived_seed(seed: int, number: int) -> int:
+    """The seed of one hybrid or epoch."""
+    return int.from_bytes(hashlib.shake_256(f"{seed} {number}".encode()).digest(4), "big")
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Generator[None]:
+    """Seed Python, NumPy and torch for code that takes no generator, and then restore them."""
+    gpus = [device.index or 0] if device.type == "cuda" else []
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

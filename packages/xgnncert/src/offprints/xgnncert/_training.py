@@ -1,0 +1,225 @@
+"""Training: of the model on hybrids, and of a PGExplainer on whole graphs."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch_geometric.data import Data
+from torch_geometric.explain import PGExplainer
+
+from offprints.shared.errors import InputError
+
+from ._arguments import whole
+from ._classifier import VotingClassifier
+from ._graph import Graph
+from ._hybrids import Hybrids
+from ._model import Logits, borrowed
+from ._seeds import derived_seed, seeded
+
+Sample = tuple[Tensor, Tensor, dict[str, Tensor]]  # x, edge_index and further inputs.
+_WHOLE = -1  # In place of a hybrid's number: the graph itself.
+
+
+def train_on_hybrids(
+    classifier: VotingClassifier,
+    graphs: Sequence[Data],
+    *,
+    epochs: int = 20,
+    hybrids: int = 1,
+    batch_size: int = 64,
+    optimizer: torch.optim.Optimizer | None = None,
+    balance: bool = False,
+    inputs: Sequence[str] = (),
+    seed: int = 0,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[float]:
+    """Train the classifier's model, in place, on graphs and their hybrids under the graphs' labels.
+
+    Args:
+        classifier: Its model is trained, on the device where it is.
+        graphs: A data set, or a list of `Data`, with `x`, `edge_index` and a class `y`.
+        epochs: Passes over the graphs.
+        hybrids: How many hybrids of each graph an epoch draws, besides the graph itself. The paper
+            takes all: `classifier.groups`. Zero is ordinary training.
+        batch_size: Graphs and hybrids in a step.
+        optimizer: By default Adam with the authors' learning rate, 0.002.
+        balance: Weigh the loss so that all classes count alike.
+        inputs: The graphs' further attributes that the model takes, such as "edge_attr".
+        seed: For the hybrids, their order and dropout.
+        progress: Called after each epoch with the epochs done and their total.
+
+    Returns:
+        Each epoch's mean loss.
+    """
+    epochs, seed = whole("epochs", epochs), whole("seed", seed, least=0)
+    lessons = Lessons.of(classifier, graphs, hybrids, batch_size, balance=balance, inputs=inputs)
+    optimizer = optimizer or torch.optim.Adam(classifier.model.parameters(), lr=0.002)
+    losses = []
+    for epoch in range(epochs):
+        losses.append(lessons.teach(optimizer, derived_seed(seed, epoch)))
+        if progress is not None:
+            progress(epoch + 1, epochs)
+    return losses
+
+
+@dataclass(frozen=True, eq=False)
+class Lessons:
+    """Checked graphs with their labels and weights, from which epochs are drawn."""
+
+    classifier: VotingClassifier
+    graphs: list[Graph]
+    labels: Tensor
+    weights: Tensor
+    hybrids: int
+    batch_size: int
+
+    @classmethod
+    def of(
+        cls,
+        classifier: VotingClassifier,
+        graphs: Sequence[Data],
+        hybrids: int,
+        batch_size: int,
+        *,
+        balance: bool,
+        inputs: Sequence[str] = (),
+    ) -> "Lessons":
+        """Check the arguments of `train_on_hybrids`."""
+        if not isinstance(classifier, VotingClassifier):
+            raise InputError("`classifier` has no hybrids. Give `VotingClassifier(model)`.")
+        hybrids = whole("hybrids", hybrids, least=0, below=classifier.groups + 1)
+        checked = _checked(classifier, graphs, inputs)
+        labels = torch.tensor([_label(graph, number) for number, graph in enumerate(graphs)])
+        weights = 1 / labels.bincount()[labels] if balance else torch.ones(len(labels))
+        size = whole("batch_size", batch_size)
+        return cls(classifier, checked, labels, weights / weights.mean(), hybrids, size)
+
+    def teach(self, optimizer: torch.optim.Optimizer, seed: int) -> float:
+        """Train for one epoch, which depends on no earlier random draw, and return its loss."""
+        model, total = Logits(self.classifier.model), 0.0
+        modes, device = [(module, module.training) for module in model.modules()], _device(model)
+        model.train()
+        try:
+            with seeded(seed, device), torch.enable_grad():
+                for batch in self._batches(np.random.default_rng(seed)):
+                    loss = self._loss(model, batch, device)
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+                    total += loss.item() * len(batch)
+        finally:
+            optimizer.zero_grad()
+            for module, training in modes:
+                module.training = training
+        if not np.isfinite(total):
+            raise InputError("The loss is not finite. Check `x`, or lower the learning rate.")
+        return total / (len(self.graphs) * (self.hybrids + 1))
+
+    def _batches(self, generator: np.random.Generator) -> list[np.ndarray]:
+        """Rows of (graph, hybrid)."""
+        count, groups = len(self.graphs), self.classifier.groups
+        drawn = generator.permuted(np.tile(np.arange(groups), (count, 1)), axis=1)
+        numbers = np.hstack([np.full((count, 1), _WHOLE), drawn[:, : self.hybrids]])
+        rows = np.stack([np.arange(count).repeat(self.hybrids + 1), numbers.ravel()], axis=1)
+        # Equal sizes, since a last batch of one would stop a BatchNorm after the pooling.
+        return np.array_split(generator.permutation(rows), -(-len(rows) // self.batch_size))
+
+    def _loss(self, model: Logits, batch: np.ndarray, device: torch.device) -> Tensor:
+        samples = [self._sample(self.graphs[graph], number) for graph, number in batch]
+        calls = _collated(samples, device, together=model.takes_batches)
+        logits = torch.cat([model(x, edge_index, **inputs) for x, edge_index, inputs in calls])
+        if (largest := int(self.labels.max())) >= logits.size(1):
+            raise InputError(
+                f"A graph has the class {largest}, but the model knows 0 to {logits.size(1) - 1}. "
+                "Number the classes from 0."
+            )
+        labels, weights = (each[batch[:, 0]].to(device) for each in (self.labels, self.weights))
+        return (weights * functional.cross_entropy(logits, labels, reduction="none")).mean()
+
+    def _sample(self, graph: Graph, number: int) -> Sample:
+        if number == _WHOLE:
+            return graph.x, *graph.tensors()
+        hybrid = Hybrids.of(graph, self.classifier._partition, np.array([number]))
+        return hybrid.x, hybrid.edge_index, hybrid.inputs
+
+
+def fit_pgexplainer(
+    base: PGExplainer,
+    classifier: VotingClassifier,
+    graphs: Sequence[Data],
+    batch_size: int,
+    inputs: Sequence[str],
+    seed: int,
+) -> None:
+    """Train a connected PGExplainer to explain the model's own predictions."""
+    model = Logits(classifier.model)
+    checked = [graph for graph in _checked(classifier, graphs, inputs) if len(graph.edges)]
+    samples, device = [(graph.x, *graph.tensors()) for graph in checked], _device(model)
+    step, coefficients = whole("batch_size", batch_size), base.coeffs
+    base.to(device)
+    try:
+        with borrowed(model), seeded(seed, device), torch.enable_grad():
+            for epoch in range(base.epochs):
+                for batch in torch.randperm(len(samples)).split(step):
+                    chosen = [samples[number] for number in batch.tolist()]
+                    for call in _collated(chosen, device, together=model.takes_batches):
+                        _fit_step(base, coefficients, epoch, model, call)
+    finally:
+        base.coeffs = coefficients
+
+
+def _fit_step(base: PGExplainer, coeffs: dict, epoch: int, model: Logits, call: Sample) -> None:
+    x, edge_index, inputs = call
+    with borrowed(model), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")  # PyG's loss.
+        target = model(x, edge_index, **inputs).argmax(dim=1)
+        # PyG averages the fit over a batch but sums the size, which would soon empty all masks.
+        base.coeffs = coeffs | {"edge_size": coeffs["edge_size"] / len(target)}
+        base.train(epoch, model, x, edge_index, target=target, **inputs)
+
+
+def _collated(samples: list[Sample], device: torch.device, *, together: bool) -> Iterator[Sample]:
+    """The samples as one batch on the device, or as a batch each. `batch` is among the inputs."""
+    for part in [samples] if together else [[sample] for sample in samples]:
+        xs, edge_indices, inputs = zip(*part, strict=True)
+        sizes = torch.tensor([len(x) for x in xs])
+        starts = (sizes.cumsum(0) - sizes).tolist()
+        shifted = [edges + start for edges, start in zip(edge_indices, starts, strict=True)]
+        joined = {name: torch.cat([each[name] for each in inputs]) for name in inputs[0]}
+        joined["batch"] = torch.repeat_interleave(sizes)
+        x, edge_index = torch.cat(xs).to(device), torch.cat(shifted, dim=1).to(device)
+        yield x, edge_index, {name: value.to(device) for name, value in joined.items()}
+
+
+def _checked(
+    classifier: VotingClassifier, graphs: Sequence[Data], inputs: Sequence[str]
+) -> list[Graph]:
+    if isinstance(graphs, Data | torch.utils.data.DataLoader) or not len(graphs):
+        raise InputError("`graphs` is no collection of graphs. Give a data set or a list of Data.")
+    checked = []
+    for number, graph in enumerate(graphs):
+        try:
+            if missing := [name for name in inputs if name not in graph]:
+                raise InputError(f"There is no `{missing[0]}`. Add it, or take it out of `inputs`.")
+            own = {name: graph[name] for name in inputs}
+            checked.append(Graph.of(graph.get("x"), graph.get("edge_index"), own))
+            classifier._check_size(checked[-1].num_nodes)
+        except InputError as error:
+            raise InputError(f"Graph {number}: {error}") from error
+    return checked
+
+
+def _label(graph: Data, number: int) -> int:
+    y = None if graph.y is None else torch.as_tensor(graph.y)
+    if y is None or y.numel() != 1 or not (y.item() >= 0 and float(y.item()).is_integer()):
+        found = y if y is None else y.tolist()
+        raise InputError(f"Graph {number}: `y` is {found!r:.40}. Give one class, counted from 0.")
+    return int(y.item())
+
+
+def _device(model: torch.nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
