@@ -1,0 +1,5 @@
+"""Adam-mini: AdamW with one second moment for each block of weights."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,85 @@
+"""The command `adam-mini`. Torch is imported inside the commands, so that --help is quick."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from offprints.shared.cli import make_app, run
+from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.flags import Seed
+
+if TYPE_CHECKING:
+    from ._overrides import Rule
+
+app = make_app("adam-mini", "Train with half of AdamW's optimiser state.")
+
+
+@app.command
+def plan(
+    model: str,
+    /,
+    *,
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    single_value_block: bool = False,
+    override: tuple[str, ...] = (),
+    trust_remote_code: bool = False,
+    out: Path | None = None,
+    json: bool = False,
+) -> None:
+    """Show a model's blocks and the bytes that they save, from its configuration alone.
+
+    Args:
+        model: A Hugging Face model name, a folder with config.json, or that file.
+        dtype: The weights' dtype, which AdamW's state and our first moment share. Mixed precision
+            keeps float32 weights.
+        single_value_block: Give each layer's values one block.
+        override: KEY=RULE, where KEY is a role or a pattern for names, and RULE is entry, row,
+            column, tensor or the number of outputs in a block. It can be given many times.
+        trust_remote_code: Run the Python code that comes with the model.
+        out: A folder for the result and its figure.
+        json: Print the result as JSON.
+    """
+    overrides = dict(map(_override, override))
+    _check("hf", out)
+    from ._outline import outline
+    from ._report import report_plan
+    from ._savings import savings
+
+    options = {"single_value_block": single_value_block, "overrides": overrides}
+    skeleton = outline(model, trust_remote_code=trust_remote_code)
+    report_plan(savings(model, skeleton, dtype, **options), out, as_json=json)
+
+
+@app.command
+def demo(*, out: Path | None = None, seed: Seed = 0, json: bool = False) -> None:
+    """Pre-train a small Llama with AdamW and with Adam-mini, and compare loss and memory.
+
+    Args:
+        out: A folder for the result and its figure.
+        seed: For the first weights and the batches, which both runs share.
+        json: Print the result as JSON.
+    """
+    _check("demo", out)
+    from ._demo import compare
+    from ._report import report_demo
+
+    report_demo(compare(seed), out, as_json=json)
+
+
+def _override(text: str) -> tuple[str, "Rule"]:
+    key, _, rule = (part.strip() for part in text.rpartition("="))
+    if not key or not rule:
+        raise InputError(f"--override is {text!r}. Write KEY=RULE, such as '*.mlp.*=tensor'.")
+    return key, int(rule) if rule.isdecimal() else rule  # ty: ignore[invalid-explicit-return]
+
+
+def _check(extra: str, out: Path | None) -> None:
+    if advice := missing_extra("transformers", package="adam-mini", extra=extra):
+        raise InputError(advice)
+    if out and out.exists() and not out.is_dir():
+        raise InputError(f"--out is {out}, which is a file. Give a folder.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

@@ -1,0 +1,106 @@
+"""The numba back end: which tensors its kernels can take, and how threads share them."""
+
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+
+import numpy as np
+import torch
+
+from ._cpu_kernels import Integers, step_runs, step_scattered
+from ._partition import Partition, block_of_neuron, block_sizes
+from ._update import Job
+
+_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_SHARE = 2**21  # The weights that a thread takes at a time: about a millisecond of work.
+
+
+def fuses(job: Job) -> bool:
+    """Whether the kernels can do this job."""
+    dtype = job.weight.dtype
+    return (
+        dtype in _DTYPES
+        and job.weight.is_cpu
+        and job.partition.stride is not None
+        and job.is_dense()
+        and job.gradient.dtype == job.momentum.dtype == job.variance.dtype == dtype
+    )
+
+
+def step(jobs: Sequence[Job]) -> None:
+    """Do these jobs on as many threads as torch uses. The result does not depend on how many."""
+    tasks: list[Callable[[], None]] = []
+    for dtype in {job.weight.dtype for job in jobs}:
+        tasks += _tasks([job for job in jobs if job.weight.dtype == dtype], _DTYPES[dtype])
+    weights = sum(job.partition.neurons * job.partition.width for job in jobs)
+    _run(tasks, threads=min(torch.get_num_threads(), 1 + weights // _SHARE))
+    # Autograd cannot see these writes, and must still notice a weight that changed under it.
+    torch.autograd.graph.increment_version([job.weight for job in jobs])
+
+
+def _tasks(jobs: Sequence[Job], dtype: type) -> list[Callable[[], None]]:
+    tensors = [t for job in jobs for t in (job.weight, job.gradient, job.momentum, job.variance)]
+    addresses = np.array([tensor.data_ptr() for tensor in tensors], np.int64).reshape(-1, 4)
+    rates = np.array([rate for job in jobs for rate in job.rates], dtype).reshape(len(jobs), -1)
+    partitions = tuple(job.partition for job in jobs)
+    tasks: list[Callable[[], None]] = [
+        partial(step_scattered, addresses[index], rates[index], *_scattering(partition))
+        for index, partition in enumerate(partitions)
+        if not _is_consecutive(partition)
+    ]
+    return tasks + [partial(step_runs, addresses, rates, runs) for runs in _shares(partitions)]
+
+
+def _run(tasks: Sequence[Callable[[], None]], threads: int) -> None:
+    # Plain threads, made for each step: numba's own pool does not survive a fork, or two callers.
+    queue = iter(tasks)
+
+    def work() -> None:
+        for task in queue:
+            task()
+
+    if threads == 1:
+        return work()
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = [pool.submit(work) for _ in range(threads - 1)]
+        work()
+        for other in others:
+            other.result()
+
+
+def _is_consecutive(partition: Partition) -> bool:
+    return partition.stride == 1 and not partition.has_pool
+
+
+def _scattering(partition: Partition) -> tuple[Integers, Integers, int, int | None]:
+    cpu = torch.device("cpu")
+    blocks, sizes = block_of_neuron(partition, cpu), block_sizes(partition, cpu)
+    return blocks.numpy(), sizes.numpy(), partition.width, partition.stride
+
+
+@lru_cache(maxsize=256)
+def _shares(partitions: tuple[Partition, ...]) -> list[Integers]:
+    """The runs of all consecutive blocks, in tables of about `_SHARE` weights."""
+    shares, weights = [], _SHARE
+    for index, partition in enumerate(partitions):
+        for run in _runs(partition) if _is_consecutive(partition) else ():
+            if weights >= _SHARE:
+                shares.append([])
+                weights = 0
+            shares[-1].append((index, *run))
+            weights += run[1] * run[3]
+    return [np.array(share, np.int64) for share in shares]
+
+
+def _runs(partition: Partition) -> Generator[tuple[int, int, int, int]]:
+    """(first weight, weights in a block, first block, blocks) for stretches of equal blocks."""
+    pattern = partition.pattern * (partition.neurons // partition.period)
+    if len(partition.pattern) == 1:
+        pattern = [(partition.neurons, partition.pattern[0].span)]
+    weight = block = 0
+    for neurons, span in pattern:
+        size, left = span * partition.width, neurons // span
+        while left:
+            count = min(left, max(1, _SHARE // size))
+            yield weight, size, block, count
+            weight, block, left = weight + count * size, block + count, left - count

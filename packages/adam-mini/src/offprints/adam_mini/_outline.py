@@ -1,0 +1,77 @@
+"""A Hugging Face model without its weights, built on the meta device from its configuration."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.records import read_text
+
+
+def outline(name: str, *, trust_remote_code: bool) -> nn.Module:
+    """The architecture that a configuration names, with its head and its tied weights."""
+    lm.quieten()
+    try:
+        config = _config(name, trust_remote_code)
+        with torch.device("meta"):
+            return _build(config, trust_remote_code)
+    except InputError:
+        raise
+    except Exception as error:  # Each architecture rejects bad sizes with an error of its own.
+        cause = first_line(error.__cause__ or error).rstrip(".")
+        raise InputError(
+            f"{name}: no model can be built from its configuration: {cause}."
+        ) from error
+
+
+def _config(name: str, trust: bool) -> Any:
+    path = Path(name)
+    if path.exists() or path.suffix == ".json":
+        settings = _read(path / "config.json" if path.is_dir() else path)
+        kind = settings["model_type"]
+        if kind in transformers.CONFIG_MAPPING and not (trust and "auto_map" in settings):
+            return transformers.CONFIG_MAPPING[kind].from_dict(settings)
+        if "auto_map" not in settings:
+            raise InputError(
+                f"{name}: Transformers knows no model_type {kind!r}. Correct it, or upgrade."
+            )
+    with lm.loading(name):
+        try:
+            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        except ValueError as error:
+            if trust or "trust_remote_code" not in str(error):
+                raise
+    raise InputError(f"{name} comes with its own Python code. Add --trust-remote-code to run it.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.exists() and path.with_name("adapter_config.json").exists():
+        raise InputError(f"{path.parent} holds an adapter, not a model. Give its base model.")
+    try:
+        settings = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}).") from error
+    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+        raise InputError(f"{path} has no model_type. Give the config.json of save_pretrained.")
+    return settings
+
+
+def _build(config: Any, trust: bool) -> nn.Module:
+    architecture = (config.architectures or [None])[0]
+    custom = getattr(config, "auto_map", {}) if trust else {}
+    for auto, reference in custom.items():
+        if auto.startswith("AutoModel") and reference.endswith(f".{architecture}"):
+            return getattr(transformers, auto).from_config(config, trust_remote_code=True)
+    if architecture is None:
+        return transformers.AutoModel.from_config(config, trust_remote_code=trust)
+    if not hasattr(transformers, architecture):
+        raise InputError(
+            f"Transformers has no architecture {architecture!r}. Correct it in config.json, or "
+            "add --trust-remote-code if the model brings its own."
+        )
+    return getattr(transformers, architecture)(config)

@@ -1,0 +1,132 @@
+"""Pre-training a small Llama on characters: the task on which the optimisers are compared."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from ._optimizer import AdamMini
+from ._plan import plan
+
+ADAMW, ADAM_MINI = "AdamW", "Adam-mini"
+SINGLE_VALUE, PER_TENSOR = "Adam-mini, one block for values", "One block for each tensor"
+
+_PLANS: dict[str, dict[str, Any]] = {
+    ADAM_MINI: {},
+    SINGLE_VALUE: {"single_value_block": True},
+    PER_TENSOR: {"overrides": {"*": "tensor"}},
+}
+_HEAD_SIZE = 32
+_CURVE_POINTS = 10
+_CURVE_WINDOWS = 128  # The curve reads this many windows of the held-out text, and its end all.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The sizes of the model and of its training."""
+
+    width: int
+    layers: int
+    steps: int
+    batch: int = 12
+    context: int = 64
+
+
+@dataclass(frozen=True)
+class Run:
+    """One training run. Losses are in nats a character, on held-out text."""
+
+    optimizer: str
+    lr: float
+    seed: int
+    loss: float
+    curve: list[tuple[int, float]]
+    weights: int
+    state_bytes: int
+    step_seconds: float
+
+
+def pretrain(
+    text: str,
+    recipe: Recipe,
+    optimizer: str,
+    *,
+    lr: float,
+    seed: int,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Run:
+    """Train on nine tenths of `text`. Runs with one seed share their start and their batches."""
+    alphabet = {character: index for index, character in enumerate(sorted(set(text)))}
+    tokens = torch.tensor([alphabet[character] for character in text])
+    train, rest = tokens.tensor_split([len(tokens) * 9 // 10])
+    windows = train.unfold(0, recipe.context + 1, 1)
+    held_out = rest.unfold(0, recipe.context + 1, recipe.context)
+    sample = held_out[:: max(1, len(held_out) // _CURVE_WINDOWS)]
+
+    model, batches = _llama(recipe, len(alphabet), seed), torch.Generator().manual_seed(seed)
+    stepper = _optimizer(model, optimizer, lr)
+    warm_up = max(1, recipe.steps // 20)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        stepper, lambda t: min((t + 1) / warm_up, (recipe.steps - t) / (recipe.steps - warm_up))
+    )
+    curve, seconds = [], []
+    for step in range(1, recipe.steps + 1):
+        batch = windows[torch.randint(len(windows), (recipe.batch,), generator=batches)]
+        _loss(model, batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        start = time.perf_counter()
+        stepper.step()
+        seconds.append(time.perf_counter() - start)
+        stepper.zero_grad()
+        schedule.step()
+        if step % max(1, recipe.steps // _CURVE_POINTS) == 0:
+            curve.append((step, _held_out_loss(model, sample)))
+        progress(step, recipe.steps)
+
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    loss, typical = _held_out_loss(model, held_out), sorted(seconds)[len(seconds) // 2]
+    return Run(optimizer, lr, seed, loss, curve, weights, state_bytes(stepper), typical)
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    """The size of the tensors that an optimiser holds."""
+    values = (value for state in optimizer.state.values() for value in state.values())
+    return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+def _llama(recipe: Recipe, characters: int, seed: int) -> nn.Module:
+    sizes: dict[str, Any] = {
+        "vocab_size": characters,
+        "hidden_size": recipe.width,
+        "intermediate_size": recipe.width * 11 // 4,
+        "num_hidden_layers": recipe.layers,
+        "num_attention_heads": recipe.width // _HEAD_SIZE,
+    }
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        return LlamaForCausalLM(LlamaConfig(**sizes))
+
+
+def _optimizer(model: nn.Module, name: str, lr: float) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    if name == ADAMW:
+        return torch.optim.AdamW(groups, lr, (0.9, 0.95), fused=True)
+    return AdamMini(groups, lr, (0.9, 0.95), plan=plan(model, **_PLANS[name]))
+
+
+def _loss(model: nn.Module, windows: Tensor) -> Tensor:
+    logits = model(input_ids=windows[:, :-1], use_cache=False).logits
+    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+@torch.no_grad()
+def _held_out_loss(model: nn.Module, windows: Tensor) -> float:
+    return sum(_loss(model, part).item() * len(part) for part in windows.split(32)) / len(windows)

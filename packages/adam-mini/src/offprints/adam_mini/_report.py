@@ -1,0 +1,83 @@
+"""What the commands print and save."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.filesize import decimal
+
+from offprints.shared.cli import can_plot, note, print_json, print_table
+from offprints.shared.results import Format
+
+from ._savings import Savings
+
+if TYPE_CHECKING:
+    from ._pretraining import Run
+
+_VERSIONS = ("offprints-adam-mini", "torch", "transformers")
+PLAN, DEMO = Format("adam-mini/plan", 1, _VERSIONS), Format("adam-mini/demo", 1, _VERSIONS)
+
+
+def report_plan(savings: Savings, out: Path | None, *, as_json: bool) -> None:
+    """Show each kind of parameter with its blocks, and the state of the whole."""
+    if out:
+        PLAN.write(out / "plan.json", savings)
+        if can_plot("adam-mini"):
+            from ._plot import plot_savings
+
+            plot_savings(savings, out / "plan.png")
+    if guessed := sum(row.tensors for row in savings.parameters if row.guessed):
+        note(f"warning: the blocks of {guessed} parameters are guessed. --override changes them.")
+    if as_json:
+        return print_json(PLAN.document(savings))
+    rows = [
+        (
+            row.name,
+            row.tensors,
+            row.role,
+            row.rule.replace("one for ", "") + (" (guessed)" if row.guessed else ""),
+            f"{row.blocks:,}",
+            decimal(max(0, row.adamw_bytes - row.adam_mini_bytes)),
+        )
+        for row in savings.parameters
+    ]
+    adamw, mini = savings.adamw_bytes, savings.adam_mini_bytes
+    print_table(
+        ("parameter", "count", "role", "a block for", "blocks", "saved"),
+        rows,
+        title=f"{savings.model}: {savings.architecture}, {savings.weights:,} weights in "
+        f"{savings.blocks:,} blocks",
+        footer=f"In {savings.dtype}, AdamW's state is {decimal(adamw, precision=2)} and "
+        f"Adam-mini's is {decimal(mini, precision=2)}: {mini / adamw:.2%}.",
+    )
+
+
+def report_demo(runs: Sequence["Run"], out: Path | None, *, as_json: bool) -> None:
+    """Show both loss curves and both states."""
+    adamw, mini = runs
+    gap = mini.loss - adamw.loss
+    conclusion = (
+        f"Adam-mini kept {mini.state_bytes / adamw.state_bytes:.1%} of AdamW's state, and its loss "
+        f"ended {abs(gap):.3f} nats {'higher' if gap > 0 else 'lower'}. This is one seed of a tiny "
+        "model, at one untuned rate."
+    )
+    result = {"conclusion": conclusion, "runs": runs}
+    if out:
+        DEMO.write(out / "demo.json", result)
+        if can_plot("adam-mini"):
+            from ._plot import plot_runs
+
+            plot_runs(runs, out / "demo.png")
+    if as_json:
+        return print_json(DEMO.document(result))
+    rows: list[tuple[str, ...]] = [
+        (f"loss at step {step}", f"{theirs:.3f}", f"{ours:.3f}")
+        for (step, theirs), (_, ours) in list(zip(adamw.curve, mini.curve, strict=True))[1:-1:2]
+    ]
+    rows.append(("loss at the end", *(f"{run.loss:.3f}" for run in runs)))
+    rows.append(("optimiser state", *(decimal(run.state_bytes, precision=2) for run in runs)))
+    title = (
+        f"A Llama of {adamw.weights:,} weights learns the characters of Python's manual.\n"
+        "The loss is in nats a character, on held-out text."
+    )
+    print_table(("", adamw.optimizer, mini.optimizer), rows, title=title, footer=conclusion)

@@ -1,0 +1,66 @@
+"""What a plan saves: its weights, blocks and bytes, beside AdamW's."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._plan import alike, plan
+from ._update import variance_dtype
+
+
+@dataclass(frozen=True)
+class Row:
+    """Parameters that differ only in their layer's number. The counts are for all of them."""
+
+    name: str
+    role: str
+    rule: str
+    guessed: bool
+    shape: tuple[int, ...]
+    tensors: int
+    weights: int
+    blocks: int
+    adamw_bytes: int
+    adam_mini_bytes: int
+
+
+@dataclass(frozen=True)
+class Savings:
+    """The optimiser state of a whole model."""
+
+    model: str
+    architecture: str
+    dtype: str
+    weights: int
+    blocks: int
+    adamw_bytes: int
+    adam_mini_bytes: int
+    parameters: list[Row]
+
+
+def savings(name: str, model: nn.Module, dtype: str, **options: Any) -> Savings:
+    """Count the state for training all of `model` in `dtype`. `options` go to `plan`."""
+    with warnings.catch_warnings(action="ignore"):  # The rows say what was guessed.
+        entries = plan(model, **options)
+    first = getattr(torch, dtype).itemsize
+    second = variance_dtype(getattr(torch, dtype)).itemsize
+    rows = []
+    for pattern, entry, names in alike(entries):
+        weights, blocks = len(names) * math.prod(entry.shape), len(names) * entry.blocks
+        counts = (
+            len(names),
+            weights,
+            blocks,
+            2 * first * weights,
+            first * weights + second * blocks,
+        )
+        rows.append(Row(pattern, entry.role, entry.rule, entry.guessed, entry.shape, *counts))
+    totals = {
+        field: sum(getattr(row, field) for row in rows)
+        for field in ("weights", "blocks", "adamw_bytes", "adam_mini_bytes")
+    }
+    return Savings(name, type(model).__name__, dtype, parameters=rows, **totals)

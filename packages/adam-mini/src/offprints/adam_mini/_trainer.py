@@ -1,0 +1,91 @@
+"""Adam-mini in a Hugging Face or TRL trainer, through its hook for optimiser factories."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from offprints.shared.errors import InputError
+
+from ._backends import Backend, check_backend
+from ._optimizer import AdamMini
+from ._overrides import Rule
+from ._plan import FLATTENED, plan
+
+Trainer = TypeVar("Trainer")
+
+
+def use_adam_mini(
+    trainer: Trainer,
+    *,
+    single_value_block: bool = False,
+    overrides: Mapping[str, Rule] | None = None,
+    momentum_dtype: torch.dtype | None = None,
+    backend: Backend = "auto",
+) -> Trainer:
+    """Make a trainer use Adam-mini when it creates its optimiser, in the place of `optim`.
+
+    The rate, betas, epsilon and decay are the trainer's own, and so is the choice of which
+    parameters decay. Its checkpoints from AdamW can be resumed.
+
+    Args:
+        trainer: A `transformers.Trainer` or a subclass, such as TRL's, before it trains.
+        single_value_block: As for `plan`.
+        overrides: As for `plan`.
+        momentum_dtype: As for `AdamMini`.
+        backend: As for `AdamMini`.
+
+    Returns:
+        The same trainer.
+    """
+    _check_trainer(trainer)
+    check_backend(backend)
+    cutting = {"single_value_block": single_value_block, "overrides": overrides}
+    factory = _Factory(trainer, cutting, {"momentum_dtype": momentum_dtype, "backend": backend})
+    # The trainer calls what it takes for a class, and then calls the result with its model.
+    factory.trainer.optimizer_cls_and_kwargs = (lambda: factory, {})
+    return trainer
+
+
+@dataclass(frozen=True)
+class _Factory:
+    trainer: Any
+    cutting: dict[str, Any]
+    stepping: dict[str, Any]
+
+    def __call__(self, model: nn.Module) -> AdamMini:
+        args, decaying = self.trainer.args, set(self.trainer.get_decay_parameter_names(model))
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        # The groups that the trainer gives AdamW, so that its checkpoints fit.
+        groups = [
+            {
+                "params": [p for name, p in trained.items() if (name in decaying) == decays],
+                "weight_decay": args.weight_decay if decays else 0.0,
+            }
+            for decays in (True, False)
+        ]
+        betas, blocks = (args.adam_beta1, args.adam_beta2), plan(model, **self.cutting)
+        return AdamMini(
+            groups, args.learning_rate, betas, args.adam_epsilon, plan=blocks, **self.stepping
+        )
+
+
+def _check_trainer(trainer: Any) -> None:
+    if not hasattr(trainer, "optimizer_cls_and_kwargs"):
+        raise TypeError(f"use_adam_mini takes a Trainer, not a {type(trainer).__name__}.")
+    if trainer.optimizer is not None:
+        raise InputError(
+            "The trainer already has an optimiser. Call use_adam_mini before train(), and do not "
+            "pass optimizers=."
+        )
+    fsdp = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
+    if trainer.is_deepspeed_enabled or (fsdp and fsdp.fsdp_version != 2):
+        raise InputError(FLATTENED)
+    args = trainer.args
+    if args.optim_args or args.optim_target_modules or "lomo" in args.optim:
+        raise InputError(
+            "optim_args, optim_target_modules and LOMO belong to the optimiser that Adam-mini "
+            "replaces. Remove them."
+        )
