@@ -1,6 +1,9 @@
-"""Two ranks must do what one process does. Run as a script, this file is one rank."""
+"""Two ranks must do what one process does. Run as a script, this file is both."""
 
+import gc
 import json
+import os
+import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,21 +14,21 @@ from datasets import Dataset
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
+import testkit
 from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _selection, _stages, adapt
 from testkit.pair_ranks import LORA, shard_on_cpu
-from testkit.ranks import run_two_ranks
+from testkit.servers import free_port
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
 from testkit.training import assert_same, build
 
 MODES = {
-    "ddp": {"gradient_accumulation_steps": 2},
+    "ddp-cache": {"gradient_accumulation_steps": 2, "teacher_cache": "cache"},
     "ddp-lora-packed": {
         "given": LORA,
         "packing": True,
         "packing_strategy": "wrapped",
         "max_length": 9,
     },
-    "ddp-cache": {"teacher_cache": "cache", "max_steps": 6},
     "fsdp2": {"gradient_accumulation_steps": 2},
     "fsdp2-tied-cache": {"teacher_cache": "cache", "max_steps": 6},
     "fsdp2-lora": {"given": LORA},
@@ -36,14 +39,19 @@ def texts(count, seed):
     return [{"text": row["prompt"] + row["chosen"]} for row in tiny_pairs(count, seed=seed)]
 
 
+def ids(count, seed):
+    rows = tiny_tokenizer()([row["text"] for row in texts(count, seed)])["input_ids"]
+    return Dataset.from_dict({"input_ids": rows})
+
+
 def train(mode, folder, ranks):
     options = {**MODES[mode], "per_device_train_batch_size": 4 // ranks, "learning_rate": 0.05}
     if "teacher_cache" in options:
         options["teacher_cache"] = Path(folder, mode)
     # Seven held-out rows, so that one rank is given a duplicate, which must not count.
-    options["given"] = {"eval_dataset": Dataset.from_list(texts(7, 1)), **options.get("given", {})}
+    options["given"] = {"eval_dataset": ids(7, 1), **options.get("given", {})}
     model = tiny_model(tie_word_embeddings="tied" in mode)
-    trainer = build(MixCPTTrainer, MixCPTConfig, model, folder, data=texts(16, 0), **options)
+    trainer = build(MixCPTTrainer, MixCPTConfig, model, folder, data=ids(16, 0), **options)
     trainer.train()
     logs = {**trainer.state.log_history[1], **trainer.evaluate()}
     for module in trainer.model.modules():
@@ -73,7 +81,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     tiny_model().save_pretrained(folder / "model")
     tiny_tokenizer().save_pretrained(folder / "model")
-    run_two_ranks(__file__, folder)
+    environment = {**os.environ, "PYTHONPATH": str(Path(testkit.__file__).parents[1])}
+    environment |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, __file__, folder], env=environment, check=True, timeout=600)
     return folder
 
 
@@ -95,12 +105,24 @@ def test_two_ranks_make_the_same_three_stage_run(folder):
     assert [pick["origin"] for pick in first["picks"]] == [p["origin"] for p in second["picks"]]
 
 
-if __name__ == "__main__":
+def be_a_rank(rank, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     _selection.BLOCK_ROWS = _stages.BLOCK_ROWS = 3  # So that both ranks have rows to score.
-    run(Path(sys.argv[1]), "two", ranks=2)
+    run(folder, "two", ranks=2)
     for mode in MODES:
         with shard_on_cpu() if "fsdp" in mode else nullcontext():
-            outcome = train(mode, sys.argv[1], ranks=2)
-        if torch.distributed.get_rank() == 0:
-            torch.save(outcome, Path(sys.argv[1], f"{mode}.pt"))
+            outcome = train(mode, folder, ranks=2)
+        if rank == 0:
+            torch.save(outcome, folder / f"{mode}.pt")
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Importing takes longer than all the training, so it is done once and the ranks are forked.
+    import peft.tuners.lora.bnb  # noqa: F401
+
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback)
+    gc.freeze()
+    torch.multiprocessing.start_processes(be_a_rank, (Path(sys.argv[1]),), 2, start_method="fork")

@@ -151,7 +151,8 @@ def test_flags_override_the_configuration(command, monkeypatch):
     monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
     Path("run.yaml").write_text(
         "every_stage: {max_steps: 1, weight_decay: 0.3}\n"
-        "cpt: {alpha: 0.9, kl_direction: forward, per_device_train_batch_size: 9, weight_decay: 0}\n"
+        "cpt: {alpha: 0.9, kl_direction: forward, weight_decay: 0,\n"
+        "  per_device_train_batch_size: 9}\n"
     )
     flags = {**FLAGS, "instructions": None, "config": "run.yaml", "alpha": 0.25}
     stages = result(command("run", "--json", **flags, teacher_cache="cache"))["stages"]

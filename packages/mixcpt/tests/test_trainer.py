@@ -12,10 +12,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import SFTConfig, SFTTrainer
 
 from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _cache, _chunks, mixcpt_loss
-from testkit.tiny import tiny_model, tiny_pairs
+from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
 from testkit.training import assert_same, build, checkpointing, trained, weights
 
 TEXTS = [{"text": row["prompt"] + row["chosen"]} for row in tiny_pairs(12)]
+IDS = [{"input_ids": [*tiny_tokenizer().encode(row["text"]), 1]} for row in TEXTS]  # Quicker.
 CHATS = [{"prompt": r["prompt"], "completion": r["chosen"]} for r in tiny_pairs(12, chat=True)]
 WRAPPED = {"packing": True, "packing_strategy": "wrapped", "max_length": 12}
 BEST_FIT = {"packing": True, "max_length": 40, "per_device_train_batch_size": 2}
@@ -27,7 +28,7 @@ def lora(**options):
     return LoraConfig(**{"r": 4, "lora_alpha": 16, "target_modules": ["v_proj"], **options})
 
 
-def ours(model, folder, data=TEXTS, **options):
+def ours(model, folder, data=IDS, **options):
     return build(MixCPTTrainer, MixCPTConfig, model, folder, data=data, **options)
 
 
@@ -44,7 +45,7 @@ class DenseTrainer(SFTTrainer):
         return mean * (labels != -100).sum() / num_items_in_batch
 
 
-def dense(model, folder, data=TEXTS, teacher=None, objective=None, **options):
+def dense(model, folder, data=IDS, teacher=None, objective=None, **options):
     teacher = teacher or copy.deepcopy(model).eval()
     trainer = build(DenseTrainer, SFTConfig, model, folder, data=data, loss_type="nll", **options)
     trainer.teacher, trainer.objective = teacher.to(trainer.args.device), objective or {}
@@ -66,7 +67,7 @@ def several_chunks(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("llama", {}),
+        ("llama", {"data": TEXTS}),
         ("llama", {**ACCUMULATED, **WRAPPED}),
         ("llama", BEST_FIT),
         ("llama", FLAT),
@@ -77,7 +78,7 @@ def several_chunks(monkeypatch):
     ids=["plain", "accumulated", "best-fit", "flat", "chat", "lora", "dropout"],
 )
 def test_alpha_one_gives_the_weights_of_stock_sft(name, options, device, tmp_path):
-    options = {"data": TEXTS, "use_cpu": device == "cpu", "max_length": 64, **options}
+    options = {"data": IDS, "use_cpu": device == "cpu", "max_length": 64, **options}
     trainer = ours(tiny_model(name), tmp_path, alpha=1, **options)
     found = trained(trainer)
     torch.manual_seed(42)  # Early TRL draws an adapter before it seeds.
@@ -95,7 +96,7 @@ def test_a_mixture_of_experts_keeps_its_balancing_loss(tmp_path):
         return tiny_model("mixtral", output_router_logits=True)
 
     found = trained(ours(model(), tmp_path, alpha=1))
-    assert_same(found, trained(build(SFTTrainer, SFTConfig, model(), tmp_path, data=TEXTS)))
+    assert_same(found, trained(build(SFTTrainer, SFTConfig, model(), tmp_path, data=IDS)))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_a_mixture_of_experts_keeps_its_balancing_loss(tmp_path):
     [
         ("llama", ACCUMULATED, {}),
         ("llama", BEST_FIT, {"alpha": 0.2, "kl_direction": "forward", "temperature": 2.0}),
-        ("llama", {"data": CHATS, **checkpointing(SFTConfig, True)}, {"alpha": 0, "swap": False}),
+        ("llama", {"data": CHATS, **checkpointing(SFTConfig, True)}, {"alpha": 0.1, "swap": False}),
         ("gpt2", WRAPPED, {}),
         ("gemma", {}, {}),
         ("granite", FLAT, {}),
@@ -198,7 +199,7 @@ def test_a_teacher_can_be_another_model_or_its_name(tmp_path):
 
 def test_a_model_that_trl_has_trained_gets_a_teacher_that_stays_put(tmp_path):
     model, twin = tiny_model(), tiny_model()
-    build(SFTTrainer, SFTConfig, model, tmp_path, data=TEXTS).train()
+    build(SFTTrainer, SFTConfig, model, tmp_path, data=IDS).train()
     twin.load_state_dict(model.state_dict())
     assert_same(trained(ours(model, tmp_path)), trained(dense(twin, tmp_path)))
 
@@ -310,15 +311,15 @@ def test_a_batch_without_labels_has_no_loss_and_no_gradient(tmp_path):
 
 
 def test_a_stream_trains_like_the_same_rows_in_order(tmp_path):
-    stream = ours(tiny_model(), tmp_path, data=Dataset.from_list(TEXTS).to_iterable_dataset())
+    stream = ours(tiny_model(), tmp_path, data=Dataset.from_list(IDS).to_iterable_dataset())
     ordered = ours(tiny_model(), tmp_path, train_sampling_strategy="sequential")
     assert_same(trained(stream), trained(ordered))
 
 
 def test_documents_that_are_cut_get_a_warning(tmp_path, caplog):
-    ours(tiny_model(), tmp_path, **WRAPPED)
+    ours(tiny_model(), tmp_path, TEXTS, **WRAPPED)
     assert "is cut" not in caplog.text
-    ours(tiny_model(), tmp_path, packing=True, max_length=12)
+    ours(tiny_model(), tmp_path, TEXTS, packing=True, max_length=12)
     assert "is cut" in caplog.text
 
 

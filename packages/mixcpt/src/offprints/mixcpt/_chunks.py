@@ -16,7 +16,7 @@ from ._gradient import TERMS, terms_and_gradient, weigh
 from ._loss import Objective
 
 # How many logits one matrix product makes, and how many of them are scored at once. On a CPU the
-# second is what stays in the cache through all the passes over it.
+# second is for each thread: what stays in its cache through all the passes over it.
 CPU_BUDGET, ACCELERATOR_BUDGET = (2**25, 2**18), (2**27, 2**25)
 
 
@@ -102,6 +102,7 @@ def _sweep(
 ) -> Tensor:
     budget = CPU_BUDGET if labels.is_cpu else ACCELERATOR_BUDGET
     most, block = (max(1, logits // student.vocabulary) for logits in budget)
+    block *= torch.get_num_threads() if labels.is_cpu else 1
     chunks = -(-len(labels) // most)
     size = -(-len(labels) // chunks) if chunks else 1  # Even chunks: a short one wastes a product.
     matrix = None if student.weight is None else student.weight.to(student.states.dtype)
