@@ -14,7 +14,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from torch_geometric.explain import PGExplainer
+from torch_geometric.explain import GNNExplainer
 
 from offprints.shared import plot
 from offprints.shared.cli import note, print_table
@@ -28,7 +28,6 @@ from offprints.xgnncert import (
     structure_use,
     train_on_hybrids,
 )
-from offprints.xgnncert._explain_job import FIT_GRAPHS, base_explainer
 from offprints.xgnncert._explainer import edge_explainer
 from offprints.xgnncert._measure import (
     balanced_accuracy,
@@ -39,12 +38,13 @@ from offprints.xgnncert._measure import (
     precision,
     true_labels,
 )
-from offprints.xgnncert._network import Encoding, Network
+from offprints.xgnncert._network import Encoding, Network, fitted_pgexplainer
 from offprints.xgnncert._tu import read_collection, read_truth
 
 CLAIM = Format("xgnncert/claim", 1, ["offprints-xgnncert", "torch", "torch-geometric"])
 CARBON, OXYGEN, FLIPS = 0, 2, 2
 ATTACKERS, BOUNDS = ("any", "keeps-explanation"), ("pairwise", "paper")
+BASES = {"gradient": EdgeGradient, "gnnexplainer": GNNExplainer}
 PAPER_RADII = (2.4, 1.5, 0.9, 0.3, 0.1, 0)  # Benzene with PGExplainer, read from its plot.
 
 
@@ -127,11 +127,12 @@ def chance_precision(task, graph, truth, *, informed):
 
 def explainers(task, name, usual, voter, train, seed):
     """The same base explainer without voting and with it, each fitted to its own model."""
-    pair = [CertifiedExplainer(base_explainer(name, seed), k=task.k, seed=seed) for _ in range(2)]
-    for algorithm, classifier in zip(pair, (usual, voter), strict=True):
-        if isinstance(algorithm.base, PGExplainer):
-            algorithm.fit(classifier, train[:FIT_GRAPHS])
-    return edge_explainer(usual.model, pair[0].base), edge_explainer(voter, pair[1])
+    plain, base = (
+        fitted_pgexplainer(classifier, train, seed) if name == "pgexplainer" else BASES[name]()
+        for classifier in (usual, voter)
+    )
+    voting = CertifiedExplainer(base, k=task.k, seed=seed)
+    return edge_explainer(usual.model, plain), edge_explainer(voter, voting)
 
 
 def explanation_figures(task, plain, voting, graph, truth, seed):

@@ -1,7 +1,7 @@
 """The voting classifier."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -121,7 +121,8 @@ class VotingClassifier(Module):
     def _passes(self, graph: Graph) -> Iterator[Pass]:
         """All hybrids, in batches whose sizes no flip can change."""
         self._check_size(graph.num_nodes)
-        model = Logits(self.model, [*graph.node_inputs, *graph.edge_inputs])
+        _refuse_caches(self.model)
+        model = Logits(self.model)
         together = self.batched and model.takes_batches
         step = max(1, _ENTRIES_AT_ONCE // graph.num_nodes**2) if together else 1
         for first in range(0, self.groups, step):
@@ -168,15 +169,16 @@ def _table(table: Any, groups: int, padding: float, seed: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def predict(passes: Iterator[Pass] | list[Pass]) -> Tensor:
+def predict(passes: Iterable[Pass]) -> Tensor:
     """The logits of the passes' hybrids."""
-    logits = []
-    for run in passes:
-        _refuse_caches(run.model)
-        logits.append(run())
-    if (found := torch.cat(logits)).isnan().any():
+    return without_nan(torch.cat([run() for run in passes]))
+
+
+def without_nan(logits: Tensor) -> Tensor:
+    """The logits, if each row has a largest."""
+    if logits.isnan().any():
         raise InputError("The model returned NaN for a hybrid. Check its weights, and `x`.")
-    return found
+    return logits
 
 
 def _refuse_caches(model: Module) -> None:

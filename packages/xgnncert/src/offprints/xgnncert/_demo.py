@@ -29,7 +29,7 @@ from ._measure import (
 from ._network import Network
 from ._training import train_on_hybrids
 
-TRAIN, TEST, ATTACKED = 400, 100, 20
+TRAIN, TEST, ATTACKED, TRIES = 400, 100, 20, 80
 RING, NODES, COLOURS, FLIPS = 6, 18, 5, 2
 
 
@@ -118,7 +118,7 @@ def _attack(
             precisions.append(precision(explained_edges(explainer, graph, RING, seed), ring))
             x, edge_index = graph["x"], graph["edge_index"]
             attacks.append(
-                search_attack(explainer, x, edge_index, flips=FLIPS, k=RING, tries=80, seed=seed)
+                search_attack(explainer, x, edge_index, flips=FLIPS, k=RING, tries=TRIES, seed=seed)
             )
     kept = fmean(min(attack.kept, default=RING) for attack in attacks)
     violations = sum(attack.violation is not None for attack in attacks)

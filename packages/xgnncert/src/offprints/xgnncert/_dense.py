@@ -38,6 +38,11 @@ def _sage(layer: Any, x: Tensor, aggregate: Aggregate) -> Tensor:
 
 
 _RULES = {GCNConv: _gcn, GINConv: _gin, GraphConv: _graph_conv, SAGEConv: _sage}
+_INNER_HOOKS = [  # On the steps that a rule replaces.
+    f"_{step}_forward_{kind}"
+    for step in ("propagate", "message", "aggregate")
+    for kind in ("pre_hooks", "hooks")
+]
 
 
 def _has_rule(layer: Any) -> bool:
@@ -46,19 +51,12 @@ def _has_rule(layer: Any) -> bool:
         return False
     if layer.flow != "source_to_target" or layer.aggr not in ("add", "sum", "mean"):
         return False
-    if any(
-        hooks for name, hooks in vars(layer).items() if name.endswith("_hooks") and _inner(name)
-    ):
+    if any(getattr(layer, hooks) for hooks in _INNER_HOOKS):
         return False
     if type(layer) is GCNConv:
         usual = layer.normalize and layer.add_self_loops and not layer.improved
         return usual and layer.aggr != "mean"
     return not getattr(layer, "project", False)
-
-
-def _inner(hooks: str) -> bool:
-    """Whether these hooks watch the steps that a rule replaces."""
-    return hooks.startswith(("_propagate", "_message", "_aggregate"))
 
 
 class Pass:

@@ -6,13 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from safetensors.torch import save
 from torch_geometric.data import Data
-from torch_geometric.explain import Explainer, ExplainerAlgorithm, GNNExplainer, PGExplainer
+from torch_geometric.explain import Explainer, GNNExplainer
 
-from offprints.shared.cli import note, tracker
+from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
 from offprints.shared.results import Cache, Format, content_key
 
@@ -25,22 +23,9 @@ from ._measure import Pairs, certify, precision
 from ._network import Trained
 from ._options import ExplainOptions
 from ._report import certificate_path
-from ._seeds import seeded
 from ._tu import Collection
 
 _RUN = Format("offprints/run", 1)
-FIT_GRAPHS = 1000
-
-
-def base_explainer(name: str, seed: int) -> ExplainerAlgorithm:
-    """The base explainer that --explainer names."""
-    if name != "pgexplainer":
-        return {"gradient": EdgeGradient, "gnnexplainer": GNNExplainer}[name]()
-    with seeded(seed, torch.device("cpu")):
-        base = PGExplainer(epochs=5)
-    # PyG's size penalty, 0.05, empties a molecule's mask. As an argument it would change the class.
-    base.coeffs = base.coeffs | {"edge_size": 0.005}
-    return base
 
 
 @dataclass(frozen=True)
@@ -71,7 +56,7 @@ class ExplainJob:
 
     @cached_property
     def _key(self) -> str:
-        weights = hashlib.sha256(save(self.trained.classifier.model.state_dict())).hexdigest()
+        weights = hashlib.sha256(save(self.trained.weights())).hexdigest()
         truth = self.truth and [sorted(edges) for edges in self.truth]
         return content_key(self.collection.key, truth, weights, self.trained.stored(), self.options)
 
@@ -92,8 +77,13 @@ class ExplainJob:
 
     @cached_property
     def _explainer(self) -> Explainer:
-        options, classifier = self.options, self.trained.classifier
-        base = base_explainer(options.explainer, options.seed)
+        options, trained = self.options, self.trained
+        bases = {"gradient": EdgeGradient(), "gnnexplainer": GNNExplainer()}
+        if (base := bases.get(options.explainer, trained.pgexplainer)) is None:
+            raise InputError(
+                "The model has no PGExplainer, as none of its training graphs had an edge. Choose "
+                "another --explainer."
+            )
         algorithm = CertifiedExplainer(
             base,
             k=options.k,
@@ -102,17 +92,7 @@ class ExplainJob:
             bound=options.bound,
             seed=options.seed,
         )
-        if isinstance(base, PGExplainer):
-            graphs = self._graphs_to_fit()
-            note(f"Fitting PGExplainer on {len(graphs)} graphs.")
-            algorithm.fit(classifier, graphs)
-        return edge_explainer(classifier, algorithm)
-
-    def _graphs_to_fit(self) -> list[Data]:
-        classifier, sizes = self.trained.classifier, np.array(list(map(len, self.collection.nodes)))
-        small = np.flatnonzero(sizes <= classifier.max_nodes)
-        numbers = np.random.default_rng(self.options.seed).permutation(small)[:FIT_GRAPHS]
-        return self.trained.encoding.graphs(self.collection, numbers.tolist(), classifier)
+        return edge_explainer(trained.classifier, algorithm)
 
     def _row(self, number: int, graph: Data, file: Path | None) -> dict[str, Any]:
         options, explainer = self.options, self._explainer

@@ -80,7 +80,7 @@ def pair_means(scores: Tensor) -> NDArray[np.floating]:
     return both.take(u * nodes + v, axis=1)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def _rank_square(num_nodes: int) -> Numbers:
     """The rank of the pair (u, v) at [u, v] and [v, u], and one past the last on the diagonal."""
     (u, v), pairs = pair_ends(num_nodes), count_pairs(num_nodes)

@@ -11,16 +11,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch_geometric.data import Data
+from torch_geometric.explain import PGExplainer
 from torch_geometric.nn import GCN, GIN, GraphSAGE, global_mean_pool
 
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.results import replacing
 
 from ._classifier import VotingClassifier
+from ._explainer import CertifiedExplainer
 from ._partition import Partition
 from ._report import MODEL
 from ._seeds import seeded
 from ._tu import Collection
+
+_PGEXPLAINER_EPOCHS = 5
 
 
 class Network(torch.nn.Module):
@@ -44,6 +48,18 @@ class Network(torch.nn.Module):
     def forward(self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None) -> Tensor:
         """The logits of each graph."""
         return self.head(global_mean_pool(self.body(x, edge_index).relu(), batch))
+
+
+def fitted_pgexplainer(
+    classifier: VotingClassifier, graphs: Sequence[Data], seed: int
+) -> PGExplainer:
+    """A PGExplainer for the classifier's model, fitted on the first thousand graphs."""
+    with seeded(seed, torch.device("cpu")):
+        base = PGExplainer(_PGEXPLAINER_EPOCHS)
+    # PyG's size penalty, 0.05, empties a molecule's mask. As an argument it would change the class.
+    base.coeffs = base.coeffs | {"edge_size": 0.005}
+    CertifiedExplainer(base, k=1, seed=seed).fit(classifier, graphs[:1000])
+    return base
 
 
 @dataclass(frozen=True)
@@ -130,12 +146,15 @@ class Trained:
 
     Attributes:
         classifier: Its model is a `Network`.
+        pgexplainer: Fitted once, with the model: were it fitted on the graphs that it explains, a
+            flip would reach every hybrid. None if no training graph had an edge.
         encoding: What its inputs and outputs mean.
         shape: The network's layer, width and depth.
         training: The options and the outcome of its training.
     """
 
     classifier: VotingClassifier
+    pgexplainer: PGExplainer | None
     encoding: Encoding
     shape: dict[str, Any]
     training: dict[str, Any]
@@ -149,10 +168,14 @@ class Trained:
             "training": self.training,
         }
 
+    def weights(self) -> dict[str, Tensor]:
+        """Those of the model, and of its PGExplainer."""
+        return _modules(self.classifier.model, self.pgexplainer).state_dict()
+
     def save(self, folder: Path) -> None:
         """Write the weights, and last `model.json`, which marks the folder as complete."""
         with replacing(folder / "model.safetensors") as draft:
-            save_file(self.classifier.model.state_dict(), draft)
+            save_file(self.weights(), draft)
         MODEL.write(folder / "model.json", self.stored())
 
     @classmethod
@@ -164,7 +187,11 @@ class Trained:
         try:
             encoding, partition = Encoding(**data["encoding"]), Partition.restore(data["partition"])
             model = Network(encoding.features, len(encoding.classes), **data["shape"])
-            model.load_state_dict(load_file(folder / "model.safetensors"))
+            weights = load_file(folder / "model.safetensors")
+            fitted = any(name.startswith("pgexplainer.") for name in weights)
+            with seeded(0, torch.device("cpu")):  # With no epochs to go, it counts as trained.
+                pgexplainer = PGExplainer(epochs=0) if fitted else None
+            _modules(model, pgexplainer).load_state_dict(weights)
             training = dict(data["training"])
         except (KeyError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
             raise InputError(
@@ -177,4 +204,9 @@ class Trained:
             table=partition.table,
             max_nodes=max_nodes,
         )
-        return cls(classifier, encoding, data["shape"], training)
+        return cls(classifier, pgexplainer, encoding, data["shape"], training)
+
+
+def _modules(model: torch.nn.Module, pgexplainer: PGExplainer | None) -> torch.nn.ModuleDict:
+    explaining = {} if pgexplainer is None else {"pgexplainer": pgexplainer}
+    return torch.nn.ModuleDict({"model": model, **explaining})

@@ -54,7 +54,7 @@ class ExplainOptions:
 
     Args:
         k: Edges in an explanation.
-        explainer: The base explainer. PGExplainer is first fitted on graphs of DATA.
+        explainer: The base explainer.
         vote_share: The share of its pairs for which a hybrid votes.
         attacker: With keeps-explanation, the paper's, no edge of the explanation is deleted.
         bound: The paper's is never larger.

@@ -59,7 +59,7 @@ def pair_rank(u: Numbers, v: Numbers, num_nodes: int) -> Numbers:
     return low * (2 * num_nodes - low - 1) // 2 + high - low - 1
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def pair_ends(num_nodes: int) -> Numbers:
     """The nodes u and v of every pair, shape `(2, pairs)`."""
     return np.stack(np.triu_indices(num_nodes, 1))
@@ -70,11 +70,12 @@ def as_pairs(ranks: Numbers, num_nodes: int) -> tuple[tuple[int, int], ...]:
     return tuple((u, v) for u, v in pair_ends(num_nodes)[:, ranks].T.tolist())
 
 
-@lru_cache(maxsize=256)
-def _pair_groups(num_nodes: int, groups: int, hash: Hash) -> Numbers:
+@lru_cache(maxsize=1024)
+def _pair_groups(num_nodes: int, groups: int, hash: Hash) -> NDArray[np.unsignedinteger]:
     u, v = pair_ends(num_nodes)
     numbers = (num_nodes * u + v).tolist()
-    return np.array([_digest(number, hash) % groups for number in numbers], dtype=np.int64)
+    found = [_digest(number, hash) % groups for number in numbers]
+    return np.array(found, dtype=np.min_scalar_type(groups))  # A data set has many sizes to cache.
 
 
 def share_of(share: float, count: Any) -> Any:
@@ -125,7 +126,7 @@ class Partition:
 
     def group(self, num_nodes: int) -> Numbers:
         """The group of every pair."""
-        return _pair_groups(num_nodes, self.groups, self.hash)
+        return _pair_groups(num_nodes, self.groups, self.hash).astype(np.int64)
 
     def held(self, num_nodes: int, edges: Numbers, hybrids: Numbers | None = None) -> Flags:
         """The pairs in each hybrid, shape `(hybrids, pairs)`: its own edges, and its padding."""

@@ -48,8 +48,8 @@ def _draw_graph(axes: Any, certificate: Certificate, names: Sequence[object]) ->
     nx.draw_networkx_labels(graph, places, texts, font_size=7, ax=axes)
     votes = f"{max(certificate.class_votes)} of {sum(certificate.class_votes)} votes"
     flips = f"{certificate.label_radius} flip{'s' * (certificate.label_radius != 1)}"
-    axes.set(title=f"Class {certificate.label} ({votes}) survives {flips}", aspect="equal")
-    axes.set_anchor("NW")
+    axes.set(title=f"Class {certificate.label} ({votes}) survives {flips}")
+    axes.set_aspect("equal", adjustable="datalim")
     axes.set_axis_off()
 
 

@@ -1,6 +1,5 @@
 """Ask all hybrids of a graph for their class and their votes."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +11,7 @@ from torch_geometric.explain import ExplainerAlgorithm
 
 from offprints.shared.errors import InputError
 
-from ._classifier import VotingClassifier, predict
+from ._classifier import VotingClassifier, predict, without_nan
 from ._dense import Pass
 from ._graph import Graph
 from ._hybrids import Hybrids, pair_means
@@ -62,56 +61,53 @@ def take_poll(
     classifier: VotingClassifier, graph: Graph, scoring: Scoring | None, target: int | None = None
 ) -> Poll:
     """Poll the hybrids about `target`, or the voted label. Without `scoring`, none votes."""
+    partition, logits, scores, votes = classifier._partition, [], [], []
     with torch.inference_mode(False), torch.enable_grad(), borrowed(classifier.model):
-        passes = classifier._passes(graph)
-        first = next(passes)
-        # All passes together would hold every hybrid's edges, so only a lone one is kept.
-        lone = [first] if len(first.hybrids.numbers) == classifier.groups else []
-        logits = torch.cat([predict([first])] + ([] if lone else [predict(passes)]))
-        predictions = logits.argmax(dim=1).cpu().numpy()
-        target = int(np.bincount(predictions).argmax()) if target is None else target
-        voting = classifier._partition.held(graph.num_nodes, graph.edges)
-        voting &= (predictions == target)[:, None] & (scoring is not None)
-        dtype = np.float64 if logits.dtype == torch.float64 else np.float32
-        scores, votes = np.zeros(voting.shape, dtype), np.zeros_like(voting)
-        if scoring is not None:
-            for rows, found in _scores(classifier, graph, scoring, target, voting, lone):
-                scores[rows] = _checked(np.where(voting[rows], pair_means(found), 0), scoring)
-                votes[rows] = cast_votes(scores[rows], voting[rows], scoring.share)
-    return Poll(logits, target, scores, votes)
+        if target is None:
+            target = int(predict(classifier._passes(graph)).argmax(dim=1).bincount().argmax())
+        for run in classifier._passes(graph):
+            found, matrices = _ask(classifier, graph, run, scoring, target)
+            agrees = (without_nan(found).argmax(dim=1) == target).cpu().numpy()
+            voting = agrees[:, None] & partition.held(
+                graph.num_nodes, graph.edges, run.hybrids.numbers
+            )
+            logits.append(found)
+            scores.append(np.where(voting, pair_means(matrices), 0))
+            votes.append(_votes(scores[-1], voting, scoring))
+    return Poll(torch.cat(logits), target, np.vstack(scores), np.vstack(votes))
 
 
-def _scores(
-    classifier: VotingClassifier,
-    graph: Graph,
-    scoring: Scoring,
-    target: int,
-    voting: Flags,
-    ready: list[Pass],
-) -> Iterator[tuple[Numbers, Tensor]]:
-    """The numbers of some hybrids and their scores, until all that vote are done."""
-    base, seed = scoring.base, scoring.seed
-    if classifier.batched and has_twin(base):
-        # A pass runs whole even if few of its hybrids vote, or a flip could change its shape.
-        for run in ready or classifier._passes(graph):
-            if voting[numbers := run.hybrids.numbers].any():
-                could_hold = classifier._partition.could_hold(graph.num_nodes, numbers)
-                yield numbers, scores_together(base, run, target, could_hold, seed)
-    else:
-        for numbers in np.argwhere(voting.any(axis=1)):
-            yield numbers, scores_alone(base, alone(classifier, graph, numbers), target, seed)
+def _ask(
+    classifier: VotingClassifier, graph: Graph, run: Pass, scoring: Scoring | None, target: int
+) -> tuple[Tensor, Tensor]:
+    """The logits of a pass's hybrids, and scores in the shape of their adjacency."""
+    numbers, adjacency = run.hybrids.numbers, run.hybrids.adjacency
+    if scoring is not None and classifier.batched and has_twin(scoring.base):
+        # Hybrids that will not vote are scored too, or a flip could change the others' shapes.
+        could_hold = classifier._partition.could_hold(graph.num_nodes, numbers)
+        return scores_together(scoring.base, run, target, could_hold, scoring.seed)
+    logits = predict([run])
+    scores = torch.zeros_like(adjacency, dtype=torch.promote_types(logits.dtype, torch.float32))
+    if scoring is not None:
+        voting = (logits.argmax(dim=1) == target) & adjacency.flatten(1).any(dim=1)
+        for place in voting.nonzero()[:, 0].tolist():
+            hybrid = alone(classifier, graph, numbers[[place]])
+            scores[place] = scores_alone(scoring.base, hybrid, target, scoring.seed)[0]
+    return logits, scores
+
+
+def _votes(scores: NDArray[np.floating], voting: Flags, scoring: Scoring | None) -> Flags:
+    if scoring is None:
+        return np.zeros_like(voting)
+    if np.isnan(scores).any():
+        raise InputError(
+            f"{type(scoring.base).__name__} gave an edge the score NaN, which cannot be ranked. "
+            "Lower its learning rate, or use another base explainer."
+        )
+    return cast_votes(scores, voting, scoring.share)
 
 
 def alone(classifier: VotingClassifier, graph: Graph, number: Numbers) -> Pass:
     """One hybrid, for the model's own code."""
     hybrid = Hybrids.of(graph, classifier._partition, number)
     return Pass(Logits(classifier.model, list(hybrid.inputs)), hybrid, dense=False)
-
-
-def _checked(scores: NDArray[np.floating], scoring: Scoring) -> NDArray[np.floating]:
-    if np.isnan(scores).any():
-        raise InputError(
-            f"{type(scoring.base).__name__} gave an edge the score NaN, which cannot be ranked. "
-            "Lower its learning rate, or use another base explainer."
-        )
-    return scores

@@ -15,6 +15,7 @@ from torch_geometric.nn import MessagePassing
 
 from offprints.shared.errors import InputError
 
+from ._arguments import whole
 from ._dense import Pass
 from ._gradient import EdgeGradient, margin, mask_dtype, mask_gradient
 from ._hybrids import edge_list, squares
@@ -30,15 +31,19 @@ def has_twin(base: ExplainerAlgorithm) -> bool:
     return type(base) in (EdgeGradient, PGExplainer)
 
 
-def scores_together(base: Any, run: Pass, target: int, could_hold: Flags, seed: int) -> Tensor:
-    """The twin's scores, shaped like the hybrids' adjacency."""
-    targets = torch.full(run.hybrids.numbers.shape, target, device=run.hybrids.x.device)
-    if isinstance(base, GNNExplainer):
-        return _learned_masks(base, run, targets, seed)
+def scores_together(
+    base: Any, run: Pass, target: int, could_hold: Flags, seed: int
+) -> tuple[Tensor, Tensor]:
+    """The hybrids' logits, and the twin's scores in the shape of their adjacency."""
     if isinstance(base, PGExplainer):
         return _predicted_masks(base, run, could_hold)
     mask = torch.ones_like(run.hybrids.adjacency, dtype=mask_dtype(run.model), requires_grad=True)
-    return mask_gradient(margin(run(mask), targets).sum(), mask)
+    logits = run(mask)
+    whole("target", target, least=0, below=logits.size(1))
+    targets = torch.full((len(logits),), target, device=logits.device)
+    if isinstance(base, GNNExplainer):
+        return logits.detach(), _learned_masks(base, run, targets, seed)
+    return logits.detach(), mask_gradient(margin(logits, targets).sum(), mask)
 
 
 def scores_alone(base: ExplainerAlgorithm, run: Pass, target: int, seed: int) -> Tensor:
@@ -110,17 +115,17 @@ def _initial_masks(run: Pass, seed: int) -> Tensor:
 
 
 @torch.no_grad()
-def _predicted_masks(base: PGExplainer, run: Pass, could_hold: Flags) -> Tensor:
+def _predicted_masks(base: PGExplainer, run: Pass, could_hold: Flags) -> tuple[Tensor, Tensor]:
     """PGExplainer. It scores all that a hybrid could hold, so that no flip changes a shape."""
-    embeddings = _last_embeddings(run)
+    logits, embeddings = _logits_and_embeddings(run)
     slots = squares(could_hold, run.hybrids.adjacency.size(1))
     ends = torch.as_tensor(edge_list(slots), device=embeddings.device)
     scores = base.mlp(embeddings[ends.T].flatten(1)).view(-1).sigmoid()
     where = torch.as_tensor(slots, device=scores.device)
-    return scores.new_zeros(slots.shape).masked_scatter(where, scores)
+    return logits, scores.new_zeros(slots.shape).masked_scatter(where, scores)
 
 
-def _last_embeddings(run: Pass) -> Tensor:
+def _logits_and_embeddings(run: Pass) -> tuple[Tensor, Tensor]:
     outputs: list[Tensor] = []
 
     def keep(_layer: Any, _inputs: Any, output: Any) -> None:
@@ -129,7 +134,7 @@ def _last_embeddings(run: Pass) -> Tensor:
     layers = [module for module in run.model.modules() if isinstance(module, MessagePassing)]
     hooks = [layer.register_forward_hook(keep) for layer in layers]
     try:
-        run()
+        logits = run()
     finally:
         for hook in hooks:
             hook.remove()
@@ -138,4 +143,4 @@ def _last_embeddings(run: Pass) -> Tensor:
             "PGExplainer needs an embedding of every node from the model's last MessagePassing "
             "layer, and there is none. Use another base explainer."
         )
-    return outputs[0]
+    return logits, outputs[0]

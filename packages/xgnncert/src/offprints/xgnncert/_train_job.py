@@ -16,7 +16,7 @@ from offprints.shared.results import content_key, replacing
 
 from ._classifier import VotingClassifier
 from ._measure import measure_labels
-from ._network import Encoding, Network, Trained
+from ._network import Encoding, Network, Trained, fitted_pgexplainer
 from ._options import TrainOptions
 from ._seeds import derived_seed
 from ._training import Lessons
@@ -67,7 +67,10 @@ def run_training(
         "losses": losses,
         "test": asdict(measure_labels(classifier, [graphs[n] for n in held])) if held else None,
     }
-    trained = Trained(classifier, encoding, shape, training)
+    order = np.random.default_rng(options.seed).permutation(len(learned))
+    with_edges = [learned[number] for number in order if len(lessons.graphs[number].edges)]
+    pgexplainer = fitted_pgexplainer(classifier, with_edges, options.seed) if with_edges else None
+    trained = Trained(classifier, pgexplainer, encoding, shape, training)
     trained.save(out)
     checkpoint.unlink()
     return trained

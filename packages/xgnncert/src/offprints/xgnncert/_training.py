@@ -158,6 +158,8 @@ def fit_pgexplainer(
     """Train a connected PGExplainer to explain the model's own predictions."""
     model = Logits(classifier.model)
     checked = [graph for graph in _checked(classifier, graphs, inputs) if len(graph.edges)]
+    if not checked:
+        raise InputError("No graph has an edge, so PGExplainer has nothing to learn from.")
     samples, device = [(graph.x, *graph.tensors()) for graph in checked], _device(model)
     step, coefficients = whole("batch_size", batch_size), base.coeffs
     base.to(device)
