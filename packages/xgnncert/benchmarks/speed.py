@@ -9,6 +9,7 @@ explained, and it counts votes and certifies with this package's code.
 
 import argparse
 import copy
+import os
 import statistics
 import time
 from pathlib import Path
@@ -150,6 +151,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each start.
     torch.set_num_threads(arguments.threads)
     collection = read_collection(arguments.data / "Benzene")
     encoding = Encoding.of(collection)

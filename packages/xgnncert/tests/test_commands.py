@@ -98,8 +98,9 @@ def test_the_reader_agrees_with_pygs(here):
         lambda text: text.replace(", ", ";").replace(".", ",").encode(),
         lambda text: text.replace(", ", " ").replace("\n", " \n\n").encode(),
         lambda text: ('"' + text.replace(", ", '","').replace("\n", '",\n"')[:-1]).encode(),
+        lambda text: f"# Exported in 2025\nfirst, second\n{text}".encode(),
     ],
-    ids=["Windows", "UTF-16 with tabs", "decimal commas", "blank lines", "quoted"],
+    ids=["Windows", "UTF-16 with tabs", "decimal commas", "blank lines", "quoted", "titles"],
 )
 def test_files_as_people_save_them(save, here):
     clean = read_collection(Path("data")).key
@@ -111,7 +112,8 @@ def test_files_as_people_save_them(save, here):
 @pytest.mark.parametrize(
     ("kind", "line", "words"),
     [
-        ("A", "from, to", ["Rings_A.txt, line 1", "header"]),
+        ("A", "n/a, 2", ["Rings_A.txt, line 1", "a number in every cell"]),
+        ("A", ", 2", ["Rings_A.txt, line 1", "a number in every cell"]),
         ("A", "0, 1", ["line 1", "nodes 1 to 540"]),
         ("A", "1, 19", ["line 1", "two graphs"]),
         ("A", "1, 2.5", ["line 1", "whole numbers"]),
@@ -184,7 +186,9 @@ def test_graphs_without_edges_train_and_have_empty_explanations(here):
     file("A").write_text("")
     assert train("--overwrite", out="model").code == 0
     assert data_of(explain("--json"))["graphs"][0]["certificate"]["edges"] == []
-    explain("--explainer", "pgexplainer").assert_refused("no PGExplainer")
+    outcome = explain("--explainer", "pgexplainer")
+    warning, error = outcome.err.splitlines()
+    assert outcome.code == 2 and "no edges" in warning and "no PGExplainer" in error
 
 
 def test_the_saved_pgexplainer_is_the_fitted_one(here):

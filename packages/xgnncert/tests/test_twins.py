@@ -40,6 +40,11 @@ class Doubled(nn.GCNConv):
         return 2 * edge_weight.view(-1, 1) * x_j
 
 
+def doubled(before, after):
+    nn.GCNConv(1, 1)  # PyG generates code for a class when first built, which subclasses inherit.
+    return Doubled(before, after)
+
+
 def hooked(before, after):
     layer = nn.GCNConv(before, after)
     layer.register_message_forward_hook(lambda _layer, _inputs, message: message.square())
@@ -63,7 +68,7 @@ STOCK = {
     "gcn, reversed": partial(nn.GCNConv, flow="target_to_source"),
     "sage, max": partial(nn.SAGEConv, aggr="max"),
     "sage, projected": partial(nn.SAGEConv, project=True),
-    "subclass": Doubled,
+    "subclass": doubled,
     "hooked": hooked,
 }
 

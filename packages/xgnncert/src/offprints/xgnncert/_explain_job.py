@@ -26,6 +26,7 @@ from ._report import certificate_path
 from ._tu import Collection
 
 _RUN = Format("offprints/run", 1)
+_OWN_FILES = ("explain.json", "graph-[0-9]*.json", "graph-[0-9]*.png", "cache/*.json")
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,15 @@ class ExplainJob:
     def run(self, numbers: list[int], out: Path | None, *, overwrite: bool) -> list[dict[str, Any]]:
         """A row for each graph. Those that are finished in `out` are read from there."""
         graphs = self.trained.encoding.graphs(self.collection, numbers, self.trained.classifier)
+        explainer, rows = self._explainer(), []
         cache = self._claim(out, overwrite) if out else None
-        rows = []
         with tracker("Graphs") as update:
             for number, graph in zip(numbers, graphs, strict=True):
                 update(len(rows), len(numbers))
                 file = certificate_path(out, number) if out else None
                 row = cache.get((self._key, number)) if cache and file and file.exists() else None
                 if row is None:
-                    row = self._row(number, graph, file)
+                    row = self._row(number, graph, explainer, file)
                     if cache:
                         cache.put((self._key, number), row)
                 rows.append(row)
@@ -69,13 +70,12 @@ class ExplainJob:
                     f"{out} holds results of another model, data set or options. Choose another "
                     "--out, or add --overwrite."
                 )
-            for pattern in ("explain.json", "graph-*.json", "graph-*.png", "cache/*.json"):
+            for pattern in _OWN_FILES:
                 for stale in out.glob(pattern):
                     stale.unlink()
         _RUN.write(marker, self._key)
         return Cache(out / "cache")
 
-    @cached_property
     def _explainer(self) -> Explainer:
         options, trained = self.options, self.trained
         bases = {"gradient": EdgeGradient(), "gnnexplainer": GNNExplainer()}
@@ -94,9 +94,10 @@ class ExplainJob:
         )
         return edge_explainer(trained.classifier, algorithm)
 
-    def _row(self, number: int, graph: Data, file: Path | None) -> dict[str, Any]:
-        options, explainer = self.options, self._explainer
-        x, edge_index = graph["x"], graph["edge_index"]
+    def _row(
+        self, number: int, graph: Data, explainer: Explainer, file: Path | None
+    ) -> dict[str, Any]:
+        options, x, edge_index = self.options, graph["x"], graph["edge_index"]
         use, certificate = structure_use(explainer, x, edge_index), certify(explainer, graph)
         attack = None
         if options.attack:

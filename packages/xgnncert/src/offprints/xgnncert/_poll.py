@@ -68,9 +68,8 @@ def take_poll(
         for run in classifier._passes(graph):
             found, matrices = _ask(classifier, graph, run, scoring, target)
             agrees = (without_nan(found).argmax(dim=1) == target).cpu().numpy()
-            voting = agrees[:, None] & partition.held(
-                graph.num_nodes, graph.edges, run.hybrids.numbers
-            )
+            held = partition.held(graph.num_nodes, graph.edges, run.hybrids.numbers)
+            voting = held & agrees[:, None]
             logits.append(found)
             scores.append(np.where(voting, pair_means(matrices), 0))
             votes.append(_votes(scores[-1], voting, scoring))

@@ -48,14 +48,16 @@ def read_table(path: Path) -> Table:
         text = text.replace(",", ".")
     rows, lines = [], []
     for number, line in enumerate(text.split("\n"), 1):
-        if not (cells := line.strip(",; \t\xa0")):
+        if not (cells := line.rstrip(",; \t\xa0").lstrip()):
             continue
         try:
             rows.append([float(cell) for cell in re.split(r"\s*[,;]\s*|\s+", cells)])
         except ValueError:
+            if not rows and not re.search(r"(^|[,;\t])\s*[-+.]?\d", cells):
+                logger.warning("%s, line %d: %.60r is skipped as a title.", path, number, cells)
+                continue
             raise InputError(
-                f"{path}, line {number}: found {line.strip()!r:.60}. TU files hold numbers only, "
-                "with no title, header or empty cell."
+                f"{path}, line {number}: found {cells!r:.60}. Give a number in every cell."
             ) from None
         lines.append(number)
         if len(rows[-1]) != len(rows[0]):
@@ -195,6 +197,8 @@ def _edges(table: Table, owner: Numbers) -> Numbers:
     table.refuse(outside, f"The graph indicator has the nodes 1 to {nodes}. Use those.")
     u, v = ends.T
     table.refuse(owner[u] != owner[v], "These nodes are in two graphs. Check the graph indicator.")
+    if not len(ends):
+        logger.warning("%s: there are no edges.", table.path)
     listed = np.unique(u * nodes + v)
     oddities = {
         "self-loops are ignored": (u == v).sum(),
