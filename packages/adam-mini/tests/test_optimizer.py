@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.optim import lr_scheduler
 
 from offprints.adam_mini import AdamMini, plan
@@ -60,6 +61,36 @@ def test_a_module_is_its_parameters_with_no_decay_on_biases_and_norms():
     train(model, AdamMini(groups, 0.01, weight_decay=0.5, plan=plan(model)), range(4))
     assert_same(model, trained(weight_decay=0.5))
     assert not torch.equal(model.linear1.weight, trained().linear1.weight)
+
+
+def test_a_twins_plan_is_matched_by_name_and_anothers_is_refused():
+    with torch.device("meta"):
+        twin = nn.TransformerEncoderLayer(8, 2, 12)
+    assert_same(trained(weight_decay=0.5, plan=plan(twin)), trained(weight_decay=0.5))
+    with pytest.raises(InputError, match="another model: it has no linear1"):
+        AdamMini(wider(), plan=plan(twin))
+
+
+def test_groups_are_the_callers_own_and_can_be_passed_on():
+    model = network()
+    groups = AdamMini(model, weight_decay=0.5).param_groups
+    optimizer = AdamMini(groups, plan=plan(model))
+    groups[0]["lr"] = 0.01
+    assert_same(train(model, optimizer, range(4)), trained(weight_decay=0.5))
+    with pytest.raises(InputError, match="maximize"):
+        AdamMini([{"params": model.parameters(), "maximize": True}], plan=plan(model))
+
+
+def test_a_step_on_fake_tensors_leaves_nothing_behind():
+    def step():
+        layer = nn.MultiheadAttention(14, 7)
+        layer.in_proj_weight.grad = torch.ones_like(layer.in_proj_weight)
+        AdamMini(layer, backend="torch").step()
+        return layer.in_proj_weight
+
+    with FakeTensorMode():
+        step()
+    assert step().isfinite().all()
 
 
 def test_bare_parameters_get_a_guess_and_a_warning():
@@ -201,6 +232,13 @@ def test_adamws_checkpoint_becomes_the_state_that_the_same_gradients_give(single
     found, expected = converted.state_dict(), mini.state_dict()
     torch.testing.assert_close(found["state"], expected["state"], atol=1e-15, rtol=1e-12)
     assert found["param_groups"] == expected["param_groups"]
+
+
+def test_an_old_checkpoint_that_may_be_adams_is_warned_of():
+    saved = checkpoint(torch.optim.AdamW)
+    del saved["param_groups"][0]["decoupled_weight_decay"]
+    with pytest.warns(UserWarning, match="taken for AdamW's"):
+        AdamMini(network()).load_state_dict(saved)
 
 
 def checkpoint(make, model=None):

@@ -7,6 +7,8 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.parametrizations import spectral_norm
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
@@ -42,6 +44,7 @@ FAMILIES = {
     "persimmon": ("persimmon", {**MLP, "qk_layernorm": False}),
     "codegen": ("codegen", {"rotary_dim": 4, "num_attention_heads": 8}),
     "qwen3.5": ("qwen3_5_text", {**GROUPED, "head_dim": 8, "layer_types": ["full_attention"]}),
+    "deberta": ("deberta", MLP),
     "distilbert": ("distilbert", {"hidden_dim": 24}),
     "deepseek": ("deepseek_v3", {**MLP, **LATENT, "num_key_value_heads": 4, "v_head_dim": 3}),
 }
@@ -211,6 +214,8 @@ def test_lora_factors_go_by_row_and_the_wrapped_layer_keeps_its_heads(name, rank
         else:
             bare = path.removeprefix("base_model.model.").replace("base_layer.", "")
             assert entries[path] == before[bare]
+    with pytest.raises(InputError, match="trains no attention values"):
+        plan(model, single_value_block=True)
     whole = plan(model, overrides={"lora": "tensor"})
     assert {entry.blocks for entry in whole.values() if entry.role == "lora"} == {1}
 
@@ -223,8 +228,8 @@ def test_a_compiled_or_parallel_wrapper_changes_only_names():
         assert list(entries.values()) == list(plan(model).values())
 
 
-def own_attention(**attributes):
-    module = nn.Module()
+def own_attention(kind="Attention", **attributes):
+    module = type(kind, (nn.Module,), {})()
     for name, value in attributes.items():
         setattr(module, name, value)
     return module
@@ -243,6 +248,8 @@ def test_a_model_without_a_config_says_its_heads_by_attribute():
         (own_attention(query=nn.Linear(8, 8), key=nn.Linear(8, 8)), "query.weight", 8),
         (own_attention(query=nn.Linear(8, 8), key=nn.Linear(8, 8), head_dim=3), "key.weight", 8),
         (own_attention(c_attn=nn.Linear(8, 24), n_head=2), "c_attn.weight", 2 + 2 + 8),
+        (own_attention(asks=nn.Linear(8, 8), tells=nn.Linear(8, 8), n_heads=2), "asks.weight", 8),
+        (own_attention("NormHead", weight=nn.Parameter(torch.zeros(5, 3))), "weight", 5),
         (own_attention(table=nn.Parameter(torch.zeros(5, 3))), "table", 5),
     ],
 )
@@ -262,6 +269,36 @@ def test_names_alone_do_not_make_a_role():
     assert [entries[f"{name}.weight"].role for name in layers] == ["linear", "linear", "norm"]
 
 
+def test_a_base_class_says_more_than_a_name():
+    kinds = {"NormedEmbedding": nn.Embedding, "LN": nn.LayerNorm, "Conv1D": nn.Conv1d}
+    sizes = [(7, 4), ([3, 4],), (1, 6, 2)]
+    layers = [type(n, (kinds[n],), {})(*size) for n, size in zip(kinds, sizes, strict=True)]
+    found = [(entry.role, entry.blocks) for entry in (plan(layer)["weight"] for layer in layers)]
+    assert found == [("embedding", 7), ("norm", 1), ("convolution", 6)]
+
+
+@pytest.mark.parametrize("name", ["W_{word}", "linear_{letter}", "{letter}_linear", "to_{letter}"])
+def test_queries_and_keys_are_known_by_their_usual_names(name):
+    names = [name.format(word=word, letter=word[0]) for word in ("query", "key", "value")]
+    entries = plan(own_attention(num_heads=2, **{each: nn.Linear(8, 8) for each in names}))
+    assert [entries[f"{each}.weight"].blocks for each in names] == [2, 2, 8]
+
+
+def test_a_pruned_normalised_or_wrapped_layer_keeps_its_heads_and_is_not_run():
+    key = nn.ModuleDict({"base": nn.Linear(8, 8), "down": nn.Linear(8, 4)})
+    query = prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.3)
+    model = own_attention(head_dim=4, q=query, k=key, v=spectral_norm(nn.Linear(8, 8)))
+    before, entries = copy.deepcopy(model.state_dict()), plan(model)
+    names = (
+        "q.weight_orig",
+        "k.base.weight",
+        "k.down.weight",
+        "v.parametrizations.weight.original",
+    )
+    assert [entries[name].blocks for name in names] == [2, 2, 4, 8]
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
 def test_a_later_override_wins_and_numbers_count_outputs():
     model = family("gpt2")
     entries = plan(model, overrides={"*": "tensor", "*.c_fc.weight": 16, "bias": "entry"})
@@ -274,10 +311,10 @@ def test_a_later_override_wins_and_numbers_count_outputs():
     [
         ({"overrides": {"wieght": "row"}}, "matches no parameter"),
         ({"overrides": {"weight": "rows"}}, "use entry, row"),
-        ({"overrides": {"weight": 4}}, "6 neurons do not divide"),
+        ({"overrides": {"weight": 4}}, "6 outputs do not divide"),
         ({"overrides": {"weight": 0}}, "use entry, row"),
         ({"overrides": {"weight": 1.5}}, "does not fit weight"),
-        ({"overrides": {"weight": [(3, 2)]}}, "do not divide into blocks of 2"),
+        ({"overrides": {"weight": [(3, 2)]}}, "do not divide"),
         ({"overrides": {"bias": "column"}}, "no columns"),
         ({"single_value_block": True}, "no attention values"),
     ],

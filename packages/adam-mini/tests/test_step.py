@@ -251,6 +251,17 @@ def test_nan_spreads_to_its_block_and_no_further(backend, device):
     assert p.isnan().sum(1).tolist() == [0, 40, 0]
 
 
+@pytest.mark.parametrize("kind", ["no memory", "negative bit"])
+def test_a_gradient_that_is_not_its_memory_is_read_rightly(kind, backend, device):
+    p, optimizer = row_optimizer(1, 1, device=device, lr=0.5, backend=backend)
+    if kind == "no memory":
+        p.sgn().sum().backward()
+    else:
+        (torch.complex(torch.ones_like(p), p).conj() * (1 + 2j)).real.sum().backward()
+    optimizer.step()
+    assert p.item() == pytest.approx(1 if kind == "no memory" else 0.5)
+
+
 def test_autograd_notices_a_step(backend, device):
     p, optimizer = row_optimizer(2, 2, device=device, backend=backend)
     loss, p.grad = p.square().sum(), torch.ones_like(p)
@@ -307,7 +318,7 @@ def test_the_triton_kernels_compile_for_a_real_card(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rule", ["row", "column", "tensor", 64])
 def test_a_step_makes_no_full_size_temporary(backend, dtype, rule):
-    module = holder(2048, 2048).to(dtype)
+    module = Experts((1, 2048, 2048), False).to(dtype)
     module.weight.grad = torch.ones_like(module.weight)
     optimizer = AdamMini(module, **SETTINGS, plan=plan(module, **cut(rule)), backend=backend)
     optimizer.step()

@@ -78,6 +78,7 @@ def test_reads_the_rate_when_training_starts(tmp_path):
     ("change", "words"),
     [
         (lambda trainer: trainer.create_optimizer(), "already has an optimiser"),
+        (use_adam_mini, "already has an optimiser"),
         (lambda trainer: setattr(trainer, "is_deepspeed_enabled", True), "FSDP2"),
         (lambda trainer: setattr(trainer.args, "optim_args", "rank=4"), "optim_args"),
     ],
@@ -86,3 +87,11 @@ def test_refuses_a_trainer_that_would_not_use_it(change, words, tmp_path):
     change(trainer := sft(tmp_path))
     with pytest.raises(InputError, match=words):
         use_adam_mini(trainer)
+
+
+def test_stops_a_trainer_that_builds_its_own_optimiser(tmp_path):
+    trainer = use_adam_mini(sft(tmp_path))
+    own = torch.optim.AdamW(trainer.model.parameters())
+    trainer.create_optimizer = lambda *_: setattr(trainer, "optimizer", own)
+    with pytest.raises(InputError, match="built AdamW"):
+        trainer.train()

@@ -1,5 +1,6 @@
 """Queries, keys and values: finding them in an attention layer, and where each head's rows are."""
 
+import re
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +10,17 @@ from torch import Tensor, nn
 from ._partition import POOLED, Partition, Segment
 from ._roles import Entry, class_names, is_lora, output_axis
 
-_NAMES = {
-    "query": "q_proj query q wq w_q q_lin query_proj to_q q_attn q_b_proj q_proj_weight",
-    "key": "k_proj key k wk w_k k_lin key_proj to_k k_proj_weight",
-    "value": "v_proj value v wv w_v v_lin value_proj to_v v_proj_weight",
-    "qkv": "qkv qkv_proj wqkv w_qkv to_qkv c_attn query_key_value in_proj_weight",
-    "kv": "kv kv_proj wkv to_kv key_value kv_b_proj",
+# A layer's role is what is left of its name without filler: q_proj, W_query and to_q are queries.
+_FILLER = re.compile(r"^(w|to|linear|proj|fc)_?|(_b)?_?(proj(ection)?|lin(ear)?|attn)?(_weight)?$")
+_ROLES = {
+    **dict.fromkeys(["q", "query"], "query"),
+    **dict.fromkeys(["k", "key"], "key"),
+    **dict.fromkeys(["v", "value"], "value"),
+    **dict.fromkeys(["qkv", "query_key_value"], "qkv"),
+    **dict.fromkeys(["kv", "key_value"], "kv"),
 }
-_ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
+# A linear layer's own matrix, also under pruning, weight norm or another parametrisation.
+_WEIGHT = re.compile(r"weight(_orig|_v)?|parametrizations\.weight\.original1?")
 _HEAD_SIZES = (
     "qk_head_dim head_dim head_size attention_head_size key_value_proj_dim dim_head d_head"
 )
@@ -33,6 +37,7 @@ _IN_TURN = {
 # ...or the same for one key head after another.
 _BY_KEY_HEAD = {
     "BloomAttention",
+    "DisentangledSelfAttention",
     "FalconAttention",
     "GPTBigCodeAttention",
     "GPTNeoXAttention",
@@ -40,6 +45,8 @@ _BY_KEY_HEAD = {
 }
 # Query projections in which each head is followed by as many rows of its output gate.
 _GATED = {"Qwen3NextAttention", "Qwen3_5Attention", "Qwen3_5MoeAttention"}
+
+_Layout = list[tuple[int, int | None]]  # One repeat, as (rows, head size or None for values).
 
 
 @dataclass(frozen=True)
@@ -69,32 +76,55 @@ def attention_entries(
     """
     projections = list(_projections(module))
     roles = {projection.role for projection in projections}
-    if "qkv" not in roles and not ("query" in roles and roles & {"key", "kv"}):
-        return
-    for projection in projections:
-        try:
+    if "qkv" in roles or ("query" in roles and roles & {"key", "kv"}):
+        for projection in projections:
             entry = _entry(module, config, projection, projections, single_value_block)
-        except ValueError:  # The heads are unknown, or do not fit. Rows are finer, and so safe.
-            rule = "one for each output, as its heads were not found"
-            entry = Entry(projection.role, rule, projection.cut([(1, 1)]), guessed=True)
-        yield projection.weight, entry
+            yield projection.weight, entry or _by_output(projection)
+    elif _is_named_attention(module) and _first_number([module], f"{_HEAD_COUNTS} {_HEAD_SIZES}"):
+        for child in module.children():
+            for projection in _matrices(child, "linear") if output_axis(child) is not None else ():
+                yield projection.weight, _by_output(projection)
+
+
+def _by_output(projection: _Projection) -> Entry:
+    """The guess when heads cannot be found. Rows are finer than heads, and so safe."""
+    rule = "one for each output, as no heads were found"
+    return Entry(projection.role, rule, projection.cut([(1, 1)]), guessed=True)
+
+
+def _is_named_attention(module: nn.Module) -> bool:
+    return re.search("Attention|Attn|MHA", " ".join(class_names(module))) is not None
+
+
+def _role(module: nn.Module, name: str) -> str | None:
+    if name == "c_attn":
+        return "kv" if getattr(module, "is_cross_attention", False) else "qkv"
+    if name in ("in_proj", "in_proj_weight"):  # State-space layers have heads and this name too.
+        return "qkv" if _is_named_attention(module) else None
+    return _ROLES.get(_FILLER.sub("", name.lower()))
 
 
 def _projections(module: nn.Module) -> Generator[_Projection]:
     if isinstance(module, nn.MultiheadAttention):
         for name, weight in module.named_parameters(recurse=False):
-            if name in _ROLES:
-                yield _Projection(_ROLES[name], weight, 0)
+            if role := _role(module, name):
+                yield _Projection(role, weight, 0)
     for name, child in module.named_children():
-        if (role := _ROLES.get(name.lower())) is None:
-            continue
-        if role == "qkv" and getattr(module, "is_cross_attention", False) and name == "c_attn":
-            role = "kv"
-        for path, layer in child.named_modules():  # PEFT and others wrap the layer.
-            axis, weight = output_axis(layer), getattr(layer, "weight", None)
-            is_matrix = isinstance(weight, nn.Parameter) and weight.ndim == 2
-            if axis is not None and is_matrix and not is_lora(path):
-                yield _Projection(role, weight, axis)
+        if role := _role(module, name):
+            yield from _matrices(child, role)
+
+
+def _matrices(layer: nn.Module, role: str) -> list[_Projection]:
+    """A linear layer's matrix. In a wrapper it is the largest one, as adapters are smaller."""
+    found = [
+        _Projection(role, weight, axis)
+        for path, inner in layer.named_modules()
+        if (axis := output_axis(inner)) is not None and not is_lora(path)
+        for name, weight in inner.named_parameters()
+        if _WEIGHT.fullmatch(name) and weight.ndim == 2
+    ]
+    largest = max((each.weight.numel() for each in found), default=0)
+    return [each for each in found if each.weight.numel() == largest]
 
 
 def _entry(
@@ -103,35 +133,46 @@ def _entry(
     projection: _Projection,
     siblings: Sequence[_Projection],
     single: bool,
-) -> Entry:
+) -> Entry | None:
+    """None if the heads are unknown, or do not fit the matrix."""
     role, outputs = projection.role, projection.outputs
     if role == "value":
         rule = "one for the tensor" if single else "one for each output"
         return Entry(role, rule, projection.cut([(outputs, outputs) if single else (1, 1)]))
 
     size, count = _heads(module, config, siblings)
+    if size is None:
+        return None
     if role == "query" and class_names(module) & _GATED:
-        rule = "one for each head, and one for each gate"
-        return Entry(role, rule, projection.cut([(size, size), (size, 1)]))
-    if role in ("query", "key"):
-        # A query of another width holds something else too.
-        odd = role == "query" and count is not None and outputs != count * size
-        return Entry(role, "one for each head", projection.cut([(size, size)]), guessed=odd)
+        rule, sure = "one for each head, and one for each gate", True
+        pattern = [(size, size), (size, 1)]
+    elif role in ("query", "key"):
+        rule, pattern = "one for each head", [(size, size)]
+        sure = role == "key" or count is None or outputs == count * size  # Or it holds more.
+    else:
+        rule = f"one for each head, and one for {'all values' if single else 'each value'}"
+        layout, sure = _fused_layout(module, projection, size, count)
+        pattern = _with_values(layout, outputs, single)
+    if not Partition.fits(pattern, outputs):
+        return None
+    return Entry(role, rule, projection.cut(pattern), guessed=not sure)
 
-    pattern, known = _fused_layout(module, projection, size, count)
-    repeated = sum(length for length, _ in pattern) < outputs
-    pattern = [
-        (length, span or ((POOLED if repeated else length) if single else 1))
-        for length, span in pattern
-    ]
-    rule = f"one for each head, and one for {'all values' if single else 'each value'}"
-    return Entry(role, rule, projection.cut(pattern), guessed=not known)
+
+def _with_values(layout: _Layout, outputs: int, single: bool) -> list[tuple[int, int]]:
+    """Give the values of a fused layout their span."""
+
+    def span_of_values(length: int) -> int:
+        if not single:
+            return 1
+        return length if sum(rows for rows, _ in layout) == outputs else POOLED
+
+    return [(rows, span_of_values(rows) if head is None else head) for rows, head in layout]
 
 
 def _heads(
     module: nn.Module, config: Any, projections: Sequence[_Projection]
-) -> tuple[int, int | None]:
-    """The size of a head, and the number of query heads if that is given."""
+) -> tuple[int | None, int | None]:
+    """The size of a head and the number of query heads, as far as they are given."""
     count = _first_number([module, config], _HEAD_COUNTS)
     # What the layer says of itself comes first: a configuration may be that of another tower.
     own = _first_number([module], _HEAD_COUNTS)
@@ -141,7 +182,7 @@ def _heads(
         parts = {"query": 1, "qkv": 3}.get(projection.role)
         if count and parts and projection.outputs % (parts * count) == 0:
             return projection.outputs // (parts * count), count
-    raise ValueError("no head size")
+    return None, count
 
 
 def _first_number(sources: Sequence[Any], names: str) -> int | None:
@@ -151,8 +192,8 @@ def _first_number(sources: Sequence[Any], names: str) -> int | None:
 
 def _fused_layout(
     module: Any, projection: _Projection, size: int, count: int | None
-) -> tuple[list[tuple[int, int | None]], bool]:
-    """One repeat of the rows as (rows, head size or None for values), and whether that is sure."""
+) -> tuple[_Layout, bool]:
+    """The order of a fused layer's rows, and whether that is sure."""
     kinds, outputs = class_names(module), projection.outputs
     if projection.role == "kv" and hasattr(module, "qk_nope_head_dim"):  # Latent attention.
         return [(module.qk_nope_head_dim,) * 2, (module.v_head_dim, None)], True
@@ -162,7 +203,7 @@ def _fused_layout(
     queries = 0 if projection.role == "kv" else count * size if count else outputs // 3
     keys, left_over = divmod(outputs - queries, 2)
     if left_over or keys < size or keys % size:
-        raise ValueError("the heads do not fit")
+        return [], False
     repeats = keys // size if kinds & _BY_KEY_HEAD else 1
     pattern = [((queries + keys) // repeats, size), (keys // repeats, None)]
     return pattern, bool(kinds & (_IN_TURN | _BY_KEY_HEAD))

@@ -15,14 +15,15 @@ from ._update import Job, advance_variance, move, neuron_sums
 
 Backend = Literal["auto", "torch", "numba", "triton"]
 
-_EXTRAS = {"numba": "cpu", "triton": "cuda"}
+# The type of device that each kernel serves, which also names its module and its extra.
+_DEVICES = {"numba": "cpu", "triton": "cuda"}
 
 
 def check_backend(backend: Backend) -> None:
     """Refuse a back end that does not exist, or is not installed."""
     if backend not in get_args(Backend):
         raise InputError(f"backend is {backend!r}. Use one of {', '.join(get_args(Backend))}.")
-    extra = _EXTRAS.get(backend)
+    extra = _DEVICES.get(backend)
     if extra and (advice := missing_extra(backend, package="adam-mini", extra=extra)):
         raise InputError(f"backend is {backend!r}, but {advice}")
 
@@ -67,7 +68,7 @@ def _kernels(backend: Backend, jobs: Sequence[Job]) -> Any:
         return None
     if backend == "auto":
         return _numba_if_it_works() if any(job.weight.is_cpu for job in jobs) else None
-    device = _EXTRAS[backend]
+    device = _DEVICES[backend]
     kernels = _load(device)
     found = {job.weight.device.type for job in jobs}
     if found != {device} and not (backend == "triton" and kernels.INTERPRETED):

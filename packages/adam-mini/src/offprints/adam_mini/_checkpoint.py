@@ -110,6 +110,12 @@ def _from_adam(group: Group, own: Group) -> Group:
     for feature, used in features.items():
         if used:
             raise InputError(f"The checkpoint was made with {feature}, which Adam-mini lacks.")
+    if group["weight_decay"] and "decoupled_weight_decay" not in group:
+        warnings.warn(
+            "The checkpoint is from an old torch, which did not record whether it was Adam's or "
+            "AdamW's. Its weight decay is taken for AdamW's.",
+            stacklevel=2,
+        )
     kept = {key: value for key, value in group.items() if key not in _ADAM_ONLY}
     ours = {"partitions": own["partitions"], "decays": [True] * len(own["params"])}
     return {**kept, **ours, FORMAT_KEY: FORMAT_VERSION}

@@ -44,9 +44,9 @@ def _tasks(jobs: Sequence[Job], dtype: type) -> list[Callable[[], None]]:
     rates = np.array([rate for job in jobs for rate in job.rates], dtype).reshape(len(jobs), -1)
     partitions = tuple(job.partition for job in jobs)
     tasks: list[Callable[[], None]] = [
-        partial(step_scattered, addresses[index], rates[index], *_scattering(partition))
-        for index, partition in enumerate(partitions)
-        if not _is_consecutive(partition)
+        partial(step_scattered, addresses[index], rates[index], *_scattering(job))
+        for index, job in enumerate(jobs)
+        if not _is_consecutive(job.partition)
     ]
     return tasks + [partial(step_runs, addresses, rates, runs) for runs in _shares(partitions)]
 
@@ -72,9 +72,9 @@ def _is_consecutive(partition: Partition) -> bool:
     return partition.stride == 1 and not partition.has_pool
 
 
-def _scattering(partition: Partition) -> tuple[Integers, Integers, int, int | None]:
-    cpu = torch.device("cpu")
-    blocks, sizes = block_of_neuron(partition, cpu), block_sizes(partition, cpu)
+def _scattering(job: Job) -> tuple[Integers, Integers, int, int | None]:
+    partition = job.partition
+    blocks, sizes = block_of_neuron(partition, job.variance), block_sizes(partition, job.variance)
     return blocks.numpy(), sizes.numpy(), partition.width, partition.stride
 
 
@@ -94,9 +94,10 @@ def _shares(partitions: tuple[Partition, ...]) -> list[Integers]:
 
 def _runs(partition: Partition) -> Generator[tuple[int, int, int, int]]:
     """(first weight, weights in a block, first block, blocks) for stretches of equal blocks."""
-    pattern = partition.pattern * (partition.neurons // partition.period)
     if len(partition.pattern) == 1:
         pattern = [(partition.neurons, partition.pattern[0].span)]
+    else:
+        pattern = partition.pattern * (partition.neurons // partition.period)
     weight = block = 0
     for neurons, span in pattern:
         size, left = span * partition.width, neurons // span

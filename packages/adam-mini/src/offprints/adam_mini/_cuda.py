@@ -14,7 +14,7 @@ INTERPRETED = not isinstance(step_blocks, triton.JITFunction)
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _TILE = 1024
-_LARGEST_BLOCK = 2**15  # A program steps one block, so a few large ones would leave the GPU idle.
+_LARGEST_BLOCK = 2**16  # A program steps one block, so a few large ones would leave the GPU idle.
 
 
 def takes(job: Job) -> bool:

@@ -67,28 +67,27 @@ class AdamMini(Optimizer):
             )
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         _check_settings(defaults)
-        self._backend, self._momentum_dtype, self._plan = backend, momentum_dtype, plan
+        self._backend, self._momentum_dtype = backend, momentum_dtype
+        self._plan = plan = _checked(plan)
         if not isinstance(params, nn.Module):
             super().__init__(params, defaults)
             return
-        self._plan = make_plan(params) if plan is None else plan
+        self._plan = make_plan(params) if plan is None else plan._applied_to(params)
         super().__init__(params.parameters(), defaults)
-        (group,) = self.param_groups
-        entries = self._plan._by_parameter()
-        roles = (entries[p].role if p in entries else "other" for p in group["params"])
-        group["decays"] = [role not in ("bias", "norm") for role in roles]
+        (group,), entries = self.param_groups, self._plan._by_parameter()
+        group["decays"] = [entries[p].role not in ("bias", "norm") for p in group["params"]]
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. Its blocks come from its own "plan", or else from the optimiser's."""
-        plan = param_group.get("plan", self._plan)
-        if not isinstance(plan, Plan | None):
-            raise TypeError(f"plan must be the result of plan(model), not a {type(plan).__name__}.")
-        group = {key: value for key, value in param_group.items() if key != "plan"}
+        group = param_group
         _check_settings(self.defaults | group)
+        plan = _checked(group.pop("plan", self._plan))
         super().add_param_group(group)
+        earlier = [Partition.from_text(text).shape for text in group.get("partitions", ())]
+        if "decays" not in group or earlier != [p.shape for p in group["params"]]:
+            group["decays"] = [True] * len(group["params"])  # Unless it comes from an AdamMini.
         # By position and in the group itself, since Accelerate swaps parameters for their shards.
         group["partitions"] = [e._partition.to_text() for e in _entries(group["params"], plan)]
-        group["decays"] = [True] * len(group["params"])
         group[FORMAT_KEY] = FORMAT_VERSION
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -131,10 +130,13 @@ class AdamMini(Optimizer):
             state.update(moments)
             return {"param_groups": groups, "state": {}}
 
+        def put(_: Optimizer) -> None:
+            self.state.update(state)
+
         # Torch would cast all state to its parameter's dtype, so the state goes around it.
         with (
             self.register_load_state_dict_pre_hook(take),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
+            self.register_load_state_dict_post_hook(put, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
@@ -169,7 +171,7 @@ class AdamMini(Optimizer):
         if len(parameters) != len(partitions):
             raise InputError(
                 f"A group now has {len(parameters)} parameters, not {len(partitions)}. Add "
-                f"parameters with add_param_group. {FLATTENED}"
+                "parameters with add_param_group. To shard the state, use FSDP2, not ZeRO."
             )
         rates: dict[tuple[int, bool], Rates] = {}
         for position in positions:
@@ -218,7 +220,16 @@ def _entries(parameters: list[Tensor], plan: Plan | None) -> list[Entry]:
     return [known.get(parameter) or entry_by_shape(parameter) for parameter in parameters]
 
 
+def _checked(plan: Plan | None) -> Plan | None:
+    if not isinstance(plan, Plan | None):
+        raise TypeError(f"plan must be the result of plan(model), not a {type(plan).__name__}.")
+    return plan
+
+
 def _check_settings(settings: Group) -> None:
+    for name in ("amsgrad", "maximize", "capturable", "differentiable"):
+        if settings.get(name):
+            raise InputError(f"{name} is set in a group, but Adam-mini lacks it. Remove it.")
     for name in ("lr", "eps", "weight_decay"):
         if not 0 <= settings[name] < math.inf:
             raise InputError(f"{name} is {settings[name]}. It must be finite, and 0 or more.")
@@ -232,7 +243,7 @@ def _check_parameter(parameter: Tensor, gradient: Tensor, partition: Partition) 
     if parameter.shape != partition.shape or gradient.shape != partition.shape:
         raise InputError(
             f"A parameter of shape {partition.shape} now has the shape {tuple(parameter.shape)}. "
-            f"Build the optimiser after resizing the model. {FLATTENED}"
+            "Build the optimiser after resizing the model. To shard it, use FSDP2, not FSDP1."
         )
     if gradient.layout is not torch.strided or not parameter.is_floating_point():
         raise InputError("Adam-mini takes neither sparse gradients nor complex parameters.")

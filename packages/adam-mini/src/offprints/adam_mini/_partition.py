@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -34,13 +34,14 @@ class Partition:
     pattern: tuple[Segment, ...] = (Segment(1, 1),)
 
     def __post_init__(self) -> None:
-        if not self.pattern or any(length < 1 or span < 0 for length, span in self.pattern):
-            raise ValueError("counts of neurons must be positive")
-        for length, span in self.pattern:
-            if span and length % span:
-                raise ValueError(f"{length} neurons do not divide into blocks of {span}")
-        if self.neurons % self.period:
-            raise ValueError(f"its {self.neurons} neurons do not divide into runs of {self.period}")
+        if not self.fits(self.pattern, self.neurons):
+            raise ValueError(f"its {self.neurons} outputs do not divide into such blocks")
+
+    @staticmethod
+    def fits(pattern: Sequence[tuple[int, int]], neurons: int) -> bool:
+        """Whether whole blocks fill each segment, and whole patterns the neurons."""
+        sound = all(n > 0 and span >= 0 and n % (span or 1) == 0 for n, span in pattern)
+        return bool(pattern) and sound and neurons % sum(n for n, _ in pattern) == 0
 
     @classmethod
     def by_entry(cls, shape: Sequence[int]) -> "Partition":
@@ -124,16 +125,24 @@ class Partition:
 
     def mean(self, sums: Tensor) -> Tensor:
         """Divide each block's sum by its number of weights."""
-        return sums / (self.width if self.is_by_neuron else block_sizes(self, sums.device))
+        return sums / (self.width if self.is_by_neuron else block_sizes(self, sums))
 
     def spread(self, values: Tensor) -> Tensor:
         """Give each neuron its block's value, in `neuron_shape`."""
         if not self.is_by_neuron:
-            values = values[block_of_neuron(self, values.device)]
+            values = values[block_of_neuron(self, values)]
         return values.view(self.neuron_shape)
 
 
-@cache
+def _remembered(
+    make: Callable[[Partition, torch.device], Tensor],
+) -> Callable[[Partition, Tensor], Tensor]:
+    """Make a table once for each device. A fake tensor, as in tracing, gets a new one each time."""
+    once = cache(make)
+    return lambda partition, like: (once if type(like) is Tensor else make)(partition, like.device)
+
+
+@_remembered
 def block_of_neuron(partition: Partition, device: torch.device) -> Tensor:
     """Each neuron's block, shape `(neurons,)`."""
     blocks, first = [], 0
@@ -146,7 +155,7 @@ def block_of_neuron(partition: Partition, device: torch.device) -> Tensor:
     return torch.tensor(blocks, dtype=torch.int64, device=device)
 
 
-@cache
+@_remembered
 def block_sizes(partition: Partition, device: torch.device) -> Tensor:
     """Each block's number of weights, shape `(blocks,)`."""
     neurons = torch.ones(partition.neurons, dtype=torch.int64, device=device)

@@ -44,6 +44,19 @@ class Plan(Mapping[str, Entry]):
         a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
         return "\n".join(f"{w:{a}}  {x:{b}}  {y:>{c}}  {z}" for w, x, y, z in rows)
 
+    def _applied_to(self, model: nn.Module) -> "Plan":
+        """This plan, for its own model, a part of it, or a twin with the same names and shapes."""
+        known = self._by_parameter()
+        if all(parameter in known for parameter in model.parameters()):
+            return self
+        for name, parameter in model.named_parameters():
+            if name not in self or self[name].shape != parameter.shape:
+                raise InputError(
+                    f"The plan is of another model: it has no {name} of shape "
+                    f"{tuple(parameter.shape)}. Make it with plan(model)."
+                )
+        return Plan(model, self)
+
     def _by_parameter(self) -> dict[Tensor, Entry]:
         """Looked up anew each time, since sharding or moving a model replaces its parameters."""
         named = self._model.named_parameters()
@@ -82,10 +95,14 @@ def plan(
     found: dict[Tensor, Entry] = {}
     _visit(model, "", None, found, single_value_block)
     entries = {name: found[parameter] for name, parameter in parameters.items()}
-    if single_value_block and not any(e.role in ("value", "qkv", "kv") for e in entries.values()):
-        raise InputError("single_value_block is set, but the model has no attention values.")
     entries = apply_overrides(entries, overrides or {})
-    _warn_of_guesses({name: e for name, e in entries.items() if parameters[name].requires_grad})
+    trained = {name: entry for name, entry in entries.items() if parameters[name].requires_grad}
+    if single_value_block and not any(e.role in ("value", "qkv", "kv") for e in trained.values()):
+        raise InputError(
+            "single_value_block is set, but the model trains no attention values. For an adapter "
+            'on them, use an override such as {"*v_proj.lora_*": "tensor"}.'
+        )
+    _warn_of_guesses(trained)
     return Plan(model, entries)
 
 

@@ -11,7 +11,8 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LINEAR = (nn.Linear, nn.Bilinear, nn.RNNBase, nn.RNNCellBase)
 _BIAS = re.compile(r"^bias(_|$)|_bias$")
-_LORA = re.compile(r"(^|\.)lora_(embedding_)?[ABab](\.|$)")
+_LORA = re.compile(r"(^|\.)lora_((embedding_)?[ABab]|down|up)(\.|$)")
+_NORM = re.compile(r"Norm(\d[dD])?$")
 _POSITIONS = re.compile(r"pos\w*_emb")
 
 
@@ -54,7 +55,8 @@ def output_axis(module: nn.Module) -> int | None:
     """The axis of a linear layer's weight that counts its outputs, or None for other modules."""
     if isinstance(module, nn.Linear):
         return 0
-    return 1 if "Conv1D" in class_names(module) else None  # GPT-2's layer stores (in, out).
+    is_gpt2s = "Conv1D" in class_names(module) and hasattr(module, "nf")  # It stores (in, out).
+    return 1 if is_gpt2s else None
 
 
 def is_lora(path: str) -> bool:
@@ -67,11 +69,12 @@ def entry_by_owner(owner: nn.Module, path: str, parameter: Tensor) -> Entry:
     shape, name, kind = tuple(parameter.shape), path.rpartition(".")[2], type(owner).__name__
     if _BIAS.search(name):
         return Entry("bias", "one for each entry", Partition.by_entry(shape))
-    if "Norm" in kind and not isinstance(owner, _LINEAR + _CONVOLUTIONS):
-        return Entry("norm", "one for the tensor", Partition.whole(shape))
     if len(shape) >= 2 and (entry := _matrix_entry(owner, path, shape)):
         return entry
-    if sum(size > 1 for size in shape) <= 1:
+    is_vector = sum(size > 1 for size in shape) <= 1
+    if any(map(_NORM.search, class_names(owner))) or (is_vector and "Norm" in kind):
+        return Entry("norm", "one for the tensor", Partition.whole(shape))
+    if is_vector:
         return Entry("other", "one for the tensor", Partition.whole(shape))
     if _POSITIONS.search(name) and len(shape) == 3 and shape[0] == 1:
         return Entry("embedding", "one for each position", Partition(shape, (0, 1)))

@@ -44,8 +44,11 @@ def use_adam_mini(
     check_backend(backend)
     cutting = {"single_value_block": single_value_block, "overrides": overrides}
     factory = _Factory(trainer, cutting, {"momentum_dtype": momentum_dtype, "backend": backend})
+    from ._trainer_guard import Guard  # Imported late, as only a trainer brings Transformers.
+
     # The trainer calls what it takes for a class, and then calls the result with its model.
     factory.trainer.optimizer_cls_and_kwargs = (lambda: factory, {})
+    factory.trainer.add_callback(Guard(factory.trainer))
     return trainer
 
 
@@ -58,7 +61,7 @@ class _Factory:
     def __call__(self, model: nn.Module) -> AdamMini:
         args, decaying = self.trainer.args, set(self.trainer.get_decay_parameter_names(model))
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        # The groups that the trainer gives AdamW, so that its checkpoints fit.
+        # The two groups that the trainer gives AdamW, so that its checkpoints fit.
         groups = [
             {
                 "params": [p for name, p in trained.items() if (name in decaying) == decays],
@@ -75,10 +78,10 @@ class _Factory:
 def _check_trainer(trainer: Any) -> None:
     if not hasattr(trainer, "optimizer_cls_and_kwargs"):
         raise TypeError(f"use_adam_mini takes a Trainer, not a {type(trainer).__name__}.")
-    if trainer.optimizer is not None:
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
         raise InputError(
-            "The trainer already has an optimiser. Call use_adam_mini before train(), and do not "
-            "pass optimizers=."
+            "The trainer already has an optimiser. Call use_adam_mini once, before train(), and "
+            "pass neither optimizers= nor optimizer_cls_and_kwargs=."
         )
     fsdp = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
     if trainer.is_deepspeed_enabled or (fsdp and fsdp.fsdp_version != 2):

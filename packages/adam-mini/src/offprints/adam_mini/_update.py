@@ -7,7 +7,9 @@ $$ p \leftarrow (1 - \eta\lambda) p
    - \frac{\eta}{1 - \beta_1^t} \frac{m}{\sqrt{v_b / (1 - \beta_2^t)} + \epsilon} $$
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -55,13 +57,14 @@ class Job:
     def is_dense(self) -> bool:
         """Whether a kernel may treat the tensors as plain row-major memory on one device."""
         p, g, m, v = self.weight, self.gradient, self.momentum, self.variance
-        return (
-            {type(p), type(g), type(m), type(v)} <= _PLAIN
-            and p.device == g.device == m.device == v.device
-            and (
-                p.is_contiguous() and g.is_contiguous() and m.is_contiguous() and v.is_contiguous()
-            )
+        if not ({type(p), type(g), type(m), type(v)} <= _PLAIN):
+            return False
+        # Autograd may give zeros that have no memory, or memory whose sign is still to be flipped.
+        real = p.data_ptr() and g.data_ptr() and m.data_ptr() and v.data_ptr() and not g.is_neg()
+        ordered = (
+            p.is_contiguous() and g.is_contiguous() and m.is_contiguous() and v.is_contiguous()
         )
+        return bool(real) and ordered and p.device == g.device == m.device == v.device
 
 
 def variance_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -74,10 +77,14 @@ def neuron_sums(job: Job) -> Tensor:
     gradient, axes, dtype = job.gradient, job.partition.summed_axes, job.variance.dtype
     if not axes:
         return gradient.to(dtype).square()
-    if (rows := _rows_in_piece(job, gradient.dtype == dtype)) is None:
+    if _is_one_piece(gradient, same_dtype=gradient.dtype == dtype):
         return torch.linalg.vector_norm(gradient, dim=axes, keepdim=True, dtype=dtype).square_()
-    sums = (piece.to(dtype).square().sum(axes, keepdim=True) for piece in gradient.split(rows))
-    return sum(sums, start=next(sums)) if 0 in axes else torch.cat(list(sums))
+    shape = [1 if axis in axes else size for axis, size in enumerate(gradient.shape)]
+    sums = job.variance.new_zeros(shape)
+    for piece in _pieces(gradient.shape):
+        own = tuple(slice(None) if axis in axes else cut for axis, cut in enumerate(piece))
+        sums[own] += gradient[piece].to(dtype).square().sum(axes, keepdim=True)
+    return sums
 
 
 def advance_variance(job: Job, block_sums: Tensor) -> Tensor:
@@ -91,22 +98,29 @@ def advance_variance(job: Job, block_sums: Tensor) -> Tensor:
 def move(job: Job, factor: Tensor) -> None:
     """Update m, and then p by `factor` times m."""
     tensors = (job.weight, job.gradient, job.momentum, factor.expand_as(job.weight))
-    rows = _rows_in_piece(job, all(tensor.dtype == factor.dtype for tensor in tensors))
-    pieces = zip(*(tensor.split(rows) for tensor in tensors), strict=True) if rows else [tensors]
-    keep, gain = job.rates.keep, job.rates.momentum_gain
-    for weight, gradient, momentum, factor in pieces:
-        if momentum.dtype == gradient.dtype:
-            momentum.lerp_(gradient, gain)
-        else:
-            momentum.mul_(1 - gain).add_(gradient, alpha=gain)
-        if keep != 1:
-            weight.mul_(keep)
-        weight.addcmul_(momentum, factor, value=-1)
+    if _is_one_piece(job.weight, same_dtype=all(t.dtype == factor.dtype for t in tensors)):
+        return _move(*tensors, job.rates)
+    for piece in _pieces(job.weight.shape):
+        p, g, m, its_factor = (tensor[piece] for tensor in tensors)
+        _move(p, g, m, its_factor, job.rates)
 
 
-def _rows_in_piece(job: Job, same_dtype: bool) -> int | None:
-    """How many rows to take at a time, or None for all."""
-    weight = job.weight
-    if same_dtype or not weight.is_cpu or weight.numel() <= _PIECE:
-        return None
-    return max(1, _PIECE * len(weight) // weight.numel())
+def _move(p: Tensor, g: Tensor, m: Tensor, factor: Tensor, rates: Rates) -> None:
+    if m.dtype == g.dtype:
+        m.lerp_(g, rates.momentum_gain)
+    else:
+        m.mul_(1 - rates.momentum_gain).add_(g, alpha=rates.momentum_gain)
+    if rates.keep != 1:
+        p.mul_(rates.keep)
+    p.addcmul_(m, factor, value=-1)
+
+
+def _is_one_piece(tensor: Tensor, *, same_dtype: bool) -> bool:
+    return same_dtype or not tensor.is_cpu or tensor.numel() <= _PIECE
+
+
+def _pieces(shape: torch.Size) -> Iterable[tuple[slice, ...]]:
+    """Indices that cover a tensor, at most `_PIECE` weights at a time."""
+    steps = [max(1, _PIECE // shape[axis + 1 :].numel()) for axis in range(len(shape))]
+    pairs = zip(shape, steps, strict=True)
+    return product(*([slice(at, at + step) for at in range(0, size, step)] for size, step in pairs))
