@@ -3,9 +3,9 @@
     python benchmarks/speed.py --data texts.jsonl
 
 A step is all forward and backward passes, gradient clipping and fused AdamW. "dense" is Mix-CPT as
-it is usually written, on both models' full logits. Each side has a process of its own, so that its
-peak memory is its own, and all must agree before any time is printed. The rate is zero, so every
-step of every side sees the same weights.
+it is usually written, on both models' full logits, and "alpha 1" is our trainer with no teacher.
+Each side has a process of its own, so that its peak memory is its own, and all must agree before
+any ratio is printed. The rate is zero, so every step of every side sees the same weights.
 """
 
 import argparse
@@ -33,11 +33,10 @@ from offprints.shared.cli import note, print_table
 from offprints.shared.records import read_records
 
 GPU = torch.cuda.is_available()
-SIDES = ("stock", "ours", "cached", "dense")
 # Name -> (rows, their length, timed steps, the sides that fit in memory together and take turns).
 CASES = {
-    "usual": (1, 1024, 4, [SIDES[:3], SIDES[3:]]),
-    "large": (2, 2048, 1, [[side] for side in SIDES]),
+    "usual": (1, 1024, 4, [["stock", "ours", "cached"], ["dense"]]),
+    "large": (2, 2048, 1, [["stock"], ["ours"], ["cached"], ["alpha 1"]]),
 }
 trainer = None  # Each process's own.
 
@@ -70,10 +69,8 @@ def start(side, name, rows, folder):
         trainer = DenseTrainer(model, SFTConfig(folder, **options), **given)
         trainer.teacher = teacher.to(trainer.args.device)
     else:
-        cache = folder if side == "cached" else None
-        trainer = MixCPTTrainer(
-            model, MixCPTConfig(folder, teacher_cache=cache, **options), **given
-        )
+        options |= {"cached": {"teacher_cache": folder}, "alpha 1": {"alpha": 1}}.get(side, {})
+        trainer = MixCPTTrainer(model, MixCPTConfig(folder, **options), **given)
     trainer.model.train()  # Activation checkpointing is on only within `train()`.
     trainer.create_optimizer()
     step([rows[0][:8]])
@@ -115,7 +112,7 @@ def check(name, found, expected):
 
 def compare_steps(model, ids, count, length, repeats, groups):
     rows = [ids[row * length : (row + 1) * length] for row in range(count)]
-    steps = {side: [] for side in SIDES}
+    steps = {side: [] for sides in groups for side in sides}
     for sides in groups:
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -130,8 +127,9 @@ def compare_steps(model, ids, count, length, repeats, groups):
     last = {side: taken[-1] for side, taken in steps.items()}
     for side in ("ours", "cached"):
         check(f"{side}: the next-token loss", last[side]["ntp_loss"], last["stock"]["loss"])
-        for key in ("loss", "norm"):
-            check(f"{side}: the {key}", last[side][key], last["dense"][key])
+    for side, twin in (("cached", "ours"), ("dense", "ours"), ("alpha 1", "stock")):
+        for key in ("loss", "norm") if side in last else ():
+            check(f"{side}: the {key}", last[side][key], last[twin][key])
     table = []
     for side, taken in steps.items():
         seconds, stock = ([each["seconds"] for each in part] for part in (taken, steps["stock"]))

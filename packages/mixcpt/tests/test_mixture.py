@@ -194,6 +194,7 @@ def test_a_bad_row_is_named_or_dropped(kind, row, words, caplog):
         ({"domain": [{"text": " "}]}, "there is no text"),
         ({"domain": {"train": DOCUMENTS}}, "one split"),
         ({"domain": "empty"}, "no file here"),
+        ({"domain": "empty.jsonl"}, "needs the columns text"),
         ({"domain": "cut.jsonl.gz"}, "no whole gzip"),
         ({"domain": "bad.jsonl.gz"}, "line 2: this is not valid JSON"),
         ({"weights": {"preferences": 2}}, "weight for 'preferences'"),
@@ -202,6 +203,7 @@ def test_a_bad_row_is_named_or_dropped(kind, row, words, caplog):
 )
 def test_bad_sources_are_refused(arguments, words):
     Path("empty").mkdir()
+    Path("empty.jsonl").touch()
     Path("cut.jsonl.gz").write_bytes(gzip.compress(lines(DOCUMENTS).encode())[:-9])
     Path("bad.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}\n{"text'))
     with pytest.raises(ValueError, match=words):

@@ -85,7 +85,8 @@ def test_alpha_one_gives_the_weights_of_stock_sft(name, options, device, tmp_pat
     stock = build(SFTTrainer, SFTConfig, tiny_model(name), tmp_path, **options)
     assert_same(found, trained(stock))
     assert trainer.teacher_model is None
-    for key in ("loss", "entropy", "mean_token_accuracy", "num_tokens"):
+    # Not the entropy, which early TRL takes over unlabelled positions too.
+    for key in ("loss", "mean_token_accuracy", "num_tokens"):
         if "gradient_accumulation_steps" not in options:  # TRL's are then means of means.
             first, second = (each.state.log_history[1][key] for each in (trainer, stock))
             assert first == pytest.approx(second, abs=1e-4), key

@@ -243,8 +243,10 @@ def _run(
     tokens = results["cpt"].pop("tokens")
     sources = {name: {**asdict(s), "tokens": tokens[name]} for name, s in mixture.shares.items()}
     measured_on = {
-        "domain": "the given text" if "domain" in stages.held_out else "training text",
-        "general": "the given text" if "general" in stages.held_out else "the model's own samples",
+        "domain": "your domain text" if "domain" in stages.held_out else "training text",
+        "general": "your general text"
+        if "general" in stages.held_out
+        else "the model's own samples",
     }
     return Manifest(str(latest), stages.start.name, sources, selections, results, measured_on)
 

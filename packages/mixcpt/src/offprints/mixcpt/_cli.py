@@ -1,5 +1,6 @@
 """The command `mixcpt`. Torch is imported inside the commands, so that --help is quick."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -157,7 +158,7 @@ def run_stages(
         json: Print the manifest as JSON.
     """
     arguments = data.arguments()
-    _quieten()
+    _quieten(bars=True)  # Tokenising a corpus can take long.
     from ._adapt import adapt
     from ._report import report_run
 
@@ -260,13 +261,14 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: bool = False) -> None
     report_demo(run_demo(seed), out, as_json=json)
 
 
-def _quieten() -> None:
+def _quieten(*, bars: bool = False) -> None:
     import datasets
 
     from offprints.shared import lm
 
     lm.quieten()
-    datasets.disable_progress_bars()
+    if not (bars and sys.stderr.isatty()):
+        datasets.disable_progress_bars()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -53,6 +53,7 @@ EVERYDAY = (
     "What do you think about the new restaurant on the corner? We went there last weekend, and the "
     "food was great, although we had to wait almost an hour for a table.",
 )
+TRAINED = "transformer.h."  # All blocks, but not the embeddings.
 EPOCHS = {PLAIN: 5, UNSWAPPED: 7, MIXCPT: 7}  # Distillation learns more slowly.
 
 
@@ -67,7 +68,7 @@ def run_demo(seed: int) -> dict[str, Course]:
         "bf16": False,
         "seed": seed,
     }
-    task = Task(HANDBOOK, texts, options, trained="transformer.h.")  # All but the embeddings.
+    task = Task(HANDBOOK, texts, options, trained=TRAINED)
     return {
         name: task.run(name, readings=epochs, num_train_epochs=epochs, **LOSSES[name])
         for name, epochs in EPOCHS.items()

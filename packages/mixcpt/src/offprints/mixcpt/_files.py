@@ -53,7 +53,10 @@ def file_records(
 def _layout_of(path: Path, layouts: Sequence[Sequence[str]]) -> Sequence[str]:
     """The columns that tell a table's header from its titles, or a lone row from a list of them."""
     with path.open("rb") as file:
-        lines = file.read(2**16).replace(b"\0", b"").lower().strip().splitlines()
+        start = file.read(2**16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")  # Any UTF.
+    lines = start.lower().strip().splitlines()
+    if not lines:
+        return layouts[0]
     is_json = SUFFIXES[suffix_of(path)] in ("lines", "json")
     if is_json and (len(lines) != 1 or b"[" in lines[0][:4]):
         return ()
@@ -61,7 +64,7 @@ def _layout_of(path: Path, layouts: Sequence[Sequence[str]]) -> Sequence[str]:
         words = re.findall(r'"(\w+)"\s*:' if is_json else r"\w+", line.decode("ascii", "replace"))
         if fitting := [layout for layout in layouts if set(layout) <= set(words)]:
             return fitting[0]
-    return () if lines else layouts[0]
+    return ()
 
 
 @contextmanager

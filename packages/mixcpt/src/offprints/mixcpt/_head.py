@@ -56,8 +56,11 @@ class Head:
             return arguments[0][:1, :1]
 
         with self.linear.register_forward_pre_hook(catch):
-            model(**{**inputs, **self.options})
+            logits = model(**{**inputs, **self.options}).logits
         states = caught[0].flatten(0, 1)
+        if hasattr(model, "unshard"):
+            # FSDP gathers its weights for the backward pass only when that reaches the output.
+            states = states + logits[..., :0].sum().to(states.dtype)
         kind = states.device.type
         return states.to(torch.get_autocast_dtype(kind)) if _is_autocast(states) else states
 

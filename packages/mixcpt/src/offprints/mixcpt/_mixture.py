@@ -9,7 +9,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
+from offprints.shared.cli import progress_bar
 from offprints.shared.errors import InputError
 from offprints.shared.results import replacing
 
@@ -133,11 +134,12 @@ def complete_weights(
 def spool(sources: Mapping[str, Any], reader: Reader, folder: Path) -> dict[str, int]:
     """Copy each source's rows into `folder`, all or none, and count those that were skipped."""
     skipped = {}
-    with ExitStack() as drafts:
+    with ExitStack() as drafts, progress_bar() as bar:
         for kind in KINDS:
             if (source := sources[kind]) is None:
                 continue
             rows = reader.documents(source) if kind == "domain" else reader.dialogues(source, kind)
+            rows = bar.track(rows, description=f"Reading the {kind}")
             _write(rows, kind, drafts.enter_context(replacing(folder / f"{kind}.arrow")))
             skipped[kind] = reader.skipped
     return skipped
@@ -168,7 +170,7 @@ def _pick(count: int, weight: float, generator: np.random.Generator) -> np.ndarr
     return np.resize(generator.permutation(count), max(1, round(weight * count)))
 
 
-def _write(rows: Iterator[Row], kind: Kind, path: Path) -> None:
+def _write(rows: Iterable[Row], kind: Kind, path: Path) -> None:
     columns = dict.fromkeys(("origin", "source", "text"), pa.string()) | {"characters": pa.int64()}
     columns |= dict.fromkeys(_DIALOGUE_COLUMNS[kind], _MESSAGES)
     schema = pa.schema(columns, metadata=_FORMAT)

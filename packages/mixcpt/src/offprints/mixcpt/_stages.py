@@ -178,6 +178,7 @@ def _tokenise(dataset: Dataset, tokenizer: Any, args: Any) -> tuple[Dataset, dic
         batched=True,
         batch_size=64,
         num_proc=args.dataset_num_proc,
+        desc="Tokenising the mixture",
     )
     counts = samples.data.table.select(["source", "tokens"]).group_by("source")
     sums = counts.aggregate([("tokens", "sum")]).to_pylist()
