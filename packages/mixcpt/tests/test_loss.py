@@ -148,14 +148,14 @@ def test_tokens_that_are_ruled_out_change_nothing(direction):
     objective, labels = Objective(0.4, direction), labels_for(6, 4)
     student, teacher = draw(6, 4).requires_grad_(), draw(6, 4, seed=1)
     expected = mixcpt_loss(student, teacher, labels, **vars(objective))
+    gradient = torch.nn.functional.pad(torch.autograd.grad(expected, student)[0], (0, 2))
     wide = [torch.nn.functional.pad(part, (0, 2), value=-math.inf) for part in (student, teacher)]
     for found in (
         mixcpt_loss(*wide, labels, **vars(objective)),
         chunked_loss(*map(Logits, wide), labels, objective)[0] / 6,
     ):
         torch.testing.assert_close(found, expected)
-        both = (torch.autograd.grad(x, student, retain_graph=True) for x in (found, expected))
-        torch.testing.assert_close(*both)
+        torch.testing.assert_close(torch.autograd.grad(found, wide[0])[0], gradient)
 
 
 def test_half_precision_is_widened(device):
