@@ -225,7 +225,7 @@ def draw_radii(axes, found):
         axes.errorbar(kept, means, margins, fmt=style, color=colour, label=label, markersize=4)
     axes.plot(kept, PAPER_RADII, "x", color="black", label="reported in the paper", zorder=5)
     axes.set(title="Certified flips (PGExplainer)", xlabel="edges that stay, λ")
-    axes.legend(fontsize=8)
+    axes.legend(fontsize=8, handlelength=4)
 
 
 def draw_bars(axes, bars, title):

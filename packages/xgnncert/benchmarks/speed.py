@@ -169,9 +169,9 @@ def main():
         compare("gradient", usual, EdgeGradient(), test),
         compare("GNNExplainer", usual, GNNExplainer(), test[:3]),
         compare("PGExplainer", usual, learned, test[:20]),
-        compare("gradient, width 128", wide, EdgeGradient(), test[:20]),
-        compare("gradient, stock layers", stock, EdgeGradient(), test[:20]),
-        compare("gradient, 10 molecules", usual, EdgeGradient(), large),
+        compare("width 128", wide, EdgeGradient(), test[:20]),
+        compare("stock layers", stock, EdgeGradient(), test[:20]),
+        compare("10 molecules", usual, EdgeGradient(), large),
     ]
     header = ["Base", "Loop ms", "Ours ms", "Times as fast", "Audited ms", "MiB loop / ours"]
     title = (

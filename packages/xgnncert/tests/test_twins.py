@@ -16,7 +16,7 @@ from torch_geometric.explain import (
     PGExplainer,
 )
 
-from offprints.xgnncert import EdgeGradient, _classifier, _dense, pair_group
+from offprints.xgnncert import EdgeGradient, _classifier, _dense, _scores, pair_group
 from offprints.xgnncert._graph import Graph
 from offprints.xgnncert._poll import take_poll
 from offprints.xgnncert._seeds import derived_seed
@@ -159,7 +159,10 @@ def test_gnnexplainer_zeroes_edges_without_a_gradient_as_pygs_does(make_explaine
 
 
 @pytest.mark.parametrize("layer", ["gcn", "gat"])
-def test_batched_pgexplainer_is_pygs(layer, device, make_explainer, make_model, make_graph):
+def test_batched_pgexplainer_is_pygs(
+    layer, device, make_explainer, make_model, make_graph, monkeypatch
+):
+    monkeypatch.setattr(_scores, "_EDGES_AT_ONCE", 100)
     explainer = make_explainer(make_model((DENSE | STOCK)[layer]).to(device), PGExplainer(2))
     explainer.algorithm.fit(explainer.model, [make_graph(seed=seed) for seed in range(1, 5)])
     assert_same_as_loop(explainer, make_graph().to(device))

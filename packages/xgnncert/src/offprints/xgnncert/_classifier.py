@@ -132,10 +132,10 @@ class VotingClassifier(Module):
     def _check_size(self, nodes: int) -> None:
         if nodes > self.max_nodes:
             edges = self._partition.table.sum() / self.groups * nodes * (nodes - 1)
-            memory = 5 * self.groups * nodes**2 / 2**30
+            memory = 12 * self.groups * nodes**2 / 2**30  # Measured, at 1,000 nodes.
             raise InputError(
                 f"The graph has {nodes:,} nodes. Its {self.groups} hybrids would hold about "
-                f"{edges:,.0f} directed edges, and its votes {memory:,.1f} GiB. To go on, raise "
+                f"{edges:,.0f} directed edges, and take {memory:,.1f} GiB. To go on, raise "
                 f"`max_nodes` (--max-nodes) from {self.max_nodes:,}."
             )
 

@@ -23,6 +23,8 @@ from ._model import borrowed
 from ._partition import Flags
 from ._seeds import derived_seed, seeded
 
+_EDGES_AT_ONCE = 1024  # So that PGExplainer's activations stay in the CPU's cache.
+
 
 def has_twin(base: ExplainerAlgorithm) -> bool:
     """Whether a batched twin does just what `base` does. A subclass may do anything else."""
@@ -120,7 +122,9 @@ def _predicted_masks(base: PGExplainer, run: Pass, could_hold: Flags) -> tuple[T
     logits, embeddings = _logits_and_embeddings(run)
     slots = squares(could_hold, run.hybrids.adjacency.size(1))
     ends = torch.as_tensor(edge_list(slots), device=embeddings.device)
-    scores = base.mlp(embeddings[ends.T].flatten(1)).view(-1).sigmoid()
+    blocks = (embeddings.index_select(0, block.flatten()) for block in ends.T.split(_EDGES_AT_ONCE))
+    inputs = (block.view(-1, 2 * embeddings.size(1)) for block in blocks)
+    scores = torch.cat([base.mlp(block) for block in inputs]).view(-1).sigmoid()
     where = torch.as_tensor(slots, device=scores.device)
     return logits, scores.new_zeros(slots.shape).masked_scatter(where, scores)
 
