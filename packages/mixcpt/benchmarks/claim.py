@@ -104,7 +104,8 @@ def print_frontier(runs):
         f"Changes in nats a token, where the domain loss has fallen from {start:.2f} to {end:.2f}"
     )
     header = ["", "steps", "general", "conclusions", "general − Mix-CPT's", "conclusions − its"]
-    print_table(header, rows, title=title, footer=f"± is a 95% interval over {len(runs)} seeds.")
+    footer = f"± is a 95% interval over {len(runs)} seeds." if len(runs) > 1 else "One seed."
+    print_table(header, rows, title=title, footer=footer)
 
 
 def plot_frontier(runs, path):
