@@ -114,7 +114,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         problem = getattr(error, "problem", None) or first_line(error)
         raise InputError(f"{where}: this is not valid YAML ({problem}). Correct it.") from error
     if not isinstance(document, dict):
-        raise InputError(f"{path}: there are no options. Write one a line, such as `beta: 0.1`.")
+        raise InputError(f"{path}: there are no options. Write one a line, such as `seed: 7`.")
     return document
 
 
