@@ -177,6 +177,9 @@ def test_train_replaces_a_model_only_when_asked(here):
     for kind in ("node_labels", "node_attributes"):
         file(kind).unlink()
     train(*flags, out="model").assert_refused("--overwrite")
+    before = Path("model/model.json").read_bytes()
+    assert train(*flags, "--overwrite", "--learning-rate", 1e30, out="model").code == 2
+    assert Path("model/model.json").read_bytes() == before
     stored = data_of(train(*flags, "--overwrite", out="model"))
     assert stored["training"]["test"] is None and stored["partition"]["hash"] == "sha1"
     assert explain().code == 0

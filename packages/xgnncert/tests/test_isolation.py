@@ -21,6 +21,7 @@ from offprints.xgnncert import (
     EdgeGradient,
     VotingClassifier,
     _attack,
+    _classifier,
     _explainer,
     _poll,
     audit_isolation,
@@ -97,6 +98,25 @@ def test_a_model_that_leaks_gets_no_certificate(norm, make_explainer, make_model
         with pytest.raises(ValueError, match=r"No certificate.* model's output changed for \d+"):
             explainer(graph.x, graph.edge_index)
     assert not audit_isolation(explainer.model, graph.x, graph.edge_index)
+
+
+def test_a_large_graph_does_not_vouch_for_smaller_ones(
+    make_explainer, make_model, make_graph, monkeypatch
+):
+    monkeypatch.setattr(_classifier, "_ENTRIES_AT_ONCE", 300)  # From 13 nodes, hybrids run alone.
+    explainer = make_explainer(make_model(norm=nn.GraphNorm(8)))
+    large, small = make_graph(13), make_graph(6)
+    assert explainer(large.x, large.edge_index).certificate
+    with pytest.raises(ValueError, match="No certificate"):
+        explainer(small.x, small.edge_index)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("norm", [*MIXING, torch.nn.Identity])
+def test_half_precision_hides_no_leak(norm, dtype, make_model, make_graph):
+    classifier, graph = VotingClassifier(make_model(norm=norm()).to(dtype)), make_graph()
+    audit = audit_isolation(classifier, graph.x.to(dtype), graph.edge_index)
+    assert bool(audit) == (norm is torch.nn.Identity)
 
 
 @pytest.mark.parametrize("norm", MIXING)

@@ -77,13 +77,21 @@ def test_training_learns_and_depends_on_its_seed_alone(make_model, graphs):
         ("y", torch.tensor([7]), "class 7, but the model knows 0 to 2"),
         ("x", None, "Graph 2: `x` is None"),
         ("x", torch.ones(2000, 4), "Graph 2: The graph has 2,000 nodes"),
-        ("x", torch.full((6, 4), torch.nan), "not finite"),
+        ("x", torch.full((6, 4), torch.nan), "Graph 2: `x` is not finite"),
     ],
 )
 def test_a_bad_graph_is_named(field, value, message, make_model, graphs):
     setattr(graphs[2], field, value)
     with pytest.raises(ValueError, match=message):
         train_on_hybrids(VotingClassifier(make_model()), graphs)
+
+
+def test_a_loss_that_is_not_finite_takes_no_step(make_model, graphs):
+    model = make_model()
+    model.head.bias.data[0] = torch.inf
+    with pytest.raises(ValueError, match="loss is not finite"):
+        train_on_hybrids(VotingClassifier(model), graphs)
+    assert all(weight.isfinite().all() for weight in model.first.parameters())
 
 
 def test_wrong_arguments_are_refused(make_model, graphs):

@@ -32,3 +32,9 @@ def check_choice(name: str, value: Any, choices: Any) -> None:
     if value not in get_args(choices):
         listed = ", ".join(f'"{choice}"' for choice in get_args(choices))
         raise InputError(f"`{name}` is {value!r:.40}. Choose one of {listed}.")
+
+
+def check_version(version: int) -> None:
+    """Refuse a state dict from a later release."""
+    if version != 1:
+        raise InputError(f"This state has version {version}, and only 1 is read. Upgrade xgnncert.")

@@ -30,7 +30,11 @@ def label_radius(class_votes: Any) -> int:
     """
     counts = np.asarray(class_votes.tolist() if hasattr(class_votes, "tolist") else class_votes)
     usable = counts.ndim == 1 and counts.size > 1 and counts.dtype.kind in "iuf"
-    if not usable or not (np.isfinite(counts) & (counts >= 0) & (counts == counts.round())).all():
+    if usable and counts.dtype.kind == "f" and np.isfinite(counts).all():
+        # Shares times the groups are whole only up to rounding. The shares themselves sum to 1.
+        usable = np.allclose(counts, counts.round(), rtol=1e-6, atol=0) and counts.sum() > 1.5
+        counts = counts.round() if usable else counts
+    if not usable or not (np.isfinite(counts) & (counts >= 0)).all():
         raise InputError(
             f"`class_votes` is {counts.tolist()!r:.60}. Give one graph's whole counts, one for "
             "each of at least two classes, such as a row of `VotingClassifier.class_votes`."

@@ -1,6 +1,8 @@
 """The voting classifier."""
 
 import copy
+import json
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -14,7 +16,7 @@ from torch_geometric.explain.algorithm.utils import clear_masks
 
 from offprints.shared.errors import InputError
 
-from ._arguments import check_choice, fraction, whole
+from ._arguments import check_choice, check_version, fraction, whole
 from ._dense import Pass
 from ._graph import Graph, split_batch
 from ._hybrids import Hybrids
@@ -93,11 +95,12 @@ class VotingClassifier(Module):
     def class_votes(
         self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None, **inputs: Any
     ) -> Tensor:
-        """As a call, but with counts. `label_radius` takes a row of them."""
+        """As a call, but with counts. Once `audit_isolation` passes, `label_radius` takes a row."""
         edge_index, inputs = self._without_masked_edges(edge_index, inputs)
         with borrowed(self.model):
             graphs = split_batch(x, edge_index, batch, inputs)
             logits = [predict(self._passes(graph)) for graph in graphs]
+        _warn_of_probabilities(torch.cat(logits))
         return torch.stack([each.argmax(1).bincount(minlength=each.size(1)) for each in logits])
 
     def hybrid(self, graph: Data, number: int) -> Data:
@@ -114,6 +117,17 @@ class VotingClassifier(Module):
         self.training = mode
         return self
 
+    def get_extra_state(self) -> Tensor:
+        """For `state_dict`: the table and the hash, as the bytes of versioned JSON."""
+        text = json.dumps({"version": 1, **self._partition.stored()})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Undo `get_extra_state`."""
+        stored = json.loads(bytes(state.tolist()))
+        check_version(stored["version"])
+        self._partition = Partition.restore(stored)
+
     def extra_repr(self) -> str:
         """What `print` shows."""
         return f"groups={self.groups}, hash={self._partition.hash!r}"
@@ -122,12 +136,15 @@ class VotingClassifier(Module):
         """All hybrids, in batches whose sizes no flip can change."""
         self._check_size(graph.num_nodes)
         _refuse_caches(self.model)
-        model = Logits(self.model)
-        together = self.batched and model.takes_batches
-        step = max(1, _ENTRIES_AT_ONCE // graph.num_nodes**2) if together else 1
+        model, step = Logits(self.model), self._at_once(graph.num_nodes)
         for first in range(0, self.groups, step):
             numbers = np.arange(first, min(first + step, self.groups))
             yield Pass(model, Hybrids.of(graph, self._partition, numbers), dense=self.batched)
+
+    def _at_once(self, nodes: int) -> int:
+        """How many hybrids share a pass."""
+        together = self.batched and Logits(self.model).takes_batches
+        return min(self.groups, max(1, _ENTRIES_AT_ONCE // nodes**2)) if together else 1
 
     def _check_size(self, nodes: int) -> None:
         if nodes > self.max_nodes:
@@ -179,6 +196,16 @@ def without_nan(logits: Tensor) -> Tensor:
     if logits.isnan().any():
         raise InputError("The model returned NaN for a hybrid. Check its weights, and `x`.")
     return logits
+
+
+def _warn_of_probabilities(logits: Tensor) -> None:
+    is_single = logits.size(1) == 2 and not logits[:, 0].any()
+    if is_single and ((logits >= 0) & (logits <= 1)).all():
+        warnings.warn(
+            "The model's one output is between 0 and 1 for every hybrid. It is read as a logit: if "
+            "it is a probability, take the sigmoid off, or every vote goes to class 1.",
+            stacklevel=3,
+        )
 
 
 def _refuse_caches(model: Module) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric.data import Data
 from torch_geometric.explain import (
-    AttentionExplainer,
     Explainer,
     ExplainerAlgorithm,
     ExplainerConfig,
@@ -22,13 +21,13 @@ from torch_geometric.explain.config import MaskType, ModelMode, ModelTaskLevel
 
 from offprints.shared.errors import InputError
 
-from ._arguments import check_choice, fraction, whole
+from ._arguments import check_choice, check_version, fraction, whole
 from ._bounds import Attacker, Bound
 from ._certificate import Ballots, Certificate
 from ._classifier import VotingClassifier, share_dtype
 from ._graph import Graph, column_ranks, one_graph
 from ._isolation import audit
-from ._poll import Poll, Scoring, take_poll
+from ._poll import Poll, Scoring, connected, take_poll
 from ._training import fit_pgexplainer
 from ._votes import top_edges
 
@@ -54,7 +53,8 @@ class CertifiedExplainer(ExplainerAlgorithm):
         bound: "pairwise", or the "paper"'s, which is never larger.
         seed: For a base explainer that draws random numbers. Each hybrid has its own stream.
         audit_always: Audit the isolation on every graph, at three times the cost. Otherwise it is
-            audited on a classifier's first graph, and on each that is larger than all before.
+            audited on a classifier's first graph, and on each that is larger than all before or
+            puts more hybrids into one pass.
     """
 
     def __init__(
@@ -80,10 +80,10 @@ class CertifiedExplainer(ExplainerAlgorithm):
         self.vote_share, self.audit_always = fraction("vote_share", vote_share), audit_always
         self.attacker: Attacker = attacker
         self.bound: Bound = bound
-        self._audited: tuple[object, int] = (None, 0)
+        self._audited: tuple[object, int, int] = (None, 0, 0)
 
     def connect(self, explainer_config: ExplainerConfig, model_config: ModelConfig) -> None:
-        """Take the `Explainer`'s settings, and tell the base that it explains a graph's logits."""
+        """Take the `Explainer`'s settings."""
         try:
             super().connect(explainer_config, model_config)
         except ValueError as error:
@@ -92,7 +92,8 @@ class CertifiedExplainer(ExplainerAlgorithm):
                 '`model_config=dict(mode="multiclass_classification", task_level="graph", '
                 'return_type="probs")`, also for a model with one logit.'
             ) from error
-        self._connect_base()
+        with connected(self.base):  # A base that cannot explain a graph's edges is refused now.
+            pass
 
     def supports(self) -> bool:
         """It explains the edges behind a graph's class."""
@@ -121,8 +122,24 @@ class CertifiedExplainer(ExplainerAlgorithm):
         """
         if not isinstance(self.base, PGExplainer):
             raise InputError(f"{type(self.base).__name__} has nothing to fit. Leave out `fit`.")
-        self._connect_base()
-        fit_pgexplainer(self.base, _voting(classifier), graphs, batch_size, inputs, self.seed)
+        with connected(self.base):
+            fit_pgexplainer(self.base, _voting(classifier), graphs, batch_size, inputs, self.seed)
+
+    def train(self, mode: bool = True, *pgexplainers: Any, **named: Any) -> Self:
+        """Switch modes, as any module does. It is `fit` that trains a `PGExplainer`."""
+        if pgexplainers or named:
+            raise InputError("Train the base with `explainer.algorithm.fit(classifier, graphs)`.")
+        return super().train(mode)
+
+    def get_extra_state(self) -> Tensor:
+        """For `state_dict`: the format's version, and the last epoch of a `PGExplainer`."""
+        return torch.tensor([1, getattr(self.base, "_curr_epoch", -1)])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Undo `get_extra_state`."""
+        check_version(int(state[0]))
+        if isinstance(self.base, PGExplainer):
+            self.base._curr_epoch = int(state[1])
 
     def forward(
         self,
@@ -151,15 +168,6 @@ class CertifiedExplainer(ExplainerAlgorithm):
 
     def __repr__(self) -> str:
         return f"CertifiedExplainer({self.base!r}, k={self.k}, attacker={self.attacker!r})"
-
-    def _connect_base(self) -> None:
-        # Only hybrids that predict the target vote, so both types of explanation mean the same.
-        kind = "model" if isinstance(self.base, AttentionExplainer) else "phenomenon"
-        logits = ModelConfig("multiclass_classification", "graph", "raw")
-        try:
-            self.base.connect(ExplainerConfig(kind, edge_mask_type="object"), logits)
-        except ValueError:
-            self.base.connect(ExplainerConfig("model", edge_mask_type="object"), logits)
 
     def _scoring(self) -> Scoring:
         if isinstance(self.base, PGExplainer) and self.base._curr_epoch < self.base.epochs - 1:
@@ -192,14 +200,17 @@ class CertifiedExplainer(ExplainerAlgorithm):
         return Certificate(ballots, self.k, self.attacker, self.bound)
 
     def _audit(self, classifier: VotingClassifier, graph: Graph, poll: Poll) -> None:
-        subject = (classifier, classifier.model, classifier.batched, self.base)
-        known, largest = self._audited
-        if self.audit_always or subject != known or graph.num_nodes > largest:
+        parts = (classifier.model, classifier.batched, classifier._partition)
+        subject = (classifier, *parts, self.base)
+        known, largest, fullest = self._audited if self._audited[0] == subject else (None, 0, 0)
+        # A large graph's hybrids run alone, where a leak through the batch cannot show.
+        nodes, together = graph.num_nodes, classifier._at_once(graph.num_nodes)
+        if self.audit_always or known is None or nodes > largest or together > fullest:
             if not (result := audit(classifier, graph, self._scoring(), poll)):
-                self._audited = (None, 0)
+                self._audited = (None, 0, 0)
                 raise InputError(f"No certificate, as hybrids are not isolated. {result.leak}")
             if poll.votes.any():  # Otherwise the base explainer has not been put to the test.
-                self._audited = (subject, graph.num_nodes)
+                self._audited = (subject, max(nodes, largest), max(together, fullest))
 
 
 def _voting(model: Module) -> VotingClassifier:

@@ -47,7 +47,8 @@ def audit(classifier: VotingClassifier, graph: Graph, scoring: Scoring | None, p
 
 
 def _leak(before: Poll, after: Poll, untouched: Flags, *, batched: bool) -> str | None:
-    rounding = 100 * torch.finfo(before.logits.dtype).eps
+    # A hundred roundings of half precision would hide any leak, so there nothing may move at all.
+    rounding = 100 * min(torch.finfo(before.logits.dtype).eps, torch.finfo(torch.float32).eps)
     logits = _moved(_array(before.logits), _array(after.logits), rounding)
     if count := (untouched & (logits | (before.predictions != after.predictions))).sum():
         mixing = "statistics of the batch (`batched=False` stops that), " if batched else ""
@@ -70,7 +71,7 @@ def _differs_alone(classifier: VotingClassifier, graph: Graph, poll: Poll) -> st
     with borrowed(classifier.model):
         logits = predict([alone(classifier, graph, last)])
     # Other kernels round otherwise, and a small logit may be the difference of large terms.
-    tolerance = 10 * torch.finfo(logits.dtype).eps ** 0.5
+    tolerance = min(10 * torch.finfo(logits.dtype).eps ** 0.5, 0.1)
     if np.allclose(_array(logits), _array(poll.logits[-1:]), rtol=tolerance, atol=tolerance):
         return None
     return (

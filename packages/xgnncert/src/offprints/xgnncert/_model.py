@@ -33,7 +33,8 @@ class Logits(Module):
         self.model, self.names = model, tuple(names)
         self.training = model.training
         forward = model.forward
-        self.takes_data, self.batch_name = _calling(getattr(forward, "__func__", forward))
+        calling = _calling(getattr(forward, "__func__", forward))
+        self.takes_data, self.batch_name, self.needs = calling
 
     @property
     def takes_batches(self) -> bool:
@@ -50,20 +51,26 @@ class Logits(Module):
             output = self.model(Batch(x=x, edge_index=edge_index, batch=batch, **inputs))
         else:
             inputs |= {self.batch_name: batch} if self.batch_name else {}
+            if missing := [name for name in self.needs if name not in inputs]:
+                raise InputError(
+                    f"The model needs `{missing[0]}`. Pass it as an input, or if it is the graph "
+                    "of each node, give it a name that starts with `batch`."
+                )
             output = self.model(x, edge_index, **inputs)
         return _as_logits(output, int(batch[-1]) + 1)
 
 
 @lru_cache(maxsize=64)
-def _calling(forward: Callable[..., Any]) -> tuple[bool, str | None]:
-    """Whether `forward` takes one `Data`, and otherwise its name for the batch vector, if any."""
+def _calling(forward: Callable[..., Any]) -> tuple[bool, str | None, list[str]]:
+    """Whether `forward` takes one `Data`, its name for the batch vector, and what else it needs."""
     parameters = [p for p in inspect.signature(forward).parameters.values() if p.name != "self"]
     kinds = {parameter.kind for parameter in parameters}
     required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
     if len(required) == 1 and "edge_index" not in [p.name for p in parameters]:
-        return True, None
+        return True, None, []
     names = [p.name for p in parameters if p.name.startswith("batch") and p.name != "batch_size"]
-    return False, next(iter(names), "batch" if inspect.Parameter.VAR_KEYWORD in kinds else None)
+    batch_name = next(iter(names), "batch" if inspect.Parameter.VAR_KEYWORD in kinds else None)
+    return False, batch_name, [p.name for p in required[2:]]
 
 
 def _as_logits(output: Any, graphs: int) -> Tensor:

@@ -1,5 +1,7 @@
 """Ask all hybrids of a graph for their class and their votes."""
 
+from collections.abc import Generator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,7 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch_geometric.explain import ExplainerAlgorithm
+from torch_geometric.explain import (
+    AttentionExplainer,
+    ExplainerAlgorithm,
+    ExplainerConfig,
+    ModelConfig,
+)
 
 from offprints.shared.errors import InputError
 
@@ -57,12 +64,33 @@ class Poll:
         return int(np.bincount(self.predictions).argmax())
 
 
+@contextmanager
+def connected(base: ExplainerAlgorithm) -> Generator[None]:
+    """Let an algorithm explain a graph's logits, and then give it its own settings back."""
+    names, attributes = ("_explainer_config", "_model_config"), vars(base)
+    own = {name: attributes[name] for name in names if name in attributes}
+    # Only hybrids that predict the target vote, so both types of explanation mean the same.
+    kind = "model" if isinstance(base, AttentionExplainer) else "phenomenon"
+    logits = ModelConfig("multiclass_classification", "graph", "raw")
+    try:
+        try:
+            base.connect(ExplainerConfig(kind, edge_mask_type="object"), logits)
+        except ValueError:
+            base.connect(ExplainerConfig("model", edge_mask_type="object"), logits)
+        yield
+    finally:
+        for name in names:
+            attributes.pop(name, None)
+        attributes.update(own)
+
+
 def take_poll(
     classifier: VotingClassifier, graph: Graph, scoring: Scoring | None, target: int | None = None
 ) -> Poll:
     """Poll the hybrids about `target`, or the voted label. Without `scoring`, none votes."""
     partition, logits, scores, votes = classifier._partition, [], [], []
-    with torch.inference_mode(False), torch.enable_grad(), borrowed(classifier.model):
+    base = nullcontext() if scoring is None else connected(scoring.base)
+    with torch.inference_mode(False), torch.enable_grad(), borrowed(classifier.model), base:
         if target is None:
             target = int(predict(classifier._passes(graph)).argmax(dim=1).bincount().argmax())
         for run in classifier._passes(graph):

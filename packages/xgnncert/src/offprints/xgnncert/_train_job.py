@@ -54,9 +54,8 @@ def run_training(
         classifier, learned, options.hybrids, options.batch_size, balance=options.balance
     )
     checkpoint = out / "checkpoint.safetensors"
-    if overwrite:
-        for stale in (checkpoint, out / "model.json"):
-            stale.unlink(missing_ok=True)
+    if overwrite and not _continues(checkpoint, key):
+        checkpoint.unlink(missing_ok=True)
     losses = _train(lessons, options, checkpoint, key)
     training = {
         "key": key,
@@ -71,6 +70,7 @@ def run_training(
     with_edges = [learned[number] for number in order if len(lessons.graphs[number].edges)]
     pgexplainer = fitted_pgexplainer(classifier, with_edges, options.seed) if with_edges else None
     trained = Trained(classifier, pgexplainer, encoding, shape, training)
+    (out / "model.json").unlink(missing_ok=True)  # Only now, so that a failure keeps an old model.
     trained.save(out)
     checkpoint.unlink()
     return trained
@@ -104,6 +104,15 @@ def _save(
     about = {"format": _CHECKPOINT_FORMAT, "key": key, "losses": json.dumps(losses)}
     with replacing(path) as draft:
         save_file(tensors, draft, about)
+
+
+def _continues(path: Path, key: str) -> bool:
+    """Whether a checkpoint is there, and belongs to this run."""
+    try:
+        with safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("key") == key
+    except (OSError, SafetensorError):
+        return False
 
 
 def _resume(

@@ -107,6 +107,8 @@ class Lessons:
             with seeded(seed, device), torch.enable_grad():
                 for batch in self._batches(np.random.default_rng(seed)):
                     loss = self._loss(model, batch, device)
+                    if not loss.isfinite():  # Before the step, which would spoil the weights.
+                        raise InputError("The loss is not finite. Lower the learning rate.")
                     optimizer.zero_grad()
                     loss.backward()
                     optimizer.step()
@@ -115,8 +117,6 @@ class Lessons:
             optimizer.zero_grad()
             for module, training in modes:
                 module.training = training
-        if not np.isfinite(total):
-            raise InputError("The loss is not finite. Check `x`, or lower the learning rate.")
         return total / (len(self.graphs) * (self.hybrids + 1))
 
     def _batches(self, generator: np.random.Generator) -> list[np.ndarray]:
@@ -210,6 +210,9 @@ def _checked(
             own = {name: graph[name] for name in inputs}
             checked.append(Graph.of(graph.get("x"), graph.get("edge_index"), own))
             classifier._check_size(checked[-1].num_nodes)
+            for name in ("x", *inputs):
+                if not graph[name].isfinite().all():
+                    raise InputError(f"`{name}` is not finite. Fill in its missing values.")
         except InputError as error:
             raise InputError(f"Graph {number}: {error}") from error
     return checked
