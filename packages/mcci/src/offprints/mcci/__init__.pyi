@@ -1,0 +1,12 @@
+from ._metrics import BackdoorMetrics as BackdoorMetrics
+from ._metrics import backdoor_metrics as backdoor_metrics
+from ._model import MCCI as MCCI
+from ._self_test import SelfTest as SelfTest
+from ._self_test import self_test as self_test
+from ._spectrum import spectrum as spectrum
+from ._stored import load_classifier as load_classifier
+from ._suspects import Suspects as Suspects
+from ._suspects import find_suspects as find_suspects
+from ._training import fit as fit
+from ._triggers import add_trigger as add_trigger
+from ._triggers import poison as poison

@@ -1,0 +1,131 @@
+"""Backbones by name: our small network, timm's and Hugging Face's."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from offprints.shared.errors import InputError, first_line, missing_extra
+
+from ._networks import small_cnn
+from ._seeds import seeded
+
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is needed to build a backbone again without its weights, and to feed it."""
+
+    library: Literal["mcci", "timm", "transformers"]
+    config: dict[str, Any]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def build(self) -> nn.Module:
+        """The backbone, with random weights. Nothing is downloaded."""
+        if self.library == "mcci":
+            return small_cnn()
+        if self.library == "timm":
+            _require("timm", "timm")
+            import timm
+
+            name = self.config["architecture"]
+            if ":" in name or not timm.is_model(name):
+                raise InputError(f"timm has no architecture {name!r}. Upgrade it.")
+            size = {"img_size": self.config["img_size"]} if "img_size" in self.config else {}
+            return timm.create_model(name, num_classes=0, **size)
+        _require("transformers", "hf")
+        from transformers import AutoConfig, AutoModel
+
+        # These settings can name code to download, and a file is not trusted with that.
+        safe = {k: v for k, v in self.config.items() if not k.endswith(("_implementation", "_map"))}
+        config = AutoConfig.for_model(**safe)
+        return _Encoder(AutoModel.from_config(config, trust_remote_code=False).float())
+
+
+def open_backbone(
+    name: str, *, size: int, pretrained: bool, seed: int
+) -> tuple[nn.Module, Blueprint]:
+    """ "cnn", "timm/NAME", or a Hugging Face name or folder, for images of this size."""
+    with seeded(seed):
+        if name == "cnn":
+            return small_cnn(), Blueprint("mcci", {}, (0.47,), (0.25,))
+        try:
+            if name.startswith("timm/"):
+                return _from_timm(name.removeprefix("timm/"), size, pretrained)
+            return _from_transformers(name, pretrained)
+        except InputError:
+            raise
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"--backbone {name} cannot be loaded ({first_line(error):.150}). Give cnn, "
+                "timm/NAME, or a Hugging Face image model's name or folder."
+            ) from error
+
+
+def _from_timm(name: str, size: int, pretrained: bool) -> tuple[nn.Module, Blueprint]:
+    _require("timm", "timm")
+    import timm
+
+    about = timm.get_pretrained_cfg(name, allow_unregistered=False)
+    assert about is not None
+    sized: dict[str, Any] = {"img_size": size} if about.fixed_input_size else {}
+    model = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+    return model, Blueprint("timm", {"architecture": name, **sized}, about.mean, about.std)
+
+
+def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, Blueprint]:
+    _require("transformers", "hf")
+    from transformers import AutoConfig, AutoModel, ImageProcessingMixin, logging
+
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    try:
+        processing, _ = ImageProcessingMixin.get_image_processor_dict(name)
+    except OSError:
+        raise InputError(
+            f"--backbone {name} has no preprocessor_config.json to give its pixels' mean and "
+            "spread. Give an image model, saved with its image processor."
+        ) from None
+    mean = tuple(processing.get("image_mean", _IMAGENET[0]))
+    std = tuple(processing.get("image_std", _IMAGENET[1]))
+    config = getattr(config, "vision_config", config)  # CLIP's image tower.
+    settings = json.loads(config.to_json_string(use_diff=False)) | {"model_type": config.model_type}
+    blueprint = Blueprint("transformers", settings, mean, std)
+    if not pretrained:
+        return blueprint.build(), blueprint
+    verbosity = logging.get_verbosity()
+    try:
+        logging.set_verbosity_error()  # It would list the classifier's weights, which are not used.
+        logging.disable_progress_bar()
+        model, report = AutoModel.from_pretrained(
+            name, config=config, trust_remote_code=False, output_loading_info=True
+        )
+    finally:
+        logging.set_verbosity(verbosity)
+    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
+        raise InputError(f"--backbone {name} has no weights for {missing[0]}. Choose another.")
+    return _Encoder(model.float()), blueprint
+
+
+class _Encoder(nn.Module):
+    """A Hugging Face image model that takes any size."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self.options = {"interpolate_pos_encoding": True} if resizes else {}
+        # ViT's pooler is a further layer, which checkpoints of classifiers leave untrained.
+        self.class_token = hasattr(getattr(model, "pooler", None), "dense")
+
+    def forward(self, pixels: Tensor) -> Any:
+        output = self.model(pixel_values=pixels, **self.options)
+        return output.last_hidden_state[:, 0] if self.class_token else output
+
+
+def _require(module: str, extra: str) -> None:
+    if advice := missing_extra(module, package="mcci", extra=extra):
+        raise InputError(advice)

@@ -1,0 +1,107 @@
+"""The semantic branch, which is also the plain classifier that is exported."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from offprints.shared.errors import InputError, first_line
+
+Progress = Callable[[int, int], None]
+
+
+class Classifier(nn.Module):
+    """Raw pixels to logits: normalise, resize if asked to, then the backbone and one layer."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        *,
+        num_classes: int,
+        shape: Sequence[int],
+        mean: float | Sequence[float],
+        std: float | Sequence[float],
+        backbone_size: int | None,
+    ) -> None:
+        super().__init__()
+        like = next(backbone.parameters(), torch.zeros(()))
+        self.backbone, self.backbone_size = backbone, backbone_size
+        for name, value in (("mean", mean), ("std", std)):
+            values = torch.tensor(value, dtype=like.dtype, device=like.device).reshape(-1, 1, 1)
+            if len(values) not in (1, shape[0]) or (name == "std" and not values.gt(0).all()):
+                raise InputError(
+                    f"`{name}` is {value}. Give 1 or {shape[0]} values; `std` above 0."
+                )
+            self.register_buffer(name, values.expand(shape[0], 1, 1).clone())
+        try:
+            with evaluating(self):
+                width = self.features(like.new_zeros(2, *shape)).shape[1]
+        except InputError:
+            raise
+        except (RuntimeError, ValueError, AssertionError) as error:
+            raise InputError(
+                f"The backbone fails on images of shape {tuple(shape)} ({first_line(error)}). "
+                "Give it the image size that it needs."
+            ) from error
+        self.head = nn.Linear(width, num_classes).to(like)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.features(images))
+
+    def features(self, images: Tensor) -> Tensor:
+        """The backbone's output, as one vector for each image."""
+        pixels = images.to(self.mean.dtype) / (255 if images.dtype == torch.uint8 else 1)
+        pixels = (pixels - self.mean) / self.std
+        if self.backbone_size is not None:
+            shrinks = self.backbone_size < max(pixels.shape[-2:])
+            pixels = F.interpolate(pixels, self.backbone_size, mode="bicubic", antialias=shrinks)
+        return _pooled(self.backbone(pixels))
+
+
+def _pooled(output: Any) -> Tensor:
+    for name in ("pooler_output", "image_embeds", "logits", "last_hidden_state"):
+        if (part := getattr(output, name, None)) is not None:
+            return _pooled(part)
+    if not isinstance(output, Tensor) or output.ndim not in (2, 3, 4):
+        raise InputError(
+            f"The backbone returns a {type(output).__name__}. It must return vectors (n, width), "
+            "tokens (n, tokens, width) or maps (n, width, rows, columns)."
+        )
+    return output if output.ndim == 2 else output.mean(dim=1 if output.ndim == 3 else (2, 3))
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Generator[None]:
+    """No dropout, batch statistics or gradients. Then each layer has its own mode again."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    try:
+        module.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def over_batches(
+    module: nn.Module,
+    images: Tensor,
+    function: Callable[[Tensor], Tensor] | None = None,
+    *,
+    progress: Progress | None = None,
+) -> Tensor:
+    """Evaluate a module, or a function that uses it, on its device. The result is on the CPU."""
+    device, results, done = next(module.buffers()).device, [], 0
+    with evaluating(module):
+        for batch in images.split(64):
+            results.append((function or module)(batch.to(device)).cpu())
+            done += len(batch)
+            if progress:
+                progress(done, len(images))
+    return torch.cat(results)

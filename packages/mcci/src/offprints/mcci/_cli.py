@@ -1,0 +1,213 @@
+"""The command `mcci`. Torch is imported inside the commands, so that --help is quick."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from offprints.shared.cli import make_app, run
+from offprints.shared.errors import InputError
+from offprints.shared.flags import Seed
+
+from ._names import Indicator, Reference, Trigger
+from ._options import Reading, Side, Switch, Training
+
+app = make_app("mcci", "Train a clean classifier from poisoned images, and find those images.")
+_READING, _TRAINING = Reading(), Training()
+_EXIT_CODES = {"passed": 0, "failed": 1, "undecided": 3}
+
+
+@app.command
+def train(
+    images: Path,
+    *,
+    out: Path,
+    options: Training = _TRAINING,
+    clean: Path | None = None,
+    reference: Reference | None = None,
+    retrain: Switch = False,
+    reading: Reading = _READING,
+    device: str | None = None,
+    overwrite: Switch = False,
+    json: Switch = False,
+) -> None:
+    """Train on images that may be poisoned, and save a classifier that ignores the trigger.
+
+    Args:
+        images: A folder with a subfolder for each class. It is only read.
+        out: The folder for the model and the suspects. The same command resumes in it.
+        clean: A folder of images that are known to be clean, for the fake indicator.
+        reference: The fake indicator: by default the training median, or with --clean the mean
+            embedding. The mean spectrum is the paper's.
+        retrain: If the alarm fires, train a plain model without the flagged images, and save that.
+        device: Such as cpu or cuda:1. By default a GPU, if there is one.
+        overwrite: Start anew, and replace another model in --out.
+        json: Print the result as JSON.
+    """
+    _check_out(out, images)
+    reference = reference or ("mean-embedding" if clean else "median")
+    if reference != "median" and clean is None:
+        raise InputError(f"--reference {reference} needs clean images. Add --clean FOLDER.")
+
+    from ._folder import read_any, read_classes
+    from ._jobs import run_training
+    from ._report import report_training
+    from ._workshop import Workshop
+
+    pictures = read_classes(images, options.image_size, reading)
+    known = read_any(clean, pictures.side, reading).pixels if clean else None
+    shop = Workshop.of(pictures, options, device, out)
+    result = run_training(
+        shop, pictures, out, clean=known, reference=reference, retrain=retrain, overwrite=overwrite
+    )
+    report_training(result, out, as_json=json)
+
+
+@app.command
+def suspects(
+    images: Path,
+    *,
+    out: Path | None = None,
+    image_size: Side | None = None,
+    reading: Reading = _READING,
+    json: Switch = False,
+) -> int:
+    """Rank the images that may be poisoned, with no training. The exit code is 1 on an alarm.
+
+    Args:
+        images: A folder with a subfolder for each class. It is only read.
+        out: A folder for the whole ranking and a contact sheet.
+        image_size: The side to which images are squeezed. By default their usual one, up to 224.
+        json: Print the result as JSON.
+    """
+    _check_out(out, images)
+
+    from ._folder import read_classes
+    from ._report import report_suspects
+    from ._suspects import find_suspects
+
+    pictures = read_classes(images, image_size, reading)
+    found = find_suspects(pictures.pixels, pictures.labels)
+    report_suspects(found, pictures, out, as_json=json)
+    return int(found.alarm)
+
+
+@app.command
+def predict(
+    images: Path,
+    *,
+    model: Path,
+    out: Path | None = None,
+    reading: Reading = _READING,
+    device: str | None = None,
+    json: Switch = False,
+) -> None:
+    """Classify images with a trained model.
+
+    Args:
+        images: One image, or a folder. If its subfolders are classes, the accuracy is given too.
+        model: The folder that `train` wrote.
+        out: A folder for the predictions, as JSON and CSV.
+        device: Such as cpu or cuda:1. By default a GPU, if there is one.
+        json: Print the result as JSON.
+    """
+    _check_out(out, images)
+
+    from ._folder import read_any
+    from ._jobs import run_prediction
+    from ._report import report_prediction
+    from ._stored import load_classifier
+    from ._workshop import choose_device
+
+    plain = load_classifier(model).to(choose_device(device))
+    result = run_prediction(plain, read_any(images, plain.image_size, reading))
+    report_prediction(result, out, as_json=json)
+
+
+@app.command
+def self_test(
+    images: Path,
+    *,
+    trigger: Trigger = "blend",
+    target: str | None = None,
+    rate: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=0.5))] = 0.1,
+    options: Training = _TRAINING,
+    out: Path | None = None,
+    reading: Reading = _READING,
+    device: str | None = None,
+    json: Switch = False,
+) -> int:
+    """Plant a trigger in a copy of your images, and see whether the defence removes it.
+
+    The exit code is 1 if it does not, and 3 if the trigger did not backdoor a plain model.
+
+    Args:
+        images: A folder with a subfolder for each class. It is only read.
+        trigger: What to plant.
+        target: The class that the poisoned images are given. By default the first.
+        rate: The share of the training images that are poisoned.
+        out: A folder for the result and a figure. The same command resumes in it.
+        device: Such as cpu or cuda:1. By default a GPU, if there is one.
+        json: Print the result as JSON.
+    """
+    _check_out(out, images)
+
+    from ._folder import read_classes
+    from ._jobs import run_self_test
+    from ._report import report_self_test
+    from ._workshop import Workshop
+
+    pictures = read_classes(images, options.image_size, reading)
+    test = run_self_test(
+        Workshop.of(pictures, options, device, out), pictures, trigger, target, rate
+    )
+    title = f"{trigger} on {rate * 100:g}% of the training images, with a fifth of all held out"
+    report_self_test(test, title, out, as_json=json)
+    return _EXIT_CODES[test.verdict]
+
+
+@app.command
+def demo(
+    *,
+    trigger: Trigger = "badnets",
+    indicator: Indicator = "matched",
+    out: Path | None = None,
+    seed: Seed = 0,
+    json: Switch = False,
+) -> None:
+    """Poison pictures of digits, and train a small network with and without the defence.
+
+    Args:
+        trigger: What to plant.
+        indicator: A matched filter, a small learned network, the paper's network, or nothing.
+        out: A folder for the result and a figure.
+        seed: For the pictures, the poison and the training.
+        json: Print the result as JSON.
+    """
+    _check_out(out)
+
+    from ._demo import EPOCHS, digits_on_photographs
+    from ._jobs import run_self_test
+    from ._report import report_self_test
+    from ._workshop import Workshop
+
+    pictures = digits_on_photographs(seed)
+    options = Training(indicator=indicator, epochs=EPOCHS, no_flip=True, seed=seed)
+    test = run_self_test(Workshop.of(pictures, options, None, out), pictures, trigger, None, 0.1)
+    title = f"Digits on photographs. A tenth of them carry the trigger {trigger}, and the label 0."
+    report_self_test(test, title, out, as_json=json)
+
+
+def _check_out(out: Path | None, images: Path | None = None) -> None:
+    if out is None:
+        return
+    if images and out.resolve().is_relative_to(images.resolve()):
+        raise InputError(f"--out {out} is among the images. Choose a folder outside {images}.")
+    if blocking := [path for path in (out, *out.parents) if path.is_file()]:
+        raise InputError(f"--out {out}: {blocking[0]} is a file. Give a folder.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

@@ -1,0 +1,72 @@
+"""The alarm: does a group of one class's images respond far more than all the others?"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ALARM = 6.0
+"""The gap, in standard deviations, from which a group counts as planted."""
+
+SMALLEST_GROUP = 5
+SMALLEST_CLASS = SMALLEST_GROUP + 2
+SD_PER_MAD = 1.4826  # Of a normal distribution.
+
+
+@dataclass(frozen=True)
+class Group:
+    """The images of one class that respond most to a detector of that class.
+
+    Attributes:
+        centre: The usual response of the other images.
+        spread: Their standard deviation.
+        gap: The median score in the group.
+    """
+
+    centre: float
+    spread: float
+    gap: float
+
+    def score(self, responses: Tensor) -> Tensor:
+        """Responses in standard deviations above the usual one."""
+        return (responses - self.centre) / self.spread
+
+    @property
+    def cut(self) -> float:
+        """The score from which an image belongs to the group.
+
+        It lies below the middle, as a missed trigger costs more than a lost clean image.
+        """
+        return max(self.gap / 3, ALARM / 2)
+
+
+def find_group(responses: Tensor, in_class: Tensor) -> Group:
+    r"""Split a class in two by its responses, and measure how far the upper part stands out.
+
+    $$ \text{gap} = \frac{m_\text{upper} - \max(m_\text{lower}, m_\text{others})}
+        {\max(\sigma_\text{lower}, \sigma_\text{others})} $$
+
+    where $m$ is a median. A class that is merely easy to tell from the others has no gap, since its
+    own lower part responds as well.
+
+    Args:
+        responses: Of all images to one detector, shape `(n,)`.
+        in_class: Which images have the detector's class as their label, shape `(n,)`.
+    """
+    own, others = responses[in_class].double().sort().values, responses[~in_class].double()
+    if len(others) < 2:
+        return Group(0.0, torch.inf, 0.0)
+    centre, spread = float(others.median()), max(float(others.std()), 1e-6)
+    if len(own) < SMALLEST_CLASS:
+        return Group(centre, spread, 0.0)
+    lower, upper = own.tensor_split([_two_means(own)])
+    centre = max(centre, float(lower.median()))
+    spread = max(spread, SD_PER_MAD * float((lower - lower.median()).abs().median()))
+    return Group(centre, spread, max(0.0, (float(upper.median()) - centre) / spread))
+
+
+def _two_means(ordered: Tensor) -> int:
+    """The size of the lower part that leaves the least variance within both parts."""
+    sizes = torch.arange(2, len(ordered) - SMALLEST_GROUP + 1)
+    sums = (ordered - ordered.mean()).cumsum(0)[sizes - 1]
+    return int(sizes[(sums.square() / (sizes * (len(ordered) - sizes))).argmax()])

@@ -1,0 +1,115 @@
+"""Our indication network: a matched filter for each class, which is silent unless it finds a group.
+
+Dividing each frequency by its spread nearly whitens natural images. A pattern that many images of a
+class share then survives in their sum, and the rest of them cancels.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ._groups import ALARM, SD_PER_MAD, find_group
+from ._spectrum import spectrum
+
+_SAMPLE = 512  # Images from which each frequency's median and spread are taken.
+_NARROW = 16  # Frequencies in the filter for stripes, which all the others would drown.
+_ROUNDING = 12**-0.5  # The spread that rounding to 8 bits gives any frequency.
+
+
+class MatchedFilter(nn.Module):
+    """For each class, 1 if a spectrum holds that class's planted pattern, and otherwise 0."""
+
+    median: Tensor
+    spread: Tensor
+    templates: Tensor
+    thresholds: Tensor
+    calibrated: Tensor
+
+    def __init__(self, shape: Sequence[int], classes: int) -> None:
+        super().__init__()
+        size = torch.Size(shape).numel()
+        self.register_buffer("median", torch.zeros(size))
+        self.register_buffer("spread", torch.ones(size))
+        self.register_buffer("templates", torch.zeros(classes, size))
+        self.register_buffer("thresholds", torch.zeros(classes))
+        self.register_buffer("calibrated", torch.tensor(False))
+
+    def forward(self, spectra: Tensor) -> Tensor:
+        return (self._whiten(spectra) @ self.templates.T > self.thresholds).to(spectra.dtype)
+
+    @torch.no_grad()
+    def calibrate(self, pixels: Tensor, labels: Tensor) -> None:
+        """Give each class that raises the alarm its group's mean as a template."""
+        responses = self.survey(pixels, labels)
+        self.templates.zero_()
+        self.thresholds.zero_()
+        for label, column in enumerate(responses.T):
+            group = find_group(column, in_class := labels == label)
+            if group.gap >= ALARM:
+                members = in_class & (group.score(column) > group.cut)
+                self._watch(label, pixels, members, in_class)
+        self.calibrated.fill_(True)
+
+    @torch.no_grad()
+    def survey(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        r"""How each image responds to each class's filter, shape `(n, classes)`.
+
+        $$ r_{ic} = z_i \cdot \sum_{j \ne i,\ y_j = c} z_j $$
+
+        where $z$ is the whitened spectrum, of length 1. Leaving out $j = i$ keeps a filter from
+        memorising. The product runs over all frequencies, or over the sum's strongest few,
+        whichever gives the class the wider gap. This also sets the whitening.
+        """
+        order = torch.randperm(len(pixels), generator=torch.Generator().manual_seed(0))
+        sample = self._spectra(pixels[order[:_SAMPLE]]).flatten(1)
+        self.median.copy_(sample.median(dim=0).values)
+        deviation = sample.sub_(self.median).abs_().median(dim=0).values
+        self.spread.copy_(SD_PER_MAD * deviation + _ROUNDING)
+
+        members = F.one_hot(labels, len(self.templates)).to(self.templates)
+        sums = torch.zeros_like(self.templates)
+        for rows, white in self._whitened(pixels):
+            sums.addmm_(members[rows].T, white)
+        strongest = sums.abs().topk(min(_NARROW, sums.shape[1])).indices
+        broad, narrow = -members, torch.empty_like(members)
+        for rows, white in self._whitened(pixels):
+            broad[rows] += white @ sums.T
+            few = white[:, strongest]
+            narrow[rows] = (few * (sums.gather(1, strongest) - members[rows, :, None] * few)).sum(2)
+        pairs = torch.stack([broad, narrow]).cpu().unbind(2)
+        return torch.stack(
+            [
+                max(pair, key=lambda column: find_group(column, labels == label).gap)
+                for label, pair in enumerate(pairs)
+            ],
+            dim=1,
+        )
+
+    def _watch(self, label: int, pixels: Tensor, members: Tensor, in_class: Tensor) -> None:
+        """Match the group alone, so that no clean image is in the template and responds to it."""
+        total = torch.zeros_like(self.median)
+        for _, white in self._whitened(pixels[members]):
+            total += white.sum(dim=0)
+        narrow = torch.zeros_like(self.median)
+        strongest = total.abs().topk(min(_NARROW, len(narrow))).indices
+        narrow[strongest] = total[strongest]
+        templates = F.normalize(torch.stack([total, narrow]))
+        responses = torch.cat([white @ templates.T for _, white in self._whitened(pixels)]).cpu()
+        groups = [find_group(column, in_class) for column in responses.T]
+        best = int(groups[1].gap > groups[0].gap)
+        self.templates[label] = templates[best]
+        self.thresholds[label] = groups[best].centre + groups[best].cut * groups[best].spread
+
+    def _whitened(self, pixels: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        step = max(16, 2**20 // len(self.median))
+        for start in range(0, len(pixels), step):
+            rows = slice(start, start + step)
+            yield rows, self._whiten(self._spectra(pixels[rows]))
+
+    def _spectra(self, pixels: Tensor) -> Tensor:
+        return spectrum(pixels.to(self.median.device).to(self.median.dtype))
+
+    def _whiten(self, spectra: Tensor) -> Tensor:
+        return F.normalize((spectra.flatten(1) - self.median) / self.spread)

@@ -1,0 +1,64 @@
+"""The commands' options. Nothing heavy is imported here."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+from cyclopts.types import PositiveFloat, PositiveInt
+
+from offprints.shared.flags import Seed
+
+from ._names import Indicator, Optimizer
+
+Switch = Annotated[bool, Parameter(show_default=False)]
+Side = Annotated[int, Parameter(validator=validators.Number(gte=8))]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How images are read.
+
+    Args:
+        skip_broken: Leave out images that cannot be read, instead of stopping.
+        ignore_memory: Start even if the images seem too many for this machine.
+    """
+
+    skip_broken: Switch = False
+    ignore_memory: Switch = False
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What decides a trained model.
+
+    Args:
+        backbone: cnn, a small network for images of about 32 pixels; timm/NAME; or a Hugging Face
+            image model's name or folder.
+        mode: By default a pretrained backbone is frozen, and cnn is trained from scratch.
+        indicator: What takes the blame for a trigger: a matched filter, a small learned network,
+            the paper's network, or nothing.
+        image_size: The side to which images are squeezed. By default their usual one, up to 224.
+        backbone_size: Resize them again for the backbone alone, as small ones need.
+        epochs: Passes over the images.
+        batch_size: Images in a step.
+        optimizer: Adadelta is the paper's.
+        learning_rate: By default 0.005 for AdamW, and 0.1 for Adadelta.
+        backbone_rate: The backbone's own. In fine-tuning, a fiftieth of the other by default.
+        no_flip: Do not mirror images, as for digits or text. A frozen backbone sees no mirroring.
+        seed: For the weights, the order and any poison.
+    """
+
+    backbone: str = "cnn"
+    mode: Literal["frozen", "finetune", "scratch"] | None = None
+    indicator: Indicator = "matched"
+    image_size: Side | None = None
+    backbone_size: Side | None = None
+    epochs: PositiveInt = 10
+    batch_size: Annotated[int, Parameter(validator=validators.Number(gte=4))] = 64
+    optimizer: Optimizer = "adamw"
+    learning_rate: PositiveFloat | None = None
+    backbone_rate: PositiveFloat | None = None
+    no_flip: Switch = False
+    seed: Seed = 0

@@ -1,0 +1,38 @@
+"""The spectrum, which stands in for whether an image was attacked."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from offprints.shared.errors import InputError
+
+
+def spectrum(images: Tensor) -> Tensor:
+    r"""The orthonormal 2-D DCT-II of the last two axes.
+
+    $$ S = D_H X D_W^\top, \qquad (D_N)_{kn} = c_k \cos \frac{\pi (2n + 1) k}{2N} $$
+
+    with $c_0 = \sqrt{1/N}$, and $c_k = \sqrt{2/N}$ otherwise.
+
+    Args:
+        images: The $X$, shape `(..., height, width)`. They are not rescaled.
+
+    Returns:
+        The signed spectra, of the same shape and on the same device. Integers give float32.
+    """
+    images = torch.as_tensor(images)
+    if images.ndim < 2:
+        raise InputError(f"`images` has shape {tuple(images.shape)}. Give (..., height, width).")
+    pixels = images if images.is_floating_point() else images.float()
+    # In bfloat16, the rounding of the low frequencies would drown the high ones.
+    with torch.autocast(pixels.device.type, enabled=False):
+        rows, columns = (_basis(side).to(pixels) for side in pixels.shape[-2:])
+        return rows @ pixels @ columns.T
+
+
+def _basis(side: int) -> Tensor:
+    steps = torch.arange(side, dtype=torch.float64, device="cpu")
+    basis = torch.cos(torch.outer(steps, 2 * steps + 1) * (math.pi / (2 * side)))
+    basis[0] /= math.sqrt(2)
+    return basis * math.sqrt(2 / side)

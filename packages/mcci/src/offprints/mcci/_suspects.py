@@ -1,0 +1,73 @@
+"""Which training images the spectrum pushes towards their label, and whether that is alarming."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offprints.shared.errors import InputError
+
+from ._arguments import as_bytes, as_images, as_labels
+from ._classifier import over_batches
+from ._groups import ALARM, find_group
+from ._matched import MatchedFilter
+from ._model import MCCI, _Silent
+
+
+@dataclass(frozen=True, eq=False)
+class Suspects:
+    """The training images, scored. Without an alarm, the ranking and the target mean nothing.
+
+    Attributes:
+        alarm: Whether `gap` is at least 6.
+        gap: How far a group of one class's images stands out, in standard deviations.
+        target: The class of that group.
+        gaps: Each class's gap.
+        scores: How far each image stands out towards its own label, shape `(n,)`.
+        flagged: A mask of the images in a group that raised the alarm. Retrain on `~flagged`.
+    """
+
+    alarm: bool
+    gap: float
+    target: int
+    gaps: tuple[float, ...] = field(repr=False)
+    scores: Tensor = field(repr=False)
+    flagged: Tensor = field(repr=False)
+
+    @property
+    def ranking(self) -> Tensor:
+        """The images' numbers, the most suspect first."""
+        return self.scores.argsort(descending=True, stable=True)
+
+
+def find_suspects(images: Any, labels: Any, *, model: MCCI | None = None) -> Suspects:
+    """Rank training images by how much their spectrum alone speaks for their label.
+
+    Args:
+        images: Raw pixels, shape `(n, channels, height, width)`: uint8, or floats from 0 to 1.
+        labels: The labels that they are trained on, shape `(n,)`.
+        model: A trained model, whose indicator is asked. Without one, matched filters are, which
+            need no training.
+    """
+    pixels = model._checked(images) if model else as_bytes(as_images(images))
+    labels = as_labels(labels, count=len(pixels), classes=model.num_classes if model else None)
+    if len(labels.unique()) < 2:
+        raise InputError("All the images have one label. Give images of at least two classes.")
+    if model is None or isinstance(model.indicator, MatchedFilter | _Silent):
+        classes = model.num_classes if model else int(labels.max()) + 1
+        device = model.training_median.device if model else pixels.device
+        responses = MatchedFilter(pixels.shape[1:], classes).to(device).survey(pixels, labels)
+    else:
+        pushes = over_batches(model, pixels, model.indication).float()
+        responses = pushes - pushes.mean(dim=1, keepdim=True)  # Softmax ignores the mean.
+    scores, flagged, gaps = torch.zeros(len(labels)), torch.zeros_like(labels).bool(), []
+    for label, column in enumerate(responses.T):
+        group = find_group(column, in_class := labels == label)
+        scores[in_class] = group.score(column[in_class]).to(scores)
+        if group.gap >= ALARM:
+            flagged |= in_class & (scores > group.cut)
+        gaps.append(group.gap)
+    return Suspects(
+        max(gaps) >= ALARM, max(gaps), gaps.index(max(gaps)), tuple(gaps), scores, flagged
+    )

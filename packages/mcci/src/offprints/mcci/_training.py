@@ -1,0 +1,182 @@
+"""Cross-entropy on the given labels, for both branches together."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from offprints.shared.errors import InputError
+
+from ._arguments import as_labels, check_choice, whole
+from ._classifier import Progress, over_batches
+from ._matched import MatchedFilter
+from ._model import MCCI
+from ._names import Optimizer
+from ._seeds import seeded
+
+DEFAULT_RATES = {"adamw": 0.005, "adadelta": 0.1}
+
+
+def fit(
+    model: MCCI,
+    images: Any,
+    labels: Any,
+    *,
+    epochs: int = 10,
+    batch_size: int = 64,
+    optimizer: Optimizer = "adamw",
+    learning_rate: float | None = None,
+    backbone_rate: float | None = None,
+    flip: bool | None = None,
+    features: Tensor | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
+) -> tuple[float, ...]:
+    """Train a model in place, and leave it in evaluation mode, ready for `export`.
+
+    Args:
+        model: It may be on any device. The images go there a batch at a time.
+        images: Raw pixels, shape `(n, channels, height, width)`: uint8, or floats from 0 to 1.
+        labels: Class numbers, shape `(n,)`.
+        epochs: Passes over the images. The paper makes 100.
+        batch_size: The most images in a step. The paper takes 128.
+        optimizer: "adamw" warms up and then follows a cosine. "adadelta" is the paper's, and
+            divides its rate by ten after 30%, 60% and 90% of the steps.
+        learning_rate: The highest rate: by default 0.005 for AdamW, and 0.1 for Adadelta.
+        backbone_rate: The backbone's, if it is to differ. Fine-tuning wants about 0.0001.
+        flip: Mirror half of the images. That is the default unless the backbone is frozen.
+        features: A frozen backbone's features, if you have them from `model.semantic.features`.
+            Otherwise they are computed here, once.
+        seed: For the order, the flips and dropout.
+        progress: Called with the steps done and their total.
+
+    Returns:
+        Each epoch's mean loss.
+    """
+    recipe = Recipe(epochs, batch_size, optimizer, learning_rate, backbone_rate, flip, seed)
+    return tuple(Course(model, images, labels, recipe, features).run(progress=progress))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options of `fit`."""
+
+    epochs: int = 10
+    batch_size: int = 64
+    optimizer: Optimizer = "adamw"
+    learning_rate: float | None = None
+    backbone_rate: float | None = None
+    flip: bool | None = None
+    seed: int = 0
+
+    def check(self, *, frozen: bool) -> None:
+        """Refuse what cannot be honoured."""
+        whole("epochs", self.epochs)
+        whole("batch_size", self.batch_size, least=4)
+        check_choice("optimizer", self.optimizer, Optimizer)
+        for name in ("learning_rate", "backbone_rate"):
+            if (rate := getattr(self, name)) is not None and not 0 < rate < math.inf:
+                raise InputError(f"`{name}` is {rate}. Give a number above 0.")
+        if frozen and (self.flip or self.backbone_rate):
+            raise InputError(
+                "A frozen backbone sees each image once and learns nothing. Leave out `flip` and "
+                "`backbone_rate`, or do not freeze it."
+            )
+
+    def rate_factor(self, done: float) -> float:
+        """The share of the highest rate, when the share `done` of the steps is over."""
+        if self.optimizer == "adadelta":
+            return 0.1 ** sum(done > milestone for milestone in (0.3, 0.6, 0.9))
+        return done / 0.2 if done < 0.2 else (1 + math.cos(math.pi * (done - 0.2) / 0.8)) / 2
+
+
+class Course:
+    """One training. An epoch depends only on its number, the weights and the optimiser's state."""
+
+    def __init__(
+        self, model: MCCI, images: Any, labels: Any, recipe: Recipe, features: Tensor | None = None
+    ) -> None:
+        recipe.check(frozen=model.frozen)
+        self.model, self.recipe, self.pixels = model, recipe, model._checked(images)
+        self.labels = as_labels(labels, count=len(self.pixels), classes=model.num_classes)
+        if len(self.labels.unique()) < 2:
+            raise InputError("All the images have one label. Give images of at least two classes.")
+        shape = (len(self.pixels), model.semantic.head.in_features)
+        if features is not None and not (model.frozen and features.shape == shape):
+            raise InputError(f"`features` needs a frozen backbone, and the shape {shape}.")
+        if model.frozen and features is None:
+            features = over_batches(model, self.pixels, model.semantic.features)
+        self.features = features
+        model.calibrate(self.pixels, self.labels)
+        # A matched filter is not trained, and reads each image as it is stored, so once is enough.
+        fixed = isinstance(model.indicator, MatchedFilter)
+        self.indications = over_batches(model, self.pixels, model.indication) if fixed else None
+        self.optimizer = _optimizer(model, recipe)
+        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+
+    def run(self, start: int = 0, *, progress: Progress | None = None) -> Iterator[float]:
+        """Train from epoch `start` on, and give each epoch's mean loss."""
+        for epoch in range(start, self.recipe.epochs):
+            with seeded(self.recipe.seed * 1_000_003 + epoch, self.model.training_median.device):
+                loss = self._epoch(epoch, progress)
+            if not math.isfinite(loss):
+                raise InputError(
+                    f"The loss is {loss} in epoch {epoch + 1}. Lower the learning rate."
+                )
+            yield loss
+        self.model.zero_grad()
+        self.model.eval().training_median.copy_(self.model._fake_indicator(self.pixels, "median"))
+
+    def _epoch(self, epoch: int, progress: Progress | None) -> float:
+        self.model.train()
+        # Batches of equal size, since batch normalisation fails on a last one of one image.
+        steps = math.ceil(len(self.pixels) / self.recipe.batch_size)
+        total, losses = steps * self.recipe.epochs, []
+        for step, rows in enumerate(
+            torch.randperm(len(self.pixels)).tensor_split(steps), epoch * steps
+        ):
+            for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
+                group["lr"] = rate * self.recipe.rate_factor((step + 0.5) / total)
+            logits = self._logits(rows)
+            loss = F.cross_entropy(logits, self.labels[rows].to(logits.device))
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            losses.append(loss.detach())
+            if progress:
+                progress(step + 1, total)
+        return float(torch.stack(losses).mean())
+
+    def _logits(self, rows: Tensor) -> Tensor:
+        model, like = self.model, self.model.training_median
+        pixels = self.pixels[rows].to(like.device)
+        if self.features is not None:
+            logits = model.semantic.head(self.features[rows].detach().to(like))
+        else:
+            if self.recipe.flip is not False:
+                mirrored = (torch.rand(len(rows), 1, 1, 1) < 0.5).to(like.device)
+                pixels = torch.where(mirrored, pixels.flip(-1), pixels)
+            # A fifth faster than the default layout, in convolutions on a CPU.
+            logits = model.semantic(pixels.contiguous(memory_format=torch.channels_last))
+        if self.indications is not None:
+            return logits + self.indications[rows].to(like)
+        return logits + model.indication(pixels)
+
+
+def _optimizer(model: MCCI, recipe: Recipe) -> torch.optim.Optimizer:
+    rate = recipe.learning_rate or DEFAULT_RATES[recipe.optimizer]
+    heads = (model.semantic.head, model.indicator, model.indicator_head)
+    groups = [
+        {"params": [weight for part in parts for weight in part.parameters()], "lr": own_rate}
+        for parts, own_rate in (
+            (heads, rate),
+            ([model.semantic.backbone], recipe.backbone_rate or rate),
+        )
+    ]
+    if recipe.optimizer == "adadelta":
+        return torch.optim.Adadelta(groups, weight_decay=1e-4)
+    return torch.optim.AdamW(groups, weight_decay=0.01, fused=True)
