@@ -16,7 +16,7 @@ plugins:
             show_root_toc_entry: false
             show_bases: false
             separate_signature: true
-            filters: ["!^_", "!^(log|pair_loss|weighted_terms|needs_reference)$"]
+            filters: ["!^_", "!^(log|pair_loss|weighted_terms|needs_reference|[gs]et_extra_state|extra_repr)$"]
 
 markdown_extensions:
   - tables

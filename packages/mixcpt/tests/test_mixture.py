@@ -225,3 +225,33 @@ def test_the_command_writes_the_mixture_and_guards_other_files(command):
     command("mix", domain="docs", weights="domain").assert_refused("domain=2")
     command("mix", domain="pairs.jsonl", out="new").assert_refused("line 1", "text_column")
     assert not Path("new").exists()
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "<bos><start_of_turn>user\nhi",
+        "<|start_header_id|>user<|end_header_id|>hi",
+        "\n\nHuman: hi\n\nAssistant:",
+        "### Instruction:\nhi",
+    ],
+)
+def test_other_templates_are_noticed(query):
+    with pytest.raises(ValueError, match="already in a chat template"):
+        mix([{"text": "a"}], [{"prompt": query, "completion": "b"}])
+
+
+def test_earlier_turns_and_arrays_are_read():
+    row = {"system_prompt": "s", "history": [("q", "a")], "question": "r", "response": "b"}
+    turns = [{"role": "user", "content": "c"}, {"role": "assistant", "content": "d"}]
+    frame = Dataset.from_list([{"messages": turns}]).to_pandas()
+    found = mix([{"text": "x"}], [[row], frame]).dataset["text"]
+    assert sorted(found) == ["c\nd", "s\nq\na\nr\nb", "x"]
+
+
+def test_a_linked_folder_is_read(tmp_path):
+    for name in ("corpus", "manuals"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.md").write_text(name)
+    (tmp_path / "corpus/more").symlink_to(tmp_path / "manuals")
+    assert sorted(mix(tmp_path / "corpus").dataset["text"]) == ["corpus", "manuals"]

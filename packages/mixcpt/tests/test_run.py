@@ -2,17 +2,21 @@
 
 import json
 import math
+import os
+import random
 import signal
 from pathlib import Path
 
 import pytest
 import torch
+from datasets import IterableDataset
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Trainer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _selection, adapt, mix, select
+from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _adapt, _selection, adapt, mix, select
 from offprints.mixcpt._frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning, conclude
+from offprints.shared import lm
 from offprints.shared.trl import _hardware, _job
 from testkit.tiny import tiny_model, tiny_tokenizer
 from testkit.training import assert_same, build, trained
@@ -134,17 +138,69 @@ def test_a_base_model_is_taught_a_template_and_only_changed_stages_are_redone(co
     monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
     stamp = Path("out/cpt/model.safetensors").stat().st_mtime_ns
     other = {**flags, "rule": "random"}
-    assert "out/sft was trained with other" in command("run", **other).err
+    assert (
+        "out/sft was trained in another way: rule was perplexity, and is now random"
+        in command("run", **other).err
+    )
     redone = result(command("run", "--json", "--overwrite", **other))
     assert redone["selections"]["instructions"]["rule"] == "random"
     assert Path("out/cpt/model.safetensors").stat().st_mtime_ns == stamp
 
     Path("docs/0.md").write_text("changed")
-    assert "out/cpt was trained with other" in command("run", **other).err
+    assert "out/cpt was trained in another way: the domain changed" in command("run", **other).err
     assert command("run", "--overwrite", **other | {"domain": "pairs.jsonl"}).code == 2
     assert Path("out/sft/model.safetensors").exists()
-    alone = result(command("run", "--json", "--overwrite", **other | {"instructions": None}))
+    alone = result(command("run", "--json", "--overwrite", **flags | {"instructions": None}))
     assert Path(alone["model"]) == Path("out/cpt") and not Path("out/sft").exists()
+
+
+def test_only_what_can_change_the_weights_makes_a_stage_stale(command, monkeypatch):
+    def endless():
+        while True:
+            yield {"text": "on and on"}
+
+    def run(**cpt):
+        given = {"cpt": {"max_steps": 2, "max_length": 8, **cpt}, "max_rows": 5, "eval_tokens": 8}
+        return adapt("model", IterableDataset.from_generator(endless), out="out", **given)
+
+    def dying_step(self, *args, **kwargs):
+        if self.state.global_step == 1:
+            raise Killed
+        return step(self, *args, **kwargs)
+
+    step, states = Trainer.training_step, (random.getstate(), torch.get_rng_state().tolist())
+    with monkeypatch.context() as patch:
+        patch.setattr(_job, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(Trainer, "training_step", dying_step)
+        with pytest.raises(Killed):
+            run(teacher_cache="cache")
+        patch.setattr(_adapt, "rank_and_size", lambda: (0, 2))
+        with pytest.raises(ValueError, match="the number of processes was 1, and is now 2"):
+            run()
+    os.utime("model/model.safetensors", (0, 0))
+    manifest = run(ddp_timeout=9)
+    monkeypatch.setattr(_adapt, "rank_and_size", lambda: (0, 2))
+    assert run() == manifest and manifest.sources["domain"]["rows"] == 5
+    assert states == (random.getstate(), torch.get_rng_state().tolist())
+    with pytest.raises(ValueError, match=r"cpt's alpha was not set, and is now 0\.3"):
+        run(alpha=0.3)
+
+
+def test_an_adapter_keeps_its_bases_revision_and_its_end_token(command, monkeypatch):
+    chat, loaded, load = tiny_tokenizer(), [], lm.load_causal_lm
+    chat.eos_token = "?"
+    chat.save_pretrained("chat")
+    monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
+    monkeypatch.setattr(lm, "load_causal_lm", lambda *a, **k: loaded.append(k) or load(*a, **k))
+    Path("run.yaml").write_text(
+        "model_options: {model_revision: old}\ncpt: {packing: false}\n"
+        "every_stage: {max_steps: 1, logging_strategy: 'no', logging_first_step: false}"
+    )
+    flags = {**FLAGS, "preferences": None, "lora": 2, "config": "run.yaml", "chat_template": "chat"}
+    outcome = command("run", **flags)
+    assert outcome.code == 0 and "is cut to `max_length`" in outcome.err, outcome.err
+    assert [options["revision"] for options in loaded] == ["old"] * 3
+    assert chat.eos_token_id in GenerationConfig.from_pretrained("out/sft").eos_token_id
 
 
 def test_flags_override_the_configuration(command, monkeypatch):
@@ -179,6 +235,10 @@ def test_flags_override_the_configuration(command, monkeypatch):
         ({}, "sft: {output_dir: there}", ["'output_dir' is not a supported"]),
         ({}, "dpo: {loss_type: ipo}", ["sigmoid"]),
         ({}, "model_options: {lora_r: 4}", ["use_peft"]),
+        ({}, "cpt: {packing_strategy: nope}", ["nope", "wrapped"]),
+        ({"batch_size": None}, "dpo: {per_device_train_batch_size: 0}", ["1 or more"]),
+        ({"weights": "domain=1e13"}, None, ["10,000"]),
+        ({"instructions": None, "preferences": None, "rule": "random"}, None, ["for stage 2"]),
         ({"preferences": None}, "dpo: {beta: 1}", ["no preferences"]),
     ],
 )

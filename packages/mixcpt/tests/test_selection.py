@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from offprints.mixcpt import _measure, _selection, select
 from offprints.mixcpt._template import template_settings, with_template
@@ -131,3 +132,20 @@ def test_the_command_writes_the_rows_that_python_selects(command):
     result = json.loads(command("select", "--json", **options).out)["data"]
     assert (result["rule"], result["picks"][0]) == ("format_alignment", vars(expected.picks[0]))
     command("select", **options | {"data": "out/selected.jsonl"}).assert_refused("overlaps")
+
+
+def test_cached_scores_follow_an_adapters_switches(tmp_path):
+    lora = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = get_peft_model(tiny_model(), lora)
+    model.add_adapter("other", lora)
+
+    def picks():
+        cached = select(model, TOKENIZER, ROWS, keep=3, cache=tmp_path).picks
+        assert cached == select(model, TOKENIZER, ROWS, keep=3).picks
+        return cached
+
+    first = picks()
+    with model.disable_adapter():
+        assert picks() != first
+    model.set_adapter("other")
+    assert picks() != first

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
@@ -70,6 +71,12 @@ def _describe(error: Exception) -> str:
 def note(message: str) -> None:
     """Tell the user something that is not the result."""
     sys.stderr.write(f"{message}\n")
+
+
+def check_out(out: Path | None) -> None:
+    """Refuse an `--out` that cannot be a folder, before any work is done."""
+    if out and (file := next((path for path in (out, *out.parents) if path.is_file()), None)):
+        raise InputError(f"--out {out}: {file} is a file. Give a folder.")
 
 
 def can_plot(package: str) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .errors import InputError, first_line
+from .folders import files_under
 
 # Pillow knows many more, some of which it hands to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
@@ -23,22 +24,11 @@ def find_images(folder: Path) -> tuple[list[Path], list[Path]]:
     """
     if not folder.is_dir():
         raise InputError(f"{folder}: there is no such folder. Give the one that holds the images.")
-    files = sorted(_walk(folder, within=frozenset()))
+    files = files_under(folder)
     pictures = [path for path in files if path.suffix.lower() in _SUFFIXES]
     if not pictures:
         raise InputError(f"{folder}: it holds no images. They may be {', '.join(_FORMATS)}.")
     return pictures, [path for path in files if path.suffix.lower() not in _SUFFIXES]
-
-
-def _walk(folder: Path, *, within: frozenset[Path]) -> list[Path]:
-    if (real := folder.resolve()) in within:  # Links are followed, but not round a loop.
-        return []
-    files = []
-    for path in folder.iterdir():
-        if path.name.startswith(".") or path.name in ("__MACOSX", "Thumbs.db", "desktop.ini"):
-            continue
-        files += _walk(path, within=within | {real}) if path.is_dir() else [path]
-    return files
 
 
 def read_image(path: Path) -> Image.Image:

@@ -1,24 +1,29 @@
 """All of Mix-CPT in one resumable call: mixture, continual pre-training, selection, SFT and DPO."""
 
 import copy
+import hashlib
 import os
-from collections.abc import Mapping
+import random
+from collections.abc import Generator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from trl import ModelConfig
 
 from offprints.shared import lm
-from offprints.shared.errors import InputError
+from offprints.shared.errors import InputError, first_line
 from offprints.shared.results import Cache, content_key
 from offprints.shared.trl import check_memory
 
 from ._formats import RUN
 from ._ledger import MANIFEST_FILE, STAGES, Ledger, on_first_rank, rank_and_size
 from ._mixture import Mixture, assemble, complete_weights, spool
-from ._options import CONFIGS, checked, model_source, stage_settings
+from ._options import CONFIGS, checked, decisive, model_source, stage_settings
 from ._probes import first_passages
 from ._rows import Reader
 from ._selection import Rule, check_choice, none_fits
@@ -51,6 +56,21 @@ class Manifest:
     measured_on: dict[str, str]
 
 
+@contextmanager
+def _own_randomness() -> Generator[None]:
+    """Put back the global generators, which every trainer seeds."""
+    python, numpy = random.getstate(), np.random.get_state()
+    # Forking a GPU's generator would start every GPU in every process.
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@_own_randomness()
 def adapt(
     model: str | os.PathLike[str],
     domain: Source,
@@ -121,6 +141,11 @@ def adapt(
     if eval_tokens < 1:
         raise InputError(f"`eval_tokens` is {eval_tokens}. Use a positive number.")
     options = _stage_options(every_stage, {"cpt": cpt, "sft": sft, "dpo": dpo}, weights)
+    if len(options) == 1 and (chat_template is not None or rule != "perplexity"):
+        raise InputError(
+            "`chat_template` and `rule` are for stage 2. Give it instructions or preferences, or "
+            "leave them out."
+        )
     loading = checked(model_options, ModelConfig, "model_options")
 
     start = model_source(os.fspath(model), loading, trust=trust_remote_code)
@@ -138,14 +163,32 @@ def adapt(
 
     read = [*places(start.names), *(p for source in sources.values() for p in places(source))]
     check_apart(out, [out / stage for stage in STAGES], read)
-    digests = [digest(source, name) for name, source in sources.items()]
+    # A list stands for what is too long, or too opaque, to show in a message.
     causes = {
-        "mixture": (digests, reading),
-        "cpt": (weights, seed, _stamp(start.names), loading, options["cpt"], held_out, eval_tokens),
-        "selection": (rule, keep, template, [each["max_length"] for each in settings.values()]),
-        **{stage: options[stage] for stage in TRAINED_ON if stage in options},
+        "mixture": {
+            **{f"the {name}": [digest(own, name, max_rows)] for name, own in sources.items()},
+            **reading,
+        },
+        "cpt": {
+            "the model": [_model_digest(name) for name in start.names],
+            "the text to measure on": [content_key(held_out)],
+            **{"weights": weights, "seed": seed, "eval_tokens": eval_tokens},
+            **decisive(loading, "model_options"),
+            **decisive(options["cpt"], "cpt"),
+        },
+        "selection": {
+            **{"rule": rule, "the chat template": [content_key(template)]},
+            **{f"keep_{name}": count for name, count in keep.items()},
+            **{f"the length in {stage}": own["max_length"] for stage, own in settings.items()},
+        },
+        **{stage: decisive(options[stage], stage) for stage in TRAINED_ON if stage in options},
     }
-    ledger = Ledger(out, _chain(causes), overwrite=overwrite)
+    ranks = {"the number of processes": rank_and_size()[1]}
+    machines = {
+        stage: ranks | {name: bool(own.get(name)) for name in ("bf16", "fp16")}
+        for stage, own in settings.items()
+    }
+    ledger = Ledger(out, causes, machines, overwrite=overwrite)
 
     skipped = _spool(ledger, sources, reader, out)
     mixture = assemble(ledger.folder("mixture"), skipped, weights, seed)
@@ -195,20 +238,20 @@ def _settings(
         for stage, chosen in options.items()
     }
     for stage, complete in settings.items():
-        CONFIGS[stage](str(out / stage), **complete)  # This also joins any other ranks.
+        try:
+            CONFIGS[stage](str(out / stage), **complete)  # This also joins any other ranks.
+        except ValueError as error:
+            raise InputError(f"{stage}: {first_line(error)}") from error
     return settings
 
 
-def _stamp(names: list[str]) -> list[object]:
-    return [lm.files_stamp(name) or name for name in names]
-
-
-def _chain(causes: Mapping[str, object]) -> dict[str, str]:
-    """A key for each stage, which changes with its own causes and with all before them."""
-    keys, key = {}, None
-    for stage, cause in causes.items():
-        keys[stage] = key = content_key(key, cause)
-    return keys
+def _model_digest(name: str) -> str:
+    """Changes with a folder's content, and not with its dates. The Hub's go by their names."""
+    hashes = {}
+    for file, *_ in lm.files_stamp(name):
+        with (Path(name) / file).open("rb") as stream:
+            hashes[file] = hashlib.file_digest(stream, "sha256").hexdigest()
+    return content_key(hashes or name)
 
 
 def _spool(ledger: Ledger, sources: Mapping[str, Any], reader: Reader, out: Path) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """A run's folder: which stages in it are done, which were begun, and which are another run's."""
 
+import json
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import torch.distributed as distributed
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
+from offprints.shared.results import Format, content_key, to_json
 
 from ._formats import RUN
 
@@ -40,12 +41,24 @@ class Ledger:
 
     Args:
         out: The run's folder.
-        keys: The key of each stage that this run has.
+        causes: For each stage that this run has, in order, what it follows from besides the
+            stages before, by name.
+        machines: For each trained stage, what may differ once it is done, but not half way.
         overwrite: Whether trained stages with another key may be replaced.
     """
 
-    def __init__(self, out: Path, keys: Mapping[str, str], *, overwrite: bool) -> None:
-        self._out, self._keys = out, keys
+    def __init__(
+        self,
+        out: Path,
+        causes: Mapping[str, Mapping[str, object]],
+        machines: Mapping[str, Mapping[str, object]],
+        *,
+        overwrite: bool,
+    ) -> None:
+        self._out, self._machines, self._causes, so_far = out, machines, {}, {}
+        for stage, own in causes.items():
+            self._causes[stage] = so_far = so_far | json.loads(to_json(own))
+        self._keys = {stage: content_key(own) for stage, own in self._causes.items()}
         if (out / MANIFEST_FILE).exists():
             RUN.read(out / MANIFEST_FILE)  # Refuses a file of that name that is not ours.
         for stage in filter(self._is_stale, STAGES):
@@ -55,8 +68,8 @@ class Ledger:
             has_progress = self._record(stage)["result"] or any(folder.glob("checkpoint-*"))
             if stage in _TRAINED and has_progress and not overwrite:
                 raise InputError(
-                    f"{folder} was trained with other options, data or weights. Write somewhere "
-                    "else, or add `overwrite` to replace the stages that differ."
+                    f"{folder} was trained in another way: {self._difference(stage)}. Change that "
+                    "back, write somewhere else, or add `overwrite` to redo the stages that differ."
                 )
 
     def folder(self, stage: str) -> Path:
@@ -96,12 +109,32 @@ class Ledger:
         folder, record = self.folder(stage), self._record(stage)
         if record is None:  # Only a draft of the record may be there, if the run died writing it.
             return folder.is_file() or any(folder.glob("[!.]*"))
-        return record["key"] is None or record["key"] != self._keys.get(stage)
+        if record["key"] is None or record["key"] != self._keys.get(stage):
+            return True
+        return record["result"] is None and record["machine"] != self._machines.get(stage, {})
+
+    def _difference(self, stage: str) -> str:
+        """The first cause of a stale stage that is not this run's."""
+        record = self._record(stage)
+        if stage not in self._causes or record["key"] is None:
+            return "it is no stage of this run"
+        for was, now in (
+            (record["causes"], self._causes[stage]),
+            (record["machine"], self._machines[stage]),
+        ):
+            for name in now | was:
+                if was.get(name) != now.get(name):
+                    values = [own.get(name, "not set") for own in (was, now)]
+                    if any(isinstance(value, list | dict) for value in values):
+                        return f"{name} changed"
+                    return "{} was {}, and is now {}".format(name, *values)
+        return "its record was edited"
 
     def _record(self, stage: str) -> Any:
         path = self.folder(stage) / _RECORD_FILE
         return _RECORD.read(path) if path.exists() else None
 
     def _write(self, stage: str, result: object) -> None:
-        record = {"key": self._keys[stage], "result": result}
+        causes, machine = self._causes[stage], self._machines.get(stage, {})
+        record = {"key": self._keys[stage], "causes": causes, "machine": machine, "result": result}
         _RECORD.write(self.folder(stage) / _RECORD_FILE, record)

@@ -93,6 +93,10 @@ def _divergence(log_a: Tensor, log_b: Tensor) -> Tensor:
 
 
 def _check_shapes(student: Tensor, teacher: Tensor, labels: Tensor) -> None:
+    given = {"student_logits": student, "teacher_logits": teacher, "labels": labels}
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"`{name}` is a {type(value).__name__}. Pass a tensor.")
     if student.ndim != 2 or labels.shape != student.shape[:1]:
         raise InputError(
             f"The logits have shape {tuple(student.shape)} and the labels {tuple(labels.shape)}, "

@@ -5,7 +5,6 @@ only their numbers.
 """
 
 import atexit
-import math
 import os
 import shutil
 import tempfile
@@ -126,8 +125,8 @@ def complete_weights(
     for name, weight in (weights or {}).items():
         if name not in given:
             raise InputError(f"There is a weight for {name!r}, but only {', '.join(given)} to mix.")
-        if not 0 < weight < math.inf:
-            raise InputError(f"The weight of {name} is {weight}. Use a positive number.")
+        if not 0 < weight <= 10_000:
+            raise InputError(f"The weight of {name} is {weight}. Use a positive number to 10,000.")
     return {name: float((weights or {}).get(name, 1)) for name in given}
 
 

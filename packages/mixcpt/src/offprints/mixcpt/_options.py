@@ -36,8 +36,24 @@ _TAKEN = {
     *("model_name_or_path", "output_dir", "resume_from_checkpoint", "model_init_kwargs"),
     *("chat_template_path", "dataset_text_field", "dataset_kwargs", "trust_remote_code"),
     *("do_eval", "eval_strategy", "eval_steps", "eval_on_start", "load_best_model_at_end"),
-    *("hub_token", "push_to_hub", "sync_ref_model"),
+    *("hub_token", "push_to_hub", "sync_ref_model", "assistant_only_loss"),
 }
+# The beginnings of options that cannot change the weights.
+_INERT = (
+    *(
+        "teacher_cache",
+        "ddp_",
+        "logging_",
+        "log_",
+        "save_",
+        "report_to",
+        "run_name",
+        "disable_tqdm",
+    ),
+    *("dataset_num_proc", "dataloader_num_workers", "dataloader_pin_memory"),
+    *("gradient_checkpointing", "activation_checkpointing"),
+)
+_COUNTS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 
 
 def read_sections(path: Path) -> dict[str, dict[str, Any]]:
@@ -64,9 +80,19 @@ def checked(options: Mapping[str, Any] | None, owner: Any, section: str) -> dict
             raise InputError(f"{section}: {name!r} is not a supported option. {fix}")
         value = str(value) if isinstance(value, Path) else value
         converted[name] = convert_option(value, fields[name].type, f"{section}: {name}")
+        allowed = fields[name].metadata.get("choices") if name == "packing_strategy" else None
+        if allowed and value not in allowed:
+            raise InputError(f"{section}: {name} is {value!r}. Use one of {', '.join(allowed)}.")
+        if name in _COUNTS and converted[name] < 1:
+            raise InputError(f"{section}: {name} is {value}. Use 1 or more.")
     is_model = owner is ModelConfig
     refuse_pointless(converted if is_model else {}, {} if is_model else converted, section)
     return converted
+
+
+def decisive(options: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """Those options that the weights can depend on, with their section in their names."""
+    return {f"{section}'s {k}": v for k, v in options.items() if not k.startswith(_INERT)}
 
 
 def model_source(name: str | Path, options: Mapping[str, Any], *, trust: bool) -> PolicySource:

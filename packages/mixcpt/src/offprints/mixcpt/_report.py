@@ -47,7 +47,8 @@ def report_run(manifest: "Manifest", out: Path, *, as_json: bool) -> None:
     start = manifest.stages["cpt"]["readings"][0]
     rows = [["nothing", "", "", "", *_losses(start)]]
     for stage, result in manifest.stages.items():
-        losses = (f"{result['history'][index]['loss']:.3f}" for index in (0, -1))
+        logs = result["history"]
+        losses = (f"{logs[index]['loss']:.3f}" if logs else "" for index in (0, -1))
         rows.append(
             [_STAGE_NAMES[stage], result["steps"], *losses, *_losses(result["readings"][-1])]
         )

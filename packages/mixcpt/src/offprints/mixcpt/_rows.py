@@ -20,12 +20,17 @@ Messages = list[dict[str, str]]
 _QUERIES = ("prompt", "instruction", "question", "query", "input")
 _RESPONSES = ("completion", "response", "output", "answer")
 _CONVERSATIONS = ("messages", "conversations")
+_SYSTEMS = ("system", "system_prompt")
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names.
 _LAYOUTS = {
     "instructions": [*product(_QUERIES, _RESPONSES), *zip(_CONVERSATIONS)],
     "preferences": [("chosen", "rejected")],
 }
-_TEMPLATED = re.compile(r"\s*(<s>\s*)?(<\|(im_start|begin_of_text|user|system)\|>|\[INST\])")
+_TEMPLATED = re.compile(
+    r"\s*((<s>|<bos>)\s*)?(<\|(im_start|begin_of_text|start_header_id|user|system)\|>"
+    r"|<start_of_turn>|\[INST\]|### (Instruction|Human|User)\b|Human: .*\n\nAssistant:)",
+    flags=re.DOTALL,
+)
 _QUOTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -150,9 +155,22 @@ def _split(turns: Messages, fields: Row) -> tuple[Messages, Messages]:
         raise _BadRow("the conversation is not a query and then the assistant's response")
     if _TEMPLATED.match(prompt[0]["content"]):
         raise _BadRow("the query is already in a chat template, which stage 1 must not see")
-    if _is_text(fields.get("system")) and prompt[0]["role"] != "system":
-        prompt = _turns(fields["system"], "system", "system") + prompt
+    if len(prompt) == 1:
+        prompt = _history(fields.get("history")) + prompt
+    system = next((name for name in _SYSTEMS if _is_text(fields.get(name))), None)
+    if system and prompt[0]["role"] != "system":
+        prompt = _turns(fields[system], system, "system") + prompt
     return prompt, [last]
+
+
+def _history(value: Any) -> Messages:
+    """Earlier turns, as LLaMA-Factory keeps them: pairs of a query and its response."""
+    if not value or not isinstance(value, list | str):  # An empty cell may be NaN.
+        return []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        raise _BadRow(f"'history' is {value!r:.40}, not a list of [query, response] pairs")
+    turns = (turn for pair in value for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": _text(text, "history")} for role, text in turns]
 
 
 def _turns(value: Any, name: str, role: str) -> Messages:

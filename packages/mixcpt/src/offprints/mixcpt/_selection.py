@@ -16,6 +16,7 @@ from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.results import Cache
 
+from ._cache import cache_name
 from ._measure import Passage, Scorer
 from ._rows import Reader
 from ._sources import Source
@@ -123,7 +124,7 @@ class Judge:
         self._scorer, self._tokenizer = Scorer(model), tokenizer
         self._rule, self._max_length, self._seed = rule, max_length, seed
         self._cache = Cache(cache) if cache and rule != "random" else None
-        self._weights = self._cache and fingerprint(model)
+        self._model, self._weights = model, fingerprint(model) if self._cache else ""
 
     def select(
         self, rows: Any, keep: int, track: Callable[[int, int], None] | None = None
@@ -167,7 +168,7 @@ class Judge:
         return list(zip(scores, fitting, (passage.scored for passage in passages), strict=True))
 
     def _losses(self, passages: Sequence[Passage]) -> list[float]:
-        key = self._weights, passages
+        key = cache_name(self._weights, self._model.config, self._model.device), passages
         sums = self._cache.get(key) if self._cache else None
         if sums is None:
             sums = self._scorer(passages)

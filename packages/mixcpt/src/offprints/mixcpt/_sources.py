@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.folders import files_under
 from offprints.shared.records import Record, column_name
 
 from ._files import SUFFIXES, file_records, suffix_of
@@ -60,16 +61,18 @@ def check_apart(out: Path, owned: Iterable[Path], inputs: Iterable[Path]) -> Non
             raise InputError(f"{path} is read, and {out} overlaps it. Write somewhere else.")
 
 
-def digest(source: Source | None, name: str) -> str:
+def digest(source: Source | None, name: str, max_rows: int | None) -> str:
     """Changes with a source's content. A data set on the Hub is known by its name alone."""
     if isinstance(source, Iterator):
         raise InputError(f"`{name}` can be read only once. Give a list, a data set or a path.")
-    summary = hashlib.sha256()
+    summary, rows = hashlib.sha256(), 0
     for item in () if source is None else _items(source):
         if isinstance(item, Mapping) or not isinstance(item, str | os.PathLike | Iterable):
-            summary.update(ascii(item).encode())
+            summary.update(ascii(_plain(item) if isinstance(item, Mapping) else item).encode())
+            if (rows := rows + 1) == max_rows:
+                break
         elif not isinstance(item, str | os.PathLike):
-            summary.update(digest(item, name).encode())
+            summary.update(digest(item, name, max_rows).encode())
         elif not os.path.exists(item):  # noqa: PTH110 - a long text makes `Path.exists` raise.
             summary.update(ascii(os.fspath(item)).encode())
         else:
@@ -115,10 +118,7 @@ def _located(place: str, layouts: Sequence[Sequence[str]], prose: str | None) ->
 
 def _files_in(path: Path) -> list[Path]:
     """A file, or all below a folder that are not hidden."""
-    if not path.is_dir():
-        return [path]
-    files = (file for file in sorted(path.rglob("*")) if file.is_file())
-    return [f for f in files if not any(part[0] == "." for part in f.relative_to(path).parts)]
+    return [file for file in files_under(path) if file.is_file()] if path.is_dir() else [path]
 
 
 def _saved_records(folder: Path) -> Iterator[Record]:
@@ -151,4 +151,12 @@ def _hub_records(place: str) -> Iterator[Record]:
 
 
 def _record(where: str, row: Any) -> Record:
-    return Record(where, {column_name(str(name)): value for name, value in row.items()})
+    return Record(where, {column_name(str(name)): own for name, own in _plain(row).items()})
+
+
+def _plain(value: Any) -> Any:
+    """With lists for the arrays that pandas keeps them in, and for tuples."""
+    if isinstance(value, Mapping):
+        return {name: _plain(own) for name, own in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [_plain(own) for own in value] if isinstance(value, list | tuple) else value

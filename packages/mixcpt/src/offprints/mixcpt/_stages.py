@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from trl import ModelConfig, get_peft_config
 
 from offprints.shared.cli import tracker
 from offprints.shared.results import Cache
@@ -65,7 +64,7 @@ class Stages:
             args,
             train_dataset=samples,
             processing_class=self.start.tokenizer,
-            peft_config=get_peft_config(ModelConfig(**self.model_options)),
+            peft_config=self.start.new_adapter(),
         )
         on_first_rank(lambda: self._choose_probes(mixture, trainer.model, args.max_length))
         # A reading costs a quarter of training on as many tokens: this keeps it near an eighth.
@@ -123,6 +122,8 @@ class Stages:
         folder = Path(trainer.args.output_dir)
         trainer.create_model_card(model_name=f"{folder.resolve().parent.name}-{stage}")
         trainer.save_model()
+        if hasattr(trainer.model, "peft_config") and trainer.args.should_save:
+            trainer.model.generation_config.save_pretrained(folder)  # It names the end tokens.
         return {
             "steps": trainer.state.global_step,
             "settings": self.settings[stage],

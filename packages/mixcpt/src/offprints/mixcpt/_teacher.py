@@ -133,8 +133,12 @@ def _is_new_lora(model: Any) -> bool:
 
 
 def fingerprint(model: nn.Module) -> str:
-    """A hash of all of a model's weights."""
+    """A hash of all of a model's weights, and of how its adapters are switched."""
     digest = hashlib.sha256()
+    for layer in model.modules():
+        if isinstance(is_off := getattr(layer, "disable_adapters", None), bool):
+            switches = is_off, layer.active_adapters, getattr(layer, "scaling", None)
+            digest.update(repr(switches).encode())
     for weight in model.parameters():
         digest.update(f"{weight.dtype} {tuple(weight.shape)}".encode())
         if not weight.is_meta:

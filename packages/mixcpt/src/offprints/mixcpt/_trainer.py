@@ -205,9 +205,13 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
         args = self.args
         if args.max_length is None or (args.packing and args.packing_strategy != "bfd"):
             return
-        texts = (row.get(args.dataset_text_field) for row in islice(dataset, 100))
         tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
-        lengths = (len(tokenizer.tokenize(text)) for text in texts if isinstance(text, str))
+
+        def tokens_of(row: dict[str, Any]) -> Any:
+            text = row.get(args.dataset_text_field)
+            return row.get("input_ids", tokenizer.tokenize(text) if isinstance(text, str) else ())
+
+        lengths = (len(tokens_of(row)) for row in islice(dataset, 100))
         if longer := next((length for length in lengths if length > args.max_length), None):
             logger.warning(
                 "A document of %d tokens is cut to `max_length` (%d), and others may be. To train "

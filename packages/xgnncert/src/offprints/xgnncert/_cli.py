@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import make_app, run
+from offprints.shared.cli import check_out, make_app, run
 from offprints.shared.errors import InputError
 from offprints.shared.flags import Seed
 
@@ -114,7 +114,7 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> No
         seed: For the graphs, the training and the attack.
         json: Print the result as JSON.
     """
-    _check_out(out)
+    check_out(out)
 
     from ._demo import run_demo
     from ._report import report_demo
@@ -122,13 +122,10 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> No
     report_demo(run_demo(seed), out, as_json=json)
 
 
-def _check_out(out: Path | None, data: Path | None = None) -> None:
-    if out is None:
-        return
-    if data is not None and out.resolve().is_relative_to(data.resolve()):
+def _check_out(out: Path | None, data: Path) -> None:
+    if out and out.resolve().is_relative_to(data.resolve()):
         raise InputError(f"--out {out} is inside the data's folder. Choose one outside {data}.")
-    if file := next((path for path in (out, *out.parents) if path.is_file()), None):
-        raise InputError(f"--out {out}: {file} is a file. Give a folder.")
+    check_out(out)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

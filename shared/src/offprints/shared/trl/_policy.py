@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from transformers.utils import find_adapter_config_file
-from trl import get_quantization_config
+from trl import get_peft_config, get_quantization_config
 
 from .. import lm
 from ..errors import InputError, missing_extra
@@ -41,7 +41,9 @@ class PolicySource:
         self._base = vocabulary = named
         if self.adapter:
             path = Path(self.adapter)
-            self._base = json.loads(path.read_bytes())["base_model_name_or_path"], trust
+            stored = json.loads(path.read_bytes())
+            revision = stored.get("revision") or "main"
+            self._base = stored["base_model_name_or_path"], {**trust, "revision": revision}
             vocabulary = named if path.with_name("tokenizer_config.json").exists() else self._base
         self.outline = lm.outline_causal_lm(self._base[0], **self._base[1])
         self.tokenizer = lm.load_tokenizer(vocabulary[0], **vocabulary[1])
@@ -58,6 +60,13 @@ class PolicySource:
         size = 0.5 if options.load_in_4bit else 1 if options.load_in_8bit else size
         full = 4 if self._recipe.training.get("precompute_ref_log_probs") else 5
         return self.outline.num_parameters() * size * (copies or (1 if self._is_lora else full))
+
+    def new_adapter(self) -> Any:
+        """The configuration of the adapter to add, if any. It remembers its base's revision."""
+        config = get_peft_config(self._recipe.model)
+        if config is not None and self._revision != "main":
+            config.revision = self._revision
+        return config
 
     def load(self) -> Any:
         """The model, with its adapter ready to train if it is one."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import datasets
 from datasets import Dataset, IterableDataset
-from trl import get_peft_config
 
 from .. import lm
 from ..errors import InputError
@@ -76,7 +75,7 @@ def set_up(
     tokens = _batch_tokens(train, chosen)
     settings = machine_settings(chosen, policy.outline, tokens=tokens, weight_bytes=weight_bytes)
     key = _key(recipe, policy, train, held_out)
-    return Setup(policy, train, held_out, get_peft_config(recipe.model), settings, key)
+    return Setup(policy, train, held_out, policy.new_adapter(), settings, key)
 
 
 def _load_data(sources: Sources, training: dict[str, Any]) -> tuple[Pairs, Pairs | None]:
