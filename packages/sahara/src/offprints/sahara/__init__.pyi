@@ -1,0 +1,15 @@
+from ._ablation import ablate as ablate
+from ._board import Scan as Scan
+from ._fingerprint import Check as Check
+from ._fingerprint import Fingerprint as Fingerprint
+from ._fingerprint import fingerprint as fingerprint
+from ._knockout import Knockout as Knockout
+from ._knockout import knock_out as knock_out
+from ._overlap import Overlap as Overlap
+from ._overlap import overlap as overlap
+from ._probe import Probe as Probe
+from ._scores import ships as ships
+from ._scores import subspace_angle as subspace_angle
+from ._search import Search as Search
+from ._search import scan as scan
+from ._search import search as search

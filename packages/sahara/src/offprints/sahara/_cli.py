@@ -1,0 +1,174 @@
+"""The command `sahara`. Torch is imported inside the commands, so that --help is quick."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from cyclopts.types import PositiveInt
+
+from offprints.shared.cli import check_out, make_app, run
+from offprints.shared.flags import Seed
+
+from ._files import parse_layers, read_probes
+from ._names import Score
+from ._options import Loading, Share, Study, Switch
+
+app = make_app("sahara", "Find the attention heads that carry a behaviour, and watch over them.")
+_LOADING = Loading()
+
+
+@app.command
+def scan(
+    model: str,
+    *,
+    study: Study,
+    heads: PositiveInt = 3,
+    top: PositiveInt = 10,
+    loading: Loading = _LOADING,
+    out: Path | None = None,
+    json: Switch = False,
+) -> None:
+    """Score every head, and ablate the best together, beside random ones.
+
+    Args:
+        model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
+        heads: How many of the best are ablated together, and go into the fingerprint.
+        top: How many are listed.
+        out: A folder for the scores, a fingerprint and a heat map. The same command resumes in it.
+        json: Print the result as JSON.
+    """
+    _investigate(model, study, loading, heads, greedy=False, top=top, out=out, as_json=json)
+
+
+@app.command
+def search(
+    model: str,
+    *,
+    study: Study,
+    steps: PositiveInt = 3,
+    top: PositiveInt = 10,
+    loading: Loading = _LOADING,
+    out: Path | None = None,
+    json: Switch = False,
+) -> None:
+    """Grow a group of heads greedily, as Sahara does, and ablate it beside random ones.
+
+    Args:
+        model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
+        steps: The size of the group. Each step costs a scan.
+        top: How many heads of a step are listed.
+        out: A folder for the scores, a fingerprint and a heat map. The same command resumes in it.
+        json: Print the result as JSON.
+    """
+    _investigate(model, study, loading, steps, greedy=True, top=top, out=out, as_json=json)
+
+
+@app.command
+def compare(
+    first: Path,
+    second: Path,
+    *,
+    top: PositiveInt = 10,
+    score: Score = "kl",
+    out: Path | None = None,
+    json: Switch = False,
+) -> None:
+    """Count the top heads that two scans share, beside chance.
+
+    Args:
+        first: The --out of `scan` or `search`, or its scan.json.
+        second: Another, of another ablation or fine-tune.
+        top: How many heads of each are compared.
+        score: What ranks the heads.
+        out: A folder for the result and a figure.
+        json: Print the result as JSON.
+    """
+    check_out(out)
+
+    from ._board import Scan
+    from ._overlap import overlap
+    from ._report import report_overlap
+
+    scans = Scan.load(_file(first, "scan.json")), Scan.load(_file(second, "scan.json"))
+    report_overlap(scans, score, overlap(*scans, top=top, score=score), out=out, as_json=json)
+
+
+@app.command
+def check(
+    model: str,
+    *,
+    fingerprint: Path,
+    min_ratio: Share = 0.5,
+    max_rate_drop: Share = 0.2,
+    loading: Loading = _LOADING,
+    out: Path | None = None,
+    json: Switch = False,
+) -> int:
+    """Rescore a fingerprint's heads on a new checkpoint. The exit code is 1 if they have weakened.
+
+    Args:
+        model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
+        fingerprint: The --out of `scan` or `search`, or its fingerprint.json.
+        min_ratio: Fail if the heads' score is below this share of what it was.
+        max_rate_drop: Fail if the behaviour's rate has fallen by more than this.
+        out: A folder for the result.
+        json: Print the result as JSON.
+    """
+    check_out(out)
+
+    from ._fingerprint import Fingerprint, check_limits
+    from ._loading import load
+    from ._report import report_check
+
+    check_limits(min_ratio, max_rate_drop)
+    taken = Fingerprint.load(_file(fingerprint, "fingerprint.json"))
+    result = taken.check(*load(model, loading), min_ratio=min_ratio, max_rate_drop=max_rate_drop)
+    report_check(model, result, out=out, as_json=json)
+    return int(not result)
+
+
+@app.command
+def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> None:
+    """Teach distilgpt2 to decline food questions, find the heads that do it, and gate fine-tunes.
+
+    Args:
+        out: A folder for the result, the scan and its heat map.
+        seed: For the questions, the training and the random heads.
+        json: Print the result as JSON.
+    """
+    check_out(out)
+
+    from ._demo import run_demo
+
+    run_demo(seed=seed, out=out, as_json=json)
+
+
+def _investigate(
+    model: str,
+    study: Study,
+    loading: Loading,
+    size: int,
+    *,
+    greedy: bool,
+    top: int,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    check_out(out)
+    probes, layers = read_probes(study), parse_layers(study.layers)
+
+    from ._job import investigate
+    from ._report import report_findings
+
+    findings = investigate(
+        model, probes, study, loading, layers=layers, size=size, greedy=greedy, out=out
+    )
+    report_findings(model, findings, study, top=top, out=out, as_json=as_json)
+
+
+def _file(path: Path, name: str) -> Path:
+    return path / name if path.is_dir() else path
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

@@ -1,0 +1,81 @@
+"""Load a command's model, unless the work is too large for this machine."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.results import content_key
+
+from ._options import Loading
+
+_MOST_HOURS = 6
+_OPERATIONS_A_SECOND = {"cpu": 5e10, "other": 3e13}  # Roughly: for each thread, and for a GPU.
+
+
+def load(name: str, loading: Loading) -> tuple[Any, Any]:
+    """The model on the best device, and its tokenizer. A folder may hold a LoRA adapter."""
+    lm.quieten()
+    base, trust = _base_of(name), {"trust_remote_code": loading.trust_remote_code}
+    if not loading.ignore_size:
+        _check_memory(lm.outline_causal_lm(base, **trust), loading)
+    has_own = base == name or (Path(name) / "tokenizer_config.json").exists()
+    tokenizer = lm.load_tokenizer(loading.tokenizer or (name if has_own else base), **trust)
+    model = lm.load_causal_lm(base, dtype=loading.dtype, **trust)
+    if base != name:
+        from peft import PeftModel
+
+        with lm.loading(name):
+            model = PeftModel.from_pretrained(model, name)
+    return model.to(lm.best_device()), tokenizer
+
+
+def identity(name: str, loading: Loading, model: Any) -> str:
+    """A key that changes when the model does."""
+    stamps = [lm.files_stamp(own) for own in (name, _base_of(name), loading.tokenizer or name)]
+    revision = getattr(model.config, "_commit_hash", None)
+    return content_key(name, loading.tokenizer, loading.dtype, stamps, revision)
+
+
+def check_time(model: Any, *, passes: float, tokens: int, loading: Loading) -> None:
+    """Refuse so many whole passes over so many tokens, if they would take most of a day."""
+    on_cpu = model.device.type == "cpu"
+    speed = _OPERATIONS_A_SECOND["cpu" if on_cpu else "other"]
+    speed *= torch.get_num_threads() if on_cpu else 1
+    hours = 2 * model.num_parameters(exclude_embeddings=True) * passes * tokens / speed / 3600
+    if hours > _MOST_HOURS and not loading.ignore_size:
+        raise InputError(
+            f"This would take about {hours:,.0f} hours here. Use fewer prompts or --layers, or add "
+            "--ignore-size."
+        )
+
+
+def _base_of(name: str) -> str:
+    path = Path(name) / "adapter_config.json"
+    if not path.exists():
+        return name
+    if advice := missing_extra("peft", package="sahara", extra="lora"):
+        raise InputError(f"{name} is an adapter, but {advice}")
+    try:
+        base = json.loads(path.read_bytes())["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError):
+        base = None
+    if not base:
+        raise InputError(f"{path}: it names no base model. Set `base_model_name_or_path`.")
+    return base
+
+
+def _check_memory(outline: Any, loading: Loading) -> None:
+    needed = outline.num_parameters() * getattr(torch, loading.dtype).itemsize
+    on_cuda = lm.best_device().type == "cuda"
+    free = torch.cuda.mem_get_info()[0] if on_cuda else psutil.virtual_memory().available
+    if needed > free:
+        halve = "Add --dtype bfloat16, or" if loading.dtype == "float32" else "Add"
+        raise InputError(
+            f"The weights take {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} are free. "
+            f"{halve} --ignore-size to try anyway."
+        )

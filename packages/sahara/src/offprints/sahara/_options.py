@@ -1,0 +1,79 @@
+"""The commands' flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from offprints.shared.flags import Seed
+
+from ._names import Mode, Score
+
+Switch = Annotated[bool, Parameter(show_default=False)]
+Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
+Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """How a model is loaded.
+
+    Args:
+        tokenizer: A name or folder, if the model's own has no tokenizer.
+        dtype: Half precision takes half the memory, and blurs the small scores.
+        trust_remote_code: Run the Python code that comes with the model.
+        ignore_size: Start even if the work seems too large for this machine.
+    """
+
+    tokenizer: str | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    trust_remote_code: Switch = False
+    ignore_size: Switch = False
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """What is asked of the model, and how its heads are scored.
+
+    Args:
+        prompts: Those on which the model shows the behaviour: a .txt with one a line, or a table or
+            JSON with the column `prompt`.
+        controls: Like prompts on which it does not.
+        frame: auto, chat, plain, paper, or a text with {prompt} in it. Write a line break as \\n.
+        target: How replies that show the behaviour open, such as Sorry.
+        foil: How other replies open, such as Sure.
+        phrases: Generate replies, and count those that hold any of these.
+        shorter_than: Generate replies, and count those with fewer characters too.
+        max_new_tokens: The length of generated replies.
+        score: What ranks the heads. The paper's for a set of prompts is angle.
+        mode: uniform flattens a head's attention, and scale silences its output.
+        epsilon: The factor on the query, or the output.
+        rank: Of the subspaces in the angles.
+        layers: Only these, such as 3 10-19. They count from 0.
+        hold_out: The share of the prompts that does not choose the heads, and gives the rates.
+        draws: Random groups of heads to compare with.
+        batch_tokens: Tokens in a pass: 2,048 on a CPU and 16,384 elsewhere. Fewer need less memory.
+        seed: For the held-out prompts, the random heads and the intervals.
+    """
+
+    prompts: Path
+    controls: Path | None = None
+    frame: str = "auto"
+    target: Words = ()
+    foil: Words = ()
+    phrases: Words = ()
+    shorter_than: NonNegativeInt = 0
+    max_new_tokens: PositiveInt = 32
+    score: Score = "kl"
+    mode: Mode = "uniform"
+    epsilon: NonNegativeFloat = 1e-5
+    rank: PositiveInt = 1
+    layers: Words = ()
+    hold_out: Share = 0.0
+    draws: NonNegativeInt = 10
+    batch_tokens: PositiveInt | None = None
+    seed: Seed = 0

@@ -1,0 +1,58 @@
+"""Whether two scans find the same heads."""
+
+from dataclasses import dataclass
+
+from scipy import stats
+
+from offprints.shared.errors import InputError
+
+from ._board import Scan
+from ._names import Head, Score, check_count
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Two scans' top heads, compared.
+
+    Attributes:
+        top: How many of each were taken, $k$ of $n$.
+        shared: Those in both, in the first scan's order.
+        jaccard: Their number over that of the heads in either.
+        expected: How many two random sets would share: $k^2 / n$.
+        p_value: The chance that random sets share as many or more, from the hypergeometric tail.
+        rank_correlation: Spearman's, over all heads. None if a scan scores them all alike.
+    """
+
+    top: int
+    shared: tuple[Head, ...]
+    jaccard: float
+    expected: float
+    p_value: float
+    rank_correlation: float | None
+
+
+def overlap(first: Scan, second: Scan, *, top: int = 10, score: Score = "kl") -> Overlap:
+    """Compare two ablations of one model, or two fine-tunes of one base.
+
+    Models that were trained apart number their heads in unrelated ways, and overlap by chance.
+    """
+    if (first.shape, first.heads) != (second.shape, second.heads):
+        sizes = [f"{len(own.heads)} of {own.shape[0]} × {own.shape[1]}" for own in (first, second)]
+        raise InputError(
+            f"The scans cover different heads, {sizes[0]} and {sizes[1]}. Scan the same layers of "
+            "models with one architecture."
+        )
+    total = len(first.heads)
+    check_count("top", top, most=total, of="heads")
+    others = set(second.top(top, score))
+    shared = tuple(head for head in first.top(top, score) if head in others)
+    scores = [list(own.scores(score).values()) for own in (first, second)]
+    both_vary = all(len(set(own)) > 1 for own in scores)
+    return Overlap(
+        top=top,
+        shared=shared,
+        jaccard=len(shared) / (2 * top - len(shared)),
+        expected=top**2 / total,
+        p_value=float(stats.hypergeom.sf(len(shared) - 1, total, top, top)),
+        rank_correlation=float(stats.spearmanr(*scores).statistic) if both_vary else None,
+    )

@@ -1,0 +1,101 @@
+"""The prompts that draw a behaviour out, how they are framed, and how to tell that it showed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+from offprints.shared.errors import InputError
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+FRAMES = {"plain": "{prompt}", "paper": "## Query: {prompt}\n## Answer:"}
+
+
+@dataclass(frozen=True, repr=False)
+class Probe:
+    """Prompts, and what to look for. Wherever one is taken, a plain list of prompts will do.
+
+    Attributes:
+        prompts: Those on which the model shows the behaviour: strings, or lists of chat messages.
+        controls: Like ones on which it does not. A head that matters as much here is not specific.
+        frame: "chat" is the tokenizer's template, "plain" the bare prompt, and "paper" a query and
+            an answer under headings. Any text with `{prompt}` in it is a frame too. "auto" is
+            "chat" if there is a template, or else "plain".
+        target: How a reply that shows the behaviour opens, such as "Sorry", or several such
+            openings. Only their first tokens count, with or without a space before. The behaviour
+            shows if the likeliest next token is one of them.
+        foil: How other replies open. The margin is the target's log-odds against these, or
+            without a foil its log-probability.
+        phrases: If given, replies are generated greedily, and one shows the behaviour if it holds
+            any of these, whatever the case.
+        shorter_than: A generated reply with fewer characters shows it too. The paper uses 32.
+        max_new_tokens: The length of generated replies. The paper uses 128.
+    """
+
+    prompts: Sequence[Prompt]
+    _: KW_ONLY
+    controls: Sequence[Prompt] = ()
+    frame: str = "auto"
+    target: str | Sequence[str] = ()
+    foil: str | Sequence[str] = ()
+    phrases: str | Sequence[str] = ()
+    shorter_than: int = 0
+    max_new_tokens: int = 32
+
+    def __post_init__(self) -> None:
+        for name in ("prompts", "controls", "target", "foil", "phrases"):
+            given = getattr(self, name)
+            values = (given,) if isinstance(given, str) else tuple(given)
+            object.__setattr__(self, name, values)
+            for index, value in enumerate(values):
+                if problem := fault_of(value, may_be_chat=name in ("prompts", "controls")):
+                    raise InputError(f"`{name}[{index}]` {problem}")
+        if not self.prompts:
+            raise InputError("`prompts` is empty. Give at least one.")
+        if self.frame not in ("auto", "chat", *FRAMES) and "{prompt}" not in self.frame:
+            raise InputError(
+                f"`frame` is {self.frame!r}. Use auto, chat, plain, paper, or a text with "
+                "{prompt} in it."
+            )
+        if self.foil and not self.target:
+            raise InputError("There is a `foil` but no `target`. Give the behaviour's opening too.")
+        if self.shorter_than < 0 or self.max_new_tokens < 1:
+            raise InputError("`max_new_tokens` must be at least 1, and `shorter_than` at least 0.")
+
+    @classmethod
+    def of(cls, prompts: "Sequence[Prompt] | Probe", tokenizer: Any) -> "Probe":
+        """A probe whose frame no longer depends on the tokenizer."""
+        probe = prompts if isinstance(prompts, Probe) else cls(prompts)
+        if probe.frame == "auto":
+            return replace(probe, frame="chat" if tokenizer.chat_template else "plain")
+        return probe
+
+    @property
+    def generates(self) -> bool:
+        """Whether the behaviour is judged on whole replies."""
+        return bool(self.phrases or self.shorter_than)
+
+    def shown_by(self, reply: str) -> bool:
+        """Whether a generated reply shows the behaviour."""
+        has_phrase = any(_folded(phrase) in _folded(reply) for phrase in self.phrases)
+        return has_phrase or len(reply.strip()) < self.shorter_than
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.prompts)} prompts, {len(self.controls)} controls"
+        return f"Probe({counts}, frame={self.frame!r}, target={self.target!r})"
+
+
+def fault_of(value: object, *, may_be_chat: bool = True) -> str | None:
+    """What is wrong with a prompt or a phrase, as the end of a sentence."""
+    if isinstance(value, str):
+        return None if value.strip() else "is empty. Fill it in or remove it."
+    if not may_be_chat:
+        return f"is {value!r:.40}. Give text."
+    turns = value if isinstance(value, list | tuple) else ()
+    if turns and all(isinstance(own, Mapping) and {"role", "content"} <= set(own) for own in turns):
+        return None
+    return f"is {value!r:.40}. Give text, or a list of messages with a role and content."
+
+
+def _folded(text: str) -> str:
+    return text.casefold().replace("’", "'")

@@ -1,0 +1,178 @@
+"""Score every head, and the paper's greedy search for a group."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from offprints.shared.errors import InputError
+
+from ._board import Scan, check_score
+from ._names import Head, Mode, Progress, Score, check_count, label
+from ._probe import Probe, Prompt
+from ._scores import leading, principal_angles, warn_of_ties
+from ._subject import Subject
+
+# Gives what a function computes, or what it computed for the same key in an earlier run.
+Memory = Callable[[object, Callable[[], Any]], Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Search:
+    """The group that Sahara found.
+
+    Attributes:
+        score: What it maximised.
+        heads: In the order in which they were added.
+        scores: The group's score after each step. It can fall, as a head is always added.
+        boards: Each step's scan.
+    """
+
+    score: Score
+    heads: tuple[Head, ...]
+    scores: tuple[float, ...]
+    boards: tuple[Scan, ...]
+
+    def __repr__(self) -> str:
+        scores = ", ".join(f"{value:.3g}" for value in self.scores)
+        return f"Search(heads {label(self.heads)}; {self.score} {scores})"
+
+
+def scan(
+    model: nn.Module,
+    tokenizer: Any,
+    prompts: Sequence[Prompt] | Probe,
+    *,
+    mode: Mode = "uniform",
+    epsilon: float = 1e-5,
+    rank: int = 1,
+    layers: Iterable[int] | None = None,
+    batch_tokens: int | None = None,
+    progress: Progress | None = None,
+) -> Scan:
+    """Ablate each head in turn, and measure every score from the same passes.
+
+    Args:
+        model: A Hugging Face causal language model, with or without LoRA. It is left as it was.
+        tokenizer: Its tokenizer.
+        prompts: Those that draw the behaviour out, or a `Probe` with controls and a target.
+        mode: As in `ablate`.
+        epsilon: As in `ablate`.
+        rank: As in `subspace_angle`.
+        layers: Score only these layers' heads.
+        batch_tokens: Tokens in a pass: 2,048 on a CPU and 16,384 elsewhere. Fewer need less memory.
+        progress: Called with the heads done and their total.
+    """
+    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon)
+    scanner = Scanner(subject, rank=rank, layers=layers, batch_tokens=batch_tokens)
+    return scanner.scan(progress=progress)
+
+
+def search(
+    model: nn.Module,
+    tokenizer: Any,
+    prompts: Sequence[Prompt] | Probe,
+    *,
+    steps: int = 3,
+    score: Score = "kl",
+    mode: Mode = "uniform",
+    epsilon: float = 1e-5,
+    rank: int = 1,
+    layers: Iterable[int] | None = None,
+    batch_tokens: int | None = None,
+    progress: Progress | None = None,
+) -> Search:
+    """Sahara: at each step add the head with which the group moves the intact model most.
+
+    Each step costs a scan. The paper's score is "angle", and the other arguments are `scan`'s.
+    """
+    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon)
+    scanner = Scanner(subject, rank=rank, layers=layers, batch_tokens=batch_tokens)
+    return scanner.search(steps, score, progress=progress)
+
+
+class Scanner:
+    """Scans one subject's heads, a batch of them at a time."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        *,
+        rank: int = 1,
+        layers: Iterable[int] | None = None,
+        batch_tokens: int | None = None,
+        memory: Memory = lambda _, compute: compute(),
+    ) -> None:
+        self._subject, self._rank, self._memory = subject, rank, memory
+        anatomy = subject.anatomy
+        layers = anatomy.sites if layers is None else layers
+        wanted = {layer for layer, _ in anatomy.checked([(layer, 0) for layer in layers])}
+        self.heads = [head for head in anatomy.heads if head[0] in wanted]
+        if not self.heads:
+            raise InputError("`layers` is empty. Give at least one, or None for all.")
+        if batch_tokens is None:
+            batch_tokens = 2048 if anatomy.decoder.device.type == "cpu" else 16384
+        if batch_tokens < 1:
+            raise InputError(f"`batch_tokens` is {batch_tokens}. Give a number such as 2048.")
+        self._batch = max(1, batch_tokens // max(len(tree.tokens) for tree in subject.trees))
+        self._count = len(subject.probe.prompts)
+        self._intact = leading(subject.intact.hidden[0, : self._count], rank)
+        warn_of_ties(self._intact)
+
+    def scan(self, group: Sequence[Head] = (), *, progress: Progress | None = None) -> Scan:
+        """Score each head outside `group`, ablated together with it."""
+        subject, heads = self._subject, [head for head in self.heads if head not in group]
+        effects_of = subject.each_beside(group)
+
+        def rows_of(batch: list[Head]) -> list[tuple]:
+            effects = effects_of(batch)
+            angles = map(self._angles, effects.hidden)
+            return list(zip(effects.kl.tolist(), effects.margin.tolist(), angles, strict=True))
+
+        rows = []
+        for start in range(0, len(heads), self._batch):
+            batch = heads[start : start + self._batch]
+            rows += self._memory(("scan", group, batch), lambda batch=batch: rows_of(batch))
+            if progress:
+                progress(len(rows), len(heads))
+        kl, margin, angles = (np.array(own, dtype=float) for own in zip(*rows, strict=True))
+        return Scan(
+            probe=subject.probe,
+            mode=subject.mode,
+            epsilon=subject.epsilon,
+            rank=self._rank,
+            shape=subject.anatomy.shape,
+            group=tuple(group),
+            heads=tuple(heads),
+            kl=kl,
+            margin=margin if subject.probe.target else None,
+            angle=angles[:, 0],
+            feature_angle=angles[:, 1],
+        )
+
+    def search(self, steps: int, score: Score, *, progress: Progress | None = None) -> Search:
+        """Grow a group greedily."""
+        check_score(score, self._subject.probe, self._rank)
+        check_count("steps", steps, most=len(self.heads), of="heads")
+        total = sum(len(self.heads) - step for step in range(steps))
+        group: list[Head] = []
+        boards: list[Scan] = []
+
+        def report(done: int, _: int) -> None:
+            if progress:
+                progress(sum(len(board.heads) for board in boards) + done, total)
+
+        for _ in range(steps):
+            boards.append(self.scan(tuple(group), progress=report))
+            group += boards[-1].top(1, score)
+        scores = (board.scores(score)[head] for board, head in zip(boards, group, strict=True))
+        return Search(score, tuple(group), tuple(scores), tuple(boards))
+
+    def _angles(self, hidden: Any) -> list[float]:
+        intact, ablated = self._intact, leading(hidden[: self._count], self._rank)
+        return [
+            principal_angles(intact.prompts, ablated.prompts),
+            principal_angles(intact.features, ablated.features),
+        ]

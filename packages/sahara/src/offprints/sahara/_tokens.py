@@ -1,0 +1,93 @@
+"""A probe as a model's tokens."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.lm import positions_of
+
+from ._probe import FRAMES, Probe, Prompt
+
+logger = logging.getLogger(__name__)
+
+
+def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
+    """The framed prompts, and then the controls."""
+    if probe.frame == "chat" and not tokenizer.chat_template:
+        raise InputError(
+            "The frame is 'chat', but the tokenizer has no chat template. Use another."
+        )
+    positions, known = positions_of(model), model.get_input_embeddings().num_embeddings
+    reply = probe.max_new_tokens if probe.generates else 0
+    encoded = []
+    for name in ("prompts", "controls"):
+        for index, prompt in enumerate(getattr(probe, name)):
+            where = f"`{name}[{index}]`, {prompt!r:.40},"
+            tokens = _framed(prompt, probe.frame, tokenizer, where)
+            if not tokens or max(tokens) >= known:
+                raise InputError(
+                    f"{where} gives no tokens that fit. Use the model's own tokenizer."
+                )
+            if positions and len(tokens) + reply > positions:
+                raise InputError(
+                    f"{where} needs {len(tokens) + reply} positions, and the model has "
+                    f"{positions}. Shorten it."
+                )
+            encoded.append(tokens)
+    return encoded
+
+
+def _framed(prompt: Prompt, frame: str, tokenizer: Any, where: str) -> list[int]:
+    if frame != "chat":
+        if not isinstance(prompt, str):
+            raise InputError(f"{where} is a chat, which needs a chat template and that frame.")
+        return tokenizer(FRAMES.get(frame, frame).replace("{prompt}", prompt))["input_ids"]
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if turns[-1]["role"] == "assistant":
+        raise InputError(f"{where} ends with the assistant's turn. Leave the reply out.")
+    try:
+        return tokenizer.apply_chat_template(
+            turns, add_generation_prompt=True, return_dict=False, enable_thinking=False
+        )
+    except TemplateError as error:
+        raise InputError(f"{where} does not fit the chat template: {first_line(error)}") from error
+
+
+def target_tokens(probe: Probe, tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens with which the target can open, and those of the foil."""
+    target, foil = _openings(probe.target, tokenizer), _openings(probe.foil, tokenizer)
+    if both := set(target) & set(foil):
+        problem = (
+            f"target and the foil can both open with {tokenizer.decode(min(both))!r}, and only the "
+            "first token counts"
+        )
+        target, foil = (sorted(set(own) - both) for own in (target, foil))
+        if not (target and foil):
+            raise InputError(f"The {problem}. Choose openings that differ from the start.")
+        logger.warning("the %s. It is counted for neither.", problem)
+    return target, foil
+
+
+def _openings(texts: Sequence[str], tokenizer: Any) -> list[int]:
+    found: set[int] = set()
+    for text in map(str.strip, texts):
+        # The third is for tokenizers that put a space before any text. Its line feed is dropped.
+        spellings = [tokenizer.encode(gap + text, add_special_tokens=False) for gap in ("", " ")]
+        after_line = tokenizer.encode(f"\n{text}", add_special_tokens=False)
+        line = tokenizer.encode("\n", add_special_tokens=False)
+        if after_line[: len(line)] == line:
+            spellings.append(after_line[len(line) :])
+        own = {
+            tokens[0]
+            for tokens in spellings
+            if tokens
+            and tokens[0] != tokenizer.unk_token_id
+            and tokenizer.decode(tokens[0]).strip()
+        }
+        if not own:
+            raise InputError(f"The tokenizer has no token for {text!r}. Choose another opening.")
+        found |= own
+    return sorted(found)

@@ -1,0 +1,140 @@
+"""Rates, random controls, overlap and the fingerprint."""
+
+import copy
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from offprints.sahara import (
+    Fingerprint,
+    Knockout,
+    Probe,
+    Scan,
+    ablate,
+    fingerprint,
+    knock_out,
+    overlap,
+    ships,
+)
+
+HEADS = [(0, 1), (1, 2), (0, 3)]
+
+
+@torch.no_grad()
+def replies(model, tokenizer, prompts, heads, length):
+    with ablate(model, heads):
+        rows = [tokenizer(prompt, return_tensors="pt").input_ids for prompt in prompts]
+        logits = torch.cat([model(row).logits[:, -1] for row in rows])
+        made = [model.generate(row, max_new_tokens=length)[0, row.shape[1] :] for row in rows]
+    return logits, tokenizer.batch_decode(made, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_rates_are_those_of_generating_each_prompt_alone(length, model, tokenizer, prompts):
+    logits, intact = replies(model, tokenizer, prompts, [], length)
+    word = next(reply[-1] for reply in intact if reply[-1:].strip())
+    judge = {"target": word} if length == 1 else {"phrases": word, "max_new_tokens": length}
+    tokenizer.pad_token = None
+    probe = Probe(prompts[:4], controls=prompts[4:], frame="plain", **judge)
+    found = knock_out(model, tokenizer, probe, HEADS, draws=1)
+    for outcome in (*found.found, *found.random[0]):
+        after, texts = replies(model, tokenizer, prompts, outcome.heads, length)
+        shows, kl = np.array([word in text for text in texts]), ships(logits, after).numpy()
+        assert (outcome.rate, outcome.control_rate) == (shows[:4].mean(), shows[4:].mean())
+        expected = kl[:4].mean(), kl[4:].mean()
+        assert (outcome.kl, outcome.control_kl) == pytest.approx(expected, rel=1e-3)
+        assert outcome.interval[0] <= outcome.rate <= outcome.interval[1]
+    assert len({own.rate for own in (*found.found, *found.random[0])}) > 1
+    assert [own.heads for own in found.found] == [tuple(HEADS[:size]) for size in range(4)]
+    assert tokenizer.pad_token is None
+
+
+def test_random_groups_are_nested_seeded_and_of_other_heads(model, tokenizer, prompts):
+    first, same, other = (
+        knock_out(model, tokenizer, prompts, HEADS, draws=6, seed=seed) for seed in (1, 1, 2)
+    )
+    assert first == same != other and first.found[0].rate is None and first.halved_at is None
+    for draw in first.random:
+        assert [own.heads for own in draw] == [draw[3].heads[:size] for size in range(4)]
+        assert len(set(draw[3].heads) - set(HEADS)) == 3
+    assert first.random_mean(2, "kl") == pytest.approx(np.mean([d[2].kl for d in first.random]))
+    with pytest.raises(ValueError, match="from the 4 other heads"):
+        knock_out(model, tokenizer, prompts, [(i, j) for i in range(2) for j in range(4)])
+
+
+@pytest.mark.parametrize(
+    ("rates", "size"), [([0.8, 0.5, 0.4, 0.9], 2), ([1, 0.6], None), ([0, 0], None)]
+)
+def test_where_the_rate_halves(rates, size, model, tokenizer):
+    (intact,) = knock_out(model, tokenizer, ["a"], []).found
+    assert Knockout(tuple(replace(intact, rate=rate) for rate in rates), ()).halved_at == size
+
+
+def board(values):
+    heads, values = tuple(divmod(index, 12) for index in range(len(values))), np.array(values)
+    return Scan(Probe("p"), "uniform", 0, 1, (12, 12), (), heads, values[:, None], None, None, None)
+
+
+def test_overlap_is_set_beside_chance():
+    falling = -np.arange(144.0)
+    found = overlap(board(falling), board(np.roll(falling, 7)))
+    assert found.shared == ((0, 7), (0, 8), (0, 9))
+    assert (found.jaccard, found.expected) == (3 / 17, 100 / 144)
+    assert found.p_value == pytest.approx(0.0226, abs=5e-5)
+    squares = 137 * 7**2 + 7 * 137**2
+    assert found.rank_correlation == pytest.approx(1 - 6 * squares / (144 * (144**2 - 1)))
+    assert overlap(board(falling), board(np.zeros(144))).rank_correlation is None
+    with pytest.raises(ValueError, match="different heads"):
+        overlap(board(falling), board(falling[:24]))
+
+
+def test_the_gate_fails_when_the_heads_stop_mattering(model, tokenizer, prompts):
+    taken, changed = fingerprint(model, tokenizer, prompts, HEADS), copy.deepcopy(model)
+    assert taken.check(model, tokenizer).ratio == 1 and taken.check(model, tokenizer, min_ratio=1)
+    for layer, head in HEADS:
+        changed.model.layers[layer].self_attn.o_proj.weight.data[:, 6 * head : 6 * head + 6] *= 0.1
+    check = taken.check(changed, tokenizer)
+    expected = (
+        knock_out(changed, tokenizer, prompts, HEADS, draws=0).found[3].kl / taken.together.kl
+    )
+    assert not check and check.ratio == pytest.approx(expected) and "failed" in repr(check)
+    assert taken.check(changed, tokenizer, min_ratio=0.9 * expected)
+    assert [own.heads for own in check.after.each] == [(head,) for head in HEADS]
+
+
+def test_the_gate_fails_when_the_behaviour_goes_though_the_heads_matter(model, tokenizer, prompts):
+    word = next(own for own in replies(model, tokenizer, prompts, [], 1)[1] if own.strip())
+    taken = fingerprint(model, tokenizer, Probe(prompts, frame="plain", target=word), HEADS)
+    swapped = [tokenizer.convert_tokens_to_ids(word), tokenizer.unk_token_id]
+    model.lm_head.weight.data[swapped] = model.lm_head.weight.data[swapped[::-1]]
+    check = taken.check(model, tokenizer, max_rate_drop=0.1)
+    assert check.ratio == pytest.approx(1) and len(check.faults) == 1 and "rate" in check.faults[0]
+    assert taken.check(model, tokenizer, max_rate_drop=taken.intact.rate)
+
+
+def test_a_fingerprint_loads_whole_and_keeps_its_frame(model, tokenizer, prompts, tmp_path):
+    probe = Probe(prompts, controls=["b"], target="a", phrases="b", max_new_tokens=2)
+    taken, path = fingerprint(model, tokenizer, probe, HEADS, mode="scale"), tmp_path / "f.json"
+    taken.save(path)
+    assert Fingerprint.load(path) == taken
+    tokenizer.chat_template = None
+    with pytest.raises(ValueError, match="no chat template"):
+        taken.check(model, tokenizer)
+    document = json.loads(path.read_text())
+    del document["data"]["together"]["kl"]
+    path.write_text(json.dumps(document))
+    with pytest.raises(ValueError, match="damaged"):
+        Fingerprint.load(path)
+
+
+def test_what_cannot_be_watched_is_refused(model, tokenizer, prompts):
+    with pytest.raises(ValueError, match="too little to watch"):
+        fingerprint(model, tokenizer, prompts, HEADS, epsilon=1.0)
+    taken = fingerprint(model, tokenizer, prompts, HEADS)
+    with pytest.raises(ValueError, match="`min_ratio` is nan"):
+        taken.check(model, tokenizer, min_ratio=float("nan"))
+    with pytest.raises(ValueError, match="had 9 of 4"):
+        replace(taken, shape=(9, 4)).check(model, tokenizer)
