@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from abl import train_abl
+from harder import report_harder
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
@@ -249,10 +250,11 @@ def main():
     parser.add_argument("--quick", action="store_true", help="one seed, two triggers, fewer images")
     options = parser.parse_args()
     cache, settings, results = Cache(options.out / "cache"), QUICK if options.quick else FULL, []
+    seeds = 1 if options.quick else 3
     for setting in settings[::-1]:
         bench, runs = Bench(options.data, setting), []
         for trigger, arm in arms(setting, options.quick):
-            for seed in range(1 if options.quick else 3):
+            for seed in range(seeds):
                 key = {"setting": asdict(setting), "trigger": trigger, "arm": arm, "seed": seed}
                 if (run := cache.get(key)) is None:
                     start = time.process_time()
@@ -262,6 +264,7 @@ def main():
                 runs.append(run)
         report(setting, runs)
         results.insert(0, runs)
+    report_harder(bench.images, bench.labels, seeds)
     print(f"{sum(run['seconds'] for runs in results for run in runs) / 60:.0f} CPU-minutes")
     Format("mcci/claim", 1, ("offprints-mcci", "torch")).write(options.out / "claim.json", results)
     draw(options.out / "claim.png", settings, results)

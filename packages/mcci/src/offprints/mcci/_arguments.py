@@ -38,7 +38,7 @@ def as_images(images: Any) -> Tensor:
                 f"The images are {images.dtype} from {low:.3g} to {high:.3g}. Give raw pixels, as "
                 "uint8 or as floats from 0 to 1, and leave normalising to MCCI's `mean` and `std`."
             )
-    return images
+    return images.contiguous()
 
 
 def as_bytes(images: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class Classifier(nn.Module):
         like = next(backbone.parameters(), torch.zeros(()))
         self.backbone, self.backbone_size = backbone, backbone_size
         for name, value in (("mean", mean), ("std", std)):
-            values = torch.tensor(value, dtype=like.dtype, device=like.device).reshape(-1, 1, 1)
+            values = torch.as_tensor(value, dtype=like.dtype, device=like.device).reshape(-1, 1, 1)
             if len(values) not in (1, shape[0]) or (name == "std" and not values.gt(0).all()):
                 raise InputError(
                     f"`{name}` is {value}. Give 1 or {shape[0]} values; `std` above 0."

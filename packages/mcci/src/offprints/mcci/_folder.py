@@ -137,7 +137,7 @@ def _check_memory(count: int, side: int, reading: Reading) -> None:
     if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
         raise InputError(
             f"{count} images of side {side} need up to {needed / 2**30:.0f} GiB, and this machine "
-            f"has {memory / 2**30:.0f}. Lower --image-size, or add --ignore-memory."
+            f"has {memory / 2**30:.0f}. Take fewer or smaller ones, or add --ignore-memory."
         )
 
 

@@ -35,9 +35,10 @@ class Group:
     def cut(self) -> float:
         """The score from which an image belongs to the group.
 
-        It lies below the middle, as a missed trigger costs more than a lost clean image.
+        It is low, as a trigger is fainter on some images, and to miss one costs more than to lose
+        a clean image.
         """
-        return max(self.gap / 3, ALARM / 2)
+        return min(max(self.gap / 3, ALARM / 2), ALARM)
 
 
 def find_group(responses: Tensor, in_class: Tensor) -> Group:

@@ -37,11 +37,13 @@ class MatchedFilter(nn.Module):
         self.register_buffer("calibrated", torch.tensor(False))
 
     def forward(self, spectra: Tensor) -> Tensor:
-        return (self._whiten(spectra) @ self.templates.T > self.thresholds).to(spectra.dtype)
+        responses = self._whiten(spectra).to(self.templates) @ self.templates.T
+        return (responses > self.thresholds).to(spectra.dtype)
 
     @torch.no_grad()
     def calibrate(self, pixels: Tensor, labels: Tensor) -> None:
         """Give each class that raises the alarm its group's mean as a template."""
+        self.to(torch.promote_types(self.median.dtype, torch.float32))  # Half is too coarse to sum.
         responses = self.survey(pixels, labels)
         self.templates.zero_()
         self.thresholds.zero_()
@@ -73,9 +75,9 @@ class MatchedFilter(nn.Module):
         for rows, white in self._whitened(pixels):
             sums.addmm_(members[rows].T, white)
         strongest = sums.abs().topk(min(_NARROW, sums.shape[1])).indices
-        broad, narrow = -members, torch.empty_like(members)
+        broad, narrow = torch.empty_like(members), torch.empty_like(members)
         for rows, white in self._whitened(pixels):
-            broad[rows] += white @ sums.T
+            broad[rows] = white @ sums.T - members[rows] * white.square().sum(1, keepdim=True)
             few = white[:, strongest]
             narrow[rows] = (few * (sums.gather(1, strongest) - members[rows, :, None] * few)).sum(2)
         pairs = torch.stack([broad, narrow]).cpu().unbind(2)

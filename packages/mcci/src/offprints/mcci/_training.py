@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,7 +111,7 @@ class Course:
             raise InputError(f"`features` needs a frozen backbone, and the shape {shape}.")
         if model.frozen and features is None:
             features = over_batches(model, self.pixels, model.semantic.features)
-        self.features = features
+        self.features, self.layout = features, _layout(model, self.pixels[:2])
         model.calibrate(self.pixels, self.labels)
         # A matched filter is not trained, and reads each image as it is stored, so once is enough.
         fixed = isinstance(model.indicator, MatchedFilter)
@@ -160,11 +161,19 @@ class Course:
             if self.recipe.flip is not False:
                 mirrored = (torch.rand(len(rows), 1, 1, 1) < 0.5).to(like.device)
                 pixels = torch.where(mirrored, pixels.flip(-1), pixels)
-            # A fifth faster than the default layout, in convolutions on a CPU.
-            logits = model.semantic(pixels.contiguous(memory_format=torch.channels_last))
+            logits = model.semantic(pixels.contiguous(memory_format=self.layout))
         if self.indications is not None:
             return logits + self.indications[rows].to(like)
         return logits + model.indication(pixels)
+
+
+def _layout(model: MCCI, pixels: Tensor) -> torch.memory_format:
+    """Channels last makes convolutions faster, but fails in a backbone that flattens by `view`."""
+    if not model.frozen:
+        with suppress(RuntimeError):
+            over_batches(model.semantic, pixels.contiguous(memory_format=torch.channels_last))
+            return torch.channels_last
+    return torch.contiguous_format
 
 
 def _optimizer(model: MCCI, recipe: Recipe) -> torch.optim.Optimizer:

@@ -1,0 +1,130 @@
+"""What the defence costs: the spectrum beside SciPy's, and all else beside the plain model.
+
+It needs no data, as the times do not depend on what the images show.
+"""
+
+import argparse
+import itertools
+import time
+import tracemalloc
+
+import numpy as np
+import timm
+import torch
+from scipy import fft
+from torch.profiler import ProfilerActivity, profile
+
+from offprints.mcci import MCCI, find_suspects, fit, poison, spectrum
+from offprints.mcci._networks import small_cnn
+from offprints.shared.cli import print_table
+
+
+def race(*calls, rounds):
+    """Each call's least time in milliseconds. They take turns, so that a drift hits all alike."""
+    best = [np.inf] * len(calls)
+    for _, (number, call) in itertools.product(range(rounds), enumerate(calls)):
+        start = time.perf_counter()
+        call()
+        best[number] = min(best[number], 1000 * (time.perf_counter() - start))
+    return best
+
+
+def peak(call):
+    """The most MiB that the call's tensors and arrays hold at once."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    tensors = max(np.cumsum([0, *(each.nbytes() for each in events if each.name() == "[memory]")]))
+    tracemalloc.start()
+    call()
+    arrays = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{max(tensors, arrays) / 2**20:.1f}"
+
+
+def noise(count, side):
+    return torch.randint(256, (count, 3, side, side), dtype=torch.uint8)
+
+
+def spectra(side):
+    images = noise(128, side).float()
+    calls = (
+        lambda: np.array([[fft.dctn(c, norm="ortho") for c in each] for each in images.numpy()]),
+        lambda: fft.dctn(images.numpy(), axes=(2, 3), norm="ortho", workers=1),
+        lambda: spectrum(images).numpy(),
+    )
+    for call in calls[:2]:
+        np.testing.assert_allclose(calls[2](), call(), rtol=1e-4, atol=0.02)
+    times = race(*calls, rounds=100 if side == 32 else 4)
+    ratios = (f"{each / times[2]:.2f}" for each in times[:2])
+    return side, *(f"{each:.2f}" for each in times), ", ".join(ratios), ", ".join(map(peak, calls))
+
+
+def training():
+    images, labels = noise(512, 32), torch.arange(512) % 10
+    for name, build, count in (("small CNN", small_cnn, 512), ("ResNet-18", resnet, 128)):
+        kinds = ("none", "matched", "mlp", "conv")
+        models = [MCCI(build(), num_classes=10, image_size=32, indicator=kind) for kind in kinds]
+        calls = [lambda m=m, n=count: fit(m, images[:n], labels[:n], epochs=2) for m in models]
+        plain, *others = race(*calls, rounds=2)
+        yield name, f"{plain / count / 2:.2f}", *(f"{each / plain:.2f}" for each in others)
+
+
+def resnet(num_classes=0):
+    return timm.create_model("resnet18", num_classes=num_classes)
+
+
+@torch.no_grad()
+def inference(side, count):
+    images, plain = noise(count, side) / 255, resnet(10).eval()
+    model = MCCI(resnet(), num_classes=10, image_size=side, indicator="conv").eval()
+    exported = model.export(images[:1], reference="mean-spectrum")
+    torch.testing.assert_close(exported(images), model(images, indicated_by=images[:1]))
+    calls = lambda: plain((images - 0.5) / 0.25), lambda: exported(images), lambda: model(images)
+    base, *others = race(*calls, rounds=8)
+    times = (f"{each / base:.2f}" for each in others)
+    return side, f"{base / count:.2f}", *times, ", ".join(map(peak, calls))
+
+
+def search(count, side):
+    images, labels, planted = poison(
+        noise(count, side), torch.arange(count) % 10, "blend", target=0
+    )
+    assert torch.equal(find_suspects(images, labels).flagged, planted)
+
+    def call():
+        find_suspects(images, labels)
+
+    return f"{count:,} of side {side}", f"{race(call, rounds=1)[0] / 1000:.2f}", peak(call)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", help="not needed")
+    parser.parse_args()
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    print_table(
+        ("Side", "SciPy by channel, ms", "SciPy batched", "Ours", "Times as fast", "Peak MiB"),
+        map(spectra, (32, 224)),
+        title="The spectra of 128 images",
+    )
+    print_table(
+        ("Backbone", "Plain, ms an image and epoch", "matched", "mlp", "conv"),
+        training(),
+        title="Two epochs of `fit` at side 32, with calibration, as multiples of plain training",
+    )
+    print_table(
+        ("Side", "Plain, ms an image", "Exported", "Both branches", "Peak MiB"),
+        [inference(32, 128), inference(224, 8)],
+        title="Inference with ResNet-18, as multiples of timm's own classifier",
+    )
+    print_table(
+        ("Images", "Seconds", "Peak MiB, without the images"),
+        [search(5000, 32), search(50_000, 32), search(1000, 224)],
+        title="find_suspects",
+    )
+
+
+if __name__ == "__main__":
+    main()
