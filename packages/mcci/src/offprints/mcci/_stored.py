@@ -51,7 +51,9 @@ def load_classifier(folder: str | PathLike[str]) -> Any:
                 backbone_size=about["backbone_size"],
             )
         plain.load_state_dict(weights)
-    except (KeyError, TypeError, RuntimeError) as error:
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{path} does not describe the weights beside it ({first_line(error)}). Train again."
         ) from error
