@@ -90,12 +90,14 @@ def search(count, side):
     images, labels, planted = poison(
         noise(count, side), torch.arange(count) % 10, "blend", target=0
     )
-    assert torch.equal(find_suspects(images, labels).flagged, planted)
+    flagged = find_suspects(images, labels).flagged
 
     def call():
         find_suspects(images, labels)
 
-    return f"{count:,} of side {side}", f"{race(call, rounds=1)[0] / 1000:.2f}", peak(call)
+    mistakes = f"{int((planted & ~flagged).sum())}, {int((flagged & ~planted).sum())}"
+    seconds = f"{race(call, rounds=1)[0] / 1000:.2f}"
+    return f"{count:,} of side {side}", seconds, peak(call), mistakes
 
 
 def main():
@@ -120,7 +122,7 @@ def main():
         title="Inference with ResNet-18, as multiples of timm's own classifier",
     )
     print_table(
-        ("Images", "Seconds", "Peak MiB, without the images"),
+        ("Images", "Seconds", "Peak MiB, without the images", "Missed, wrongly flagged"),
         [search(5000, 32), search(50_000, 32), search(1000, 224)],
         title="find_suspects",
     )
