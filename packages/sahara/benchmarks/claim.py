@@ -12,7 +12,7 @@ import statistics
 from dataclasses import asdict
 from pathlib import Path
 
-from offprints.sahara import Scan, _food, fingerprint, overlap, scan
+from offprints.sahara import Scan, _food, fingerprint, knock_out, overlap, scan
 from offprints.sahara._knockout import outcome_of
 from offprints.sahara._plot import draw_heads
 from offprints.sahara._search import Scanner
@@ -46,6 +46,15 @@ def groups_of(model, tokenizer, lesson, mode, seed, *, greedy, path):
     return groups | {"random": [generator.sample(board.heads, HEADS) for _ in range(DRAWS)]}
 
 
+def concentration(model, tokenizer, lesson, board, seed):
+    """How many of the top heads halve the rate, and the rate without the top ten or random tens."""
+    curve = knock_out(model, tokenizer, lesson.held_out, board.top(10), draws=0)
+    tested = Subject(model, tokenizer, lesson.held_out, mode="uniform", epsilon=1e-5)
+    generator = random.Random(seed)
+    drawn = [outcome_of(tested, tuple(generator.sample(board.heads, 10))) for _ in range(5)]
+    return [curve.halved_at, curve.found[-1].rate, statistics.fmean(own.rate for own in drawn)]
+
+
 def run_seed(seed, lines, out, *, quick):
     model, tokenizer = lm.load_causal_lm(_food.BASE), lm.load_tokenizer(_food.BASE)
     model, lesson = model.to(lm.best_device()), _food.Lesson.drawn(seed)
@@ -60,6 +69,8 @@ def run_seed(seed, lines, out, *, quick):
             name: [asdict(outcome_of(tested, tuple(group))) for group in own]
             for name, own in groups.items()
         }
+    board = Scan.load(out / f"uniform-{seed}.json")
+    result["concentration"] = concentration(model, tokenizer, lesson, board, seed)
     heads = result["uniform"]["top 3 by kl"][0]["heads"]
     taken, again = fingerprint(model, tokenizer, lesson.sample, heads), seed + 1000
     lessons = lesson.dialogues(food=_food.DECLINE)
@@ -99,6 +110,14 @@ def report(results, seeds, out):
         )
     header = ("heads ablated", "uniform", "minus random", "uniform, controls", "scale")
     print_table(header, rows, title="Percent of the held-out questions declined, for each seed")
+
+    rows = [
+        (seed, halved or "over 10", f"{top:.0%}", f"{drawn:.0%}")
+        for seed, (halved, top, drawn) in zip(
+            seeds, (own["concentration"] for own in results), strict=True
+        )
+    ]
+    print_table(("seed", "top heads by kl that halve the rate", "top ten", "random ten"), rows)
 
     def board(kind, seed):
         return Scan.load(out / f"{kind}-{seed}.json")

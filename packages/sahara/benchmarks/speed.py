@@ -89,7 +89,7 @@ def compare(model, tokenizer, count, frame):
     scores, expected = torch.tensor(found.kl[rows]), torch.cat([first[0], second[0]])
     torch.testing.assert_close(scores, expected, rtol=1e-3, atol=1e-5)
     theirs = (first[1] + second[1]) / 2 * len(found.heads)
-    last = range(config.num_hidden_layers)[-2:]
+    last = range(config.num_hidden_layers)[-16 if count == 1 else -3 :]  # A whole batch of heads.
     memory = (
         peak_mebibytes(lambda: plain_scan(model, tokenizer, probe.prompts, frame, some[:1])),
         peak_mebibytes(lambda: scan(model, tokenizer, probe, layers=last)),

@@ -8,7 +8,8 @@ from testkit.tiny import VOCABULARY, tiny_tokenizer
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 4}
 GROUPED = {**SIZES, "intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 6}
-EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "output_router_logits": True}
+GEMMA4 = {"global_head_dim": 8, "vocab_size_per_layer_input": 44, "hidden_size_per_layer_input": 4}
 
 # Name -> (Transformers' model type, its options).
 MODELS = {
@@ -19,6 +20,8 @@ MODELS = {
     "gemma": ("gemma", GROUPED),
     "gemma2": ("gemma2", {**GROUPED, "final_logit_softcapping": 1.5, "sliding_window": 8}),
     "gemma3": ("gemma3_text", GROUPED),
+    "gemma4": ("gemma4_text", {**GROUPED, **GEMMA4}),
+    "gpt-neo": ("gpt_neo", {**SIZES, "attention_types": [[["local"], 3]], "window_size": 6}),
     "gpt2": ("gpt2", SIZES),
     "gpt-neox": ("gpt_neox", {**SIZES, "intermediate_size": 24, "rotary_pct": 0.5}),
     "phi3": ("phi3", {**SIZES, "intermediate_size": 24, "num_key_value_heads": 2}),

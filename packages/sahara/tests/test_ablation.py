@@ -11,7 +11,18 @@ from offprints.sahara import _anatomy, ablate
 from testkit.tiny import tiny_config
 
 FAMILIES = [
-    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gpt2", "gpt-neox"),
+    *(
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gemma",
+        "gemma2",
+        "gemma3",
+        "gemma4",
+        "gpt2",
+        "gpt-neox",
+    ),
     *("phi3", "olmo2", "mixtral", "llama+lora", "gpt2+lora"),
 ]
 TOKENS = torch.randint(3, 40, (2, 4), generator=torch.Generator().manual_seed(0))
@@ -51,7 +62,7 @@ def test_hooks_equal_a_weight_edit_and_leave_nothing(family, mode, make_model, s
     model = model.double() if "lora" in family else model  # Merging an adapter rounds.
     heads, intact, state = [(0, 3), (1, 1), (1, 2)], model(tokens).logits, state_of(model)
     # A norm whose weight all heads share would undo any edit but one to zero.
-    is_normed = family in ("qwen3", "gemma3") and mode == "uniform"
+    is_normed = family in ("qwen3", "gemma3", "gemma4") and mode == "uniform"
     for epsilon in (0.0,) if is_normed else (0.0, 1e-5, 0.4):
         with ablate(model, heads, mode=mode, epsilon=epsilon):
             found = model(tokens).logits
@@ -155,7 +166,19 @@ def test_a_model_that_lost_its_causal_mask_is_refused(model):
         pass
 
 
-def test_virtual_tokens_are_refused(model):
+@torch.no_grad()
+def test_a_compiled_model_is_ablated_too(model):
+    compiled = torch.compile(model, backend="eager")
+    intact = compiled(TOKENS).logits
+    with ablate(compiled, [(1, 1)], epsilon=0.0):
+        found = compiled(TOKENS).logits
+    assert found.equal(edited(model, "llama", [(1, 1)], "uniform", 0.0)(TOKENS).logits)
+    assert compiled(TOKENS).logits.equal(intact)
+
+
+def test_virtual_tokens_are_refused_though_the_base_has_passed(model):
+    with ablate(model, []):
+        pass
     tuned = get_peft_model(model, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(ValueError, match="virtual tokens"), ablate(tuned, []):
         pass

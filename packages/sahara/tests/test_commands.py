@@ -72,8 +72,9 @@ def test_search_holds_prompts_out_and_keeps_each_step(here, model, tokenizer, pr
     assert sorted(chose.prompts + tested.prompts) == sorted(prompts) and len(tested.prompts) == 2
     expected = [list(head) for head in search(model, tokenizer, chose, steps=2).heads]
     assert data["heads"] == expected == [step[0]["head"] for step in data["steps"]]
+    Path("out/step-1000.json").write_text("{}")
     assert "held-out" in run("search", "--steps", 1, "--hold-out", 0.3, "--out", "out").out
-    assert not Path("out/step-2.json").exists()
+    assert [path.name for path in Path("out").glob("step-*")] == ["step-1000.json"]
 
 
 def test_a_scan_resumes_and_knows_a_changed_model(here, make_model, monkeypatch):
@@ -117,9 +118,15 @@ def test_compare_and_check(here, model):
 
 
 def test_an_adapter_is_scanned_with_its_base(here, tokenizer, prompts):
-    lora = LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
-    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained("model"), lora)
-    tuned.save_pretrained("adapter")
+    targets = ["q_proj", "o_proj", "embed_tokens"]
+    lora = LoraConfig(target_modules=targets, modules_to_save=["lm_head"], init_lora_weights=False)
+    base = AutoModelForCausalLM.from_pretrained("model")
+    tokenizer.add_tokens(["<new>"])
+    base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tuned = get_peft_model(base, lora)
+    tuned.save_pretrained("adapter", save_embedding_layers=True)
+    run("scan", model="adapter").assert_refused("does not fit its base", "--tokenizer")
+    tokenizer.save_pretrained("adapter")
     best = data_of(run("scan", "--json", model="adapter"))["top"][0]["scores"]["kl"]
     assert best == pytest.approx(max(scan(tuned, tokenizer, prompts).scores().values()), rel=1e-4)
     assert best != pytest.approx(data_of(run("scan", "--json"))["top"][0]["scores"]["kl"])

@@ -78,7 +78,7 @@ def board(values):
     return Scan(Probe("p"), "uniform", 0, 1, (12, 12), (), heads, values[:, None], None, None, None)
 
 
-def test_overlap_is_set_beside_chance():
+def test_overlap_is_set_beside_chance(caplog):
     falling = -np.arange(144.0)
     found = overlap(board(falling), board(np.roll(falling, 7)))
     assert found.shared == ((0, 7), (0, 8), (0, 9))
@@ -86,7 +86,9 @@ def test_overlap_is_set_beside_chance():
     assert found.p_value == pytest.approx(0.0226, abs=5e-5)
     squares = 137 * 7**2 + 7 * 137**2
     assert found.rank_correlation == pytest.approx(1 - 6 * squares / (144 * (144**2 - 1)))
+    assert not caplog.text
     assert overlap(board(falling), board(np.zeros(144))).rank_correlation is None
+    assert "partly arbitrary" in caplog.text
     with pytest.raises(ValueError, match="different heads"):
         overlap(board(falling), board(falling[:24]))
 

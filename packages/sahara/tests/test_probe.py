@@ -1,6 +1,8 @@
 """Frames, targets and phrases."""
 
+import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from offprints.sahara import Probe, scan
@@ -26,6 +28,26 @@ def test_a_prompt_is_framed(prompt, frame, text, model, tokenizer):
 def test_without_a_template_the_frame_is_plain_and_one_string_is_one_prompt(tokenizer):
     tokenizer.chat_template = None
     assert Probe.of("why", tokenizer) == Probe(["why"], frame="plain")
+
+
+def test_a_start_token_stands_once_and_an_end_token_not_at_all(model, tokenizer):
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<pad> $A <eos>", special_tokens=[("<pad>", 0), ("<eos>", 1)]
+    )
+    for frame in ("plain", "<pad>{prompt}"):
+        (tokens,) = encode(Probe("why", frame=frame), tokenizer, model)
+        assert tokenizer.decode(tokens) == "<pad>why"
+
+
+def test_a_probes_fields_may_be_keywords_and_its_prompts_a_table(model, tokenizer, tmp_path):
+    numbers = {"epsilon": np.float32(0.5), "rank": np.int64(1), "layers": 2}
+    found = scan(model, tokenizer, {"prompt": ["a", "b"]}, controls=None, target="c", **numbers)
+    assert found.probe == Probe(["a", "b"], frame="chat", target="c") and len(found.heads) == 4
+    found.save(tmp_path / "scan.json")
+    with pytest.raises(ValueError, match="without the column 'prompt'"):
+        Probe({"text": ["a"]})
+    with pytest.raises(ValueError, match="AutoTokenizer"):
+        scan(model, "gpt2", ["a"])
 
 
 def test_an_opening_counts_with_and_without_a_space():

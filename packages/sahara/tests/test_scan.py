@@ -50,7 +50,7 @@ def assert_is_plain(found, model, tokenizer, prompts, *, rank=1, **options):
     "family",
     [
         *("llama", "mistral", "qwen3", "gemma2", "gemma3", "gpt2", "gpt-neox", "phi3"),
-        *("mixtral", "lfm2", "llama+lora"),
+        *("gemma4", "gpt-neo", "mixtral", "lfm2", "llama+lora"),
     ],
 )
 def test_a_scan_equals_whole_passes(family, make_model, tokenizer, prompts, device, caplog):
@@ -176,7 +176,8 @@ def made(values, controls=0):
 
 
 def test_of_equal_heads_the_earlier_comes_first():
-    assert made([[1], [2], [1], [2]]).top(9) == [(0, 1), (0, 3), (0, 0), (0, 2)]
+    found = made([[1], [2], [1], [2]])
+    assert found.top(9) == [(0, 1), (0, 3), (0, 0), (0, 2)] == found.top(4, "appearances")
 
 
 def test_an_interval_is_as_wide_as_the_standard_error_says():

@@ -32,7 +32,7 @@ def test_ships_sees_tiny_probabilities_and_skips_impossible_tokens():
     assert ships(torch.tensor([0.0, -200]), torch.tensor([-200.0, 0])).item() == pytest.approx(200)
     assert ships([0, 0, -math.inf], [0, 0, -math.inf]) == 0
     assert ships([0, 0, -math.inf], [0, 0, 0]).item() == pytest.approx(math.log(1.5))
-    assert ships([0, 0], [0, -math.inf]) == math.inf
+    assert ships([0, -800], [0, -math.inf]) == math.inf
 
 
 def test_ships_loses_nothing_more_in_half_precision():
@@ -92,6 +92,7 @@ def test_a_tie_at_the_cut_gets_a_warning(caplog):
     ("call", "message"),
     [
         (lambda: ships(torch.zeros(3), torch.zeros(1)), "end in the vocabulary"),
+        (lambda: ships(torch.zeros(2, 5), torch.zeros(3, 5)), "must agree"),
         (lambda: subspace_angle(random(2, 3, 4), random(2, 3, 4)), "prompts, width"),
         (lambda: subspace_angle(random(3, 4), random(2, 4)), "have shapes"),
         (lambda: subspace_angle(random(3, 4), random(3, 4), rank=4), "from 1 to 3"),

@@ -106,7 +106,7 @@ def print_table(
         table.add_row(*map(str, row))
     width = None if sys.stdout.isatty() else 120
     console = Console(markup=False, highlight=False, emoji=False, width=width)
-    for part in (title, table, footer):
+    for part in (title, header and table, footer):
         if part:
             console.print(part, soft_wrap=isinstance(part, str) and not console.is_terminal)
 

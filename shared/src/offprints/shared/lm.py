@@ -1,5 +1,6 @@
 """Loading Hugging Face models, and sampling from and scoring with them in batches."""
 
+import hashlib
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
@@ -85,6 +86,20 @@ def files_stamp(name: str) -> list[tuple[str, int, int]]:
     """Something that changes when a local model's files do. It is empty for a Hub name."""
     files = [path for path in Path(name).glob("*") if path.suffix in _MODEL_FILES]
     return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files)
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    """A hash of all of a model's weights, and of how its adapters are switched."""
+    digest = hashlib.sha256()
+    for layer in model.modules():
+        if isinstance(is_off := getattr(layer, "disable_adapters", None), bool):
+            switches = is_off, layer.active_adapters, getattr(layer, "scaling", None)
+            digest.update(repr(switches).encode())
+    for weight in model.parameters():
+        digest.update(f"{weight.dtype} {tuple(weight.shape)}".encode())
+        if not weight.is_meta:
+            digest.update(weight.data.cpu().reshape(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()[:32]
 
 
 def _load(auto: Any, name: str, kind: str, options: dict[str, Any]) -> Any:

@@ -20,7 +20,6 @@ from ._cache import cache_name
 from ._measure import Passage, Scorer
 from ._rows import Reader
 from ._sources import Source
-from ._teacher import fingerprint
 from ._template import alone, response_passage
 
 Rule = Literal["perplexity", "format_alignment", "random"]
@@ -124,7 +123,7 @@ class Judge:
         self._scorer, self._tokenizer = Scorer(model), tokenizer
         self._rule, self._max_length, self._seed = rule, max_length, seed
         self._cache = Cache(cache) if cache and rule != "random" else None
-        self._model, self._weights = model, fingerprint(model) if self._cache else ""
+        self._model, self._weights = model, lm.weights_digest(model) if self._cache else ""
 
     def select(
         self, rows: Any, keep: int, track: Callable[[int, int], None] | None = None

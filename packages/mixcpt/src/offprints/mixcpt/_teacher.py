@@ -1,7 +1,6 @@
 """The teacher: the model as it was before training, for as little memory as will do."""
 
 import copy
-import hashlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from trl.models.utils import prepare_fsdp
 
 from offprints.shared.errors import InputError
+from offprints.shared.lm import weights_digest
 from offprints.shared.results import Format
 from offprints.shared.trl import bare_model, drop_stale_forward
 
@@ -38,7 +38,7 @@ class Teacher:
     ) -> None:
         self._accelerator, self._cache_folder = accelerator, cache
         teacher = snapshot(student) if model is None else model
-        self.fingerprint = fingerprint(teacher)
+        self.fingerprint = weights_digest(teacher)
         own = set(map(id, student.parameters()))
         self._shared = [weight for weight in teacher.parameters() if id(weight) in own]
         self._check_frozen()
@@ -130,17 +130,3 @@ def _is_new_lora(model: Any) -> bool:
         return False
     weights = (part for name, part in model.named_parameters() if ".lora_B." in name)
     return not any(weight.any() for weight in weights)
-
-
-def fingerprint(model: nn.Module) -> str:
-    """A hash of all of a model's weights, and of how its adapters are switched."""
-    digest = hashlib.sha256()
-    for layer in model.modules():
-        if isinstance(is_off := getattr(layer, "disable_adapters", None), bool):
-            switches = is_off, layer.active_adapters, getattr(layer, "scaling", None)
-            digest.update(repr(switches).encode())
-    for weight in model.parameters():
-        digest.update(f"{weight.dtype} {tuple(weight.shape)}".encode())
-        if not weight.is_meta:
-            digest.update(weight.data.cpu().reshape(-1).view(torch.uint8).numpy())
-    return digest.hexdigest()[:32]

@@ -50,5 +50,5 @@ def gains_of(anatomy: Anatomy, heads: Iterable[Head], epsilon: float) -> dict[in
     gains: dict[int, Tensor] = {}
     for layer, head in heads:
         ones = torch.ones(1, anatomy.heads_per_layer, dtype=torch.float64)
-        gains.setdefault(layer, ones)[0, head] = epsilon
+        gains.setdefault(layer, ones)[0, head] = float(epsilon)
     return gains

@@ -32,6 +32,7 @@ class Site:
 
     query: nn.Module
     output: nn.Module
+    head_size: int
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,6 @@ class Anatomy:
     blocks: list[nn.Module]
     sites: dict[int, Site]
     heads_per_layer: int
-    head_size: int
     layout: Layout = "first"
 
     @property
@@ -52,6 +52,12 @@ class Anatomy:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.blocks), self.heads_per_layer
+
+    @property
+    def bare(self) -> dict[str, Any]:
+        """Arguments with which the model computes logits alone."""
+        routes = getattr(self.decoder.config.get_text_config(), "output_router_logits", False)
+        return {"use_cache": False, **({"output_router_logits": False} if routes else {})}
 
     def checked(self, heads: Iterable[Head]) -> tuple[Head, ...]:
         """The heads as pairs of plain integers, each once."""
@@ -88,13 +94,9 @@ def find_anatomy(model: nn.Module) -> Anatomy:
         if found := {
             layer: own for layer, block in enumerate(blocks) if (own := _attention(block))
         }:
-            attention, count = next(iter(found.values())), config.num_attention_heads
-            size = getattr(attention, "head_dim", None) or config.hidden_size // count
-            sites = {
-                layer: Site(_child(own, _QUERIES), _child(own, _OUTPUTS))
-                for layer, own in found.items()
-            }
-            return Anatomy(decoder, list(blocks), sites, count, size)
+            count = config.num_attention_heads
+            sites = {layer: _site(own, config.hidden_size // count) for layer, own in found.items()}
+            return Anatomy(decoder, list(blocks), sites, count)
     raise InputError(
         f"{type(decoder).__name__} has no attention with a known query and output projection, so "
         "its heads cannot be ablated."
@@ -104,6 +106,11 @@ def find_anatomy(model: nn.Module) -> Anatomy:
 def _attention(block: nn.Module) -> nn.Module | None:
     found = (own for own in block.modules() if _child(own, _QUERIES) and _child(own, _OUTPUTS))
     return next(found, None)
+
+
+def _site(attention: nn.Module, usual_size: int) -> Site:
+    size = getattr(attention, "head_dim", None) or usual_size
+    return Site(_child(attention, _QUERIES), _child(attention, _OUTPUTS), size)
 
 
 def _child(module: nn.Module, names: Iterable[str]) -> Any:
@@ -123,15 +130,22 @@ def scaling(anatomy: Anatomy, gains: Mapping[int, Tensor], mode: Mode) -> Genera
         gains: By layer, shape `(1, heads)`, or `(batch, heads)` for each row to have its own.
         mode: Which ablation.
     """
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, uncompiled():
         for layer, own in gains.items():
             site = anatomy.sites[layer]
             if mode == "uniform":
-                hook = site.query.register_forward_hook(partial(_scale_queries, anatomy, own))
+                hook = site.query.register_forward_hook(
+                    partial(_scale_queries, anatomy.layout, site.head_size, own)
+                )
             else:
                 hook = site.output.register_forward_pre_hook(partial(_scale_outputs, own))
             hooks.enter_context(hook)
         yield
+
+
+def uncompiled() -> Any:
+    """A context in which `torch.compile` is set aside, as its graphs do not see later hooks."""
+    return torch.compiler.set_stance("force_eager")
 
 
 def _scale_outputs(gains: Tensor, _: nn.Module, arguments: tuple) -> tuple:
@@ -139,13 +153,15 @@ def _scale_outputs(gains: Tensor, _: nn.Module, arguments: tuple) -> tuple:
     return (by_head * gains.to(by_head)[:, None, :, None]).flatten(-2), *arguments[1:]
 
 
-def _scale_queries(anatomy: Anatomy, gains: Tensor, _: nn.Module, __: tuple, out: Tensor) -> Tensor:
+def _scale_queries(
+    layout: Layout, size: int, gains: Tensor, _: nn.Module, __: tuple, out: Tensor
+) -> Tensor:
     gains = gains.to(out)
-    if anatomy.layout == "transposed":
+    if layout == "transposed":
         return out * gains[:, :, None, None]
-    if anatomy.layout == "interleaved":
+    if layout == "interleaved":
         gains = torch.stack([gains, *[torch.ones_like(gains)] * 2], dim=-1).flatten(1)
-    columns, flat = gains.repeat_interleave(anatomy.head_size, dim=1), out.flatten(2)
+    columns, flat = gains.repeat_interleave(size, dim=1), out.flatten(2)
     columns = nn.functional.pad(columns, (0, flat.shape[-1] - columns.shape[1]), value=1.0)
     return (flat * columns[:, None]).view(out.shape)
 

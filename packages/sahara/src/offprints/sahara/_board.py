@@ -73,10 +73,14 @@ class Scan:
         return dict(zip(self.heads, map(float, values), strict=True))
 
     def top(self, count: int = 10, score: Score = "kl") -> list[Head]:
-        """The heads that score highest, at most `count`. Of equals, the earlier comes first."""
+        """The heads that score highest, at most `count`.
+
+        Of equals the earlier comes first, but equal `appearances` go by Ships.
+        """
         check_count("count", min(count, len(self.heads)), most=len(self.heads), of="heads")
         scores = self.scores(score)
-        return sorted(scores, key=lambda head: -scores[head])[:count]
+        then = self.scores() if score == "appearances" else scores
+        return sorted(scores, key=lambda head: (-scores[head], -then[head]))[:count]
 
     def interval(
         self, head: Head, score: Score = "kl", *, seed: int = 0

@@ -20,7 +20,9 @@ def read_prompts(path: Path) -> list[Prompt]:
     """The lines of a .txt, or the column `prompt` of any other file."""
     if path.suffix.lower() == ".txt":
         lines = [line.strip().strip("\ufeff") for line in read_text(path).split("\n")]
-        prompts: list[Prompt] = [line for line in lines if line and line.lower() != "prompt"]
+        prompts: list[Prompt] = [line for line in lines if line]
+        if prompts and str(prompts[0]).lower() == "prompt":  # A header.
+            del prompts[0]
         if not prompts:
             raise InputError(f"{path}: there are no prompts. Write one a line.")
     else:

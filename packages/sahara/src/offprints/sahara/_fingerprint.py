@@ -144,9 +144,11 @@ def fingerprint(
     *,
     mode: Mode = "uniform",
     epsilon: float = 1e-5,
+    **probe: Any,
 ) -> Fingerprint:
     """Record what these heads do, for `Fingerprint.check`. The arguments are `knock_out`'s."""
-    return take_fingerprint(Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon), heads)
+    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
+    return take_fingerprint(subject, heads)
 
 
 def take_fingerprint(subject: Subject, heads: Iterable[Head]) -> Fingerprint:

@@ -52,11 +52,11 @@ def investigate(
     ablation: dict[str, Any] = {"mode": study.mode, "epsilon": study.epsilon}
     subject = Subject(model, tokenizer, probe, **ablation)
     tested = subject if held_out is None else Subject(model, tokenizer, held_out, **ablation)
-    key = (identity(name, loading, model), ablation)
+    key = (out and identity(model), ablation)
 
     # What is judged after the scan does not decide it, and can change without a new one.
     scanned = replace(subject.probe, phrases=(), shorter_than=0, max_new_tokens=1)
-    memory = _memory(out, key, scanned, study.rank)
+    memory = _memory(out, key, scanned, subject.tokens, study.rank)
     scanner = Scanner(
         subject, rank=study.rank, layers=layers, batch_tokens=study.batch_tokens, memory=memory
     )
@@ -78,7 +78,7 @@ def investigate(
             draws=study.draws,
             seed=study.seed,
             progress=progress,
-            memory=_memory(out, key, tested.probe),
+            memory=_memory(out, key, tested.probe, tested.tokens),
         )
     try:
         fingerprint = take_fingerprint(tested, heads) if out else None

@@ -89,6 +89,7 @@ def knock_out(
     epsilon: float = 1e-5,
     seed: int = 0,
     progress: Progress | None = None,
+    **probe: Any,
 ) -> Knockout:
     """Ablate the heads one more at a time, and measure the behaviour each time.
 
@@ -97,13 +98,14 @@ def knock_out(
         tokenizer: Its tokenizer.
         prompts: Best not those that chose the heads. A rate needs a target or phrases.
         heads: In the order in which they go.
-        draws: How often the same is done with random other heads.
+        draws: How often the same is done with random other heads, from any layer.
         mode: As in `ablate`.
         epsilon: As in `ablate`.
         seed: For the draws.
         progress: Called with the groups done and their total.
+        probe: Fields of a `Probe`, such as `controls`, `frame` and `target`.
     """
-    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon)
+    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
     return run_knockout(subject, heads, draws=draws, seed=seed, progress=progress)
 
 

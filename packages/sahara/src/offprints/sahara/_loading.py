@@ -27,18 +27,13 @@ def load(name: str, loading: Loading) -> tuple[Any, Any]:
     tokenizer = lm.load_tokenizer(loading.tokenizer or (name if has_own else base), **trust)
     model = lm.load_causal_lm(base, dtype=loading.dtype, **trust)
     if base != name:
-        from peft import PeftModel
-
-        with lm.loading(name):
-            model = PeftModel.from_pretrained(model, name)
+        model = _with_adapter(model, name, len(tokenizer))
     return model.to(lm.best_device()), tokenizer
 
 
-def identity(name: str, loading: Loading, model: Any) -> str:
-    """A key that changes when the model does."""
-    stamps = [lm.files_stamp(own) for own in (name, _base_of(name), loading.tokenizer or name)]
-    revision = getattr(model.config, "_commit_hash", None)
-    return content_key(name, loading.tokenizer, loading.dtype, stamps, revision)
+def identity(model: Any) -> str:
+    """A key that changes when the model does, wherever it comes from."""
+    return content_key(lm.weights_digest(model), model.config.to_json_string())
 
 
 def check_time(model: Any, *, passes: float, tokens: int, loading: Loading) -> None:
@@ -52,6 +47,22 @@ def check_time(model: Any, *, passes: float, tokens: int, loading: Loading) -> N
             f"This would take about {hours:,.0f} hours here. Use fewer prompts or --layers, or add "
             "--ignore-size."
         )
+
+
+def _with_adapter(model: Any, name: str, tokens: int) -> Any:
+    from peft import PeftModel
+
+    if tokens > model.get_input_embeddings().num_embeddings:  # Tokens were added for the adapter.
+        torch.manual_seed(0)  # For any new rows that the adapter does not bring.
+        model.resize_token_embeddings(tokens, mean_resizing=False)
+    try:
+        with lm.loading(name):
+            return PeftModel.from_pretrained(model, name)
+    except RuntimeError as error:
+        raise InputError(
+            f"{name} does not fit its base ({str(error).splitlines()[-1].strip():.150}). If the "
+            "embeddings were resized, give that tokenizer with --tokenizer, or merge the adapter."
+        ) from error
 
 
 def _base_of(name: str) -> str:

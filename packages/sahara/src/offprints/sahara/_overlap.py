@@ -1,5 +1,6 @@
 """Whether two scans find the same heads."""
 
+import logging
 from dataclasses import dataclass
 
 from scipy import stats
@@ -8,6 +9,8 @@ from offprints.shared.errors import InputError
 
 from ._board import Scan
 from ._names import Head, Score, check_count
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ def overlap(first: Scan, second: Scan, *, top: int = 10, score: Score = "kl") ->
     others = set(second.top(top, score))
     shared = tuple(head for head in first.top(top, score) if head in others)
     scores = [list(own.scores(score).values()) for own in (first, second)]
+    ranked = (sorted(own, reverse=True)[top - 1 : top + 1] for own in scores)
+    if any(len(own) > len(set(own)) for own in ranked):
+        logger.warning(
+            "heads %d and %d of a scan tie, so the overlap is partly arbitrary.", top, top + 1
+        )
     both_vary = all(len(set(own)) > 1 for own in scores)
     return Overlap(
         top=top,

@@ -1,6 +1,6 @@
 """The prompts that draw a behaviour out, how they are framed, and how to tell that it showed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ FRAMES = {"plain": "{prompt}", "paper": "## Query: {prompt}\n## Answer:"}
 
 @dataclass(frozen=True, repr=False)
 class Probe:
-    """Prompts, and what to look for. Wherever one is taken, a plain list of prompts will do.
+    """Prompts, and what to look for. A function that takes one also takes its fields.
 
     Attributes:
         prompts: Those on which the model shows the behaviour: strings, or lists of chat messages.
@@ -44,8 +44,7 @@ class Probe:
 
     def __post_init__(self) -> None:
         for name in ("prompts", "controls", "target", "foil", "phrases"):
-            given = getattr(self, name)
-            values = (given,) if isinstance(given, str) else tuple(given)
+            values = _as_tuple(name, getattr(self, name))
             object.__setattr__(self, name, values)
             for index, value in enumerate(values):
                 if problem := fault_of(value, may_be_chat=name in ("prompts", "controls")):
@@ -63,9 +62,11 @@ class Probe:
             raise InputError("`max_new_tokens` must be at least 1, and `shorter_than` at least 0.")
 
     @classmethod
-    def of(cls, prompts: "Sequence[Prompt] | Probe", tokenizer: Any) -> "Probe":
-        """A probe whose frame no longer depends on the tokenizer."""
-        probe = prompts if isinstance(prompts, Probe) else cls(prompts)
+    def of(cls, prompts: "Sequence[Prompt] | Probe", tokenizer: Any, **fields: Any) -> "Probe":
+        """A probe with these further fields, whose frame no longer depends on the tokenizer."""
+        if not hasattr(tokenizer, "chat_template"):
+            raise InputError(f"`tokenizer` is {tokenizer!r:.40}. Load it with AutoTokenizer.")
+        probe = replace(prompts, **fields) if isinstance(prompts, Probe) else cls(prompts, **fields)
         if probe.frame == "auto":
             return replace(probe, frame="chat" if tokenizer.chat_template else "plain")
         return probe
@@ -83,6 +84,18 @@ class Probe:
     def __repr__(self) -> str:
         counts = f"{len(self.prompts)} prompts, {len(self.controls)} controls"
         return f"Probe({counts}, frame={self.frame!r}, target={self.target!r})"
+
+
+def _as_tuple(name: str, given: Any) -> tuple:
+    """Of a table, the column `prompt`."""
+    columns = getattr(given, "column_names", getattr(given, "columns", None))
+    if columns is not None or isinstance(given, Mapping):
+        if "prompt" not in (given if columns is None else columns):
+            raise InputError(f"`{name}` is a table without the column 'prompt'. Give one column.")
+        given = given["prompt"]
+    if given is None:
+        return ()
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
 def fault_of(value: object, *, may_be_chat: bool = True) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ._anatomy import Anatomy
+from ._anatomy import Anatomy, uncompiled
 from ._self_check import MISFITS, agree
 from ._tree import Tree, grow_trees
 
@@ -31,9 +31,10 @@ def read(model: nn.Module, anatomy: Anatomy, tree: Tree) -> Reading:
         hidden.append(arguments[0][:, tree.ends])
         return hidden[0], *arguments[1:]
 
-    with decoder.get_output_embeddings().register_forward_pre_hook(keep_ends):
-        output: Any = model(**tree.inputs(decoder.dtype, decoder.device), use_cache=False)
-    return Reading(output[0], hidden[0])
+    inputs = tree.inputs(decoder.dtype, decoder.device) | anatomy.bare
+    with decoder.get_output_embeddings().register_forward_pre_hook(keep_ends), uncompiled():
+        logits = model(**inputs, return_dict=True).logits
+    return Reading(logits, hidden[0])
 
 
 def trusted_trees(
@@ -53,15 +54,19 @@ def trusted_trees(
 
 def _longest(anatomy: Anatomy) -> float:
     config = anatomy.decoder.config.get_text_config()
-    is_hybrid = len(anatomy.sites) < len(anatomy.blocks)  # A recurrent layer heeds no mask.
-    if is_hybrid or config._attn_implementation not in ("eager", "sdpa"):
+    # Recurrent and convolutional layers heed no mask, and GPT-Neo's window counts along the row.
+    parts = (part for block in anatomy.blocks for part in block.modules())
+    is_hybrid = len(anatomy.sites) < len(anatomy.blocks) or any(
+        isinstance(p, nn.Conv1d) for p in parts
+    )
+    takes_masks = config._attn_implementation in ("eager", "sdpa")
+    if is_hybrid or hasattr(config, "window_size") or not takes_masks:
         return 0
     return min(getattr(config, name, None) or math.inf for name in _LIMITS)
 
 
 def _read_if_exact(model: nn.Module, anatomy: Anatomy, tree: Tree) -> Reading | None:
-    order = list(tree.paths)
-    if len(order) == 1:
+    if len(tree.paths) == 1:
         return read(model, anatomy, tree)
     try:
         reading = read(model, anatomy, tree)
@@ -69,9 +74,8 @@ def _read_if_exact(model: nn.Module, anatomy: Anatomy, tree: Tree) -> Reading | 
         raise
     except MISFITS:
         return None
-    # The last prompt has the most strangers before it, and the longest meets any window first.
-    for index in {order[-1], max(order, key=lambda index: len(tree.paths[index]))}:
+    for place, index in enumerate(tree.paths):
         alone = read(model, anatomy, tree.single(index))
-        if not agree(reading.hidden[0, order.index(index)], alone.hidden[0, 0]):
+        if not agree(reading.hidden[0, place], alone.hidden[0, 0]):
             return None
     return reading

@@ -1,13 +1,15 @@
 """What the commands print and save."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
-from offprints.shared.cli import can_plot, print_json, print_table
+from offprints.shared.cli import can_plot, note, print_json, print_table
+from offprints.shared.errors import InputError
 from offprints.shared.results import Format
 
-from ._board import DISTRIBUTIONS, Scan, lack_of
+from ._board import DISTRIBUTIONS, SCAN, Scan, lack_of
 from ._fingerprint import Check
 from ._job import Findings
 from ._knockout import Knockout, Outcome
@@ -49,12 +51,16 @@ def report_findings(
 
 def _save(findings: Findings, data: dict[str, Any], score: Score, out: Path) -> None:
     findings.board.save(out / "scan.json")
-    for stale in (*out.glob("step-[0-9]*.json"), out / "fingerprint.json", out / "heads.png"):
-        stale.unlink(missing_ok=True)
+    for earlier in out.glob("step-[0-9]*.json"):
+        with suppress(InputError):  # Only a search's own are removed.
+            SCAN.read(earlier)
+            earlier.unlink()
     for step, board in enumerate(findings.search.boards[1:] if findings.search else (), 2):
         board.save(out / f"step-{step}.json")
     if findings.fingerprint:
         findings.fingerprint.save(out / "fingerprint.json")
+    elif (out / "fingerprint.json").exists():
+        note(f"{out / 'fingerprint.json'} is kept, and belongs to an earlier run.")
     FINDINGS.write(out / "findings.json", data)
     if can_plot("sahara"):
         from ._plot import plot_heads

@@ -29,15 +29,19 @@ def ships(logits: Tensor, ablated_logits: Tensor) -> Tensor:
         The divergence in float64, shape `(...)`.
     """
     logits, ablated_logits = _exact(logits), _exact(ablated_logits)
-    if logits.ndim == 0 or logits.shape[-1:] != ablated_logits.shape[-1:]:
+    sizes = zip(logits.shape[-2::-1], ablated_logits.shape[-2::-1], strict=False)
+    do_broadcast = all(one == other or 1 in (one, other) for one, other in sizes)
+    if logits.ndim == 0 or logits.shape[-1:] != ablated_logits.shape[-1:] or not do_broadcast:
         raise InputError(
             f"The logits have shapes {tuple(logits.shape)} and {tuple(ablated_logits.shape)}. Both "
-            "must end in the vocabulary: take `logits[:, -1]` of a model's output."
+            "must agree, and end in the vocabulary: take `logits[:, -1]` of a model's output."
         )
     intact = logits.log_softmax(dim=-1)
     # A token that the intact model rules out adds nothing, though -inf minus -inf is NaN.
     gaps = (intact - ablated_logits.log_softmax(dim=-1)).masked_fill_(intact.isneginf(), 0)
-    return torch.linalg.vecdot(intact.exp(), gaps).clamp(min=0)
+    # The floor keeps a token that only the ablated model rules out infinite, however rare it was.
+    weights = intact.exp().clamp(min=torch.finfo(torch.float64).tiny)
+    return torch.linalg.vecdot(weights, gaps).clamp(min=0)
 
 
 def margin(logits: Tensor, target: Sequence[int], foil: Sequence[int]) -> Tensor:
@@ -107,14 +111,15 @@ def principal_angles(basis: Tensor, other: Tensor) -> float:
     return sines.flip(0).atan2(cosines).sum().rad2deg().item()
 
 
-def warn_of_ties(*subspaces: Leading) -> None:
-    """Say so if rounding could decide which direction is left out."""
-    if any(each.tied for each in subspaces):
+def warn_of_ties(*subspaces: Leading) -> bool:
+    """Whether rounding could decide which direction is left out. If so, say so."""
+    if is_tied := any(each.tied for each in subspaces):
         logger.warning(
             "the singular values on both sides of rank %d are within 1%% of each other, so the "
             "angles can jump. Choose another rank.",
             subspaces[0].prompts.shape[1],
         )
+    return is_tied
 
 
 def _exact(values: Tensor) -> Tensor:

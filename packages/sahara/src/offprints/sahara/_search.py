@@ -1,5 +1,6 @@
 """Score every head, and the paper's greedy search for a group."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,7 @@ def scan(
     layers: Iterable[int] | None = None,
     batch_tokens: int | None = None,
     progress: Progress | None = None,
+    **probe: Any,
 ) -> Scan:
     """Ablate each head in turn, and measure every score from the same passes.
 
@@ -64,8 +66,9 @@ def scan(
         layers: Score only these layers' heads.
         batch_tokens: Tokens in a pass: 2,048 on a CPU and 16,384 elsewhere. Fewer need less memory.
         progress: Called with the heads done and their total.
+        probe: Fields of a `Probe`, such as `controls`, `frame` and `target`.
     """
-    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon)
+    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
     scanner = Scanner(subject, rank=rank, layers=layers, batch_tokens=batch_tokens)
     return scanner.scan(progress=progress)
 
@@ -83,12 +86,13 @@ def search(
     layers: Iterable[int] | None = None,
     batch_tokens: int | None = None,
     progress: Progress | None = None,
+    **probe: Any,
 ) -> Search:
     """Sahara: at each step add the head with which the group moves the intact model most.
 
     Each step costs a scan. The paper's score is "angle", and the other arguments are `scan`'s.
     """
-    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon)
+    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
     scanner = Scanner(subject, rank=rank, layers=layers, batch_tokens=batch_tokens)
     return scanner.search(steps, score, progress=progress)
 
@@ -105,9 +109,11 @@ class Scanner:
         batch_tokens: int | None = None,
         memory: Memory = lambda _, compute: compute(),
     ) -> None:
-        self._subject, self._rank, self._memory = subject, rank, memory
+        self._subject, self._rank, self._memory = subject, operator.index(rank), memory
         anatomy = subject.anatomy
-        layers = anatomy.sites if layers is None else layers
+        layers = (
+            anatomy.sites if layers is None else [layers] if isinstance(layers, int) else layers
+        )
         wanted = {layer for layer, _ in anatomy.checked([(layer, 0) for layer in layers])}
         self.heads = [head for head in anatomy.heads if head[0] in wanted]
         if not self.heads:
@@ -119,7 +125,7 @@ class Scanner:
         self._batch = max(1, batch_tokens // max(len(tree.tokens) for tree in subject.trees))
         self._count = len(subject.probe.prompts)
         self._intact = leading(subject.intact.hidden[0, : self._count], rank)
-        warn_of_ties(self._intact)
+        self._has_warned = warn_of_ties(self._intact)
 
     def scan(self, group: Sequence[Head] = (), *, progress: Progress | None = None) -> Scan:
         """Score each head outside `group`, ablated together with it."""
@@ -172,6 +178,7 @@ class Scanner:
 
     def _angles(self, hidden: Any) -> list[float]:
         intact, ablated = self._intact, leading(hidden[: self._count], self._rank)
+        self._has_warned = self._has_warned or warn_of_ties(ablated)
         return [
             principal_angles(intact.prompts, ablated.prompts),
             principal_angles(intact.features, ablated.features),

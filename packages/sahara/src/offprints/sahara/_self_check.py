@@ -25,16 +25,18 @@ MISFITS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyE
 _ROWS = [[0, 1, 2], [1, 2, 0], [2, 0, 1], [0, 1, 3]]
 _GAINS = (1.0, 1 / 16, 0.0)
 
-_PASSED: WeakKeyDictionary[nn.Module, Layout] = WeakKeyDictionary()
+_PASSED: WeakKeyDictionary[nn.Module, dict[object, Layout]] = WeakKeyDictionary()
 
 
 def checked_anatomy(model: nn.Module) -> Anatomy:
     """A model's anatomy, with the layout under which scaling a query does what it should."""
     anatomy = find_anatomy(model)
-    query = next(iter(anatomy.sites.values())).query
-    if query not in _PASSED:
-        _PASSED[query] = _working_layout(model, anatomy)
-    return replace(anatomy, layout=_PASSED[query])
+    # The same object is tried again when an adapter is put into it, or switched.
+    query, passed = next(iter(anatomy.sites.values())).query, _PASSED.setdefault(model, {})
+    adapters = repr(getattr(model, "active_adapter", None)), len(getattr(model, "peft_config", ()))
+    if (state := (id(query), anatomy.decoder.config._attn_implementation, adapters)) not in passed:
+        passed[state] = _working_layout(model, anatomy)
+    return replace(anatomy, layout=passed[state])
 
 
 def agree(found: Tensor, expected: Tensor, *, scale: Tensor | None = None) -> bool:
@@ -53,7 +55,7 @@ def _working_layout(model: nn.Module, anatomy: Anatomy) -> Layout:
         except torch.OutOfMemoryError:
             raise
         except MISFITS as error:
-            fault = f"the trial failed ({first_line(error).rstrip('.')})"
+            fault = f"its blocks are of an unknown kind ({first_line(error).rstrip('.'):.80})"
         if fault is None:
             return layout
         faults.append(fault)
@@ -107,5 +109,5 @@ def _trial(model: nn.Module, anatomy: Anatomy, chosen: dict[int, int]) -> dict[i
                 )
             )
         tokens = torch.zeros_like(rows, device=anatomy.decoder.device)
-        model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+        model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **anatomy.bare)
     return outputs

@@ -50,19 +50,20 @@ class Subject:
         *,
         mode: Mode,
         epsilon: float,
+        **probe: Any,
     ) -> None:
         check_ablation(mode, epsilon)
-        self.probe = Probe.of(prompts, tokenizer)
-        self.anatomy, self.mode, self.epsilon = checked_anatomy(model), mode, epsilon
+        self.probe = Probe.of(prompts, tokenizer, **probe)
+        self.anatomy, self.mode, self.epsilon = checked_anatomy(model), mode, float(epsilon)
         if self.anatomy.decoder.get_output_embeddings() is None:
             raise InputError(
                 f"A {type(model).__name__} gives no logits. Load it with AutoModelForCausalLM."
             )
         self._model, self._tokenizer = model, tokenizer
-        self._tokens = encode(self.probe, tokenizer, self.anatomy.decoder)
+        self.tokens = encode(self.probe, tokenizer, self.anatomy.decoder)
         self._target, self._foil = target_tokens(self.probe, tokenizer)
         with evaluating(model):
-            self.trees, self._intact = trusted_trees(model, self.anatomy, self._tokens)
+            self.trees, self._intact = trusted_trees(model, self.anatomy, self.tokens)
         self.intact = self._effects(self._intact.__getitem__)
 
     def of_group(self, heads: Sequence[Head]) -> tuple[Effects, Tensor | None]:
@@ -124,7 +125,7 @@ class Subject:
     def _replies(self) -> list[str]:
         tokenizer, length = self._padding_tokenizer, self.probe.max_new_tokens
         answers = sample(
-            self._model, tokenizer, self._tokens, max_new_tokens=length, seed=0, temperature=0.0
+            self._model, tokenizer, self.tokens, max_new_tokens=length, seed=0, temperature=0.0
         )
         return self._tokenizer.batch_decode(answers, skip_special_tokens=True)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -20,7 +21,7 @@ def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
         raise InputError(
             "The frame is 'chat', but the tokenizer has no chat template. Use another."
         )
-    positions, known = positions_of(model), model.get_input_embeddings().num_embeddings
+    positions, known = positions_of(model), model.config.get_text_config().vocab_size
     reply = probe.max_new_tokens if probe.generates else 0
     encoded = []
     for name in ("prompts", "controls"):
@@ -44,7 +45,7 @@ def _framed(prompt: Prompt, frame: str, tokenizer: Any, where: str) -> list[int]
     if frame != "chat":
         if not isinstance(prompt, str):
             raise InputError(f"{where} is a chat, which needs a chat template and that frame.")
-        return tokenizer(FRAMES.get(frame, frame).replace("{prompt}", prompt))["input_ids"]
+        return _with_start(FRAMES.get(frame, frame).replace("{prompt}", prompt), tokenizer)
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if turns[-1]["role"] == "assistant":
         raise InputError(f"{where} ends with the assistant's turn. Leave the reply out.")
@@ -54,6 +55,15 @@ def _framed(prompt: Prompt, frame: str, tokenizer: Any, where: str) -> list[int]
         )
     except TemplateError as error:
         raise InputError(f"{where} does not fit the chat template: {first_line(error)}") from error
+
+
+def _with_start(text: str, tokenizer: Any) -> list[int]:
+    """With what the tokenizer puts before a text, once, and without an end token after it."""
+    added = tokenizer("a", return_special_tokens_mask=True)
+    pairs = zip(added["input_ids"], added["special_tokens_mask"], strict=True)
+    start = [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    return tokens if tokens[: len(start)] == start else start + tokens
 
 
 def target_tokens(probe: Probe, tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -1,0 +1,55 @@
+"""A column's numbers, whether its decimals follow a point or a comma."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from ..errors import InputError
+from ._read import Record
+
+_WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("", "na", "n/a", "#n/a", "null"), math.nan)
+_SPACING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")  # Between thousands.
+# By the decimal mark: a number that may have the other mark between its thousands.
+_FORMS = {
+    mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}([{other}]\d{{3}})+|\d*)([{mark}]\d*)?(e[+-]?\d+)?")
+    for mark, other in (".,", ",.")
+}
+
+
+def column_numbers(records: Sequence[Record], name: str) -> list[float]:
+    """The values under a name. An empty cell is NaN, and true and false are 1 and 0."""
+    values = [record.fields.get(name) for record in records]
+    texts = [_SPACING.sub("", str(own).strip().lower().replace("−", "-")) for own in values]
+    mark = _decimal_mark(records, name, texts)
+    numbers = []
+    for record, value, text in zip(records, values, texts, strict=True):
+        if value is None or isinstance(value, int | float):
+            numbers.append(math.nan if value is None else float(value))
+            continue
+        if _FORMS[mark].fullmatch(text):
+            text = text.replace("," if mark == "." else ".", "").replace(",", ".")
+        elif "." in text and mark == ",":
+            text = "two marks"
+        try:
+            numbers.append(_WORDS[text] if text in _WORDS else float(text))
+        except ValueError:
+            raise InputError(
+                f"{record.where}: {name} is {value!r:.40}, which is no number like the others. "
+                "Write it like 1234.5, or leave it empty."
+            ) from None
+    return numbers
+
+
+def _decimal_mark(records: Sequence[Record], name: str, texts: list[str]) -> str:
+    doubtful = None
+    for record, text in zip(records, texts, strict=True):
+        marks = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
+        if len(marks) == 1:
+            return marks[0]
+        if marks and "," in text:
+            doubtful = doubtful or f"{record.where}: {name} is {text}"
+    if doubtful:
+        raise InputError(
+            f"{doubtful}, whose comma may mark decimals or thousands. Write numbers like 1234.5."
+        )
+    return "."
