@@ -1,0 +1,112 @@
+"""Can one decide sensitivity for every feature of real models? Each gets ten seconds.
+
+The controls are the features that no tree uses, the paper's encoding on the same questions, and
+its precision against the share of its solutions that replay.
+"""
+
+import argparse
+import collections
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+from models import MODELS, fitted
+
+from offprints.senspb import Solver, audit, check, load
+from offprints.senspb._goal import Question
+from offprints.senspb._plot import draw_audit
+from offprints.senspb._solver import solutions
+from offprints.senspb._verifier import Verifier
+from offprints.shared import plot
+from offprints.shared.cli import note, print_table
+from offprints.shared.results import Cache, Format
+
+SECONDS, SEEDS = 10, (0, 1, 2)
+WAYS = {"search": "local search", "bound": "pair bound", "solver": "solver", None: "unknown"}
+
+
+def decide_all(ensemble, seed):
+    results = [check(ensemble, [own], timeout=SECONDS, seed=seed) for own in ensemble.features]
+    return [[own.verdict, own.decided_by, own.seconds] for own in results]
+
+
+def first_solution(ensemble, feature, precision):
+    """Whether the paper's encoding answers in time, and whether its first pair replays."""
+    solver = Solver(encoding="paper", precision=precision, shortcuts=False)
+    verifier = Verifier(ensemble, None, allow_missing=False, solver=solver)
+    question, free = Question.of(ensemble._forest, 0.15, 0.5, None), verifier.free([feature])
+    (goal,) = question.goals()
+    arguments = verifier.encoding_of(free, goal)
+    try:
+        with closing(solutions(solver.name, arguments, time.monotonic() + SECONDS)) as found:
+            cells = next(found, None)
+    except TimeoutError:
+        return "unknown"
+    if cells is None:
+        return "insensitive"
+    return "replays" if verifier._confirm(cells, free, question, None) else "misses"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a folder with magic04.csv.gz")
+    parser.add_argument("--out", type=Path, default=Path("runs/senspb-claim"))
+    parser.add_argument("--quick", action="store_true", help="one seed, and no paper's encoding")
+    options = parser.parse_args()
+    cache = Cache(options.out / "cache")
+
+    def recall(key, compute, *arguments):
+        if cache.get(key) is None:
+            note(", ".join(map(str, key)))
+            cache.put(key, compute(*arguments))
+        return cache.get(key)
+
+    ensembles = {name: load(fitted(name, options.data)) for name in MODELS}
+    rows, decided, seeds = [], {}, SEEDS[:1] if options.quick else SEEDS
+    for name, ensemble in ensembles.items():
+        decided[name] = runs = [recall((name, seed), decide_all, ensemble, seed) for seed in seeds]
+        for answers in zip(*runs, strict=True):
+            assert len({verdict for verdict, *_ in answers} - {"unknown"}) <= 1
+        used = [[own for own in run if own[1] != "unused"] for run in runs]
+        ways = collections.Counter(way for _, way, _ in used[0])
+        seconds = [own[2] for run in used for own in run]
+        rows.append(
+            (
+                *(name, len(runs[0]) - len(used[0]), len(used[0]), *(ways[way] for way in WAYS)),
+                ", ".join(str(sum(own[0] != "unknown" for own in run)) for run in used),
+                *(f"{1000 * np.median(seconds):.1f}", f"{max(seconds):.1f}"),
+            )
+        )
+    header = ("model", "unused", "used", *WAYS.values(), "decided, by seed", "median ms", "most s")
+    print_table(
+        header, rows, title="Every feature at a gap of 0.15. The ways are the first seed's."
+    )
+
+    name, rows, paper = "magic 50×4", [], {}
+    for precision in () if options.quick else (10 * MODELS[name][1], 2**20):
+        paper[precision] = found = [
+            recall((name, feature, precision), first_solution, ensembles[name], feature, precision)
+            for feature in ensembles[name].features
+        ]
+        for own, (verdict, *_) in zip(found, decided[name][0], strict=True):
+            assert (own, verdict) not in (("insensitive", "sensitive"), ("replays", "insensitive"))
+        rows.append((precision, *map(found.count, ("replays", "misses", "insensitive", "unknown"))))
+    header = ("precision", "pair replays", "pair misses", "insensitive", "unknown")
+    print_table(header, rows, title=f"The paper's encoding on {name}")
+
+    Format("senspb/claim", 1, ["numba"]).write(options.out / "claim.json", [decided, paper])
+    with plot.figure(options.out / "claim.png", panels=2) as (left, right):
+        for name, runs in decided.items():
+            used = [own for run in runs for own in run if own[1] != "unused"]
+            times = sorted(seconds for verdict, _, seconds in used if verdict != "unknown")
+            shares = 100 * np.arange(1, len(times) + 1) / len(used)
+            left.step([*times, SECONDS], [*shares, shares[-1]], where="post", label=name)
+        left.set(title="Features decided", xlabel="seconds", ylabel="percent", xscale="log")
+        left.legend()
+        draw_audit(right, audit(ensembles["magic 50×4"], timeout=4))
+        right.set_title("An audit of magic 50×4: each feature's largest gap")
+
+
+if __name__ == "__main__":
+    main()

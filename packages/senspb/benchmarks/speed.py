@@ -1,0 +1,106 @@
+"""Finding a pair and proving that there is none, beside the paper's encoding and Veritas.
+
+Veritas answers an easier question: whether two rows' margins can be far enough apart, wherever they
+lie. It gets the best of several settings for each feature, and is timed without its set-up.
+"""
+
+import argparse
+import math
+import resource
+import time
+from pathlib import Path
+
+import veritas
+from models import MODELS, fitted
+
+from offprints.senspb import Solver, check, load
+from offprints.shared.cli import print_table
+
+MARGIN = math.log(0.65 / 0.35)
+FOCAL = (0.5, 0.05, 0.005)
+# The model, the feature, and the margin that both rows would have to pass.
+PROOFS = (("magic 50×4", 7, MARGIN), ("magic 50×4", 9, 1.8), ("digits 300×6", 35, 1.5))
+
+
+def by_veritas(model, feature, seconds):
+    """Its best time to a large enough difference, or infinity."""
+    trees = veritas.get_addtree(model, silent=True)
+    mapping = veritas.FeatMap([f"f{index}" for index in range(model.n_features_in_)])
+    for index in range(model.n_features_in_):
+        if index != feature:
+            mapping.use_same_id_for(
+                mapping.get_index(f"f{index}", 0), mapping.get_index(f"f{index}", 1)
+            )
+    difference = mapping.transform(trees, 0).concat_negated(mapping.transform(trees, 1))
+    best = math.inf
+    for focal in FOCAL:
+        config = veritas.Config(veritas.HeuristicType.MAX_OUTPUT)
+        config.focal_eps, config.ignore_state_when_worse_than = focal, 2 * MARGIN
+        config.stop_when_num_solutions_exceeds, config.stop_when_optimal = 1, False
+        search, start = config.get_search(difference), time.perf_counter()
+        while not search.num_solutions() and time.perf_counter() - start < min(seconds, best):
+            if search.steps(10) != veritas.StopReason.NONE:
+                break
+        if search.num_solutions() and search.get_solution(0).output >= 2 * MARGIN:
+            best = min(best, time.perf_counter() - start)
+    return best
+
+
+def timed(*arguments, **options):
+    start = time.perf_counter()
+    return check(*arguments, **options), time.perf_counter() - start
+
+
+def shown(seconds, limit):
+    return f"{1000 * seconds:,.1f}" if seconds < limit else f"over {1000 * limit:,.0f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a folder with magic04.csv.gz")
+    parser.add_argument("--seconds", type=float, default=10, help="the paper's encoding's limit")
+    options = parser.parse_args()
+    models = {name: fitted(name, options.data) for name in MODELS}
+    ensembles, rows = {}, []
+    for name, model in models.items():
+        start = time.perf_counter()
+        ensembles[name] = ensemble = load(model)
+        loading = time.perf_counter() - start
+        check(ensemble, [0], timeout=0.01)  # Cuts the domain up, and loads the compiled search.
+        found = [timed(ensemble, [own], timeout=0.3) for own in range(len(ensemble.features))]
+        times = sorted((own[1], at) for at, own in enumerate(found) if own[0].pair is not None)
+        ours, feature = times[len(times) // 2]  # The peers get the feature of our median.
+        paper = Solver(encoding="paper", precision=10 * MODELS[name][1], shortcuts=False)
+        result, theirs = timed(ensemble, [feature], timeout=options.seconds, solver=paper)
+        assert result.verdict != "insensitive"
+        ratio = f"{'over ' * (result.verdict == 'unknown')}{theirs / ours:,.0f}"
+        rows.append(
+            (
+                *(name, f"{loading:.2f}", len(times), shown(ours, 1), shown(times[-1][0], 1)),
+                *(shown(theirs, options.seconds), ratio, shown(by_veritas(model, feature, 1), 1)),
+            )
+        )
+    header = ("model", "load, s", "features", "median", "slowest", "paper's", "ratio", "Veritas")
+    print_table(header, rows, title="Milliseconds to a pair, for features that give one in 0.3 s")
+
+    rows = []
+    for name, feature, margin in PROOFS:
+        row, gap = [f"{name}, f{feature}, margin {margin:.2f}"], 1 / (1 + math.exp(-margin)) - 0.5
+        for solver in (Solver(), Solver("cp-sat"), Solver(encoding="paper", shortcuts=False)):
+            result, seconds = timed(
+                ensembles[name], [feature], gap=gap, timeout=options.seconds, solver=solver
+            )
+            assert result.verdict != "sensitive"
+            row.append(shown(seconds, options.seconds))
+        rows.append(row)
+    own, solvers = (
+        resource.getrusage(who).ru_maxrss / 1024
+        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
+    footer = f"Peak memory: {own:,.0f} MiB here with Veritas, and {solvers:,.0f} MiB in a solver."
+    header = ("question", "default", "CP-SAT", "paper's")
+    print_table(header, rows, title="Milliseconds to a proof", footer=footer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+"""Prove whether a tree ensemble's decision can hinge on given features (SensPB)."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,109 @@
+"""The two questions about given features: decide it here, or write it out for another solver."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import replacing
+
+from ._domain import Domain
+from ._encoding import Encoding
+from ._ensemble import Feature, load
+from ._forest import Array
+from ._goal import Question
+from ._result import Result, terms_of
+from ._solver import Solver
+from ._verifier import Verifier
+
+
+def check(
+    model: Any,
+    features: Iterable[Feature],
+    *,
+    gap: float = 0.15,
+    threshold: float = 0.5,
+    allow_missing: bool = False,
+    timeout: float = 60,
+    domain: Domain | None = None,
+    rows: Any = None,
+    classes: Sequence[Any] | None = None,
+    solver: Solver | None = None,
+    seed: int = 0,
+) -> Result:
+    r"""Find two rows that differ only in some features and get other decisions, or prove none do.
+
+    $$ p(x_1) \ge t + g, \qquad p(x_2) \le t - g, \qquad x_1 = x_2 \text{ outside the features} $$
+
+    Args:
+        model: A fitted classifier, the path of a saved one, or what `load` made of either.
+        features: Names, or indices from 0. The rows may differ in all of them at once.
+        gap: $g$, in probability. At 0, any change of the decision counts.
+        threshold: $t$, above which the second class is chosen.
+        allow_missing: Whether any feature may also be NaN.
+        timeout: Seconds after which the verdict is "unknown". Reading the model, and compiling
+            the search on its first use, come before that.
+        domain: Bounds, whole numbers and one-hot groups.
+        rows: Real ones, as an array or a DataFrame. The pair is one of them with only the features
+            changed if that is found to do, and otherwise stays close to one.
+        classes: With more than two, the two between which the decision must flip. By default any.
+        solver: Another solver, or the paper's encoding.
+        seed: For the local search.
+    """
+    check_timeout(timeout)
+    ensemble = load(model)
+    question = Question.of(ensemble._forest, gap, threshold, classes)
+    options = {"allow_missing": allow_missing, "rows": rows, "solver": solver, "seed": seed}
+    verifier = Verifier(ensemble, domain, **options)
+    free = _free(verifier, features)
+    verifier.compile()
+    return verifier.check(free, question, timeout)
+
+
+def export(
+    model: Any,
+    features: Iterable[Feature],
+    path: str | os.PathLike[str],
+    *,
+    gap: float = 0.15,
+    threshold: float = 0.5,
+    allow_missing: bool = False,
+    domain: Domain | None = None,
+    classes: Sequence[Any] | None = None,
+    solver: Solver | None = None,
+) -> None:
+    """Write the question as an OPB file. If another solver finds no solution, that is a proof.
+
+    The arguments are `check`'s. With more than two classes, `classes` must name two.
+    """
+    ensemble = load(model)
+    question = Question.of(ensemble._forest, gap, threshold, classes)
+    if len(question.pairs) > 1:
+        raise InputError("A file holds the question for two classes. Name them in `classes`.")
+    verifier = Verifier(ensemble, domain, allow_missing=allow_missing, solver=solver)
+    free = _free(verifier, features)
+    formula = Encoding(*verifier.encoding_of(free, question.goals()[0])).formula
+    terms = terms_of(gap, threshold if len(ensemble.classes) == 2 else None)
+    comments = [
+        f"senspb/opb 1: the {verifier.solver.encoding} encoding of a {ensemble}",
+        f"Unsatisfiable means insensitive to {', '.join(verifier.names(free))}, {terms}.",
+        f"Domain: {verifier.domain}. Precision: {verifier.solver.precision}.",
+    ]
+    with (
+        replacing(Path(path)) as draft,
+        draft.open("w", encoding="ascii", errors="replace") as file,
+    ):
+        file.writelines(f"{line}\n" for line in formula.opb(comments))
+
+
+def check_timeout(timeout: float) -> None:
+    """Refuse a limit that is none."""
+    if not timeout > 0:
+        raise InputError(f"`timeout` is {timeout}. Give a positive number of seconds.")
+
+
+def _free(verifier: Verifier, features: Iterable[Feature]) -> Array:
+    if not (free := verifier.free(features)).any():
+        raise InputError("`features` is empty. Name at least one.")
+    return free

@@ -1,0 +1,145 @@
+"""The command `senspb`. Numba is imported inside the commands, so that --help is quick."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveFloat, PositiveInt
+
+from offprints.shared.cli import check_out, make_app, note, run
+from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.flags import Seed
+
+from ._options import Switch, Terms, Words
+
+app = make_app("senspb", "Prove whether a tree ensemble's decision can hinge on given features.")
+
+Features = Annotated[list[str], Parameter(consume_multiple=1)]
+_TERMS = Terms()
+_EXIT_CODES = {"insensitive": 0, "sensitive": 1, "unknown": 3}
+
+
+@app.command
+def check(
+    model: Path,
+    *,
+    feature: Features,
+    terms: Terms = _TERMS,
+    timeout: PositiveFloat = 60,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Switch = False,
+) -> int:
+    """Find a pair, or prove that there is none. Exit code 1: sensitive, 0: insensitive, 3: unknown.
+
+    Args:
+        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        feature: Names, or indices from 0. The rows may differ in all of them at once.
+        timeout: Seconds after which the verdict is unknown.
+        seed: For the local search.
+        out: A folder for the result.
+        json: Print the result as JSON.
+    """
+    from . import _check
+    from ._arguments import arguments_of, columns_named
+    from ._ensemble import load
+    from ._report import report_check
+
+    check_out(out)
+    ensemble = load(model)
+    features, arguments = columns_named(ensemble, feature), arguments_of(ensemble, terms)
+    result = _check.check(ensemble, features, timeout=timeout, seed=seed, **arguments)
+    report_check(ensemble, result, out, as_json=json)
+    return _EXIT_CODES[result.verdict]
+
+
+@app.command
+def audit(
+    model: Path,
+    *,
+    feature: Words = (),
+    terms: Terms = _TERMS,
+    timeout: PositiveFloat = 10,
+    tolerance: PositiveFloat = 0.01,
+    workers: PositiveInt | None = None,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Switch = False,
+) -> None:
+    """Check each feature alone, and close in on its largest gap.
+
+    Args:
+        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        feature: Only these.
+        timeout: Seconds for each feature.
+        tolerance: An interval this narrow is not narrowed further.
+        workers: Features at once: one for each processor by default.
+        seed: For the local search.
+        out: A folder for the result and its chart. The same command resumes in it.
+        json: Print the result as JSON.
+    """
+    from ._arguments import arguments_of, columns_named
+    from ._audit_job import audit_resumably
+    from ._ensemble import load
+    from ._report import report_audit
+
+    check_out(out)
+    ensemble = load(model)
+    found = audit_resumably(
+        *(ensemble, model, columns_named(ensemble, feature) or None, arguments_of(ensemble, terms)),
+        timeout=timeout,
+        tolerance=tolerance,
+        workers=workers,
+        seed=seed,
+        out=out,
+    )
+    report_audit(ensemble, found, out, as_json=json)
+
+
+@app.command
+def export(model: Path, *, feature: Features, out: Path, terms: Terms = _TERMS) -> None:
+    """Write the question as an OPB file, so that another solver can confirm a proof.
+
+    Args:
+        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        feature: Names, or indices from 0.
+        out: The file, whose name ends in .opb.
+    """
+    from . import _check
+    from ._arguments import arguments_of, columns_named
+    from ._ensemble import load
+
+    if out.suffix.lower() != ".opb":
+        raise InputError(f"--out is {out}. Give a file whose name ends in .opb.")
+    if terms.no_shortcuts or (terms.data and not terms.within_data):
+        raise InputError("Nothing is searched here. Leave out --no-shortcuts, and --data alone.")
+    check_out(out.parent)
+    ensemble = load(model)
+    arguments = arguments_of(ensemble, terms)
+    del arguments["rows"]
+    _check.export(ensemble, columns_named(ensemble, feature), out, **arguments)
+    note(f"Wrote {out}. If it is unsatisfiable, the model is insensitive.")
+
+
+@app.command
+def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> None:
+    """Audit a credit model on made-up applicants, beside trying each value on real rows.
+
+    Args:
+        out: A folder for the result and its chart.
+        seed: For the applicants and the search.
+        json: Print the result as JSON.
+    """
+    check_out(out)
+    if advice := missing_extra("sklearn", package="senspb", extra="demo"):
+        raise InputError(advice)
+
+    from ._demo import run_demo
+
+    run_demo(seed=seed, out=out, as_json=json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

@@ -1,0 +1,179 @@
+"""The inputs that a verdict is about, cut into cells within which no split can tell them apart."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+
+from ._ensemble import LARGEST, Ensemble, Feature
+from ._forest import Array, Forest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Domain:
+    """Limits on both rows of a pair. Without any, a feature takes every number that float32 holds.
+
+    Attributes:
+        bounds: The least and the greatest value of some features. None leaves a side open.
+        integers: Features that are whole numbers. With bounds (0, 1) that makes a flag.
+        one_hot: Groups of columns, of which exactly one is 1 and the others are 0. If one column
+            of a group may differ between the rows, all may.
+        at_most_one: The same, where all may be 0, as when the first category was dropped.
+    """
+
+    bounds: Mapping[Any, tuple[float | None, float | None]] = field(default_factory=dict)
+    integers: Sequence[Feature] = ()
+    one_hot: Sequence[Sequence[Feature]] = ()
+    at_most_one: Sequence[Sequence[Feature]] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A column, or a one-hot group. Its cells are its intervals in order, and then its points.
+
+    Attributes:
+        columns: Those of the model.
+        low: Each interval's least value, as the library casts it.
+        high: Its greatest.
+        points: Cells outside that order, such as NaN or a category: `(points, columns)`.
+        bounds: The user's, before any cast.
+    """
+
+    columns: tuple[int, ...]
+    low: Array
+    high: Array
+    points: Array
+    bounds: tuple[float, float] = (-LARGEST, LARGEST)
+    is_integer: bool = False
+
+    def __len__(self) -> int:
+        return len(self.low) + len(self.points)
+
+    def value(self, cell: int, forest: Forest) -> Any:
+        """Values for its columns in one cell. That of an interval is written with few digits."""
+        if cell >= len(self.low):
+            return self.points[cell - len(self.low)]
+        low, high = float(self.low[cell]), float(self.high[cell])
+        near = min(max(0.0, low), high)
+        if near == 0:
+            return 0.0
+        # Outwards from the end that is nearer to zero, by ever finer steps. Two digits are kept,
+        # so that a value in an open interval stays close to its cut.
+        first = 1 - math.floor(math.log10(max(abs(near), 1e-3)))
+        outwards = math.ceil if near > 0 else math.floor
+        for digits in range(first, 1 if self.is_integer else first + 16):
+            value = round(outwards(near * 10.0**digits) / 10.0**digits, digits)
+            if low <= forest.cast(value) <= high and self.bounds[0] <= value <= self.bounds[1]:
+                return value
+        return min(max(near, self.bounds[0]), self.bounds[1])
+
+    def cells(self, rows: Array, forest: Forest) -> tuple[Array, Array]:
+        """Each row's cell, or one near it, and whether the row's values are in the domain."""
+        values = rows[:, list(self.columns)]
+        cells, inside = np.zeros(len(rows), dtype=np.int64), np.zeros(len(rows), dtype=bool)
+        if len(self.low):
+            own, cast = values[:, 0], forest.cast(values[:, 0].clip(-LARGEST, LARGEST))
+            cells = (np.searchsorted(self.low, np.nan_to_num(cast), side="right") - 1).clip(min=0)
+            inside = (self.low[cells] <= cast) & (cast <= self.high[cells])
+            inside &= (self.bounds[0] <= own) & (own <= self.bounds[1])
+            inside &= (own == own.round()) | (not self.is_integer)
+        for cell, point in enumerate(self.points, len(self.low)):
+            same = ((values == point) | (np.isnan(values) & np.isnan(point))).all(axis=1)
+            cells[same], inside[same] = cell, True
+        return cells, inside
+
+
+def variables_of(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> list[Variable]:
+    """Cut the domain up. Every column is in one variable, and no cell is empty."""
+    forest, integers = ensemble._forest, ensemble._columns(domain.integers)
+    if allow_missing and not forest.takes_nan:
+        raise InputError("This model refuses NaN, so `allow_missing` cannot be honoured.")
+    bounds = {ensemble._column(name): _ends(name, own) for name, own in domain.bounds.items()}
+    bounds = [bounds.get(index, (-LARGEST, LARGEST)) for index in range(len(forest.columns))]
+    variables = [
+        _group(ensemble, group, bounds, may_be_off=may_be_off)
+        for groups, may_be_off in ((domain.one_hot, False), (domain.at_most_one, True))
+        for group in groups
+    ]
+    grouped = [index for variable in variables for index in variable.columns]
+    if twice := [forest.columns[index].name for index in grouped if grouped.count(index) > 1]:
+        raise InputError(f"{twice[0]!r} is in two one-hot groups. Keep it in one.")
+    for index in sorted(set(range(len(bounds))) - set(grouped)):
+        variables.append(_single(forest, index, bounds[index], index in integers, allow_missing))
+    for variable in variables:
+        if not len(variable.low) and np.isnan(variable.points).all():
+            name = forest.columns[variable.columns[0]].name
+            raise InputError(f"No value of {name!r} is within its bounds. Widen them.")
+    return variables
+
+
+def describe(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> str:
+    """The domain in words."""
+    counts = {
+        "bounded": len(domain.bounds),
+        "whole": len(ensemble._columns(domain.integers)),
+        "categorical": sum(bool(column.levels) for column in ensemble._forest.columns),
+    }
+    parts = [f"{count} {kind}" for kind, count in counts.items() if count]
+    if groups := len(domain.one_hot) + len(domain.at_most_one):
+        parts.append(f"{groups} one-hot group{'s' * (groups > 1)}")
+    limits = f"features: {', '.join(parts)}" if parts else "no bounds"
+    return f"any finite values {'and' if allow_missing else 'but no'} NaN; {limits}"
+
+
+def _ends(name: Feature, bounds: Any) -> tuple[float, float]:
+    try:
+        low, high = bounds
+        low, high = (
+            -LARGEST if low is None else float(low),
+            LARGEST if high is None else float(high),
+        )
+    except (TypeError, ValueError):
+        low = high = math.nan
+    if not (low <= high and low <= LARGEST and high >= -LARGEST):
+        raise InputError(f"The bounds of {name!r} are {bounds!r}. Give (least, greatest).")
+    return max(low, -LARGEST), min(high, LARGEST)
+
+
+def _group(
+    ensemble: Ensemble, group: Sequence[Feature], bounds: list[Any], *, may_be_off: bool
+) -> Variable:
+    if isinstance(group, str | int) or not (columns := ensemble._columns(group)):
+        raise InputError(f"A one-hot group is {group!r}. Give a list of lists of columns.")
+    points = np.eye(len(columns) + may_be_off, len(columns))
+    low, high = np.array([bounds[index] for index in columns]).T
+    points = points[((low <= points) & (points <= high)).all(axis=1)]
+    return Variable(tuple(columns), np.empty(0), np.empty(0), points)
+
+
+def _single(
+    forest: Forest, index: int, bounds: tuple[float, float], is_integer: bool, allow_missing: bool
+) -> Variable:
+    missing, at = [math.nan] * allow_missing, forest.splits_by_column[index]
+    if levels := forest.columns[index].levels:
+        points = [level for level in levels if bounds[0] <= level <= bounds[1]] + missing
+        return Variable((index,), np.empty(0), np.empty(0), np.reshape(points, (-1, 1)))
+
+    def beside(values: Any, towards: float) -> Array:
+        return np.nextafter(np.asarray(values, forest.input_type), towards).astype(np.float64)
+
+    blank, cuts = forest.blank, forest.nodes.cut[at]
+    has_blank = forest.nodes.blank_is_missing[at].any() and abs(blank[0]) < LARGEST
+    cuts = np.unique(np.append(cuts, [blank[0], beside(blank[1], np.inf)] if has_blank else []))
+    cuts = cuts[(cuts > -LARGEST) & (cuts <= LARGEST)]
+    if is_integer:
+        bounds = float(math.ceil(bounds[0])), float(math.floor(bounds[1]))
+    least, most = forest.cast(bounds)
+    low = np.maximum(np.append(-LARGEST, cuts), least)
+    high = np.minimum(np.append(beside(cuts, -np.inf), LARGEST), most)
+    if is_integer:
+        low, high = np.ceil(low), np.floor(high)
+    is_blank = has_blank & (low >= blank[0]) & (high <= blank[1])
+    blanks = np.clip(sum(blank) / 2, low, high)[is_blank & (low <= high)].tolist()
+    kept = ~is_blank & (low <= high)
+    points = np.reshape(blanks + missing, (-1, 1))
+    return Variable((index,), low[kept], high[kept], points, bounds, is_integer)

@@ -1,0 +1,94 @@
+"""Models from files. What a file is follows from its first bytes, and no pickle is ever opened."""
+
+import json
+import logging
+import zipfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.records import read_text
+
+from . import _lightgbm, _xgboost
+from ._forest import Forest, Predict
+
+logger = logging.getLogger(__name__)
+
+_ADVICE = (
+    'Save it with XGBoost\'s save_model("model.json"), LightGBM\'s save_model("model.txt") or '
+    'skops.io.dump(model, "model.skops").'
+)
+
+
+def read_file(path: Path) -> Any:
+    """A forest with its library's predictions, or the scikit-learn estimator in a skops file."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(2)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from error
+    if start[:1] == b"\x80" or path.suffix.lower() in (".pkl", ".pickle", ".joblib"):
+        raise InputError(f"{path}: a pickle can run any code, so it is not opened. {_ADVICE}")
+    text = None if start in (b"PK", b"{L") else read_text(path).lstrip()
+    try:
+        if text is None:
+            return _binary(path, is_zip=start == b"PK")
+        if text.startswith("tree\n"):
+            return _from_text(text)
+        if text.startswith("{") and "learner" in (document := json.loads(text)):
+            return _from_document(document)
+        raise InputError(f"This is no saved model, though it may be the dump of one. {_ADVICE}")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path}: the model is damaged ({first_line(error):.100}). {_ADVICE}"
+        ) from error
+
+
+def _binary(path: Path, *, is_zip: bool) -> Any:
+    if not find_spec("sklearn" if is_zip else "xgboost"):
+        raise InputError(f"It needs {'skops' if is_zip else 'xgboost'} to be read. Install that.")
+    if is_zip:
+        from ._sklearn import read_skops
+
+        return read_skops(path)
+    import xgboost
+
+    booster = xgboost.Booster(model_file=bytearray(path.read_bytes()))
+    return _from_document(json.loads(booster.save_raw("json")))
+
+
+def _from_document(document: dict[str, Any]) -> tuple[Forest, Predict | None]:
+    stops_early = _xgboost.saved_by_wrapper(document)
+    forest = _xgboost.read_document(document, stops_early=stops_early)
+    if not _is_installed("xgboost"):
+        return forest, None
+    import xgboost
+
+    booster = xgboost.Booster(
+        model_file=bytearray(json.dumps(document, ensure_ascii=False), "utf-8")
+    )
+    return forest, _xgboost.predictor(booster, document, forest, stops_early=stops_early)
+
+
+def _from_text(text: str) -> tuple[Forest, Predict | None]:
+    forest = _lightgbm.read_text(text)
+    if not _is_installed("lightgbm"):
+        return forest, None
+    import lightgbm
+
+    # With a wrong `tree_sizes`, as after an edit, LightGBM ends the process. It can do without.
+    lines = (line for line in text.split("\n") if not line.startswith("tree_sizes="))
+    return forest, _lightgbm.predictor(lightgbm.Booster(model_str="\n".join(lines)))
+
+
+def _is_installed(library: str) -> bool:
+    if not (found := find_spec(library)):
+        logger.warning(
+            "%s is not installed, so the model is not checked against it, and pairs are replayed "
+            "on the parsed trees.",
+            library,
+        )
+    return bool(found)

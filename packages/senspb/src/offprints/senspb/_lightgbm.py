@@ -1,0 +1,119 @@
+"""LightGBM's models, from the text that it saves."""
+
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+
+from ._forest import (
+    Array,
+    Column,
+    Forest,
+    Nodes,
+    Predict,
+    bits_of,
+    coded,
+    columns_of,
+    join,
+    one_output,
+)
+
+_OBJECTIVES = ("binary", "cross_entropy", "multiclass")
+_ZERO = float(np.float32(1e-35))  # An input no larger than this is read as 0.
+_NO_MISSING, _ZERO_IS_MISSING = 0, 1
+
+
+def from_lightgbm(model: Any) -> tuple[Forest, Predict]:
+    """A `Booster`, or the scikit-learn wrapper. Both save and predict up to their best round."""
+    booster = model if hasattr(model, "model_to_string") else model.booster_
+    return read_text(booster.model_to_string()), predictor(booster)
+
+
+def predictor(booster: Any) -> Predict:
+    """A booster's own probabilities."""
+    return lambda rows: booster.predict(rows, num_threads=1).reshape(len(rows), -1)
+
+
+def read_text(text: str) -> Forest:
+    """The forest in a saved model."""
+    body, ending, rest = text.partition("\nend of trees")
+    if not ending:
+        raise InputError("The model's text ends in the middle of its trees. Save it again.")
+    header, *trees = map(_fields, re.split(r"\nTree=\d+\n", body))
+    objective, *options = header.get("objective", "custom").split()
+    if objective not in _OBJECTIVES:
+        raise InputError(
+            f"The model's objective is {objective}. Give a classifier with one of "
+            f"{', '.join(_OBJECTIVES)}."
+        )
+    outputs, width = int(header["num_tree_per_iteration"]), int(header["max_feature_idx"]) + 1
+    scale = float(dict(option.split(":") for option in options).get("sigmoid", 1))
+    scale /= max(1, len(trees) // outputs) if "average_output" in header else 1
+    parsed = [_tree(tree, scale, index % outputs, outputs) for index, tree in enumerate(trees)]
+    nodes, roots = join(parsed, width)
+    columns = columns_of(header["feature_names"].split(" "), width)
+    return Forest(
+        *("LightGBM", nodes, roots, np.zeros(outputs), "logistic" if outputs == 1 else "softmax"),
+        *(_with_categories(columns, nodes, rest), tuple(range(max(2, outputs)))),
+        input_type=np.float64,
+        blank=(-_ZERO, _ZERO),
+    )
+
+
+def _fields(section: str) -> dict[str, str]:
+    return dict(line.partition("=")[::2] for line in section.split("\n"))
+
+
+def _tree(tree: dict[str, str], scale: float, output: int, outputs: int) -> Nodes:
+    if tree.get("is_linear", "0") != "0":
+        raise InputError("Its leaves are linear models. Train it without `linear_tree`.")
+
+    def numbers(name: str, kind: type = int) -> Array:
+        return np.array(tree.get(name, "").split(), dtype=kind)
+
+    leaves, threshold = numbers("leaf_value", float), numbers("threshold", float)
+    splits, kind = len(threshold), numbers("decision_type")
+    by_set, default_left, missing = kind & 1 > 0, kind & 2 > 0, kind >> 2
+    cut = np.nextafter(threshold, np.inf)
+    near_zero = (threshold >= -_ZERO) & (threshold <= _ZERO)
+    cut[near_zero] = np.where(threshold[near_zero] < 0, -_ZERO, np.nextafter(_ZERO, 1))
+    listed = np.full(splits + len(leaves), None)
+    bounds, words = numbers("cat_boundaries"), numbers("cat_threshold")
+    for node in np.flatnonzero(by_set):
+        start, end = bounds[int(threshold[node]) :][:2]
+        listed[node] = frozenset(bits_of(words[start:end]))
+
+    def then_leaves(values: Array, fill: Any = 0) -> Array:
+        return np.concatenate([values, np.full(len(leaves), fill, dtype=values.dtype)])
+
+    left, right = numbers("left_child"), numbers("right_child")
+    return Nodes(
+        feature=then_leaves(numbers("split_feature"), -1),
+        cut=then_leaves(cut),
+        left=then_leaves(np.where(left < 0, splits + ~left, left)),
+        right=then_leaves(np.where(right < 0, splits + ~right, right)),
+        # A split that saw no missing value reads NaN as 0.
+        missing_left=then_leaves(np.where(missing == _NO_MISSING, cut > 0, default_left) & ~by_set),
+        blank_is_missing=then_leaves((missing == _ZERO_IS_MISSING) & ~by_set),
+        listed=listed,
+        value=one_output(np.concatenate([np.zeros(splits), leaves * scale]), output, outputs),
+    )
+
+
+def _with_categories(columns: list[Column], nodes: Nodes, rest: str) -> tuple[Column, ...]:
+    declared = re.search(r"^\[categorical_feature: ([\d,]+)\]$", rest, flags=re.MULTILINE)
+    used = {int(at) for at, own in zip(nodes.feature, nodes.listed, strict=True) if own is not None}
+    indices = sorted(used | set(map(int, declared[1].split(",") if declared else ())))
+    stored = re.search(r"^pandas_categorical:(\[.*)$", rest, flags=re.MULTILINE)
+    labels = json.loads(stored[1]) if stored else []
+    # The labels are of pandas's categorical columns, and nothing says which those were.
+    are_matched = len(labels) == len(indices)
+    for place, index in enumerate(indices):
+        plain = coded(columns[index], nodes, index, None)
+        own = labels[place] if are_matched else []
+        fits = max(plain.levels or ()) <= len(own)
+        columns[index] = coded(plain, nodes, index, own) if fits else plain
+    return tuple(columns)

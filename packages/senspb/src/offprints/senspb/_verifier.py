@@ -1,0 +1,304 @@
+"""The pipeline: real rows, local search and bounds first, and the solver for what is left."""
+
+import math
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._domain import Domain, describe, variables_of
+from ._ensemble import Ensemble, Feature
+from ._forest import Array
+from ._goal import Goal, Question, Side
+from ._grid import make_grid
+from ._pair_bound import pair_bound
+from ._result import Result
+from ._rows import as_matrix
+from ._search import Aim, climb, slacks_of, vary
+from ._solver import Solver, solutions
+
+QUICK_STEPS, LONG_STEPS = 3_000, 30_000
+_WALKS_AT_ONCE = (
+    400_000  # Trees walked between two looks at the clock: a few hundredths of a second.
+)
+
+
+class Witness(NamedTuple):
+    """A pair that the library has confirmed."""
+
+    pair: Array
+    probabilities: Array
+    start: int | None
+    moved: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What decided a question, if anything did. Without a witness, that is a proof."""
+
+    decided_by: str | None = None
+    witness: Witness | None = None
+
+
+class Verifier:
+    """One model over one domain. Several threads may ask it at once."""
+
+    def __init__(
+        self,
+        ensemble: Ensemble,
+        domain: Domain | None,
+        *,
+        allow_missing: bool,
+        rows: Any = None,
+        solver: Solver | None = None,
+        seed: int = 0,
+    ) -> None:
+        domain, forest = domain or Domain(), ensemble._forest
+        key = repr((dict(domain.bounds), *map(list, vars(domain).values()), allow_missing))
+        if (known := ensemble._grids.get(key)) is None:
+            variables = variables_of(ensemble, domain, allow_missing=allow_missing)
+            ensemble._grids = {key: (known := (variables, make_grid(forest, variables)))}
+        self.ensemble, (self.variables, self.grid) = ensemble, known
+        self.solver, self._seed = solver or Solver(), seed
+        self.domain = describe(ensemble, domain, allow_missing=allow_missing)
+        self._rows = None if rows is None else as_matrix(ensemble, rows)
+        if self._rows is not None:
+            found = [own.cells(self._rows, forest) for own in self.variables]
+            self._cells = np.stack([cells for cells, _ in found], axis=1).astype(np.int32)
+            self._inside = np.stack([inside for _, inside in found], axis=1)
+        self._reaches: dict[str, bool] = {}
+        self._bounds: dict[tuple[bytes, bytes], float] = {}
+
+    def free(self, features: Iterable[Feature]) -> Array:
+        """For each variable, whether it holds one of the features."""
+        columns = set(self.ensemble._columns(features))
+        return np.array([not columns.isdisjoint(own.columns) for own in self.variables])
+
+    def names(self, chosen: Array) -> tuple[str, ...]:
+        """The columns of some variables."""
+        indices = (index for at in np.flatnonzero(chosen) for index in self.variables[at].columns)
+        return tuple(self.ensemble.features[index] for index in sorted(indices))
+
+    def compile(self) -> None:
+        """Have Numba compile, or load what it compiled, before any clock starts."""
+        aim = Aim(np.zeros((2, len(self.grid.variable), 1)), np.zeros((2, 1)))
+        free, none = np.zeros(len(self.variables), dtype=bool), np.zeros(0, dtype=np.int64)
+        pair = np.zeros((2, len(free)), dtype=np.int32)
+        climb(self.grid, aim, free, none, pair, 0, 0)
+        pair_bound(self.grid, np.zeros(1), np.zeros(1), free, 0, 0)
+        if self._rows is not None:
+            vary(self.grid, aim, none, pair[None])
+
+    def check(self, free: Array, question: Question, timeout: float) -> Result:
+        """Decide, and say on what terms."""
+        start = time.monotonic()
+        outcome = self.decide(free, question, start + timeout)
+        unreached = []
+        if outcome.witness is None and self.solver.shortcuts:
+            sides = {side.words: side for goal in question.goals() for side in goal.sides}
+            deadline = min(start + timeout, time.monotonic() + timeout / 4)
+            unreached = [words for words in sides if self._is_unreached(sides[words], deadline)]
+        result = Result(
+            "insensitive" if outcome.decided_by else "unknown",
+            self.names(free),
+            question.gap,
+            question.threshold if len(self.ensemble.classes) == 2 else None,
+            self.domain,
+            self.ensemble._replayed_on,
+            unreached=tuple(unreached),
+            decided_by=outcome.decided_by,
+            seconds=time.monotonic() - start,
+        )
+        if (witness := outcome.witness) is None:
+            return result
+        columns = self.ensemble._forest.columns
+        records = tuple(
+            {own.name: own.label(value) for own, value in zip(columns, row, strict=True)}
+            for row in witness.pair.tolist()
+        )
+        return replace(result, verdict="sensitive", records=records, **witness._asdict())
+
+    def decide(self, free: Array, question: Question, deadline: float) -> Outcome:
+        """The whole pipeline."""
+        goals, reason = question.goals(), "unused"
+        if not (free & self.grid.is_used()).any():
+            return Outcome(reason)
+        if self.solver.shortcuts:
+            outcome, goals = self.shortcut(free, question, deadline)
+            if outcome.decided_by:
+                return outcome
+            soon = time.monotonic() + (deadline - time.monotonic()) / 4
+            goals = [g for g in goals if not any(self._is_unreached(s, soon) for s in g.sides)]
+            reason = "unreached"
+            soon = time.monotonic() + (deadline - time.monotonic()) / 4
+            for goal in goals:
+                if witness := self._search(free, question, goal, LONG_STEPS, soon):
+                    return Outcome("search", witness)
+        is_open = False
+        for place, goal in enumerate(goals):
+            share = (deadline - time.monotonic()) / min(2, len(goals) - place)
+            try:
+                if witness := self._solve(free, question, goal, time.monotonic() + share):
+                    return Outcome("solver", witness)
+                reason = "solver"
+            except TimeoutError:
+                is_open = True
+        return Outcome(None if is_open else reason)
+
+    def shortcut(
+        self, free: Array, question: Question, deadline: float, *, steps: int = QUICK_STEPS
+    ) -> tuple[Outcome, list[Goal]]:
+        """What the rows, a short search and the bounds decide, and the goals that they leave."""
+        goals = question.goals()
+        for goal in goals if steps and self._rows is not None else ():
+            if witness := self._vary_rows(free, question, goal, deadline):
+                return Outcome("rows", witness), []
+        left = []
+        for goal in goals:
+            # Most pairs turn up at once, and then the bound would cost more than the search.
+            if witness := self._search(free, question, goal, steps // 10, deadline):
+                return Outcome("search", witness), []
+            if self._pair_bound(free, goal, deadline) >= goal.distance:
+                left.append(goal)
+        for goal in left:
+            if witness := self._search(free, question, goal, steps, deadline):
+                return Outcome("search", witness), []
+        return Outcome(None if left else "bound"), left
+
+    def encoding_of(self, free: Array, goal: Goal) -> tuple:
+        """The arguments of the `Encoding`."""
+        base = self.ensemble._forest.base
+        return self.grid, goal, free, self.solver._form, self.solver.precision, base
+
+    def _aim(self, sides: Iterable[Side]) -> Aim:
+        weights, bounds = zip(
+            *((self.grid.value @ s.matrix.T, s.bounds) for s in sides), strict=True
+        )
+        return Aim(np.stack(weights), np.stack(bounds))
+
+    def _climb(self, aim: Aim, free: Array, steps: int, deadline: float) -> Array | None:
+        generator, grid = np.random.default_rng([self._seed, steps]), self.grid
+        used = np.flatnonzero(grid.is_used())
+        start = (
+            generator.integers(grid.cells) if self._rows is None else generator.choice(self._cells)
+        )
+        pair = np.stack([start, start]).astype(np.int32)
+        # At least the five sweeps after which it would start again in any case.
+        at_once = max(5 * len(used), _WALKS_AT_ONCE * len(used) // max(1, len(grid.users)))
+        for done in range(0, steps, at_once):
+            if time.monotonic() > deadline:
+                break
+            seed = int(generator.integers(2**31))
+            if climb(grid, aim, free, used, pair, min(at_once, steps - done), seed) >= 0:
+                return pair
+        return None
+
+    def _search(
+        self, free: Array, question: Question, goal: Goal, steps: int, deadline: float
+    ) -> Witness | None:
+        aim = self._aim(goal.sides)
+        # A pair on the very edge may fail in the library's rounding. Then aim further in.
+        safe = Aim(aim.weights, 2 * aim.bounds - np.stack([side.loose for side in goal.sides]))
+        for own in (aim, safe):
+            if (cells := self._climb(own, free, steps, deadline)) is None:
+                break
+            if witness := self._confirm(cells, free, question, own):
+                return witness
+        return None
+
+    def _vary_rows(
+        self, free: Array, question: Question, goal: Goal, deadline: float
+    ) -> Witness | None:
+        """A pair that is one of the rows in all other features."""
+        aim, varied = self._aim(goal.sides), np.flatnonzero(free & self.grid.is_used())
+        rows = np.flatnonzero(self._inside[:, ~free].all(axis=1))
+        soon = time.monotonic() + (deadline - time.monotonic()) / 4
+        at_once = max(1, _WALKS_AT_ONCE // len(self.grid.roots) // (1 + len(varied)))
+        for first in range(0, len(rows), at_once):
+            if time.monotonic() > soon:
+                break
+            pairs = self._cells[rows[first : first + at_once], None].repeat(2, axis=1)
+            scores = vary(self.grid, aim, varied, pairs)
+            best = pairs[scores.argmax()]
+            if scores.max() >= 0 and (witness := self._confirm(best, free, question, aim)):
+                return witness
+        return None
+
+    def _pair_bound(self, free: Array, goal: Goal, deadline: float) -> float:
+        if (key := (free.tobytes(), goal.direction.tobytes())) not in self._bounds:
+            weights, trees, total = self.grid.value @ goal.direction, len(self.grid.roots) - 1, 0.0
+            least, at_once = -self.grid.best(-weights), max(1, 50_000 * trees // len(weights))
+            for first in range(0, trees, at_once):
+                if time.monotonic() > deadline:
+                    return math.inf
+                last = min(first + at_once, trees)
+                total += pair_bound(self.grid, weights, least, free, first, last)
+            self._bounds[key] = total
+        return self._bounds[key]
+
+    def _is_unreached(self, side: Side, deadline: float) -> bool:
+        """Whether it is proved that no input at all meets one side."""
+        if side.words not in self._reaches:
+            aim, none = self._aim([side, side]), np.zeros(len(self.variables), dtype=bool)
+            if (
+                self.grid.best(aim.weights[0])[self.grid.roots[:-1]].sum(axis=0) < side.loose
+            ).any():
+                self._reaches[side.words] = False
+            elif self._climb(aim, none, QUICK_STEPS, deadline) is not None:
+                self._reaches[side.words] = True
+            else:
+                nothing = Side(side.matrix[:0], side.bounds[:0], side.loose[:0], "")
+                arguments = self.encoding_of(none, Goal((side, nothing), side.matrix[0], -math.inf))
+                try:
+                    with closing(solutions(self.solver.name, arguments, deadline)) as found:
+                        self._reaches[side.words] = next(found, None) is not None
+                except TimeoutError:
+                    self._reaches[side.words] = True  # Not proved, and not worth another try.
+        return not self._reaches[side.words]
+
+    def _solve(
+        self, free: Array, question: Question, goal: Goal, deadline: float
+    ) -> Witness | None:
+        aim, arguments = self._aim(goal.sides), self.encoding_of(free, goal)
+        with closing(solutions(self.solver.name, arguments, deadline)) as found:
+            witnesses = (self._confirm(cells, free, question, aim) for cells in found)
+            return next(filter(None, witnesses), None)
+
+    def _confirm(self, cells: Array, free: Array, question: Question, aim: Aim) -> Witness | None:
+        """Turn cells into rows, and replay them."""
+        forest, start, options = self.ensemble._forest, None, [cells]
+        if self._rows is not None:
+            is_same = (self._cells == cells[0]) & self._inside
+            start = int(is_same[:, ~free].sum(axis=1).argmax())
+            options.insert(0, self._drawn_to(start, cells, free, aim))
+        for own in options:
+            pair, kept = np.zeros((2, len(forest.columns))), np.zeros(own.shape, dtype=bool)
+            if start is not None:
+                kept = (own == self._cells[start]) & self._inside[start]
+            for (side, at), cell in np.ndenumerate(own):
+                columns = list(self.variables[at].columns)
+                if self._rows is not None and kept[side, at]:
+                    pair[side, columns] = self._rows[start, columns]
+                elif side and cell == own[0, at]:
+                    pair[1, columns] = pair[0, columns]
+                else:
+                    pair[side, columns] = self.variables[at].value(cell, forest)
+            if question.is_met(probabilities := self.ensemble._replay(pair)):
+                moved = () if start is None else self.names(~kept[0] & ~free)
+                return Witness(pair, probabilities, start, moved)
+        return None
+
+    def _drawn_to(self, start: int, cells: Array, free: Array, aim: Aim) -> Array:
+        """The pair with as many of a row's own cells as will leave it a pair."""
+        row, is_used = self._cells[start], self.grid.is_used()
+        cells = np.where(is_used, cells, row)
+        for at in [*np.flatnonzero(is_used & ~free), *np.flatnonzero(is_used & free)]:
+            for sides in ([0], [1]) if free[at] else ([0, 1],):
+                if (cells[sides, at] != row[at]).any():
+                    trial = cells.copy()
+                    trial[sides, at] = row[at]
+                    cells = trial if slacks_of(self.grid, aim, trial).min() >= 0 else cells
+        return cells

@@ -1,0 +1,142 @@
+"""XGBoost's models, from the JSON that it saves. Its dumps round, and are not used."""
+
+import json
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+
+from ._forest import Array, Forest, Nodes, Predict, coded, columns_of, join, one_output
+
+_WITH_LOGIT_BASE = ("binary:logistic", "reg:logistic")
+_OBJECTIVES = (*_WITH_LOGIT_BASE, "binary:logitraw", "multi:softprob", "multi:softmax")
+
+
+def from_xgboost(model: Any) -> tuple[Forest, Predict]:
+    """A `Booster`, or one of the scikit-learn wrappers."""
+    is_wrapper = hasattr(model, "get_booster")
+    if is_wrapper and not hasattr(model, "predict_proba"):
+        raise InputError(f"An {type(model).__name__} gives no probabilities. Give a classifier.")
+    booster = model.get_booster() if is_wrapper else model
+    document = json.loads(booster.save_raw("json"))
+    missing = np.nan if not is_wrapper or model.missing is None else model.missing
+    forest = read_document(document, stops_early=is_wrapper, missing=missing)
+    if is_wrapper and _gives_probabilities(document):
+        return forest, lambda rows: model.predict_proba(rows, validate_features=False)
+    return forest, predictor(booster, document, forest, stops_early=is_wrapper, missing=missing)
+
+
+def saved_by_wrapper(document: dict[str, Any]) -> bool:
+    """Whether a file is an `XGBClassifier`'s, which, unlike a booster, stops at its best round."""
+    return "scikit_learn" in document["learner"].get("attributes", {})
+
+
+def predictor(
+    booster: Any,
+    document: dict[str, Any],
+    forest: Forest,
+    *,
+    stops_early: bool,
+    missing: float = np.nan,
+) -> Predict:
+    """A booster's own probabilities."""
+    import xgboost
+
+    rounds, is_margin = (0, _rounds(document, stops_early)), not _gives_probabilities(document)
+
+    def predict(rows: Array) -> Array:
+        types = {"feature_types": booster.feature_types, "enable_categorical": True}
+        matrix = xgboost.DMatrix(rows, missing=missing, nthread=1, **types)
+        found = booster.predict(
+            matrix, iteration_range=rounds, output_margin=is_margin, validate_features=False
+        )
+        found = found.reshape(len(rows), -1).astype(np.float64)
+        return forest.probabilities(found) if is_margin else found
+
+    return predict
+
+
+def read_document(
+    document: dict[str, Any], *, stops_early: bool, missing: float = np.nan
+) -> Forest:
+    """The forest in a saved model."""
+    learner = document["learner"]
+    objective, sizes = learner["objective"]["name"], learner["learner_model_param"]
+    booster = learner["gradient_booster"]
+    if objective not in _OBJECTIVES or int(sizes.get("num_target", 1)) > 1:
+        raise InputError(
+            f"The model's objective is {objective}. Give a classifier with one target and one of "
+            f"{', '.join(_OBJECTIVES)}."
+        )
+    if booster["name"] == "gblinear":
+        raise InputError("The model is linear (gblinear), and has no trees to check.")
+    model, width = booster.get("gbtree", booster)["model"], int(sizes["num_feature"])
+    outputs, count = max(1, int(sizes["num_class"])), len(model["trees"])
+    per_round = outputs * int(model["gbtree_model_param"].get("num_parallel_tree", 1))
+    used = min(count, _rounds(document, stops_early) * per_round or count)
+    drops = booster.get("weight_drop") or model.get("weight_drop") or [1] * count
+    parts = zip(model["trees"][:used], model["tree_info"], _single(drops), strict=False)
+    nodes, roots = join([_tree(*part, outputs) for part in parts], width)
+
+    base = _single(sizes["base_score"].strip("[]").split(","))
+    base = np.log(base / (1 - base)) if objective in _WITH_LOGIT_BASE else base
+    columns = columns_of(learner.get("feature_names"), width)
+    stored = model.get("cats", {}).get("enc") or [{}] * width
+    for index, kind in enumerate(learner.get("feature_types", ())):
+        if kind == "c":
+            columns[index] = coded(columns[index], nodes, index, _labels(stored[index]))
+    return Forest(
+        *("XGBoost", nodes, roots, np.broadcast_to(base, outputs)),
+        *("logistic" if outputs == 1 else "softmax", tuple(columns), tuple(range(max(2, outputs)))),
+        input_type=np.float32,
+        sum_type=np.float32,
+        listed_go_left=False,
+        blank=(float(np.float32(missing)), float(np.float32(missing))),
+        remark="" if used == count else f"stopped early, of {count}",
+    )
+
+
+def _tree(tree: dict[str, Any], output: int, scale: float, outputs: int) -> Nodes:
+    if int(tree["tree_param"].get("size_leaf_vector", 0)) > 1:
+        raise InputError('Its leaves are vectors. Train with multi_strategy="one_output_per_tree".')
+    left, numbers = np.array(tree["left_children"]), _single(tree["split_conditions"])
+    listed = np.full(len(left), None)
+    places = (tree.get(f"categories_{name}", ()) for name in ("nodes", "segments", "sizes"))
+    for node, start, size in zip(*places, strict=True):
+        listed[node] = frozenset(tree["categories"][start : start + size])
+    return Nodes(
+        feature=np.where(left < 0, -1, tree["split_indices"]),
+        cut=numbers,
+        left=left,
+        right=np.array(tree["right_children"]),
+        missing_left=np.array(tree["default_left"], dtype=bool),
+        blank_is_missing=np.ones(len(left), dtype=bool),
+        listed=listed,
+        # A leaf's value stands in place of its threshold. `base_weights` may lack the rate.
+        value=one_output(np.where(left < 0, numbers, 0) * scale, output, outputs),
+    )
+
+
+def _rounds(document: dict[str, Any], stops_early: bool) -> int:
+    """How many are used, or 0 for all."""
+    best = document["learner"].get("attributes", {}).get("best_iteration", -1)
+    return int(best) + 1 if stops_early else 0
+
+
+def _gives_probabilities(document: dict[str, Any]) -> bool:
+    return document["learner"]["objective"]["name"] not in ("binary:logitraw", "multi:softmax")
+
+
+def _labels(stored: dict[str, Any]) -> list[Any]:
+    values = stored.get("values", [])
+    if "offsets" not in stored:
+        return values
+    text, offsets = bytes(value % 256 for value in values), stored["offsets"]
+    return [text[a:b].decode(errors="replace") for a, b in pairwise(offsets)]
+
+
+def _single(numbers: Any) -> Array:
+    """Numbers that were float32 before they were written as decimals."""
+    return np.array(numbers, dtype=np.float32).astype(np.float64)
