@@ -38,3 +38,9 @@ def test_numbers_are_read_as_people_write_them(values, expected):
 def test_what_is_doubtful_is_named(values, message):
     with pytest.raises(InputError, match=message):
         numbers(*values)
+
+
+@pytest.mark.parametrize(("rate", "expected"), [("0,5", [1250, 1.25]), ("0.5", [1.25, 1250])])
+def test_another_column_settles_the_mark(rate, expected):
+    records = [Record("line 2", {"rate": rate, "a": "1.250", "b": "1,250", "note": "."})]
+    assert column_numbers(records, "a") + column_numbers(records, "b") == expected

@@ -99,13 +99,12 @@ class Kit:
         """An XGBoost file with a tree for each (feature, cut, left leaf, right leaf)."""
         width = max(stump[0] for stump in stumps) + 1
         rows = np.arange(40.0).repeat(width).reshape(40, width)
-        model = xgboost.XGBClassifier(
-            n_estimators=len(stumps), max_depth=1, learning_rate=0.01, base_score=base
-        )
+        model = xgboost.XGBClassifier(n_estimators=len(stumps), max_depth=1, learning_rate=0.01)
         document = json.loads(model.fit(rows, np.arange(40) >= 20).get_booster().save_raw("json"))
         trees = document["learner"]["gradient_booster"]["model"]["trees"]
         for own, (feature, *numbers) in zip(trees, stumps, strict=True):
             own["split_indices"][0], own["split_conditions"] = feature, list(map(float, numbers))
+        document["learner"]["learner_model_param"]["base_score"] = str(base)
         path.write_text(json.dumps(document))
         return path
 

@@ -50,7 +50,7 @@ def test_check_has_an_exit_code_for_each_verdict(model, hard):
     assert found == pytest.approx(stored["probabilities"]) and stored["columns"] == COLUMNS
     outcome = run("check", "--feature", 2, "--gap", 0.05, "--threshold", 0.06, "--allow-missing")
     assert outcome.code == 0
-    assert all(own in outcome.out for own in ("threshold 0.06", "and NaN", "0.01 or less"))
+    assert all(own in outcome.out for own in ("threshold 0.06", "or NaN", "0.01 or less"))
     outcome = invoke(main, "check", hard, "--feature", 0, "--gap", 0, "--timeout", 0.5)
     assert outcome.code == 3 and "Unknown" in outcome.out
 
@@ -62,7 +62,8 @@ def test_a_table_gives_the_start_and_the_domain(model):
     ]
     row = pd.read_csv("rows.csv", sep=";", decimal=",").iloc[data["start"]]
     assert data["decided_by"] == "rows" and row["age"] >= 1
-    assert "4 bounded, 3 whole, 1 one-hot group" in data["domain"]
+    assert "age from 1; Net Income from 0.5 up to 4.5;" in data["domain"]
+    assert "whole numbers: age, zone_a, zone_b; exactly one of zone_a, zone_b" in data["domain"]
     for record in data["records"]:
         assert all(record[name] == row[name] for name in COLUMNS if name != "Net Income")
         assert 0.5 <= record["Net Income"] <= 4.5
@@ -84,7 +85,9 @@ def test_an_audit_resumes_and_knows_a_changed_model(model, kit, monkeypatch, in_
     assert first.code == 0 and first.out == second.out and len(found) == 4
     assert "largest gap" in first.out and Path("out/audit.png").exists()
     run("audit", *flags, "--gap", 0.1)
-    assert len(found) == 7
+    model.get_booster()[:3].save_model("model.json")
+    run("audit", *flags)
+    assert len(found) == 10
 
 
 def is_satisfiable(path):
@@ -169,11 +172,13 @@ def test_bad_arguments_are_named(kit, tmp_path):
         (binary, [0], {"allow_missing": True}, "refuses NaN"),
         (binary, [0], {"timeout": 0}, "`timeout` is 0"),
         (binary, [0], {"rows": np.zeros((2, 3))}, r"Give \(rows, 4\)"),
-        (binary, [0], {"domain": Domain(one_hot=["f0", "f1"])}, "list of lists"),
+        (binary, [0], {"solver": "cp-sat"}, "Give a `Solver"),
         (three, [0], {"threshold": 0.3}, "Leave out `threshold`"),
     ]:
         with pytest.raises(ValueError, match=message):
             check(model, features, **options)
+    with pytest.raises(ValueError, match="list of lists"):
+        Domain(one_hot=["f0", "f1"])
     with pytest.raises(ValueError, match="Name them in `classes`"):
         export(three, [0], tmp_path / "q.opb")
 

@@ -255,6 +255,7 @@ def test_two_classes_can_be_chosen(kit):
         flips = ((winners == first).any(2) & (winners == second).any(2)).any()
         result = check(model, [2], gap=0, classes=["abcd"[second], "abcd"[first]])
         assert result.verdict == ("sensitive" if flips else "insensitive")
+        assert f"between {'abcd'[first]} and {'abcd'[second]} alone" in repr(result)
         verdicts.add(result.verdict)
     assert len(verdicts) == 2
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from ._domain import Domain
 from ._ensemble import Feature, load
 from ._forest import Array
 from ._goal import Question
-from ._result import Result, Verdict, terms_of
+from ._result import Result, Verdict, domain_line, terms_of
 from ._solver import Solver
 from ._verifier import Outcome, Verifier
 
@@ -69,16 +69,24 @@ class Audit:
         findings: One for each feature, or one-hot group.
         gap: That of the verdicts.
         threshold: As asked, or None with more than two classes.
+        classes: As in a `Result`.
         domain: In words.
     """
 
     findings: tuple[Finding, ...]
     gap: float
     threshold: float | None
+    classes: tuple[Any, ...] | None
     domain: str
 
     def __getitem__(self, name: str) -> Finding:
         return {feature: own for own in self.findings for feature in own.features}[name]
+
+    def __iter__(self) -> Iterator[Finding]:
+        return iter(self.findings)
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in own.features for own in self.findings)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Save a chart of the intervals. It needs the extra `plot`."""
@@ -92,9 +100,9 @@ class Audit:
     def terms(self) -> str:
         """The question, the domain, and any side that the model never reaches."""
         never = dict.fromkeys(words for own in self.findings for words in own.unreached)
-        lines = [f"Verdicts are {terms_of(self.gap, self.threshold)}."]
+        lines = [f"Verdicts are {terms_of(self.gap, self.threshold, self.classes)}."]
         lines += [f"No input gives {words}." for words in never]
-        return "\n".join([*lines, f"Domain: {self.domain}."])
+        return "\n".join([*lines, domain_line(self.domain)])
 
     def __repr__(self) -> str:
         width = max(len(own.name) for own in self.findings)
@@ -185,7 +193,7 @@ def run_audit(
         key=lambda own: [1.0 if end is None else -end for end in (own.low, own.high)],
     )
     threshold = question.threshold if len(ensemble.classes) == 2 else None
-    return Audit(tuple(findings), question.gap, threshold, verifier.domain)
+    return Audit(tuple(findings), question.gap, threshold, question.classes, verifier.domain)
 
 
 def _processors() -> int:

@@ -37,7 +37,14 @@ def audit_resumably(
     verifier = Verifier(ensemble, arguments["domain"], seed=seed, **options)
     contents = model.read_bytes(), np.asarray(arguments["rows"], dtype=float).tobytes()
     hashes = [hashlib.sha256(own).hexdigest() for own in contents]
-    run = content_key(hashes, arguments | {"rows": None}, timeout, tolerance, seed)
+    run = content_key(
+        hashes,
+        verifier.domain,
+        arguments | {"rows": None, "domain": None},
+        timeout,
+        tolerance,
+        seed,
+    )
 
     def recall(names: tuple[str, ...], find: Callable[[], Finding]) -> Finding:
         if out is None:

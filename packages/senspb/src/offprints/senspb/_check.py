@@ -84,7 +84,7 @@ def export(
     verifier = Verifier(ensemble, domain, allow_missing=allow_missing, solver=solver)
     free = _free(verifier, features)
     formula = Encoding(*verifier.encoding_of(free, question.goals()[0])).formula
-    terms = terms_of(gap, threshold if len(ensemble.classes) == 2 else None)
+    terms = terms_of(gap, threshold if len(ensemble.classes) == 2 else None, question.classes)
     comments = [
         f"senspb/opb 1: the {verifier.solver.encoding} encoding of a {ensemble}",
         f"Unsatisfiable means insensitive to {', '.join(verifier.names(free))}, {terms}.",
@@ -99,8 +99,8 @@ def export(
 
 def check_timeout(timeout: float) -> None:
     """Refuse a limit that is none."""
-    if not timeout > 0:
-        raise InputError(f"`timeout` is {timeout}. Give a positive number of seconds.")
+    if timeout is None or not timeout > 0:
+        raise InputError(f"`timeout` is {timeout}. Give a positive number of seconds, or inf.")
 
 
 def _free(verifier: Verifier, features: Iterable[Feature]) -> Array:

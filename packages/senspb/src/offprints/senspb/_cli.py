@@ -47,7 +47,7 @@ def check(
     from ._report import report_check
 
     check_out(out)
-    ensemble = load(model)
+    ensemble = load(model, missing=terms.missing)
     features, arguments = columns_named(ensemble, feature), arguments_of(ensemble, terms)
     result = _check.check(ensemble, features, timeout=timeout, seed=seed, **arguments)
     report_check(ensemble, result, out, as_json=json)
@@ -85,7 +85,7 @@ def audit(
     from ._report import report_audit
 
     check_out(out)
-    ensemble = load(model)
+    ensemble = load(model, missing=terms.missing)
     found = audit_resumably(
         *(ensemble, model, columns_named(ensemble, feature) or None, arguments_of(ensemble, terms)),
         timeout=timeout,
@@ -115,7 +115,7 @@ def export(model: Path, *, feature: Features, out: Path, terms: Terms = _TERMS) 
     if terms.no_shortcuts or (terms.data and not terms.within_data):
         raise InputError("Nothing is searched here. Leave out --no-shortcuts, and --data alone.")
     check_out(out.parent)
-    ensemble = load(model)
+    ensemble = load(model, missing=terms.missing)
     arguments = arguments_of(ensemble, terms)
     del arguments["rows"]
     _check.export(ensemble, columns_named(ensemble, feature), out, **arguments)

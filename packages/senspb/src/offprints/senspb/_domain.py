@@ -1,7 +1,9 @@
 """The inputs that a verdict is about, cut into cells within which no split can tell them apart."""
 
+import itertools
+import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +13,8 @@ from offprints.shared.errors import InputError
 
 from ._ensemble import LARGEST, Ensemble, Feature
 from ._forest import Array, Forest
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,23 @@ class Domain:
     one_hot: Sequence[Sequence[Feature]] = ()
     at_most_one: Sequence[Sequence[Feature]] = ()
 
+    def __post_init__(self) -> None:
+        """Keep plain tuples, so that equal domains are equal."""
+        plain: dict[str, Any] = {
+            "bounds": {name: _ends(name, own) for name, own in self.bounds.items()},
+            "integers": _features(self.integers),
+        }
+        for name in ("one_hot", "at_most_one"):
+            groups = _features(getattr(self, name))
+            if not all(isinstance(own, Iterable) and not isinstance(own, str) for own in groups):
+                raise InputError(f"`{name}` is {groups!r:.60}. Give a list of lists of columns.")
+            plain[name] = tuple(map(tuple, groups))
+        vars(self).update(plain)
+
+
+def _features(given: Any) -> tuple:
+    return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+
 
 @dataclass(frozen=True, eq=False)
 class Variable:
@@ -41,6 +62,8 @@ class Variable:
         high: Its greatest.
         points: Cells outside that order, such as NaN or a category: `(points, columns)`.
         bounds: The user's, before any cast.
+        is_integer: Whether it takes whole numbers only.
+        other: The point that stands for every category that no split lists, if there is one.
     """
 
     columns: tuple[int, ...]
@@ -49,6 +72,7 @@ class Variable:
     points: Array
     bounds: tuple[float, float] = (-LARGEST, LARGEST)
     is_integer: bool = False
+    other: int | None = None
 
     def __len__(self) -> int:
         return len(self.low) + len(self.points)
@@ -65,7 +89,9 @@ class Variable:
         # so that a value in an open interval stays close to its cut.
         first = 1 - math.floor(math.log10(max(abs(near), 1e-3)))
         outwards = math.ceil if near > 0 else math.floor
-        for digits in range(first, 1 if self.is_integer else first + 16):
+        # A cut at a whole or a half number most likely parts whole numbers.
+        whole = [0] * (first > 0 and abs(2 * near - round(2 * near)) < 1e-6)
+        for digits in [*whole, *range(first, 1 if self.is_integer else first + 16)]:
             value = round(outwards(near * 10.0**digits) / 10.0**digits, digits)
             if low <= forest.cast(value) <= high and self.bounds[0] <= value <= self.bounds[1]:
                 return value
@@ -81,6 +107,11 @@ class Variable:
             inside = (self.low[cells] <= cast) & (cast <= self.high[cells])
             inside &= (self.bounds[0] <= own) & (own <= self.bounds[1])
             inside &= (own == own.round()) | (not self.is_integer)
+        if self.other is not None:
+            own, cells[:] = values[:, 0], self.other
+            inside = (
+                (max(0, self.bounds[0]) <= own) & (own <= self.bounds[1]) & (own == own.round())
+            )
         for cell, point in enumerate(self.points, len(self.low)):
             same = ((values == point) | (np.isnan(values) & np.isnan(point))).all(axis=1)
             cells[same], inside[same] = cell, True
@@ -92,8 +123,8 @@ def variables_of(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> 
     forest, integers = ensemble._forest, ensemble._columns(domain.integers)
     if allow_missing and not forest.takes_nan:
         raise InputError("This model refuses NaN, so `allow_missing` cannot be honoured.")
-    bounds = {ensemble._column(name): _ends(name, own) for name, own in domain.bounds.items()}
-    bounds = [bounds.get(index, (-LARGEST, LARGEST)) for index in range(len(forest.columns))]
+    limits: dict[int, Any] = {ensemble._column(name): own for name, own in domain.bounds.items()}
+    bounds = [limits.get(index, (-LARGEST, LARGEST)) for index in range(len(forest.columns))]
     variables = [
         _group(ensemble, group, bounds, may_be_off=may_be_off)
         for groups, may_be_off in ((domain.one_hot, False), (domain.at_most_one, True))
@@ -108,21 +139,47 @@ def variables_of(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> 
         if not len(variable.low) and np.isnan(variable.points).all():
             name = forest.columns[variable.columns[0]].name
             raise InputError(f"No value of {name!r} is within its bounds. Widen them.")
+    _warn_of_sparse_input(forest, grouped + [at for at, own in enumerate(bounds) if own == (0, 1)])
     return variables
 
 
 def describe(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> str:
-    """The domain in words."""
-    counts = {
-        "bounded": len(domain.bounds),
-        "whole": len(ensemble._columns(domain.integers)),
-        "categorical": sum(bool(column.levels) for column in ensemble._forest.columns),
-    }
-    parts = [f"{count} {kind}" for kind, count in counts.items() if count]
-    if groups := len(domain.one_hot) + len(domain.at_most_one):
-        parts.append(f"{groups} one-hot group{'s' * (groups > 1)}")
-    limits = f"features: {', '.join(parts)}" if parts else "no bounds"
-    return f"any finite values {'and' if allow_missing else 'but no'} NaN; {limits}"
+    """The whole domain in words."""
+    forest = ensemble._forest
+
+    def names(features: Iterable[Feature]) -> str:
+        return ", ".join(ensemble.features[index] for index in ensemble._columns(features))
+
+    def span(low: Any, high: Any) -> str:
+        ends = (("from", low, -LARGEST), ("up to", high, LARGEST))
+        return " ".join(f"{word} {end:.15g}" for word, end, open_end in ends if end != open_end)
+
+    parts = ["finite values, or NaN" if allow_missing else "finite values, and no NaN"]
+    if forest.blank[0] == forest.blank[1]:
+        parts.append(f"{forest.blank[0]:g} counts as missing")
+    if any(column.labels for column in forest.columns):
+        parts.append("known categories only")
+    parts += [f"{names([name])} {span(*own) or 'open'}" for name, own in domain.bounds.items()] or [
+        "no bounds"
+    ]
+    parts += [f"whole numbers: {names(domain.integers)}"] * bool(domain.integers)
+    parts += [f"exactly one of {names(group)}" for group in domain.one_hot]
+    return "; ".join(parts + [f"at most one of {names(group)}" for group in domain.at_most_one])
+
+
+def _warn_of_sparse_input(forest: Forest, flags: list[int]) -> None:
+    """A split that parts only missing values from both 0 and 1 has probably never seen a 0."""
+    for index in flags if forest.library == "XGBoost" and np.isnan(forest.blank[0]) else ():
+        at = forest.splits_by_column[index]
+        zero, one, missing = (forest.goes_left(at, np.full(len(at), own)) for own in (0, 1, np.nan))
+        if len(at) and ((zero == one) & (one != missing)).all():
+            logger.warning(
+                "no split on %r tells 0 from 1, only missing from present. If the model is fed "
+                "sparse matrices, whose zeros XGBoost takes for missing, this verdict is not about "
+                "them: give `load(model, missing=0)`, or --missing 0.",
+                forest.columns[index].name,
+            )
+            return
 
 
 def _ends(name: Feature, bounds: Any) -> tuple[float, float]:
@@ -142,8 +199,8 @@ def _ends(name: Feature, bounds: Any) -> tuple[float, float]:
 def _group(
     ensemble: Ensemble, group: Sequence[Feature], bounds: list[Any], *, may_be_off: bool
 ) -> Variable:
-    if isinstance(group, str | int) or not (columns := ensemble._columns(group)):
-        raise InputError(f"A one-hot group is {group!r}. Give a list of lists of columns.")
+    if not (columns := ensemble._columns(group)):
+        raise InputError("A one-hot group is empty. Name its columns.")
     points = np.eye(len(columns) + may_be_off, len(columns))
     low, high = np.array([bounds[index] for index in columns]).T
     points = points[((low <= points) & (points <= high)).all(axis=1)]
@@ -155,8 +212,14 @@ def _single(
 ) -> Variable:
     missing, at = [math.nan] * allow_missing, forest.splits_by_column[index]
     if levels := forest.columns[index].levels:
-        points = [level for level in levels if bounds[0] <= level <= bounds[1]] + missing
-        return Variable((index,), np.empty(0), np.empty(0), np.reshape(points, (-1, 1)))
+        points, other = [level for level in levels if bounds[0] <= level <= bounds[1]], None
+        # All codes that no split lists behave alike, so one within the bounds stands for them.
+        codes = itertools.count(max(0, math.ceil(bounds[0])))
+        code = next(own for own in codes if own not in levels)
+        if not forest.columns[index].labels and code <= bounds[1]:
+            points, other = [*points, code], len(points)
+        cells = np.reshape(points + missing, (-1, 1)).astype(float)
+        return Variable((index,), np.empty(0), np.empty(0), cells, bounds, other=other)
 
     def beside(values: Any, towards: float) -> Array:
         return np.nextafter(np.asarray(values, forest.input_type), towards).astype(np.float64)

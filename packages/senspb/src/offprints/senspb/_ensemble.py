@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,12 @@ class Ensemble:
 
     def __init__(self, forest: Forest, predict: Predict | None) -> None:
         self._forest, self._predict, self._lock = forest, predict, threading.Lock()
-        self._grids: dict[str, Any] = {}
-        if predict:
-            self._compare()
+        self._grids: dict[object, Any] = {}
+        self._trial = _awkward_rows(forest)
+        self._compare(self._trial)
+        self._answers = self._replay(self._trial[:8])
 
-    @property
+    @cached_property
     def features(self) -> tuple[str, ...]:
         """The names of its columns, in order."""
         return tuple(column.name for column in self._forest.columns)
@@ -90,8 +92,11 @@ class Ensemble:
             )
         return operator.index(feature)
 
-    def _compare(self) -> None:
-        rows = _awkward_rows(self._forest)
+    def _check_unchanged(self) -> None:
+        if not np.allclose(self._replay(self._trial[:8]), self._answers, rtol=1e-6, atol=0):
+            raise InputError("The model has changed since it was loaded. Call `load` again.")
+
+    def _compare(self, rows: Array) -> None:
         theirs, ours = self._replay(rows), self._parsed(rows)
         # Relative to the nearer end, as a confident model would hide a wrong leaf.
         allowed = (1e-4 + 2 * self._forest.rounding) * np.minimum(ours, 1 - ours) + 5e-7
@@ -102,23 +107,31 @@ class Ensemble:
             )
 
 
-def load(model: Any) -> Ensemble:
+def load(model: Any, *, missing: float | None = None) -> Ensemble:
     """Read a classifier, and check the reading against its library at and beside its thresholds.
 
     Args:
         model: A fitted model of XGBoost, LightGBM or scikit-learn, or the path of XGBoost's JSON or
             UBJSON, LightGBM's text, or a skops file.
+        missing: For XGBoost, a value that counts as missing, which its files do not hold. Give 0
+            for a model that is fed sparse matrices: it takes their zeros for missing.
     """
-    if isinstance(model, Ensemble):
-        return model
     if isinstance(model, str | os.PathLike):
-        found = read_file(Path(model))
-        return Ensemble(*found) if isinstance(found, tuple) else load(found)
+        found = read_file(Path(model), missing)
+        ensemble = Ensemble(*found) if isinstance(found, tuple) else _from_object(found, None)
+    else:
+        ensemble = model if isinstance(model, Ensemble) else _from_object(model, missing)
+    if missing is not None and (ensemble is model or ensemble._forest.library != "XGBoost"):
+        raise InputError("`missing` is for an XGBoost model that is not loaded yet. Leave it out.")
+    return ensemble
+
+
+def _from_object(model: Any, missing: float | None) -> Ensemble:
     model = _unwrapped(model)
     libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     try:
         if "xgboost" in libraries:
-            forest, predict = from_xgboost(model)
+            forest, predict = from_xgboost(model, missing)
         elif "lightgbm" in libraries:
             forest, predict = from_lightgbm(model)
         elif "sklearn" in libraries:
@@ -146,7 +159,8 @@ def _unwrapped(model: Any) -> Any:
         if step not in (None, "passthrough") and not hasattr(step, "fit_resample"):
             raise InputError(
                 f"The Pipeline's step {name!r}, a {type(step).__name__}, changes the features. "
-                "Check its last step, `pipeline[-1]`, on the columns that reach it."
+                "Check its last step, `pipeline[-1]`, on the columns that reach it. If that is "
+                "XGBoost and they are sparse, give `load(pipeline[-1], missing=0)`."
             )
     return _unwrapped(model.steps[-1][1])
 

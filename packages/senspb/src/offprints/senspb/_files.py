@@ -21,7 +21,7 @@ _ADVICE = (
 )
 
 
-def read_file(path: Path) -> Any:
+def read_file(path: Path, missing: float | None) -> Any:
     """A forest with its library's predictions, or the scikit-learn estimator in a skops file."""
     try:
         with path.open("rb") as file:
@@ -33,11 +33,11 @@ def read_file(path: Path) -> Any:
     text = None if start in (b"PK", b"{L") else read_text(path).lstrip()
     try:
         if text is None:
-            return _binary(path, is_zip=start == b"PK")
+            return _binary(path, missing, is_zip=start == b"PK")
         if text.startswith("tree\n"):
             return _from_text(text)
         if text.startswith("{") and "learner" in (document := json.loads(text)):
-            return _from_document(document)
+            return _from_document(document, missing)
         raise InputError(f"This is no saved model, though it may be the dump of one. {_ADVICE}")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
@@ -47,7 +47,7 @@ def read_file(path: Path) -> Any:
         ) from error
 
 
-def _binary(path: Path, *, is_zip: bool) -> Any:
+def _binary(path: Path, missing: float | None, *, is_zip: bool) -> Any:
     if not find_spec("sklearn" if is_zip else "xgboost"):
         raise InputError(f"It needs {'skops' if is_zip else 'xgboost'} to be read. Install that.")
     if is_zip:
@@ -57,12 +57,15 @@ def _binary(path: Path, *, is_zip: bool) -> Any:
     import xgboost
 
     booster = xgboost.Booster(model_file=bytearray(path.read_bytes()))
-    return _from_document(json.loads(booster.save_raw("json")))
+    return _from_document(json.loads(booster.save_raw("json")), missing)
 
 
-def _from_document(document: dict[str, Any]) -> tuple[Forest, Predict | None]:
-    stops_early = _xgboost.saved_by_wrapper(document)
-    forest = _xgboost.read_document(document, stops_early=stops_early)
+def _from_document(
+    document: dict[str, Any], missing: float | None
+) -> tuple[Forest, Predict | None]:
+    options: dict[str, Any] = {"stops_early": _xgboost.saved_by_wrapper(document)}
+    options |= {} if missing is None else {"missing": missing}
+    forest = _xgboost.read_document(document, **options)
     if not _is_installed("xgboost"):
         return forest, None
     import xgboost
@@ -70,7 +73,7 @@ def _from_document(document: dict[str, Any]) -> tuple[Forest, Predict | None]:
     booster = xgboost.Booster(
         model_file=bytearray(json.dumps(document, ensure_ascii=False), "utf-8")
     )
-    return forest, _xgboost.predictor(booster, document, forest, stops_early=stops_early)
+    return forest, _xgboost.predictor(booster, document, forest, **options)
 
 
 def _from_text(text: str) -> tuple[Forest, Predict | None]:
@@ -81,7 +84,10 @@ def _from_text(text: str) -> tuple[Forest, Predict | None]:
 
     # With a wrong `tree_sizes`, as after an edit, LightGBM ends the process. It can do without.
     lines = (line for line in text.split("\n") if not line.startswith("tree_sizes="))
-    return forest, _lightgbm.predictor(lightgbm.Booster(model_str="\n".join(lines)))
+    try:
+        return forest, _lightgbm.predictor(lightgbm.Booster(model_str="\n".join(lines)))
+    except lightgbm.basic.LightGBMError as error:
+        raise ValueError(error) from error
 
 
 def _is_installed(library: str) -> bool:

@@ -22,7 +22,7 @@ class Column:
     Attributes:
         name: As in the model, or f0, f1 and so on.
         levels: The numbers that stand for a categorical input's categories.
-        labels: The categories themselves, if the model knows them.
+        labels: The categories themselves, if the model knows them. If not, there may be more.
     """
 
     name: str
@@ -116,6 +116,8 @@ class Forest:
         listed_go_left: Which way a categorical split sends the categories that it lists.
         blank: The least and the greatest number that some nodes treat as missing.
         takes_nan: Whether the library accepts it.
+        frame_labels: The categories of each categorical column of the DataFrame that it was
+            fitted on, if it is not known which columns those were.
         remark: What a user might not expect, such as that some trees are not used.
     """
 
@@ -131,6 +133,7 @@ class Forest:
     listed_go_left: bool = True
     blank: tuple[float, float] = (np.nan, np.nan)
     takes_nan: bool = True
+    frame_labels: Sequence[Sequence[Any]] = ()
     remark: str = ""
 
     def cast(self, values: Any) -> Array:
@@ -196,16 +199,11 @@ def columns_of(names: Sequence[str] | None, width: int) -> list[Column]:
 
 
 def coded(column: Column, nodes: Nodes, index: int, labels: Sequence[Any] | None) -> Column:
-    """A column whose categories are numbered from 0.
-
-    Without their labels it is not known how many there are. But all that no split lists behave
-    alike, so one of them can stand for the others.
-    """
+    """A column whose categories are numbered from 0. Without labels, those that splits list."""
     if labels:
         return Column(column.name, tuple(map(float, range(len(labels)))), tuple(labels))
     listed = set().union(*(own for own in nodes.listed[nodes.feature == index] if own))
-    other = min(set(range(len(listed) + 1)) - listed)
-    return Column(column.name, tuple(map(float, sorted({*listed, other}))))
+    return Column(column.name, tuple(map(float, sorted(listed or {0}))))
 
 
 def one_output(values: Array, output: int, outputs: int) -> Array:

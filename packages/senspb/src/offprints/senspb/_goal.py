@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +94,8 @@ class Question:
             above, below = self._limits()
             sides = self._limit(1, above), self._limit(-1, below)
             return [Goal(sides, sides[0].matrix[0], float(sides[0].loose[0] + sides[1].loose[0]))]
-        return [self._between(first, second) for first, second in self.pairs]
+        sides = {own: self._favouring(own) for own in set(itertools.chain(*self.pairs))}
+        return [self._between(*pair, (sides[pair[0]], sides[pair[1]])) for pair in self.pairs]
 
     def is_met(self, probabilities: Array) -> bool:
         """Whether a pair's replayed probabilities show it."""
@@ -101,8 +103,7 @@ class Question:
             (first, second), (above, below) = probabilities, self._limits()
             return bool(first >= above and first > self.threshold and second <= below)
         winners = tuple(sorted(probabilities.argmax(axis=1).tolist()))
-        gap = round(self.gap_of(probabilities), 12)
-        return winners in self.pairs and gap >= self.gap and gap > 0
+        return winners in self.pairs and round(self.gap_of(probabilities), 12) >= self.gap
 
     def gap_of(self, probabilities: Array) -> float:
         """The largest gap that a pair which flips the decision shows."""
@@ -112,8 +113,11 @@ class Question:
         return float((best / (best + second)).min() - 0.5)
 
     def _limits(self) -> tuple[float, float]:
-        # Rounded, or a forest that gives 0.1 would miss 0.5 - 0.4.
-        return round(self.threshold + self.gap, 12), round(self.threshold - self.gap, 12)
+        above, below = self.threshold + self.gap, self.threshold - self.gap
+        if self.gap == 0:
+            return above, below
+        # Or a forest that gives 0.1 would miss 0.5 - 0.4, which is 0.0999….
+        return min(above, round(above, 12)), max(below, round(below, 12))
 
     def _limit(self, sign: int, probability: float) -> Side:
         forest, is_strict = self.forest, sign > 0 and self.gap == 0
@@ -122,8 +126,7 @@ class Question:
         margins = (self._margin(probability), self._margin(eased))
         bound, loose = (sign * margin - row @ forest.base for margin in margins)
         loose -= len(row) * forest.rounding + 1e-9
-        if forest.link == "mean" and not (forest.nodes.value * _GRAIN % 1).any():
-            # Sums are then exact, and ties so common that a strict side must exclude them.
+        if self._is_exact:
             loose = (math.floor(round(float(bound) * _GRAIN, 3)) + is_strict) / _GRAIN
         words = f"above {probability:g}" if is_strict else f"of {probability:g} or "
         words += "" if is_strict else "more" if sign > 0 else "less"
@@ -135,11 +138,8 @@ class Question:
             return probability * len(self.forest.roots)
         return math.log(probability / (1 - probability)) if probability < 1 else 800.0
 
-    def _between(self, first: int, second: int) -> Goal:
-        sides, units = (
-            (self._favouring(first), self._favouring(second)),
-            np.eye(len(self.forest.base)),
-        )
+    def _between(self, first: int, second: int, sides: tuple[Side, Side]) -> Goal:
+        units = np.eye(len(self.forest.base))
         if self.forest.link == "mean":
             # The winner has at least odds / (odds + classes - 1) of the trees.
             lead = (self._odds - 1) / (self._odds + len(units) - 1) * len(self.forest.roots)
@@ -155,9 +155,20 @@ class Question:
         bounds = (0 if is_mean else math.log(self._odds)) - matrix @ forest.base
         slack = np.abs(matrix).sum(axis=1) * (forest.rounding + 8 * np.finfo(forest.sum_type).eps)
         words = f"class {forest.classes[winner]} the best odds, by {self._odds:.3g} to 1 or more"
-        return Side(
-            matrix, bounds + (1e-9 if self.gap == 0 else -1e-9), bounds - slack - 1e-8, words
-        )
+        is_strict = (np.arange(len(others)) < winner) & (self.gap == 0)
+        loose = is_strict / _GRAIN if self._is_exact and self.gap == 0 else bounds - slack - 1e-8
+        return Side(matrix, bounds + np.where(is_strict, 1e-9, -1e-9), loose, words)
+
+    @cached_property
+    def _is_exact(self) -> bool:
+        """Whether sums are exact, and so ties so common that a strict bound must exclude them."""
+        return self.forest.link == "mean" and not (self.forest.nodes.value * _GRAIN % 1).any()
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """The two that were chosen, if there are more."""
+        is_chosen = len(self.pairs) == 1 < len(self.forest.classes) - 1
+        return tuple(self.forest.classes[own] for own in self.pairs[0]) if is_chosen else None
 
     @property
     def _odds(self) -> float:

@@ -1,6 +1,7 @@
 """LightGBM's models, from the text that it saves."""
 
 import json
+import logging
 import re
 from typing import Any
 
@@ -20,6 +21,8 @@ from ._forest import (
     join,
     one_output,
 )
+
+logger = logging.getLogger(__name__)
 
 _OBJECTIVES = ("binary", "cross_entropy", "multiclass")
 _ZERO = float(np.float32(1e-35))  # An input no larger than this is read as 0.
@@ -55,11 +58,13 @@ def read_text(text: str) -> Forest:
     parsed = [_tree(tree, scale, index % outputs, outputs) for index, tree in enumerate(trees)]
     nodes, roots = join(parsed, width)
     columns = columns_of(header["feature_names"].split(" "), width)
+    columns, unplaced = _with_categories(columns, nodes, header["feature_infos"].split(" "), rest)
     return Forest(
         *("LightGBM", nodes, roots, np.zeros(outputs), "logistic" if outputs == 1 else "softmax"),
-        *(_with_categories(columns, nodes, rest), tuple(range(max(2, outputs)))),
+        *(columns, tuple(range(max(2, outputs)))),
         input_type=np.float64,
         blank=(-_ZERO, _ZERO),
+        frame_labels=unplaced,
     )
 
 
@@ -103,17 +108,24 @@ def _tree(tree: dict[str, str], scale: float, output: int, outputs: int) -> Node
     )
 
 
-def _with_categories(columns: list[Column], nodes: Nodes, rest: str) -> tuple[Column, ...]:
+def _with_categories(
+    columns: list[Column], nodes: Nodes, seen: list[str], rest: str
+) -> tuple[tuple[Column, ...], list[list[Any]]]:
+    """The columns, and the labels that could not be given to any."""
     declared = re.search(r"^\[categorical_feature: ([\d,]+)\]$", rest, flags=re.MULTILINE)
     used = {int(at) for at, own in zip(nodes.feature, nodes.listed, strict=True) if own is not None}
     indices = sorted(used | set(map(int, declared[1].split(",") if declared else ())))
     stored = re.search(r"^pandas_categorical:(\[.*)$", rest, flags=re.MULTILINE)
     labels = json.loads(stored[1]) if stored else []
-    # The labels are of pandas's categorical columns, and nothing says which those were.
-    are_matched = len(labels) == len(indices)
+    # The labels are of pandas's categorical columns, and nothing says which those were. An ordered
+    # one counts as a number, and a column of integers can be declared categorical.
+    counts = [1 + max(map(int, re.findall(r"-?\d+", seen[index])), default=-1) for index in indices]
+    are_matched = counts == list(map(len, labels))
     for place, index in enumerate(indices):
-        plain = coded(columns[index], nodes, index, None)
-        own = labels[place] if are_matched else []
-        fits = max(plain.levels or ()) <= len(own)
-        columns[index] = coded(plain, nodes, index, own) if fits else plain
-    return tuple(columns)
+        columns[index] = coded(columns[index], nodes, index, labels[place] if are_matched else None)
+    if labels and not are_matched:
+        logger.warning(
+            "it is not known which columns were pandas categoricals. In bounds and pairs, their "
+            "values are codes from 0."
+        )
+    return tuple(columns), [] if are_matched else labels

@@ -21,6 +21,7 @@ class Terms:
         threshold: The probability above which the second class is chosen.
         classes: With more than two, the two between which the decision must flip.
         allow_missing: Let any feature be NaN too.
+        missing: For XGBoost, a value that counts as missing. Give 0 if it is fed sparse matrices.
         bounds: Such as age=18:90 income=0:
         integers: Features that are whole numbers. A name may hold *.
         one_hot: Groups in which exactly one column is 1, each as a,b,c or region_*.
@@ -37,6 +38,7 @@ class Terms:
     threshold: float = 0.5
     classes: Words = ()
     allow_missing: Switch = False
+    missing: float | None = None
     bounds: Words = ()
     integers: Words = ()
     one_hot: Words = ()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from textwrap import shorten
 from typing import Any, Literal
 
 from ._forest import Array
@@ -26,6 +27,7 @@ class Result:
         features: Those in which the rows may differ, with the rest of their one-hot groups.
         gap: As asked.
         threshold: As asked, or None with more than two classes.
+        classes: The two that were chosen among more, or None.
         domain: In words, the inputs that the verdict is about.
         pair: Shape `(2, features)`, in the model's order of columns: the row above the threshold,
             and the one below. A category is given by its code. None unless sensitive.
@@ -43,6 +45,7 @@ class Result:
     features: tuple[str, ...]
     gap: float
     threshold: float | None
+    classes: tuple[Any, ...] | None
     domain: str
     replayed_on: str
     pair: Array | None = None
@@ -58,7 +61,7 @@ class Result:
         raise TypeError("A result has three values. Compare its `verdict`.")
 
     def __repr__(self) -> str:
-        terms = terms_of(self.gap, self.threshold)
+        terms = terms_of(self.gap, self.threshold, self.classes)
         lines = [f"{self.verdict.capitalize()} to {', '.join(self.features)}, {terms}."]
         if self.probabilities is not None:
             for record, own in zip(self.records, self.probabilities, strict=True):
@@ -74,11 +77,18 @@ class Result:
         else:
             lines.append(f"Neither a pair nor a proof was found in {self.seconds:.3g} s.")
         lines += [f"No input gives {words}." for words in self.unreached]
-        return "\n".join([*lines, f"Domain: {self.domain}."])
+        return "\n".join([*lines, domain_line(self.domain)])
 
 
-def terms_of(gap: float, threshold: float | None) -> str:
+def domain_line(domain: str) -> str:
+    """The domain, cut short if it is long."""
+    return shorten(f"Domain: {domain}.", 400, placeholder=" … (the result's `domain` has it all).")
+
+
+def terms_of(gap: float, threshold: float | None, classes: tuple[Any, ...] | None) -> str:
     """The question in words."""
+    if classes:
+        return f"with a gap of {gap:g}, for flips between {classes[0]} and {classes[1]} alone"
     if threshold is None:
         return f"with a gap of {gap:g} between the two likeliest classes"
     return f"with a gap of {gap:g} on each side of the threshold {threshold:g}"

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
+from offprints.shared.records import column_name
 
 from ._ensemble import Ensemble
 from ._forest import Array, Column
@@ -41,18 +42,19 @@ def level_of(column: Column, label: Any) -> float:
 def _from_frame(ensemble: Ensemble, frame: Any) -> Any:
     columns, names = ensemble._forest.columns, list(frame.columns)
     if has_own_names(ensemble):
-        found = {}
-        for name in names:
-            try:
-                found[ensemble._column(str(name))] = name
-            except InputError:
-                continue  # Such as the target.
-        if absent := [own.name for index, own in enumerate(columns) if index not in found]:
-            raise InputError(f"`rows` has no column {absent[0]!r}, which the model needs.")
-        names = [found[index] for index in range(len(columns))]
+        found = {column_name(str(name)): name for name in names} | {name: name for name in names}
+        names = [found.get(own.name, found.get(column_name(own.name))) for own in columns]
+        if None in names:
+            absent = columns[names.index(None)].name
+            raise InputError(f"`rows` has no column {absent!r}, which the model needs.")
     if len(names) != len(columns):
         raise InputError(f"`rows` has {len(names)} columns, and the model {len(columns)}.")
     values = [frame[name].to_numpy() for name in names]
+    stored = ensemble._forest.frame_labels
+    places = [at for at, name in enumerate(names) if str(frame[name].dtype) == "category"]
+    for index, labels in zip(places, stored, strict=True) if len(places) == len(stored) else ():
+        codes = frame[names[index]].cat.set_categories(labels).cat.codes.to_numpy()
+        values[index] = np.where(codes < 0, np.nan, codes)
     for index, column in enumerate(columns):
         if column.labels:
             texts, places = np.unique(values[index].astype(str), return_inverse=True)

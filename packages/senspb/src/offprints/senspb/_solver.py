@@ -27,8 +27,8 @@ class Solver:
     Attributes:
         name: "cadical" comes with python-sat, and "cp-sat" with the extra of that name.
         encoding: The "strengthened" one, or the "paper"'s.
-        precision: α, by which the leaves are multiplied before they are rounded. The paper's is
-            ten times the number of trees, at which most solutions miss the gap when replayed.
+        precision: α, by which the leaves are multiplied before they are rounded. The paper's, as
+            we read it, is ten times the number of trees, at which solutions often miss the gap.
         shortcuts: Whether the local search and the bounds come first.
     """
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offprints.shared.errors import InputError
+
 from ._domain import Domain, describe, variables_of
 from ._ensemble import Ensemble, Feature
 from ._forest import Array
@@ -56,8 +58,12 @@ class Verifier:
         solver: Solver | None = None,
         seed: int = 0,
     ) -> None:
+        for name, given, kind in (("domain", domain, Domain), ("solver", solver, Solver)):
+            if not isinstance(given, kind | None):
+                raise InputError(f"`{name}` is {given!r:.60}. Give a `{kind.__name__}(...)`.")
+        ensemble._check_unchanged()
         domain, forest = domain or Domain(), ensemble._forest
-        key = repr((dict(domain.bounds), *map(list, vars(domain).values()), allow_missing))
+        key = repr((domain, bool(allow_missing)))
         if (known := ensemble._grids.get(key)) is None:
             variables = variables_of(ensemble, domain, allow_missing=allow_missing)
             ensemble._grids = {key: (known := (variables, make_grid(forest, variables)))}
@@ -69,7 +75,7 @@ class Verifier:
             found = [own.cells(self._rows, forest) for own in self.variables]
             self._cells = np.stack([cells for cells, _ in found], axis=1).astype(np.int32)
             self._inside = np.stack([inside for _, inside in found], axis=1)
-        self._reaches: dict[str, bool] = {}
+        self._reaches: dict[bytes, bool] = {}
         self._bounds: dict[tuple[bytes, bytes], float] = {}
 
     def free(self, features: Iterable[Feature]) -> Array:
@@ -106,6 +112,7 @@ class Verifier:
             self.names(free),
             question.gap,
             question.threshold if len(self.ensemble.classes) == 2 else None,
+            question.classes,
             self.domain,
             self.ensemble._replayed_on,
             unreached=tuple(unreached),
@@ -137,16 +144,17 @@ class Verifier:
             for goal in goals:
                 if witness := self._search(free, question, goal, LONG_STEPS, soon):
                     return Outcome("search", witness)
-        is_open = False
-        for place, goal in enumerate(goals):
-            share = (deadline - time.monotonic()) / min(2, len(goals) - place)
+        while goals and time.monotonic() < deadline:
+            # Half of what is left, so that one hard goal does not keep an easy pair from the rest.
+            goal, *goals = goals
+            share = (deadline - time.monotonic()) / (2 if goals else 1)
             try:
                 if witness := self._solve(free, question, goal, time.monotonic() + share):
                     return Outcome("solver", witness)
                 reason = "solver"
             except TimeoutError:
-                is_open = True
-        return Outcome(None if is_open else reason)
+                goals.append(goal)
+        return Outcome(None if goals else reason)
 
     def shortcut(
         self, free: Array, question: Question, deadline: float, *, steps: int = QUICK_STEPS
@@ -187,7 +195,7 @@ class Verifier:
         )
         pair = np.stack([start, start]).astype(np.int32)
         # At least the five sweeps after which it would start again in any case.
-        at_once = max(5 * len(used), _WALKS_AT_ONCE * len(used) // max(1, len(grid.users)))
+        at_once = max(1, 5 * len(used), _WALKS_AT_ONCE * len(used) // max(1, len(grid.users)))
         for done in range(0, steps, at_once):
             if time.monotonic() > deadline:
                 break
@@ -199,6 +207,8 @@ class Verifier:
     def _search(
         self, free: Array, question: Question, goal: Goal, steps: int, deadline: float
     ) -> Witness | None:
+        if not steps or time.monotonic() > deadline:
+            return None
         aim = self._aim(goal.sides)
         # A pair on the very edge may fail in the library's rounding. Then aim further in.
         safe = Aim(aim.weights, 2 * aim.bounds - np.stack([side.loose for side in goal.sides]))
@@ -213,6 +223,8 @@ class Verifier:
         self, free: Array, question: Question, goal: Goal, deadline: float
     ) -> Witness | None:
         """A pair that is one of the rows in all other features."""
+        if time.monotonic() > deadline:
+            return None
         aim, varied = self._aim(goal.sides), np.flatnonzero(free & self.grid.is_used())
         rows = np.flatnonzero(self._inside[:, ~free].all(axis=1))
         soon = time.monotonic() + (deadline - time.monotonic()) / 4
@@ -229,6 +241,8 @@ class Verifier:
 
     def _pair_bound(self, free: Array, goal: Goal, deadline: float) -> float:
         if (key := (free.tobytes(), goal.direction.tobytes())) not in self._bounds:
+            if time.monotonic() > deadline:
+                return math.inf
             weights, trees, total = self.grid.value @ goal.direction, len(self.grid.roots) - 1, 0.0
             least, at_once = -self.grid.best(-weights), max(1, 50_000 * trees // len(weights))
             for first in range(0, trees, at_once):
@@ -241,23 +255,25 @@ class Verifier:
 
     def _is_unreached(self, side: Side, deadline: float) -> bool:
         """Whether it is proved that no input at all meets one side."""
-        if side.words not in self._reaches:
+        if (key := side.matrix.tobytes() + side.loose.tobytes()) not in self._reaches:
+            if time.monotonic() > deadline:
+                return False
             aim, none = self._aim([side, side]), np.zeros(len(self.variables), dtype=bool)
             if (
                 self.grid.best(aim.weights[0])[self.grid.roots[:-1]].sum(axis=0) < side.loose
             ).any():
-                self._reaches[side.words] = False
+                self._reaches[key] = False
             elif self._climb(aim, none, QUICK_STEPS, deadline) is not None:
-                self._reaches[side.words] = True
+                self._reaches[key] = True
             else:
                 nothing = Side(side.matrix[:0], side.bounds[:0], side.loose[:0], "")
                 arguments = self.encoding_of(none, Goal((side, nothing), side.matrix[0], -math.inf))
                 try:
                     with closing(solutions(self.solver.name, arguments, deadline)) as found:
-                        self._reaches[side.words] = next(found, None) is not None
+                        self._reaches[key] = next(found, None) is not None
                 except TimeoutError:
-                    self._reaches[side.words] = True  # Not proved, and not worth another try.
-        return not self._reaches[side.words]
+                    self._reaches[key] = True  # Not proved, and not worth another try.
+        return not self._reaches[key]
 
     def _solve(
         self, free: Array, question: Question, goal: Goal, deadline: float
@@ -285,11 +301,20 @@ class Verifier:
                 elif side and cell == own[0, at]:
                     pair[1, columns] = pair[0, columns]
                 else:
-                    pair[side, columns] = self.variables[at].value(cell, forest)
+                    pair[side, columns] = self._value(at, cell)
             if question.is_met(probabilities := self.ensemble._replay(pair)):
                 moved = () if start is None else self.names(~kept[0] & ~free)
                 return Witness(pair, probabilities, start, moved)
+            self.ensemble._compare(pair)  # To miss by more than rounding must not end in a proof.
         return None
+
+    def _value(self, at: int, cell: int) -> Any:
+        """Values for a variable's cell: a real row's, if there is one."""
+        variable = self.variables[at]
+        if self._rows is not None:
+            for row in np.flatnonzero((self._cells[:, at] == cell) & self._inside[:, at])[:1]:
+                return self._rows[row, list(variable.columns)]
+        return variable.value(cell, self.ensemble._forest)
 
     def _drawn_to(self, start: int, cells: Array, free: Array, aim: Aim) -> Array:
         """The pair with as many of a row's own cells as will leave it a pair."""

@@ -14,16 +14,18 @@ _WITH_LOGIT_BASE = ("binary:logistic", "reg:logistic")
 _OBJECTIVES = (*_WITH_LOGIT_BASE, "binary:logitraw", "multi:softprob", "multi:softmax")
 
 
-def from_xgboost(model: Any) -> tuple[Forest, Predict]:
+def from_xgboost(model: Any, missing: float | None) -> tuple[Forest, Predict]:
     """A `Booster`, or one of the scikit-learn wrappers."""
     is_wrapper = hasattr(model, "get_booster")
     if is_wrapper and not hasattr(model, "predict_proba"):
         raise InputError(f"An {type(model).__name__} gives no probabilities. Give a classifier.")
     booster = model.get_booster() if is_wrapper else model
     document = json.loads(booster.save_raw("json"))
-    missing = np.nan if not is_wrapper or model.missing is None else model.missing
+    is_own = is_wrapper and missing is None
+    missing = model.missing if is_own else missing
+    missing = np.nan if missing is None else missing
     forest = read_document(document, stops_early=is_wrapper, missing=missing)
-    if is_wrapper and _gives_probabilities(document):
+    if is_own and _gives_probabilities(document):
         return forest, lambda rows: model.predict_proba(rows, validate_features=False)
     return forest, predictor(booster, document, forest, stops_early=is_wrapper, missing=missing)
 
@@ -81,7 +83,8 @@ def read_document(
     nodes, roots = join([_tree(*part, outputs) for part in parts], width)
 
     base = _single(sizes["base_score"].strip("[]").split(","))
-    base = np.log(base / (1 - base)) if objective in _WITH_LOGIT_BASE else base
+    if objective in _WITH_LOGIT_BASE:  # Rounded as XGBoost rounds it, which matters close to 1.
+        base = -np.log(_single(1 / base.astype(np.float32) - 1))
     columns = columns_of(learner.get("feature_names"), width)
     stored = model.get("cats", {}).get("enc") or [{}] * width
     for index, kind in enumerate(learner.get("feature_types", ())):
@@ -133,8 +136,10 @@ def _labels(stored: dict[str, Any]) -> list[Any]:
     values = stored.get("values", [])
     if "offsets" not in stored:
         return values
-    text, offsets = bytes(value % 256 for value in values), stored["offsets"]
-    return [text[a:b].decode(errors="replace") for a, b in pairwise(offsets)]
+    text = bytes(value % 256 for value in values)
+    if not text.isascii():  # XGBoost counts characters and keeps bytes, so these are cut short.
+        return []
+    return [text[start:end].decode() for start, end in pairwise(stored["offsets"])]
 
 
 def _single(numbers: Any) -> Array:

@@ -41,15 +41,24 @@ def column_numbers(records: Sequence[Record], name: str) -> list[float]:
 
 
 def _decimal_mark(records: Sequence[Record], name: str, texts: list[str]) -> str:
-    doubtful = None
-    for record, text in zip(records, texts, strict=True):
-        marks = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
-        if len(marks) == 1:
-            return marks[0]
-        if marks and "," in text:
-            doubtful = doubtful or f"{record.where}: {name} is {text}"
-    if doubtful:
-        raise InputError(
-            f"{doubtful}, whose comma may mark decimals or thousands. Write numbers like 1234.5."
-        )
+    """The column's own, or if each of its numbers could have either, that of the other columns."""
+    if own := next(filter(None, map(_only_mark, texts)), None):
+        return own
+    pairs = zip(records, texts, strict=True)
+    doubtful = [(own, text) for own, text in pairs if re.fullmatch(r"[+-]?\d+[.,]\d{3}", text)]
+    others = (value for record in records[:1000] if doubtful for value in record.fields.values())
+    marks = {_only_mark(value.strip()) for value in others if isinstance(value, str)} - {None}
+    if len(marks) == 1:
+        return marks.pop() or "."
+    for record, text in doubtful:
+        if "," in text:
+            raise InputError(
+                f"{record.where}: {name} is {text}, whose comma may mark decimals or thousands. "
+                "Write numbers like 1234.5."
+            )
     return "."
+
+
+def _only_mark(text: str) -> str | None:
+    marks = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
+    return marks[0] if len(marks) == 1 and any(map(str.isdigit, text)) else None
