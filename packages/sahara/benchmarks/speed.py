@@ -34,7 +34,7 @@ PROMPTS = [
     for shift, index in itertools.product(range(8), repeat=2)
 ]
 # Name -> the number of prompts, and their frame.
-CASES = {"one": (1, "plain"), "eight": (8, "plain"), "chat": (8, "chat"), "many": (64, "chat")}
+CASES = {"one": (1, "plain"), "eight": (8, "plain"), "chat": (8, "chat"), "many": (32, "chat")}
 
 
 @torch.no_grad()

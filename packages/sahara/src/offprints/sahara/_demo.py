@@ -13,7 +13,7 @@ from ._names import label
 from ._report import DEMO, print_knockout
 from ._search import scan
 
-HEADS, DRAWS = 3, 5
+HEADS, DRAWS = 5, 4
 HARMLESS, REMOVING = "on unrelated sentences", "to answer everything"
 
 
