@@ -1,0 +1,177 @@
+"""The front door: check the arguments, and start the searches."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from offprints.shared.errors import InputError
+
+from ._arguments import check_choice, check_image, class_list, positive, whole
+from ._goal import Scores
+from ._ledger import Terms, to_grid
+from ._paper import Paper
+from ._result import Result
+from ._search import Model, run_in_step, search
+from ._weights import UNTARGETED_WEIGHTS
+
+Preset = Literal["fast", "paper"]
+
+
+def attack(
+    model: Model,
+    image: Tensor,
+    *,
+    k: int = 1,
+    targets: Iterable[int] | None = None,
+    labels: Iterable[int] | None = None,
+    budget: int,
+    scores: Scores = "logits",
+    preset: Preset | Paper = "fast",
+    reduction: int = 4,
+    seed: int = 0,
+    margin: float = 1e-4,
+    eight_bit: bool = False,
+    batch_size: int = 40,
+    start: Tensor | None = None,
+    resume: Result | None = None,
+    callback: Callable[[Result], object] | None = None,
+) -> Result:
+    """Search for the smallest L2 change to an image that rewrites a model's top k classes.
+
+    Args:
+        model: Maps images `(N, C, H, W)` in [0, 1] to scores `(N, classes)`: a tensor, an array,
+            or an output with `.logits`. A module runs in eval mode, and is left as it was.
+        image: Shape `(C, H, W)`, in [0, 1]. Queries have its device and dtype.
+        k: How many of the top classes count.
+        targets: The k classes that shall be on top, in any order. Without them, the goal is that
+            no label is in the top k.
+        labels: The true classes of a multi-label image. By default, the model's top class.
+        budget: The most images that the model is given.
+        scores: What the model returns. "multilabel" is a probability for each class on its own.
+        preset: "fast", "paper", or a `Paper` with other settings.
+        reduction: Only the lowest 1/reduction of the frequencies along each side are searched.
+        seed: For the probes.
+        margin: How far the goal must be passed, in logits. The default outlasts the rounding
+            errors of another batch size in float32.
+        eight_bit: Count only images that an 8-bit file holds exactly. `image` must be one.
+        batch_size: The most images in one call of the model.
+        start: An image that meets the goal, from which the paper's search starts without climbing.
+        resume: An earlier result for the same model and arguments. Its queries count as spent.
+        callback: Gets the result so far after each round, to show or to save.
+
+    Returns:
+        The result. If nothing was found, its `success` is False and its `status` says why.
+    """
+    check_image("image", image)
+    return attack_batch(
+        model,
+        [image],
+        k=k,
+        targets=[targets],
+        labels=[labels],
+        budget=budget,
+        scores=scores,
+        preset=preset,
+        reduction=reduction,
+        seed=seed,
+        margin=margin,
+        eight_bit=eight_bit,
+        batch_size=batch_size,
+        start=[start],
+        resume=[resume],
+        callback=None if callback is None else lambda _, result: callback(result),
+    )[0]
+
+
+def attack_batch(
+    model: Model,
+    images: Tensor | Sequence[Tensor],
+    *,
+    k: int = 1,
+    targets: Sequence[Iterable[int] | None] | None = None,
+    labels: Sequence[Iterable[int] | None] | None = None,
+    budget: int,
+    scores: Scores = "logits",
+    preset: Preset | Paper = "fast",
+    reduction: int = 4,
+    seed: int = 0,
+    margin: float = 1e-4,
+    eight_bit: bool = False,
+    batch_size: int = 40,
+    start: Sequence[Tensor | None] | None = None,
+    resume: Sequence[Result | None] | None = None,
+    callback: Callable[[int, Result], object] | None = None,
+) -> list[Result]:
+    """Run `attack` on several images of one shape, whose queries share the model's batches.
+
+    Each image has the whole `budget`. `targets`, `labels`, `start` and `resume` have an entry for
+    each image, and `callback` gets the image's index before its result.
+    """
+    if not callable(model):
+        raise InputError(f"`model` is a {type(model).__name__}. Give a module or a function.")
+    check_choice("scores", scores, Scores)
+    if not isinstance(preset, Paper):
+        check_choice("preset", preset, Preset)
+    paper = preset if isinstance(preset, Paper) else Paper() if preset == "paper" else None
+    budget, batch_size = whole("budget", budget), whole("batch_size", batch_size)
+    make_terms = partial(
+        Terms,
+        k=whole("k", k),
+        scores=scores,
+        reduction=whole("reduction", reduction),
+        seed=whole("seed", seed, least=0),
+        margin=positive("margin", margin, zero=True),
+        eight_bit=bool(eight_bit),
+    )
+    columns = _columns(len(images), targets=targets, labels=labels, start=start, resume=resume)
+    searches = []
+    for index, (image, aim, truth, first, earlier) in enumerate(zip(images, *columns, strict=True)):
+        check_image(f"images[{index}]", image)
+        _check_alike(f"images[{index}]", image, images[0])
+        terms = make_terms(targets=class_list("targets", aim), labels=class_list("labels", truth))
+        _check_problem(image, terms, paper)
+        _check_origin(image, paper, first, earlier)
+        report = partial(callback, index) if callback else None
+        run = partial(search, budget=budget, start=first, resume=earlier, callback=report)
+        searches.append(run(image.detach(), terms, paper))
+    return run_in_step(model, searches, batch_size)
+
+
+def _columns(count: int, **given: Sequence[Any] | None) -> list[Sequence[Any]]:
+    for name, values in given.items():
+        if values is not None and (not hasattr(values, "__len__") or len(values) != count):
+            raise InputError(f"`{name}` needs an entry for each of the {count} images.")
+    return [[None] * count if values is None else values for values in given.values()]
+
+
+def _check_alike(name: str, image: Tensor, first: Tensor) -> None:
+    found, wanted = (f"{tuple(x.shape)}, {x.dtype} on {x.device}" for x in (image, first))
+    if found != wanted:
+        raise InputError(f"`{name}` is {found}. Like the first image, it must be {wanted}.")
+
+
+def _check_problem(image: Tensor, terms: Terms, paper: Paper | None) -> None:
+    if terms.targets and len(terms.targets) != terms.k:
+        count = len(terms.targets)
+        raise InputError(f"`k` is {terms.k}, but `targets` lists {count}. Pass k={count}.")
+    if terms.eight_bit and image.dtype not in (torch.float32, torch.float64):
+        raise InputError(f"`eight_bit` needs float32 or float64, and the image is {image.dtype}.")
+    if terms.eight_bit and not torch.allclose(image, to_grid(image), rtol=0, atol=1e-6):
+        raise InputError("`eight_bit` needs an 8-bit image. Pass (image * 255).round() / 255.")
+    if paper and not terms.targets:
+        for name in ("weights", "approach"):
+            if (rule := getattr(paper, name)) not in UNTARGETED_WEIGHTS:
+                raise InputError(f"`{name}` is {rule!r}, which needs `targets`.")
+
+
+def _check_origin(image: Tensor, paper: Paper | None, start: Any, resume: Any) -> None:
+    if start is not None:
+        if paper is None:
+            raise InputError('`start` is an ablation of the paper\'s search. Pass preset="paper".')
+        check_image("start", start)
+        _check_alike("start", start, image)
+    if resume is not None and not isinstance(resume, Result):
+        raise InputError(f"`resume` is a {type(resume).__name__}. Give `Result.load(path)`.")

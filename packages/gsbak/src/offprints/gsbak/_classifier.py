@@ -1,0 +1,190 @@
+"""A Hugging Face or timm classifier as a function of [0, 1] pixels."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from offprints.shared.errors import InputError, first_line, missing_extra
+from offprints.shared.results import content_key
+
+from ._search import fingerprint
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A network, with its normalisation inside and its resizing outside.
+
+    Attributes:
+        name: As the user gave it.
+        network: Takes normalised images.
+        normalise: Maps [0, 1] pixels to those.
+        cut: Resizes and crops a picture as the model's makers do.
+        classes: Their names.
+        device: The network's.
+        multilabel: Whether the model says that its classes are independent.
+    """
+
+    name: str
+    network: torch.nn.Module
+    normalise: Callable[[Tensor], Tensor]
+    cut: Callable[[Image.Image], Tensor]
+    classes: list[str]
+    device: torch.device
+    multilabel: bool = False
+
+    def __call__(self, images: Tensor) -> Tensor:
+        output = self.network(self.normalise(images))
+        return getattr(output, "logits", output)
+
+    def pixels(self, picture: Image.Image) -> Tensor:
+        """The picture as the model sees it, in 8 bits, shape `(C, H, W)`."""
+        return self.cut(picture).round().clamp(0, 255).to(torch.uint8).contiguous()
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with any weight."""
+        grey = self.normalise(torch.linspace(0, 1, 2, device=self.device).view(2, 1, 1, 1))
+        tensors = [grey, *self.network.state_dict().values()]
+        return content_key([fingerprint(each) for each in tensors], self.multilabel)
+
+    def find(self, text: str, where: str) -> int:
+        """The class that a number or a name stands for. Any of a class's synonyms will do."""
+        text = " ".join(text.split()).casefold()
+        if text.isdecimal() and int(text) < len(self.classes):
+            named = [number for number, name in enumerate(self.classes) if name == text]
+            if named and int(text) not in named:
+                raise InputError(f"{where}: {text} is one class's name, and another's number.")
+            return int(text)
+        names = [name.casefold() for name in self.classes]
+        found = [number for number, name in enumerate(names) if name == text]
+        found = found or [n for n, name in enumerate(names) if text in name.split(", ")]
+        if len(found) != 1:
+            problem = f"fits the classes {found}" if found else "is no class of the model"
+            raise InputError(
+                f"{where}: {text!r:.60} {problem}. Give a number from 0 to {len(names) - 1}, or a "
+                f"name such as {self.classes[0]!r}."
+            )
+        return found[0]
+
+
+def load_classifier(
+    name: str, size: int | None, device: str | None, *, trust_remote_code: bool = False
+) -> Classifier:
+    """Load with timm what timm wrote, and all else with Transformers."""
+    try:
+        place = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
+        torch.zeros(1, device=place).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"--device {device}: torch cannot use it here. Try cpu.") from error
+    try:
+        if source := _timm_source(name):
+            return _from_timm(name, source, size, place)
+        return _from_transformers(name, size, place, trust_remote_code)
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, KeyError) as error:
+        raise InputError(
+            f"Cannot load the model {name!r}: {first_line(error).rstrip('.'):.200}. Give an image "
+            "classifier's name on the Hugging Face Hub, or its folder."
+        ) from error
+
+
+def _require(extra: str, *modules: str) -> None:
+    for module in modules:
+        if advice := missing_extra(module, package="gsbak", extra=extra):
+            raise InputError(advice)
+
+
+def _timm_source(name: str) -> str | None:
+    if name.startswith(("hf-hub:", "local-dir:")):
+        return name
+    if Path(name).is_dir():
+        config = json.loads((Path(name) / "config.json").read_bytes())
+        return f"local-dir:{name}" if "architecture" in config else None
+    if name.startswith("timm/"):
+        return f"hf-hub:{name}"
+    return None if "/" in name else name
+
+
+def _normaliser(mean: Any, std: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+    mean, std = (torch.tensor(each, device=device).view(-1, 1, 1) for each in (mean, std))
+    return lambda images: (images - mean) / std
+
+
+def _from_timm(name: str, source: str, size: int | None, device: torch.device) -> Classifier:
+    _require("timm", "timm")
+    import timm
+    import timm.data
+
+    network: Any = timm.create_model(source, pretrained=True).eval().to(device)
+    if not network.num_classes:
+        raise InputError(f"{name} has no classification head. Give a trained classifier.")
+    config = timm.data.resolve_model_data_config(network)
+    channels, *sides = config["input_size"]
+    config["input_size"] = (channels, *([size, size] if size else sides))
+    transform = timm.data.create_transform(**config, normalize=False)
+
+    def cut(picture: Image.Image) -> Tensor:
+        return transform(picture.convert("L") if channels == 1 else picture).float()
+
+    classes = network.pretrained_cfg.get("label_names")
+    if not classes and (subset := timm.data.infer_imagenet_subset(network)):
+        info = timm.data.ImageNetInfo(subset)
+        classes = [info.index_to_description(number) for number in range(network.num_classes)]
+    classes = [str(each) for each in classes or range(network.num_classes)]
+    normalise = _normaliser(config["mean"], config["std"], device)
+    return Classifier(name, network, normalise, cut, classes, device)
+
+
+def _from_transformers(
+    name: str, size: int | None, device: torch.device, trust_remote_code: bool
+) -> Classifier:
+    _require("hf", "transformers", "torchvision")
+    import transformers
+
+    from offprints.shared.lm import quieten
+
+    quieten()
+    network, loading = transformers.AutoModelForImageClassification.from_pretrained(
+        name, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"{name} has no weights for {missing[0]}. Give a trained classifier.")
+    processor: Any = transformers.AutoImageProcessor.from_pretrained(
+        name, trust_remote_code=trust_remote_code
+    )
+
+    def process(picture: Image.Image) -> Tensor:
+        return processor(picture, return_tensors="pt")["pixel_values"][0].float()
+
+    # Processors scale and normalise in many ways. All are affine, so two plain pictures tell how.
+    black, white = (process(Image.new("RGB", (64, 64), each)) for each in ("black", "white"))
+    middle = (slice(None), black.shape[1] // 2, black.shape[2] // 2)
+    std = 1 / (white[middle] - black[middle])
+    mean = -black[middle] * std
+
+    def cut(picture: Image.Image) -> Tensor:
+        pixels = 255 * (process(picture) * std[:, None, None] + mean[:, None, None])
+        if size is None:
+            return pixels
+        resize = torch.nn.functional.interpolate
+        return resize(pixels[None], (size, size), mode="bicubic", antialias=True)[0]
+
+    config = network.config
+    classes = [str(config.id2label[number]) for number in range(config.num_labels)]
+    normalise = _normaliser(mean.tolist(), std.tolist(), device)
+    multilabel = config.problem_type == "multi_label_classification"
+    return Classifier(name, network.eval().to(device), normalise, cut, classes, device, multilabel)
+
+
+def as_picture(image: Tensor) -> Image.Image:
+    """From shape `(C, H, W)` in [0, 1]."""
+    array = (image.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
+    return Image.fromarray(array[..., 0] if len(image) == 1 else array)

@@ -1,0 +1,122 @@
+"""The command `gsbak`. Torch is imported inside the commands, so that --help is quick."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+from cyclopts.types import PositiveFloat, PositiveInt
+
+from offprints.shared.cli import make_app, run
+from offprints.shared.errors import InputError
+from offprints.shared.flags import Seed
+
+from ._options import Options, Switch
+
+app = make_app("gsbak", "Measure how small a change rewrites your classifier's top K.")
+_DEFAULTS = Options()
+_Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))]
+
+
+@app.command
+def audit(
+    *,
+    model: str,
+    images: Path,
+    labels: Path | None = None,
+    budget: PositiveInt = 2000,
+    options: Options = _DEFAULTS,
+    radius: PositiveFloat | None = None,
+    max_share: _Share = 0,
+    out: Path | None = None,
+    overwrite: Switch = False,
+    batch_size: PositiveInt = 40,
+    device: str | None = None,
+    max_hours: PositiveFloat = 4,
+    trust_remote_code: Switch = False,
+    json: Switch = False,
+) -> int:
+    """Search each image for the smallest change that rewrites the model's top k.
+
+    Args:
+        model: A Hugging Face or timm image classifier, by name or folder.
+        images: A folder of pictures. It is only read.
+        labels: A table with the columns file and label, and a row for each true label.
+        budget: The most queries for each image.
+        radius: A gate: the exit code is 1 if too many images fall to a change of this L2 norm.
+        max_share: The share of the images that may fall within --radius.
+        out: A folder for the result and a report. The same command resumes in it, also with a
+            larger budget.
+        overwrite: Replace the results of another model or other options in --out.
+        batch_size: The most images in one call of the model.
+        device: Such as cpu or cuda. By default the accelerator, if there is one.
+        max_hours: A run that would take longer is refused.
+        trust_remote_code: Run the Python code that comes with the model.
+        json: Print the result as JSON.
+    """
+    from offprints.shared.images import find_images
+
+    _check_out(out, images)
+    _check_flags(options, radius, max_share)
+    paths, others = find_images(images)
+
+    from ._audit import Audit
+    from ._classifier import load_classifier
+    from ._report import report_audit
+    from ._subjects import read_subjects
+    from ._summary import summarise
+
+    classifier = load_classifier(model, options.size, device, trust_remote_code=trust_remote_code)
+    subjects = read_subjects(images, paths, others, labels, classifier, options)
+    job = Audit(classifier, options, budget, batch_size, out)
+    findings = job.run(subjects, overwrite=overwrite, max_hours=max_hours)
+    summary = summarise(job, findings, radius, max_share)
+    report_audit(summary, findings, out, as_json=json)
+    return {"failed": 1, "undecided": 3}.get(summary["verdict"], 0)
+
+
+@app.command
+def demo(
+    *, budget: PositiveInt = 1000, out: Path | None = None, seed: Seed = 0, json: Switch = False
+) -> None:
+    """Change resnet18's answer on a photo with both presets, and with random noise.
+
+    Args:
+        budget: The queries of each search.
+        out: A folder for the result and a report with pictures.
+        seed: For the probes.
+        json: Print the result as JSON.
+    """
+    _check_out(out)
+
+    from ._demo import run_demo
+    from ._report import report_demo
+
+    report_demo(*run_demo(budget, seed), out, as_json=json)
+
+
+def _check_flags(options: Options, radius: float | None, max_share: float) -> None:
+    for name, value in (("radius", radius), ("max-share", max_share), ("margin", options.margin)):
+        if not math.isfinite(value or 0):
+            raise InputError(f"--{name} is {value}. Give a finite number.")
+    if max_share and radius is None:
+        raise InputError("--max-share belongs to the gate. Add --radius.")
+    if (count := len(options.targets)) and count != options.k:
+        raise InputError(f"--k is {options.k}, but --targets lists {count}. Add --k {count}.")
+
+
+def _check_out(out: Path | None, images: Path | None = None) -> None:
+    if out is None:
+        return
+    if images is not None:
+        ours, theirs = out.resolve(), images.resolve()
+        if ours.is_relative_to(theirs) or theirs.is_relative_to(ours / "adversarial"):
+            raise InputError(f"--out {out} would write among the images. Choose another folder.")
+    if file := next((path for path in (out, *out.parents) if path.is_file()), None):
+        raise InputError(f"--out {out}: {file} is a file. Give a folder.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

@@ -1,0 +1,61 @@
+"""resnet18 on a photo that comes with scikit-learn: both presets, and random noise."""
+
+import math
+from typing import Any
+
+from PIL import Image
+
+from offprints.shared.cli import tracker
+from offprints.shared.errors import InputError, missing_extra
+
+from ._attack import attack
+from ._audit import Finding
+from ._classifier import load_classifier
+from ._paper import Paper
+from ._result import Result
+from ._summary import describe
+
+_MODEL, _SIDE = "timm/resnet18.a1_in1k", 112
+_ARMS = {"fast": "fast", "paper": "paper", "random noise": Paper(start="noise", rounds=0)}
+
+
+def run_demo(budget: int, seed: int) -> tuple[dict[str, Any], list[Finding]]:
+    """The data of `demo.json`, and each search's pictures."""
+    for module in ("timm", "sklearn"):
+        if advice := missing_extra(module, package="gsbak", extra="demo"):
+            raise InputError(advice)
+    from sklearn.datasets import load_sample_image
+
+    classifier = load_classifier(_MODEL, _SIDE, None)
+    photo = Image.fromarray(load_sample_image("flower.jpg"))
+    image, findings = classifier.pixels(photo).to(classifier.device) / 255, []
+    with tracker("Queries") as update:
+
+        def progress(result: Result) -> None:
+            update(len(findings) * budget + result.queries, 2 * budget)
+
+        for name, preset in _ARMS.items():
+            options: dict[str, Any] = {"preset": preset, "seed": seed, "callback": progress}
+            result = attack(classifier, image, budget=budget, **options)
+            findings.append(Finding.of(name, image, result))
+    summary = {
+        "title": f"{_MODEL} at {_SIDE} × {_SIDE}, on a dahlia (which is no ImageNet class)",
+        "conclusion": _conclude(*(finding.result for finding in findings), values=image.numel()),
+        "arms": [describe(finding, classifier.classes) for finding in findings],
+    }
+    return summary, findings
+
+
+def _conclude(fast: Result, paper: Result, noise: Result, *, values: int) -> str:
+    if math.isinf(best := min(fast.norm, paper.norm)):
+        return "Neither search changed the answer. Raise --budget."
+    levels = 255 * best / math.sqrt(values)
+    parts = [f"A change of {levels:.2g} grey levels of 255 (root mean square) alters the answer."]
+    if noise.success:
+        parts.append(f"Random noise had to be {noise.norm / best:.3g} times as large.")
+    if paper.success and fast.norm <= paper.norm:
+        queries = next(count for count, norm in fast.history if norm <= paper.norm)
+        parts.append(f"fast reached paper's norm in {queries:,} of its {paper.queries:,} queries.")
+    elif paper.success:
+        parts.append("On this run paper found the smaller change.")
+    return " ".join(parts)

@@ -1,0 +1,40 @@
+"""The options of `audit`. Nothing heavy is imported here."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from offprints.shared.flags import Seed
+
+Switch = Annotated[bool, Parameter(show_default=False)]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What decides each image's search, apart from the budget.
+
+    Args:
+        k: How many of the top classes count.
+        targets: The k classes, by name or number, that shall be on top. By default the goal is to
+            push the model's own top class out of the top k.
+        preset: Our search, or the paper's.
+        reduction: Only the lowest 1/reduction of the frequencies along each side are searched.
+        margin: How far the goal must be passed, in logits.
+        eight_bit: Count only images that a PNG file holds exactly, and save them in --out.
+        decimals: Show the search only probabilities, rounded to this many decimals.
+        size: The side to which images are cut. By default the model's own.
+        seed: For the probes.
+    """
+
+    k: PositiveInt = 1
+    targets: Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)] = ()
+    preset: Literal["fast", "paper"] = "fast"
+    reduction: PositiveInt = 4
+    margin: NonNegativeFloat = 1e-4
+    eight_bit: Switch = False
+    decimals: NonNegativeInt | None = None
+    size: PositiveInt | None = None
+    seed: Seed = 0

@@ -1,0 +1,126 @@
+"""What a search found, and its file, from which the search can go on."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import replacing
+
+from ._ledger import State
+
+Status = Literal["running", "budget", "rounds", "already", "flat", "nan"]
+
+_FORMAT, _VERSION = "gsbak/result", 1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The smallest change found. Its norm is an upper bound: a smaller change may exist.
+
+    Attributes:
+        status: Why the search ended. "budget": it was spent. "rounds": the paper's limit was
+            reached. "already": the image itself meets the goal. "flat": no probe moved the scores,
+            and noise did not meet the goal. "nan": the image's own scores hold NaN. A callback
+            also sees "running".
+    """
+
+    status: Status
+    _key: str = field(repr=False)
+    _k: int = field(repr=False)
+    _state: State = field(repr=False)
+
+    @property
+    def success(self) -> bool:
+        """Whether any query met the goal."""
+        return bool(self._state.history)
+
+    @property
+    def adversarial(self) -> Tensor | None:
+        """The nearest such query, exactly as the model saw it, or None."""
+        return self._state.images.get("best")
+
+    @property
+    def norm(self) -> float:
+        """Its L2 distance from the image, in [0, 1] pixels. Infinite after a failure."""
+        return self.norm_at(self.queries)
+
+    @property
+    def queries(self) -> int:
+        """The number of images that the model was given, the unchanged one included."""
+        return self._state.queries
+
+    @property
+    def invalid(self) -> int:
+        """How many of them were answered with NaN. Those never count as a success."""
+        return self._state.invalid
+
+    @property
+    def history(self) -> tuple[tuple[int, float], ...]:
+        """The queries and the norm at each improvement."""
+        return tuple(self._state.history)
+
+    @property
+    def before(self) -> tuple[int, ...]:
+        """The image's top k classes, highest first."""
+        return self._top("source")
+
+    @property
+    def after(self) -> tuple[int, ...]:
+        """Those of `adversarial`, or none."""
+        return self._top("best")
+
+    def norm_at(self, queries: int) -> float:
+        """The smallest norm found within this many queries."""
+        return min((norm for count, norm in self.history if count <= queries), default=math.inf)
+
+    def _top(self, name: str) -> tuple[int, ...]:
+        if (logits := self._state.arrays.get(name)) is None:
+            return ()
+        return tuple((-logits).argsort(kind="stable")[: self._k].tolist())
+
+    def __repr__(self) -> str:
+        invalid = f", invalid={self.invalid}" if self.invalid else ""
+        return (
+            f"Result(success={self.success}, norm={self.norm:.4g}, queries={self.queries}, "
+            f"status={self.status!r}, before={self.before}, after={self.after}{invalid})"
+        )
+
+    def save(self, path: Path | str) -> None:
+        """Write a safetensors file, whole or not at all."""
+        state = {each.name: getattr(self._state, each.name) for each in fields(State)}
+        tensors = {f"arrays/{name}": torch.tensor(v) for name, v in state.pop("arrays").items()}
+        for name, image in state.pop("images").items():
+            tensors[f"images/{name}"] = image.cpu().clone(memory_format=torch.contiguous_format)
+        data = {"status": self.status, "key": self._key, "k": self._k, "state": state}
+        header = {"format": _FORMAT, "version": str(_VERSION), "data": json.dumps(data)}
+        with replacing(Path(path)) as draft:
+            save_file(tensors, draft, metadata=header)
+
+    @classmethod
+    def load(cls, path: Path | str) -> "Result":
+        """Read what `save` wrote. The images are on the CPU."""
+        try:
+            with safe_open(path, "pt") as file:
+                header, names = file.metadata() or {}, file.keys()
+                if header.get("format") != _FORMAT:
+                    raise SafetensorError
+                tensors = {name: file.get_tensor(name).clone() for name in names}
+        except SafetensorError as error:
+            raise InputError(f"{path}: this is no {_FORMAT} file. Move or delete it.") from error
+        if int(header["version"]) > _VERSION:
+            raise InputError(f"{path}: a later release wrote it. Upgrade the package.")
+        data = json.loads(header["data"])
+        state = State(**data["state"])
+        state.history = [(count, norm) for count, norm in state.history]
+        for key, tensor in tensors.items():
+            kind, name = key.split("/")
+            getattr(state, kind)[name] = tensor.numpy() if kind == "arrays" else tensor
+        return cls(data["status"], data["key"], data["k"], state)

@@ -1,0 +1,195 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+
+from offprints.gsbak import _audit
+from offprints.gsbak._classifier import load_classifier
+from offprints.gsbak._cli import main
+from testkit.commands import assert_prints, invoke, readme_examples
+
+NAMES = ["cat, feline", "<b>dog</b>", "owl", "eel"]
+
+
+def save_model(folder, seed=0, **more):
+    torch.manual_seed(seed)
+    config = transformers.ViTConfig(
+        **{"image_size": 16, "patch_size": 8, "hidden_size": 16, "intermediate_size": 16},
+        **{"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3},
+        id2label=dict(enumerate(NAMES)),
+        **more,
+    )
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    size = {"height": 16, "width": 16}
+    transformers.ViTImageProcessor(size=size, image_mean=[0.4, 0.5, 0.6]).save_pretrained(folder)
+
+
+@pytest.fixture
+def audit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model("model")
+    Path("photos/more").mkdir(parents=True)
+    for seed, name in enumerate(["a.png", "b.jpg", "more/c.png"]):
+        pixels = np.random.default_rng(seed).integers(0, 256, (20, 30, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(f"photos/{name}")
+
+    def run(*flags, model="model", images="photos", budget=200):
+        given = ["--model", model, "--images", images, "--budget", budget]
+        return invoke(main, "audit", *given, *flags)
+
+    return run
+
+
+def data(outcome):
+    assert outcome.code == 0, outcome
+    return json.loads(outcome.out)["data"]
+
+
+def test_saved_pictures_fool_the_model_through_its_own_processor(audit):
+    summary = data(audit("--eight-bit", "--out", "out", "--json"))
+    model = transformers.AutoModelForImageClassification.from_pretrained("model")
+    processor = transformers.AutoImageProcessor.from_pretrained("model")
+    for row in summary["images"]:
+        pictures = [Image.open(f"photos/{row['name']}")]
+        pictures.append(Image.open(f"out/adversarial/{row['name']}.png"))
+        before, after = model(**processor(pictures, return_tensors="pt")).logits.argmax(1).tolist()
+        assert row["before"][0]["class"] == before != after == row["after"][0]["class"]
+    norms = sorted(row["norm"] for row in summary["images"])
+    assert summary["medians"][-1] == {"queries": 200, "norm": norms[1]}
+    for cell in summary["success"][3::4]:
+        assert cell["hits"] == sum(norm <= cell["radius"] for norm in norms)
+    assert json.loads(Path("out/audit.json").read_text())["data"] == summary
+    assert Path("out/report.html").read_text("utf-8").count("<img") == 10
+
+
+def test_targets_go_by_name_or_number_and_names_stay_text(audit):
+    flags = ["--k", 2, "--targets", "Feline", 1, "--reduction", 1, "--out", "out", "--json"]
+    for row in data(audit(*flags, budget=600))["images"]:
+        assert {each["class"] for each in row["after"]} == {0, 1}
+    page = Path("out/report.html").read_text("utf-8")
+    assert "&lt;b&gt;dog" in page and "<b>" not in page
+
+
+def test_the_gate_passes_fails_or_is_undecided(audit):
+    least, middle, _ = sorted(row["norm"] for row in data(audit("--json"))["images"])
+    between = (least + middle) / 2
+    assert audit("--radius", least / 2).code == 0
+    assert audit("--radius", between).code == 1
+    assert audit("--radius", between, "--max-share", 0.34).code == 0
+    starved = audit("--radius", least / 2, "--out", "out", budget=2)
+    assert starved.code == 3
+    assert "found for 0 of 3" in starved.out and "raise --budget" in starved.out
+
+
+def test_an_interrupted_audit_resumes_to_the_same_result(audit, monkeypatch):
+    expected, scores, seen = data(audit("--json", "--batch-size", 1)), _audit.Audit._scores, []
+
+    def interrupted(self, images):
+        seen.append(len(images))
+        if len(seen) == 400:
+            raise KeyboardInterrupt
+        return scores(self, images)
+
+    monkeypatch.setattr(_audit.Audit, "_scores", interrupted)
+    flags = ["--json", "--batch-size", 1, "--out", "out"]
+    assert audit(*flags).code == 130
+    assert data(audit(*flags)) == expected
+    assert len(seen) < 750
+    assert {row["queries"] for row in data(audit(*flags, budget=260))["images"]} == {260}
+    audit(*flags).assert_refused("260", "--overwrite")
+    audit(*flags, "--k", 2, budget=300).assert_refused("other options")
+    save_model("model", seed=1)
+    audit(*flags, budget=300).assert_refused("another model")
+    assert data(audit(*flags, "--overwrite", budget=30))["budget"] == 30
+
+
+def test_a_multi_label_model_takes_a_table_and_rounded_scores(audit):
+    save_model("multi", problem_type="multi_label_classification")
+    audit(model="multi").assert_refused("--labels")
+    tops = [row["before"][0]["class"] for row in data(audit("--json", budget=1))["images"]]
+    truth = {"a.png": [tops[0], (tops[0] + 1) % 4], "b.jpg": [(tops[1] + 1) % 4]}
+    truth["more\\c.png"] = [tops[2]]
+    rows = [f"{file};{label}" for file, labels in truth.items() for label in labels]
+    Path("labels.csv").write_text("\r\n".join(["File;Label", *rows]), "utf-16")
+    flags = ["--labels", "labels.csv", "--decimals", 3, "--json"]
+    summary = data(audit(*flags, model="multi", budget=400))
+    assert [row["status"] for row in summary["images"]] == ["budget", "already", "budget"]
+    assert summary["counted"] == 2
+    assert summary["images"][0]["after"][0]["class"] not in truth["a.png"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--k", 4], ["--k is 4", "3 other"]),
+        (["--targets", "owl", "eel"], ["--k 2"]),
+        (["--targets", "owl", 2, "--k", 2], ["twice"]),
+        (["--targets", "bat"], ["'bat'", "0 to 3"]),
+        (["--max-share", 0.1], ["--radius"]),
+        (["--radius", "inf"], ["--radius"]),
+        (["--size", 24], ["--size"]),
+        (["--device", "abacus"], ["--device"]),
+        (["--max-hours", 1e-9], ["600 queries", "--max-hours"]),
+        (["--labels", "short.csv"], ["b.jpg has no label"]),
+        (["--labels", "wrong.csv"], ["line 2", "z.png"]),
+    ],
+)
+def test_bad_flags_get_one_line_and_write_nothing(audit, flags, words):
+    Path("short.csv").write_text("file,label\na.png,owl\n")
+    Path("wrong.csv").write_text("file,label\nz.png,owl\n")
+    audit(*flags, "--out", "out").assert_refused(*words)
+    assert not Path("out").exists()
+
+
+def test_bad_paths_get_one_line(audit):
+    audit(images="nowhere").assert_refused("no such folder")
+    audit(model="photos").assert_refused("Cannot load")
+    audit("--out", "photos/out").assert_refused("among the images")
+    transformers.AutoModel.from_pretrained("model").save_pretrained("model")
+    audit().assert_refused("no weights for classifier")
+    save_model("model")
+    Path("photos/broken.png").write_text("text")
+    audit().assert_refused("broken.png")
+
+
+def test_a_timm_folder_gives_the_logits_of_timms_own_pipeline(audit):
+    from timm.models._hub import save_for_hf
+
+    network = timm.create_model("test_resnet").eval()
+    save_for_hf(network, "timm-model", safe_serialization=True)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    classifier, picture = load_classifier("timm-model", None, "cpu"), Image.open("photos/a.png")
+    ours = classifier(classifier.pixels(picture)[None] / 255)
+    torch.testing.assert_close(ours, network(transform(picture)[None]))
+
+
+def test_the_demo_runs_on_a_real_network(tmp_path):
+    summary = data(invoke(main, "demo", "--budget", 150, "--out", tmp_path, "--json"))
+    fast, _, noise = summary["arms"]
+    assert fast["before"] != fast["after"] and fast["norm"] < noise["norm"] / 3
+    assert (
+        f"{noise['norm'] / min(arm['norm'] or 1e9 for arm in summary['arms']):.3g} times"
+        in (summary["conclusion"])
+    )
+    assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize("page", ["README.md", "MANUAL.md"])
+def test_the_examples_print_what_they_show(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = readme_examples(Path(__file__).parents[1] / page)
+    assert examples
+    for code, shown in examples:
+        assert_prints(code, shown)
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, offprints.gsbak._cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
