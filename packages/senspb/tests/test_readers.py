@@ -130,7 +130,7 @@ def test_ubjson_and_an_older_base_score(kit, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["xgb", "lgb", "histogram"])
-def test_a_dataframes_names_and_categories_come_back(kind, kit, tmp_path):
+def test_a_dataframes_names_and_categories_come_back(kind, kit, tmp_path, caplog):
     generator = np.random.default_rng(0)
     frame = pd.DataFrame({"Years Here": generator.normal(size=300)})
     frame["town"] = pd.Categorical(generator.choice(["north", "south", "west"], 300))
@@ -144,7 +144,9 @@ def test_a_dataframes_names_and_categories_come_back(kind, kit, tmp_path):
         assert first == [frame.iloc[result.start, 0], "south", 20] and second[1] != "south"
         pair = pd.DataFrame([first, second], columns=frame.columns).astype(frame.dtypes)
         assert model.predict_proba(pair)[:, 1] == pytest.approx(result.probabilities)
-    assert check(model, ["years here"]).verdict == "sensitive"
+    assert not caplog.text
+    assert check(model, ["years here"], rows=frame.assign(town="East")).moved[0] == "town"
+    assert "300 rows have a town that the model does not know, such as 'East'" in caplog.text
 
 
 def test_a_pipeline_is_read_or_refused_by_name(kit):

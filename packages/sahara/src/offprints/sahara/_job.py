@@ -60,7 +60,9 @@ def investigate(
     scanner = Scanner(
         subject, rank=study.rank, layers=layers, batch_tokens=study.batch_tokens, memory=memory
     )
-    check_count("steps" if greedy else "heads", size, most=len(scanner.heads), of="heads")
+    check_count(
+        "steps" if greedy else "heads", size, most=len(scanner.heads), of="heads that are scanned"
+    )
     check_draws(study.draws, size, len(subject.anatomy.heads))
     depth = len(subject.anatomy.blocks)
     passes = sum(1 - layer / depth for layer, _ in scanner.heads) * (size if greedy else 1)

@@ -14,7 +14,7 @@ from ._domain import Domain
 from ._ensemble import Ensemble
 from ._forest import Array, Column
 from ._options import Terms
-from ._rows import has_own_names, level_of
+from ._rows import has_own_names, levels_of
 from ._solver import Solver
 
 
@@ -77,8 +77,8 @@ def _values(records: list[Record], column: Column, name: str) -> list[float]:
     if not column.labels:
         return column_numbers(records, name)
     if not any(isinstance(label, str) for label in column.labels):
-        return [level_of(column, number) for number in column_numbers(records, name)]
-    return [level_of(column, str(record.fields.get(name)).strip()) for record in records]
+        return levels_of(column, column_numbers(records, name))
+    return levels_of(column, (str(record.fields.get(name)).strip() for record in records))
 
 
 def _within(ensemble: Ensemble, rows: Array) -> tuple[dict[int, Any], list[int]]:

@@ -1,5 +1,7 @@
 """Real rows, from which a search starts, and to which a pair is kept as close as it can be."""
 
+import logging
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,10 @@ from offprints.shared.records import column_name
 
 from ._ensemble import Ensemble
 from ._forest import Array, Column
+
+logger = logging.getLogger(__name__)
+
+_NOTHING = ("", "nan", "None", "<NA>")
 
 
 def as_matrix(ensemble: Ensemble, rows: Any) -> Array:
@@ -31,12 +37,17 @@ def has_own_names(ensemble: Ensemble) -> bool:
     return any(name not in (f"f{index}", f"Column_{index}") for index, name in names)
 
 
-def level_of(column: Column, label: Any) -> float:
-    """The number that stands for a category, or NaN for one that the model does not know."""
-    for level, known in zip(column.levels or (), column.labels or (), strict=True):
-        if label == known or str(label) == str(known):
-            return level
-    return np.nan
+def levels_of(column: Column, labels: Iterable[Any]) -> list[float]:
+    """The numbers that stand for categories. One that the model does not know is NaN."""
+    known = dict(zip(column.labels or (), column.levels or (), strict=True))
+    known |= {str(label): level for label, level in known.items()}
+    labels = [None if str(own) in _NOTHING else own for own in labels]
+    if unknown := [own for own in labels if own is not None and own not in known]:
+        logger.warning(
+            "%d rows have a %s that the model does not know, such as %r. They count as missing.",
+            *(len(unknown), column.name, unknown[0]),
+        )
+    return [known.get(own, np.nan) for own in labels]
 
 
 def _from_frame(ensemble: Ensemble, frame: Any) -> Any:
@@ -57,11 +68,5 @@ def _from_frame(ensemble: Ensemble, frame: Any) -> Any:
         values[index] = np.where(codes < 0, np.nan, codes)
     for index, column in enumerate(columns):
         if column.labels:
-            texts, places = np.unique(values[index].astype(str), return_inverse=True)
-            firsts = values[index][np.unique(places, return_index=True)[1]]
-            levels = [
-                np.nan if text == "<NA>" else level_of(column, own)
-                for text, own in zip(texts, firsts, strict=True)
-            ]
-            values[index] = np.array(levels)[places]
+            values[index] = levels_of(column, values[index].tolist())
     return np.column_stack(values)
