@@ -162,12 +162,12 @@ class Bench:
 
 
 def arms(setting, quick):
-    """Triggers and arms. The paper's indicator costs ten times the rest, so it meets only one."""
+    """Triggers, arms and seeds. The paper's indicator costs 13 times the rest, so it runs once."""
     for trigger in (None, *TRIGGERS[: 2 if quick else 4]):
         for arm in ("plain", "matched", "mlp", "abl")[: 4 if trigger else 3]:
-            yield trigger, arm
-    if not (setting.frozen or quick):
-        yield "badnets", "conv"
+            yield from ((trigger, arm, seed) for seed in range(1 if quick else 3))
+        if trigger == "badnets" and not (setting.frozen or quick):
+            yield trigger, "conv", 0
 
 
 def tabulate(runs):
@@ -240,7 +240,7 @@ def draw(path, settings, results):
             axes.set_xticks(range(4), ("BadNets", "Blend", "SIG", "WaNet"))
             axes.set(title=title, ylabel="Triggered images given their true label, %", ylim=(0, 85))
             axes.set_axisbelow(True)
-        panels[0].legend(ncols=3, loc="upper left", fontsize=9)
+        axes.figure.legend(*axes.get_legend_handles_labels(), ncols=5, loc="outside lower center")
 
 
 def main():
@@ -250,21 +250,19 @@ def main():
     parser.add_argument("--quick", action="store_true", help="one seed, two triggers, fewer images")
     options = parser.parse_args()
     cache, settings, results = Cache(options.out / "cache"), QUICK if options.quick else FULL, []
-    seeds = 1 if options.quick else 3
     for setting in settings[::-1]:
         bench, runs = Bench(options.data, setting), []
-        for trigger, arm in arms(setting, options.quick):
-            for seed in range(seeds):
-                key = {"setting": asdict(setting), "trigger": trigger, "arm": arm, "seed": seed}
-                if (run := cache.get(key)) is None:
-                    start = time.process_time()
-                    run = key | bench.run(trigger, arm, seed)
-                    cache.put(key, run := run | {"seconds": time.process_time() - start})
-                    note(f"{setting.backbone}, {trigger}, {arm}, {seed}: {run['seconds']:.0f} s")
-                runs.append(run)
+        for trigger, arm, seed in arms(setting, options.quick):
+            key = {"setting": asdict(setting), "trigger": trigger, "arm": arm, "seed": seed}
+            if (run := cache.get(key)) is None:
+                start = time.process_time()
+                run = key | bench.run(trigger, arm, seed)
+                cache.put(key, run := run | {"seconds": time.process_time() - start})
+                note(f"{setting.backbone}, {trigger}, {arm}, {seed}: {run['seconds']:.0f} s")
+            runs.append(run)
         report(setting, runs)
         results.insert(0, runs)
-    report_harder(bench.images, bench.labels, seeds)
+    report_harder(bench.images, bench.labels, seeds=1 if options.quick else 3)
     print(f"{sum(run['seconds'] for runs in results for run in runs) / 60:.0f} CPU-minutes")
     Format("mcci/claim", 1, ("offprints-mcci", "torch")).write(options.out / "claim.json", results)
     draw(options.out / "claim.png", settings, results)
