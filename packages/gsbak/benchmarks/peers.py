@@ -26,11 +26,12 @@ class Meter(nn.Module):
             raise SpentError
         with torch.no_grad():
             logits = self.model(images.clamp(0, 1))
-        for image, label in zip(images, logits.argmax(1), strict=True):
-            self.queries += 1
-            norm = float((image.clamp(0, 1) - self.image).norm())
-            if label != self.label and (not self.history or norm < self.history[-1][1]):
-                self.history.append((self.queries, norm))
+        norms = (images.clamp(0, 1) - self.image).flatten(1).norm(dim=1)
+        best = self.history[-1][1] if self.history else torch.inf
+        for row in ((logits.argmax(1) != self.label) & (norms < best)).nonzero()[:, 0].tolist():
+            if not self.history or norms[row] < self.history[-1][1]:
+                self.history.append((self.queries + row + 1, float(norms[row])))
+        self.queries += len(images)
         return logits
 
 

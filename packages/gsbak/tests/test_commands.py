@@ -52,8 +52,12 @@ def data(outcome):
     return json.loads(outcome.out)["data"]
 
 
-def test_saved_pictures_fool_the_model_through_its_own_processor(audit):
-    summary = data(audit("--eight-bit", "--out", "out", "--json"))
+@pytest.mark.parametrize("puts_blue_first", [False, True])
+def test_saved_pictures_fool_the_model_through_its_own_processor(puts_blue_first, audit):
+    if puts_blue_first:
+        sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+        transformers.MobileViTImageProcessor(**sizes).save_pretrained("model")
+    summary = data(audit("--eight-bit", "--reduction", 1, "--out", "out", "--json", budget=600))
     model = transformers.AutoModelForImageClassification.from_pretrained("model")
     processor = transformers.AutoImageProcessor.from_pretrained("model")
     for row in summary["images"]:
@@ -62,11 +66,40 @@ def test_saved_pictures_fool_the_model_through_its_own_processor(audit):
         before, after = model(**processor(pictures, return_tensors="pt")).logits.argmax(1).tolist()
         assert row["before"][0]["class"] == before != after == row["after"][0]["class"]
     norms = sorted(row["norm"] for row in summary["images"])
-    assert summary["medians"][-1] == {"queries": 200, "norm": norms[1]}
+    assert summary["medians"][-1] == {"queries": 600, "norm": norms[1]}
     for cell in summary["success"][3::4]:
         assert cell["hits"] == sum(norm <= cell["radius"] for norm in norms)
     assert json.loads(Path("out/audit.json").read_text())["data"] == summary
     assert Path("out/report.html").read_text("utf-8").count("<img") == 10
+
+
+def test_rounded_scores_do_not_change_the_label_or_pass_the_gate(audit):
+    labels = [row["before"][0]["class"] for row in data(audit("--json", budget=1))["images"]]
+    outcome = audit("--decimals", 0, "--radius", 5, "--json")
+    assert outcome.code in (1, 3)
+    for label, row in zip(labels, json.loads(outcome.out)["data"]["images"], strict=True):
+        assert not row["success"] or row["after"][0]["class"] != label
+
+
+def test_a_model_that_is_mostly_wrong_does_not_pass(audit):
+    rows = data(audit("--json", budget=1))["images"]
+    lines = [f"{r['name']},{(r['before'][0]['class'] + min(n, 1)) % 4}" for n, r in enumerate(rows)]
+    Path("labels.csv").write_text("\n".join(["file,label", *lines]))
+    assert audit("--labels", "labels.csv", "--radius", 1e-6).code == 3
+
+
+def test_overwrite_removes_only_what_is_stale_and_ours(audit):
+    Path("out/adversarial").mkdir(parents=True)
+    Path("out/adversarial/mine.png").touch()
+    Path("out/run.json").write_text('{"lr": 1}')
+    flags = ("--out", "out", "--overwrite", "--eight-bit", "--json")
+    audit(*flags).assert_refused("run.json")
+    Path("out/run.json").unlink()
+    data(audit(*flags))
+    (kept := Path(f"out/searches/{'0' * 32}.safetensors")).touch()
+    assert data(audit(*flags)) and kept.exists()
+    assert data(audit(*flags, "--seed", 1, budget=1)) and not kept.exists()
+    assert [path.name for path in Path("out/adversarial").rglob("*.png")] == ["mine.png"]
 
 
 def test_targets_go_by_name_or_number_and_names_stay_text(audit):

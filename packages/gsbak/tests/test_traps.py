@@ -252,3 +252,28 @@ def test_bad_arguments_are_named(linear, arguments, message):
 def test_bad_settings_are_named(settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         Paper(**settings)
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+def test_a_tie_for_the_top_is_no_way_to_succeed(preset):
+    def logits(images):  # Class 1 leads, by less than the rounding shows.
+        lead = 0.01 + images.flatten(1).mean(1) - 0.5
+        return torch.stack([0 * lead, lead, -3 * lead - 0.5], dim=1)
+
+    def model(images):
+        return logits(images).softmax(1).round(decimals=1)
+
+    image = torch.full((1, 4, 4), 0.5)
+    result = attack(model, image, budget=400, scores="probabilities", preset=preset)
+    assert not result.success or logits(result.adversarial[None]).argmax() == 2
+
+
+def test_a_network_in_training_mode_inside_a_function_is_refused():
+    parts = [torch.nn.BatchNorm2d(1), torch.nn.Flatten(), torch.nn.Linear(16, 3)]
+    network, image = torch.nn.Sequential(*parts), torch.full((1, 4, 4), 0.5)
+    with pytest.raises(ValueError, match=r"BatchNorm2d in training mode.*eval"):
+        attack(lambda images: network(images), image, budget=9)
+    assert (
+        parts[0].num_batches_tracked == 0 and not torch.nn.modules.module._global_forward_pre_hooks
+    )
+    assert attack(network, image, budget=9).queries == 9

@@ -7,7 +7,7 @@ from offprints.shared.cli import note, tracker
 from ._pretraining import ADAM_MINI, ADAMW, Recipe, Run, pretrain
 
 RECIPE = Recipe(width=128, layers=2, steps=600)
-RATE = 4e-3
+RATE = 1e-3  # The best for both optimisers in benchmarks/claim.py.
 
 
 def compare(seed: int) -> list[Run]:

@@ -43,7 +43,8 @@ def attack(
 
     Args:
         model: Maps images `(N, C, H, W)` in [0, 1] to scores `(N, classes)`: a tensor, an array,
-            or an output with `.logits`. A module runs in eval mode, and is left as it was.
+            or an output with `.logits`. A module runs in eval mode, and is left as it was. One
+            inside a function must be in eval mode already.
         image: Shape `(C, H, W)`, in [0, 1]. Queries have its device and dtype.
         k: How many of the top classes count.
         targets: The k classes that shall be on top, in any order. Without them, the goal is that
@@ -112,6 +113,8 @@ def attack_batch(
     """
     if not callable(model):
         raise InputError(f"`model` is a {type(model).__name__}. Give a module or a function.")
+    if not hasattr(images, "__len__") or not (callback is None or callable(callback)):
+        raise InputError("`images` must be a tensor or a list, and `callback` a function.")
     check_choice("scores", scores, Scores)
     if not isinstance(preset, Paper):
         check_choice("preset", preset, Preset)

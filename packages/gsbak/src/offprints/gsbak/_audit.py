@@ -23,6 +23,7 @@ from ._search import fingerprint
 from ._subjects import Subject
 
 _RUN = Format("offprints/run", 1)
+AUDIT = Format("gsbak/audit", 1, ["offprints-gsbak", "torch"])
 _IN_STEP = 8
 _SAVE_EVERY = 20  # Seconds.
 
@@ -62,16 +63,21 @@ class Audit:
         """Search each image, from where `out` left it."""
         key = content_key(self.classifier.key, self.options)
         marker = self.out / "run.json" if self.out else None
-        if marker and marker.exists() and not overwrite and _RUN.read(marker) != key:
+        is_other = bool(marker and marker.exists() and _RUN.read(marker) != key)
+        spent = [0 if is_other else self._spent(subject) for subject in subjects]
+        if (is_stale := is_other or max(spent) > self.budget) and not overwrite:
             raise InputError(
                 f"{self.out} holds results of another model or other options. Choose another "
                 "--out, or add --overwrite."
+                if is_other
+                else f"--budget is {self.budget}, but {self.out} holds a search of {max(spent)} "
+                "queries. Raise it, choose another --out, or add --overwrite."
             )
-        spent = [0 if overwrite else self._spent(subject) for subject in subjects]
-        self._estimate(subjects[0], sum(self.budget - each for each in spent), max_hours)
+        left = sum(self.budget - (0 if is_stale else each) for each in spent)
+        self._estimate(subjects[0], left, max_hours)
         if marker:
-            if overwrite:
-                self._clear(marker.parent)
+            if is_stale:
+                self._clear(marker.parent, subjects)
             _RUN.write(marker, key)
         by_shape, findings = defaultdict(list), {}
         for subject in subjects:
@@ -89,10 +95,18 @@ class Audit:
 
     def _scores(self, images: Tensor) -> Tensor:
         logits = self.classifier(images)
+        shares = logits.double().sigmoid() if self.classifier.multilabel else logits.softmax(1)
         if self.options.decimals is None:
-            return logits
-        shares = logits.sigmoid() if self.classifier.multilabel else logits.softmax(1)
+            return shares if self.classifier.multilabel else logits
         return shares.round(decimals=self.options.decimals)
+
+    @torch.no_grad()
+    def _labels(self, subject: Subject) -> list[int] | None:
+        """The model's own top class is taken from its logits, in case the scores tie."""
+        is_blurred = self.options.decimals is not None or self.classifier.multilabel
+        if subject.labels or subject.targets or not is_blurred:
+            return subject.labels
+        return [int(self.classifier(self._image(subject)[None]).argmax())]
 
     def _image(self, subject: Subject) -> Tensor:
         return subject.pixels.to(self.classifier.device) / 255
@@ -108,19 +122,21 @@ class Audit:
     def _spent(self, subject: Subject) -> int:
         if (earlier := self._earlier(subject)) is None:
             return 0
-        if earlier.queries > self.budget:
-            raise InputError(
-                f"--budget is {self.budget}, but {self.out} holds a search of {earlier.queries} "
-                "queries. Raise it, choose another --out, or add --overwrite."
-            )
-        return earlier.queries if earlier.status in ("running", "budget") else self.budget
+        is_open = earlier.status in ("running", "budget")
+        return earlier.queries if is_open else max(earlier.queries, self.budget)
 
     @staticmethod
-    def _clear(out: Path) -> None:
-        if (out / "run.json").exists():
-            for stale in (*out.glob("searches/*.safetensors"), *out.glob("adversarial/**/*.png")):
-                stale.unlink()
-            (out / "audit.png").unlink(missing_ok=True)
+    def _clear(out: Path, subjects: list[Subject]) -> None:
+        """Delete the searches, and the pictures of this audit's images and the last one's."""
+        names = {subject.name for subject in subjects}
+        if (out / "audit.json").exists():
+            names |= {image["name"] for image in AUDIT.read(out / "audit.json")["images"]}
+        for picture in (folder := out / "adversarial").rglob("*.png"):
+            if picture.relative_to(folder).as_posix().removesuffix(".png") in names:
+                picture.unlink()
+        for stale in out.glob(f"searches/{'[0-9a-f]' * 32}.safetensors"):
+            stale.unlink()
+        (out / "audit.png").unlink(missing_ok=True)
 
     @torch.no_grad()
     def _estimate(self, subject: Subject, queries: int, max_hours: float) -> None:
@@ -162,16 +178,16 @@ class Audit:
                 save()
                 saved_at = time.monotonic()
 
-        rounded = "multilabel" if self.classifier.multilabel else "probabilities"
+        kind = "logits" if options.decimals is None else "probabilities"
         try:
             results = attack_batch(
                 self._scores,
                 images,
                 k=options.k,
                 targets=[subject.targets for subject in group],
-                labels=[subject.labels for subject in group],
+                labels=[self._labels(subject) for subject in group],
                 budget=self.budget,
-                scores="logits" if options.decimals is None else rounded,
+                scores="multilabel" if self.classifier.multilabel else kind,
                 preset=options.preset,
                 reduction=options.reduction,
                 seed=options.seed,

@@ -16,6 +16,8 @@ from offprints.shared.results import content_key
 
 from ._search import fingerprint
 
+_COLOUR = (40, 120, 200)
+
 
 @dataclass(frozen=True)
 class Classifier:
@@ -50,8 +52,8 @@ class Classifier:
     @cached_property
     def key(self) -> str:
         """Changes with any weight."""
-        grey = self.normalise(torch.linspace(0, 1, 2, device=self.device).view(2, 1, 1, 1))
-        tensors = [grey, *self.network.state_dict().values()]
+        ramp = torch.linspace(0, 1, 6, device=self.device).view(2, 3, 1, 1)
+        tensors = [self.normalise(ramp), *self.network.state_dict().values()]
         return content_key([fingerprint(each) for each in tensors], self.multilabel)
 
     def find(self, text: str, where: str) -> int:
@@ -170,8 +172,19 @@ def _from_transformers(
     std = 1 / (white[middle] - black[middle])
     mean = -black[middle] * std
 
+    # Some also put blue first, which one colour tells.
+    colour = process(Image.new("RGB", (64, 64), _COLOUR))[middle]
+    seen = 255 * (colour * std + mean)
+    order = seen.argsort().argsort()
+    if len(seen) == 3 and not torch.allclose(seen, torch.tensor(_COLOUR).float()[order], atol=1):
+        raise InputError(
+            f"The processor of {name} does more than scale and reorder colours. Wrap it and the "
+            "model in a function, and call `attack` from Python."
+        )
+
     def cut(picture: Image.Image) -> Tensor:
         pixels = 255 * (process(picture) * std[:, None, None] + mean[:, None, None])
+        pixels = pixels[order.argsort()]
         if size is None:
             return pixels
         resize = torch.nn.functional.interpolate
@@ -179,7 +192,11 @@ def _from_transformers(
 
     config = network.config
     classes = [str(config.id2label[number]) for number in range(config.num_labels)]
-    normalise = _normaliser(mean.tolist(), std.tolist(), device)
+    scale, channels = _normaliser(mean.tolist(), std.tolist(), device), order.tolist()
+
+    def normalise(images: Tensor) -> Tensor:
+        return scale(images[:, channels])
+
     multilabel = config.problem_type == "multi_label_classification"
     return Classifier(name, network.eval().to(device), normalise, cut, classes, device, multilabel)
 

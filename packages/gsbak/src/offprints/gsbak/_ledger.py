@@ -106,6 +106,8 @@ class Ledger:
             raise StopError("nan")
         self._aim(logits[0])
         self.state.arrays["source"] = logits[0]
+        if not self.goal.targets and len(self.goal.labels) + self.terms.k > len(logits[0]):
+            raise StopError("flat")
         if self.goal.met(logits[0]):
             self.state.history.append((1, 0.0))
             self.state.images["best"], self.state.arrays["best"] = self.image.clone(), logits[0]
@@ -141,7 +143,8 @@ class Ledger:
         return np.concatenate(answers)
 
     def _aim(self, logits: Array) -> None:
-        labels = self.terms.labels or (int(logits.argmax()),)
+        # Of classes that tie, as rounded scores do, any may be the model's true top one.
+        labels = self.terms.labels or tuple(np.flatnonzero(logits == logits.max()).tolist())
         self.goal = Goal(self.terms.k, labels, self.terms.targets)
 
     def _logits(self, scores: Array) -> Array:

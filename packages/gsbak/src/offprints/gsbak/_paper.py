@@ -73,7 +73,7 @@ class PaperSearch:
     def __init__(self, ledger: Ledger, settings: Paper) -> None:
         self._ledger, self._state, self._settings = ledger, ledger.state, settings
         self._basis = wave_basis(ledger.source, ledger.terms.reduction)
-        independent = len(ledger.goal.labels) > 1 or ledger.terms.scores == "multilabel"
+        independent = len(ledger.terms.labels or ()) > 1 or ledger.terms.scores == "multilabel"
         self._probabilities = special.expit if independent else partial(special.softmax, axis=-1)
         if "point" not in self._state.images:
             self._move(ledger.source, ledger.at_source())

@@ -12,9 +12,8 @@ from offprints.shared.images import data_uri
 from offprints.shared.page import write_page
 from offprints.shared.results import Format
 
-from ._audit import Finding
+from ._audit import AUDIT, Finding
 
-_AUDIT = Format("gsbak/audit", 1, ["offprints-gsbak", "torch"])
 _DEMO = Format("gsbak/demo", 1, ["offprints-gsbak", "torch"])
 _MOST_SHOWN = 24
 _FAILURES = {"flat": "scores never moved", "nan": "NaN scores"}
@@ -35,7 +34,7 @@ def report_audit(
     )
     shown, table, conclusion = ranked[:_MOST_SHOWN], _success(summary), _conclusion(summary)
     if out:
-        _AUDIT.write(out / "audit.json", summary)
+        AUDIT.write(out / "audit.json", summary)
         chart = None
         if summary["success"] and can_plot("gsbak"):
             from ._plot import draw_audit
@@ -43,7 +42,7 @@ def report_audit(
             draw_audit(summary, findings, chart := out / "audit.png")
         _write_report(out, title, conclusion, table, chart, shown, len(images))
     if as_json:
-        print_json(_AUDIT.document(summary))
+        print_json(AUDIT.document(summary))
         return
     more = f"These are {len(shown)} of {len(images)}, by norm." * (len(shown) < len(images))
     print_table(_header("Image"), [_row(image) for image, _ in shown], title=title, footer=more)
@@ -111,7 +110,9 @@ def _conclusion(summary: dict[str, Any]) -> str:
             f"The gate {'is ' * (verdict == 'undecided')}{verdict}: {fallen} fell within "
             f"{radius:g}, and {100 * summary['max_share']:g}% may."
         )
-    if verdict == "undecided" and counted:
+    if verdict == "undecided" and 2 * counted < len(images):
+        parts.append("Most images were not counted: check the labels.")
+    elif verdict == "undecided":
         parts.append("A search that found nothing shows nothing: raise --budget.")
     return " ".join(parts)
 

@@ -107,6 +107,8 @@ class Result:
     @classmethod
     def load(cls, path: Path | str) -> "Result":
         """Read what `save` wrote. The images are on the CPU."""
+        if Path(path).is_dir():
+            raise InputError(f"{path} is a folder. Give the file that `save` wrote.")
         try:
             with safe_open(path, "pt") as file:
                 header, names = file.metadata() or {}, file.keys()

@@ -2,8 +2,9 @@
 
 import copy
 import hashlib
+import threading
 from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,8 @@ def run_in_step(model: Model, searches: Sequence[Asking[Result]], batch_size: in
     """Answer all searches' waiting queries together, until each has returned."""
     answers: dict[int, Any] = dict.fromkeys(range(len(searches)))
     results: dict[int, Result] = {}
-    with torch.no_grad(), _evaluating(model):
+    with torch.no_grad(), _evaluating(model), ExitStack() as first_call:
+        first_call.enter_context(_refusing_training())
         while True:
             waiting: dict[int, Tensor] = {}
             for index, answer in answers.items():
@@ -118,6 +120,7 @@ def run_in_step(model: Model, searches: Sequence[Asking[Result]], batch_size: in
                 return [results[index] for index in sorted(results)]
             images = torch.cat(list(waiting.values()))  # A copy, which the model may overwrite.
             scores = np.concatenate([_scores(model, part) for part in images.split(batch_size)])
+            first_call.close()
             ends = np.cumsum([len(each) for each in waiting.values()])
             answers = dict(zip(waiting, np.split(scores, ends[:-1]), strict=True))
 
@@ -126,7 +129,10 @@ def _scores(model: Model, images: Tensor) -> Array:
     output = model(images)
     scores = getattr(output, "logits", output)
     if not isinstance(scores, Tensor | np.ndarray):
-        raise InputError(f"The model returned a {type(output).__name__}. Return its scores alone.")
+        raise InputError(
+            f"The model returned a {type(output).__name__}. Return its scores alone, as a tensor "
+            "or an array."
+        )
     if scores.ndim != 2 or len(scores) != len(images):
         raise InputError(
             f"The model gave shape {tuple(scores.shape)} for images of shape "
@@ -137,13 +143,29 @@ def _scores(model: Model, images: Tensor) -> Array:
     return np.array(scores, dtype=np.float64)
 
 
+def _refusing_training() -> Any:
+    """A context that notices a network in training mode inside a function, before it runs."""
+    thread, layers = threading.get_ident(), torch.nn.modules
+
+    def check(part: torch.nn.Module, _: tuple) -> None:
+        drops = isinstance(part, layers.dropout._DropoutNd) and part.p > 0
+        is_affected = drops or isinstance(part, layers.batchnorm._BatchNorm)
+        if is_affected and part.training and threading.get_ident() == thread:
+            raise InputError(
+                f"The model runs a {type(part).__name__} in training mode, so its scores are not "
+                "those of one image. Call `.eval()` on the network."
+            )
+
+    return layers.module.register_module_forward_pre_hook(check)
+
+
 @contextmanager
 def _evaluating(model: Model) -> Generator[None]:
     """Put a module into eval mode, and afterwards each of its parts back into its own."""
     owner = getattr(model, "__self__", model)
     modes = {}
     if isinstance(owner, torch.nn.Module):
-        modes = {part: part.training for part in owner.modules()}
+        modes = {part: part.training for part in owner.modules() if hasattr(part, "training")}
     try:
         for part in modes:
             part.training = False

@@ -53,12 +53,12 @@ def summarise(
         "success": [share_within(results, each, mark) for each in sorted(radii) for mark in marks],
         "radius": radius,
         "max_share": max_share,
-        "verdict": None if radius is None else _verdict(results, radius, max_share),
+        "verdict": None if radius is None else _verdict(results, len(findings), radius, max_share),
         "images": [describe(finding, job.classifier.classes) for finding in findings],
     }
 
 
-def _verdict(results: list[Result], radius: float, max_share: float) -> str:
+def _verdict(results: list[Result], images: int, radius: float, max_share: float) -> str:
     """A search that never found the boundary says nothing, so it cannot help the model to pass."""
     fallen = sum(result.norm <= radius for result in results)
     unknown = sum(not result.success for result in results)
@@ -66,4 +66,5 @@ def _verdict(results: list[Result], radius: float, max_share: float) -> str:
         return "undecided"
     if fallen / len(results) > max_share:
         return "failed"
-    return "undecided" if (fallen + unknown) / len(results) > max_share else "passed"
+    is_doubtful = (fallen + unknown) / len(results) > max_share or 2 * len(results) < images
+    return "undecided" if is_doubtful else "passed"
