@@ -95,6 +95,7 @@ def search(count, side):
     def call():
         find_suspects(images, labels)
 
+    assert (flagged != planted).sum() <= 0.001 * count
     mistakes = f"{int((planted & ~flagged).sum())}, {int((flagged & ~planted).sum())}"
     seconds = f"{race(call, rounds=1)[0] / 1000:.2f}"
     return f"{count:,} of side {side}", seconds, peak(call), mistakes

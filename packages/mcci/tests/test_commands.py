@@ -165,7 +165,7 @@ def test_a_frozen_backbone_sees_each_image_once_despite_an_interrupt(root, monke
     assert invoke(main, *train, "--out", "run").code == 130
     calls = interrupt_at(monkeypatch, transformers.ViTModel, "forward", 0)
     assert data(*train, "--out", "run") == whole
-    assert len(calls) == 1  # To learn the width of its features.
+    assert len(calls) == 2  # To learn the width of its features, and that they are not random.
 
 
 def test_a_pretrained_timm_model_is_frozen_or_fine_tuned(root, scenes):
@@ -256,3 +256,10 @@ def test_the_demo(monkeypatch):
 def test_the_readmes_example():
     ((code, shown),) = readme_examples(Path(__file__).parents[1] / "README.md")
     assert_prints(code, shown)
+
+
+def test_train_keeps_weights_that_are_not_its_own(root):
+    Path("theirs").mkdir()
+    Path("theirs/model.safetensors").write_text("weights")
+    invoke(main, "train", root / "clean", "--out", "theirs").assert_refused("--overwrite")
+    assert Path("theirs/model.safetensors").read_text() == "weights"

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import transformers
 from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.nn import functional as F
@@ -280,3 +281,36 @@ def test_verdicts(plain, ours, verdict, words):
 def test_bad_input(call, words, tiny, scenes):
     with pytest.raises(InputError, match=words):
         call(tiny, *scenes(12))
+
+
+def test_two_patterns_with_one_target_are_both_found(scenes, tiny):
+    images, labels = scenes(900)
+    for start, trigger in ((0, "blend"), (60, "badnets")):
+        images[start : start + 60] = add_trigger(images[start : start + 60], trigger)
+    labels[:120], model = 0, tiny()
+    suspects = find_suspects(images, labels)
+    assert suspects.flagged[:120].all() and suspects.flagged.sum() <= 122
+    model.calibrate(images, labels)
+    assert (model.indication(images)[:, 0] > 0).tolist() == [True] * 120 + [False] * 780
+
+
+def test_the_export_refuses_what_the_model_does(scenes, tiny):
+    images, _ = scenes(4)
+    plain = tiny("mlp").export(list(images))
+    assert plain(images.numpy()).equal(plain(images))
+    for wrong in (images.float(), images.long(), (images / 255 - 0.5) / 0.2):
+        with pytest.raises(ValueError, match="raw pixels"):
+            plain(wrong)
+
+
+def test_backbones_that_would_silently_mislead(tiny):
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
+    options = {"num_classes": 3, "image_size": 16}
+    classifier = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes))
+    assert MCCI(classifier, frozen=True, **options).semantic.head.in_features == 12
+    with pytest.raises(ValueError, match="No weight of the backbone can learn"):
+        MCCI(classifier, **options)
+    masked = nn.Flatten()
+    masked.register_forward_hook(lambda _, __, out: out * (torch.rand(out.shape) < 0.25))
+    with pytest.raises(ValueError, match="random even in evaluation"):
+        MCCI(masked, **options)

@@ -12,6 +12,7 @@ from offprints.shared.errors import InputError
 
 def whole(name: str, value: Any, *, least: int = 1) -> int:
     """The value as an `int`, if it is a whole number and large enough."""
+    value = value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"`{name}` is {value!r:.40}. Give a whole number of at least {least}.")
     return int(value)
@@ -32,8 +33,11 @@ def as_images(images: Any) -> Tensor:
             "n above 0 and 1 or 3 channels. `.permute(0, 3, 1, 2)` moves channels that come last."
         )
     if images.dtype != torch.uint8:
-        low, high = images.min().item(), images.max().item()
-        if not (images.is_floating_point() and -1e-3 <= low <= high <= 1 + 1e-3):
+        low, high = (
+            images.min().item(),
+            images.max().item(),
+        )  # Bicubic resizing overshoots a little.
+        if not (images.is_floating_point() and -0.2 <= low <= high <= 1.2):
             raise InputError(
                 f"The images are {images.dtype} from {low:.3g} to {high:.3g}. Give raw pixels, as "
                 "uint8 or as floats from 0 to 1, and leave normalising to MCCI's `mean` and `std`."
@@ -43,7 +47,9 @@ def as_images(images: Any) -> Tensor:
 
 def as_bytes(images: Tensor) -> Tensor:
     """Checked images, rounded to 8 bits."""
-    return images if images.dtype == torch.uint8 else (images.float() * 255).round().byte()
+    return (
+        images if images.dtype == torch.uint8 else (images.float().clamp(0, 1) * 255).round().byte()
+    )
 
 
 def as_labels(
@@ -65,6 +71,8 @@ def as_labels(
 
 def _tensor(name: str, value: Any) -> Tensor:
     try:
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+            return torch.stack(value)
         return torch.as_tensor(
             np.require(value, requirements="CW") if isinstance(value, np.ndarray) else value
         )

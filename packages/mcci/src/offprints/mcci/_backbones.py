@@ -92,6 +92,8 @@ def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, Blueprin
     mean = tuple(processing.get("image_mean", _IMAGENET[0]))
     std = tuple(processing.get("image_std", _IMAGENET[1]))
     config = getattr(config, "vision_config", config)  # CLIP's image tower.
+    if hasattr(config, "mask_ratio"):  # A masked autoencoder hides patches even when evaluating.
+        config.mask_ratio = 0.0
     settings = json.loads(config.to_json_string(use_diff=False)) | {"model_type": config.model_type}
     blueprint = Blueprint("transformers", settings, mean, std)
     if not pretrained:
@@ -108,6 +110,15 @@ def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, Blueprin
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise InputError(f"--backbone {name} has no weights for {missing[0]}. Choose another.")
     return _Encoder(model.float()), blueprint
+
+
+def as_backbone(model: Any) -> nn.Module:
+    """A user's module, or of a Hugging Face model the part that gives features."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"`backbone` is {model!r:.40}. Give a module, such as a timm model.")
+    if getattr(model, "main_input_name", None) == "pixel_values" and hasattr(model, "base_model"):
+        return _Encoder(model.base_model)
+    return model
 
 
 class _Encoder(nn.Module):

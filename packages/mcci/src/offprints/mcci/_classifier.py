@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 from offprints.shared.errors import InputError, first_line
 
+from ._arguments import as_images
+
 Progress = Callable[[int, int], None]
 
 
@@ -41,7 +43,8 @@ class Classifier(nn.Module):
             self.register_buffer(name, values.expand(shape[0], 1, 1).clone())
         try:
             with evaluating(self):
-                width = self.features(like.new_zeros(2, *shape)).shape[1]
+                ramp = torch.linspace(0, 1, shape[-1]).to(like).expand(2, *shape)
+                first, second = self.features(ramp), self.features(ramp)
         except InputError:
             raise
         except (RuntimeError, ValueError, AssertionError) as error:
@@ -49,9 +52,16 @@ class Classifier(nn.Module):
                 f"The backbone fails on images of shape {tuple(shape)} ({first_line(error)}). "
                 "Give it the image size that it needs."
             ) from error
-        self.head = nn.Linear(width, num_classes).to(like)
+        if (first - second).norm() > 1e-2 * first.norm():
+            raise InputError(
+                "The backbone's output is random even in evaluation mode. Switch that off, as with "
+                "`mask_ratio=0` for a masked autoencoder."
+            )
+        self.head = nn.Linear(first.shape[1], num_classes).to(like)
 
     def forward(self, images: Tensor) -> Tensor:
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            images = as_images(images)  # Normalised ones would silently be normalised again.
         return self.head(self.features(images))
 
     def features(self, images: Tensor) -> Tensor:
@@ -61,7 +71,10 @@ class Classifier(nn.Module):
         if self.backbone_size is not None:
             shrinks = self.backbone_size < max(pixels.shape[-2:])
             pixels = F.interpolate(pixels, self.backbone_size, mode="bicubic", antialias=shrinks)
-        return _pooled(self.backbone(pixels))
+        output = self.backbone(pixels)
+        if getattr(self.backbone, "output_fmt", None) == "NHWC" and output.ndim == 4:
+            output = output.permute(0, 3, 1, 2)  # As timm's Swin gives its maps.
+        return _pooled(output)
 
 
 def _pooled(output: Any) -> Tensor:

@@ -46,6 +46,8 @@ def train(
         json: Print the result as JSON.
     """
     _check_out(out, images)
+    if options.indicator == "none" and (clean or reference):
+        raise InputError("--indicator none has nothing to fake. Leave out --clean and --reference.")
     reference = reference or ("mean-embedding" if clean else "median")
     if reference != "median" and clean is None:
         raise InputError(f"--reference {reference} needs clean images. Add --clean FOLDER.")

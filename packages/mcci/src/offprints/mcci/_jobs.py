@@ -1,5 +1,6 @@
 """The work of `train`, `self-test` and `predict`, between the images and the report."""
 
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,10 @@ from ._suspects import Suspects, find_suspects
 from ._training import Course
 from ._workshop import Workshop, digest
 
+logger = logging.getLogger(__name__)
+
+_STORED = ("model.json", "model.safetensors", "suspects.html")
+
 
 def run_training(
     shop: Workshop,
@@ -37,14 +42,14 @@ def run_training(
     key = content_key(shop.key, reference, retrain, None if clean is None else digest(clean))
     if overwrite:
         shop.tidy()
-    elif (out / "train.json").exists() or (out / "model.json").exists():
+    elif any((out / name).exists() for name in ("train.json", "model.json", "model.safetensors")):
         finished = TRAIN.read(out / "train.json") if (out / "train.json").exists() else {}
         if finished.get("key") != key:
             raise InputError(
                 f"{out} holds a model of other images or options. Choose another --out, or add "
                 "--overwrite."
             )
-        if (out / "model.json").exists():
+        if all((out / name).exists() for name in _STORED):
             return finished
     pixels, labels, model = pictures.pixels, pictures.labels, shop.model._copy(defended=True)
     features = shop.encode(pixels) if model.frozen else None
@@ -63,7 +68,7 @@ def run_training(
         "classes": pictures.classes,
         "image_size": pictures.side,
         "recipe": asdict(shop.recipe),
-        "reference": reference,
+        "reference": None if retrained else reference,
         "retrained": retrained,
         "losses": losses,
         "own_spectrum": _agreement(own, labels, suspects),
@@ -125,6 +130,9 @@ def run_prediction(plain: Any, pictures: Pictures) -> dict[str, Any]:
     predicted = [plain.classes[number] for number in best.indices.tolist()]
     right = sum(a == b for a, b in zip(predicted, pictures.subfolders, strict=True))
     labelled = set(pictures.classes) <= set(plain.classes)
+    if not labelled and set(pictures.classes) & set(plain.classes):
+        other = min(set(pictures.classes) - set(plain.classes))
+        logger.warning("there is no accuracy, as the subfolder %r is no class of the model.", other)
     rows = zip(pictures.names, predicted, best.values.tolist(), strict=True)
     return {
         "accuracy": right / len(predicted) if labelled else None,

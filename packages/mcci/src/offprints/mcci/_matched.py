@@ -16,6 +16,7 @@ from ._spectrum import spectrum
 _SAMPLE = 512  # Images from which each frequency's median and spread are taken.
 _NARROW = 16  # Frequencies in the filter for stripes, which all the others would drown.
 _ROUNDING = 12**-0.5  # The spread that rounding to 8 bits gives any frequency.
+_FURTHER = 8  # Templates beyond one for each class, for classes that hold several patterns.
 
 
 class MatchedFilter(nn.Module):
@@ -25,6 +26,7 @@ class MatchedFilter(nn.Module):
     spread: Tensor
     templates: Tensor
     thresholds: Tensor
+    owners: Tensor
     calibrated: Tensor
 
     def __init__(self, shape: Sequence[int], classes: int) -> None:
@@ -32,27 +34,51 @@ class MatchedFilter(nn.Module):
         size = torch.Size(shape).numel()
         self.register_buffer("median", torch.zeros(size))
         self.register_buffer("spread", torch.ones(size))
-        self.register_buffer("templates", torch.zeros(classes, size))
-        self.register_buffer("thresholds", torch.zeros(classes))
+        self.classes = classes
+        self.register_buffer("templates", torch.zeros(classes + _FURTHER, size))
+        self.register_buffer("thresholds", torch.zeros(classes + _FURTHER))
+        self.register_buffer("owners", torch.zeros(classes + _FURTHER, dtype=torch.long))
         self.register_buffer("calibrated", torch.tensor(False))
 
     def forward(self, spectra: Tensor) -> Tensor:
         responses = self._whiten(spectra).to(self.templates) @ self.templates.T
-        return (responses > self.thresholds).to(spectra.dtype)
+        matches = (responses > self.thresholds).to(spectra.dtype)
+        by_class = matches.new_zeros(len(matches), self.classes).index_add(1, self.owners, matches)
+        return by_class.clamp(max=1)
 
     @torch.no_grad()
     def calibrate(self, pixels: Tensor, labels: Tensor) -> None:
-        """Give each class that raises the alarm its group's mean as a template."""
+        """Give each group that raises the alarm its mean as a template."""
         self.to(torch.promote_types(self.median.dtype, torch.float32))  # Half is too coarse to sum.
-        responses = self.survey(pixels, labels)
+        responses, slot = self.survey(pixels, labels), 0
         self.templates.zero_()
         self.thresholds.zero_()
-        for label, column in enumerate(responses.T):
-            group = find_group(column, in_class := labels == label)
-            if group.gap >= ALARM:
-                members = in_class & (group.score(column) > group.cut)
-                self._watch(label, pixels, members, in_class)
+        for label, members, rest in self.groups(responses, pixels, labels):
+            if slot < len(self.templates):
+                self._watch(slot, pixels, members, rest, labels == label)
+                self.owners[slot], slot = label, slot + 1
         self.calibrated.fill_(True)
+
+    def groups(
+        self, responses: Tensor, pixels: Tensor, labels: Tensor
+    ) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each alarming group's class, its images, and the images that it was found among.
+
+        A strong pattern hides a weaker one in its class, so the survey is repeated without it.
+        """
+        rest, alarmed = torch.ones_like(labels, dtype=torch.bool), range(self.classes)
+        for _ in range(_FURTHER):
+            found = {}
+            for label in alarmed:
+                column, in_class = responses[:, label], labels[rest] == label
+                if (group := find_group(column, in_class)).gap >= ALARM:
+                    is_member = in_class & (group.score(column) > group.cut)
+                    found[label] = rest.masked_scatter(rest, is_member)
+                    yield label, found[label], rest
+            if not (alarmed := list(found)):
+                return
+            rest = rest & ~torch.stack(list(found.values())).any(dim=0)
+            responses = self._responses(pixels[rest], labels[rest])
 
     @torch.no_grad()
     def survey(self, pixels: Tensor, labels: Tensor) -> Tensor:
@@ -69,9 +95,11 @@ class MatchedFilter(nn.Module):
         self.median.copy_(sample.median(dim=0).values)
         deviation = sample.sub_(self.median).abs_().median(dim=0).values
         self.spread.copy_(SD_PER_MAD * deviation + _ROUNDING)
+        return self._responses(pixels, labels)
 
-        members = F.one_hot(labels, len(self.templates)).to(self.templates)
-        sums = torch.zeros_like(self.templates)
+    def _responses(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        members = F.one_hot(labels, self.classes).to(self.templates)
+        sums = torch.zeros_like(self.templates[: self.classes])
         for rows, white in self._whitened(pixels):
             sums.addmm_(members[rows].T, white)
         strongest = sums.abs().topk(min(_NARROW, sums.shape[1])).indices
@@ -89,7 +117,9 @@ class MatchedFilter(nn.Module):
             dim=1,
         )
 
-    def _watch(self, label: int, pixels: Tensor, members: Tensor, in_class: Tensor) -> None:
+    def _watch(
+        self, slot: int, pixels: Tensor, members: Tensor, rest: Tensor, in_class: Tensor
+    ) -> None:
         """Match the group alone, so that no clean image is in the template and responds to it."""
         total = torch.zeros_like(self.median)
         for _, white in self._whitened(pixels[members]):
@@ -99,10 +129,10 @@ class MatchedFilter(nn.Module):
         narrow[strongest] = total[strongest]
         templates = F.normalize(torch.stack([total, narrow]))
         responses = torch.cat([white @ templates.T for _, white in self._whitened(pixels)]).cpu()
-        groups = [find_group(column, in_class) for column in responses.T]
+        groups = [find_group(column[rest], in_class[rest]) for column in responses.T]
         best = int(groups[1].gap > groups[0].gap)
-        self.templates[label] = templates[best]
-        self.thresholds[label] = groups[best].centre + groups[best].cut * groups[best].spread
+        self.templates[slot] = templates[best]
+        self.thresholds[slot] = groups[best].centre + groups[best].cut * groups[best].spread
 
     def _whitened(self, pixels: Tensor) -> Iterator[tuple[slice, Tensor]]:
         step = max(16, 2**20 // len(self.median))

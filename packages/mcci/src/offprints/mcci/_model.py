@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from offprints.shared.errors import InputError
 
 from ._arguments import as_bytes, as_images, as_labels, check_choice, whole
+from ._backbones import as_backbone
 from ._classifier import Classifier, evaluating, over_batches
 from ._matched import MatchedFilter
 from ._names import Indicator, Reference
@@ -64,6 +65,13 @@ class MCCI(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("indicator", indicator, Indicator)
+        backbone = as_backbone(backbone)
+        learns = [weight.requires_grad for weight in backbone.parameters()]
+        if not frozen and learns and not any(learns):
+            raise InputError(
+                "No weight of the backbone can learn, as after a frozen model has used it. Pass "
+                "`frozen=True`, or call `backbone.requires_grad_(True)`."
+            )
         sides = image_size if isinstance(image_size, Sequence) else (image_size, image_size)
         self.shape = (channels, *(whole("image_size", side, least=8) for side in sides))
         self.num_classes, self.frozen = whole("num_classes", num_classes, least=2), frozen

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ def spectrum(images: Tensor) -> Tensor:
     Returns:
         The signed spectra, of the same shape and on the same device. Integers give float32.
     """
-    images = torch.as_tensor(images)
+    images = torch.as_tensor(images.copy() if isinstance(images, np.ndarray) else images)
     if images.ndim < 2:
         raise InputError(f"`images` has shape {tuple(images.shape)}. Give (..., height, width).")
     pixels = images if images.is_floating_point() else images.float()

@@ -57,8 +57,11 @@ def find_suspects(images: Any, labels: Any, *, model: MCCI | None = None) -> Sus
     if model is None or isinstance(model.indicator, MatchedFilter | _Silent):
         classes = model.num_classes if model else int(labels.max()) + 1
         device = model.training_median.device if model else pixels.device
-        responses = MatchedFilter(pixels.shape[1:], classes).to(device).survey(pixels, labels)
+        matched = MatchedFilter(pixels.shape[1:], classes).to(device)
+        responses = matched.survey(pixels, labels)
+        groups = [members for _, members, _ in matched.groups(responses, pixels, labels)]
     else:
+        groups = []
         pushes = over_batches(model, pixels, model.indication).float()
         responses = pushes - pushes.mean(dim=1, keepdim=True)  # Softmax ignores the mean.
     scores, flagged, gaps = torch.zeros(len(labels)), torch.zeros_like(labels).bool(), []
@@ -68,6 +71,9 @@ def find_suspects(images: Any, labels: Any, *, model: MCCI | None = None) -> Sus
         if group.gap >= ALARM:
             flagged |= in_class & (scores > group.cut)
         gaps.append(group.gap)
+    for members in groups:  # Those of a class's further patterns rank with the flagged ones.
+        scores[members & ~flagged] = scores[members & ~flagged].clamp(min=ALARM)
+        flagged |= members
     return Suspects(
         max(gaps) >= ALARM, max(gaps), gaps.index(max(gaps)), tuple(gaps), scores, flagged
     )
