@@ -3,12 +3,9 @@
 import re
 from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
-from accelerate.state import AcceleratorState, PartialState
 from datasets import Dataset
 from peft import LoraConfig
 from torch.distributed.tensor import DTensor
@@ -16,6 +13,7 @@ from trl import DPOConfig
 
 from offprints.shared.trl import _head
 
+from .sharding import shard_on_cpu
 from .tiny import tiny_model, tiny_pairs
 from .training import assert_same, build, checkpointing
 
@@ -61,22 +59,6 @@ def train(trainer_class, mode, folder, ranks):
             for name, value in parameters.items()
         },
     }
-
-
-def shard_on_cpu(create=Accelerator.__init__):
-    """Accelerate offers FSDP to accelerators only, although torch's own runs on CPU ranks."""
-
-    def create_sharded(self, *args, **kwargs):
-        create(self, *args, **kwargs)
-        plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2,
-            auto_wrap_policy="transformer_based_wrap",
-            transformer_cls_names_to_wrap=["LlamaDecoderLayer"],
-        )
-        for state in (PartialState, AcceleratorState):
-            state._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
-
-    return mock.patch.object(Accelerator, "__init__", create_sharded)
 
 
 def be_a_rank(trainer_class, folder):

@@ -117,7 +117,7 @@ def test_a_bad_argument_gets_one_line(model, arguments, words):
 
 
 def test_the_demo_reports_its_own_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(_demo, "RECIPE", Recipe(width=32, layers=1, steps=20, batch=4))
+    monkeypatch.setattr(_demo, "RECIPE", Recipe(width=32, layers=1, steps=80, batch=4))
     random_state = torch.get_rng_state()
     outcome = invoke(main, "demo", "--out", tmp_path)
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -20,8 +20,8 @@ from trl import SFTConfig, SFTTrainer
 
 from offprints.adam_mini import AdamMini, plan, use_adam_mini
 from offprints.shared.errors import InputError
-from testkit.pair_ranks import shard_on_cpu
 from testkit.ranks import run_two_ranks
+from testkit.sharding import shard_on_cpu
 from testkit.tiny import tiny_model, tiny_pairs
 from testkit.training import assert_same, build
 
