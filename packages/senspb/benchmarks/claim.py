@@ -103,6 +103,7 @@ def main():
             shares = 100 * np.arange(1, len(times) + 1) / len(used)
             left.step([*times, SECONDS], [*shares, shares[-1]], where="post", label=name)
         left.set(title="Features decided", xlabel="seconds", ylabel="percent", xscale="log")
+        left.xaxis.set_major_formatter("{x:g}")
         left.legend()
         draw_audit(right, audit(ensembles["magic 50×4"], timeout=4))
         right.set_title("An audit of magic 50×4: each feature's largest gap")

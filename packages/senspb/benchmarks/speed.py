@@ -17,7 +17,7 @@ from offprints.senspb import Solver, check, load
 from offprints.shared.cli import print_table
 
 MARGIN = math.log(0.65 / 0.35)
-FOCAL = (0.5, 0.05, 0.005)
+FOCAL, VERITAS_SECONDS = (0.05, 0.0001), 0.5  # At its default, 0.8, or at 0.5, it finds far less.
 # The model, the feature, and the margin that both rows would have to pass.
 PROOFS = (("magic 50×4", 7, MARGIN), ("magic 50×4", 9, 1.8), ("digits 300×6", 35, 1.5))
 
@@ -69,15 +69,20 @@ def main():
         check(ensemble, [0], timeout=0.01)  # Cuts the domain up, and loads the compiled search.
         found = [timed(ensemble, [own], timeout=0.3) for own in range(len(ensemble.features))]
         times = sorted((own[1], at) for at, own in enumerate(found) if own[0].pair is not None)
-        ours, feature = times[len(times) // 2]  # The peers get the feature of our median.
+        ours, feature = times[len(times) // 2]  # The paper's gets the feature of our median.
         paper = Solver(encoding="paper", precision=10 * MODELS[name][1], shortcuts=False)
         result, theirs = timed(ensemble, [feature], timeout=options.seconds, solver=paper)
         assert result.verdict != "insensitive"
         ratio = f"{'over ' * (result.verdict == 'unknown')}{theirs / ours:,.0f}"
+        spread = times[:: -(-len(times) // 10)]
+        peer = [by_veritas(model, at, VERITAS_SECONDS) for _, at in spread]
+        quick = sorted(own for own in peer if own < math.inf)
+        answered = f"{len(quick)} of {len(peer)}"
+        answered += f", in {shown(quick[0], 1)} to {shown(quick[-1], 1)}" if quick else ""
         rows.append(
             (
                 *(name, f"{loading:.2f}", len(times), shown(ours, 1), shown(times[-1][0], 1)),
-                *(shown(theirs, options.seconds), ratio, shown(by_veritas(model, feature, 1), 1)),
+                *(shown(theirs, options.seconds), ratio, answered),
             )
         )
     header = ("model", "load, s", "features", "median", "slowest", "paper's", "ratio", "Veritas")
@@ -93,11 +98,8 @@ def main():
             assert result.verdict != "sensitive"
             row.append(shown(seconds, options.seconds))
         rows.append(row)
-    own, solvers = (
-        resource.getrusage(who).ru_maxrss / 1024
-        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
-    footer = f"Peak memory: {own:,.0f} MiB here with Veritas, and {solvers:,.0f} MiB in a solver."
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    footer = f"Peak memory, with all five models and Veritas, but no solver's: {peak:,.0f} MiB."
     header = ("question", "default", "CP-SAT", "paper's")
     print_table(header, rows, title="Milliseconds to a proof", footer=footer)
 
