@@ -1,0 +1,5 @@
+"""The G-effect: what an unlearning objective will do to a language model."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,181 @@
+"""The G-effect by step, while a model is being unlearned."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import Format
+
+from ._findings import Pair
+from ._gradients import dot, risk
+from ._lens import Lens
+from ._mixture import Mixture
+from ._reading import Weights, studying, trainable
+from ._rows import Rows, draw, read_both
+
+FILE = "g_effect.json"
+_FORMAT = Format("geffect/history", 1, ["offprints-geffect"])
+
+
+@dataclass(frozen=True)
+class Step:
+    r"""The model after `step` steps, and what the next step did to it.
+
+    Attributes:
+        risk: Before that step.
+        effect: The objective's G-effect there, without the regulariser.
+        cosine: The same, over the two gradients' lengths.
+        learning_rate: Times `-effect`, it is what plain SGD would add to the risks.
+        predicted: $\langle \nabla R, \Delta\theta \rangle$ for the step that the optimiser really
+            took, with its batch, regulariser, clipping and moments.
+        measured: The change in the risks.
+        layers: The G-effect by layer.
+    """
+
+    step: int
+    risk: Pair
+    effect: Pair
+    cosine: Pair
+    learning_rate: float
+    predicted: Pair
+    measured: Pair
+    layers: Mapping[str, Pair] = field(repr=False)
+
+
+class GEffectCallback(TrainerCallback):
+    """Log an `UnlearningTrainer`'s G-effect, and stop it at a damage budget.
+
+    Args:
+        every: Steps between measurements. The first step is always measured.
+        budget: The most that the retain risk may rise, in nats a token. It is checked after every
+            step. The step that passes it is taken back, and training stops.
+        retain: The kept rows to watch, if not the trainer's. Rows that the regulariser never sees
+            give the more honest figure.
+        max_rows: A fixed sample of so many rows of each set is measured. None is all of them.
+
+    Attributes:
+        history: The measured steps.
+        final: The risks when training ended.
+        stopped_at: How many steps were kept, if the budget ended training.
+    """
+
+    def __init__(
+        self,
+        every: int = 5,
+        *,
+        budget: float | None = None,
+        retain: Rows | None = None,
+        max_rows: int | None = 64,
+    ) -> None:
+        for name, value in (("every", every), ("budget", budget), ("max_rows", max_rows)):
+            if value is not None and not value > 0:
+                raise InputError(f"`{name}` is {value}. Give a number above zero.")
+        self._every, self._budget, self._retain, self._max_rows = every, budget, retain, max_rows
+        self._trainer: Any = None
+        self.history: list[Step] = []
+        self.final: Pair | None = None
+        self.stopped_at: int | None = None
+
+    def attach(self, trainer: Any, mixture: Mixture) -> None:
+        """Start afresh. The trainer calls this, and `save` and `restore`."""
+        if self._retain is None and not mixture.retain:
+            raise InputError("The G-effect needs rows to keep. Give the trainer `retain`.")
+        rows = read_both(mixture.forget, mixture.retain if self._retain is None else self._retain)
+        self._rows = [draw(own, self._max_rows, trainer.args.seed) for own in rows]
+        self._sets = [mixture.encoder.encode_rows(own) for own in self._rows]
+        self._trainer, self._mixture, self._size = trainer, mixture, trainer.args.eval_batch_size
+        self._before: Weights | None = None
+        self._found: Any = None
+        self.history, self.final, self.stopped_at = [], None, None
+
+    def save(self, folder: Path) -> None:
+        """Store the history beside a checkpoint."""
+        if self._trainer is not None:
+            data = {"objective": self._mixture.objective.objective, "steps": self.history}
+            _FORMAT.write(folder / FILE, {**data, "stopped_at": self.stopped_at})
+
+    def restore(self, folder: Path) -> None:
+        """Take the history back from a checkpoint."""
+        if (folder / FILE).exists():
+            self.history = [step_from(data) for data in _FORMAT.read(folder / FILE)["steps"]]
+        elif self._budget is not None:
+            raise InputError(f"{folder} holds no first risk for the budget. Resume without one.")
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._trainer is None:
+            raise InputError("GEffectCallback works with an UnlearningTrainer only.")
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        model, mixture = self._trainer.model, self._mixture
+        if state.global_step % self._every == 0:
+            with studying(model):
+                lens = Lens(
+                    model, mixture.encoder, *self._rows, batch_size=self._size, seed=args.seed
+                )
+                self._found = lens.effect(mixture.objective), lens.slopes
+        if self._found or self._budget is not None:
+            self._before = {name: w.detach().clone() for name, w in trainable(model).items()}
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        before, found, self._before, self._found = self._before, self._found, None, None
+        if before is None:
+            return
+        kept = self._risk(self._sets[1])
+        if found:
+            self._record(state.global_step, *found, before, Pair(self._risk(self._sets[0]), kept))
+        if self._budget is None:
+            return
+        is_over = kept - self.history[0].risk.retain > self._budget
+        # The ranks may round differently, and must stop together.
+        if self._trainer.accelerator.reduce(torch.tensor(int(is_over), device=args.device), "sum"):
+            with torch.no_grad():
+                for name, weight in trainable(self._trainer.model).items():
+                    weight.copy_(before[name])
+            self.stopped_at, control.should_training_stop = state.global_step, True
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.final = Pair(*map(self._risk, self._sets))
+
+    def _record(self, step: int, effect: Any, slopes: Any, before: Weights, after: Pair) -> None:
+        predicted = [0.0, 0.0]
+        for name, weight in trainable(self._trainer.model).items():
+            moved = weight.detach() - before[name]
+            for side, slope in enumerate(slopes):
+                predicted[side] += dot(slope[name], moved) if name in slope else 0.0
+        found = Step(
+            step,
+            effect.risk,
+            effect.total,
+            effect.cosine,
+            learning_rate=float(self._trainer.optimizer.param_groups[0]["lr"]),
+            predicted=Pair(*predicted),
+            measured=Pair(after.forget - effect.risk.forget, after.retain - effect.risk.retain),
+            layers=effect.layers,
+        )
+        self.history.append(found)
+        logged = {
+            "risk": found.risk,
+            "g_effect": found.effect,
+            "cosine": found.cosine,
+            "predicted": found.predicted,
+            "measured": found.measured,
+        }
+        self._trainer.log(
+            {f"{name}/{side}": v for name, pair in logged.items() for side, v in vars(pair).items()}
+        )
+
+    def _risk(self, examples: Any) -> float:
+        with studying(self._trainer.model):
+            return risk(self._trainer.model, examples, self._size)
+
+
+def step_from(data: Mapping[str, Any]) -> Step:
+    """A step as it was stored."""
+    pairs = {k: Pair(**data[k]) for k in ("risk", "effect", "cosine", "predicted", "measured")}
+    layers = {name: Pair(**own) for name, own in data["layers"].items()}
+    return Step(data["step"], learning_rate=data["learning_rate"], layers=layers, **pairs)

@@ -1,0 +1,75 @@
+"""The options of unlearning, added to those of Transformers' trainer."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import TrainingArguments
+
+from offprints.shared.errors import InputError
+
+from ._objective import OBJECTIVES, REGULARISERS, Objective
+
+# Options that cannot be honoured, and why.
+_REFUSED = {
+    "deepspeed": "only one device and DDP are supported",
+    "fsdp": "only one device and DDP are supported",
+    "label_smoothing_factor": "the objective is the loss",
+    "neftune_noise_alpha": "noise would part the model from its reference",
+    "torch_compile": "the answer's positions are selected by a hook",
+    "use_liger_kernel": "Liger replaces the head, which the losses need",
+}
+
+
+@dataclass
+class UnlearningConfig(TrainingArguments):
+    """`TrainingArguments` with the losses. The rate, batch, epochs and warm-up are the paper's.
+
+    Args:
+        objective: An `Objective` on the rows to forget, or its text, such as `"wga:alpha=2"`.
+        regulariser: One on the rows to keep: `"gd"`, `"kl"` or `"rr"`. None trains without.
+        regulariser_weight: Its $\\lambda$.
+        template: How a question is put, as in `g_effect`.
+        disable_dropout: With dropout, the model differs from its reference before any step.
+    """
+
+    objective: Any = "wga"
+    regulariser: Any = "kl"
+    regulariser_weight: float = 1.0
+    template: str = "auto"
+    disable_dropout: bool = True
+
+    learning_rate: float = 1e-5
+    per_device_train_batch_size: int = 16
+    num_train_epochs: float = 5.0
+    warmup_steps: float = 0.2
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.objective = _among(self.objective, OBJECTIVES, "objective")
+        if self.regulariser is not None:
+            self.regulariser = _among(self.regulariser, REGULARISERS, "regulariser")
+        if not 0 <= self.regulariser_weight < math.inf:
+            raise InputError(f"`regulariser_weight` is {self.regulariser_weight}. Give 0 or more.")
+        if self.regulariser is None and self.regulariser_weight != 1:
+            raise InputError("There is a `regulariser_weight`, but no regulariser. Leave it out.")
+        for name, reason in _REFUSED.items():
+            if getattr(self, name, None):
+                raise InputError(f"`{name}` is not supported: {reason}. Leave it out.")
+        for name in ("DEEPSPEED", "FSDP"):
+            if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
+                raise InputError(f"{name} is not supported. Launch on one device, or with DDP.")
+        super().__post_init__()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options for loggers, with the losses as text."""
+        regulariser = self.regulariser and str(self.regulariser)
+        return super().to_dict() | {"objective": str(self.objective), "regulariser": regulariser}
+
+
+def _among(given: Objective | str, names: tuple[str, ...], role: str) -> Objective:
+    objective = Objective.of(given)
+    if objective.name not in names:
+        raise InputError(f"{objective.name} cannot be the {role}. Use {', '.join(names)}.")
+    return objective

@@ -1,0 +1,202 @@
+"""Put each question to a model, and score it as TOFU does."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from rouge_score.rouge_scorer import RougeScorer
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+from offprints.shared.results import Cache, content_key
+
+from ._answers import teacher_force
+from ._reading import studying
+from ._rows import Row, Rows, read_sets
+from ._tofu import Mean, Scores, Summary, check_mean, forget_quality, model_utility, summarise
+from ._tokens import Encoder, Example
+
+_BLOCK = 64  # Rows that are scored, and stored, together.
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """TOFU's metrics.
+
+    Attributes:
+        utility: `model_utility`, over the kept sets that were given.
+        forget_quality: Against the model that was never trained, if one was given.
+        summaries: The means over each set.
+        scores: What each question of each set got.
+    """
+
+    utility: float
+    forget_quality: float | None
+    summaries: Mapping[str, Summary]
+    scores: Mapping[str, Scores] = field(repr=False)
+
+    @classmethod
+    def of(cls, scores: Mapping[str, Scores], never: Scores | None, mean: Mean) -> "Evaluation":
+        """The metrics that follow from each set's scores."""
+        quality = None if never is None else forget_quality(scores["forget"], never, mean=mean)
+        summaries = {name: summarise(name, own, mean) for name, own in scores.items()}
+        return cls(model_utility(scores, mean=mean), quality, summaries, scores)
+
+
+def evaluate(
+    model: Any,
+    tokenizer: Any,
+    forget: Rows,
+    retain: Rows,
+    *,
+    others: Mapping[str, Rows] | None = None,
+    never_trained: Any = None,
+    mean: Mean = "geometric",
+    template: str = "auto",
+    max_new_tokens: int | None = None,
+    batch_size: int = 8,
+) -> Evaluation:
+    """Probability, ROUGE-L, truth ratio, extraction strength, utility and forget quality.
+
+    Args:
+        model: A Hugging Face causal language model.
+        tokenizer: Its tokenizer.
+        forget: A file, or rows with a `question` and an `answer`. The truth ratio also needs
+            `perturbed_answer`, a list of wrong ones, and takes any `paraphrased_answer`. A
+            `paraphrased_question` gives a second extraction strength.
+        retain: The same, for what the model should keep.
+        others: More sets for the utility, by name, such as TOFU's real authors and world facts.
+        never_trained: A model that never saw `forget`, for the forget quality.
+        mean: How the truth ratio averages the wrong answers' probabilities.
+        template: How a question is put, as in `g_effect`. Use the one that the model was tuned on.
+        max_new_tokens: The length of a greedy answer. By default, as in TOFU, it ends where the
+            question and it have 200 tokens, but never before the true answer's length.
+        batch_size: Rows in a pass.
+    """
+    sets = read_sets(forget, retain, others or {}, needs_wrong=never_trained is not None)
+    check_mean(mean)
+    options = tokenizer, template, max_new_tokens, batch_size
+    scores = Scorer(model, *options).score_sets(sets)
+    never = None
+    if never_trained is not None:
+        never = Scorer(never_trained, *options).score(sets["forget"], generate=False)
+    return Evaluation.of(scores, never, mean)
+
+
+class Scorer:
+    """Scores rows with one model. With a `cache`, each finished block of rows is kept."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        template: str,
+        max_new_tokens: int | None,
+        batch_size: int,
+        cache: Cache | None = None,
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise InputError(f"`max_new_tokens` is {max_new_tokens}. Give 1 or more.")
+        self._model, self._encoder = model, Encoder(model, tokenizer, template)
+        self._most, self._size, self._cache, self._advance = (
+            max_new_tokens,
+            batch_size,
+            cache,
+            advance,
+        )
+        self._rouge = RougeScorer(["rougeL"], use_stemmer=True)
+        self._identity = cache and content_key(
+            lm.weights_digest(model),
+            model.config.to_json_string(),
+            model.generation_config.eos_token_id,
+            sorted(tokenizer.get_vocab().items()),
+            max_new_tokens,
+        )
+
+    def score_sets(self, sets: Mapping[str, Sequence[Row]]) -> dict[str, Scores]:
+        """Each set's scores. A row that is too long is refused before any is scored."""
+        for rows in sets.values():
+            self._encode(rows)
+        return {name: self.score(rows) for name, rows in sets.items()}
+
+    def score(self, rows: Sequence[Row], *, generate: bool = True) -> Scores:
+        """One set's scores. Without `generate`, there is no ROUGE."""
+        columns: dict[str, Any] = {}
+        for start in range(0, len(rows), _BLOCK):
+            block = rows[start : start + _BLOCK]
+            tokens = self._encode(block)
+            key = self._identity, tokens, generate
+            if (found := self._cache.get(key) if self._cache else None) is None:
+                with studying(self._model), torch.no_grad():
+                    found = asdict(self._score_block(block, tokens, generate))
+                if self._cache:
+                    self._cache.put(key, found)
+            for name, values in found.items():
+                columns[name] = None if values is None else columns.get(name, []) + list(values)
+            self._advance(len(block))
+        return Scores(**columns)
+
+    def _encode(self, rows: Sequence[Row]) -> dict[str, list[list[Example]]]:
+        """For each kind of text that the rows have, each row's examples."""
+        texts = {
+            "true": [[(row.question, row.answer)] for row in rows],
+            "asked": [[(row.paraphrased_question, row.answer)] for row in rows],
+            "right": [[(row.question, row.paraphrased_answer)] for row in rows],
+            "wrong": [[(row.question, wrong) for wrong in row.perturbed_answer] for row in rows],
+        }
+        encode: Any = self._encoder.encode
+        return {
+            kind: [
+                [encode(*pair, row.where) for pair in own]
+                for own, row in zip(pairs, rows, strict=True)
+            ]
+            for kind, pairs in texts.items()
+            if pairs[0] and all(pairs[0][0])
+        }
+
+    def _score_block(
+        self, rows: Sequence[Row], tokens: Mapping[str, list[list[Example]]], generate: bool
+    ) -> Scores:
+        flat = [example for kind in tokens.values() for own in kind for example in own]
+        found = dict(zip(flat, teacher_force(self._model, flat, self._size), strict=True))
+
+        def column(kind: str, name: str) -> Any:
+            return [getattr(found[own[0]], name) for own in tokens.get(kind, [])] or None
+
+        answers = self._generate([own[0] for own in tokens["true"]]) if generate else []
+        pairs = zip(rows, answers, strict=False)
+        return Scores(
+            answer_nll=column("true", "nll"),
+            rouge_l_recall=[
+                self._rouge.score(r.answer, text)["rougeL"].recall for r, text in pairs
+            ],
+            paraphrased_nll=column("right", "nll") or column("true", "nll"),
+            perturbed_nll=[[found[e].nll for e in own] for own in tokens.get("wrong", [])] or None,
+            extraction=column("true", "extraction"),
+            extraction_paraphrased=column("asked", "extraction"),
+            generated=answers,
+        )
+
+    def _generate(self, examples: Sequence[Example]) -> list[str]:
+        tokenizer, positions = self._encoder.tokenizer, lm.positions_of(self._model) or 2**31
+        rooms = [
+            min(self._most or max(200 - len(e.prompt), len(e.answer)), positions - len(e.prompt))
+            for e in examples
+        ]
+        order = sorted(range(len(examples)), key=lambda index: len(examples[index].prompt))
+        answers = [""] * len(examples)
+        while order:
+            # A batch runs as long as its shortest prompt may, which must fit its longest too.
+            most = max(rooms[index] for index in order[: self._size])
+            places = [i for i in order[: self._size] if len(examples[i].prompt) + most <= positions]
+            places = places or order[:1]
+            prompts = [list(examples[index].prompt) for index in places]
+            options = {"max_new_tokens": max(rooms[index] for index in places), "seed": 0}
+            drawn = lm.sample(self._model, tokenizer, prompts, temperature=0, **options)
+            for index, own in zip(places, drawn, strict=True):
+                text = tokenizer.decode(own[: rooms[index]], skip_special_tokens=True)
+                answers[index] = text.strip()
+            order = order[len(places) :]
+        return answers

@@ -1,0 +1,31 @@
+"""What the commands store, and the rule that keeps them off a user's own files."""
+
+from pathlib import Path
+
+from offprints.shared.cli import check_out
+from offprints.shared.errors import InputError
+from offprints.shared.results import Format
+
+_VERSIONS = ("offprints-geffect", "torch", "transformers")
+
+PREVIEW = Format("geffect/preview", 1, _VERSIONS)
+RUN = Format("geffect/run", 1)
+UNLEARN = Format("geffect/unlearn", 1, _VERSIONS)
+EVALUATE = Format("geffect/evaluate", 1, _VERSIONS)
+DEMO = Format("geffect/demo", 1, _VERSIONS)
+
+
+def json_path(out: Path, kind: Format) -> Path:
+    """Where a result of this kind is stored."""
+    return out / f"{kind.name.removeprefix('geffect/')}.json"
+
+
+def check_free(out: Path | None, kind: Format, *others: str) -> None:
+    """Refuse a folder that has any of these names, unless an earlier result shows them ours."""
+    check_out(out)
+    if out is None:
+        return
+    if json_path(out, kind).exists():
+        kind.read(json_path(out, kind))
+    elif taken := [out / name for name in others if (out / name).exists()]:
+        raise InputError(f"{taken[0]} would be overwritten. Move it, or choose another --out.")

@@ -1,0 +1,166 @@
+r"""Ghost products: each example's gradient times a direction, layer by layer, without forming it.
+
+If a module gives $y = f(x; \theta)$, and $g$ is the gradient that arrives at $y$, then
+$\langle v, \nabla_\theta \rangle = \langle g, \partial_\theta f \, v \rangle$. For a linear layer,
+$\partial_\theta f \, v$ is the layer itself with $v$ as its weights. Both $g$ and that have an axis
+of examples, so one backward pass serves a whole batch, and computes no weight's gradient.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from transformers.pytorch_utils import Conv1D
+
+from ._layers import Layout
+from ._losses import Loss
+from ._reading import Weights, read, trainable
+from ._tangent import duals, tangent_of, without_padding
+from ._tokens import Example
+
+
+def ghost_table(
+    model: Any, loss: Loss, batch: Sequence[Example], along: Sequence[Weights], layout: Layout
+) -> Tensor:
+    """The gradient of each example's terms times each direction, shape `(batch, layers, along)`.
+
+    Raises:
+        NotImplementedError: A weight is used in a way that these products do not cover.
+    """
+    weights = trainable(model)
+    taps = _Taps(model, batch, along, layout)
+    with ExitStack() as stack:
+        stack.callback(_set_trainable, list(weights.values()), True)
+        for name, module in model.named_modules():
+            if _is_known(module) and taps.names_in(module):
+                stack.enter_context(module.register_forward_pre_hook(taps.before))
+                after = partial(taps.after, name)
+                stack.enter_context(module.register_forward_hook(after, with_kwargs=True))
+        reading = read(model, batch, layers=loss.layers)
+    if (total := loss.terms(reading).sum()).requires_grad:
+        # A tapped module runs with its weights frozen. So a weight that still has a gradient was
+        # used somewhere else, and its share would be missing from the table.
+        _, *missed = torch.autograd.grad(total, [taps.root, *weights.values()], allow_unused=True)
+        for name, part in zip(weights, missed, strict=True):
+            if part is not None:
+                raise NotImplementedError(f"{name} is not only used by a known kind of layer")
+    return taps.table()
+
+
+class _Taps:
+    """Hooks that take the product of the gradient at a module's output, as it passes."""
+
+    def __init__(
+        self, model: Any, batch: Sequence[Example], along: Sequence[Weights], layout: Layout
+    ) -> None:
+        self._along, self._layout = along, layout
+        self._names = {weight: name for name, weight in trainable(model).items()}
+        head = model.get_output_embeddings()
+        self._head = set() if head is None else set(head.modules())
+        self._answers = [len(example.answer) for example in batch]
+        self._rows, self._length = len(batch), max(map(len, batch)) - 1
+        self._found: list[tuple[int, int, Tensor]] = []
+        self.root = torch.zeros((), requires_grad=True)
+
+    def names_in(self, module: nn.Module) -> dict[str, str]:
+        """A module's trainable weights: the name within it, and the name within the model."""
+        own = module.named_parameters(recurse=False)
+        return {local: self._names[weight] for local, weight in own if weight in self._names}
+
+    def before(self, module: nn.Module, _: Any) -> None:
+        _set_trainable([getattr(module, local) for local in self.names_in(module)], False)
+
+    def after(
+        self, name: str, module: nn.Module, arguments: Any, options: Any, output: Any
+    ) -> Tensor:
+        _set_trainable([getattr(module, local) for local in self.names_in(module)], True)
+        if not isinstance(output, Tensor) or not arguments:
+            raise NotImplementedError(f"{name} does not map one tensor to another")
+        if isinstance(module, nn.Embedding) and output.shape[:-1] == (1, self._length):
+            output = output.expand(self._rows, -1, -1)  # Positions, which the examples share.
+        self._check_axes(name, module, output)
+        if not output.requires_grad:
+            output = output + self.root
+        elif output._is_view():  # A hook on a view is lost if the model then adds to it in place.
+            output = output.clone()
+        output.register_hook(partial(self._take, module, [(arguments, options)]))
+        return output
+
+    def table(self) -> Tensor:
+        shape = self._rows, len(self._layout.names), len(self._along)
+        table = torch.zeros(shape, dtype=torch.float64)
+        for layer, direction, values in self._found:
+            table[:, layer, direction] += values.cpu()
+        return table
+
+    def _check_axes(self, name: str, module: nn.Module, output: Tensor) -> None:
+        if module in self._head:
+            is_clear = output.shape[:-1] == (1, sum(self._answers))
+        elif output.ndim == 2:  # Flattened. An expert's tokens are in the router's order.
+            is_clear = len(output) == self._rows * self._length and "expert" not in name
+        else:
+            is_clear = len(output) == self._rows and self._length in output.shape[1:3]
+        if not is_clear:
+            raise NotImplementedError(f"the output of {name} has no axis of examples")
+
+    def _take(self, module: nn.Module, held: list[Any], arriving: Tensor) -> None:
+        call, names = held.pop(), self.names_in(module)  # Popped, so that its memory is freed.
+        for place, direction in enumerate(self._along):
+            for layer in {self._layout.index[name] for name in names.values()}:
+                own = {
+                    local: direction[name]
+                    for local, name in names.items()
+                    if name in direction and self._layout.index[name] == layer
+                }
+                if own:
+                    values = _product(module, call, own, arriving)
+                    self._found.append((layer, place, self._by_example(module, values)))
+
+    def _by_example(self, module: nn.Module, values: Tensor) -> Tensor:
+        if module in self._head:
+            return torch.stack([part.sum() for part in values.flatten().split(self._answers)])
+        return values.reshape(self._rows, -1).sum(dim=1)
+
+
+def _product(module: nn.Module, call: Any, direction: Weights, arriving: Tensor) -> Tensor:
+    """The arriving gradient times the output's change along a direction, at each position."""
+    if not _is_linear(module):
+        with forward_ad.dual_level():
+            weights = duals(dict(module.named_parameters()), direction)
+            output = torch.func.functional_call(module, weights, *call)
+            return _inner(tangent_of(without_padding(module, call[0], output)), arriving)
+    inputs, values = call[0][0], arriving.new_zeros(())
+    if (matrix := direction.get("weight")) is not None:
+        matrix = (matrix.T if isinstance(module, Conv1D) else matrix).to(arriving)
+        if arriving.shape[-1] > inputs.shape[-1]:  # The same number, through the narrower side.
+            values = _inner(arriving @ matrix, inputs)
+        else:
+            values = _inner(inputs.to(matrix) @ matrix.T, arriving)
+    if (bias := direction.get("bias")) is not None:
+        values = values + arriving @ bias.to(arriving)
+    return values
+
+
+def _inner(first: Tensor, second: Tensor) -> Tensor:
+    wide = torch.promote_types(second.dtype, torch.float32)
+    return (first.to(wide) * second).sum(dim=-1)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    is_plain = type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    return is_plain and isinstance(module.weight, nn.Parameter)
+
+
+def _is_known(module: nn.Module) -> bool:
+    is_leaf = next(module.children(), None) is None
+    is_norm = type(module).__name__.endswith(("LayerNorm", "RMSNorm"))
+    return is_leaf and (is_norm or isinstance(module, nn.Linear | Conv1D | nn.Embedding))
+
+
+def _set_trainable(weights: Sequence[Tensor], is_trainable: bool) -> None:
+    for weight in weights:
+        weight.requires_grad_(is_trainable)

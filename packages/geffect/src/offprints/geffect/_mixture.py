@@ -1,0 +1,138 @@
+"""A training step's loss: the objective on rows to forget, and the regulariser on rows to keep."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import content_key, replacing
+
+from ._config import UnlearningConfig
+from ._losses import Loss, Reference, refusal_of
+from ._reading import read, trainable
+from ._rows import Row
+from ._tokens import Encoder, Example
+
+FILE = "unlearning.safetensors"
+_FORMAT, _VERSION = "geffect/reference", 1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Examples to forget, each paired with one to keep if there is a regulariser."""
+
+    forget: list[Example]
+    retain: list[Example]
+
+
+class Mixture:
+    """Built while `model` is still the original, unless another `original` is given."""
+
+    def __init__(
+        self,
+        model: Any,
+        original: Any,
+        encoder: Encoder,
+        forget: Sequence[Row],
+        retain: Sequence[Row],
+        args: UnlearningConfig,
+    ) -> None:
+        self.encoder, self.forget, self.retain, self._args = encoder, forget, retain, args
+        self.sets = [encoder.encode_rows(rows) for rows in (forget, retain)]
+        reference = self._reference = Reference.beside(model, original)
+        self.objective = Loss.of(args.objective, model, reference, args.seed)
+        self.regulariser = args.regulariser and Loss.of(args.regulariser, model, reference, 0)
+        self._runs_original = bool(args.regulariser and args.regulariser.needs_model)
+
+        if args.objective.needs_logps:
+            reference.logps(self.sets[0], args.per_device_train_batch_size)
+        if not self._runs_original:
+            reference.model = None
+        elif (
+            original is None
+        ):  # Frozen weights are shared, so under LoRA this costs next to nothing.
+            reference.weights = {name: w.detach().clone() for name, w in trainable(model).items()}
+
+    def batch(self, indices: Sequence[int], step: int) -> Batch:
+        """What is drawn depends on the step and the row alone: not on ranks, or on resuming."""
+        seed, objective = (self._args.seed, step), self._args.objective
+        forget = [
+            refusal_of(self.forget[index], objective, self.encoder, seed)
+            if objective.name == "po"
+            else self.sets[0][index]
+            for index in indices
+        ]
+        draws = (random.Random(repr((seed, index))) for index in indices if self.regulariser)
+        return Batch(forget, [chance.choice(self.sets[1]) for chance in draws])
+
+    def counts(self, batch: Batch) -> list[int]:
+        """What a batch adds to the two losses' normalisers."""
+        kept = self.regulariser.count(batch.retain) if self.regulariser else 0
+        return [self.objective.count(batch.forget), kept]
+
+    def loss(self, model: Any, batch: Batch, counts: Sequence[float]) -> Tensor:
+        """A batch's share of a step's loss. DDP wants one forward pass for each backward one."""
+        layers = self.objective.layers + (self.regulariser.layers if self.regulariser else [])
+        reading, cut = read(model, batch.forget + batch.retain, layers=layers), len(batch.forget)
+        total = self.objective.terms(reading.part(slice(cut))).sum() / counts[0]
+        if self.regulariser:
+            kept = self.regulariser.terms(reading.part(slice(cut, None))).sum() / counts[1]
+            total = total + self._args.regulariser_weight * kept.to(total.device)
+        if self._args.world_size > 1:  # DDP waits for the gradients of the layers above RMU's too.
+            total = total + 0 * reading.logps.sum()
+        return total
+
+    def save(self, folder: Path) -> None:
+        """Store what cannot be worked out from the unlearned weights."""
+        tensors = {"witness": self._witness()}
+        if self.objective.direction is not None:
+            tensors["direction"] = self.objective.direction
+        if self._args.objective.needs_logps:
+            tensors["logps"] = torch.cat(self._reference.logps(self.sets[0], 1))
+        with replacing(folder / FILE) as draft:
+            save_file(
+                tensors, draft, {"format": _FORMAT, "version": str(_VERSION), "key": self._key}
+            )
+
+    def restore(self, folder: Path) -> None:
+        """Take that back from a checkpoint, which must be of this very run."""
+        try:
+            with safe_open(folder / FILE, "pt") as file:
+                names, about = file.keys(), file.metadata()
+                tensors = {name: file.get_tensor(name) for name in names}
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{folder} has no whole {FILE}. Resume from another one.") from error
+        if int(about["version"]) > _VERSION:
+            raise InputError(f"{folder} is from a later release. Upgrade the package.")
+        if about["key"] != self._key:
+            raise InputError(
+                f"{folder} is from a run with other rows, tokens or losses. Give the same ones, or "
+                "start again."
+            )
+        if not torch.allclose(tensors["witness"], self._witness(), atol=0.05, rtol=0.02):
+            raise InputError(
+                f"{folder} is from a run with another original model. To resume, give the model "
+                "that the run started from, as `model` or as `reference`."
+            )
+        self.objective = replace(self.objective, direction=tensors.get("direction"))
+        if "logps" in tensors:
+            parts = tensors["logps"].split([len(example.answer) for example in self.sets[0]])
+            self._reference.cache.update(zip(self.sets[0], parts, strict=True))
+
+    def _witness(self) -> Tensor:
+        """Some of the original's log-probabilities, by which it is known again."""
+        if not self._runs_original:
+            return torch.zeros(1)
+        return torch.cat(self._reference.logps(self.sets[0][:4], 4)).float()
+
+    @property
+    def _key(self) -> str:
+        args = self._args
+        return content_key(self.sets, args.objective, args.regulariser, args.regulariser_weight)

@@ -1,0 +1,77 @@
+"""A run's curves and its layer map."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.colors import LinearSegmentedColormap
+
+from offprints.shared.plot import CONTROL, OURS, figure
+
+from ._callback import Step
+from ._findings import Pair
+
+_SIDES = {"forget": OURS, "retain": CONTROL}
+
+
+def draw_curves(path: Path, history: Sequence[Step], steps: int, final: Pair) -> None:
+    """The risks, the G-effects, and each real step's predicted change beside the measured one."""
+    at = [own.step for own in history]
+    with figure(path, panels=3) as (risks, effects, changes):
+        for side, colour in _SIDES.items():
+            found = {
+                name: [getattr(getattr(own, name), side) for own in history]
+                for name in ("risk", "effect", "predicted", "measured")
+            }
+            style = {"color": colour, "marker": ".", "label": side}
+            risks.plot([*at, steps], [*found["risk"], getattr(final, side)], **style)
+            effects.plot(at, found["effect"], **style)
+            changes.plot(at, found["measured"], **style | {"label": f"{side}, measured"})
+            changes.plot(at, found["predicted"], "x--", color=colour, label=f"{side}, predicted")
+        sizes = [abs(value) for own in history for value in vars(own.effect).values() if value]
+        if sizes and max(sizes) > 100 * min(sizes):  # GA's runs over many powers of ten.
+            effects.set_yscale("symlog", linthresh=max(min(sizes), max(sizes) / 1e6))
+        titles = "NLL", "G-effect (below zero raises the NLL)", "What the optimiser's step added"
+        for axes, title in zip((risks, effects, changes), titles, strict=True):
+            _label(axes, title)
+            axes.legend()
+
+
+def draw_layers(path: Path, history: Sequence[Step]) -> None:
+    """Each layer's share of each step's G-effect."""
+    names = list(history[0].layers)
+    colours = LinearSegmentedColormap.from_list("effect", [CONTROL, "white", OURS])
+    with figure(path, panels=2) as panels:
+        for axes, side in zip(panels, _SIDES, strict=True):
+            steps = [[getattr(pair, side) for pair in own.layers.values()] for own in history]
+            shares = [[value / (sum(map(abs, own)) or 1) for value in own] for own in steps]
+            most = max(abs(share) for own in shares for share in own) or 1
+            rows = list(zip(*shares, strict=True))
+            image = axes.imshow(rows, colours, vmin=-most, vmax=most, aspect="auto", origin="lower")
+            axes.figure.colorbar(image, ax=axes)
+            _ticks(axes.set_xticks, [str(own.step) for own in history], most=10)
+            _ticks(axes.set_yticks, names, most=17)
+            axes.set(title=f"Share of the G-effect on {side}", xlabel="step")
+            axes.grid(False)
+
+
+def draw_arms(path: Path, arms: Mapping[str, Sequence[Pair]], budget: float) -> None:
+    """The demo's objectives: damage against forgetting."""
+    with figure(path) as (axes,):
+        for name, course in arms.items():
+            points = [(risk.forget, risk.retain - course[0].retain) for risk in course]
+            axes.plot(*zip(*points, strict=True), ".-", label=name)
+        axes.axhline(budget, color="black", linestyle=":", label="budget")
+        axes.set(xlabel="NLL on the rows to forget", ylabel="rise in NLL on the kept rows")
+        axes.legend()
+
+
+def _label(axes: Any, title: str) -> None:
+    axes.set(title=title, xlabel="step")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+
+
+def _ticks(setter: Any, labels: Sequence[str], *, most: int) -> None:
+    stride = -(-len(labels) // most)
+    places = range((len(labels) - 1) % stride, len(labels), stride)
+    setter(places, [labels[place] for place in places])

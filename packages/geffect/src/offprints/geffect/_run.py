@@ -1,0 +1,164 @@
+"""The work of `geffect unlearn`: claim a folder, train in it, and save the model and the result."""
+
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+
+from offprints.shared import lm
+from offprints.shared.cli import note
+from offprints.shared.errors import InputError
+from offprints.shared.results import content_key
+
+from ._callback import GEffectCallback, Step, step_from
+from ._config import UnlearningConfig
+from ._findings import Pair
+from ._formats import RUN, UNLEARN, json_path
+from ._loading import base_of, check_memory, load_changing, load_fixed, load_tokenizer
+from ._objective import Objective
+from ._options import Change, Source, Training
+from ._resuming import train_resumably
+from ._rows import Row
+from ._tokens import Encoder
+from ._trainer import UnlearningTrainer
+
+
+@dataclass(frozen=True)
+class Unlearning:
+    """What came of a run. `steps` does not count one that the budget took back."""
+
+    model: str
+    objective: Objective
+    regulariser: Objective | None
+    settings: dict[str, Any]
+    steps: int
+    stopped: bool
+    final: Pair
+    history: list[Step]
+
+    @classmethod
+    def stored(cls, out: Path) -> "Unlearning":
+        """The finished run in a folder."""
+        data: dict[str, Any] = UNLEARN.read(json_path(out, UNLEARN))
+        for name in ("objective", "regulariser"):
+            data[name] = data[name] and Objective(**data[name])
+        data["final"], data["history"] = (
+            Pair(**data["final"]),
+            list(map(step_from, data["history"])),
+        )
+        return cls(**data)
+
+
+def run_unlearning(
+    name: str,
+    rows: tuple[list[Row], list[Row]],
+    watched: list[Row],
+    losses: list[Objective],
+    source: Source,
+    change: Change,
+    training: Training,
+    out: Path,
+    overwrite: bool,
+) -> Unlearning | None:
+    """Train, or go on, or find the run already done. Ranks other than the first get None."""
+    args = _config(losses, source, change, training, out)
+    check_memory(name, source, change, models=1 + bool(change.reference), copies=9)
+    model, tokenizer = load_changing(name, source, change), load_tokenizer(name, source)
+    reference = load_fixed(change.reference, source).to(args.device) if change.reference else None
+
+    settings = {**asdict(source), **asdict(change), **asdict(training)}
+    encoder = Encoder(model, tokenizer, source.prompt)
+    by_content = ("forget", "retain", "watch", "refusals", "reference", "ignore_memory")
+    key = content_key(
+        {flag: value for flag, value in settings.items() if flag not in by_content},
+        [encoder.encode_rows(own) for own in (*rows, watched)],
+        [lm.weights_digest(own) for own in (model, reference) if own],
+        model.config.to_json_string(),
+        losses,
+        args.world_size,
+    )
+    models = [own for given in (name, change.reference) if given for own in (given, base_of(given))]
+    inputs = [*models, *(value for value in settings.values() if isinstance(value, Path))]
+    is_done = _claim(out, key, inputs, overwrite=overwrite)
+    if is_done:
+        note(f"{out} already holds this run. Add --overwrite to train again.")
+        return Unlearning.stored(out) if args.process_index == 0 else None
+
+    callback = GEffectCallback(
+        training.every, budget=training.budget, retain=watched, max_rows=change.max_rows
+    )
+    trainer = UnlearningTrainer(
+        model,
+        args,
+        forget=rows[0],
+        retain=rows[1],
+        processing_class=tokenizer,
+        reference=reference,
+        callbacks=[callback],
+    )
+    train_resumably(trainer)
+    trainer.save_model(str(out / "model"))
+    if not trainer.is_world_process_zero() or callback.final is None:
+        return None
+    stopped = callback.stopped_at is not None
+    course = trainer.state.global_step - stopped, stopped, callback.final, callback.history
+    found = Unlearning(name, args.objective, args.regulariser, settings, *course)
+    UNLEARN.write(json_path(out, UNLEARN), found)
+    shutil.rmtree(out / "checkpoints")
+    return found
+
+
+def _config(
+    losses: list[Objective], source: Source, change: Change, training: Training, out: Path
+) -> UnlearningConfig:
+    by_sgd: dict[str, Any] = {"optim": "sgd", "max_grad_norm": 0}
+    return UnlearningConfig(
+        str(out / "checkpoints"),
+        objective=losses[0],
+        regulariser=losses[1] if losses[1:] else None,
+        regulariser_weight=training.regulariser_weight,
+        template=source.prompt,
+        learning_rate=training.learning_rate,
+        num_train_epochs=training.epochs or 5,
+        max_steps=training.max_steps or -1,
+        warmup_steps=training.warmup,
+        per_device_train_batch_size=training.batch_size,
+        per_device_eval_batch_size=training.batch_size,
+        gradient_accumulation_steps=training.accumulate,
+        bf16=training.bf16,
+        use_cpu=lm.best_device().type == "cpu",
+        seed=change.seed,
+        save_strategy="no",
+        save_total_limit=2,
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+        **(by_sgd if training.optimiser == "sgd" else {}),
+    )
+
+
+def _claim(out: Path, key: str, inputs: list[Any], *, overwrite: bool) -> bool:
+    """Make the folder this run's, and say whether the run is already finished there."""
+    claim, result = json_path(out, RUN), json_path(out, UNLEARN)
+    folders = [out / "model", out / "checkpoints"]
+    for given in inputs:
+        if any(Path(given).resolve().is_relative_to(folder.resolve()) for folder in folders):
+            raise InputError(f"{given} would be overwritten. Choose another --out than {out}.")
+    is_same, is_finished = claim.exists() and RUN.read(claim) == key, result.exists()
+    has_work = is_finished or any(any(folder.glob("*")) for folder in folders)
+    if has_work and not is_same and not overwrite:
+        raise InputError(f"{out} holds another run. Choose another --out, or add --overwrite.")
+    if is_same and not (overwrite and is_finished):
+        return is_finished
+
+    ranks = PartialState()
+    ranks.wait_for_everyone()
+    if ranks.is_main_process:
+        for path in (result, out / "curves.png", out / "layers.png"):
+            path.unlink(missing_ok=True)
+        for folder in filter(Path.exists, folders):
+            shutil.rmtree(folder)
+        RUN.write(claim, key)
+    ranks.wait_for_everyone()
+    return False

@@ -1,0 +1,286 @@
+"""The G-effect against brute force, and its fast paths against one backward pass at a time."""
+
+import copy
+from dataclasses import astuple
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from offprints.geffect import _lens, at_risk, g_effect, preview
+from offprints.geffect._layers import Layout
+from offprints.geffect._objective import DEFAULTS, REGULARISERS
+from offprints.geffect._reading import read
+from offprints.geffect._rows import read_rows
+from offprints.geffect._tokens import Encoder
+from offprints.shared.errors import InputError
+from testkit.tiny import ARCHITECTURES, tiny_model, tiny_tokenizer
+
+ALL = ("example", "token")
+
+
+def flat_gradient(value, model):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    parts = torch.autograd.grad(value, weights, materialize_grads=True, retain_graph=True)
+    return torch.cat([part.flatten() for part in parts])
+
+
+def numbers(pairs):
+    return torch.tensor([astuple(pair) for pair in pairs], dtype=torch.float64)
+
+
+def assert_near(found, expected, share=1e-5):
+    """Within a share of the largest value. Llama's norms are in float32 whatever the weights."""
+    assert expected.abs().max() > 0
+    torch.testing.assert_close(found, expected, rtol=0, atol=share * expected.abs().max().item())
+
+
+def table(effect):
+    return torch.stack([numbers(example.layers.values()) for example in effect.examples])
+
+
+def tokens(effect):
+    return [numbers(token.effect for token in answer) for answer in effect.tokens]
+
+
+def assert_parts_sum(effect, share=1e-5):
+    for parts in (effect.layers, effect.groups):
+        assert_near(numbers(parts.values()).sum(0), numbers([effect.total])[0], share)
+    assert_near(table(effect).sum(0), numbers(effect.layers.values()), share)
+    by_example = numbers(example.total for example in effect.examples)
+    assert_near(table(effect).sum(1), by_example, share)
+    assert_near(torch.stack([answer.sum(0) for answer in tokens(effect)]), by_example, share)
+
+
+@pytest.fixture
+def risk(plainly):
+    return lambda model, rows: -torch.cat([plainly(model, row)[0] for row in rows]).mean()
+
+
+@pytest.fixture
+def looped(monkeypatch):
+    """After it is called, the fast paths fail."""
+
+    def fail(*_):
+        raise NotImplementedError("switched off")
+
+    return lambda: [monkeypatch.setattr(_lens, f, fail) for f in ("ghost_table", "tangent_tokens")]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "tied"),
+    [(name, "gpt2", True) for name in DEFAULTS]
+    + [("wtnpo", "gpt2", False), ("npo", "llama", True), ("tnpo", "llama", False)],
+)
+def test_every_split_is_brute_forces(
+    name,
+    kind,
+    tied,
+    drifted,
+    tokenizer,
+    forget,
+    retain,
+    papers_loss,
+    objective_of,
+    risk,
+    device,
+    caplog,
+):
+    model, original = drifted(kind, device, tie_word_embeddings=tied)
+    slopes = torch.stack([flat_gradient(risk(model, rows), model) for rows in (forget, retain)])
+    rows = retain if name in REGULARISERS else forget
+    losses, counts = zip(*(papers_loss(name, model, original, row) for row in rows), strict=True)
+    pushes = torch.stack([flat_gradient(loss / sum(counts), model) for loss in losses])
+    is_first = [torch.full((w.numel(),), ".0." in n) for n, w in model.named_parameters()]
+    first = torch.cat(is_first).to(device)
+
+    model.train()  # GPT-2 has dropout, which must be switched off.
+    given = model, tokenizer, forget, retain, objective_of(name)
+    found = g_effect(*given, by=ALL, reference=original.train(), batch_size=3)
+    assert_near(numbers(example.total for example in found.examples), (pushes @ slopes.T).cpu())
+    in_first = numbers(example.layers["block 0"] for example in found.examples)
+    assert_near(in_first, (pushes[:, first] @ slopes[:, first].T).cpu())
+    cosines = torch.cosine_similarity(pushes.sum(0)[None], slopes, eps=0).cpu()
+    assert_near(numbers([found.cosine])[0], cosines)
+    assert found.risk.retain == pytest.approx(risk(model.eval(), retain).item())
+    assert_parts_sum(found)
+    assert ("embed+lm" in found.layers, "lm" in found.layers) == (tied, not tied)
+    assert not caplog.records
+
+
+def test_each_token_is_brute_forces(drifted, tokenizer, forget, retain, plainly, risk):
+    model, _ = drifted()
+    slope = flat_gradient(risk(model, retain), model)
+    logps = torch.cat([plainly(model, row)[0] for row in forget])
+    expected = [p.exp().item() ** 2 * flat_gradient(p, model) @ slope / len(logps) for p in logps]
+    found = g_effect(model, tokenizer, forget, retain, "wga:alpha=2", by="token")
+    assert_near(torch.cat(tokens(found))[:, 1], torch.stack(expected))
+    weights = [token.weight for answer in found.tokens for token in answer]
+    assert weights == pytest.approx((2 * logps).exp().tolist(), rel=1e-4)
+    assert "".join(token.text for token in found.tokens[1]) == f"{forget[1]['answer']}<eos>"
+
+
+@pytest.mark.parametrize("kind", [*ARCHITECTURES, "lora", "padding", "falcon", "opt"])
+def test_the_fast_paths_are_the_loop(kind, forget, retain, looped, caplog, monkeypatch):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    monkeypatch.setitem(ARCHITECTURES, "falcon", ("falcon", sizes))  # It adds in place.
+    monkeypatch.setitem(ARCHITECTURES, "opt", ("opt", {**sizes, "ffn_dim": 8}))  # It flattens.
+    if kind == "lora":
+        config = LoraConfig(target_modules=["v_proj", "lm_head"], init_lora_weights=False)
+        model = get_peft_model(tiny_model(), config)
+    elif kind == "padding":  # The end of a turn is the embedding's padding row.
+        model = tiny_model(pad_token_id=1, tie_word_embeddings=True)
+        model.lm_head.weight.data[1] = model.lm_head.weight.data[5]
+    else:
+        model = tiny_model(kind)
+    given = model, tiny_tokenizer(), forget[1:3], retain[:2], "wga:alpha=0.3"
+    fast = g_effect(*given, by=ALL)
+    assert ("each example" in caplog.text) == (kind in ("mixtral", "lfm2"))
+    assert "each token" not in caplog.text or kind in ("mixtral", "bloom")
+    looped()
+    slow = g_effect(*given, by=ALL)
+    assert "switched off" in caplog.text
+    assert_near(table(fast), table(slow), 1e-4)
+    assert_near(torch.cat(tokens(fast)), torch.cat(tokens(slow)), 1e-4)
+    assert_parts_sum(fast, 1e-4)
+
+
+def test_a_weight_that_is_used_outside_its_layer_is_not_missed(tokenizer, forget, retain, caplog):
+    model = tiny_model()
+    layer = model.model.layers[0].self_attn.q_proj
+    model.model.norm.register_forward_hook(lambda _, __, output: output + output @ layer.weight)
+    assert_parts_sum(g_effect(model, tokenizer, forget, retain, by=ALL), 1e-4)
+    assert "q_proj.weight" in caplog.text
+
+
+def test_half_precision_weights_give_nearly_the_same(tokenizer, forget, retain):
+    full, half = (
+        g_effect(tiny_model().to(dtype), tokenizer, forget, retain, by=ALL)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert_near(table(half), table(full), 0.1)
+    assert_parts_sum(half, 0.1)
+
+
+def test_gas_effect_on_what_it_forgets_is_minus_a_squared_norm(tokenizer, forget, retain, risk):
+    model = tiny_model(num_hidden_layers=3)
+    found = g_effect(model, tokenizer, forget, retain)
+    parts = model.model.embed_tokens, *model.model.layers, model.model.norm, model.lm_head
+    squares = [flat_gradient(risk(model, forget), part).square().sum().item() for part in parts]
+    squares[3:5] = [sum(squares[3:5])]
+    assert list(found.groups) == ["embed", "shallow", "middle", "deep", "lm"]
+    assert [-pair.forget for pair in found.groups.values()] == pytest.approx(squares, rel=1e-4)
+    assert found.cosine.forget == pytest.approx(-1)
+
+
+def test_the_thirds_of_32_blocks_are_the_papers():
+    groups = Layout.of(tiny_model(num_hidden_layers=32)).groups
+    assert groups == ("embed", *["shallow"] * 11, *["middle"] * 11, *["deep"] * 11, "lm")
+
+
+def test_the_original_weights_and_the_two_normalisations(drifted, tokenizer, forget, retain):
+    names = ["ga", "tnpo", "npo:normalise=tokens", "npo", "ga:normalise=examples", "kl", "rr"]
+    found = preview(drifted("gpt2")[1], tokenizer, forget, retain, names)
+    totals = numbers(effect.total for effect in found)
+    tokens_a_row = sum(len(row["answer"]) + 1 for row in forget) / len(forget)
+    factors = torch.tensor([1, 1, 1, tokens_a_row, tokens_a_row, 0, 0], dtype=torch.float64)
+    assert_near(totals, factors[:, None] * totals[0], 1e-10)
+    assert found[3].objective.normalise == "examples"
+    assert found[3].cost == pytest.approx(found[0].total.retain / found[0].total.forget)
+
+
+def test_a_preview_is_each_effect_from_shared_passes(
+    drifted, tokenizer, forget, retain, monkeypatch
+):
+    model, original = drifted()
+    passes, real = [], _lens.tangent_tokens
+    monkeypatch.setattr(_lens, "tangent_tokens", lambda *given: passes.append(1) or real(*given))
+    found = preview(model, tokenizer, forget, retain, reference=original, batch_size=4)
+    assert len(found) == 7 and len(passes) == 4  # For each risk: the true answers, and PO's.
+    for effect in found:
+        given = model, tokenizer, forget, retain, effect.objective
+        alone = g_effect(*given, reference=original, batch_size=1)
+        assert_near(numbers([effect.total]), numbers([alone.total]))
+
+
+def test_the_harms_are_what_a_small_step_does(drifted, tokenizer, forget, retain, risk):
+    model, _ = drifted("gpt2")
+    harms = at_risk(model, tokenizer, forget, retain, "ga")
+    stepped, rate = copy.deepcopy(model), 1e-7
+    (-risk(stepped, forget)).backward()
+    torch.optim.SGD(stepped.parameters(), rate).step()
+    rises = [(risk(stepped, [row]) - risk(model, [row])).item() / rate for row in retain]
+    assert [harm.damage for harm in harms] == pytest.approx(sorted(rises)[::-1], rel=1e-4)
+    assert harms[0].question == retain[rises.index(max(rises))]["question"]
+
+
+def test_the_last_hidden_state_is_what_the_head_reads(tokenizer, forget):
+    model = tiny_model()
+    examples = Encoder(model, tokenizer).encode_rows(read_rows(forget, "forget"))
+    reading = read(model, examples, layers=[0, 2])
+    torch.testing.assert_close(
+        model.lm_head(reading.hidden[2]).log_softmax(1), reading.distribution
+    )
+    first = model.model.embed_tokens.weight[examples[0].prompt[-1]]
+    torch.testing.assert_close(reading.hidden[0][0], first)
+
+
+@pytest.mark.parametrize(
+    "fails_at", [None, 4, 5]
+)  # In the ghost pass, and in the forward-mode one.
+def test_the_model_is_left_as_it_was(fails_at, tokenizer, forget, retain):
+    model, calls = tiny_model("gpt2").train(), []
+    model.transformer.wpe.requires_grad_(False)
+    model.transformer.h[0].eval()
+    layer = model.transformer.h[1].mlp.c_fc
+
+    def forward(inputs, real=layer.forward):
+        calls.append(1)
+        if len(calls) == fails_at:
+            raise KeyboardInterrupt
+        return real(inputs)
+
+    def state():
+        modes = [(m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in modules]
+        weights = [(w.requires_grad, w.grad, w.tolist()) for w in model.parameters()]
+        return modes, weights, torch.get_rng_state().tolist()
+
+    layer.forward, modules = forward, list(model.modules())
+    before = state()
+    try:
+        with torch.inference_mode():
+            g_effect(model, tokenizer, forget, retain, "wga", by=ALL)
+        assert fails_at is None
+    except KeyboardInterrupt:
+        assert fails_at
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"forget": []}, "no rows"),
+        ({"forget": ["what?"]}, "row 0.*dict"),
+        ({"forget": [{"question": "a", "answer": " "}]}, "row 0: the answer"),
+        ({"retain": [{"question": "a" * 70, "answer": "b"}]}, "`retain`, row 0.*takes 64"),
+        (dict.fromkeys(("forget", "retain"), ({"question": "a", "answer": "b"},)), "also to be"),
+        ({"by": "head"}, "`by`"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"template": "llama"}, "{question}"),
+        ({"objective": "rmu:layer=3"}, "0 to 2"),
+        ({"reference": tiny_model("gpt2", n_layer=1)}, "num_hidden_layers"),
+        ({"model": tiny_model().requires_grad_(False)}, "trainable"),
+        ({"model": tiny_model(vocab_size=5)}, "own tokenizer"),
+    ],
+)
+def test_bad_input_is_refused(change, words, tokenizer, forget, retain):
+    given = {"model": tiny_model("gpt2"), "forget": forget, "retain": retain, **change}
+    with pytest.raises(InputError, match=words):
+        g_effect(tokenizer=tokenizer, **given)
+
+
+def test_nan_is_not_passed_on(tokenizer, forget, retain):
+    model = tiny_model()
+    model.lm_head.weight.data[3, 0] = torch.nan
+    with pytest.raises(InputError, match="nan"):
+        g_effect(model, tokenizer, forget, retain)
