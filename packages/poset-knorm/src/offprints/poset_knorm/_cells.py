@@ -1,0 +1,105 @@
+"""What one cell says. Nothing here raises, or looks at another cell: either would leak."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Hashable
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"})
+_WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(
+    ("false", "f", "no", "n"), 0.0
+)
+_SPACING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")  # Between thousands.
+# By the decimal mark: a number that may have the other mark between its thousands.
+_FORMS = {
+    mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}([{other}]\d{{3}})+|\d*)([{mark}]\d*)?(e[+-]?\d+)?")
+    for mark, other in (".,", ",.")
+}
+
+
+def plain(text: str) -> str:
+    """A name without its case, spacing and Unicode form."""
+    return "_".join(unicodedata.normalize("NFKC", text).lstrip("\ufeff").lower().split())
+
+
+def is_missing(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.strip().lower() in _MISSING
+    try:
+        return cell is None or bool(cell != cell)
+    except (TypeError, ArithmeticError):  # pandas' NA, and a signalling NaN.
+        return True
+    except ValueError:  # An array.
+        return False
+
+
+def as_number(cell: Any, *, decimals: str = ".") -> float | None:
+    """The cell's number, or NaN if it is missing, or None if it cannot be read.
+
+    Yes is 1 and no is 0. Where a mark could be either, as in 1,234, it is decimal if in `decimals`.
+    """
+    if is_missing(cell):
+        return math.nan
+    if isinstance(cell, str):
+        return _parse(unicodedata.normalize("NFKC", cell).strip().lower(), decimals)
+    if not isinstance(cell, Real | Decimal | np.bool_) or isinstance(cell, np.timedelta64):
+        return None
+    try:
+        return float(cell)
+    except OverflowError:
+        return None
+
+
+def _parse(text: str, decimals: str) -> float | None:
+    if text in _WORDS:
+        return _WORDS[text]
+    if "." not in decimals or not _is_number(text):
+        text = _SPACING.sub("", text.replace("−", "-"))
+        marks = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
+        if marks:
+            mark = "," if marks == [","] or ("," in marks and "," in decimals) else "."
+            text = text.replace("," if mark == "." else ".", "").replace(",", ".")
+    return float(text) if _is_number(text) else None
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+def as_labels(cell: Any) -> set[str]:
+    """The labels in a collection, or in a text with | between them."""
+    if isinstance(cell, np.ndarray):
+        cell = cell.ravel().tolist()
+    parts = cell.split("|") if isinstance(cell, str) else cell
+    parts = parts if isinstance(parts, list | tuple | set | frozenset) else [parts]
+    return {label_of(part) for part in parts} - {""}
+
+
+def label_of(value: Any) -> str:
+    """A label as it is matched. The code 3 is the same in a column of floats."""
+    if isinstance(value, str):
+        return plain(value)
+    number = as_number(value)
+    return "" if number is None or math.isnan(number) else f"{number:.15g}"
+
+
+def as_person(cell: Any) -> Hashable | None:
+    """Whose row it is, or None if that is not known."""
+    if is_missing(cell):
+        return None
+    if isinstance(cell, str):
+        return cell.strip()
+    try:
+        hash(cell)
+    except TypeError:
+        return None
+    return cell

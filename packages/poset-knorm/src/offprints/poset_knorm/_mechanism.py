@@ -1,0 +1,237 @@
+"""The K-norm mechanism of a poset, and what it releases."""
+
+import logging
+import math
+import secrets
+from collections.abc import Hashable
+from dataclasses import KW_ONLY, InitVar, dataclass, field
+from decimal import Decimal
+from fractions import Fraction
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offprints.shared.errors import InputError
+
+from ._ball import depths
+from ._plan import Forecast, Plan, cube_error, laplace_error, split_error
+from ._poset import Pair, Poset
+from ._rounding import rounded_noise
+from ._sampler import Choice, ExactSampler, exact_sampler, simulated_noise
+from ._tally import Repair, Tally
+
+logger = logging.getLogger(__name__)
+
+Neighbours = Literal["add_remove", "replace"]
+_NORMS = {"add_remove": 1, "replace": 2}  # Of the change that one record makes.
+_LARGEST_SCALE = 10**9
+
+
+@dataclass(frozen=True)
+class Release:
+    """Noisy counts. All of it may be published, and using it costs no more privacy.
+
+    Attributes:
+        counts: For each element. They are unbiased, so one may be negative or out of order.
+        total: The noisy number of records, which costs no ε of its own.
+        epsilon: What this release spent.
+        neighbours: What that ε hides: a person's presence, or the content of their records.
+        max_records: The rows that make one person.
+    """
+
+    counts: dict[Hashable, int]
+    total: int
+    epsilon: float
+    neighbours: Neighbours
+    max_records: int
+    _mechanism: "Mechanism" = field(repr=False, compare=False)
+
+    def intervals(self, level: float = 0.95) -> dict[Hashable, tuple[int, int]]:
+        """For each element, the ends of a range that holds its true count with this chance."""
+        margins = self._mechanism._margins(level)
+        return {
+            element: (max(count - margin, 0), max(count + margin, 0))
+            for (element, count), margin in zip(self.counts.items(), margins, strict=False)
+        }
+
+    def consistent(self) -> dict[Hashable, int]:
+        """The nearest counts that are not negative, and never above one that they imply."""
+        from ._isotonic import nearest_consistent  # SciPy is slow to import.
+
+        values = np.array(list(self.counts.values()))
+        nearest = nearest_consistent(values, self._mechanism.poset._order.covers)
+        return dict(zip(self.counts, nearest.tolist(), strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Mechanism:
+    r"""Pure ε-differential privacy for the counts of a poset's elements.
+
+    The noise $z$ has the density $\propto \exp(-\varepsilon \|z\|_K / \Delta)$. The sensitivity
+    $\Delta$ is `max_records`, or twice that for "replace".
+
+    Args:
+        poset: The public structure of the answers.
+        epsilon: What each release spends.
+        neighbours: "add_remove" hides whether a person is in the data. "replace" hides what their
+            records say, and has twice the noise.
+        max_records: The rows that are kept of each person.
+        repair: For a record with u but not the v that it implies: "close" says yes to v, and
+            "clear" says no to u.
+        sampler: "auto" counts if it can, and else rejects. As a last resort it drops relations,
+            with a warning. "counting" and "rejection" raise instead.
+
+    Attributes:
+        method: The exact sampler: "series-parallel", "state counting" or "rejection".
+        dropped: The implications that the noise makes no use of. They cost accuracy, not privacy.
+    """
+
+    poset: Poset
+    _: KW_ONLY
+    epsilon: float
+    neighbours: Neighbours = "add_remove"
+    max_records: int = 1
+    repair: Repair = "close"
+    sampler: InitVar[Choice] = "auto"
+    method: str = field(init=False)
+    dropped: tuple[Pair, ...] = field(init=False, repr=False)
+    _sampler: ExactSampler = field(init=False, repr=False)
+    _forecast: Forecast = field(init=False, repr=False)
+    _ledger: list[Fraction] = field(init=False, repr=False, default_factory=list)
+
+    def __post_init__(self, sampler: Choice) -> None:
+        self._check()
+        exact, names = exact_sampler(self.poset._order, sampler), self.poset.elements
+        lost = [(u, v) for u, v in self.poset._order.covers if not exact.order.below[v] >> u & 1]
+        dropped = tuple((names[u], names[v]) for u, v in sorted(lost))
+        vars(self).update(
+            method=exact.name, dropped=dropped, _sampler=exact, _forecast=Forecast(exact)
+        )
+        if dropped:
+            logger.warning(
+                "No exact sampler is quick on this poset, so the noise ignores %d of its "
+                "implications, such as that %r implies %r. Privacy holds, and the error is larger.",
+                len(dropped),
+                *dropped[0],
+            )
+
+    @property
+    def spent(self) -> float:
+        """The ε of all releases by this object so far."""
+        return _rounded_up(sum(self._ledger, Fraction()))
+
+    def privacy_map(self, people: int) -> float:
+        """The ε of one release, between data sets that differ in this many people, rounded up."""
+        return _rounded_up(_whole(people, "people", least=0) * self._exact_epsilon)
+
+    def plan(self, level: float = 0.95) -> Plan:
+        """The error to expect, beside that of other mechanisms with the same guarantee."""
+        *margins, total_margin = self._margins(level)
+        norm, count = _NORMS[self.neighbours], len(self.poset)
+        error, uncertainty = self._forecast.squared_error()
+        errors = {
+            "poset": norm**2 * error,
+            "split": split_error(self._sampler, norm),
+            "linf": cube_error(count),
+            "laplace": laplace_error(count),
+        }
+        factor = float(self._scale / norm) ** 2
+        return Plan(
+            level,
+            dict(zip(self.poset.elements, margins, strict=True)),
+            total_margin,
+            {name: factor * own for name, own in errors.items() if own is not None},
+            factor * norm**2 * uncertainty,
+        )
+
+    def release(
+        self,
+        records: Any,
+        *,
+        person: Any = None,
+        decimal: Literal[".", ","] | None = None,
+        strict: bool = False,
+    ) -> Release:
+        """Count the records and add noise from the system's secure source. This spends ε.
+
+        Args:
+            records: A DataFrame, the path of a CSV file, a mapping of columns, an array, or an
+                iterable of DataFrames or of rows. A row is a mapping, a set of the elements that
+                are yes, or a list of cells. What is missing or cannot be read counts as no.
+            person: The column that says whose each row is, or the ids themselves. A person's first
+                `max_records` rows are kept. Without it, ε protects any `max_records` rows.
+            decimal: The decimal mark of numbers such as 1.234 and 1,234. Without it a point is
+                decimal, and so is a comma in a file that has another separator.
+            strict: Raise at a row that would be repaired or left out. **That error is not
+                private**, and neither is its absence.
+        """
+        if decimal not in (".", ",", None):
+            raise InputError(f"decimal is {decimal!r}. Give '.' or ','.")
+        if person is None and self.max_records > 1:
+            logger.warning(
+                "No person column is given, so ε protects any %d rows, and nothing checks that a "
+                "person has no more.",
+                self.max_records,
+            )
+        tally = Tally(self.poset, self.repair, self.max_records, decimal, strict)
+        truth = tally.count(records, person)
+        rng = secrets.SystemRandom()
+        depth = depths(self._sampler.order, [self._sampler.draw(rng)])
+        noise = rounded_noise(depth, self._scale, rng)
+        *counts, total = (count + own for count, own in zip(truth, noise, strict=True))
+        self._ledger.append(self._exact_epsilon)
+        return Release(
+            dict(zip(self.poset.elements, counts, strict=True)),
+            total,
+            self.privacy_map(1),
+            self.neighbours,
+            int(self.max_records),
+            self,
+        )
+
+    def simulate_noise(self, size: int, *, seed: int) -> NDArray:
+        """Unrounded noise, shape `(size, n)`, in the order of the elements.
+
+        It is for studying the error. Seeded floating-point noise protects no one.
+        """
+        size, seed = _whole(size, "size", least=0), _whole(seed, "seed", least=0)
+        return float(self._scale) * simulated_noise(self._sampler, size, seed)
+
+    @property
+    def _exact_epsilon(self) -> Fraction:
+        return Fraction(self.epsilon if isinstance(self.epsilon, Fraction) else float(self.epsilon))
+
+    @property
+    def _scale(self) -> Fraction:
+        return _NORMS[self.neighbours] * int(self.max_records) / self._exact_epsilon
+
+    def _margins(self, level: float) -> list[int]:
+        return self._forecast.margins(level, float(self._scale))
+
+    def _check(self) -> None:
+        if not isinstance(self.poset, Poset):
+            raise InputError(f"poset is a {type(self.poset).__name__}. Give a Poset.")
+        is_number = isinstance(self.epsilon, Real | Decimal) and not isinstance(self.epsilon, bool)
+        if not is_number or not 0 < float(self.epsilon) < math.inf:
+            raise InputError(f"epsilon is {self.epsilon!r}. Give a finite number above 0.")
+        for name, kind in (("neighbours", Neighbours), ("repair", Repair)):
+            if (value := getattr(self, name)) not in (allowed := get_args(kind)):
+                raise InputError(f"{name} is {value!r}. Give {' or '.join(map(repr, allowed))}.")
+        _whole(self.max_records, "max_records", least=1)
+        if self._scale > _LARGEST_SCALE:
+            raise InputError(
+                f"epsilon is {self.epsilon!r}, so the noise would be in the billions. Give more."
+            )
+
+
+def _whole(value: Any, name: str, *, least: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number from {least} up.")
+    return int(value)
+
+
+def _rounded_up(value: Fraction) -> float:
+    nearest = float(value)
+    return nearest if nearest >= value else math.nextafter(nearest, math.inf)

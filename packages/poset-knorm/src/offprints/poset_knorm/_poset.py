@@ -1,0 +1,210 @@
+"""The public structure of the answers."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from graphlib import CycleError
+from itertools import pairwise
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from offprints.shared.errors import InputError
+
+from ._ball import norm
+from ._cells import label_of
+from ._order import Order, members_of
+from ._poset_file import read_sections
+from ._questions import Question
+
+Pair = tuple[Hashable, Hashable]
+
+
+class Poset:
+    """Yes-or-no answers, some of which imply others. It must not be learnt from the private data.
+
+    Args:
+        elements: The answers' names, which are also those of their columns.
+        implies: Pairs `(u, v)`: a yes to u means a yes to v. What follows from them holds too.
+    """
+
+    def __init__(self, elements: Iterable[Hashable], implies: Iterable[Pair] = ()) -> None:
+        self._elements = tuple(_listed(elements, "elements"))
+        if not self._elements:
+            raise InputError("A poset needs at least one element.")
+        if odd := [element for element in self._elements if not isinstance(element, Hashable)]:
+            raise InputError(f"{odd[0]!r:.40} is no name for an element. Use text or a number.")
+        if twice := [name for name, count in Counter(self._elements).items() if count > 1]:
+            raise InputError(f"The element {twice[0]!r} is there twice. Keep one.")
+        self._questions = tuple(map(Question, self._elements))
+        self._order = self._order_of(_listed(implies, "implies"))
+
+    @classmethod
+    def from_skip_logic(cls, gates: Mapping[Any, Any]) -> "Poset":
+        """A survey, in which a question is asked only after a yes to its gate.
+
+        Args:
+            gates: Each question's gate, or a list of gates that must all be yes, or None.
+        """
+        if not isinstance(gates, Mapping):
+            raise InputError("Skip logic is a mapping from each question to its gate.")
+        names, pairs = [], []
+        for question, own in gates.items():
+            own = [] if own is None else own if isinstance(own, list | tuple) else [own]
+            names += [*own, question]
+            pairs += [(question, gate) for gate in own]
+        return cls([name for at, name in enumerate(names) if name not in names[:at]], pairs)
+
+    @classmethod
+    def from_taxonomy(cls, tree: Mapping[Any, Any], *, column: Hashable = None) -> "Poset":
+        """Categories, each of which implies those that it stands under.
+
+        Args:
+            tree: Each category's subcategories: a list, a mapping of the same kind, or None.
+            column: The column that holds a record's categories, as a list or with `|` between them.
+                Without it, each category has a column of yes and no.
+        """
+        branches: list[tuple[Hashable, Any]] = [(None, tree)]
+        names, pairs = {}, []
+        for parent, children in branches:  # It grows on the way.
+            for child in children if isinstance(children, list | tuple) else [children]:
+                entries = child.items() if isinstance(child, Mapping) else [(child, None)]
+                for name, own in entries if child is not None else ():
+                    if not isinstance(name, Hashable):
+                        raise InputError(f"{name!r:.40} is no name for a category. Use text.")
+                    names[name] = None
+                    pairs += [] if parent is None else [(name, parent)]
+                    branches.append((name, own))
+        poset = cls(names, pairs)
+        if column is not None:
+            labels = [label_of(name) for name in poset.elements]
+            if len(set(labels) - {""}) < len(labels) or any("|" in label for label in labels):
+                raise InputError(
+                    f"The categories of {column!r} must differ in more than case and spacing, and "
+                    "hold no |. Rename them."
+                )
+            # The code 3 is saved as 3.0 from a column that has gaps.
+            spellings = [
+                {label, f"{label}.0"} if label.isdigit() and f"{label}.0" not in labels else {label}
+                for label in labels
+            ]
+            under = ([spellings[u] for u in members_of(below)] for below in poset._order.below)
+            poset._questions = tuple(
+                Question(column, labels=frozenset(own.union(*others)))
+                for own, others in zip(spellings, under, strict=True)
+            )
+        return poset
+
+    @classmethod
+    def from_thresholds(cls, thresholds: Mapping[Any, Iterable[float]]) -> "Poset":
+        """Survival curves: for each column of numbers, a chain of elements such as `"age>=65"`."""
+        if not isinstance(thresholds, Mapping):
+            raise InputError("Thresholds are a mapping from each column to a list of numbers.")
+        questions, pairs = [], []
+        for column, given in thresholds.items():
+            values = _listed(given, f"the thresholds of {column!r}")
+            if not values or not all(_is_finite(value) for value in values):
+                raise InputError(f"The thresholds of {column!r} are {values!r:.60}. Give numbers.")
+            chain = [
+                (f"{column}>={t:.15g}", Question(column, t)) for t in sorted(map(float, values))
+            ]
+            questions += chain
+            pairs += [(high, low) for (low, _), (high, _) in pairwise(chain)]
+        poset = cls([name for name, _ in questions], pairs)
+        poset._questions = tuple(question for _, question in questions)
+        return poset
+
+    @classmethod
+    def join(cls, *posets: "Poset", implies: Iterable[Pair] = ()) -> "Poset":
+        """Several posets as one, with more implications. An element may be in more than one."""
+        questions: dict[Hashable, Question] = {}
+        for poset in posets:
+            for element, question in zip(poset.elements, poset._questions, strict=True):
+                known = questions.get(element, question)
+                if Question(element) not in (known, question) and known != question:
+                    raise InputError(f"{element!r} is read from the data in two ways. Rename one.")
+                questions[element] = question if known == Question(element) else known
+        pairs = [pair for poset in posets for pair in poset.implies]
+        joined = cls(questions, pairs + _listed(implies, "implies"))
+        joined._questions = tuple(questions.values())
+        return joined
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Poset":
+        """Read a TOML or JSON file with the constructors' arguments, or a table of implications."""
+        sections = read_sections(Path(path))
+        try:
+            parts: list[Poset] = [cls(sections["elements"])] if sections.get("elements") else []
+            if "skip_logic" in sections:
+                parts.append(cls.from_skip_logic(sections["skip_logic"]))
+            for column, tree in sections.get("taxonomy", {}).items():
+                parts.append(cls.from_taxonomy(tree, column=column))
+            if "thresholds" in sections:
+                parts.append(cls.from_thresholds(sections["thresholds"]))
+            return cls.join(*parts, implies=sections.get("implies", ()))
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
+
+    @property
+    def elements(self) -> tuple[Hashable, ...]:
+        """The answers' names, in the order of all results."""
+        return self._elements
+
+    @property
+    def implies(self) -> tuple[Pair, ...]:
+        """The implications that follow from no others: the edges of the Hasse diagram."""
+        return tuple((self._elements[u], self._elements[v]) for u, v in sorted(self._order.covers))
+
+    def norm(self, change: ArrayLike, *, total: ArrayLike | None = None) -> float | NDArray:
+        """The K-norm of a change in the counts. That of one valid record is at most 1.
+
+        Args:
+            change: Shape `(..., n)`, in the order of `elements`.
+            total: The change in the number of records. Without it, the least norm over all.
+        """
+        points = np.asarray(change, dtype=float)
+        if points.shape[-1:] != (len(self),):
+            raise InputError(f"change has the shape {points.shape}. It needs (..., {len(self)}).")
+        shape = points.shape[:-1]
+        root = None if total is None else np.broadcast_to(total, shape).ravel()
+        norms = norm(self._order, points.reshape(-1, len(self)), root)
+        return norms.reshape(shape) if shape else float(norms[0])
+
+    def __len__(self) -> int:
+        return len(self._elements)
+
+    def __repr__(self) -> str:
+        return f"<Poset of {len(self)} elements and {len(self._order.covers)} implications>"
+
+    def _order_of(self, implies: list[Any]) -> Order:
+        number = {element: index for index, element in enumerate(self._elements)}
+        for pair in implies:
+            if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
+                raise InputError(f"implies holds {pair!r:.40}. Give pairs (u, v): u implies v.")
+            for name in pair:
+                if not isinstance(name, Hashable) or name not in number:
+                    raise InputError(
+                        f"{pair[0]!r} implies {pair[1]!r}, but {name!r} is no element. Add it to "
+                        "the elements, or correct it."
+                    )
+        try:
+            return Order.of(len(self), [(number[u], number[v]) for u, v in implies])
+        except CycleError as error:
+            cycle = " implies ".join(repr(self._elements[index]) for index in error.args[1])
+            raise InputError(
+                f"The implications form a cycle: {cycle}. Remove one, or keep one of the answers."
+            ) from None
+
+
+def _listed(values: Any, name: str) -> list[Any]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise InputError(f"Found {values!r:.40} for {name}. Give a list.")
+    return values.tolist() if isinstance(values, np.ndarray) else list(values)
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

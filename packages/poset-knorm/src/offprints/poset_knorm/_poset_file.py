@@ -1,0 +1,67 @@
+"""The file that describes a poset."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.errors import InputError
+from offprints.shared.records import read_records, read_text
+
+_VERSION = 1
+_SECTIONS = {
+    "version": int,
+    "elements": list,
+    "implies": list,
+    "skip_logic": dict,
+    "taxonomy": dict,
+    "thresholds": dict,
+}
+_KINDS = {int: "a whole number", list: "a list", dict: "names with a value for each"}
+
+
+def read_sections(path: Path) -> dict[str, Any]:
+    """The file's sections, each of the right type."""
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return _from_table(path)
+    if suffix not in (".toml", ".json"):
+        raise InputError(f"{path}: a poset is read from TOML, JSON, CSV or TSV.")
+    text = read_text(path)
+    try:
+        sections = (
+            tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_once)
+        )
+    except ValueError as error:
+        raise InputError(f"{path}: this is not valid {suffix[1:].upper()} ({error}).") from error
+    if not isinstance(sections, dict):
+        raise InputError(f"{path}: it needs an object with the keys elements and implies.")
+    for name, value in sections.items():
+        if name not in _SECTIONS:
+            raise InputError(f"{path}: {name!r} is unknown. Use {', '.join(_SECTIONS)}.")
+        if not isinstance(value, kind := _SECTIONS[name]):
+            raise InputError(f"{path}: {name} is {value!r:.40}. Give {_KINDS[kind]}.")
+    if sections.get("version", _VERSION) > _VERSION:
+        raise InputError(f"{path}: this release reads version {_VERSION}. Upgrade the package.")
+    return sections
+
+
+def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} is there twice")
+        found[key] = value
+    return found
+
+
+def _from_table(path: Path) -> dict[str, Any]:
+    """A row for each implication, or with `implies` empty, for an element that implies nothing."""
+    elements, implies = {}, []
+    for record in read_records(path, required=["element", "implies"]):
+        element, upper = (str(record.fields[key] or "").strip() for key in ("element", "implies"))
+        if not element:
+            raise InputError(f"{record.where}: element is empty. Name it.")
+        elements |= dict.fromkeys(filter(None, (upper, element)))
+        implies += [(element, upper)] if upper else []
+    return {"elements": list(elements), "implies": implies}

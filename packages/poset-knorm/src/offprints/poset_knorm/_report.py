@@ -1,0 +1,162 @@
+"""What the commands print and store."""
+
+import csv
+import math
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from offprints.shared.cli import can_plot, print_json, print_table
+from offprints.shared.errors import InputError
+from offprints.shared.results import Format, replacing, to_json
+
+from ._mechanism import Mechanism, Release
+
+if TYPE_CHECKING:
+    from ._audit import Audit
+
+PLAN, RELEASE, AUDIT, DEMO = (
+    Format(f"poset-knorm/{name}", 1, ["offprints-poset-knorm"])
+    for name in ("plan", "release", "audit", "demo")
+)
+MECHANISMS = {
+    "poset": "This mechanism",
+    "split": "ε split over the unrelated parts",
+    "linf": "K-norm noise on a cube (ℓ∞)",
+    "laplace": "Laplace noise",
+}
+_HIDDEN = {"add_remove": "whether a person is in the data", "replace": "what a person's rows say"}
+
+
+def _terms(mechanism: Mechanism) -> dict[str, Any]:
+    names = ("epsilon", "neighbours", "max_records", "method", "dropped")
+    return {name: getattr(mechanism, name) for name in names} | {"implies": mechanism.poset.implies}
+
+
+def _guarantee(mechanism: Mechanism) -> str:
+    rows = "one row" if mechanism.max_records == 1 else f"up to {mechanism.max_records} rows"
+    lines = [
+        f"ε = {mechanism.epsilon:g} hides {_HIDDEN[mechanism.neighbours]}, with {rows} a person.",
+        f"The sampler is exact ({mechanism.method}).",
+    ]
+    if mechanism.dropped:
+        pairs = "; ".join(f"{u} implies {v}" for u, v in mechanism.dropped)
+        lines.append(f"The noise makes no use of: {pairs}.")
+    return "\n".join(lines)
+
+
+def report_plan(mechanism: Mechanism, level: float, out: Path | None, *, as_json: bool) -> None:
+    plan, count = mechanism.plan(level), len(mechanism.poset)
+    data = _terms(mechanism) | asdict(plan)
+    if out:
+        PLAN.write(out / "plan.json", data)
+        if can_plot("poset-knorm"):
+            from ._plot import draw_plan
+
+            draw_plan(out / "plan.png", mechanism, plan)
+    if as_json:
+        return print_json(PLAN.document(data))
+    margins = [*plan.margins.items(), ("(all records)", plan.total_margin)]
+    print_table(
+        ("Answer", f"{level * 100:g}% within"),
+        [(name, f"± {margin:,}") for name, margin in margins],
+        title=_guarantee(mechanism),
+    )
+    errors, ours = plan.squared_errors, plan.squared_errors["poset"]
+    best = min(errors, key=errors.__getitem__)
+    is_better = errors[best] < ours - 3 * plan.standard_error
+    print_table(
+        ("Same guarantee", "Typical error of a count", "Squared error, times ours"),
+        [
+            (MECHANISMS[name], f"{math.sqrt(error / count):,.1f}", f"{error / ours:.2f}")
+            for name, error in errors.items()
+            if ours
+        ],
+        footer=f"{MECHANISMS[best]} would do better here." if is_better else "",
+    )
+
+
+def prepare_release(mechanism: Mechanism, level: float, out: Path | None) -> None:
+    """Do all that can fail or be interrupted, before any ε is spent."""
+    if out:
+        for file in (out / f"release.{suffix}" for suffix in ("json", "csv", "png")):
+            if file.exists():
+                raise InputError(
+                    f"{file} is there already, and a release cannot be made again without "
+                    "spending more ε. Give another --out."
+                )
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    mechanism._margins(level)
+
+
+def report_release(
+    mechanism: Mechanism,
+    release: Release,
+    level: float,
+    reading: dict[str, Any],
+    out: Path | None,
+    *,
+    as_json: bool,
+) -> None:
+    """Nothing but `release` comes from the data."""
+    intervals, consistent = release.intervals(level), release.consistent()
+    header = ("element", "count", "low", "high", "consistent")
+    rows = [(e, count, *intervals[e], consistent[e]) for e, count in release.counts.items()]
+    counts = [dict(zip(header, row, strict=True)) for row in rows]
+    document = RELEASE.document(
+        _terms(mechanism) | reading | {"level": level, "total": release.total, "counts": counts}
+    )
+    del document["provenance"]["created"]  # When it ended would tell how many rows were read.
+    if as_json:
+        print_json(document)
+    else:
+        print_table(
+            ("Answer", "Count", f"{level * 100:g}% interval", "Consistent"),
+            [(e, f"{n:,}", f"{low:,} to {high:,}", f"{c:,}") for e, n, low, high, c in rows],
+            title=_guarantee(mechanism),
+            footer=f"There are about {release.total:,} records.",
+        )
+    if out:  # After printing, so that a full disk does not waste the ε.
+        with replacing(out / "release.json") as draft:
+            draft.write_text(f"{to_json(document)}\n", encoding="utf-8")
+        with (
+            replacing(out / "release.csv") as draft,
+            draft.open("w", encoding="utf-8", newline="") as file,
+        ):
+            csv.writer(file).writerows([header, *((_as_text(e), *rest) for e, *rest in rows)])
+        if can_plot("poset-knorm"):
+            from ._plot import draw_release
+
+            draw_release(out / "release.png", mechanism.poset, release, level)
+
+
+def _as_text(name: object) -> object:
+    """Keep a spreadsheet from taking a name for a formula."""
+    return f"'{name}" if isinstance(name, str) and name.startswith(tuple("=+-@\t\r")) else name
+
+
+def p_value_text(audit: "Audit") -> str:
+    return f"{audit.p_value:.2g}" if audit.p_value > 1e-300 else "under 1e-300"
+
+
+def report_audit(audit: "Audit", epsilon: float, out: Path | None, *, as_json: bool) -> None:
+    data = asdict(audit) | {"epsilon": epsilon if audit.privacy_loss else None}
+    if out:
+        AUDIT.write(out / "audit.json", data)
+    if as_json:
+        return print_json(AUDIT.document(data))
+    rows = [
+        ("Simplices", f"{audit.simplices:,}"),
+        ("Draws", f"{audit.draws:,}"),
+        ("Chi-square p-value", p_value_text(audit)),
+    ]
+    if audit.privacy_loss:
+        rows += [
+            ("Total variation from uniform", f"{audit.total_variation:.3f}"),
+            ("Largest chance over smallest", f"{audit.ratio:.3g}"),
+            (f"Privacy loss at ε = {epsilon:g}", "{:.3f} to {:.3f}".format(*audit.privacy_loss)),
+        ]
+    verdict = "Biased: its noise is not ε-private." if audit.biased else "No bias was found."
+    print_table(("Sampler", audit.sampler), rows, footer=verdict)

@@ -1,0 +1,70 @@
+"""Noise that is rounded exactly, with no floating-point number on the way.
+
+Each exponential is known to some binary places, and gets more until every coordinate's nearest
+integer is certain. So the result is the ideal mechanism's, rounded. The coins are those of Canonne,
+Kamath and Steinke, "The Discrete Gaussian for Differential Privacy" (2020).
+"""
+
+import math
+from fractions import Fraction
+from random import Random
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._ball import noise_from
+
+
+def rounded_noise(
+    depth: NDArray, scale: Fraction, rng: Random, places: int | None = None
+) -> list[int]:
+    """The nearest integers to `scale` times the noise in one simplex, with the root last.
+
+    Args:
+        depth: From `depths`, for that simplex.
+        scale: The sensitivity over ε.
+        rng: Only its integers are used.
+        places: The binary places to start with. They change the work, and not the law.
+    """
+    places = 40 + math.ceil(scale).bit_length() if places is None else places
+    added, subtracted = depth[:, 0].astype(object)
+    known = [_exponential(places, rng) for _ in range(len(added) + 1)]
+    while True:
+        centre = noise_from(depth, np.array([known], dtype=object))[0]
+        unit = scale.denominator << places
+        # Each exponential lies less than one last place above what is known of it.
+        low, high = (
+            ((2 * scale.numerator * end + unit) // (2 * unit)).tolist()
+            for end in (centre - subtracted, centre + added)
+        )
+        if low == high:
+            return low
+        places += 1  # Drawing afresh instead would favour noise far from the boundaries.
+        known = [2 * value + _binary_place(places, rng) for value in known]
+
+
+def _exponential(places: int, rng: Random) -> int:
+    """⌊2^places E⌋, for E exponential with mean 1."""
+    fraction = rng.getrandbits(places)
+    while not _survives(fraction, 1 << places, rng):
+        fraction = rng.getrandbits(places)
+    whole = 0
+    while _survives(1, 1, rng):
+        whole += 1
+    return whole << places | fraction
+
+
+def _binary_place(place: int, rng: Random) -> int:
+    """That place of an exponential. It is 1 with the chance 1 / (1 + exp(2^-place))."""
+    while rng.getrandbits(1):
+        if _survives(1, 1 << place, rng):
+            return 1
+    return 0
+
+
+def _survives(numerator: int, denominator: int, rng: Random) -> bool:
+    """True with the chance exp(-numerator / denominator), for a ratio of at most 1."""
+    term = 1
+    while rng.randrange(denominator * term) < numerator:
+        term += 1
+    return term % 2 == 1

@@ -1,0 +1,200 @@
+"""The commands, and the examples in the docs."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from offprints.poset_knorm import Mechanism, Poset
+from offprints.poset_knorm._cli import main
+from testkit.commands import assert_prints, invoke, readme_examples
+
+PACKAGE = Path(__file__).parents[1]
+HEADER = "id,smokes,daily,=vapes\n"
+ROWS = "".join(f"{n},{n % 2},{int(n % 6 == 1)},0\n" for n in range(7919))
+RELEASE = ("release", "poset.json", "rows.csv", "--epsilon", 0.5, "--person", "id")
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("offprints.poset_knorm._plan._WORK", 3000)
+    poset = {"elements": ["smokes", "daily", "=vapes"], "implies": [["daily", "smokes"]]}
+    Path("poset.json").write_text(json.dumps(poset))
+    Path("rows.csv").write_text(HEADER + ROWS)
+
+
+def test_plan_reads_no_data():
+    Path("rows.csv").unlink()
+    outcome = invoke(main, "plan", "poset.json", "--epsilon", 1, "--out", "out")
+    assert (outcome.code, outcome.err) == (0, "")
+    assert "Laplace" in outcome.out and "better" not in outcome.out
+    data = json.loads(Path("out/plan.json").read_text())["data"]
+    assert data["squared_errors"]["poset"] == pytest.approx(55 / 4, rel=0.05)
+    assert Path("out/plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plan_says_when_another_mechanism_is_better():
+    outcome = invoke(main, "plan", "poset.json", "--epsilon", 1, "--neighbours", "replace")
+    assert "(ℓ∞) would do better" in outcome.out
+
+
+def test_release_stores_what_it_prints(seeded):
+    outcome = invoke(main, *RELEASE, "--json", "--out", "out")
+    assert (outcome.code, outcome.err) == (0, "")
+    assert outcome.out == Path("out/release.json").read_text()
+    data = json.loads(outcome.out)["data"]
+    assert [row["count"] for row in data["counts"]] == pytest.approx([3959, 1320, 0], abs=40)
+    assert (data["epsilon"], data["neighbours"]) == (0.5, "add_remove")
+    assert "\n'=vapes," in Path("out/release.csv").read_text()
+    assert {file.name for file in Path().rglob("*.*")} == {
+        *("poset.json", "rows.csv", "release.json", "release.csv", "release.png")
+    }
+    invoke(main, *RELEASE, "--out", "out").assert_refused("there already")
+    assert outcome.out == Path("out/release.json").read_text()
+
+
+NEIGHBOURS = {
+    "valid": b"z,1,1,1\n",
+    "invalid": b"z,0,1,0\n",
+    "unreadable": b"z,maybe,\xff\0,1e999\n",
+    "too many cells": b"z,1,1,1,1\n",
+    "open quote": b'z,"1,1,1\n',
+    "many rows": b"z,1,1,1\n" * 500,
+    "no id": b",1,1,1\n",
+}
+
+
+def everything_out(out):
+    printed = invoke(main, *RELEASE)
+    outcome = invoke(main, *RELEASE, "--json", "--out", out)
+    files = {file.name: file.read_bytes() for file in Path(out).iterdir()}
+    return printed, outcome, files
+
+
+@pytest.mark.parametrize("row", NEIGHBOURS)
+def test_neighbours_differ_only_through_the_noisy_counts(row, monkeypatch):
+    """If the noise makes up for the added person, not one byte of any output differs."""
+    monkeypatch.setattr("offprints.poset_knorm._mechanism.rounded_noise", lambda *_: [3, -2, 5, 7])
+    before = everything_out("before")
+    assert not re.search("7,?919|3,?959|1,?320", str(before[:2]))
+    Path("rows.csv").write_bytes(HEADER.encode() + NEIGHBOURS[row] + ROWS.encode())
+    added = {
+        "valid": [1] * 4,
+        "many rows": [1] * 4,
+        "invalid": [1, 1, 0, 1],
+        "unreadable": [0, 0, 0, 1],
+    }
+    noise = np.subtract([3, -2, 5, 7], added.get(row, 0)).tolist()
+    monkeypatch.setattr("offprints.poset_knorm._mechanism.rounded_noise", lambda *_: noise)
+    assert everything_out("after") == before
+    assert "created" not in before[1].out
+
+
+@pytest.mark.parametrize("header", ["a,b,c,d\n", "Title\nid,smokes,dialy,=vapes\n"])
+def test_a_wrong_header_gives_one_error_whatever_the_rows(header):
+    outcomes = []
+    for rows in ("", ROWS, "secret,smokes,0,0\n", HEADER):
+        Path("rows.csv").write_text(header + rows)
+        outcomes.append(invoke(main, *RELEASE))
+    outcomes[0].assert_refused("no column 'daily'" if "id" in header else "no column 'smokes'")
+    assert outcomes == outcomes[:1] * 4
+
+
+def test_a_file_without_a_header_shows_no_cell():
+    Path("rows.csv").write_text("secret,1,0,0\n")
+    outcome = invoke(main, *RELEASE)
+    outcome.assert_refused("no column")
+    assert "secret" not in outcome.err
+
+
+def test_strict_is_the_way_to_see_a_bad_row():
+    Path("rows.csv").write_text(f"{HEADER}z,0,1,0\n")
+    invoke(main, *RELEASE, "--strict").assert_refused("rows.csv, line 2", "'daily' without")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("plan poset.json --epsilon 0", "epsilon is 0"),
+        ("plan poset.json --epsilon nan", "epsilon is nan"),
+        ("plan poset.json --epsilon -1", "epsilon is -1"),
+        ("plan poset.json", "--epsilon"),
+        ("plan poset.json --epsilon 1 --out rows.csv", "is a file"),
+        ("plan rows.csv --epsilon 1", "no column 'element'"),
+        ("release poset.json nowhere.csv --epsilon 1", "no such file"),
+        ("release poset.json poset.json --epsilon 1", "CSV or TSV"),
+        ("release poset.json rows.csv --epsilon 1 --seed 1", "--seed"),
+        ("release poset.json rows.csv --epsilon 1 --sampler insertion", "insertion"),
+        ("audit poset.json --draws 50", "too many"),
+        ("audit poset.json --epsilon 2", "only matters"),
+        ("audit poset.json --noise rows.csv --seed 1", "its own draws"),
+    ],
+)
+def test_bad_arguments_get_one_line(arguments, words):
+    invoke(main, *arguments.split()).assert_refused(words)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"skip_logic": {"a": "b", "b": "a"}}', "cycle: 'b' implies 'a' implies 'b'"),
+        ('{"skip_logic": {"a": "b", "a": "c"}}', "twice"),
+        ('{"skip_logic": {"a": {"b": 1}}}', "no name"),
+        ('{"elemnts": []}', "'elemnts' is unknown"),
+        ('{"elements": "a"}', "Give a list"),
+        ('{"elements": ["a"], "version": 2}', "Upgrade"),
+        ("[]", "an object"),
+        ("{", "not valid JSON"),
+    ],
+)
+def test_a_bad_poset_file_gets_one_line(text, words):
+    Path("poset.json").write_text(text)
+    invoke(main, "plan", "poset.json", "--epsilon", 1).assert_refused("poset.json", words)
+
+
+def test_audit_passes_our_samplers_and_fails_the_papers():
+    for sampler, code in (("auto", 0), ("rejection", 0), ("insertion", 1)):
+        outcome = invoke(main, "audit", "poset.json", "--sampler", sampler, "--draws", 5000)
+        assert (outcome.code, "not ε-private" in outcome.out) == (code, bool(code))
+
+
+def test_audit_reads_another_programs_noise():
+    poset = Poset.load("poset.json")
+    noise = Mechanism(poset, epsilon=1).simulate_noise(2000, seed=0)
+    for header, code in (("smokes,daily,=vapes", 0), ("daily,smokes,=vapes", 1)):
+        np.savetxt("noise.csv", noise, delimiter=",", header=header, comments="")
+        assert invoke(main, "audit", "poset.json", "--noise", "noise.csv").code == code
+
+
+def test_demo(monkeypatch):
+    monkeypatch.setattr("offprints.poset_knorm._demo._RELEASES", 400)
+    outcome = invoke(main, "demo", "--out", "out")
+    data = json.loads(Path("out/demo.json").read_text())["data"]
+    assert outcome.code == 0 and data["conclusion"] in outcome.out
+    assert data["measured"] == pytest.approx(data["planned"], rel=0.3)
+    assert [own["biased"] for own in data["audits"]] == [False, True]
+
+
+def test_help_imports_no_numpy():
+    code = "import sys, offprints.poset_knorm._cli; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["README.md", "MANUAL.md"])
+def test_the_examples_print_what_they_show(name, monkeypatch):
+    monkeypatch.undo()
+    examples = readme_examples(PACKAGE / name)
+    assert examples
+    for code, shown in examples:
+        assert_prints(code, shown)
+
+
+def test_the_manuals_poset_file_loads():
+    (text,) = re.findall(r"```toml\n(.*?)```", (PACKAGE / "MANUAL.md").read_text("utf-8"), re.S)
+    Path("poset.toml").write_text(text, encoding="utf-8")
+    assert ("retired", "age>=18") in Poset.load("poset.toml").implies

@@ -1,0 +1,289 @@
+"""What records count for, and that one person moves the counts by no more than the noise hides."""
+
+import csv
+import io
+import math
+import random
+import tracemalloc
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from offprints.poset_knorm import Mechanism, Poset
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SURVEY = Poset(["smokes", "daily", "heavy"], [("heavy", "daily"), ("daily", "smokes")])
+ROWS = [[1, 1, 0], [1, 0, 0], [0, 0, 0], [1, 1, 1]]
+FRAME = pd.DataFrame(ROWS, columns=SURVEY.elements)
+MIXED = Poset.join(
+    SURVEY,
+    Poset.from_thresholds({"age": [2, 1000]}),
+    Poset.from_taxonomy({"pet": ["chèvre", "1"]}, column="kind"),
+)
+COLUMNS = ["id", *SURVEY.elements, "age", "kind"]
+
+
+def counts(records, poset=SURVEY, person=None, strict=False, **options):
+    """The true counts and the total: at this ε, the noise rounds to 0."""
+    release = Mechanism(poset, epsilon=1e9, **options).release(
+        records, person=person, strict=strict
+    )
+    return [*release.counts.values(), release.total]
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(content, encoding="utf-8"):
+        path = tmp_path / "records.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+        return path
+
+    return write
+
+
+SOURCES = {
+    "frame": lambda: FRAME,
+    "other columns": lambda: FRAME.assign(x=2).iloc[:, ::-1].rename(columns=str.upper),
+    "booleans": lambda: FRAME.astype("boolean").mask(FRAME == 0),
+    "nullable": lambda: FRAME.astype("Int64").mask(FRAME == 0),
+    "words": lambda: FRAME.map({0: "No", 1: " YES"}.get).astype("category"),
+    "chunks": lambda: (FRAME[:1], FRAME[1:1], FRAME[1:]),
+    "columns": lambda: FRAME.to_dict("list"),
+    "dicts": lambda: iter(FRAME.to_dict("records")),
+    "series": lambda: (row for _, row in FRAME.iterrows()),
+    "named tuples": lambda: FRAME.itertuples(),
+    "structured": lambda: FRAME.to_records(),
+    "array": lambda: np.array(ROWS),
+    "masked": lambda: np.ma.array(np.ones((4, 3)), mask=1 - np.array(ROWS)),
+    "lists": lambda: ROWS,
+    "sets": lambda: [{"smokes", "daily"}, {"smokes"}, set(), {"heavy"}],
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_source_gives_the_same_counts(source):
+    assert counts(SOURCES[source]()) == [3, 2, 1, 4]
+
+
+def test_no_records_are_records_too(file):
+    for records in ([], FRAME[:0], np.empty((0, 3)), file("smokes,daily,heavy\n")):
+        assert counts(records) == [0, 0, 0, 0]
+
+
+def test_each_record_is_repaired_alone():
+    records = np.array([[0, 0, 1], [1, 0, 1], [1, 1, 0]])
+    assert counts(records) == [3, 3, 2, 3]
+    assert counts(records, repair="clear") == [2, 1, 0, 3]
+    assert records.sum() == 5
+
+
+def test_a_person_keeps_their_first_rows_across_batches():
+    rows = np.arange(150_000)
+    frame = pd.DataFrame({"who": rows % 1000, "smokes": 1, "daily": rows < 1000, "heavy": 0})
+    assert counts(frame, person="who", max_records=3) == [3000, 1000, 0, 3000]
+    assert counts(frame, person=frame["who"]) == [1000, 1000, 0, 1000]
+
+
+def test_rows_of_no_one_are_left_out():
+    ids = ["a", " a", None, "", "NA", math.nan, pd.NA, ["list"], "b"]
+    assert counts([{"smokes"}] * 9, person=ids) == [2, 0, 0, 2]
+
+
+def test_one_missing_id_does_not_merge_long_ones():
+    ids = pd.array([2**60, 2**60 + 1, None], dtype="Int64")
+    assert counts(FRAME[:3].assign(id=ids), person="id")[-1] == 2
+
+
+def test_a_bound_that_cannot_be_enforced_is_announced(caplog):
+    assert counts(FRAME, max_records=2) == [3, 2, 1, 4]
+    assert "any 2 rows" in caplog.text
+
+
+def test_thresholds_and_categories_are_read_from_their_columns():
+    rows = [
+        {"age": 2, "kind": "Chèvre | 1"},
+        {"age": "1 000,5", "kind": ["pet"]},
+        {"age": Decimal("1.9"), "kind": 1.0},
+        {"age": None, "kind": "fish"},
+        {"age": "２．５", "kind": "1.0"},
+    ]
+    assert dict(zip(MIXED.elements, counts(rows, MIXED), strict=False)) == {
+        **dict.fromkeys(SURVEY.elements, 0),
+        **{"age>=2": 3, "age>=1000": 1, "pet": 4, "chèvre": 1, "1": 3},
+    }
+
+
+@pytest.mark.parametrize(
+    ("separator", "cell", "number"),
+    [
+        (",", '"1,234"', 1234),
+        (",", '"1,5"', 1.5),
+        (",", '"1,234.5"', 1234.5),
+        (";", "1,234", 1.234),
+        (";", "1.234,5", 1234.5),
+        (";", "1.234", 1.234),
+        (";", "1.234.567", 1234567),
+        ("\t", "−1'234", -1234),
+    ],
+)
+def test_a_number_is_read_by_the_separator_alone(separator, cell, number, file):
+    poset = Poset.from_thresholds({"x": [number, number + 1e-4]})
+    assert counts(file(f"x{separator}y\n{cell}{separator}0\n"), poset) == [1, 0, 1]
+
+
+def test_the_user_settles_a_mark_that_could_be_either(file):
+    mechanism = Mechanism(Poset.from_thresholds({"x": [2]}), epsilon=1e9)
+    path = file("x;y\n1.234;0\n1.234;0\n1,234;0\n1.5;0\n1,5;0\n")
+    found = [mechanism.release(path, decimal=mark).counts["x>=2"] for mark in (None, ".", ",")]
+    assert found == [0, 1, 2]
+
+
+CLEAN = "smokes,daily,heavy\n1,1,0\n1,0,0\n0,0,0\n1,1,1\n"
+FILES = {
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "Windows": CLEAN.replace("\n", "\r\n") + "\x1a",
+    "Mac": CLEAN.replace("\n", "\r").strip(),
+    "semicolons": CLEAN.replace(",", ";").replace("1", "1,0"),
+    "title": "Survey,,\n\nDraft, by us\n" + CLEAN.upper().replace(",", ", ") + ",,\n\n",
+    "quoted": '"' + CLEAN.strip().replace(",", '", "').replace("\n", '"\n"') + '"',
+    "joined": CLEAN.replace("0,0,0", "\ufeffsmokes,daily,heavy\n0,0,0"),
+    "short rows": "smokes,daily,heavy\n1,1\n1\n0\n1,1,1,,\n",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(name, file):
+    assert counts(file(FILES[name]), strict=True) == [3, 2, 1, 4]
+
+
+def test_one_rows_encoding_does_not_change_anothers(file):
+    poset = Poset.from_taxonomy({"chèvre": None}, column="kind")
+    text = "kind\nchèvre\n".encode() + "chèvre\n".encode("cp1252") + b"\x81\xff\0\n"
+    assert counts(file(text), poset) == [2, 3]
+
+
+def test_a_stray_quote_does_not_swallow_the_rows_below(file):
+    assert counts(file(CLEAN.replace("1,0,0", '1,"0,0\n1,0,0'))) == [3, 2, 1, 4]
+    assert counts(file(CLEAN.replace("1,0,0", '1,"0,0\n1,"0",0'))) == [3, 2, 1, 4]
+
+
+def test_lines_inside_a_cell_are_no_rows(file):
+    note = '"' + '1,1,1,""\n' * 30_000 + '","x\ny"'
+    assert counts(file(f"smokes,daily,heavy,a,b\n1,0,0,{note}\n1,1,0,,\n")) == [2, 1, 0, 2]
+
+
+AWKWARD = st.sampled_from(
+    ["1", "0", "yes", "2,5", "1,234", '"', "\n", "\r", ",", ";", "chèvre", ""]
+)
+TEXT = st.lists(AWKWARD | st.text(max_size=2), max_size=3).map("".join)
+ANY = TEXT | st.floats() | st.lists(TEXT, max_size=2) | st.sampled_from(
+    [None, pd.NA, pd.NaT, 10**5000, 1j, b"1", Decimal("sNaN"), Fraction(1), np.ones(2), {}, True, 1]
+)  # fmt: skip
+
+
+def people(cells):
+    others = st.tuples(st.sampled_from("abc"), *[cells] * 5)
+    return st.tuples(st.lists(others, max_size=5), st.lists(st.tuples(st.just("z"), *[cells] * 5)))
+
+
+def assert_within_the_ball(read, others, added, repair):
+    together = others + added
+    places = random.Random(0).sample(range(len(together)), len(added))
+    remaining, extra = iter(others), iter(added)
+    together = [next(extra if at in places else remaining) for at in range(len(together))]
+    options = {"person": "id", "max_records": 2, "repair": repair}
+    before, after, alone = (
+        counts(read(own), MIXED, **options) for own in (others, together, added)
+    )
+    *change, total = difference = np.subtract(after, before)
+    assert difference.tolist() == alone
+    assert MIXED.norm(change, total=total) == min(len(added), 2)
+
+
+@settings(max_examples=150)
+@given(people(ANY), st.sampled_from(["close", "clear"]))
+def test_a_person_in_memory_adds_only_their_own_valid_records(rows, repair):
+    assert_within_the_ball(
+        lambda own: [dict(zip(COLUMNS, r, strict=True)) for r in own], *rows, repair
+    )
+
+
+@settings(max_examples=150)
+@given(people(TEXT), st.sampled_from(",;\t"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
+def test_a_person_in_a_file_adds_only_their_own_valid_records(
+    tmp_path_factory, rows, separator, quoting
+):
+    path = tmp_path_factory.getbasetemp() / "neighbour.csv"
+
+    def written(own):
+        csv.writer(text := io.StringIO(), delimiter=separator, quoting=quoting).writerows(
+            [COLUMNS, *own]
+        )
+        path.write_bytes(text.getvalue().encode())
+        return path
+
+    assert_within_the_ball(written, *rows, "close")
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ("b,1,maybe,0", "'daily' cannot be read"),
+        ("b,2,0,0", "'smokes' cannot be read"),
+        ("b,1,0,1", "'heavy' without 'daily'"),
+        ("b,1,0,0,1", "do not fit"),
+        (",1,0,0", "no person"),
+        ("a,1,0,0", "over 1 rows"),
+    ],
+)
+def test_only_strict_names_a_bad_row(row, words, file, caplog):
+    path = file(f'id,smokes,daily,heavy\na,1,"0\n",0\n{row}\n')
+    assert counts(path, person="id")[-1] in (1, 2)
+    assert not caplog.text
+    with pytest.raises(ValueError, match=f"line 4: .*{words}"):
+        counts(path, person="id", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("records", "person", "words"),
+    [
+        (FRAME.drop(columns="daily"), None, "no column 'daily'"),
+        (FRAME, "who", "no column 'who'"),
+        (pd.concat([FRAME, FRAME["daily"]], axis=1), None, "two columns"),
+        (np.ones((4, 2)), None, "the 3 columns"),
+        ({"smokes": [1], "daily": [1], "heavy": []}, None, "differ in length"),
+        ({"smokes": 1, "daily": 1, "heavy": 1}, None, "list of cells"),
+        (FRAME, [1, 2], "shorter"),
+        (FRAME, range(9), "longer"),
+        (None, None, "NoneType"),
+    ],
+)
+def test_a_wrong_layout_is_named_and_spends_nothing(records, person, words):
+    mechanism = Mechanism(SURVEY, epsilon=1)
+    with pytest.raises(ValueError, match=words):
+        mechanism.release(records, person=person)
+    assert mechanism.spent == 0
+
+
+def test_a_file_is_never_held_whole(file, monkeypatch):
+    monkeypatch.setattr("offprints.poset_knorm._batch._CELLS", 3000)
+
+    def peak(rows):
+        path = file('smokes,daily,heavy\n1,"0,0\n' + "1,0,0\n" * rows)
+        tracemalloc.start()
+        try:
+            assert counts(path)[0] == rows
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(60_000) < 1_000_000  # A list of its lines would take 3.8 MB.
