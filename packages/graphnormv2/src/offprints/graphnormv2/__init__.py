@@ -1,0 +1,5 @@
+"""A normalisation layer for deep graph neural networks, and a probe for oversmoothing."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,14 @@
+from ._basis import SpectralBasis as SpectralBasis
+from ._basis import spectral_basis as spectral_basis
+from ._compare import Comparison as Comparison
+from ._compare import compare as compare
+from ._layer import GraphNormV2 as GraphNormV2
+from ._layer import decay_groups as decay_groups
+from ._measures import Smoothness as Smoothness
+from ._options import Recipe as Recipe
+from ._probe import Probe as Probe
+from ._probe import probe as probe
+from ._probe import smoothness as smoothness
+from ._supply import supply_basis as supply_basis
+from ._swap import swap_norms as swap_norms
+from ._transform import AddSpectralBasis as AddSpectralBasis

@@ -1,0 +1,27 @@
+"""Refuse a network that cannot fit, before it is built."""
+
+import psutil
+import torch
+from torch_geometric.data import Data
+
+from offprints.shared.errors import InputError
+
+from ._options import Recipe
+
+
+def check_memory(data: Data, depth: int, recipe: Recipe, *, training: bool) -> None:
+    """A block has about eight tensors of node features, and attention three of edge features."""
+    x = data["x"]
+    rows = 8 * len(x) + 3 * data["edge_index"].shape[1] * (recipe.layer == "gat")
+    if training:  # All blocks keep theirs, and each weight has a gradient and Adam's two moments.
+        share = 1 if data.batch is None else min(1, (recipe.batch_size or 64) / len(data["y"]))
+        numbers = rows * max(1, depth * share) + 12 * depth * recipe.width
+    else:
+        numbers = rows + 3 * depth * recipe.width
+    needed = numbers * recipe.width * (x.element_size() if training else 8)
+    there = torch.cuda.mem_get_info(x.device)[1] if x.is_cuda else psutil.virtual_memory().total
+    if needed > there:
+        raise InputError(
+            f"{depth} layers of width {recipe.width} need about {needed / 2**30:,.0f} GiB, and "
+            f"there are {there / 2**30:.0f}. Lower either, or pass --ignore-memory."
+        )
