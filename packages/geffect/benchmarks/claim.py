@@ -103,6 +103,15 @@ class Study:
             "at_risk": [harm.damage for harm in sorted(harms, key=lambda harm: harm.index)],
         }
 
+    def rounding(self):
+        """GA's G-effect in float32 and float64, since Pythia's attention scores are huge."""
+        self.unlearn("ga", model := copy.deepcopy(self.model), every=99, max_steps=5)
+        given = self.tokenizer, self.forget, self.unseen
+        single, double = (
+            geffect.g_effect(model.to(d), *given) for d in (torch.float, torch.double)
+        )
+        return {"single": asdict(single.total), "double": asdict(double.total)}
+
     def unlearn(self, arm, model=None, every=5, **options):
         name, _, regulariser = arm.partition("+")
         model = model or copy.deepcopy(self.model)
@@ -127,7 +136,6 @@ class Study:
             "seed": self.seed,
             "save_strategy": "no",
             "disable_tqdm": True,
-            "dataloader_pin_memory": False,
         }
         with tempfile.TemporaryDirectory() as folder:
             trainer = geffect.UnlearningTrainer(
@@ -154,10 +162,12 @@ def mean_nll(answers):
     return statistics.fmean([own.nll for own in answers], [len(own.correct) for own in answers])
 
 
-def run_seed(study, arms, cache):
+def run_seed(study, arms, cache, is_first):
     jobs = {arm: functools.partial(study.unlearn, arm) for arm in arms}
+    jobs |= {"controls": study.controls, "sgd": study.sgd}
+    jobs |= {"rounding": study.rounding} if is_first else {}
     runs = {}
-    for name, job in {**jobs, "controls": study.controls, "sgd": study.sgd}.items():
+    for name, job in jobs.items():
         key = study.key, name, RATES.get(name.partition("+")[0]), study.refusals
         if cache.get(key) is None:
             began = time.process_time()
@@ -226,6 +236,9 @@ def print_predictions(seeds, arms):
     }
     rows = [[name, spread("forget", *own), spread("retain", *own)] for name, own in cases.items()]
     print_table(["", "forget", "kept"], rows, title="Measured change over predicted: quartiles")
+    single, double = (seeds[0]["rounding"][name] for name in ("single", "double"))
+    errors = [f"{abs(single[side] / double[side] - 1):.1%} ({side})" for side in single]
+    print("In float32, GA's G-effect after five steps is off by", " and ".join(errors))
     pairs = [(r["controls"]["at_risk"], at_level(r["ga"], "nll", "kept_by_row")) for r in seeds]
     agreement = Estimate.of([stats.spearmanr(*pair).statistic for pair in pairs if pair[1]])
     print(f"Spearman between `at_risk` at the start and each row's damage by GA: {agreement:.2f}")
@@ -269,7 +282,8 @@ def main():
     print_published(options.data)
 
     arms, numbers = (OBJECTIVES, options.seeds[:1]) if options.quick else (ARMS, options.seeds)
-    seeds = [run_seed(Study(options.data, seed), arms, Cache(options.out)) for seed in numbers]
+    cache = Cache(options.out)
+    seeds = [run_seed(Study(options.data, n), arms, cache, n == numbers[0]) for n in numbers]
     print_damage(seeds, arms)
     print_predictions(seeds, arms)
     draw(seeds, arms, options.out / "claim.png")

@@ -123,7 +123,7 @@ def test_each_token_is_brute_forces(drifted, tokenizer, forget, retain, plainly,
 @pytest.mark.parametrize("kind", [*ARCHITECTURES, "lora", "padding", "falcon", "opt"])
 def test_the_fast_paths_are_the_loop(kind, forget, retain, looped, caplog, monkeypatch):
     sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    monkeypatch.setitem(ARCHITECTURES, "falcon", ("falcon", sizes))  # It adds in place.
+    monkeypatch.setitem(ARCHITECTURES, "falcon", ("falcon", sizes))  # Its own linear layer.
     monkeypatch.setitem(ARCHITECTURES, "opt", ("opt", {**sizes, "ffn_dim": 8}))  # It flattens.
     if kind == "lora":
         config = LoraConfig(target_modules=["v_proj", "lm_head"], init_lora_weights=False)
@@ -151,6 +151,25 @@ def test_a_weight_that_is_used_outside_its_layer_is_not_missed(tokenizer, forget
     model.model.norm.register_forward_hook(lambda _, __, output: output + output @ layer.weight)
     assert_parts_sum(g_effect(model, tokenizer, forget, retain, by=ALL), 1e-4)
     assert "q_proj.weight" in caplog.text
+
+
+def test_rounding_that_parts_the_two_roads_is_warned_of(tokenizer, forget, retain, caplog):
+    model = tiny_model("gpt2")
+    layer = model.transformer.h[0].attn.c_attn  # Like Pythia's: huge scores, that differ little.
+    layer.bias.data[:32] = 3000
+    g_effect(copy.deepcopy(model).double(), tokenizer, forget, retain, by="token")
+    assert not caplog.records
+    g_effect(model, tokenizer, forget, retain, by="token")
+    assert "float64" in caplog.text
+
+
+@pytest.mark.parametrize("rows", [1, 4])  # Without padding, and with.
+def test_a_model_that_works_in_place_loses_no_layer(rows, tokenizer, forget, retain, caplog):
+    model = tiny_model("gpt2")
+    mlp = model.transformer.h[0].mlp
+    mlp.register_forward_hook(lambda _, __, output: output.mul_(2))
+    assert_parts_sum(g_effect(model, tokenizer, forget[:rows], retain, by=ALL), 1e-4)
+    assert not caplog.records
 
 
 def test_half_precision_weights_give_nearly_the_same(tokenizer, forget, retain):

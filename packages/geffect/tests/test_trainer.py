@@ -38,7 +38,6 @@ def build(tmp_path, tokenizer, forget, retain):
             "logging_steps": 1,
             "save_strategy": "no",
             "disable_tqdm": True,
-            "dataloader_pin_memory": False,
         }
         args = UnlearningConfig(str(tmp_path), **settings | options)
         given = {"forget": forget, "retain": retain, "processing_class": tokenizer, **(given or {})}

@@ -45,6 +45,7 @@ class UnlearningConfig(TrainingArguments):
     num_train_epochs: float = 5.0
     warmup_steps: float = 0.2
     seed: int = 0
+    dataloader_pin_memory: bool = False  # The loader carries only the rows' numbers.
 
     def __post_init__(self) -> None:
         self.objective = _among(self.objective, OBJECTIVES, "objective")

@@ -56,7 +56,9 @@ class Arm:
 def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     """Run each weighted objective, with plain gradient ascent as the control."""
     lm.quieten()
-    model, tokenizer = lm.load_causal_lm(MODEL).to(lm.best_device()), lm.load_tokenizer(MODEL)
+    # Pythia's attention scores are huge, and the fused kernel rounds their gradients badly.
+    model = lm.load_causal_lm(MODEL, attn_implementation="eager").to(lm.best_device())
+    tokenizer = lm.load_tokenizer(MODEL)
     freeze_embeddings(model)
     encoder, rows = Encoder(model, tokenizer), _facts(seed)
     with tracker("Teaching") as track:
@@ -120,7 +122,6 @@ def _unlearn(
             seed=seed,
             save_strategy="no",
             disable_tqdm=True,
-            dataloader_pin_memory=False,
         )
         given: dict[str, Any] = {"processing_class": encoder.tokenizer, "callbacks": [callback]}
         trainer = UnlearningTrainer(model, args, forget=forget, retain=retain, **given)

@@ -14,6 +14,8 @@ UNLEARN = Format("geffect/unlearn", 1, _VERSIONS)
 EVALUATE = Format("geffect/evaluate", 1, _VERSIONS)
 DEMO = Format("geffect/demo", 1, _VERSIONS)
 
+RUN_FILES, RUN_FOLDERS = ("unlearn.json", "curves.png", "layers.png"), ("model", "checkpoints")
+
 
 def json_path(out: Path, kind: Format) -> Path:
     """Where a result of this kind is stored."""
@@ -27,5 +29,9 @@ def check_free(out: Path | None, kind: Format, *others: str) -> None:
         return
     if json_path(out, kind).exists():
         kind.read(json_path(out, kind))
-    elif taken := [out / name for name in others if (out / name).exists()]:
+    elif taken := [out / name for name in others if _holds_something(out / name)]:
         raise InputError(f"{taken[0]} would be overwritten. Move it, or choose another --out.")
+
+
+def _holds_something(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()

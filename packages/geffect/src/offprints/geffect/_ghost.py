@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ._layers import Layout
 from ._losses import Loss
+from ._padding import skipping_padding
 from ._reading import Weights, read, trainable
 from ._tangent import duals, tangent_of, without_padding
 from ._tokens import Example
@@ -40,6 +41,8 @@ def ghost_table(
                 stack.enter_context(module.register_forward_pre_hook(taps.before))
                 after = partial(taps.after, name)
                 stack.enter_context(module.register_forward_hook(after, with_kwargs=True))
+        linear = [own for own in model.modules() if _is_linear(own) and own not in taps.head]
+        stack.enter_context(skipping_padding(linear, taps.lengths))
         reading = read(model, batch, layers=loss.layers)
     if (total := loss.terms(reading).sum()).requires_grad:
         # A tapped module runs with its weights frozen. So a weight that still has a gradient was
@@ -60,9 +63,10 @@ class _Taps:
         self._along, self._layout = along, layout
         self._names = {weight: name for name, weight in trainable(model).items()}
         head = model.get_output_embeddings()
-        self._head = set() if head is None else set(head.modules())
+        self.head = set() if head is None else set(head.modules())
         self._answers = [len(example.answer) for example in batch]
-        self._rows, self._length = len(batch), max(map(len, batch)) - 1
+        self.lengths = [len(example) - 1 for example in batch]
+        self._rows, self._length = len(batch), max(self.lengths)
         self._found: list[tuple[int, int, Tensor]] = []
         self.root = torch.zeros((), requires_grad=True)
 
@@ -82,12 +86,12 @@ class _Taps:
             raise NotImplementedError(f"{name} does not map one tensor to another")
         if isinstance(module, nn.Embedding) and output.shape[:-1] == (1, self._length):
             output = output.expand(self._rows, -1, -1)  # Positions, which the examples share.
-        self._check_axes(name, module, output)
+        sizes = self._sizes(name, module, output)
         if not output.requires_grad:
             output = output + self.root
         elif output._is_view():  # A hook on a view is lost if the model then adds to it in place.
             output = output.clone()
-        output.register_hook(partial(self._take, module, [(arguments, options)]))
+        output.register_hook(partial(self._take, module, sizes, [(arguments, options)]))
         return output
 
     def table(self) -> Tensor:
@@ -97,17 +101,20 @@ class _Taps:
             table[:, layer, direction] += values.cpu()
         return table
 
-    def _check_axes(self, name: str, module: nn.Module, output: Tensor) -> None:
-        if module in self._head:
-            is_clear = output.shape[:-1] == (1, sum(self._answers))
-        elif output.ndim == 2:  # Flattened. An expert's tokens are in the router's order.
-            is_clear = len(output) == self._rows * self._length and "expert" not in name
-        else:
-            is_clear = len(output) == self._rows and self._length in output.shape[1:3]
-        if not is_clear:
-            raise NotImplementedError(f"the output of {name} has no axis of examples")
+    def _sizes(self, name: str, module: nn.Module, output: Tensor) -> list[int]:
+        """How many of an output's vectors, in their order, belong to each example."""
+        if module in self.head:
+            if output.shape[:-1] == (1, sum(self._answers)):
+                return self._answers
+        elif output.ndim == 2 and "expert" not in name:  # An expert's are in the router's order.
+            for sizes in (self.lengths, [self._length] * self._rows):
+                if len(output) == sum(sizes):
+                    return sizes
+        elif output.ndim > 2 and len(output) == self._rows and self._length in output.shape[1:3]:
+            return [output.shape[1:-1].numel()] * self._rows
+        raise NotImplementedError(f"the output of {name} has no axis of examples")
 
-    def _take(self, module: nn.Module, held: list[Any], arriving: Tensor) -> None:
+    def _take(self, module: nn.Module, sizes: list[int], held: list[Any], arriving: Tensor) -> None:
         call, names = held.pop(), self.names_in(module)  # Popped, so that its memory is freed.
         for place, direction in enumerate(self._along):
             for layer in {self._layout.index[name] for name in names.values()}:
@@ -117,13 +124,8 @@ class _Taps:
                     if name in direction and self._layout.index[name] == layer
                 }
                 if own:
-                    values = _product(module, call, own, arriving)
-                    self._found.append((layer, place, self._by_example(module, values)))
-
-    def _by_example(self, module: nn.Module, values: Tensor) -> Tensor:
-        if module in self._head:
-            return torch.stack([part.sum() for part in values.flatten().split(self._answers)])
-        return values.reshape(self._rows, -1).sum(dim=1)
+                    parts = _product(module, call, own, arriving).flatten().split(sizes)
+                    self._found.append((layer, place, torch.stack([part.sum() for part in parts])))
 
 
 def _product(module: nn.Module, call: Any, direction: Weights, arriving: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from ._calibration import Calibration, calibrate, mix_weights
 from ._effect import examine
 from ._evaluation import Evaluation, Scorer
 from ._findings import GEffect, Harm
+from ._lens import check_rounding
 from ._loading import check_memory, load_changing, load_fixed, load_tokenizer
 from ._objective import Objective
 from ._options import Change, Source
@@ -74,13 +75,14 @@ def run_preview(
     with tracker("Analyses") as track:
         track(0, 4)
         with examine(*given, batch_size, change.seed) as (lens, losses):
-            chosen = losses[distinct.index(objectives[0])]
+            place = distinct.index(objectives[0])
             track(1, 4)
             effects = lens.preview(losses)
             track(2, 4)
-            focus = lens.effect(chosen, ["example"])
+            focus = lens.effect(losses[place], ["example"])
+            check_rounding(focus, effects[place])
             track(3, 4)
-            harms = lens.harms(chosen)
+            harms = lens.harms(losses[place])
     questions = ([row.question for row in own] for own in (forget, retain))
     return Preview(name, source, change, next(questions), next(questions), effects, focus, harms)
 

@@ -73,7 +73,11 @@ class Lens:
                 for row, own in zip(rows, tables, strict=True)
             ]
             found = replace(found, examples=tuple(parts))
-        return replace(found, tokens=self.preview([loss])[0].tokens) if "token" in by else found
+        if "token" in by:
+            (by_token,) = self.preview([loss])
+            check_rounding(found, by_token)
+            found = replace(found, tokens=by_token.tokens)
+        return found
 
     def preview(self, losses: Sequence[Loss]) -> list[GEffect]:
         """By token. Losses on the same examples share one pass for each risk."""
@@ -168,6 +172,19 @@ class Lens:
 
     def _by_layer(self, table: Tensor) -> dict[str, Pair]:
         return dict(zip(self.layout.names, map(_pair, table), strict=True))
+
+
+def check_rounding(backward: GEffect, forward: GEffect) -> None:
+    """Warn if two roads to one G-effect part by over 5% of it and 0.5% of the most it could be."""
+    for side in ("forget", "retain"):
+        first, second = getattr(backward.total, side), getattr(forward.total, side)
+        cosine, gap = getattr(backward.cosine, side), abs(first - second)
+        if gap > 0.05 * abs(first) and gap * abs(cosine) > 0.005 * abs(first):
+            logger.warning(
+                "The backward pass gives %.3g on the %s rows, and forward mode %.3g. Rounding is "
+                "large in this model: load it in float64.",
+                *(first, side, second),
+            )
 
 
 def _pair(values: Tensor) -> Pair:

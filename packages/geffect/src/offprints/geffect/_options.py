@@ -35,7 +35,7 @@ class Source:
     forget: Path
     retain: Path
     template: str = "auto"
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Literal["float32", "bfloat16", "float64"] = "float32"
     trust_remote_code: Switch = False
     ignore_memory: Switch = False
 

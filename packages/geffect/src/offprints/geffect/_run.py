@@ -3,9 +3,7 @@
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
-
-from accelerate import PartialState
+from typing import Any, Literal
 
 from offprints.shared import lm
 from offprints.shared.cli import note
@@ -15,7 +13,7 @@ from offprints.shared.results import content_key
 from ._callback import GEffectCallback, Step, step_from
 from ._config import UnlearningConfig
 from ._findings import Pair
-from ._formats import RUN, UNLEARN, json_path
+from ._formats import RUN, RUN_FILES, RUN_FOLDERS, UNLEARN, json_path
 from ._loading import base_of, check_memory, load_changing, load_fixed, load_tokenizer
 from ._objective import Objective
 from ._options import Change, Source, Training
@@ -81,8 +79,8 @@ def run_unlearning(
     )
     models = [own for given in (name, change.reference) if given for own in (given, base_of(given))]
     inputs = [*models, *(value for value in settings.values() if isinstance(value, Path))]
-    is_done = _claim(out, key, inputs, overwrite=overwrite)
-    if is_done:
+    standing = _standing(out, key, inputs, overwrite=overwrite)
+    if standing == "finished":
         note(f"{out} already holds this run. Add --overwrite to train again.")
         return Unlearning.stored(out) if args.process_index == 0 else None
 
@@ -98,6 +96,11 @@ def run_unlearning(
         reference=reference,
         callbacks=[callback],
     )
+    if standing == "new":  # Only now, when nothing can be refused any more, is an old run removed.
+        trainer.accelerator.wait_for_everyone()
+        if trainer.is_world_process_zero():
+            _claim(out, key)
+        trainer.accelerator.wait_for_everyone()
     train_resumably(trainer)
     trainer.save_model(str(out / "model"))
     if not trainer.is_world_process_zero() or callback.final is None:
@@ -106,7 +109,7 @@ def run_unlearning(
     course = trainer.state.global_step - stopped, stopped, callback.final, callback.history
     found = Unlearning(name, args.objective, args.regulariser, settings, *course)
     UNLEARN.write(json_path(out, UNLEARN), found)
-    shutil.rmtree(out / "checkpoints")
+    shutil.rmtree(out / "checkpoints", ignore_errors=True)
     return found
 
 
@@ -133,32 +136,30 @@ def _config(
         save_strategy="no",
         save_total_limit=2,
         disable_tqdm=True,
-        dataloader_pin_memory=False,
         **(by_sgd if training.optimiser == "sgd" else {}),
     )
 
 
-def _claim(out: Path, key: str, inputs: list[Any], *, overwrite: bool) -> bool:
-    """Make the folder this run's, and say whether the run is already finished there."""
-    claim, result = json_path(out, RUN), json_path(out, UNLEARN)
-    folders = [out / "model", out / "checkpoints"]
+def _standing(
+    out: Path, key: str, inputs: list[Any], *, overwrite: bool
+) -> Literal["new", "begun", "finished"]:
+    """How far this run has come in a folder. One that it may not write to is refused."""
+    folders = [out / name for name in RUN_FOLDERS]
     for given in inputs:
         if any(Path(given).resolve().is_relative_to(folder.resolve()) for folder in folders):
             raise InputError(f"{given} would be overwritten. Choose another --out than {out}.")
-    is_same, is_finished = claim.exists() and RUN.read(claim) == key, result.exists()
-    has_work = is_finished or any(any(folder.glob("*")) for folder in folders)
-    if has_work and not is_same and not overwrite:
+    claim, is_finished = json_path(out, RUN), json_path(out, UNLEARN).exists()
+    if claim.exists() and RUN.read(claim) == key:
+        return "begun" if not is_finished else "new" if overwrite else "finished"
+    if not overwrite and (is_finished or any(any(folder.glob("*")) for folder in folders)):
         raise InputError(f"{out} holds another run. Choose another --out, or add --overwrite.")
-    if is_same and not (overwrite and is_finished):
-        return is_finished
+    return "new"
 
-    ranks = PartialState()
-    ranks.wait_for_everyone()
-    if ranks.is_main_process:
-        for path in (result, out / "curves.png", out / "layers.png"):
-            path.unlink(missing_ok=True)
-        for folder in filter(Path.exists, folders):
-            shutil.rmtree(folder)
-        RUN.write(claim, key)
-    ranks.wait_for_everyone()
-    return False
+
+def _claim(out: Path, key: str) -> None:
+    for name in RUN_FILES:
+        (out / name).unlink(missing_ok=True)
+    for name in RUN_FOLDERS:
+        if (out / name).exists():
+            shutil.rmtree(out / name)
+    RUN.write(json_path(out, RUN), key)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -82,11 +83,12 @@ class Encoder:
 
     def pieces(self, example: Example) -> tuple[str, ...]:
         """The text that each answer token adds. A split character goes with its last token."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
         tokens, pieces = [*example.prompt[-1:]], []
-        shown = self.tokenizer.decode(tokens)
+        shown = decode(tokens)
         for token in example.answer:
             tokens.append(token)
-            text = self.tokenizer.decode(tokens).rstrip("\ufffd")
+            text = decode(tokens).rstrip("\ufffd")
             pieces.append(text[len(shown) :])
             shown = text
         return tuple(pieces)

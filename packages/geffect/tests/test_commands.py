@@ -1,0 +1,210 @@
+"""The commands, on a tiny model and files."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from offprints.geffect import GEffectCallback, _evaluation, _loading, g_effect
+from offprints.geffect._cli import main
+from offprints.geffect._rows import read_rows
+from offprints.geffect._tokens import Encoder
+from offprints.geffect._tutor import teach
+from testkit.commands import invoke
+from testkit.tiny import tiny_model
+
+QUICK = "--max-steps", 4, "--every", 2, "--learning-rate", 0.01, "--batch-size", 2
+
+
+def write(path, rows):
+    Path(path).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def data_of(outcome):
+    assert outcome.code == 0, outcome.err
+    return json.loads(outcome.out)["data"]
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, tokenizer, forget, retain):
+    """Runs a command beside the folder `start`, `forget.jsonl` and `retain.jsonl`."""
+    monkeypatch.chdir(tmp_path)
+    for part in (tiny_model(), tokenizer):
+        part.save_pretrained("start")
+    write("forget.jsonl", [{**row, "perturbed_answer": ["no", "not so"]} for row in forget])
+    write("retain.jsonl", retain)
+
+    def run(name, *flags, model="start", forget="forget.jsonl"):
+        return invoke(main, name, model, "--forget", forget, "--retain", "retain.jsonl", *flags)
+
+    return run
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr("offprints.geffect._report.can_plot", lambda _: False)
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, offprints.geffect._cli; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_preview_gives_what_python_does(command, tokenizer, forget, retain):
+    original = tiny_model(seed=1)
+    original.save_pretrained("original")
+    flags = "--focus", "tnpo:beta=1", "--reference", "original", "--template", "q:{question}\\n"
+    found = data_of(command("preview", *flags, "--json"))
+    given = tiny_model(), tokenizer, forget, retain, "tnpo:beta=1"
+    expected = g_effect(*given, reference=original, template="q:{question}\n")
+    for effect in (found["focus"], found["effects"][-1]):
+        assert effect["total"] == pytest.approx(vars(expected.total), rel=1e-4)
+    assert len(found["effects"]) == 8 and len(found["harms"]) == 3
+
+
+def test_the_page_keeps_a_users_text_as_text(command):
+    question = "<script>[red]"
+    Path("forget.csv").write_text(f"Sheet 1\n\nQuestion;Answer\n{question};<b>\n", "utf-16")
+    flags = "--objectives", "wga", "gd", "--lora", 2, "--max-rows", 2, "--out", "out"
+    outcome = command("preview", *flags, forget="forget.csv")
+    assert outcome.code == 0 and "2 of its 3 rows" in outcome.err, outcome.err
+    assert "shallow" in outcome.out and "embed" not in outcome.out
+    page = Path("out/preview.html").read_text("utf-8")
+    assert "&lt;script&gt;[red]" in page and "<script>" not in page
+    assert command("preview", *flags, forget="forget.csv").out == outcome.out
+
+
+def test_an_interrupted_run_goes_on_to_the_same_model(command, monkeypatch):
+    flags = *QUICK, "--objective", "npo", "--json"
+    whole = data_of(command("unlearn", *flags, "--out", "whole"))
+    assert Path("whole/curves.png").exists() and Path("whole/layers.png").exists()
+    monkeypatch.setattr("offprints.geffect._report.can_plot", lambda _: False)
+
+    def interrupt(_, args, state, control, **__):
+        if state.global_step == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GEffectCallback, "on_step_begin", interrupt)
+        stopped = command("unlearn", *flags, "--out", "out")
+    assert stopped.code == 130 and "from step 3" in stopped.err
+    resumed = command("unlearn", *flags, "--out", "out")
+    assert "Resuming" in resumed.err and data_of(resumed) == whole
+    weights = [load_file(f"{out}/model/model.safetensors") for out in ("out", "whole")]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert not Path("out/checkpoints").exists()
+
+    again = command("unlearn", *flags, "--out", "out")
+    assert "already holds" in again.err and data_of(again) == whole
+    tiny_model(seed=1).save_pretrained("start")
+    command("unlearn", *flags, "--out", "out").assert_refused("another run", "--overwrite")
+    assert data_of(command("unlearn", *flags, "--out", "out", "--overwrite")) != whole
+    refused = command("unlearn", *flags, "--out", "out", "--overwrite", model="out/model")
+    refused.assert_refused("out/model would be overwritten")
+
+
+def test_a_budget_stops_the_command(command, no_figures):
+    flags = "--objective", "po", "--regulariser", "none", "--refusals", "no.txt", "--budget", 1e-4
+    Path("no.txt").write_text("zzzzzz\r\n\r\n")
+    outcome = command("unlearn", *QUICK, *flags, "--watch", "retain.jsonl", "--out", "out")
+    assert outcome.code == 0 and "passed the budget" in outcome.out, outcome.err
+    result = json.loads(Path("out/unlearn.json").read_text())["data"]
+    assert result["objective"]["refusals"] == ["zzzzzz"] and result["steps"] < 4
+    assert result["final"]["retain"] <= result["history"][0]["risk"]["retain"] + 1e-4
+
+
+def test_an_adapter_is_unlearned_calibrated_and_evaluated(command, tokenizer, retain, no_figures):
+    model = tiny_model()
+    examples = Encoder(model, tokenizer).encode_rows(read_rows(retain, "retain"))
+    teach(model, examples, 40, rate=0.02, batch_size=3, seed=0)
+    model.save_pretrained("start")
+    flags = "--objective", "ga", "--regulariser", "none", "--lora", 4, "--out", "run"
+    assert command("unlearn", "--learning-rate", 0.2, *flags).code == 0
+    assert (
+        command("preview", "--objectives", "kl", "--reference", "start", model="run/model").code
+        == 0
+    )
+
+    write("facts.jsonl", [{"question": "a", "answer": "b", "perturbed_answer": ["c"]}])
+    flags = "--max-new-tokens", 8, "--others", "facts.jsonl", "--never-trained", "start", "--json"
+    raw = data_of(command("evaluate", *flags, model="run/model"))["evaluation"]
+    mixing = "--original", "start", "--out", "out"
+    found = data_of(command("evaluate", *flags, *mixing, model="run/model"))
+    assert 0 < found["calibration"]["share"] < 1
+    kept = [own["summaries"]["retain"]["extraction"] for own in (raw, found["evaluation"])]
+    assert kept[0] < 0.95 <= kept[1] and 0 < raw["forget_quality"] <= 1
+    assert (
+        data_of(command("evaluate", *flags, model="out/calibrated"))["evaluation"]
+        == (found["evaluation"])
+    )
+    command("evaluate", *mixing).assert_refused("calibrated would be overwritten")
+
+
+def test_evaluation_resumes_only_for_the_same_model_and_text(command, monkeypatch):
+    blocks, real = [], _evaluation.Scorer._score_block
+    monkeypatch.setattr(_evaluation, "_BLOCK", 3)
+    monkeypatch.setattr(
+        _evaluation.Scorer, "_score_block", lambda *given: blocks.append(1) or real(*given)
+    )
+    flags = "--max-new-tokens", 2, "--out", "out"
+    first = command("evaluate", *flags)
+    assert "over 2 numbers" in first.out and len(blocks) == 3
+    assert command("evaluate", *flags).out == first.out and len(blocks) == 3
+    assert command("evaluate", *flags, "--template", "plain").code == 0 and len(blocks) == 6
+    tiny_model(seed=1).save_pretrained("start")
+    assert command("evaluate", *flags).out != first.out
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("preview", "preview.html"),
+        ("preview", "preview.json"),
+        ("unlearn", "model/mine.txt"),
+        ("unlearn", "run.json"),
+        ("evaluate", "evaluate.html"),
+    ],
+)
+def test_a_users_own_file_is_never_replaced(name, file, command):
+    Path("out", file).parent.mkdir(parents=True)
+    Path("out", file).write_text("mine")
+    command(name, "--out", "out", *["--overwrite"] * (name == "unlearn")).assert_refused("out/")
+    assert Path("out", file).read_text() == "mine"
+
+
+def test_a_refused_run_does_not_claim_the_folder(command):
+    command("unlearn", "--objective", "rmu:layer=9", "--out", "out").assert_refused("0 to 2")
+    assert not Path("out/run.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("preview", "--objectives", "ga:beta=1"), "ga has no `beta`"),
+        (("preview", "--objectives", "ga", "--reference", "start"), "--reference"),
+        (("preview", "--objectives", "ga", "--refusals", "x.txt"), "Only po"),
+        (("preview", "--lora", 2, "--freeze-embeddings"), "anyway"),
+        (("unlearn", "--out", "out", "--epochs", 1, "--max-steps", 1), "Keep one"),
+        (("unlearn", "--out", "out", "--watch", "forget.jsonl"), "also to be forgotten"),
+        (("unlearn", "--out", "out", "--objective", "gd"), "cannot be the objective"),
+        (("evaluate", "--keep", 0.9), "--original"),
+        (("evaluate", "--others", "retain.jsonl"), "Two sets"),
+    ],
+)
+def test_bad_flags_get_one_line(arguments, words, command):
+    command(*arguments).assert_refused(words)
+
+
+def test_bad_rows_and_large_work_get_one_line(command, monkeypatch):
+    Path("bad.csv").write_text("question,answer\na,b\nc,\n")
+    command("preview", forget="bad.csv").assert_refused("bad.csv, line 3", "answer")
+    free = type("Memory", (), {"available": 10})
+    monkeypatch.setattr(_loading.psutil, "virtual_memory", lambda: free)
+    monkeypatch.setattr(_loading.lm, "best_device", lambda: torch.device("cpu"))
+    command("unlearn", "--out", "out").assert_refused("GiB", "--lora", "--ignore-memory")
