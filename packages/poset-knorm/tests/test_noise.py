@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from scipy import optimize, spatial, stats
 
-from offprints.poset_knorm import Mechanism, Poset
+from offprints.poset_knorm import Mechanism, Poset, _rounding
 from offprints.poset_knorm._ball import depths, noise_from, simplices_of
 from offprints.poset_knorm._insertion import all_simplices
 from offprints.poset_knorm._isotonic import nearest_consistent
@@ -98,6 +98,22 @@ def test_rounding_has_the_ideal_law_from_any_precision(places):
         seen = np.bincount(draws[:, column].clip(lowest, 5) - lowest)
         chances = np.diff([0, *law.cdf(np.arange(lowest, 5) + 0.5), 1])
         assert stats.chisquare(seen, 6000 * chances).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("places", [0, 2])
+def test_rounding_is_that_of_the_exponentials_which_it_uncovers(small, places, monkeypatch):
+    rng, scale = random.Random(0), Fraction(5, 3)
+    for simplex in list(all_simplices(small._order))[:40]:
+        hidden = [Fraction(rng.getrandbits(64), 2**62) for _ in range(len(small) + 2)]
+
+        def uncover(place, _, turns=itertools.cycle(hidden)):  # noqa: B008
+            return math.floor(next(turns) * 2**place)
+
+        monkeypatch.setattr(_rounding, "_exponential", uncover)
+        monkeypatch.setattr(_rounding, "_binary_place", lambda *given: uncover(*given) % 2)
+        depth = depths(small._order, [simplex])
+        ideal = noise_from(depth, np.array([hidden], dtype=object))[0]
+        assert rounded_noise(depth, scale, rng, places) == [round(scale * y) for y in ideal]
 
 
 def test_rounding_asks_for_no_float():
