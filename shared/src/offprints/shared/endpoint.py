@@ -61,7 +61,15 @@ class Endpoint:
             base_url=self.url, api_key=self._key or "none", max_retries=retries, timeout=timeout
         )
 
-    def __call__(self, message: str, *, max_tokens: int, temperature: float) -> Reply:
+    def __call__(
+        self,
+        message: str,
+        *,
+        max_tokens: int,
+        temperature: float,
+        top_p: float | None = None,
+        system: str | None = None,
+    ) -> Reply:
         """The reply to one message. One that is too long, or is filtered, gets an unfinished reply.
 
         Raises:
@@ -70,9 +78,11 @@ class Endpoint:
         """
         limit_name = self._limit_name
         options: dict[str, Any] = {limit_name: max_tokens, "temperature": temperature}
+        options |= {} if top_p is None else {"top_p": top_p}
+        turns: list[Any] = [] if system is None else [{"role": "system", "content": system}]
         try:
             completion = self._client.chat.completions.create(
-                model=self.model, messages=[{"role": "user", "content": message}], **options
+                model=self.model, messages=[*turns, {"role": "user", "content": message}], **options
             )
         except openai.APIStatusError as error:
             is_bad = error.status_code in (400, 422)
@@ -80,7 +90,13 @@ class Endpoint:
                 return Reply("", finished=False)
             if is_bad and limit_name == "max_tokens" and "max_completion_tokens" in error.message:
                 self._limit_name = "max_completion_tokens"  # Some servers know only this name.
-                return self(message, max_tokens=max_tokens, temperature=temperature)
+                return self(
+                    message,
+                    max_tokens=max_tokens,
+                    temperature=temperature,
+                    top_p=top_p,
+                    system=system,
+                )
             raise self._explain(error) from None
         except openai.APITimeoutError:
             raise ConnectionError(f"{self.url} did not answer in time") from None

@@ -69,6 +69,11 @@ def load_causal_lm(name: str, **options: Any) -> PreTrainedModel:
     return _load(AutoModelForCausalLM, name, "a causal language model", options)
 
 
+def load_classifier(name: str, **options: Any) -> PreTrainedModel:
+    """A sequence classifier, in float32 unless `dtype` says otherwise."""
+    return _load(AutoModelForSequenceClassification, name, "a sequence classifier", options)
+
+
 def outline_causal_lm(name: str, **options: Any) -> PreTrainedModel:
     """A language model without weights, to size up before it is downloaded or loaded."""
     trust = options.setdefault("trust_remote_code", False)
@@ -122,6 +127,7 @@ def sample(
     seed: int,
     batch_size: int = 64,
     temperature: float = 1.0,
+    top_p: float = 1.0,
 ) -> list[list[int]]:
     """One answer to each prompt, with its end token if it has one.
 
@@ -131,9 +137,9 @@ def sample(
     inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
     shipped = inner.generation_config
     ends = _end_tokens(inner, tokenizer)
-    drawing = {"do_sample": True, "top_k": 0, "temperature": temperature} if temperature else {}
+    drawing = {"do_sample": True, "top_k": 0, "top_p": top_p, "temperature": temperature}
     plain = GenerationConfig(
-        **drawing,
+        **(drawing if temperature else {}),
         max_new_tokens=max_new_tokens,
         eos_token_id=ends or None,
         pad_token_id=tokenizer.pad_token_id,
@@ -226,7 +232,7 @@ class RewardModel:
     """
 
     def __init__(self, name: str, *, label: str | None = None, **options: Any) -> None:
-        model = _load(AutoModelForSequenceClassification, name, "a sequence classifier", options)
+        model: Any = load_classifier(name, **options)
         self.key = (name, label, files_stamp(name))
         labels = [text.lower() for _, text in sorted(model.config.id2label.items())]
         if (len(labels) > 1 or label) and (label or "").lower() not in labels:
