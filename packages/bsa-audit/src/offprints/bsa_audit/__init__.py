@@ -1,0 +1,5 @@
+"""An anytime-valid alarm for a change in a language model's behaviour."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,14 @@
+from ._audit import Audit as Audit
+from ._calibration import Tolerance as Tolerance
+from ._calibration import calibrate as calibrate
+from ._live import Pair as Pair
+from ._live import live_audit as live_audit
+from ._models import endpoint_model as endpoint_model
+from ._models import local_model as local_model
+from ._monitor import Monitor as Monitor
+from ._panel import Panel as Panel
+from ._scorers import classifier_scorer as classifier_scorer
+from ._scorers import translation_scorer as translation_scorer
+from ._verdict import Alarm as Alarm
+from ._verdict import Change as Change
+from ._verdict import Verdict as Verdict

@@ -1,0 +1,87 @@
+"""The test: bet against "the shift is at most ε", and reject once the wealth is 1/α."""
+
+import math
+from typing import TYPE_CHECKING
+
+from numpy.typing import NDArray
+
+from ._calibration import Tolerance, epsilon_for
+from ._mixture import MixtureBettor
+from ._scores import Bettor, check_bettor, number_in, whole_number
+from ._sequential import SequentialTest
+from ._verdict import Verdict, describe
+
+if TYPE_CHECKING:
+    from ._network import NetworkBettor
+
+
+class Audit(SequentialTest):
+    """A test for a shift between two models' scores, which may be read after every pair.
+
+    If the pairs are independent and the shift is at most ε, the chance that it ever rejects is at
+    most α. How the pairs are divided among calls changes nothing.
+
+    Args:
+        epsilon: The shift to tolerate: a number, or what `calibrate` returns.
+        alpha: The chance of a false alarm.
+        bettor: "mixture" needs no training, and bets on each pair. "network" is the paper's test,
+            in batches of 100, and needs torch.
+        seed: For the network.
+    """
+
+    def __init__(
+        self,
+        *,
+        epsilon: float | Tolerance = 0.0,
+        alpha: float = 0.05,
+        bettor: Bettor = "mixture",
+        seed: int = 0,
+    ) -> None:
+        check_bettor(bettor)
+        epsilon, dimensions = epsilon_for(bettor, epsilon)
+        alpha, seed = number_in("alpha", alpha, 0, 1), whole_number("seed", seed, 0)
+        settings = {"epsilon": epsilon, "alpha": alpha, "bettor": bettor, "seed": seed}
+        super().__init__(settings, dimensions, -math.log(alpha))
+        self._bettor: MixtureBettor | NetworkBettor | None = None
+
+    @property
+    def alpha(self) -> float:
+        """The chance of a false alarm."""
+        return self._settings["alpha"]
+
+    @property
+    def log_wealth(self) -> float:
+        """The logarithm of the wealth now. It starts at 0."""
+        return float(self._path.array[-1]) if len(self._path) else 0.0
+
+    @property
+    def p_value(self) -> float:
+        """One over the highest wealth so far. It is valid whenever it is read."""
+        return math.exp(-max(self._highest, 0.0))
+
+    @property
+    def lower_bound(self) -> float:
+        """The largest ε that would have been rejected by now, on this bettor's scale.
+
+        With the chance 1 - α, it is never above the total variation between the two models' scores.
+        """
+        return self._bettor.lower_bound(self._threshold) if self._bettor else 0.0
+
+    def verdict(self) -> Verdict:
+        """All of the above and, after a rejection, what changed."""
+        return Verdict(
+            *(self.rejected, self.rejected_at, self.pairs, self.p_value, self.log_wealth),
+            *(self.lower_bound, self.epsilon, self.alpha, self._settings["bettor"]),
+            change=describe(self._pairs.array, 0.0) if self.rejected else None,
+        )
+
+    def _evidence(self, pairs: NDArray, state: dict[str, NDArray] | None) -> NDArray:
+        if self._bettor is None and self._settings["bettor"] == "network":
+            from ._network import NetworkBettor
+
+            self._bettor = NetworkBettor(pairs.shape[2], self.epsilon, self._settings["seed"])
+        self._bettor = self._bettor or MixtureBettor(pairs.shape[2], self.epsilon)
+        return self._bettor.restore(pairs, state) if state else self._bettor.bet(pairs)
+
+    def _state(self) -> dict[str, NDArray]:
+        return self._bettor.state() if self._bettor else {}

@@ -1,0 +1,170 @@
+"""The command `bsa-audit`. Numba is imported inside the commands, so that --help is quick."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveInt
+
+from offprints.shared.cli import check_out, make_app, run
+from offprints.shared.errors import InputError
+from offprints.shared.flags import Seed
+
+from ._options import Bettor, Columns, Scoring, Side, Switch, Terms
+
+app = make_app(
+    "bsa-audit", "Test for a change in a model's behaviour, and stop as soon as it shows."
+)
+
+Scores = Annotated[Path, Parameter(allow_leading_hyphen=True)]
+_TERMS, _SIDE, _SCORING = Terms(), Side(), Scoring()
+
+
+@app.command
+def test(
+    scores: Scores,
+    *,
+    columns: Columns,
+    terms: Terms = _TERMS,
+    shuffle: Switch = False,
+    state: Path | None = None,
+    append: Switch = False,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Switch = False,
+) -> int:
+    """Test pairs of scores, one pair for each prompt. Exit code 1: there is a shift.
+
+    Args:
+        scores: A CSV, TSV, JSON, JSONL or Parquet file. With -, a pipe, up to the first shift.
+        shuffle: For rows that are sorted, as by topic.
+        state: A file in which the audit goes on from run to run.
+        append: All rows are new to the state. Without it, the file begins with the state's.
+        seed: For the shuffle and the network.
+        out: A folder for the result and its figure.
+        json: Print the result as JSON.
+    """
+    from ._file_job import test_scores
+    from ._report import report_test
+
+    check_out(out)
+    tests, places = test_scores(
+        scores, columns, terms, state=state, append=append, shuffle=shuffle, seed=seed
+    )
+    report_test(tests, places, out, as_json=json)
+    return int(any(own.rejected for own in tests.values()))
+
+
+@app.command
+def live(
+    prompts: Path,
+    *,
+    baseline: Side = _SIDE,
+    audited: Side = _SIDE,
+    scoring: Scoring = _SCORING,
+    terms: Terms = _TERMS,
+    max_pairs: PositiveInt = 2000,
+    batch_size: PositiveInt = 25,
+    replace: Switch = False,
+    keep_going: Switch = False,
+    trust_remote_code: Switch = False,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Switch = False,
+) -> int:
+    """Ask two models until a shift shows. Exit code 1: there is one.
+
+    The audited model has the baseline's value for each option that is not given.
+
+    Args:
+        prompts: A table with the column prompt, or a .txt file with one on each line.
+        max_pairs: The most prompts to ask.
+        batch_size: Prompts to ask at once.
+        replace: Draw prompts with replacement. The verdict is then about this file's prompts only.
+        keep_going: Do not stop at a shift, as for calibration.
+        trust_remote_code: Run the Python code that comes with the models.
+        seed: For the prompts' order and local sampling.
+        out: A folder for the result, the pairs and the figure. The same command resumes in it.
+        json: Print the result as JSON.
+    """
+    from ._live_job import audit_models
+    from ._report import check_pairs_file, report_live
+
+    check_out(out)
+    check_pairs_file(out, prompts)
+    (audit,), audited = terms.tests(["live"], seed).values(), audited.after(baseline)
+    pairs = audit_models(
+        *(audit, prompts, (baseline, audited), scoring),
+        max_pairs=max_pairs,
+        replace=replace,
+        trust_remote_code=trust_remote_code,
+        out=out,
+        seed=seed,
+        batch_size=batch_size,
+        stop=not keep_going,
+    )
+    settings = {"baseline": baseline, "audited": audited, "scoring": scoring, "seed": seed}
+    report_live(audit, pairs, settings, out, as_json=json)
+    return int(audit.rejected)
+
+
+@app.command
+def calibrate(
+    scores: Scores,
+    *,
+    columns: Columns,
+    bettor: Bettor = "mixture",
+    budget: PositiveInt | None = None,
+    seed: Seed | None = None,
+    out: Path | None = None,
+    json: Switch = False,
+) -> None:
+    """Find the ε that lets a variation pass. --audited names the variation that you accept.
+
+    Args:
+        scores: A file of scores as for `test`, with other pairs than the audit will have.
+        bettor: The one that the audit will use. Their scales differ.
+        budget: For the network: the pairs that the audit will have, 2,000 by default.
+        seed: For the network: 0 by default.
+        out: A folder for tolerance.json.
+        json: Print the result as JSON.
+    """
+    from . import _calibration
+    from ._report import report_tolerance
+    from ._score_files import ScoreColumns, batches
+
+    check_out(out)
+    if bettor == "mixture" and (budget, seed) != (None, None):
+        raise InputError("--budget and --seed are for --bettor network. Leave them out.")
+    if len((layout := ScoreColumns(columns)).behaviours) > 1:
+        raise InputError("A tolerance is for one behaviour. Give one pair of columns, or --joint.")
+    (pairs,) = layout.scores([row for rows in batches(scores, layout.required) for row in rows])
+    tolerance = _calibration.calibrate(
+        pairs[:, 0], pairs[:, 1], bettor=bettor, budget=budget or 2000, seed=seed or 0
+    )
+    report_tolerance(tolerance, out, as_json=json)
+
+
+@app.command
+def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> None:
+    """Audit distilgpt2 against another seed, and against a hidden opening line.
+
+    Args:
+        seed: For the prompts' order and the sampling.
+        out: A folder for the result and its figure.
+        json: Print the result as JSON.
+    """
+    from ._scores import require
+
+    check_out(out)
+    require("transformers", "hf")
+
+    from ._demo import run_demo
+
+    run_demo(seed=seed, out=out, as_json=json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

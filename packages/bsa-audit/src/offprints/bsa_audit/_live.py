@@ -1,0 +1,111 @@
+"""An audit that asks the two models itself, and no more than it needs to."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+
+from ._scores import whole_number
+from ._sequential import SequentialTest
+
+Model = Callable[..., Sequence[str]]
+Scorer = Callable[[list[str], list[str]], Any]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One prompt, with both models' answers and their scores."""
+
+    prompt: str
+    baseline_answer: str
+    audited_answer: str
+    baseline: float | list[float]
+    audited: float | list[float]
+
+
+def live_audit(
+    audit: SequentialTest,
+    baseline: Model,
+    audited: Model,
+    prompts: Iterable[str],
+    scorer: Scorer,
+    *,
+    batch_size: int = 25,
+    max_pairs: int | None = None,
+    stop: bool = True,
+    seed: int = 0,
+    progress: Callable[[int], None] | None = None,
+) -> list[Pair]:
+    """Feed an audit until it rejects or the prompts run out, and return the pairs that it got.
+
+    Args:
+        audit: An `Audit` or a `Monitor`. If a model raises, it keeps the batches before.
+        baseline: From a list of prompts to their answers. If it has a parameter `seed`, it gets a
+            new one each time.
+        audited: The same.
+        prompts: A list is shuffled, and each is used once. An iterator is taken as it comes.
+        scorer: From lists of prompts and answers to scores from 0 to 1, shape `(n,)` or `(n, d)`.
+            It gets both models' answers in sorted order, so it cannot tell whose they are.
+        batch_size: Prompts to ask at once.
+        max_pairs: The most to ask.
+        stop: Whether to end at a rejection. Pairs for calibration need False.
+        seed: For the order and the models.
+        progress: Called with the number of pairs after each batch.
+    """
+    batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
+    max_pairs = None if max_pairs is None else whole_number("max_pairs", max_pairs, 1)
+    stream, pairs = islice(_in_random_order(prompts, seed), max_pairs), []
+    while not (stop and audit.rejected) and (batch := list(islice(stream, batch_size))):
+        seeds = np.random.SeedSequence([seed, audit.pairs]).generate_state(2).tolist()
+        answers = [_ask(own, batch, seeds.pop()) for own in (baseline, audited)]
+        scores = _score_blind(scorer, batch, answers)
+        try:
+            audit.update(*scores)
+        except InputError as error:
+            raise InputError(f"The scorer, on the batch of {batch[0]!r:.40}, {error}") from None
+        listed = (np.asarray(own, dtype=float).tolist() for own in scores)
+        pairs += [Pair(*row) for row in zip(batch, *answers, *listed, strict=True)]
+        if progress:
+            progress(len(pairs))
+    return pairs
+
+
+def _in_random_order(prompts: Iterable[str], seed: int) -> Iterator[str]:
+    if isinstance(prompts, str):
+        raise InputError("prompts is one text. Give a list of them.")
+    if not isinstance(prompts, Sized):
+        return iter(prompts)
+    listed = list(prompts)
+    return (listed[index] for index in np.random.default_rng(seed).permutation(len(listed)))
+
+
+def _ask(model: Model, prompts: list[str], seed: int) -> list[str]:
+    if odd := [prompt for prompt in prompts if not isinstance(prompt, str)]:
+        raise InputError(f"A prompt is {odd[0]!r:.40}. Give texts.")
+    takes_seed = "seed" in inspect.signature(model).parameters
+    given = model(list(prompts), seed=seed) if takes_seed else model(list(prompts))
+    answers = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    if len(answers) != len(prompts) or not all(isinstance(answer, str) for answer in answers):
+        raise InputError(
+            f"A model answered {len(prompts)} prompts with {given!r:.60}. It must give a text for "
+            "each, an empty one if it has none."
+        )
+    return answers
+
+
+def _score_blind(scorer: Scorer, prompts: list[str], answers: list[list[str]]) -> list[list[Any]]:
+    turns = [list(zip(prompts, own, strict=True)) for own in answers]
+    distinct = sorted({*turns[0], *turns[1]})
+    scores = scorer([prompt for prompt, _ in distinct], [answer for _, answer in distinct])
+    scores = scores.tolist() if hasattr(scores, "tolist") else scores
+    if not isinstance(scores, Sequence) or len(scores) != len(distinct):
+        raise InputError(
+            f"The scorer gave {scores!r:.60} for {len(distinct)} answers. It must score each."
+        )
+    by_turn = dict(zip(distinct, scores, strict=True))
+    return [[by_turn[turn] for turn in own] for own in turns]

@@ -1,0 +1,130 @@
+"""Groups of flags. Nothing heavy is imported until they are used."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveInt
+
+from offprints.shared.errors import InputError
+
+if TYPE_CHECKING:
+    from ._sequential import SequentialTest
+
+Switch = Annotated[bool, Parameter(show_default=False)]
+Bettor = Literal["mixture", "network"]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What is tested.
+
+    Args:
+        epsilon: The shift to tolerate: 0 by default. Give it once, or once for each behaviour.
+        tolerance: A file from `calibrate`, in place of --epsilon. Once for each behaviour.
+        alpha: The chance of any false alarm: 0.05 by default.
+        bettor: network is the paper's test, and needs torch.
+        monitor: Watch for a late change instead, with this many pairs or more between false alarms.
+    """
+
+    epsilon: Annotated[tuple[float, ...], Parameter(show_default=False)] = ()
+    tolerance: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
+    alpha: float | None = None
+    bettor: Bettor = "mixture"
+    monitor: PositiveInt | None = None
+
+    def tests(self, names: list[str], seed: int) -> dict[str, "SequentialTest"]:
+        """A fresh test for each behaviour, which share the chance of a false alarm."""
+        from ._calibration import Tolerance
+        from ._monitor import Monitor
+        from ._panel import Panel
+
+        if self.epsilon and self.tolerance:
+            raise InputError("--epsilon and --tolerance both give ε. Leave one out.")
+        given = [*self.epsilon, *map(Tolerance.load, self.tolerance)] or [0.0]
+        given *= len(names) if len(given) == 1 and not self.tolerance else 1
+        if len(given) != len(names):
+            raise InputError(
+                f"There are {len(given)} tolerances for {len(names)} behaviours. Give one for each."
+            )
+        epsilons = dict(zip(names, given, strict=True))
+        if not self.monitor:
+            alpha = 0.05 if self.alpha is None else self.alpha
+            return dict(Panel(epsilons, alpha=alpha, bettor=self.bettor, seed=seed))
+        if self.alpha is not None or self.bettor != "mixture":
+            raise InputError("--monitor has no α, and uses the mixture. Leave those options out.")
+        length = self.monitor * len(names)
+        return {name: Monitor(epsilon=own, run_length=length) for name, own in epsilons.items()}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """Where the scores are.
+
+    Args:
+        baseline: The baseline's column. Repeat both flags for more behaviours.
+        audited: The other model's column.
+        joint: Take all the columns as the dimensions of one behaviour.
+        range: The lowest and highest possible score, such as 0 100.
+    """
+
+    baseline: list[str]
+    audited: list[str]
+    joint: Switch = False
+    range: tuple[float, float] = (0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    """One model, and how it is asked.
+
+    Args:
+        model: A Hugging Face name or folder or, with a URL, the server's name for it.
+        url: The root of an OpenAI-compatible API.
+        key_variable: The environment variable with that server's key.
+        template: A text with {prompt} in it.
+        system: A system message.
+        chat: Whether a local model uses its chat template. By default, if it has one.
+        temperature: 0.7 by default.
+        top_p: 0.9 by default.
+        max_tokens: 100 by default.
+    """
+
+    model: str | None = None
+    url: str | None = None
+    key_variable: str | None = None
+    template: str | None = None
+    system: str | None = None
+    chat: Annotated[bool | None, Parameter(negative_bool="no-", negative=None)] = None
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: PositiveInt | None = None
+
+    def after(self, baseline: "Side") -> "Side":
+        """With the baseline's value for what is not given. A key stays with its own server."""
+        if self.url not in (None, baseline.url):
+            baseline = replace(baseline, key_variable=None, chat=None)
+        return replace(baseline, **{k: v for k, v in asdict(self).items() if v is not None})
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """The behaviour: one of --classifier, --metric and --function.
+
+    Args:
+        classifier: A Hugging Face sequence classifier.
+        label: Its class. Repeat it for a score of several dimensions.
+        with_prompt: The classifier reads the prompt too.
+        metric: Against the prompts' column `reference`.
+        function: FILE.py:NAME, which is run. It maps lists of prompts and answers to scores.
+    """
+
+    classifier: str | None = None
+    label: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
+    with_prompt: Switch = False
+    metric: Literal["bleu", "chrf"] | None = None
+    function: str | None = None

@@ -1,0 +1,86 @@
+"""Several behaviours under one α."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from offprints.shared.errors import InputError
+
+from ._audit import Audit
+from ._calibration import Tolerance
+from ._scores import Bettor, number_in
+from ._state import read_state, write_state
+
+
+class Panel(Mapping[str, Audit]):
+    """An audit for each behaviour, by name. The chance of any false alarm is at most α.
+
+    Args:
+        behaviours: Their names, or a mapping from each to its ε.
+        alpha: It is divided equally among them.
+        bettor: As for `Audit`.
+        seed: As for `Audit`.
+    """
+
+    def __init__(
+        self,
+        behaviours: Iterable[str] | Mapping[str, float | Tolerance],
+        *,
+        alpha: float = 0.05,
+        bettor: Bettor = "mixture",
+        seed: int = 0,
+    ) -> None:
+        epsilons: dict[Any, Any] = (
+            dict(behaviours) if isinstance(behaviours, Mapping) else dict.fromkeys(behaviours, 0.0)
+        )
+        if isinstance(behaviours, str) or set(map(type, epsilons)) != {str}:
+            raise InputError(f"behaviours is {behaviours!r:.60}. Give a list of names.")
+        share = number_in("alpha", alpha, 0, 1) / len(epsilons)
+        self._audits = {
+            name: Audit(epsilon=epsilon, alpha=share, bettor=bettor, seed=seed)
+            for name, epsilon in epsilons.items()
+        }
+
+    def update(self, baseline_scores: Any, audited_scores: Any) -> Self:
+        """Take more pairs, from two mappings or DataFrames with a column for each behaviour."""
+        checked = {}
+        for name, audit in self.items():
+            try:
+                checked[name] = audit._checked(baseline_scores[name], audited_scores[name])
+            except (LookupError, TypeError):
+                raise InputError(f"There are no scores for {name!r}. Give both models'.") from None
+            except InputError as error:
+                raise InputError(f"{name}, {error}") from None
+        for name, pairs in checked.items():
+            self[name]._take(pairs)
+        return self
+
+    @property
+    def rejected(self) -> list[str]:
+        """The behaviours that have shifted."""
+        return [name for name, audit in self.items() if audit.rejected]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Store all that is needed to go on, the scores included."""
+        write_state(Path(path), {name: audit._stored() for name, audit in self.items()})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Go on from where `save` was called."""
+        tests, _ = read_state(Path(path))
+        panel = cls(list(tests))
+        panel._audits = {name: Audit._restored(stored, path) for name, stored in tests.items()}
+        return panel
+
+    def __getitem__(self, name: str) -> Audit:
+        return self._audits[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._audits)
+
+    def __len__(self) -> int:
+        return len(self._audits)
+
+    def __repr__(self) -> str:
+        return f"<Panel({list(self)}): rejected={self.rejected}>"

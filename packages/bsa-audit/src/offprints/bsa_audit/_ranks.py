@@ -1,0 +1,62 @@
+"""A score's rank among all earlier ones, without a pass over them.
+
+The earlier scores lie in sorted runs, longest first: one for each binary digit of their number from
+`_SHORT` up, and one for the rest.
+"""
+
+from numba import njit
+from numpy.typing import NDArray
+
+_SHORT = 64
+
+
+@njit(cache=True)
+def mid_rank(pool: NDArray, count: int, score: float) -> float:
+    """(Those below + those at or below + 1) / (2 count + 2), among the pool's first `count`."""
+    places, end = 1, count
+    while end:
+        start = end - end % _SHORT if end % _SHORT else end & (end - 1)
+        below = _first_beyond(pool, start, end, score, False)
+        is_tied = below < end and pool[below] == score
+        at_or_below = _first_beyond(pool, below, end, score, True) if is_tied else below
+        places += below + at_or_below - 2 * start
+        end = start
+    return places / (2 * count + 2)
+
+
+@njit(cache=True)
+def insert(pool: NDArray, count: int, score: float) -> None:
+    """Add a score to the first `count`. Runs of equal length merge, as in a binary carry."""
+    place = count
+    while place % _SHORT and pool[place - 1] > score:
+        pool[place] = pool[place - 1]
+        place -= 1
+    pool[place] = score
+    end, length = count + 1, _SHORT
+    while end % (2 * length) == 0:
+        _merge(pool[end - 2 * length : end])
+        length *= 2
+
+
+@njit(cache=True)
+def _merge(runs: NDArray) -> None:
+    """Sort an array whose halves are sorted."""
+    first = runs[: len(runs) // 2].copy()
+    left, right = 0, len(first)
+    while left < len(first):
+        write = left + right - len(first)
+        if right < len(runs) and runs[right] < first[left]:
+            runs[write], right = runs[right], right + 1
+        else:
+            runs[write], left = first[left], left + 1
+
+
+@njit(cache=True)
+def _first_beyond(pool: NDArray, low: int, high: int, score: float, past_ties: bool) -> int:
+    while low < high:
+        middle = (low + high) // 2
+        if pool[middle] < score or (past_ties and pool[middle] == score):
+            low = middle + 1
+        else:
+            high = middle
+    return low

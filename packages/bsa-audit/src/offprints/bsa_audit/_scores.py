@@ -1,0 +1,101 @@
+"""Checks on what an audit is given."""
+
+import math
+from numbers import Integral, Real
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offprints.shared.errors import InputError, missing_extra
+
+Bettor = Literal["mixture", "network"]
+
+
+def paired(baseline: Any, audited: Any, dimensions: int | None = None) -> NDArray:
+    """The scores as float64 of shape `(n, 2, dimensions)`, or an error that names the row."""
+    first, second = _as_table(baseline, "baseline"), _as_table(audited, "audited")
+    if len(first) != len(second):
+        raise InputError(
+            f"There are {len(first)} baseline scores and {len(second)} audited ones, so row "
+            f"{min(len(first), len(second))} has no partner. Give two scores for each prompt."
+        )
+    if not len(first):
+        return np.empty((0, 2, dimensions or 1))
+    widths = {first.shape[1], second.shape[1], dimensions or first.shape[1]}
+    if len(widths) > 1:
+        raise InputError(
+            f"Some scores have {min(widths)} dimensions and some {max(widths)}. Keep to one number."
+        )
+    pairs = np.empty((len(first), 2, first.shape[1]))
+    pairs[:, 0], pairs[:, 1] = first, second
+    if not (pairs.min() >= 0 and pairs.max() <= 1):
+        row, side, column = np.argwhere(~((pairs >= 0) & (pairs <= 1)))[0]
+        raise InputError(
+            f"row {row}: the {('baseline', 'audited')[side]} score is {pairs[row, side, column]}. "
+            "Give scores from 0 to 1, and do not drop a pair for what it scored."
+        )
+    return pairs
+
+
+def _as_table(scores: Any, side: str) -> NDArray:
+    if hasattr(scores, "detach"):  # A tensor, on any device.
+        scores = scores.detach().cpu().double()
+    if isinstance(scores, np.ma.MaskedArray):
+        scores = scores.astype(float).filled(math.nan)
+    try:
+        table = np.asarray(scores, dtype=float)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{_first_odd_row(scores)}the {side} scores are not all numbers, or not all of one "
+            "length. Give an array of shape (n,) or (n, dimensions)."
+        ) from None
+    if table.ndim > 2 or (table.ndim == 2 and not table.shape[1]):
+        raise InputError(f"The {side} scores have the shape {table.shape}. Give (n,) or (n, d).")
+    return table if table.ndim == 2 else table.reshape(-1, 1)
+
+
+def _first_odd_row(scores: Any) -> str:
+    shapes = set()
+    for row, score in enumerate(
+        np.asarray(scores, dtype=object).tolist() if _is_sized(scores) else ()
+    ):
+        try:
+            shapes.add(np.asarray(score, dtype=float).shape)
+        except (TypeError, ValueError):
+            return f"row {row}: "
+        if len(shapes) > 1:
+            return f"row {row}: "
+    return ""
+
+
+def _is_sized(scores: Any) -> bool:
+    return isinstance(scores, list | tuple) or bool(getattr(scores, "ndim", 0))
+
+
+def number_in(name: str, value: Any, low: float, high: float, *, with_low: bool = False) -> float:
+    """A number strictly between two others, or with `with_low`, at the lower one too."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not (low < float(value) < high or (with_low and value == low)):
+        start = f"from {low:g}" if with_low else f"above {low:g}"
+        end = f" and below {high:g}" if high < math.inf else ""
+        raise InputError(f"{name} is {value!r}. Give a number {start}{end}.")
+    return float(value)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number from {least} up.")
+    return int(value)
+
+
+def check_bettor(bettor: str) -> None:
+    if bettor not in get_args(Bettor):
+        raise InputError(f"bettor is {bettor!r}. Give 'mixture' or 'network'.")
+    if bettor == "network":
+        require("torch", "network")
+
+
+def require(module: str, extra: str) -> None:
+    if advice := missing_extra(module, package="bsa-audit", extra=extra):
+        raise InputError(advice)

@@ -1,0 +1,116 @@
+"""What an audit and a monitor share: the pairs, the evidence's path, and its first crossing."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offprints.shared.errors import InputError
+
+from ._rows import Rows
+from ._scores import paired
+from ._state import Stored, read_state, write_state
+from ._verdict import Alarm, Verdict
+
+
+class SequentialTest(ABC):
+    def __init__(self, settings: dict[str, Any], dimensions: int | None, threshold: float) -> None:
+        self._settings, self._dimensions, self._threshold = settings, dimensions, threshold
+        self._pairs, self._path = Rows(2, 1), Rows()
+        self._highest = -math.inf
+        self._rejected_at: int | None = None
+
+    def update(self, baseline_scores: Any, audited_scores: Any) -> Self:
+        """Take more pairs. If one is refused, none is taken.
+
+        Args:
+            baseline_scores: Shape `(n,)` or `(n, dimensions)`, from 0 to 1.
+            audited_scores: The other model's, on the same prompts.
+        """
+        self._take(self._checked(baseline_scores, audited_scores))
+        return self
+
+    @property
+    def epsilon(self) -> float:
+        """The shift that is tolerated."""
+        return self._settings["epsilon"]
+
+    @property
+    def pairs(self) -> int:
+        """How many it has taken."""
+        return len(self._pairs)
+
+    @property
+    def rejected(self) -> bool:
+        """Whether the evidence has ever reached its threshold. That stays so."""
+        return self._rejected_at is not None
+
+    @property
+    def rejected_at(self) -> int | None:
+        """How many pairs that took."""
+        return self._rejected_at
+
+    @property
+    def history(self) -> NDArray:
+        """The logarithm of the evidence after each pair."""
+        return self._path.array.copy()
+
+    @abstractmethod
+    def verdict(self) -> Verdict | Alarm: ...
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Store all that is needed to go on, the scores included."""
+        write_state(Path(path), {"": self._stored()})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Go on from where `save` was called."""
+        tests, _ = read_state(Path(path))
+        if len(tests) != 1:
+            raise InputError(f"{path}: this holds {len(tests)} behaviours. Use Panel.load.")
+        return cls._restored(*tests.values(), path)
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
+        return f"<{type(self).__name__}({settings}): {self.pairs} pairs, rejected={self.rejected}>"
+
+    @abstractmethod
+    def _evidence(self, pairs: NDArray, state: dict[str, NDArray] | None) -> NDArray:
+        """Given all pairs so far, the log evidence after each new one. `state` is a stored one."""
+
+    def _state(self) -> dict[str, NDArray]:
+        return {}
+
+    def _checked(self, baseline_scores: Any, audited_scores: Any) -> NDArray:
+        return paired(baseline_scores, audited_scores, self._dimensions)
+
+    def _take(self, new: NDArray, state: dict[str, NDArray] | None = None) -> None:
+        if not len(new):
+            return
+        if not self.pairs:
+            self._dimensions, self._pairs = new.shape[2], Rows(*new.shape[1:])
+        self._pairs.extend(len(new))[:] = new
+        path = self._evidence(self._pairs.array, state)
+        self._highest = max(self._highest, float(path.max()))
+        if not self.rejected and self._highest >= self._threshold:
+            self._rejected_at = len(self._path) + int(np.argmax(path >= self._threshold)) + 1
+        self._path.extend(len(path))[:] = path
+
+    def _stored(self) -> Stored:
+        about = {"kind": type(self).__name__.lower(), "dimensions": self._dimensions}
+        return about | self._settings, {"pairs": self._pairs.array} | self._state()
+
+    @classmethod
+    def _restored(cls, stored: Stored, path: object) -> Self:
+        settings, arrays = dict(stored[0]), stored[1]
+        if (kind := settings.pop("kind")) != cls.__name__.lower():
+            raise InputError(f"{path}: this is the state of another kind of test, the {kind}.")
+        dimensions = settings.pop("dimensions")
+        test = cls(**settings)
+        test._dimensions = dimensions
+        test._take(test._checked(arrays["pairs"][:, 0], arrays["pairs"][:, 1]), arrays)
+        return test
