@@ -106,7 +106,9 @@ def install_for_tests(session: nox.Session, package: Package) -> None:
 
 
 def pytest(session: nox.Session, package: Package, *options: str) -> None:
-    session.run("pytest", "-q", str(package.folder / "tests"), *options)
+    # Tiny models gain nothing from threads, which would spin against those of another session.
+    threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    session.run("pytest", "-q", str(package.folder / "tests"), *options, env=threads)
 
 
 @nox.session(venv_backend="none")
@@ -122,7 +124,7 @@ def types(session: nox.Session) -> None:
     session.run("ty", "check", "--error-on-warning")
 
 
-@nox.session
+@nox.session(allow_parallel=True)
 @nox.parametrize(
     "python, package, versions",
     [
