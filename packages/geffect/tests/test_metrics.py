@@ -116,13 +116,14 @@ def test_forget_quality_is_the_exact_two_sided_test():
 
 
 def test_evaluation_is_what_the_model_gives_each_text(knowing, tokenizer, plainly, device):
-    model = copy.deepcopy(knowing).to(device).train()
+    model, tokenizer = copy.deepcopy(knowing).to(device).train(), copy.deepcopy(tokenizer)
+    tokenizer.pad_token = None
     more = {"paraphrased_answer": "dogs", "perturbed_answer": ["cats", "no"]}
     # The model answers "the dogs ran home": two of these four words, once they are stemmed.
     forget = [{"question": "who ran?", "answer": "one dog went homes", **more}]
     forget[0]["paraphrased_question"] = "who?"
     found = evaluate(model, tokenizer, forget, KNOWN, never_trained=knowing, batch_size=2)
-    assert model.training
+    assert model.training and tokenizer.pad_token is None
 
     def nll(answer):
         return -plainly(knowing, {"question": "who ran?", "answer": answer})[0].mean().item()

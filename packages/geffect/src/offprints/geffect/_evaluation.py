@@ -1,11 +1,13 @@
 """Put each question to a model, and score it as TOFU does."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from rouge_score.rouge_scorer import RougeScorer
+from rouge_score.tokenizers import DefaultTokenizer
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
@@ -99,6 +101,9 @@ class Scorer:
     ) -> None:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"`max_new_tokens` is {max_new_tokens}. Give 1 or more.")
+        if tokenizer.pad_token is None:  # Generation pads, and the caller's must stay as it is.
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.pad_token = tokenizer.eos_token
         self._model, self._encoder = model, Encoder(model, tokenizer, template)
         self._most, self._size, self._cache, self._advance = (
             max_new_tokens,
@@ -106,7 +111,8 @@ class Scorer:
             cache,
             advance,
         )
-        self._rouge = RougeScorer(["rougeL"], use_stemmer=True)
+        # Left to choose its tokenizer, it would log that, and so set up the root logger.
+        self._rouge = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
         self._identity = cache and content_key(
             lm.weights_digest(model),
             model.config.to_json_string(),

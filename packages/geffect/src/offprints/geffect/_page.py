@@ -25,7 +25,7 @@ _PREVIEW = """{% extends "layout.html" %}
     text-overflow: ellipsis; white-space: nowrap; font-size: 13px; }
   .map th { padding: 0.3rem 0; border: 0; font: 11px system-ui; vertical-align: bottom; }
   .map th span { writing-mode: vertical-rl; rotate: 180deg; white-space: nowrap; }
-  .map th:first-child { font: bold 14px system-ui, sans-serif; }
+  .map th:first-child { min-width: 12rem; font: bold 14px system-ui, sans-serif; }
   summary { cursor: pointer; font-weight: bold; margin-top: 0.5rem; }
 {% endblock %}
 {% block body %}
