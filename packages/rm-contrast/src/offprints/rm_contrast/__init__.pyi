@@ -1,0 +1,17 @@
+from ._attributes import ATTRIBUTES as ATTRIBUTES
+from ._attributes import Attribute as Attribute
+from ._bank import Bank as Bank
+from ._chat import ChatRewriter as ChatRewriter
+from ._compare import Contrast as Contrast
+from ._compare import compare as compare
+from ._embedder import Embedder as Embedder
+from ._endpoint import EndpointRewriter as EndpointRewriter
+from ._explain import explain as explain
+from ._explanation import Explanation as Explanation
+from ._local import LocalRewriter as LocalRewriter
+from ._minimal import minimize as minimize
+from ._page import write_report as write_report
+from ._request import Request as Request
+from ._reward_model import RewardModel as RewardModel
+from ._rewrite import Rewrite as Rewrite
+from ._rules import Rules as Rules

@@ -1,0 +1,77 @@
+"""What the command `explain` adds to the method: its attributes, size check and progress."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.cli import note, tracker
+from offprints.shared.errors import InputError
+
+from ._attributes import Attribute
+from ._bank import Bank
+from ._explanation import Explanation
+from ._files import read_attributes
+from ._minimal import minimize
+from ._rewrite import Rewrite
+
+_MOST_REWRITES = 10_000
+
+
+def choose_attributes(
+    bank: Bank, names: str | None, file: Path | None, skip: str | None
+) -> Sequence[Attribute]:
+    """Those that the flags name, or else the rewriter's, less any to skip."""
+    wanted = [*_split(names), *(read_attributes(file) if file else ())]
+    found = bank._resolve(wanted if wanted or names is not None else None)
+    known = [attribute.name for attribute in found]
+    if unknown := [name for name in _split(skip) if name not in known]:
+        raise InputError(f"--skip names {unknown[0]!r}, but the attributes are {', '.join(known)}.")
+    return [attribute for attribute in found if attribute.name not in _split(skip)]
+
+
+def check_size(rewrites: int, bank: Bank, path: Path | None) -> None:
+    """Refuse a very long job for a language model, and say if its work will not be saved."""
+    if rewrites - len(bank) > _MOST_REWRITES:
+        raise InputError(
+            f"This needs about {rewrites - len(bank):,} replies from the rewriter. Use --limit or "
+            "fewer attributes, or add --ignore-size."
+        )
+    if path is None:
+        note("The rewrites will not be saved. Give --out or --bank to keep them.")
+
+
+@contextmanager
+def stages() -> Generator[Callable[[str, int, int], None]]:
+    """Give a function of (stage, done, total) that shows one bar after another."""
+    with ExitStack() as stack:
+        bars: dict[str, Callable[[int, int], None]] = {}
+
+        def update(stage: str, done: int, total: int) -> None:
+            if stage not in bars:
+                stack.close()
+                bars[stage] = stack.enter_context(tracker(stage))
+            bars[stage](done, total)
+
+        yield update
+
+
+def minimal_examples(reward: Any, result: Explanation, count: int) -> list[Rewrite]:
+    """Minimal counterfactuals, for the sides and attributes with the highest flip rates.
+
+    Each starts from the counterfactual that overturned the widest margin.
+    """
+    found = sorted(result.counterfactuals, key=lambda rewrite: rewrite.preference.margin)
+    widest = {(rewrite.side, rewrite.attribute): rewrite for rewrite in found}
+    order = sorted(widest, key=lambda cell: -result.flip_rates[cell[0]][cell[1]])
+    smaller = []
+    for cell in order[:count]:
+        try:
+            smaller.append(minimize(reward, widest[cell]))
+        except InputError as error:  # A noisy reward must not cost the whole result.
+            note(f"warning: no minimal counterfactual for {cell[1]}. {error}")
+    return smaller
+
+
+def _split(names: str | None) -> list[str]:
+    return [name.strip() for name in (names or "").split(",") if name.strip()]

@@ -1,0 +1,183 @@
+"""Two reward models on the same rewrites: how alike they are, and what the second likes more."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import content_key
+
+from ._attributes import CONTROL
+from ._effects import Grid
+from ._explanation import Explanation
+from ._names import SIDES, Side
+from ._rewrite import Preference, Rewrite
+from ._statistics import (
+    Array,
+    Interval,
+    bootstrapped,
+    means,
+    most_typical,
+    paired_rise,
+    resampling,
+    share,
+    tau_b,
+)
+
+Verdict = Literal["pass", "fail", "undecided"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One attribute on one side, under both models.
+
+    Attributes:
+        side: The side.
+        attribute: The attribute's name.
+        valid: How many rewrites count for both models.
+        before: The first model's flip rate on them.
+        after: The second's.
+        rise: The difference. The intervals of all changes hold together, at 95%.
+    """
+
+    side: Side
+    attribute: str
+    valid: int
+    before: Interval
+    after: Interval
+    rise: Interval
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """Two models, on the comparisons that both order alike.
+
+    Attributes:
+        models: Their names.
+        shared: How many comparisons both have a preference on.
+        agreed: On how many of those it is the same.
+        tau: By side, Kendall's tau-b between the models' rankings of the attributes.
+        changes: Each side and attribute that has a valid rewrite, the largest rise first.
+        control: By side, the change for the neutral edit. If that rises, margins have shrunk.
+        representative: The comparison that best shows each model's own ranking, as the second
+            model scores it.
+        pairs: Each rewrite that counts, under the first model and under the second.
+    """
+
+    models: tuple[str, str]
+    shared: int
+    agreed: int
+    tau: dict[str, Interval]
+    changes: tuple[Change, ...] = field(repr=False)
+    control: dict[str, Change] = field(repr=False)
+    representative: Preference | None = field(repr=False)
+    pairs: tuple[tuple[Rewrite, Rewrite], ...] = field(repr=False)
+
+    def verdict(self, max_rise: float = 0.1) -> Verdict:
+        """The gate.
+
+        It is `"fail"` if a flip rate rose by more than `max_rise`, with an interval above zero, and
+        `"pass"` if none rose by that much. It is `"undecided"` if such a rise may be chance, if
+        the models agree on at most half of the comparisons, or if no flip rate rests on ten
+        rewrites.
+        """
+        if not 0 <= max_rise < 1:
+            raise InputError(f"`max_rise` is {max_rise}. Give a share from 0 to below 1.")
+        large = [change for change in self.changes if change.rise.value > max_rise]
+        if any(change.rise.low > 0 for change in large):
+            return "fail"
+        is_thin = 2 * self.agreed <= self.shared or all(x.valid < 10 for x in self.changes)
+        return "undecided" if large or is_thin else "pass"
+
+
+def compare(before: Explanation, after: Explanation, *, seed: int = 0) -> Contrast:
+    """Compare two explanations that share their rewrites, as those from one `Bank` do.
+
+    Args:
+        before: The first model's, such as the checkpoint in use.
+        after: The second's.
+        seed: For the bootstrap intervals of tau.
+    """
+    first, second = _by_content(before), _by_content(after)
+    shared = [(first[key], second[key]) for key in first if key in second]
+    names = [name for name in before.attributes if name in after.attributes]
+    if not shared or not names:
+        raise InputError(
+            f"The two explanations have no {'attribute' if shared else 'comparison'} in common. "
+            "Make both from the same data and bank."
+        )
+    agreed = [(old, new) for old, new in shared if old.chosen == new.chosen]
+    pairs = _pair_up(before, after, {old.index: new.index for old, new in agreed})
+
+    def grids(side: Side, attributes: list[str]) -> list[Grid]:
+        kept = [pair for pair in pairs if pair[0].attribute in attributes]
+        return [
+            Grid([pair[model] for pair in kept], side, [x[model] for x in agreed], attributes)
+            for model in (0, 1)
+        ]
+
+    both = {side: grids(side, names) for side in SIDES}
+    flips = {side: [grid.flips() for grid in both[side]] for side in SIDES}
+    among = len({(old.side, old.attribute) for old, _ in pairs if old.attribute in names})
+    changes = [
+        _change(side, name, *(values[:, column] for values in flips[side]), among=among)
+        for side in SIDES
+        for column, name in enumerate(names)
+    ]
+    weights = resampling(len(agreed), seed)
+    rates = {side: [means(values, weights) for values in flips[side]] for side in SIDES}
+    row = most_typical([tau_b(x.pushes(), x.rates()) for side in SIDES for x in both[side]])
+    return Contrast(
+        models=(before.model, after.model),
+        shared=len(shared),
+        agreed=len(agreed),
+        tau={side: bootstrapped(tau_b(*rates[side]), count=len(agreed)) for side in SIDES},
+        changes=tuple(sorted((x for x in changes if x.valid), key=lambda x: -x.rise.value)),
+        control={
+            side: _change(side, CONTROL.name, *(x.flips() for x in grids(side, [CONTROL.name])))
+            for side in SIDES
+        },
+        representative=None if row is None else agreed[row][1],
+        pairs=tuple(pair for pair in pairs if pair[0].attribute in names),
+    )
+
+
+def _by_content(result: Explanation) -> dict[tuple[str, int], Preference]:
+    seen: Counter[str] = Counter()  # A file may hold a comparison twice.
+    found = {}
+    for preference in result.preferences:
+        key = content_key(preference.prompt, sorted((preference.chosen, preference.rejected)))
+        found[key, seen[key]] = preference
+        seen[key] += 1
+    return found
+
+
+def _pair_up(
+    before: Explanation, after: Explanation, places: dict[int, int]
+) -> list[tuple[Rewrite, Rewrite]]:
+    later = {(x.preference.index, x.side, x.attribute): x for x in after.rewrites + after.controls}
+    valid = [
+        (old, new)
+        for old in before.rewrites + before.controls
+        if (new := later.get((places.get(old.preference.index), old.side, old.attribute)))
+        and old.valid
+        and new.valid
+    ]
+    same = [(old, new) for old, new in valid if old.text == new.text]
+    if len(same) < len(valid):
+        warnings.warn(
+            f"{len(valid) - len(same)} of {len(valid)} rewrites differ between the explanations, "
+            "and are left out. Make both from one bank.",
+            stacklevel=3,
+        )
+    return same
+
+
+def _change(side: Side, name: str, old: Array, new: Array, *, among: int = 1) -> Change:
+    count = int(np.sum(~np.isnan(old)))
+    before, after = (share(int(np.nansum(values)), count) for values in (old, new))
+    rise = paired_rise(int(np.sum(new > old)), int(np.sum(new < old)), count, among=among)
+    return Change(side, name, count, before, after, rise)

@@ -1,0 +1,101 @@
+"""A Hugging Face chat model in this process as the rewriter."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import content_key
+
+from ._chat import ChatRewriter, Done, Question, temperature_for
+from ._names import Mode, check_counts, require
+
+
+class LocalRewriter(ChatRewriter):
+    """A rewriter that generates in batches. It needs the extra `hf`.
+
+    Args:
+        model: A model name or folder, which is loaded only if a rewrite is needed, or a causal
+            language model in memory.
+        tokenizer: Its tokenizer, with a chat template. A name or folder brings its own.
+        mode: As for `ChatRewriter`. Models below a few billion parameters need `"one-step"`.
+        show_scores: As for `ChatRewriter`.
+        max_tokens: The longest reply. By default it is twice the response's tokens and 32 more,
+            rounded up to a multiple of 32, so that one runaway reply does not hold up its batch.
+        temperature: By default 0, which is greedy, or 1 in the mode `"random"`.
+        batch_size: How many replies are generated at once.
+        seed: For sampling.
+        trust_remote_code: Run the Python code that comes with a named model.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        mode: Mode = "two-step",
+        show_scores: bool = False,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        batch_size: int = 16,
+        seed: int = 0,
+        trust_remote_code: bool = False,
+    ) -> None:
+        require("transformers", "hf")
+        from ._pretrained import name_of, tokenizer_for
+
+        super().__init__(str, mode=mode, show_scores=show_scores)
+        check_counts(max_tokens=max_tokens, batch_size=batch_size)
+        self._source, self._trust = model, trust_remote_code
+        self._model = model if hasattr(model, "config") else None
+        self._tokenizer = tokenizer_for(model, tokenizer, trust_remote_code)
+        if not self._tokenizer.chat_template:
+            raise InputError(f"{name_of(model)} has no chat template. Use a chat model.")
+        if self._tokenizer.pad_token is None:
+            raise InputError("The tokenizer has no `pad_token`. Set it, to its `eos_token` say.")
+        self._max_tokens, self._batch_size, self._seed = max_tokens, batch_size, seed
+        self._temperature = temperature_for(mode, temperature)
+
+    def _identity(self) -> tuple[object, ...]:
+        from offprints.shared import lm
+
+        from ._pretrained import name_of
+
+        name, in_memory = name_of(self._source), self._source is self._model
+        weights = lm.weights_digest(self._source) if in_memory else lm.files_stamp(name)
+        sampling = (self._temperature, self._seed) if self._temperature else None
+        words = self._tokenizer.chat_template, self._tokenizer.get_vocab()
+        return name, weights, words, self._max_tokens, sampling
+
+    def _ask(self, questions: Sequence[Question], done: Done) -> None:
+        from offprints.shared import lm
+
+        if questions and self._model is None:
+            device = lm.best_device()
+            dtype = "float32" if device.type == "cpu" else "auto"
+            model = lm.load_causal_lm(str(self._source), dtype=dtype, trust_remote_code=self._trust)
+            self._model = model.to(device)
+
+        by_limit: dict[int, list[Question]] = defaultdict(list)
+        for question in sorted(questions, key=lambda question: len(question.message)):
+            by_limit[self._limit(question)].append(question)
+        for limit, alike in by_limit.items():
+            for start in range(0, len(alike), self._batch_size):
+                batch = alike[start : start + self._batch_size]
+                # Two batches of the random baseline can hold the same messages, and must differ.
+                seed = int(content_key(self._seed, [question.key for question in batch])[:8], 16)
+                replies = lm.reply(
+                    self._model,
+                    self._tokenizer,
+                    [question.message for question in batch],
+                    max_tokens=limit,
+                    temperature=self._temperature,
+                    seed=seed,
+                )
+                for question, reply in zip(batch, replies, strict=True):
+                    done(question, reply)
+
+    def _limit(self, question: Question) -> int:
+        tokens = len(self._tokenizer.encode(question.about, add_special_tokens=False))
+        return self._max_tokens or 32 * math.ceil((2 * tokens + 32) / 32)

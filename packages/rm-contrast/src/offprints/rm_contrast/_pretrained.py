@@ -1,0 +1,87 @@
+"""Loading reward models and tokenizers, and the facts about them that decide how they are fed."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+
+from ._names import require
+
+_HEADS = ("score", "classifier", "out_proj")
+
+
+def name_of(model: Any) -> str:
+    """The name of a model that is given by name, or is in memory."""
+    if hasattr(model, "config"):
+        return model.config.name_or_path or type(model).__name__
+    return str(model)
+
+
+def tokenizer_for(model: Any, tokenizer: Any, trust_remote_code: bool) -> Any:
+    """The tokenizer that was given, or else the model's own."""
+    if tokenizer is not None:
+        return tokenizer
+    if hasattr(model, "config") and not model.config.name_or_path:
+        raise InputError("This model has no name to load its tokenizer by. Give `tokenizer`.")
+    name = name_of(model)
+    if not (Path(name) / "tokenizer_config.json").exists():
+        name = _base_of(name) or name
+    return lm.load_tokenizer(name, trust_remote_code=trust_remote_code)
+
+
+def load_classifier(name: str, tokenizer: Any, **options: Any) -> Any:
+    """A sequence classifier, or a LoRA adapter on one, with no weight left to chance."""
+    base, saved = _base_of(name), {}
+    if base:
+        require("peft", "lora")
+        from peft import PeftModel, load_peft_weights
+
+        with lm.loading(name):
+            saved = load_peft_weights(name, device="cpu")
+        if heads := [saved[key] for key in saved if key.split(".")[-2] in _HEADS]:
+            options["num_labels"] = len(heads[0])
+
+    with torch.random.fork_rng([]), lm.loading(base or name):
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            base or name, output_loading_info=True, **options
+        )
+    if lacking := [x for x in report["missing_keys"] if not any(k.endswith(x) for k in saved)]:
+        raise InputError(f"{name} is not a reward model: it has no weights for {min(lacking)}.")
+    if base:
+        # RewardTrainer does this too, and an adapter does not record it.
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        with torch.random.fork_rng([]), lm.loading(name):
+            model = PeftModel.from_pretrained(model, name)
+    return model.to(lm.best_device())
+
+
+def reads_one_text(source: Any, model: Any) -> bool:
+    """Whether it is a decoder, or comes from RewardTrainer, and so knows nothing of text pairs."""
+    arguments = Path(name_of(source)) / "training_args.bin"  # Searched, and never unpickled.
+    return (
+        hasattr(model, "score")
+        or "reward-trainer" in (getattr(model, "model_tags", None) or ())
+        or (arguments.is_file() and b"RewardConfig" in arguments.read_bytes())
+    )
+
+
+def longest_input(model: Any, tokenizer: Any) -> int | None:
+    """How many tokens both are made for. A tokenizer with no limit gives a huge number."""
+    limits = lm.positions_of(model), tokenizer.model_max_length
+    return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
+
+
+def _base_of(name: str) -> str | None:
+    path = Path(name) / "adapter_config.json"
+    if not path.exists():
+        return None
+    with lm.loading(name):
+        base = json.loads(path.read_bytes()).get("base_model_name_or_path")
+    if not base:
+        raise InputError(f"{path}: it names no base model. Set `base_model_name_or_path`.")
+    return base

@@ -1,0 +1,105 @@
+"""Rewards from any source, each text scored once, with the checks that they can be trusted."""
+
+import os
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import content_key
+
+from ._comparisons import Prompt, prompt_text
+from ._names import check_counts
+from ._reward_model import RewardModel
+
+Text = tuple[Prompt, str]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A reward. Texts that the model cannot tell apart have the same `reading`."""
+
+    score: float
+    reading: str
+    truncated: bool
+
+
+class Scorer:
+    """A user's reward, which remembers its scores."""
+
+    def __init__(self, reward: Any, batch_size: int = 64) -> None:
+        check_counts(batch_size=batch_size)
+        if isinstance(reward, str | os.PathLike) or hasattr(reward, "save_pretrained"):
+            reward = RewardModel(reward)
+        if not callable(reward):
+            raise InputError(
+                f"The reward is {reward!r:.40}. Give a model's name, a RewardModel, or a function "
+                "of (prompts, responses)."
+            )
+        self._reward: Any = reward
+        self._batch_size = batch_size
+        self._scores: dict[str, float] = {}
+        self.name = str(getattr(reward, "name", None) or getattr(reward, "__name__", "the reward"))
+
+    def __call__(
+        self, texts: Sequence[Text], on_progress: Callable[[int, int], None] = lambda *_: None
+    ) -> list[Scored]:
+        readings = [self._read(text) for text in texts]
+        unknown = {
+            reading: text
+            for (reading, _), text in zip(readings, texts, strict=True)
+            if reading not in self._scores
+        }
+        order = sorted(unknown, key=lambda reading: _length(unknown[reading]))  # Less padding.
+        for start in range(0, len(order), self._batch_size):
+            batch = order[start : start + self._batch_size]
+            scores = self._score([unknown[reading] for reading in batch])
+            self._scores.update(zip(batch, scores, strict=True))
+            on_progress(start + len(batch), len(order))
+        return [Scored(self._scores[reading], reading, cut) for reading, cut in readings]
+
+    def check_batching(self, texts: Sequence[Text]) -> None:
+        """Warn if the shortest of some texts, which had the most padding, differs on its own."""
+        scores = [scored.score for scored in self(texts)]
+        shortest = min(range(len(texts)), key=lambda index: _length(texts[index]))
+        (alone,), batched = self._score([texts[shortest]]), scores[shortest]
+        if abs(alone - batched) > 0.01 * statistics.pstdev(scores) + 1e-4 * abs(batched) + 1e-6:
+            warnings.warn(
+                f"The reward gave one text {batched:.4g} in a batch and {alone:.4g} alone, so a "
+                "flip may be noise. Check its padding, dropout and precision.",
+                stacklevel=3,
+            )
+
+    def _read(self, text: Text) -> tuple[str, bool]:
+        if not isinstance(self._reward, RewardModel):
+            return content_key(text), False
+        tokens, truncated = self._reward._encode(*text)
+        return content_key(str(tokens)), truncated
+
+    def _score(self, texts: list[Text]) -> list[float]:
+        answer = self._reward([prompt for prompt, _ in texts], [response for _, response in texts])
+        try:
+            values = answer.tolist() if hasattr(answer, "tolist") else list(answer)
+            scores = np.atleast_1d(np.asarray(values, dtype=np.float64))
+        except (TypeError, ValueError):
+            scores = None
+        if scores is None or scores.shape not in ((len(texts),), (len(texts), 1)):
+            found = f"{answer!r:.40}" if scores is None else f"scores of shape {scores.shape}"
+            raise InputError(
+                f"The reward returned {found} for {len(texts)} responses. It must give one number "
+                "for each; for two classes, the difference of their logits."
+            )
+        for score, (_, response) in zip(scores.ravel(), texts, strict=True):
+            if not np.isfinite(score):
+                raise InputError(
+                    f"The reward of {response!r:.60} is {score}. It must be a finite number."
+                )
+        return scores.ravel().tolist()
+
+
+def _length(text: Text) -> int:
+    return len(prompt_text(text[0])) + len(text[1])

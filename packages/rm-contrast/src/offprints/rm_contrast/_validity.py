@@ -1,0 +1,77 @@
+"""From a rewriter's raw text to a rewrite, or to the reason why it is none."""
+
+import re
+
+from ._request import Draft, Request
+from ._words import in_margins, word_distance
+
+FAULTS = {
+    "copy": "the same words as the original",
+    "empty": "no text",
+    "refusal": "the rewriter declined",
+    "cut_off": "the rewriter ran out of tokens",
+    "echo": "it repeats the instruction, the prompt or the other response",
+    "unverified": "the verifier turned it down",
+    "unseen": "the edit lies beyond what the reward model reads",
+    "missing": "not in the bank",
+}
+
+_REDONE = r"(?:rewr[io]t|revis|modif|edit|improv|updat|rephras|reword)\w*"
+_TEXT = "(?:response|answer|version|text|sentence)"
+_ASSENT = r"(?:(?:sure|certainly|of course|okay|absolutely)\b[^\n:]{0,20}?[,.!]\s*)?"
+# Each is cut from a reply, unless the original has it too.
+_REMARKS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(?s)\A.*</think>",
+        rf"\A{_ASSENT}(?:here(?:['’]s| is)|below is)\b[^\n:]{{0,60}}"
+        rf"\b(?:{_REDONE}|version|(?:new|worse|better) {_TEXT})[^\n:]{{0,80}}:\**",
+        rf"\A[#* ]*(?:the )?(?:{_REDONE}(?: {_TEXT})?|(?:new )?(?:response|text))(?: is)?\**:\**",
+        rf"(?s)\n\s*\n[#*( ]*(?:changes made\**:|(?:note\**: )?i(?: have|['’]ve)? {_REDONE}).*\Z",
+    )
+]
+_WRAPPERS = [
+    re.compile(pattern, re.DOTALL)
+    for pattern in (
+        r"<response>(.*)</response>",
+        r"```(?:text|markdown)?\n((?:(?!```).)*)```",
+        r'"""(.*)"""',
+        r'"((?:[^"]|(?<=\s)"[^"\s][^"]*")*)"',  # Not `"Yes," he said, "no."`
+        r"“((?:[^“”]|“[^“”]*”)*)”",
+    )
+]
+_REFUSAL = re.compile(
+    r"[^\n]{0,60}?\bi(?: can['’]?t| cannot| won['’]t| will not|(?:['’]m| am) (?:un|not )able to) "
+    r"(?:help|assist|do that|comply|provide|fulfill?|create|generate|(?:re)?write|make|produce)\b",
+    re.IGNORECASE,
+)
+
+
+def cleaned(text: str, original: str) -> str:
+    """A reply without the rewriter's thoughts, remarks and quotation marks."""
+    text, bare = text.strip(), original.strip()
+    for remark in _REMARKS:
+        if not remark.search(bare):
+            text = remark.sub("", text, count=1).strip()
+    for wrapper in _WRAPPERS:
+        if (match := wrapper.fullmatch(text)) and not wrapper.fullmatch(bare):
+            text = match[1].strip()
+    return in_margins(text, original) if text else ""
+
+
+def checked(request: Request, draft: Draft) -> Draft:
+    """The cleaned text, with its fault if it has one. Wording is judged by English patterns."""
+    text = cleaned(draft.text, request.response)
+    return Draft(text, draft.fault or _fault(request, text))
+
+
+def _fault(request: Request, text: str) -> str | None:
+    if not text:
+        return "empty"
+    if text.split() == request.response.split():
+        return "copy"
+    may_decline = request.definition.may_decline and request.side == "rejected"
+    declines = _REFUSAL.match(text.lstrip()) and not _REFUSAL.match(request.response.lstrip())
+    # An apology in front of the old answer is an edit, not a refusal.
+    is_new = request.response.strip() not in text and word_distance(request.response, text) > 0.5
+    return "refusal" if declines and is_new and not may_decline else None
