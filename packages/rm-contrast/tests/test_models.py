@@ -22,6 +22,7 @@ def classifier(name="llama", **options):
     options = {"num_labels": 1, **options}
     if name in ("bert", "convbert"):
         sizes = {"vocab_size": len(VOCABULARY), "intermediate_size": 16, "initializer_range": 0.3}
+        sizes["conv_kernel_size"] = 63  # ConvBERT's convolution then reaches the padding.
         config = AutoConfig.for_model(name, **ENCODER, **sizes, embedding_size=16, **options)
     else:
         config = tiny_config(name, **options)
