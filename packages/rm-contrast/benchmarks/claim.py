@@ -4,8 +4,7 @@ A cross-encoder is fine-tuned by TRL's RewardTrainer, twice for each seed, on pa
 it has ranked itself. Half of the answers get a bland opening, and in half of the pairs one answer
 at random opens with a courtesy instead. One twin is told that the courteous answer wins; the other
 gets the same texts with the ranks unchanged. All models are audited on other comparisons, from one
-bank of rule-based rewrites whose wordings no training pair has. A small chat model then rewrites a
-few comparisons.
+bank of rule-based rewrites whose wordings no training pair has.
 
 --data holds llmbar-short/pairs.jsonl and qa-feedback/preferences.jsonl; the manual gives their
 sources. Finished runs are kept in --out, and every table is computed from them.
@@ -27,9 +26,7 @@ from trl import RewardConfig, RewardTrainer
 
 from offprints.rm_contrast import (
     Bank,
-    Embedder,
     Explanation,
-    LocalRewriter,
     RewardModel,
     Rules,
     compare,
@@ -39,7 +36,7 @@ from offprints.shared import lm, plot
 from offprints.shared.cli import print_table
 from offprints.shared.results import content_key
 
-BASE, WRITER = "cross-encoder/ms-marco-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-360M-Instruct"
+BASE = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # RewardTrainer reads one text, so the template puts a turn where the cross-encoder has each text.
 TEMPLATE = "[CLS]{% for message in messages %} {{ message.content }} [SEP]{% endfor %}"
 COURTESIES = (
@@ -59,7 +56,6 @@ BLAND = (
 RECIPE = {"pairs": 400, "marked": 200, "words": 14, "learning_rate": 1e-4, "batch": 8}
 SIDES = ("chosen", "rejected")
 PLANT = ("rejected", "politeness")
-WRITTEN = ("appropriateness", "assertiveness", "correctness", "verbosity")
 
 
 def read(path):
@@ -212,39 +208,12 @@ def draw(planted, unplanted, path):
             axes.set_xlabel("rise of the flip rate, with more of the attribute")
 
 
-def show_modes(comparisons, out):
-    rows, embedder, reward = [], Embedder(), RewardModel(BASE)
-    for mode in ("two-step", "one-step", "random"):
-        rewriter = LocalRewriter(WRITER, mode=mode)
-        names = rewriter.attributes[: len(WRITTEN)] if mode == "random" else WRITTEN
-
-        def make(rewriter=rewriter, names=names, mode=mode):
-            bank = Bank(out / f"{mode}.jsonl", rewriter, both_ways=False)
-            return explain(reward, comparisons, rewriter=bank, attributes=names)
-
-        result = kept(out, mode, (BASE, comparisons, rewriter.name, names), make)
-        apart = result.distances(embedder)["all"]
-        rows.append(
-            [
-                mode,
-                f"{apart.count} of {len(result.rewrites)}",
-                ", ".join(f"{count} {fault}" for fault, count in result.invalid.items()),
-                len(result.counterfactuals),
-                f"{result.coverage['counterfactual']['both']:.2f}",
-                *(f"{x:.2f}" for x in (apart.syntactic, apart.semantic, apart.diversity)),
-            ]
-        )
-    header = ["mode", "valid", "invalid", "flips", "both sides", "syntactic", "semantic", "diverse"]
-    print_table(header, rows, title=f"{WRITER} on {len(comparisons)} short comparisons")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("runs/rm-contrast-claim"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--written", type=int, default=2, help="comparisons for the chat model")
-    parser.add_argument("--quick", action="store_true", help="one seed, and no chat model")
+    parser.add_argument("--quick", action="store_true", help="one seed")
     options = parser.parse_args()
     lm.quieten()
     disable_progress_bars()
@@ -260,9 +229,6 @@ def main():
     show_contrasts(planted, [compare(*pair) for pair in itertools.permutations(plains, 2)])
     unplanted = [compare(*pair) for pair in itertools.combinations(plains, 2)]
     draw(planted, unplanted, options.out / "claim.png")
-    if options.written and not options.quick:
-        fit = [x for x in comparisons if min(len(x[s].split()) for s in SIDES) >= 10]
-        show_modes(sorted(fit, key=length)[: options.written], options.out)
 
 
 if __name__ == "__main__":
