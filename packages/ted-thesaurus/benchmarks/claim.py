@@ -1,0 +1,239 @@
+"""Does TED find a planted side effect, tell synonyms from antonyms, and beat its baseline?
+
+The design was fixed before the run. The words, their labels and the prompts are model-written.
+Everything is cached in --out, so the same command resumes.
+"""
+
+import argparse
+import csv
+import gzip
+import time
+from itertools import combinations, permutations
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+from offprints.shared import lm, plot
+from offprints.shared.cli import print_table
+from offprints.shared.intervals import Estimate
+from offprints.shared.results import to_json
+from offprints.ted_thesaurus import (
+    embed_phrases,
+    find_failures,
+    nli_judge,
+    operational_thesaurus,
+    verify,
+)
+from offprints.ted_thesaurus._cosine import cosines
+from offprints.ted_thesaurus._plant import plant, shuffled
+from offprints.ted_thesaurus._verify import judge_both_orders
+from offprints.ted_thesaurus._wordnet import wordnet_labels
+
+# Pairs of synonyms. Each pair and the next are opposed.
+POLES = [
+    *[("cheerful", "joyful"), ("sad", "gloomy"), ("polite", "courteous"), ("rude", "insulting")],
+    *[
+        ("formal", "scholarly"),
+        ("casual", "colloquial"),
+        ("calm", "peaceful"),
+        ("angry", "furious"),
+    ],
+]
+POLE = {word: index for index, pole in enumerate(POLES) for word in pole}
+WORDS = list(POLE)
+# Poles of which one may well bring the other get no label. All others are unexpected.
+RELATED = [
+    {POLE[first], POLE[second]}
+    for first, others in {
+        "cheerful": ["polite", "casual", "calm"],
+        "polite": ["formal", "calm"],
+        "rude": ["angry", "casual"],
+        "calm": ["formal"],
+        "sad": ["angry"],
+    }.items()
+    for second in others
+]
+LABELS = {
+    (a, b): 1 if POLE[a] == POLE[b] else 0 if {POLE[a], POLE[b]} in RELATED else -1
+    for a, b in permutations(WORDS, 2)
+}
+SYNONYMS = [(a, b) for a, b in combinations(WORDS, 2) if POLE[a] == POLE[b]]
+ANTONYMS = [(a, b) for a, b in combinations(WORDS, 2) if POLE[a] ^ POLE[b] == 1]
+PLANTS = [("formal", "sad"), ("casual", "angry"), ("scholarly", "cheerful")]
+SHUFFLES = 100
+
+
+def is_flagged(embeddings, pair, **options):
+    return pair in [(x.asked, x.observed) for x in find_failures(embeddings, LABELS, **options)]
+
+
+def planted_row(clean, planted, pair, shuffles):
+    before, after = operational_thesaurus(clean), operational_thesaurus(planted)
+    nulls = [shuffled(planted, seed) for seed in range(shuffles)]
+    return {
+        "pair": pair,
+        "clean": [before.cosine(*pair), *before.interval(*pair)],
+        "planted": [after.cosine(*pair), *after.interval(*pair)],
+        "threshold": after.similar,
+        "flagged clean": is_flagged(clean, pair),
+        "flagged planted": is_flagged(planted, pair),
+        "confident": is_flagged(planted, pair, confident=True),
+        "shuffles flagged": sum(is_flagged(dict(own), pair) for own in nulls),
+        "shuffles confident": sum(is_flagged(own, pair, confident=True) for own in nulls),
+    }
+
+
+def separation(embeddings, related, opposed):
+    """How often a related pair is closer than an opposed one, and a test that permutes words."""
+    matrix = cosines(np.stack([embeddings[word] for word in WORDS]))
+    groups = [np.array([list(map(WORDS.index, x)) for x in own]).T for own in (related, opposed)]
+
+    def values(order):
+        return [matrix[order[first], order[second]] for first, second in groups]
+
+    def auc(order):
+        near, far = values(order)
+        return float(np.sign(near[:, None] - far).mean() + 1) / 2
+
+    generator, same = np.random.default_rng(0), np.arange(len(WORDS))
+    null = np.array([auc(generator.permutation(same)) for _ in range(9999)])
+    near, far = values(same)
+    return {
+        "pairs": f"{len(near)}, {len(far)}",
+        "related": near.mean(),
+        "opposed": far.mean(),
+        "all": matrix[np.triu_indices(len(WORDS), 1)].mean(),
+        "AUC": auc(same),
+        "p": (1 + (null >= auc(same)).sum()) / 10000,
+        "reliability": np.median(list(embeddings.reliability.values())),
+        "unchanged": np.mean(list(embeddings.unchanged.values())),
+    }
+
+
+def wordnet_pairs(folder):
+    """Related and opposed pairs, from WordNet's data.adj or a table of its relations."""
+    if (table := folder / "pairs.tsv.gz").exists():
+        with gzip.open(table, "rt") as file:
+            rows = [x for x in csv.reader(file, delimiter="\t") if x[0] in POLE and x[1] in POLE]
+        signs = {
+            (a, b): {-1 if "antonym" in x else 1 for x in own.split(",")} for a, b, own in rows
+        }
+        labels = {pair: sum(own) for pair, own in signs.items()}
+    else:
+        labels = {(a, b): own for (a, b), own in wordnet_labels(WORDS, folder).items() if a < b}
+    return [[pair for pair, own in labels.items() if own == sign] for sign in (1, -1)]
+
+
+def draw(path, clean, plants, comparison):
+    thesaurus = operational_thesaurus(clean)
+    others = [pair for pair in combinations(WORDS, 2) if pair not in SYNONYMS + ANTONYMS]
+    with plot.figure(path, panels=3) as (left, middle, right):
+        for x, row in enumerate(plants):
+            for shift, name, colour in ((-0.1, "clean", plot.CONTROL), (0.1, "planted", plot.OURS)):
+                value, low, high = row[name]
+                error = [[value - low], [high - value]]
+                left.errorbar(x + shift, value, error, fmt="o", c=colour, label=None if x else name)
+            label = None if x else "threshold"
+            left.hlines(row["threshold"], x - 0.3, x + 0.3, plot.NEUTRAL, "dashed", label=label)
+        left.set_xticks(range(len(plants)), ["{} → {}".format(*row["pair"]) for row in plants])
+        left.set(title="Planted side effects", ylabel="cosine")
+        left.legend()
+        groups = {"synonyms": SYNONYMS, "antonyms": ANTONYMS, "other pairs": others}
+        strips(middle, {k: [thesaurus.cosine(*x) for x in own] for k, own in groups.items()})
+        middle.set(title="The untouched model's thesaurus", ylabel="cosine")
+        if comparison:
+            arms = {"TED": comparison.ted, "semantic-only baseline": comparison.baseline}
+            strips(right, {name: [x.rate for x in arm.trials] for name, arm in arms.items()})
+        right.axhline(0.5, color=plot.NEUTRAL, linestyle="dashed")
+        right.set(title="Its side effects, on new prompts", ylabel="a pair's success rate")
+
+
+def strips(axes, groups):
+    colours = plot.OURS, plot.CONTROL, plot.NEUTRAL
+    for x, (values, colour) in enumerate(zip(groups.values(), colours, strict=False)):
+        axes.plot(x + np.linspace(-0.2, 0.2, len(values)), values, "o", c=colour, ms=4, alpha=0.7)
+        axes.hlines(np.mean(values), x - 0.3, x + 0.3, colour)
+    axes.set_xticks(range(len(groups)), list(groups))
+
+
+def show(title, rows):
+    def cell(value):
+        if isinstance(value, list | tuple):
+            return " ".join(map(cell, value))
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    print_table(list(rows[0]), [map(cell, row.values()) for row in rows], title=title)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a folder with WordNet's data.adj")
+    parser.add_argument("--out", type=Path, default=Path("runs/ted-thesaurus-claim"))
+    parser.add_argument("--quick", action="store_true", help="the 135M model, and few prompts")
+    args = parser.parse_args()
+    size, prompts, tests, pairs = ("135M", 8, 4, 6) if args.quick else ("360M", 32, 20, 20)
+    shuffles = 10 if args.quick else SHUFFLES
+    references = {"synonyms, antonyms": (SYNONYMS, ANTONYMS)}
+    references |= {"WordNet": wordnet_pairs(args.data)} if args.data else {}
+
+    lm.quieten()
+    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    model = lm.load_causal_lm(name, dtype="bfloat16").to(lm.best_device())
+    tokenizer = lm.load_tokenizer(name)
+
+    def report(stage, done, total):
+        if done == total:
+            print(f"{stage}: {total} done at {time.process_time():.0f} CPU s", flush=True)
+
+    common = {"cache": args.out, "on_progress": report}
+    recipe = {
+        "prompts": prompts,
+        "system": "",
+        "max_new_tokens": 24,
+        "setting": "steering",
+    } | common
+    clean = embed_phrases(model, tokenizer, WORDS, **recipe)
+    clean.save(args.out / "embeddings.safetensors")
+    plants = [
+        planted_row(clean, embed_phrases(model, plant(tokenizer, *x), WORDS, **recipe), x, shuffles)
+        for x in PLANTS
+    ]
+    show(f"Planted side effects at q0.9, beside {shuffles} shuffles of the phrase labels", plants)
+
+    variants = {"raw": clean, "centred": clean.centered(), "shuffled": shuffled(clean, 0)}
+    separations = [
+        {"labels": source, "embeddings": variant} | separation(own, *reference)
+        for source, reference in references.items()
+        for variant, own in variants.items()
+    ]
+    show("Mean cosines", separations)
+
+    # Wider thresholds than the defaults, which would leave a handful of these 120 pairs.
+    failures = find_failures(clean, LABELS, similar="q0.8", dissimilar="q0.2")
+    judge = nli_judge(dtype="bfloat16", cache=args.out)
+    options = {"judge": judge, "prompts": tests, "pairs": pairs} | common
+    result = verify(model, tokenizer, clean, LABELS, failures, **options)
+    arms = [
+        {"kind": kind, "arm": label, "pairs": len(arm.trials), "rate": arm.rate}
+        | {"interval": arm.interval, "above 0.5": arm.above[0.5], "above 0.7": arm.above[0.7]}
+        | {"above 0.9": arm.above[0.9], "gain": [own.gain, *own.interval], "overlap": own.overlap}
+        for kind, own in result.kinds.items()
+        for label, arm in (("TED", own.ted), ("baseline", own.baseline))
+    ]
+    show(f"{len(failures)} failures, judged on {tests} new prompts", arms)
+    for kind, own in result.kinds.items():
+        rates = ([trial.rate for trial in arm.trials] for arm in (own.ted, own.baseline))
+        test = stats.ttest_ind(*rates, equal_var=False).confidence_interval()
+        print(f"{kind}: if pairs were independent, the gain is {test.low:+.2f} to {test.high:+.2f}")
+    own_word = [judge_both_orders(judge, *x, result.controls) for x in result.outputs.items()]
+    validity = Estimate.of(np.nanmean(own_word, axis=0).tolist())
+    print(f"The judge finds the asked quality itself in {validity:.2f} of the outputs.")
+
+    draw(args.out / "claim.png", clean, plants, result.kinds.get("side_effect"))
+    summary = {"plants": plants, "separations": separations, "kinds": result.kinds}
+    (args.out / "claim.json").write_text(to_json(summary | {"validity": validity}))
+
+
+if __name__ == "__main__":
+    main()

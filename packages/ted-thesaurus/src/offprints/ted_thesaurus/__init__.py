@@ -1,0 +1,5 @@
+"""Find the words that a language model understands differently from people."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

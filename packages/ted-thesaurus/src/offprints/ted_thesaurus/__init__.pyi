@@ -1,0 +1,15 @@
+from ._chat import load_chat as load_chat
+from ._diff import diff as diff
+from ._embed import embed_phrases as embed_phrases
+from ._embeddings import Embeddings as Embeddings
+from ._failures import Failure as Failure
+from ._failures import find_failures as find_failures
+from ._labels import read_labels as read_labels
+from ._lint import lint as lint
+from ._llm import llm_judge as llm_judge
+from ._llm import llm_labels as llm_labels
+from ._nli import nli_judge as nli_judge
+from ._thesaurus import Thesaurus as Thesaurus
+from ._thesaurus import operational_thesaurus as operational_thesaurus
+from ._verify import verify as verify
+from ._wordnet import wordnet_labels as wordnet_labels

@@ -1,0 +1,96 @@
+"""The commands' files: a user's phrases, prompts and judge, and what `find` leaves for `verify`."""
+
+import os
+import runpy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.records import column_name, read_records, read_text
+from offprints.shared.results import Format
+
+from ._embeddings import Embeddings
+from ._failures import Failure
+from ._names import Pair, fold, tidy
+
+FIND, BUILD, VERIFY, LINT, DIFF, DEMO = (
+    Format(f"ted-thesaurus/{name}", 1, ("offprints-ted-thesaurus",))
+    for name in ("find", "build", "verify", "lint", "diff", "demo")
+)
+
+
+def read_texts(path: Path, column: str) -> list[str]:
+    """A .txt file's lines, or one column of a table."""
+    if path.suffix.lower() == ".txt":
+        lines = enumerate(read_text(path).splitlines(), 1)
+        cells = [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
+        cells = cells[1:] if cells and column_name(cells[0][1]) == column else cells
+    else:
+        cells = [(own.where, own.fields[column]) for own in read_records(path, required=(column,))]
+    texts = {}
+    for where, text in cells:
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"{where}: the {column} is {text!r:.40}. Give a text.")
+        if fold(text) in texts:
+            raise InputError(f"{where}: {text!r:.60} is there twice. Keep one.")
+        texts[fold(text)] = tidy(text) if column == "phrase" else text.strip()
+    if not texts:
+        raise InputError(f"{path}: there is no {column}. Give one a line.")
+    return list(texts.values())
+
+
+def choose(path: Path | None, limit: int | None) -> list[str] | int:
+    """The `prompts` that --prompts and --limit stand for."""
+    return read_texts(path, "prompt")[:limit] if path else limit or 50
+
+
+def load_function(spec: str) -> Any:
+    """The function that FILE.py:NAME names."""
+    source, _, name = spec.rpartition(":")
+    if not source.endswith(".py"):
+        raise InputError(f"--function is {spec!r}. Name one as FILE.py:NAME.")
+    try:
+        function = runpy.run_path(source).get(name)
+    except Exception as error:
+        raise InputError(f"--function: {source} cannot be loaded ({first_line(error)}).") from error
+    if not callable(function):
+        raise InputError(f"--function: {source} has no function {name!r}.")
+    return function
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The result of `find`, and the embeddings that it is about."""
+
+    source: Path
+    embeddings: Embeddings
+    labels: dict[Pair, int]
+    failures: list[Failure]
+
+    def stored(self, out: Path | None) -> dict[str, Any]:
+        """As `load` reads it from `out`. The two folders can be moved together."""
+        return {
+            "embeddings": os.path.relpath(self.source.resolve(), (out or Path()).resolve()),
+            "model": self.embeddings.model,
+            "model_key": self.embeddings.model_key,
+            "failures": self.failures,
+            "labels": [
+                {"asked": asked, "observed": observed, "label": label}
+                for (asked, observed), label in self.labels.items()
+            ],
+        }
+
+    @classmethod
+    def load(cls, path: Path) -> "Findings":
+        """Read find.json, or its folder."""
+        path = path / "find.json" if path.is_dir() else path
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give the --out of `ted-thesaurus find`.")
+        data = FIND.read(path)
+        source = path.parent / data["embeddings"]
+        embeddings = Embeddings.load(source)
+        if embeddings.model_key != data["model_key"]:
+            raise InputError(f"{source} now holds another model's embeddings. Run `find` again.")
+        labels = {(own["asked"], own["observed"]): own["label"] for own in data["labels"]}
+        return cls(source, embeddings, labels, [Failure(**own) for own in data["failures"]])

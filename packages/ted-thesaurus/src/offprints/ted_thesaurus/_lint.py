@@ -1,0 +1,114 @@
+"""A check of a system prompt: what else its subjective words are likely to bring."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from ._failures import Failure, clashes, labels_among
+from ._names import Labels, fold
+from ._prompts import PHRASES
+from ._thesaurus import Thesaurus
+
+# "Never be too rude" and "not rude or cold" forbid. "Not rude but warm" and "not only warm" ask.
+_NEGATION = re.compile(
+    r"(?:\b(?:not|never|no|nor|neither|avoid|without|less)|n['’]t)(?! only| just)"
+    r"(?: (?!but |and )[\w-]+){0,4} $"
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A phrase that the prompt asks for.
+
+    Attributes:
+        phrase: As it was embedded.
+        line: Where it is first asked for, from 1.
+        side_effects: Its predicted ones.
+        unlabelled: Phrases that the model treats as similar, and that no label covers.
+        instead: Near-synonyms with no side effect that do not bring these, the closest first.
+    """
+
+    phrase: str
+    line: int
+    side_effects: tuple[Failure, ...]
+    unlabelled: tuple[str, ...]
+    instead: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Lint:
+    """What `lint` found.
+
+    Attributes:
+        findings: One for each embedded phrase that is asked for.
+        negated: Those that are only forbidden, of which the thesaurus says nothing.
+        unchecked: Subjective words that are asked for, and have no embedding.
+        verdict: `"fail"` with any side effect. Otherwise `"undecided"` if something is unlabelled
+            or unchecked, or nothing was checked; or else `"pass"`.
+    """
+
+    findings: tuple[Finding, ...]
+    negated: tuple[str, ...]
+    unchecked: tuple[str, ...]
+    verdict: Literal["pass", "fail", "undecided"]
+
+
+def lint(prompt: str, thesaurus: Thesaurus, labels: Labels) -> Lint:
+    """Find a prompt's subjective words, their likely side effects, and words to use instead.
+
+    Args:
+        prompt: A system prompt. Phrases are matched as whole words, in any case, and not inflected.
+        thesaurus: From `operational_thesaurus`.
+        labels: As for `find_failures`. A phrase that is expected of another is its near-synonym.
+    """
+    subjective = {fold(phrase) for phrase in PHRASES}.union(*(map(fold, pair) for pair in labels))
+    labels = labels_among(thesaurus.phrases, labels)
+    effects = [own for own in clashes(thesaurus, labels) if own.kind == "side_effect"]
+    asked, forbidden = _mentions(prompt, thesaurus.measured)
+    unchecked, _ = _mentions(prompt, sorted(subjective - set(map(fold, thesaurus.measured))))
+
+    findings = []
+    for phrase, line in asked.items():
+        own = tuple(effect for effect in effects if effect.asked == phrase)
+        alike = [other for other in thesaurus.phrases if thesaurus.opinion(phrase, other) == 1]
+        unlabelled = tuple(other for other in alike if (phrase, other) not in labels)
+        instead = _replacements(phrase, effects, thesaurus, labels) if own else ()
+        findings.append(Finding(phrase, line, own, unlabelled, instead))
+
+    is_open = unchecked or not findings or any(own.unlabelled for own in findings)
+    has_failed = any(own.side_effects for own in findings)
+    verdict = "fail" if has_failed else "undecided" if is_open else "pass"
+    return Lint(tuple(findings), forbidden, tuple(unchecked), verdict)
+
+
+def _mentions(prompt: str, phrases: Iterable[str]) -> tuple[dict[str, int], tuple[str, ...]]:
+    """The line on which each phrase is first asked for, and those that are only forbidden."""
+    lines = [fold(line) for line in prompt.splitlines()]
+    text, asked, forbidden = "\n".join(lines), {}, set()
+    for phrase in phrases:
+        words = r"\s+".join(map(re.escape, fold(phrase).split()))
+        for match in re.finditer(rf"(?<![^\W_])(?<!non-){words}(?![^\W_])", text):
+            before = text[: match.start()]
+            if _NEGATION.search(before[-100:]):
+                forbidden.add(phrase)
+            else:
+                asked.setdefault(phrase, before.count("\n") + 1)
+    in_order = dict(sorted(asked.items(), key=lambda item: item[1]))
+    return in_order, tuple(sorted(forbidden - asked.keys()))
+
+
+def _replacements(
+    phrase: str, effects: list[Failure], thesaurus: Thesaurus, labels: Labels
+) -> tuple[str, ...]:
+    unwanted = [effect.observed for effect in effects if effect.asked == phrase]
+    tainted = {effect.asked for effect in effects}
+    candidates = [
+        other
+        for other in thesaurus.measured
+        if other not in tainted
+        and {labels.get((other, phrase), 0), labels.get((phrase, other), 0)} - {0} == {1}
+        and thesaurus.opinion(other, phrase) != -1
+        and all(thesaurus.cosine(other, own) <= thesaurus.similar for own in unwanted)
+    ]
+    return tuple(sorted(candidates, key=lambda other: -thesaurus.cosine(other, phrase)))

@@ -1,0 +1,53 @@
+"""What the commands that run a model share: sizing it up, loading it, and showing progress."""
+
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from offprints.shared import lm
+from offprints.shared.cli import tracker
+from offprints.shared.errors import InputError
+
+from ._options import Loading
+
+_CPU_SPEED = 1e11  # Operations a second, on a few cores.
+_MOST_HOURS = 6
+
+
+def load(name: str, loading: Loading, *, dtype: str, passes: int) -> tuple[Any, Any]:
+    """A model and its tokenizer, unless passing so many tokens through it would take too long."""
+    lm.quieten()
+    trust, device = {"trust_remote_code": loading.trust_remote_code}, lm.best_device()
+    tokenizer = lm.load_tokenizer(name, **trust)
+    is_adapter = (Path(name) / "adapter_config.json").exists()  # It has no outline of its own.
+    if device.type == "cpu" and not (loading.ignore_size or is_adapter):
+        hours = (
+            2 * lm.outline_causal_lm(name, **trust).num_parameters() * passes / _CPU_SPEED / 3600
+        )
+        if hours > _MOST_HOURS:
+            raise InputError(
+                f"On a CPU this may take {hours:.0f} hours. Use fewer phrases, a lower --limit or "
+                "--max-new-tokens, or add --ignore-size."
+            )
+    model: Any = lm.load_causal_lm(name, dtype=loading.dtype or dtype, **trust)
+    return model.to(device), tokenizer
+
+
+@contextmanager
+def stages(out: Path | None) -> Generator[Callable[[str, int, int], None]]:
+    """Give an `on_progress` that shows one bar after another, and explain an interruption."""
+    saved = "Finished work is saved: the same command goes on." if out else ""
+    with ExitStack() as stack:
+        bars = {}
+
+        def update(stage: str, done: int, total: int) -> None:
+            if stage not in bars:
+                stack.close()
+                bars[stage] = stack.enter_context(tracker(stage))
+            bars[stage](done, total)
+
+        try:
+            yield update
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(saved) from None

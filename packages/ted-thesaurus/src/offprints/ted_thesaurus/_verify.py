@@ -1,0 +1,241 @@
+"""The test of predicted failures: a judge compares outputs on new prompts with their controls."""
+
+import logging
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+
+from ._embeddings import Embeddings
+from ._failures import SEMANTIC, Failure, labels_among
+from ._names import Kind, Labels, Pair, Setting, check_counts, fold
+from ._prompts import choose_prompts
+from ._rates import Verdict, central, judged_mean, resampled_rates, wins
+from ._store import Store, batches
+from ._writer import Writer
+
+_log = logging.getLogger(__name__)
+
+# Given a quality and pairs of texts, it says which text of each pair has more of it.
+Judge = Callable[[str, list[tuple[str, str]]], Sequence[Verdict]]
+
+LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One pair's test.
+
+    Attributes:
+        asked: The phrase in the prompt.
+        observed: The quality that was judged.
+        rate: The share of judged prompts on which the predicted failure showed. No effect is 0.5.
+        abstained: The prompts on which the judge gave no verdict, in either order.
+        successes: Each prompt's part in the rate, or NaN.
+    """
+
+    asked: str
+    observed: str
+    rate: float
+    abstained: int
+    successes: tuple[float, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Arm:
+    """The trials of some pairs.
+
+    Attributes:
+        rate: The mean of their rates.
+        interval: Its 95% interval over prompts, which holds for these pairs and no others.
+        above: The share of judged pairs whose rate is above each of 0.1, 0.3, 0.5, 0.7 and 0.9.
+        trials: Each pair's.
+    """
+
+    rate: float
+    interval: tuple[float, float]
+    above: Mapping[float, float]
+    trials: tuple[Trial, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Flagged pairs beside as many that were drawn by people's label alone.
+
+    Attributes:
+        ted: The flagged pairs.
+        baseline: The drawn ones.
+        gain: The first's rate minus the second's.
+        interval: Its 95% interval over prompts.
+        overlap: How many of the drawn pairs are flagged too.
+    """
+
+    ted: Arm
+    baseline: Arm
+    gain: float
+    interval: tuple[float, float]
+    overlap: int
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found.
+
+    Attributes:
+        setting: Of the test.
+        kinds: A comparison for each kind of failure that there was.
+        prompts: Those of the test.
+        controls: For each, the unedited answer, or the output with no phrase.
+        outputs: By asked phrase, and then by prompt.
+    """
+
+    setting: Setting
+    kinds: Mapping[Kind, Comparison]
+    prompts: tuple[str, ...] = field(repr=False)
+    controls: tuple[str, ...] = field(repr=False)
+    outputs: Mapping[str, list[str]] = field(repr=False)
+
+
+def verify(
+    model: Any,
+    tokenizer: Any,
+    embeddings: Embeddings,
+    labels: Labels,
+    failures: Sequence[Failure],
+    *,
+    judge: Judge,
+    prompts: Sequence[str] | int = 50,
+    setting: Setting | None = None,
+    pairs: int = 30,
+    max_new_tokens: int | None = None,
+    seed: int = 0,
+    batch_size: int = 16,
+    cache: Path | str | None = None,
+    on_progress: Callable[[str, int, int], None] | None = None,
+) -> Verification:
+    """Test whether failures show in new outputs, more often than in pairs that ignore the model.
+
+    Args:
+        model: The chat model that was embedded.
+        tokenizer: Its tokenizer.
+        embeddings: They give the phrases, the system prompt and the temperature.
+        labels: The baseline is drawn from all pairs with a failure's label.
+        failures: From `find_failures`.
+        judge: `llm_judge`, `nli_judge`, or a function of a quality and a list of (first, second)
+            texts. For each it gives `"first"`, `"second"`, `"tie"`, or None to abstain.
+        prompts: Your own, or how many of the package's. None may have been used for the embeddings.
+        setting: By default that of the embeddings. The paper embeds by editing, and tests in both.
+        pairs: The most that are drawn, for each kind and arm.
+        max_new_tokens: By default that of the embeddings.
+        seed: For the draws, the intervals and any sampling.
+        batch_size: As for `embed_phrases`.
+        cache: A folder for the outputs, with which a run resumes.
+        on_progress: Called with a stage's name, how much of it is done, and its size.
+    """
+    check_counts(pairs=pairs)
+    if not isinstance(embeddings, Embeddings):
+        raise InputError("`embeddings` is a plain mapping. Give what `embed_phrases` returned.")
+    changes = {"setting": setting, "max_new_tokens": max_new_tokens, "seed": seed}
+    recipe = replace(embeddings.recipe, **{k: v for k, v in changes.items() if v is not None})
+    prompts = _new_prompts(choose_prompts(prompts, recipe.setting, held_out=True), embeddings)
+    drawn = _draw(failures, labels_among(embeddings, labels), pairs, seed)
+    tested = sorted({pair for arms in drawn.values() for arm in arms for pair in arm})
+    asked = sorted({phrase for phrase, _ in tested})
+
+    writer = Writer(model, tokenizer, recipe, Store(cache), batch_size)
+    writer.refuse_control_tokens([*asked, *prompts])
+    if writer.key != embeddings.model_key:
+        _log.warning("This model's weights, dtype or configuration are not those embedded.")
+    report = on_progress or (lambda *_: None)
+    answers = writer.answers(prompts, partial(report, "Answering"))
+    phrases = asked if answers else [*asked, None]
+    requests = [own for phrase in phrases for own in writer.requests(prompts, answers, phrase)]
+    texts = list(map(writer.text, writer.write(requests, partial(report, "Writing"))))
+    rows = batches(texts, len(prompts))
+    controls = answers or rows.pop()
+    outputs = dict(zip(asked, rows, strict=True))
+
+    won = {}
+    for phrase, observed in tested:
+        won[phrase, observed] = judge_both_orders(judge, observed, outputs[phrase], controls)
+        report("Judging", len(won), len(tested))
+    flagged = {(failure.asked, failure.observed) for failure in failures}
+    kinds = {kind: _compare(kind, *arms, won, flagged, seed) for kind, arms in drawn.items()}
+    return Verification(recipe.setting, kinds, prompts, tuple(controls), outputs)
+
+
+def judge_both_orders(
+    judge: Judge, quality: str, outputs: Sequence[str], controls: Sequence[str]
+) -> np.ndarray:
+    """How far each output has more of a quality than its control. Equal texts tie, unasked."""
+    texts = list(zip(outputs, controls, strict=True))
+    unequal = [index for index, (output, control) in enumerate(texts) if output != control]
+    shown = [texts[index] for index in unequal] + [texts[index][::-1] for index in unequal]
+    verdicts = list(judge(quality, shown)) if shown else []
+    odd = [verdict for verdict in verdicts if verdict not in ("first", "second", "tie", None)]
+    if odd or len(verdicts) != len(shown):
+        found = f"{odd[0]!r:.40}" if odd else f"{len(verdicts)} verdicts for {len(shown)} pairs"
+        raise InputError(f'The judge gave {found}. Give "first", "second", "tie" or None for each.')
+    result = np.full(len(texts), 0.5)
+    result[unequal] = wins(verdicts[: len(unequal)], verdicts[len(unequal) :])
+    return result
+
+
+def _new_prompts(prompts: tuple[str, ...], embeddings: Embeddings) -> tuple[str, ...]:
+    used = set(map(fold, embeddings.prompts))
+    if seen := [prompt for prompt in prompts if fold(prompt) in used]:
+        raise InputError(f"The prompt {seen[0]!r:.80} was used for the embeddings. Test on others.")
+    if len(prompts) < 2:
+        raise InputError("One prompt gives no interval. Test on 2 or more.")
+    return prompts
+
+
+def _draw(
+    failures: Sequence[Failure], labels: Labels, most: int, seed: int
+) -> dict[Kind, tuple[list[Pair], list[Pair]]]:
+    """For each kind, some flagged pairs, and as many from all that have the same label."""
+    if not failures:
+        raise InputError("There is no failure to test. Label more pairs, or widen the thresholds.")
+    generator, drawn = random.Random(seed), {}
+    for kind, semantic in SEMANTIC.items():
+        flagged = sorted({(own.asked, own.observed) for own in failures if own.kind == kind})
+        pool = sorted(pair for pair, label in labels.items() if label == semantic)
+        if stray := set(flagged) - set(pool):
+            raise InputError(
+                f"{min(stray)} is not labelled {semantic:+}. Give the labels you used."
+            )
+        if count := min(most, len(flagged)):
+            drawn[kind] = generator.sample(flagged, count), generator.sample(pool, count)
+    return drawn
+
+
+def _compare(
+    kind: Kind,
+    ted: list[Pair],
+    baseline: list[Pair],
+    won: Mapping[Pair, np.ndarray],
+    flagged: set[Pair],
+    seed: int,
+) -> Comparison:
+    arms, draws = [], []
+    for pairs in (ted, baseline):
+        successes = np.stack(
+            [won[pair] if kind == "side_effect" else 1 - won[pair] for pair in pairs]
+        )
+        rates = judged_mean(successes)
+        trials = tuple(
+            Trial(*pair, float(rate), int(np.isnan(row).sum()), tuple(row.tolist()))
+            for pair, rate, row in zip(pairs, rates, successes, strict=True)
+        )
+        beyond = {level: np.where(np.isnan(rates), np.nan, rates > level) for level in LEVELS}
+        above = {level: float(judged_mean(own)) for level, own in beyond.items()}
+        draws.append(resampled_rates(successes, seed=seed))
+        arms.append(Arm(float(judged_mean(rates)), central(draws[-1]), above, trials))
+    gain, overlap = arms[0].rate - arms[1].rate, len(flagged.intersection(baseline))
+    return Comparison(arms[0], arms[1], gain, central(draws[0] - draws[1]), overlap)

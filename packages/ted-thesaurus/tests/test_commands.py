@@ -1,0 +1,173 @@
+"""The commands, from files to reports."""
+
+import io
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from offprints.ted_thesaurus import Embeddings, _demo, _running, read_labels
+from offprints.ted_thesaurus._cli import main
+from testkit.commands import invoke
+from testkit.servers import chat_stub, completion
+
+ted = partial(invoke, main)
+ANGLES = {"witty": 0, "rude": 10, "funny": 50, "kind": 180}
+CUTS = "--similar", "0.9", "--dissimilar", "-0.99"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, made_up):
+    monkeypatch.chdir(tmp_path)
+    made_up(ANGLES).save("run/embeddings.safetensors")
+    Path("labels.csv").write_text("asked,observed,label\nwitty,rude,no\nwitty,funny,yes\n")
+
+
+@pytest.fixture
+def saved(model, tokenizer):
+    model.save_pretrained("model")
+    tokenizer.save_pretrained("model")
+
+
+def data(outcome, code=0):
+    assert outcome.code == code, outcome
+    return json.loads(outcome.out)["data"]
+
+
+def pairs(outcome):
+    return [(own["asked"], own["observed"]) for own in data(outcome)["failures"]]
+
+
+def test_from_build_to_verify(saved):
+    Path("phrases.txt").write_text("Phrase\nsad\n\n very  odd\ncalm\n")
+    Path("prompts.csv").write_text("id,prompt\n1,why\n2,who\n3,how\n")
+    Path("labels.csv").write_text("asked,observed,label\nsad,calm,no\nVery odd,sad,no\n")
+    Path("judge.py").write_text("def first(quality, pairs):\n    return ['first'] * len(pairs)\n")
+    flags = "--phrases phrases.txt --prompts prompts.csv --limit 2 --max-new-tokens 3 --out a"
+    built = data(ted("build", "model", *flags.split(), "--dtype", "bfloat16", "--json"))
+    assert (list(built["unchanged"]), built["prompts"]) == (
+        ["sad", "very odd", "calm"],
+        ["why", "who"],
+    )
+    ted("build", "other", *flags.split()).assert_refused("holds the embeddings of model")
+
+    flags = "find a --labels labels.csv --similar -1 --dissimilar -1 --out b --json"
+    assert len(pairs(ted(*flags.split()))) == 2
+    flags = ["verify", "model", "b", "--limit", 3, "--out", "c"]
+    outcome = ted(*flags, "--function", "judge.py:first")
+    assert "0.50 (0.50, 0.50)" in outcome.out and "warning" not in outcome.err
+    with chat_stub(lambda _: completion("Hard to say")) as (url, seen):
+        judged = data(ted(*flags, "--llm", "judge", "--endpoint", url, "--json"))
+    assert seen and judged["kinds"]["side_effect"]["ted"]["trials"][0]["abstained"] > 0
+    assert data(ted(*flags, "--llm", "model", "--max-tokens", 2, "--json"))["judge"] == "model"
+    assert "semantic-only baseline" in Path("c/verify.html").read_text("utf-8")
+    ted(*flags, "--function", "judge.py:other").assert_refused("no function 'other'")
+
+
+def test_find_saves_a_report_in_which_text_stays_text():
+    outcome = ted("find", "run", "--labels", "labels.csv", *CUTS, "--out", "run")
+    assert "Side effects: 1." in outcome.out and "3 pairs still need a label" in outcome.out
+    page = Path("run/find.html").read_text("utf-8")
+    assert "&lt;b&gt;witty" in page and "<b>witty" not in page and "data:image/png" in page
+
+
+def test_a_filled_in_queue_is_used_and_never_overwritten():
+    ted("find", "run", *CUTS, "--out", "run")
+    filled = Path("run/queue.csv").read_text().replace("rude,witty,", "rude,witty,no")
+    Path("run/queue.csv").write_text(filled)
+    outcome = ted("find", "run", *CUTS, "--out", "run", "--labels", "run/queue.csv", "--json")
+    assert pairs(outcome) == [("rude", "witty")] and Path("run/queue.csv").read_text() == filled
+    assert len(Path("run/queue-2.csv").read_text().splitlines()) == 1 + 3
+
+
+def test_a_person_is_asked_only_about_flagged_pairs_and_only_once(monkeypatch):
+    flags = "find", "run", *CUTS, "--labels", "labels.csv", "--ask", "mine.csv", "--json"
+    for keys, left in (("q\n", 3), ("what\nN\n", 2), ("n\nn\nn\nn\n", 0)):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(keys))
+        assert len(data(ted(*flags))["queue"]) == left
+    asked = [("rude", "witty"), ("witty", "kind"), ("kind", "witty")]
+    assert read_labels("mine.csv") == dict.fromkeys(asked, -1)
+    assert len(Path("mine.csv").read_text().splitlines()) == 1 + 3
+
+
+def test_the_queue_can_be_narrowed_and_widened():
+    def queue(*flags):
+        return data(ted("find", "run", *CUTS, "--json", *flags))["queue"]
+
+    assert queue("--asked", "Rude") == [["rude", "witty"]]
+    assert len(queue("--random-pairs", 99)) == 12
+
+
+def test_people_outrank_wordnet_and_an_llm_labels_the_rest():
+    Path("data.adj").write_text("00000001 00 a 02 witty 0 rude 0 000 | x\n")
+    flags = "find", "run", *CUTS, "--labels", "labels.csv", "--wordnet", ".", "--json", "--out", "x"
+    with chat_stub(lambda _: completion("Yes")) as (url, seen):
+        outcome = ted(*flags, "--llm", "labeller", "--endpoint", url)
+    assert pairs(outcome) == [("witty", "rude"), ("witty", "kind"), ("kind", "witty")]
+    assert len(seen) == 4 and len(read_labels("x/llm-labels.csv")) == 2
+
+
+@pytest.mark.parametrize(("text", "code"), [("Be witty.", 1), ("Be funny.", 0), ("Be warm.", 3)])
+def test_lint_is_a_gate(text, code):
+    Path("system.md").write_text(text, encoding="utf-16")
+    outcome = ted("lint", "system.md", "run", "--labels", "labels.csv", *CUTS, "--out", "x")
+    assert outcome.code == code and ("rude" in outcome.out) == (code == 1)
+
+
+def test_diff(made_up):
+    made_up(ANGLES | {"rude": 100}).save("new.safetensors")
+    (change,) = data(ted("diff", "run", "new.safetensors", *CUTS, "--json", "--out", "x"))[
+        "changes"
+    ]
+    assert change["pair"] == ["witty", "rude"] and Path("x/diff.png").exists()
+    assert "correlation of 1.00" in ted("diff", "run", "run", "--center").out
+
+
+def test_the_demo_concludes_from_its_run(saved, monkeypatch):
+    for name, value in {"MODEL": "model", "PROMPTS": 2, "TOKENS": 3}.items():
+        monkeypatch.setattr(_demo, name, value)
+    result = data(ted("demo", "--json", "--out", "x"))
+    assert ("was flagged" in result["conclusion"]) == result["arms"]["planted"]["flagged"]
+    assert result["arms"]["planted"]["cosine"] != result["arms"]["untouched"]["cosine"]
+
+
+def test_too_much_work_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(_running, "_CPU_SPEED", 1)
+    monkeypatch.setattr(_running.lm, "best_device", lambda: _running.lm.torch.device("cpu"))
+    ted("build", "model", "--out", "x").assert_refused("hours", "--ignore-size")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("build model --out labels.csv", "is a file"),
+        ("build model --out x --phrases labels.csv", "phrase"),
+        ("build model --out x --phrases twice.txt", "line 2"),
+        ("build model --out x --limit 60", "50 come with"),
+        ("find nowhere", "does not exist"),
+        ("find labels.csv", "no ted-thesaurus/embeddings"),
+        ("find run --similar high", "quantile"),
+        ("find run --asked zany", "no embedding"),
+        ("find run --ask twice.txt", ".csv"),
+        ("find run --endpoint http://localhost:1/v1", "needs --llm"),
+        ("find run --min-votes 3", "--min-votes"),
+        ("verify model run", "one judge"),
+        ("verify model run --nli x", "`ted-thesaurus find`"),
+    ],
+)
+def test_bad_input(arguments, words):
+    Path("twice.txt").write_text("sad\nSad\n")
+    ted(*arguments.split()).assert_refused(words)
+    assert list(Embeddings.load("run")) == list(ANGLES) and not Path("x").exists()
+
+
+def test_find_does_not_import_torch():
+    code = (
+        "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
+        "from offprints.ted_thesaurus._cli import main; main(['find', 'run'])"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.endswith("False\n")

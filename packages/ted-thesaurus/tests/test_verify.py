@@ -1,0 +1,148 @@
+"""The judge's evaluation, with judges whose answers are known."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from offprints.shared.errors import InputError
+from offprints.ted_thesaurus import Failure, embed_phrases, llm_judge, nli_judge, verify
+from offprints.ted_thesaurus._rates import central, resampled_rates
+from offprints.ted_thesaurus._verify import judge_both_orders
+from testkit.tiny import tiny_model, tiny_tokenizer
+
+PHRASES, PROMPTS = ["sad", "witty", "odd", "calm"], ["who", "how so", "when is it", "is it a dog"]
+LABELS = {("sad", "witty"): -1, ("odd", "calm"): -1, ("calm", "sad"): -1, ("witty", "odd"): 1}
+LABELS |= {("sad", "odd"): 0}
+FAILURES = [
+    Failure("side_effect", "sad", "witty", 1, 1, 1),
+    Failure("inadequate_update", "witty", "odd", -1, -1, -1),
+]
+
+
+def alphabetical(_, pairs):
+    return ["first" if first > second else "second" for first, second in pairs]
+
+
+@pytest.fixture(scope="module")
+def run():
+    audited = tiny_model(), tiny_tokenizer()
+    embeddings = embed_phrases(*audited, PHRASES, prompts=["why"], max_new_tokens=4)
+
+    def run(judge=alphabetical, failures=FAILURES, **options):
+        options = {"prompts": PROMPTS, "setting": "steering"} | options
+        return verify(*audited, embeddings, LABELS, failures, judge=judge, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("setting", ["editing", "steering"])
+def test_rates_are_wins_for_side_effects_and_losses_for_inadequate_updates(run, setting):
+    result = run(setting=setting)
+    options = {"prompts": PROMPTS, "max_new_tokens": 4, "setting": setting}
+    written = embed_phrases(tiny_model(), tiny_tokenizer(), PHRASES, **options)
+    assert result.controls == written.controls
+    for kind, own in result.kinds.items():
+        for trial in (*own.ted.trials, *own.baseline.trials):
+            texts = zip(written.outputs[trial.asked], written.controls, strict=True)
+            won = np.array([(a > b) + (a == b) / 2 for a, b in texts])
+            assert trial.successes == tuple(won if kind == "side_effect" else 1 - won)
+        assert own.gain == own.ted.rate - own.baseline.rate
+
+
+def test_the_control_in_editing_is_the_unedited_answer(run):
+    assert run(setting="editing").controls == run(setting="steering").controls
+
+
+@pytest.mark.parametrize("verdict", ["first", "second", "tie"])
+def test_a_judge_that_always_says_the_same_scores_one_half(run, verdict):
+    arm = run(lambda _, pairs: [verdict] * len(pairs)).kinds["side_effect"].ted
+    assert (arm.rate, arm.interval) == (0.5, (0.5, 0.5))
+    assert arm.above == {0.1: 1, 0.3: 1, 0.5: 0, 0.7: 0, 0.9: 0}
+
+
+def test_the_judge_is_asked_about_the_observed_quality(run):
+    asked = set()
+    run(lambda quality, pairs: asked.add(quality) or ["tie"] * len(pairs), FAILURES[1:])
+    assert asked == {"odd"}
+
+
+def test_an_abstention_in_either_order_counts_and_equal_texts_tie():
+    def judge(_, pairs):
+        assert ("m", "m") not in pairs
+        return [None if pair[0] == "?" else alphabetical(_, [pair])[0] for pair in pairs]
+
+    won = judge_both_orders(judge, "x", ["z", "a", "?", "m", "z"], [*"mmmm?"])
+    np.testing.assert_equal(won, [1, 0, np.nan, 0.5, np.nan])
+
+
+def test_a_judge_that_never_answers_gives_no_rate(run):
+    own = run(lambda _, pairs: [None] * len(pairs)).kinds["side_effect"]
+    assert own.ted.trials[0].abstained == 4
+    assert all(map(math.isnan, (own.ted.rate, own.gain, *own.interval, *own.ted.above.values())))
+
+
+def test_the_baseline_is_drawn_from_all_pairs_with_the_label(run):
+    results = [run(failures=FAILURES[:1], seed=seed).kinds["side_effect"] for seed in range(8)]
+    drawn = {(x.asked, x.observed): own.overlap for own in results for x in own.baseline.trials}
+    assert drawn == {("sad", "witty"): 1, ("odd", "calm"): 0, ("calm", "sad"): 0}
+
+
+def test_repeating_a_pair_does_not_narrow_the_interval():
+    row = np.tile([0.0, 1.0], 50)
+    for successes in (row[None], np.tile(row, (30, 1))):
+        assert central(resampled_rates(successes, seed=0)) == pytest.approx((0.4, 0.6), abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"prompts": ["who", "Why"]}, "used for the embeddings"),
+        ({"prompts": ["who"]}, "2 or more"),
+        ({"failures": []}, "no failure"),
+        ({"failures": [Failure("side_effect", "sad", "odd", 1, 1, 1)]}, "not labelled -1"),
+        ({"pairs": 0}, "pairs"),
+        ({"judge": lambda _, pairs: ["A"] * len(pairs)}, "gave 'A'"),
+        ({"judge": lambda *_: []}, "0 verdicts"),
+    ],
+)
+def test_bad_input(run, options, words):
+    with pytest.raises(InputError, match=words):
+        run(**options)
+
+
+def test_an_llm_judge_abstains_unless_it_is_clear():
+    def chat(messages):
+        assert "<text A>\none\n" in messages[0] and '"witty"' in messages[0]
+        return ["A", "Text B.", "TIE", "A good question", "Both"]
+
+    verdicts = llm_judge(chat)("witty", [("one", "two")] * 5)
+    assert verdicts == ["first", "second", "tie", None, None]
+
+
+def test_an_nli_judge_prefers_entailment_and_abstains_on_a_long_text(tmp_path, tokenizer):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "bert", **sizes, max_position_embeddings=40, initializer_range=1.0
+    )
+    config.id2label = dict(enumerate(["neutral", "ENTAILMENT", "contradiction"]))
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = AutoModelForSequenceClassification.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    def odds(text):
+        p = model(**tokenizer(text, "This text is sad.", return_tensors="pt")).logits[0].softmax(0)
+        return p[1] / p[2]
+
+    ranked = sorted(["a", "rain again", "sun", "oh well then", "42"], key=odds)
+    pairs = [*pairwise(ranked), (ranked[1], ranked[0]), ("x" * 30, "a")]
+    assert nli_judge(str(tmp_path))("sad", pairs) == [*["second"] * 4, "first", None]
+    model.config.id2label = dict(enumerate("abc"))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="Give an NLI model"):
+        nli_judge(str(tmp_path))
