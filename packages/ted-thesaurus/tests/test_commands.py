@@ -67,6 +67,20 @@ def test_from_build_to_verify(saved):
     ted(*flags, "--function", "judge.py:other").assert_refused("no function 'other'")
 
 
+def test_an_adapter_folder_is_another_model(saved, tokenizer):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
+    get_peft_model(_running.lm.load_causal_lm("model"), config).save_pretrained("tuned")
+    tokenizer.save_pretrained("tuned")
+    Path("phrases.csv").write_text("```csv\nphrase\nsad\ncalm\nodd\n```\n")
+    flags = "--phrases", "phrases.csv", "--limit", 1, "--max-new-tokens", 2
+    for name in ("model", "tuned"):
+        assert ted("build", name, *flags, "--out", f"{name}-run").code == 0
+    before, after = map(Embeddings.load, ("model-run", "tuned-run"))
+    assert list(after) == ["sad", "calm", "odd"] and (before["sad"] != after["sad"]).all()
+
+
 def test_find_saves_a_report_in_which_text_stays_text():
     outcome = ted("find", "run", "--labels", "labels.csv", *CUTS, "--out", "run")
     assert "Side effects: 1." in outcome.out and "3 pairs still need a label" in outcome.out
@@ -108,6 +122,9 @@ def test_people_outrank_wordnet_and_an_llm_labels_the_rest():
         outcome = ted(*flags, "--llm", "labeller", "--endpoint", url)
     assert pairs(outcome) == [("witty", "rude"), ("witty", "kind"), ("kind", "witty")]
     assert len(seen) == 4 and len(read_labels("x/llm-labels.csv")) == 2
+    with chat_stub(lambda _: completion("No")) as (url, seen):
+        ted(*flags, "--llm", "labeller", "--endpoint", url, "--asked", "funny", "--random-pairs", 1)
+    assert len(read_labels("x/llm-labels.csv")) == 3
 
 
 @pytest.mark.parametrize(("text", "code"), [("Be witty.", 1), ("Be funny.", 0), ("Be warm.", 3)])

@@ -14,7 +14,7 @@ def test_a_label_needs_unanimity_over_rows_columns_and_files(tmp_path):
     wide.write_text(
         "Observed;Asked;Label 1;Label 2;note\n"
         "b;a;no;−1,0;x\na;b;Expected;+1;\nc;a;yes;unsure;\n"
-        "d;a;1;;\ne;a;;;\nf;a;no;no;\nF ;A;yes;;\n",
+        "d;a;1E+00;;\ne;a;;;\nf;a;no;no;\nF ;A;yes;;\n",
         encoding="utf-8",
     )
     long.write_text('{"asked": "a", "observed": "b", "label": -1}\n')

@@ -142,7 +142,7 @@ def find(
                 guessed |= llm_labels(group, chat)
         labels |= guessed
         if out and guessed:
-            _queue.write_labels(guessed, out / "llm-labels.csv")
+            _queue.add_labels(guessed, out / "llm-labels.csv")
 
     queue = [pair for pair in wanted if pair not in labels]
     if out and queue:
@@ -204,6 +204,7 @@ def verify(
     passes = 3 * length * count * min(len(found.embeddings), 4 * pairs)
     audited = _running.load(model, loading, dtype=found.embeddings.dtype, passes=passes)
     if chat := chatting.load(out, trust_remote_code=loading.trust_remote_code):
+        chat(["Say yes."])  # A wrong address or key must show before the long work.
         judge = _llm.llm_judge(chat)
     elif nli:
         judge = _nli.nli_judge(nli, cache=out, trust_remote_code=loading.trust_remote_code)

@@ -1,6 +1,7 @@
 """The commands' files: a user's phrases, prompts and judge, and what `find` leaves for `verify`."""
 
 import os
+import re
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,8 @@ def read_texts(path: Path, column: str) -> list[str]:
         cells = [(own.where, own.fields[column]) for own in read_records(path, required=(column,))]
     texts = {}
     for where, text in cells:
+        if isinstance(text, str) and re.fullmatch(r"```\w*", text):  # Pasted from a chat.
+            continue
         if not isinstance(text, str) or not text.strip():
             raise InputError(f"{where}: the {column} is {text!r:.40}. Give a text.")
         if fold(text) in texts:

@@ -72,7 +72,7 @@ def _votes(record: Record) -> list[int]:
     votes = []
     for name, cell in cells.items():
         text = fold("" if cell is None else str(cell)).replace("−", "-")
-        if text := re.sub(r"^\+(?=\d)|(?<=\d)[.,]0+$", "", text):
+        if text := re.sub(r"^\+(?=\d)|(?<=\d)([.,]0+)?(e\+?0+)?$", "", text):
             if text not in _MEANINGS:
                 raise InputError(
                     f"{record.where}: {name} is {cell!r:.40}. Use expected (1), unexpected (-1) or "

@@ -70,6 +70,11 @@ def write_queue(pairs: Sequence[Pair], folder: Path) -> Path:
     return path
 
 
+def add_labels(labels: Labels, path: Path) -> None:
+    """Save labels, and keep what the file says of other pairs."""
+    write_labels({**(read_labels(path) if path.exists() else {}), **labels}, path)
+
+
 def write_labels(labels: Labels | dict[Pair, None], path: Path) -> None:
     """Save a table that `read_labels` reads."""
     with replacing(path) as draft:

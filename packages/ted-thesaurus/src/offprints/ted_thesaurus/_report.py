@@ -102,8 +102,8 @@ def report_verify(
         tables.append(Table("Its flagged pairs:", ["asked", "observed", "rate", "abstained"], each))
         examples += [_judged_example(kind, x, result) for x in trials if 1 in x.successes]
     scope = (
-        f"{judge} judged {len(result.prompts)} new {result.setting} prompts, in both orders. No "
-        "effect gives a rate of 0.5. Intervals are over prompts, and hold for these pairs only."
+        f"{judge} judged {len(result.prompts)} new {result.recipe.setting} prompts, in both "
+        "orders. No effect is a rate of 0.5. Intervals are over prompts, for these pairs only."
     )
     page = Page(f"Failures of {model}, tested", [Table(scope), *tables], examples=examples)
     page.deliver(VERIFY, {"model": model, "judge": judge, **vars(result)}, out, as_json)

@@ -20,11 +20,8 @@ def load(name: str, loading: Loading, *, dtype: str, passes: int) -> tuple[Any, 
     lm.quieten()
     trust, device = {"trust_remote_code": loading.trust_remote_code}, lm.best_device()
     tokenizer = lm.load_tokenizer(name, **trust)
-    is_adapter = (Path(name) / "adapter_config.json").exists()  # It has no outline of its own.
-    if device.type == "cpu" and not (loading.ignore_size or is_adapter):
-        hours = (
-            2 * lm.outline_causal_lm(name, **trust).num_parameters() * passes / _CPU_SPEED / 3600
-        )
+    if device.type == "cpu" and not loading.ignore_size:
+        hours = 2 * _weights(name, trust) * passes / _CPU_SPEED / 3600
         if hours > _MOST_HOURS:
             raise InputError(
                 f"On a CPU this may take {hours:.0f} hours. Use fewer phrases, a lower --limit or "
@@ -32,6 +29,13 @@ def load(name: str, loading: Loading, *, dtype: str, passes: int) -> tuple[Any, 
             )
     model: Any = lm.load_causal_lm(name, dtype=loading.dtype or dtype, **trust)
     return model.to(device), tokenizer
+
+
+def _weights(name: str, trust: dict[str, bool]) -> int:
+    try:
+        return lm.outline_causal_lm(name, **trust).num_parameters()
+    except InputError:  # An adapter has no outline. Any other trouble shows when it is loaded.
+        return 0
 
 
 @contextmanager

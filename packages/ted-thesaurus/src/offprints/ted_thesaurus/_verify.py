@@ -12,7 +12,7 @@ import numpy as np
 
 from offprints.shared.errors import InputError
 
-from ._embeddings import Embeddings
+from ._embeddings import Embeddings, Recipe
 from ._failures import SEMANTIC, Failure, labels_among
 from ._names import Kind, Labels, Pair, Setting, check_counts, fold
 from ._prompts import choose_prompts
@@ -88,14 +88,14 @@ class Verification:
     """What `verify` found.
 
     Attributes:
-        setting: Of the test.
+        recipe: The `setting` and other options that the outputs were written with.
         kinds: A comparison for each kind of failure that there was.
         prompts: Those of the test.
         controls: For each, the unedited answer, or the output with no phrase.
         outputs: By asked phrase, and then by prompt.
     """
 
-    setting: Setting
+    recipe: Recipe = field(repr=False)
     kinds: Mapping[Kind, Comparison]
     prompts: tuple[str, ...] = field(repr=False)
     controls: tuple[str, ...] = field(repr=False)
@@ -167,7 +167,7 @@ def verify(
         report("Judging", len(won), len(tested))
     flagged = {(failure.asked, failure.observed) for failure in failures}
     kinds = {kind: _compare(kind, *arms, won, flagged, seed) for kind, arms in drawn.items()}
-    return Verification(recipe.setting, kinds, prompts, tuple(controls), outputs)
+    return Verification(recipe, kinds, prompts, tuple(controls), outputs)
 
 
 def judge_both_orders(
