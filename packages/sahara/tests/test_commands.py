@@ -16,7 +16,6 @@ from offprints.sahara import (
     Scan,
     _demo,
     _food,
-    _loading,
     _subject,
     ablate,
     scan,
@@ -24,6 +23,7 @@ from offprints.sahara import (
 )
 from offprints.sahara._cli import main
 from offprints.sahara._files import read_prompts
+from offprints.shared import loader
 from testkit.commands import assert_prints, invoke, readme_examples
 
 
@@ -160,7 +160,7 @@ def test_bad_input_is_one_line_and_saves_nothing(flags, words, here):
 
 
 def test_work_that_is_too_large_is_refused(here, model, monkeypatch):
-    monkeypatch.setattr(_loading, "_OPERATIONS_A_SECOND", {"cpu": 1, "other": 1})
+    monkeypatch.setattr(loader, "_OPERATIONS_A_SECOND", {"cpu": 1, "other": 1})
     run("scan").assert_refused("hours", "--ignore-size")
     assert run("scan", "--ignore-size").code == 0
     model.config.vocab_size = 10**12

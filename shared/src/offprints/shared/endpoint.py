@@ -17,6 +17,10 @@ _UNANSWERABLE = re.compile(
 _CUT_OFF = ("length", "model_length", "content_filter")
 
 
+class RejectedError(ConnectionError):
+    """The server does not take a request of this form."""
+
+
 class Endpoint:
     """A chat model behind a server. It may be called from several threads at once.
 
@@ -76,36 +80,41 @@ class Endpoint:
             InputError: No request can succeed, as the address, key or model is wrong.
             ConnectionError: This request failed, retries included.
         """
-        limit_name = self._limit_name
-        options: dict[str, Any] = {limit_name: max_tokens, "temperature": temperature}
+        options: dict[str, Any] = {"temperature": temperature}
         options |= {} if top_p is None else {"top_p": top_p}
-        turns: list[Any] = [] if system is None else [{"role": "system", "content": system}]
+        turns = [] if system is None else [{"role": "system", "content": system}]
+        turns.append({"role": "user", "content": message})
+        return self.read(self.complete(turns, max_tokens=max_tokens, **options))
+
+    def complete(self, messages: list[Any], *, max_tokens: int, **options: Any) -> Any:
+        """The server's completion of a conversation, or None if that is too long or is filtered.
+
+        `options` go to the OpenAI client. A request that the server rejects as malformed raises
+        `RejectedError`.
+        """
+        limit_name = self._limit_name
+        fields: dict[str, Any] = {limit_name: max_tokens, **options}
         try:
-            completion = self._client.chat.completions.create(
-                model=self.model, messages=[*turns, {"role": "user", "content": message}], **options
+            return self._client.chat.completions.create(
+                model=self.model, messages=messages, **fields
             )
         except openai.APIStatusError as error:
             is_bad = error.status_code in (400, 422)
             if error.status_code == 413 or (is_bad and _UNANSWERABLE.search(error.message)):
-                return Reply("", finished=False)
+                return None
             if is_bad and limit_name == "max_tokens" and "max_completion_tokens" in error.message:
                 self._limit_name = "max_completion_tokens"  # Some servers know only this name.
-                return self(
-                    message,
-                    max_tokens=max_tokens,
-                    temperature=temperature,
-                    top_p=top_p,
-                    system=system,
-                )
+                return self.complete(messages, max_tokens=max_tokens, **options)
             raise self._explain(error) from None
         except openai.APITimeoutError:
             raise ConnectionError(f"{self.url} did not answer in time") from None
         except openai.APIConnectionError:
             raise InputError(f"{self.url} cannot be reached. Check that the server runs.") from None
 
-        return self._read(completion)
-
-    def _read(self, completion: Any) -> Reply:
+    def read(self, completion: Any) -> Reply:
+        """The reply in what `complete` gave."""
+        if completion is None:
+            return Reply("", finished=False)
         try:
             choice = completion.choices[0]
             text = choice.message.content or ""
@@ -125,4 +134,4 @@ class Endpoint:
             return InputError(f"{problem}. Check the key in {self._key_variable}.")
         if error.status_code in (404, 405):
             return InputError(f"{problem}. Check the model's name, and that the URL ends in /v1.")
-        return ConnectionError(problem)
+        return (RejectedError if error.status_code in (400, 422) else ConnectionError)(problem)

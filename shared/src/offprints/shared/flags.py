@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .trl import PairConfig, Recipe
 
 Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
+Switch = Annotated[bool, Parameter(show_default=False)]
 
 # Flags that TRL knows by another name.
 _TRL_NAMES = {
@@ -22,6 +23,24 @@ _TRL_NAMES = {
     "accumulate": "gradient_accumulation_steps",
     "lora": "lora_r",
 }
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Loading:
+    """How a model is loaded.
+
+    Args:
+        tokenizer: A name or folder, if the model's own has no tokenizer.
+        dtype: Half precision takes half the memory, and blurs the small scores.
+        trust_remote_code: Run the Python code that comes with the model.
+        ignore_size: Start even if the work seems too large for this machine.
+    """
+
+    tokenizer: str | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    trust_remote_code: Switch = False
+    ignore_size: Switch = False
 
 
 @Parameter(name="*")

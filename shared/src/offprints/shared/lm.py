@@ -136,7 +136,7 @@ def sample(
     """
     inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
     shipped = inner.generation_config
-    ends = _end_tokens(inner, tokenizer)
+    ends = end_tokens(inner, tokenizer)
     drawing = {"do_sample": True, "top_k": 0, "top_p": top_p, "temperature": temperature}
     plain = GenerationConfig(
         **(drawing if temperature else {}),
@@ -189,7 +189,7 @@ def reply(
     ]
     positions = positions_of(model) or sys.maxsize
     rooms = [min(max_tokens, positions - len(prompt)) for prompt in prompts]
-    ends = _end_tokens(model, tokenizer)
+    ends = end_tokens(model, tokenizer)
     replies = [Reply("", finished=False)] * len(prompts)
     for room in {room for room in rooms if room > 0}:  # A long prompt must not cut its mates off.
         indices = [index for index, own in enumerate(rooms) if own == room]
@@ -216,7 +216,8 @@ def evaluating(model: torch.nn.Module) -> Generator[None]:
             module.training = mode
 
 
-def _end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens that end a reply."""
     shipped = model.generation_config.eos_token_id
     tokens = [*(shipped if isinstance(shipped, list) else [shipped]), tokenizer.eos_token_id]
     return sorted({token for token in tokens if token is not None})

@@ -6,11 +6,11 @@ from pathlib import Path
 from cyclopts.types import PositiveInt
 
 from offprints.shared.cli import check_out, make_app, run
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Loading, Seed, Switch
 
 from ._files import parse_layers, read_probes
 from ._names import Score
-from ._options import Loading, Share, Study, Switch
+from ._options import Share, Study
 
 app = make_app("sahara", "Find the attention heads that carry a behaviour, and watch over them.")
 _LOADING = Loading()
@@ -115,13 +115,15 @@ def check(
     """
     check_out(out)
 
+    from offprints.shared.loader import load
+
     from ._fingerprint import Fingerprint, check_limits
-    from ._loading import load
     from ._report import report_check
 
     check_limits(min_ratio, max_rate_drop)
     taken = Fingerprint.load(_file(fingerprint, "fingerprint.json"))
-    result = taken.check(*load(model, loading), min_ratio=min_ratio, max_rate_drop=max_rate_drop)
+    loaded = load(model, loading, package="sahara")
+    result = taken.check(*loaded, min_ratio=min_ratio, max_rate_drop=max_rate_drop)
     report_check(model, result, out=out, as_json=json)
     return int(not result)
 

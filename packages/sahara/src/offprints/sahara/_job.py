@@ -8,14 +8,15 @@ from typing import Any
 
 from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
+from offprints.shared.flags import Loading
+from offprints.shared.loader import check_time, identity, load
 from offprints.shared.results import Cache, content_key
 
 from ._board import Scan, check_score
 from ._fingerprint import Fingerprint, take_fingerprint
 from ._knockout import Knockout, check_draws, run_knockout
-from ._loading import check_time, identity, load
 from ._names import check_count
-from ._options import Loading, Study
+from ._options import Study
 from ._probe import Probe
 from ._search import Memory, Scanner, Search
 from ._subject import Subject
@@ -48,7 +49,7 @@ def investigate(
     """Find `size` heads, as the top of one scan or by the greedy search."""
     probe, held_out = probes
     check_score(study.score, probe, study.rank)
-    model, tokenizer = load(name, loading)
+    model, tokenizer = load(name, loading, package="sahara")
     ablation: dict[str, Any] = {"mode": study.mode, "epsilon": study.epsilon}
     subject = Subject(model, tokenizer, probe, **ablation)
     tested = subject if held_out is None else Subject(model, tokenizer, held_out, **ablation)
@@ -67,7 +68,8 @@ def investigate(
     depth = len(subject.anatomy.blocks)
     passes = sum(1 - layer / depth for layer, _ in scanner.heads) * (size if greedy else 1)
     tokens = sum(len(tree.tokens) for tree in subject.trees)
-    check_time(model, passes=passes, tokens=tokens, loading=loading)
+    advice = "Use fewer prompts or --layers"
+    check_time(model, passes=passes, tokens=tokens, loading=loading, advice=advice)
 
     with tracker("Heads") as progress:
         search = scanner.search(size, study.score, progress=progress) if greedy else None

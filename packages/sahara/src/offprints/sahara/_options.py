@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -11,27 +11,8 @@ from offprints.shared.flags import Seed
 
 from ._names import Mode, Score
 
-Switch = Annotated[bool, Parameter(show_default=False)]
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))]
-
-
-@Parameter(name="*")
-@dataclass(frozen=True, kw_only=True)
-class Loading:
-    """How a model is loaded.
-
-    Args:
-        tokenizer: A name or folder, if the model's own has no tokenizer.
-        dtype: Half precision takes half the memory, and blurs the small scores.
-        trust_remote_code: Run the Python code that comes with the model.
-        ignore_size: Start even if the work seems too large for this machine.
-    """
-
-    tokenizer: str | None = None
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-    trust_remote_code: Switch = False
-    ignore_size: Switch = False
 
 
 @Parameter(name="*")

@@ -7,20 +7,19 @@ from typing import Any
 import psutil
 import torch
 
-from offprints.shared import lm
-from offprints.shared.errors import InputError, missing_extra
-from offprints.shared.results import content_key
-
-from ._options import Loading
+from . import lm
+from .errors import InputError, missing_extra
+from .flags import Loading
+from .results import content_key
 
 _MOST_HOURS = 6
 _OPERATIONS_A_SECOND = {"cpu": 5e10, "other": 3e13}  # Roughly: for each thread, and for a GPU.
 
 
-def load(name: str, loading: Loading) -> tuple[Any, Any]:
+def load(name: str, loading: Loading, *, package: str) -> tuple[Any, Any]:
     """The model on the best device, and its tokenizer. A folder may hold a LoRA adapter."""
     lm.quieten()
-    base, trust = _base_of(name), {"trust_remote_code": loading.trust_remote_code}
+    base, trust = _base_of(name, package), {"trust_remote_code": loading.trust_remote_code}
     if not loading.ignore_size:
         _check_memory(lm.outline_causal_lm(base, **trust), loading)
     has_own = base == name or (Path(name) / "tokenizer_config.json").exists()
@@ -36,7 +35,7 @@ def identity(model: Any) -> str:
     return content_key(lm.weights_digest(model), model.config.to_json_string())
 
 
-def check_time(model: Any, *, passes: float, tokens: int, loading: Loading) -> None:
+def check_time(model: Any, *, passes: float, tokens: int, loading: Loading, advice: str) -> None:
     """Refuse so many whole passes over so many tokens, if they would take most of a day."""
     on_cpu = model.device.type == "cpu"
     speed = _OPERATIONS_A_SECOND["cpu" if on_cpu else "other"]
@@ -44,8 +43,7 @@ def check_time(model: Any, *, passes: float, tokens: int, loading: Loading) -> N
     hours = 2 * model.num_parameters(exclude_embeddings=True) * passes * tokens / speed / 3600
     if hours > _MOST_HOURS and not loading.ignore_size:
         raise InputError(
-            f"This would take about {hours:,.0f} hours here. Use fewer prompts or --layers, or add "
-            "--ignore-size."
+            f"This would take about {hours:,.0f} hours here. {advice}, or add --ignore-size."
         )
 
 
@@ -65,11 +63,11 @@ def _with_adapter(model: Any, name: str, tokens: int) -> Any:
         ) from error
 
 
-def _base_of(name: str) -> str:
+def _base_of(name: str, package: str) -> str:
     path = Path(name) / "adapter_config.json"
     if not path.exists():
         return name
-    if advice := missing_extra("peft", package="sahara", extra="lora"):
+    if advice := missing_extra("peft", package=package, extra="lora"):
         raise InputError(f"{name} is an adapter, but {advice}")
     try:
         base = json.loads(path.read_bytes())["base_model_name_or_path"]
