@@ -141,7 +141,8 @@ def test_a_probe_of_the_users_model_is_the_one_from_python():
 def test_compare_resumes_and_writes_only_to_out(data):
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     outcome = invoke(main, "compare", *data, *QUICK, "--seeds", 2, "--out", "out")
-    assert outcome.code == 0 and "noise of the seeds" in outcome.out
+    assert outcome.code == 0
+    assert ("tie for the highest" if data[0] == "toy" else "noise of the seeds") in outcome.out
     stored = json.loads(Path("out/compare.json").read_text())
     assert (stored["format"], stored["version"]) == ("graphnormv2/compare", 1)
     cached = list(Path("out/cache").iterdir())
@@ -241,3 +242,25 @@ def test_the_examples_print_what_they_show(page):
     assert examples
     for code, shown in examples:
         assert_prints(code, shown)
+
+
+@pytest.mark.parametrize("layer", ["gcn", "gin", "gat"])
+def test_each_kind_of_layer_is_measured_against_what_it_collapses_to(layer):
+    flags = "--layer", layer, "--depth", 150, "--activation", "none", "--width", 2, "--json"
+    Path("edges.csv").write_text("source,target\nann,bo\nbo,cy\ncy,ann\ncy,di\ncy,ed\ncy,flo\n")
+    outcome = invoke(main, "probe", *TABLES, *flags)
+    assert json.loads(outcome.out)["data"]["layers"][-1]["share"] < 1e-9
+
+
+def test_a_model_gets_the_files_order_of_features_and_may_print():
+    Path("nodes.csv").write_text(NODES.replace("age,height", "f2,f10"))
+    loud = "def loud(n):\n (m := build(n)).convs[0].register_forward_pre_hook(say)\n return m"
+    say = "\ndef say(_, inputs):\n    print(inputs[0][0].tolist())\n"
+    Path("net.py").write_text(MODEL + say + loud)
+    outcome = invoke(main, "probe", *TABLES, "--model", "net.py:loud", "--json")
+    assert json.loads(outcome.out) and "[31.0, 1.5]" in outcome.err
+
+
+def test_measurements_are_refused_as_labels():
+    Path("nodes.csv").write_text(NODES.replace("red", "0.25"))
+    invoke(main, "compare", *TABLES, *QUICK).assert_refused("line 2", "Give a class")

@@ -160,3 +160,18 @@ def test_what_cannot_be_trained_is_refused(club):
             compare(club.clone().update(changes), **options)
     with pytest.raises(InputError, match="dropout is 1"):
         Recipe(dropout=1)
+
+
+def test_the_best_validation_epoch_is_reported(club, monkeypatch):
+    accuracies = iter([0.3, 0.31, 0.9, 0.91, 0.1, 0.11])  # Validation, then test if it is the best.
+    monkeypatch.setattr(_training, "_CHECK_EVERY", 1)
+    monkeypatch.setattr(_training, "_merit", lambda *_: (next(accuracies), 0.0))
+    (run,) = compare(club, norms=["none"], depths=[1], seeds=[0], recipe=QUICK).runs
+    assert (run.epoch, run.accuracy) == (2, 0.91)
+
+
+def test_tau_gets_no_weight_decay(club):
+    network = Network(Source(club, QUICK), Arm.named("graphnormv2"), 1, QUICK)
+    decayed, spared = _training._adam(network, Recipe(weight_decay=0.1)).param_groups
+    assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
+    assert network.blocks[0].norm.tau in set(spared["params"])

@@ -237,3 +237,13 @@ def test_the_state_dict_holds_three_parameters_and_a_version():
         "bias": (6,),
     }
     assert state._metadata[""]["version"] == 1
+
+
+def test_a_layer_that_is_used_twice_has_the_right_gradients_with_a_graph(zoo, scrambled, float64):
+    data, norm = AddSpectralBasis()(zoo.tree(9)), scrambled(GraphNormV2(3))
+
+    def gradients(**options):
+        twice = norm(norm(data.x, basis=data.basis).tanh(), basis=data.basis)
+        return torch.autograd.grad(twice.pow(3).sum(), list(norm.parameters()), **options)
+
+    torch.testing.assert_close(gradients(create_graph=True), gradients())

@@ -162,3 +162,23 @@ def test_mistakes_name_their_fix(zoo):
         with pytest.raises(InputError, match=message):
             mistake()
     assert len(probe(model, directed, symmetrize=True).layers) == 2
+
+
+class Careless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = gnn.SGConv(3, 3, K=400, bias=False)
+
+    def forward(self, x, edge_index):
+        self.kept = edge_index
+        return self.conv(x.relu_(), edge_index)
+
+
+def test_weights_count_only_for_a_model_that_gets_them_and_nothing_is_changed(zoo):
+    graph, model = zoo.karate(), Careless()
+    graph.edge_weight, x = 1.0 + graph.edge_index.prod(0) % 5, graph.x.clone()
+    assert probe(model, graph, layers=model.conv).measures[0].share < 1e-20
+    assert torch.equal(graph.x, x) and not hasattr(model, "kept")
+    (u, v), found = graph.edge_index, smoothness(x, graph, operator="adjacency")
+    energy = (graph.edge_weight * (x[u] - x[v]).square().sum(1)).sum() / 2
+    assert found.energy == pytest.approx(energy.item())

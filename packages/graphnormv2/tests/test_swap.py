@@ -167,3 +167,33 @@ def test_mistakes_leave_the_model_whole(data):
             mistake()
     assert not layers(model)
     assert layers(swap_norms(model, channels=3)) == ["0", "1"]
+
+
+class Twins(nn.Module):
+    def __init__(self, *, supplies):
+        super().__init__()
+        self.norm, self.supplies = gnn.GraphNorm(3), supplies
+
+    def forward(self, first, second):
+        if not self.supplies:
+            return self.norm(second.x)
+        with supply_basis(self, second.basis, second.batch):
+            return self.norm(second.x)
+
+
+def test_one_graphs_basis_is_not_lent_to_another(zoo):
+    first, second = AddSpectralBasis().apply_all([zoo.tree(7), zoo.star(7)])
+    with pytest.raises(InputError, match="basis"):
+        swap_norms(Twins(supplies=False))(first, second)
+    assert_close(swap_norms(Twins(supplies=True))(first, second), gnn.GraphNorm(3)(second.x))
+
+
+def test_a_second_swap_starts_untrained_layers_on_the_papers_basis(zoo):
+    basis = AddSpectralBasis(kind="orthonormal")(zoo.tree(9)).basis
+    late = swap_norms(swap_norms(gnn.GCN(3, 4, 2)), basis=basis)
+    assert_close(late.norms[0].tau, swap_norms(gnn.GCN(3, 4, 2), basis=basis).norms[0].tau)
+
+
+def test_a_layer_norm_is_swapped_with_a_warning_and_a_group_norm_is_left_whole(caplog):
+    model = swap_norms(nn.Sequential(gnn.LayerNorm(3), gnn.DiffGroupNorm(3, 2)))
+    assert layers(model) == ["0"] and "outputs have changed" in caplog.text

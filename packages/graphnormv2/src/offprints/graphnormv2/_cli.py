@@ -1,7 +1,9 @@
 """The command `graphnormv2`. Torch is imported inside the commands, so that --help is quick."""
 
+import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -99,7 +101,7 @@ def probe(
     norm, recipe = new.norm or "none", Recipe(layer=new.layer or "gcn", width=new.width or 32)
     Arm.named(norm)
     _check_out(out, "probe", data)
-    loaded = _load(data, features, ignore)
+    loaded = _load(data, features, ignore, in_order=bool(own.model))
 
     from ._jobs import as_data, probe_own, probe_untrained
     from ._memory import check_memory
@@ -108,7 +110,8 @@ def probe(
     graph = as_data(loaded)
     if own.model:
         operator = own.operator or "gcn"
-        found = probe_own(graph, own.model, own.layers, operator, own.kind, seed)
+        with redirect_stdout(sys.stderr):  # What the model prints is no result.
+            found = probe_own(graph, own.model, own.layers, operator, own.kind, seed)
         options = {"model": own.model, "operator": operator, "kind": own.kind}
     else:
         depth, activation = new.depth or 32, new.activation or "relu"
@@ -203,14 +206,16 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> No
     report_demo(found, out, as_json=json)
 
 
-def _load(data: Path, features: Path | None, ignore: Sequence[str]) -> "Loaded":
+def _load(
+    data: Path, features: Path | None, ignore: Sequence[str], *, in_order: bool = False
+) -> "Loaded":
     from ._tables import read_tables
     from ._tu import read_folder
 
     if not data.exists():
         raise InputError(f"{data}: there is no such file or folder. Check the path.")
     if not data.is_dir():
-        return read_tables(data, features, ignore)
+        return read_tables(data, features, ignore, in_order=in_order)
     if features or ignore:
         raise InputError(
             f"--features and --ignore go with a table of edges, and {data} is a folder."

@@ -103,6 +103,9 @@ def compare(
     split(joined, seeds[0])
     if joined.batch is None and recipe.batch_size:
         raise InputError("One graph is trained on whole. Leave out the batch size.")
+    is_batched = any(Arm.named(norm).norm == "batch" for norm in norms) and joined.batch is not None
+    if is_batched and (recipe.batch_size or 64) < 3 and joined.batch.bincount().min() == 1:
+        raise InputError("Batch norm cannot train on one node alone. Use batches of 3 or more.")
     if not ignore_memory:
         check_memory(joined, max(depths), recipe, training=True)
     source, store = Source(joined, recipe), Cache(Path(cache)) if cache else None
@@ -126,6 +129,8 @@ def _joined(data: Any) -> Data:
             raise InputError("There are no graphs. Give one with node labels, or several.")
         data = graphs[0] if len(graphs) == 1 else Batch.from_data_list(graphs)
     edge_index, nodes, weights = graph_of(data)
+    if data.is_directed():
+        raise InputError("The graph is directed. Apply PyG's `ToUndirected()` to it first.")
     x, y = data.x, data.y
     if x is None or x.ndim != 2 or not x.numel() or not x.isfinite().all():
         raise InputError("data.x must hold finite features, of shape (nodes, features).")

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from offprints.shared.errors import InputError
+
 
 class Graphs(NamedTuple):
     """Which rows belong together.
@@ -29,7 +31,10 @@ class Graphs(NamedTuple):
             count = int(batch.max()) + 1 if len(batch) else 1
         if batch is None or count is None or count == 1:
             return cls(None, x.new_full((1, 1), max(len(x), 1)))
-        sizes = x.new_zeros(count).index_add_(0, batch, x.new_ones(len(x)))
+        try:
+            sizes = x.new_zeros(count).index_add_(0, batch, x.new_ones(len(x)))
+        except IndexError as error:
+            raise InputError(f"`batch` must number the graphs from 0 to {count - 1}.") from error
         return cls(batch, sizes.clamp_(min=1)[:, None])
 
     def total(self, rows: Tensor) -> Tensor:

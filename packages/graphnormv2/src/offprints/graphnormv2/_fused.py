@@ -48,6 +48,8 @@ class Fused(torch.autograd.Function):
         (g,), (*inputs, z, s, inverse) = gradients, ctx.saved_tensors
         with without_autocast(g):
             if torch.is_grad_enabled():  # A second derivative is wanted.
+                # Aliases, or a layer that is used twice would follow x back to its own weights.
+                inputs = [each.view_as(each) for each in inputs]
                 wanted = [each for each in inputs if each.requires_grad]
                 y = normalise(*inputs, *ctx.settings)
                 found = iter(torch.autograd.grad(y, wanted, g, create_graph=True))

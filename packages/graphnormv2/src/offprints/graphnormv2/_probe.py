@@ -60,10 +60,15 @@ class Probe:
 
 
 def smoothness(
-    x: Tensor, data: Data, *, operator: OperatorName = "gcn", symmetrize: bool = False
+    x: Tensor,
+    data: Data,
+    *,
+    operator: OperatorName = "gcn",
+    weight: str | None = "edge_weight",
+    symmetrize: bool = False,
 ) -> Smoothness:
     """Measure features of shape `(nodes, width)` on a graph or a batch. See `probe`."""
-    return _measure(_ruler(data, operator, symmetrize), x, data, "x")
+    return _measure(_ruler(data, operator, weight, symmetrize), x, data, "x")
 
 
 def probe(
@@ -72,6 +77,7 @@ def probe(
     *,
     layers: Sequence[str | nn.Module | type[nn.Module]] = (MessagePassing,),
     operator: OperatorName = "gcn",
+    weight: str | None = "edge_weight",
     call: Callable[[], object] | None = None,
     batch_statistics: bool = False,
     symmetrize: bool = False,
@@ -87,12 +93,18 @@ def probe(
         layers: Names from `model.named_modules()`, modules, or their classes.
         operator: Whose dominant eigenvector the features would collapse to: "gcn", "adjacency"
             for sums, or "mean" for means and attention.
+        weight: The attribute with that operator's edge weights, or None. The default is left out
+            for a model whose `forward` cannot be given it.
         call: Runs the model, if it takes its inputs in another way.
         batch_statistics: Let batch norms use this input's statistics, as in training. An untrained
             model needs this, since its running statistics normalise nothing.
         symmetrize: Measure a directed graph as an undirected one, instead of refusing it.
     """
-    ruler, found, calls = _ruler(data, operator, symmetrize), {}, Counter[str]()
+    graph_of(data, weight)
+    run = call or _call(model, data.clone())  # A model may change its inputs in place.
+    if weight == "edge_weight" and not call and not _gets_weights(model, run):
+        weight = None
+    ruler, found, calls = _ruler(data, operator, weight, symmetrize), {}, Counter[str]()
 
     def record(name: str, _module: nn.Module, _inputs: tuple, output: Any) -> None:
         calls[name] += 1
@@ -105,7 +117,7 @@ def probe(
             stack.enter_context(module.register_forward_hook(partial(record, name)))
         if "basis" in data and layers_of(model):
             stack.enter_context(supply_basis(model, data.basis, data.batch))
-        (call or _call(model, data))()
+        run()
     if not found:
         raise InputError("The model called none of the chosen layers. Name others in `layers`.")
     if broken := [name for name, own in found.items() if math.isnan(own.mu)]:
@@ -113,8 +125,13 @@ def probe(
     return Probe(tuple(found), tuple(found.values()))
 
 
-def _ruler(data: Data, operator: OperatorName, symmetrize: bool) -> Ruler:
-    edge_index, nodes, weights = graph_of(data)
+def _gets_weights(model: nn.Module, run: Any) -> bool:
+    is_given = bool(run.args) or "edge_weight" in run.keywords
+    return is_given and getattr(model, "supports_edge_weight", True)
+
+
+def _ruler(data: Data, operator: OperatorName, weight: str | None, symmetrize: bool) -> Ruler:
+    edge_index, nodes, weights = graph_of(data, weight)
     if not nodes:
         raise InputError("The graph has no nodes, so there is nothing to measure.")
     matrix, owner = read_graph(
@@ -137,7 +154,7 @@ def _measure(ruler: Ruler, x: Any, data: Data, name: str) -> Smoothness:
 
 def _chosen(model: nn.Module, layers: Sequence[Any]) -> dict[str, nn.Module]:
     modules, chosen = dict(model.named_modules()), {}
-    for wanted in [layers] if isinstance(layers, str | type) else layers:
+    for wanted in layers if isinstance(layers, list | tuple | set | nn.ModuleList) else [layers]:
         matches = {
             name or "model": module
             for name, module in modules.items()
@@ -192,4 +209,5 @@ def _evaluating(model: nn.Module, *, batch_statistics: bool) -> Generator[None]:
             yield
     finally:
         for module, attributes in before:
+            vars(module).clear()
             vars(module).update(attributes)

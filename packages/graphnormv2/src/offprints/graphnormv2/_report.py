@@ -93,7 +93,9 @@ def _conclude(found: Comparison) -> str:
     depth = found.depths[-1]
     best, *others = sorted(found.norms, key=lambda norm: -found.accuracy(norm, depth).mean)
     text = f"At depth {depth}, {best!r} has the highest accuracy." if others else ""
-    if others and (lead := found.lead(best, others[0], depth)).margin is None:
+    if others and found.accuracy(best, depth).mean == found.accuracy(others[0], depth).mean:
+        text = f"At depth {depth}, {best!r} and {others[0]!r} tie for the highest accuracy."
+    elif others and (lead := found.lead(best, others[0], depth)).margin is None:
         text += " One seed cannot show whether that is chance."
     elif others:
         verdict = "is within" if lead.mean <= (lead.margin or 0) else "goes beyond"

@@ -12,6 +12,11 @@ from offprints.shared.errors import InputError
 
 from ._layer import GraphNormV2, Supplied
 
+_SEVERAL = (
+    "One basis cannot serve several graphs. In `forward`, run each within `supply_basis(self, "
+    "data.basis, data.batch)`."
+)
+
 
 @contextmanager
 def supply_basis(
@@ -58,10 +63,14 @@ class _Lender:
     ) -> tuple[tuple, dict[str, Any]]:
         given = dict(zip(self.names, args, strict=False)) | kwargs
         basis, batch = given.get("basis"), given.get("batch")
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, Data):
-                basis = getattr(value, "basis", None) if basis is None else basis
-                batch = batch if isinstance(batch, Tensor) else value.batch
+        graphs = {id(own): own for own in (*args, *kwargs.values()) if isinstance(own, Data)}
+        if len(graphs) > 1:  # Which of them a layer is called on cannot be known here.
+            if basis is not None:
+                raise InputError(_SEVERAL)
+            graphs = {}
+        for data in graphs.values():
+            basis = getattr(data, "basis", None) if basis is None else basis
+            batch = batch if isinstance(batch, Tensor) else data.batch
         if basis is not None:
             model._before_lending = _lend(model, Supplied(basis, batch, given.get("batch_size")))
         return args, {name: value for name, value in kwargs.items() if name not in self.ours}

@@ -65,10 +65,11 @@ def swap_norms(
         if isinstance(mlp, gnn.MLP)
         for norm, width in zip(mlp.norms, mlp.channel_list[1:], strict=False)
     }
+    whole = [name for name, module in modules.items() if isinstance(module, gnn.DiffGroupNorm)]
     places: list[str] = []
     for name, module in modules.items():
         is_open = isinstance(module, nn.Identity) and id(module) in slots
-        is_inside = any(f"{name}.".startswith(f"{other}.") for other in (*skip, *places))
+        is_inside = any(f"{name}.".startswith(f"{other}.") for other in (*skip, *whole, *places))
         if name and (is_open or isinstance(module, _NORMS)) and not is_inside:
             places.append(name)
     present = {layer.k for layer in layers_of(model)}
@@ -86,6 +87,9 @@ def swap_norms(
         layer = _successor(name, old, k, widths.get(id(old), channels), basis, batch)
         like = next(old.parameters(), next(model.parameters(), layer.tau))
         new.setdefault(id(old), _inherit(layer.to(like.device, like.dtype), old))
+    for layer in layers_of(model) if basis is not None else ():
+        if (layer.tau == 1).all():  # Not yet trained. Its scale and shift may be inherited.
+            layer.tau.data.copy_(_successor("", layer, k, None, basis, batch).tau)
     for name in places:
         parent, _, child = name.rpartition(".")
         setattr(modules[parent], child, new[id(modules[name])])
@@ -95,7 +99,7 @@ def swap_norms(
             vars(stock)["supports_norm_batch"] |= kinds == {GraphNormV2}
     if changed := [name for name in places if _loses_what_it_learned(modules[name])]:
         logger.warning(
-            "%d norms, %s first, had running statistics or a negative mean_scale, which "
+            "%d norms, %s first, had running statistics, a negative mean_scale or a formula that "
             "GraphNormV2 cannot express. The outputs have changed: train the model further.",
             len(changed),
             changed[0],
@@ -135,6 +139,8 @@ def _inherit(layer: GraphNormV2, old: Any) -> GraphNormV2:
 def _loses_what_it_learned(old: Any) -> bool:
     if isinstance(old, gnn.GraphNorm):
         return bool((old.mean_scale < 0).any())
+    if isinstance(old, gnn.LayerNorm | gnn.PairNorm | nn.LayerNorm):
+        return True
     mean = getattr(_unwrapped(old), "running_mean", None)
     return mean is not None and bool(mean.any())
 

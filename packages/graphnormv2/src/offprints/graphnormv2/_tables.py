@@ -20,7 +20,9 @@ _PARTS = {"train": 0, "val": 1, "test": 2, "": -1} | {"training": 0, "valid": 1,
 _NO_LABEL = ("", "na", "n/a", "#n/a", "nan", "null")
 
 
-def read_tables(edges: Path, features: Path | None, ignore: Sequence[str]) -> Loaded:
+def read_tables(
+    edges: Path, features: Path | None, ignore: Sequence[str], *, in_order: bool = False
+) -> Loaded:
     """Edges have a source, a target and perhaps a weight; nodes a name, features, label, split."""
     links = read_records(edges, required=["source", "target"])
     rows = read_records(features, required=["node"]) if features else []
@@ -47,8 +49,8 @@ def read_tables(edges: Path, features: Path | None, ignore: Sequence[str]) -> Lo
     skipped = [column_name(name) for name in ignore]
     if absent := [name for name in skipped if name not in present]:
         raise InputError(f"--ignore {absent[0]}: the file of --features has no such column.")
-    # By name, so that the order of the columns does not change the result.
-    kept = sorted(set(present) - set(skipped))
+    # A trained model needs the file's order. For a new one, that order must not change the result.
+    kept = [name for name in (present if in_order else sorted(present)) if name not in skipped]
     columns = [name for name in kept if name not in ("node", "label", "split")]
     loaded = Loaded(
         len(numbers),
@@ -105,6 +107,9 @@ def _column(records: Sequence[Record], name: str) -> list[float]:
 
 def _labels(rows: Sequence[Record]) -> NDArray[np.int64]:
     texts = [_text(row, "label").casefold() for row in rows]
+    for row, text in zip(rows, texts, strict=True):
+        if re.fullmatch(r"-?\d*[.,]\d+(e[-+]?\d+)?", text):
+            raise InputError(f"{row.where}: the label is {text}. Give a class, or --ignore label.")
     classes = {text: n for n, text in enumerate(sorted(set(texts) - set(_NO_LABEL)))}
     return np.array([classes.get(text, -1) for text in texts])
 
