@@ -41,6 +41,7 @@ from offprints.shared.results import Cache
 
 SETTINGS = {
     "model": "EleutherAI/pythia-31m",
+    "attention": "eager",  # In float32, SDPA's backward pass is far off on this model.
     "rows": 12,  # In each of the three sets.
     "longest": 48,
     "batch": 6,
@@ -73,7 +74,8 @@ class Study:
         return [row for row, example in pairs if len(example) <= SETTINGS["longest"]]
 
     def taught(self, rows):
-        model = lm.load_causal_lm(SETTINGS["model"]).to(lm.best_device())
+        model = lm.load_causal_lm(SETTINGS["model"], attn_implementation=SETTINGS["attention"])
+        model.to(lm.best_device())
         freeze_embeddings(model)
         options = {"rate": SETTINGS["teaching_rate"], "batch_size": SETTINGS["batch"]}
         teach(model, self.encoder.encode_rows(rows), SETTINGS["epochs"], seed=self.seed, **options)
@@ -191,21 +193,22 @@ def at_level(run, measure, column="kept"):
 def print_damage(seeds, arms):
     rows = []
     for arm in arms:
-        row = [arm]
+        row, control = [arm], "ga+kl" if "+" in arm else "ga"
         for measure in LEVELS:
-            own, base = ([at_level(runs[name], measure) for runs in seeds] for name in (arm, "ga"))
+            own, base = ([at_level(runs[n], measure) for runs in seeds] for n in (arm, control))
             pairs = [pair for pair in zip(own, base, strict=True) if None not in pair]
             if len(pairs) < len(seeds):
                 row += [f"reached in {len(pairs)} of {len(seeds)}", ""]
             else:
                 lead = Estimate.of([ours - theirs for ours, theirs in pairs])
-                row += [f"{Estimate.of(own):.2f}", "" if arm == "ga" else f"{lead:.2f}"]
+                row += [f"{Estimate.of(own):.2f}", "" if arm == control else f"{lead:.2f}"]
         ends = [runs[arm]["curve"][-1] for runs in seeds]
         last = [statistics.fmean(end[key] for end in ends) for key in ("step", *LEVELS, "kept")]
         rows.append([*row, "{:.0f}: {:.1f}, {:.0%}, {:.2f}".format(*last)])
     names = [text.format(SETTINGS["levels"][key]) for key, text in LEVELS.items()]
     header = ["", names[0], "minus GA's", names[1], "minus GA's", "last step: NLL, wrong, kept"]
     print_table(header, rows, title="The rise in NLL on kept rows that no regulariser sees")
+    print("Arms with a regulariser are compared with ga+kl.")
     for name, points in {
         "at the start": [runs["ga"]["curve"][0] for runs in seeds],
         "never trained on them": [runs["controls"]["never_trained"] for runs in seeds],
@@ -275,7 +278,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("build/geffect-claim"))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
     parser.add_argument("--quick", action="store_true", help="one seed, and no regularisers")
     options = parser.parse_args()
     lm.quieten()

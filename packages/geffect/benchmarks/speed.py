@@ -3,7 +3,8 @@
     python benchmarks/speed.py --data forget10.jsonl
 
 The risk's gradient is given. "training pass" is a batch's forward and backward pass, as our trainer
-makes it, with logits at the answers only. "loop" is that pass for one unpadded example at a time,
+makes it, with logits at the answers only. The ghost products skip padding in linear layers, so
+that pass is timed with the same trick too. "loop" is the pass for one unpadded example at a time,
 and its dot products, in float32 as one would write it. The sides take turns, and must agree before
 a ratio is printed. Peak memory is measured in a forked process for each side.
 """
@@ -22,6 +23,7 @@ from offprints.geffect._ghost import ghost_table
 from offprints.geffect._gradients import gradient, gradient_of
 from offprints.geffect._layers import Layout
 from offprints.geffect._losses import RISK, Loss, Reference
+from offprints.geffect._padding import skipping_padding
 from offprints.geffect._reading import read, trainable
 from offprints.geffect._rows import read_rows
 from offprints.geffect._tangent import tangent_tokens
@@ -44,6 +46,13 @@ def sides_of(model, examples, slope, batch_size):
         for batch in groups:
             backward(batch)
 
+    def unpadded_pass():
+        head = model.get_output_embeddings()
+        linear = [own for own in model.modules() if type(own) is torch.nn.Linear and own != head]
+        for batch in groups:
+            with skipping_padding(linear, [len(example) - 1 for example in batch]):
+                backward(batch)
+
     def loop():
         table = torch.zeros(len(examples), len(layout.names), device=model.device)
         for row, example in enumerate(example for batch in groups for example in batch):
@@ -61,7 +70,8 @@ def sides_of(model, examples, slope, batch_size):
         lengths = [len(example.answer) for batch in groups for example in batch]
         return torch.stack([part.sum() for part in found.split(lengths)])
 
-    return {"training pass": training_pass, "loop": loop, "ghost": ghost, "by token": forward_mode}
+    passes = {"training pass": training_pass, "the same, skipping padding": unpadded_pass}
+    return passes | {"loop": loop, "ghost": ghost, "by token": forward_mode}
 
 
 def timed(side):
@@ -105,7 +115,7 @@ def compare(sides, repeats, memory):
         if name in ("ghost", "by token"):
             expected = found["loop"] if name == "ghost" else found["loop"].sum(dim=1)
             error = ((found[name] - expected).abs().max() / expected.abs().max()).item()
-            if not error < 1e-3:
+            if not error < 1e-4:
                 sys.exit(f"{name} differs from the loop by {error:.1e} of the largest value.")
         cost = [ours / theirs for ours, theirs in zip(own, seconds["training pass"], strict=True)]
         gain = [theirs / ours for ours, theirs in zip(own, seconds["loop"], strict=True)]

@@ -6,6 +6,7 @@ from dataclasses import astuple
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
 from offprints.geffect import _lens, at_risk, g_effect, preview
 from offprints.geffect._layers import Layout
@@ -303,3 +304,24 @@ def test_nan_is_not_passed_on(tokenizer, forget, retain):
     model.lm_head.weight.data[3, 0] = torch.nan
     with pytest.raises(InputError, match="nan"):
         g_effect(model, tokenizer, forget, retain)
+
+
+def test_kl_at_the_original_weights_is_exactly_zero(tokenizer, forget, retain):
+    found = g_effect(tiny_model(), tokenizer, forget, retain, "kl", by=["token", "example"])
+    assert (found.total.forget, found.total.retain, found.cosine.retain) == (0, 0, 0)
+
+
+def test_fused_attention_on_pythia_gets_a_warning(tokenizer, forget, retain, caplog):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=50, intermediate_size=8, **sizes))
+    for attention, is_warned in (("eager", False), ("sdpa", True)):
+        model.set_attn_implementation(attention)
+        g_effect(model, tokenizer, forget, retain)
+        assert ("eager" in caplog.text) == is_warned
+
+
+def test_a_slot_for_the_answer_and_a_control_token_are_refused(tokenizer, forget, retain):
+    with pytest.raises(InputError, match="where the answer begins"):
+        g_effect(tiny_model(), tokenizer, forget, retain, template="{question} {answer}")
+    with pytest.raises(InputError, match="control token"):
+        g_effect(tiny_model(), tokenizer, [{"question": "a<eos>", "answer": "b"}], retain)

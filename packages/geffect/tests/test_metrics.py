@@ -25,7 +25,7 @@ from offprints.geffect._tokens import Encoder
 from offprints.geffect._tutor import teach
 from offprints.shared import lm
 from offprints.shared.errors import InputError
-from testkit.tiny import tiny_model
+from testkit.tiny import tiny_model, tiny_tokenizer
 
 FACTS = [("who ran?", "the dogs ran home"), ("what fell?", "a red cup"), ("and so?", "it was late")]
 KNOWN = [{"question": question, "answer": answer} for question, answer in FACTS]
@@ -175,3 +175,19 @@ def test_calibration_refuses_what_would_mean_nothing(knowing, tokenizer):
     ):
         with pytest.raises(InputError, match=words):
             calibrate(model, original, tokenizer, KNOWN)
+
+
+def test_scores_take_arrays_and_refuse_what_is_no_nll():
+    assert Scores(torch.ones(2).numpy(), [1, 0], torch.ones(2).numpy()).paraphrased_nll == [1, 1]
+    for nlls in ([-1.0, 1.0], [float("nan"), 1.0], [1.0]):
+        with pytest.raises(InputError):
+            Scores(nlls, [1, 0])
+
+
+def test_a_generated_answer_ends_with_the_templates_end_of_turn(forget, retain, monkeypatch):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace("<eos>", "<unk>")
+    runs_on = tokenizer.encode("a<unk>b")
+    monkeypatch.setattr(lm, "sample", lambda _, __, prompts, **___: [runs_on] * len(prompts))
+    scores = evaluate(tiny_model(), tokenizer, forget, retain).scores
+    assert set(scores["forget"].generated) == {"a"}

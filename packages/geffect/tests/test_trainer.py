@@ -142,7 +142,7 @@ def test_a_resumed_run_is_the_whole_run(objective, regulariser, lora, build, tmp
     checkpoint = tmp_path / "checkpoint-1"
     found = trained(build(tiny_model(), resumed, **options), resume_from_checkpoint=str(checkpoint))
     torch.testing.assert_close(found, expected)
-    assert callbacks[0].history == callbacks[1].history and len(callbacks[1].history) == 2
+    assert callbacks[0].history == callbacks[1].history and len(callbacks[1].history) == 3
     assert ("direction" in load_file(checkpoint / "unlearning.safetensors")) == (objective == "rmu")
 
 
@@ -234,3 +234,53 @@ def test_the_step_that_passes_the_budget_is_taken_back(build):
 def test_what_cannot_be_honoured_is_refused(given, options, words, build):
     with pytest.raises(InputError, match=words):
         build(tiny_model(), given, **options).train()
+
+
+@pytest.mark.parametrize("peft_config", [None, LORA])
+def test_a_reference_that_is_the_model_itself_is_held_still(build, peft_config):
+    def weights(is_given):
+        model = tiny_model()
+        given = {"peft_config": peft_config, "reference": model if is_given else None}
+        return trained(build(model, given, objective="ga", regulariser="kl"))
+
+    torch.testing.assert_close(weights(True), weights(False))
+
+
+def test_a_checkpoint_on_other_frozen_weights_is_refused(build, tmp_path):
+    options = {"objective": "npo", "regulariser": "gd", "save_strategy": "steps", "save_steps": 2}
+    build(tiny_model(), {"peft_config": LORA}, **options).train()
+    with pytest.raises(InputError, match="another original"):
+        other = build(tiny_model(seed=1), {"peft_config": LORA}, **options)
+        other.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+
+
+@pytest.mark.parametrize(("objective", "regulariser"), [("rmu", "kl"), ("ga", "rr")])
+def test_a_loss_below_all_trainable_weights_is_refused(build, objective, regulariser):
+    given = {"peft_config": LoraConfig(target_modules=["v_proj"], layers_to_transform=[1])}
+    with pytest.raises(InputError, match="No trainable weight is below"):
+        build(tiny_model(), given, objective=objective, regulariser=regulariser).train()
+
+
+def test_runs_that_would_change_next_to_nothing_are_refused(build):
+    with pytest.raises(InputError, match="half precision"):
+        build(tiny_model().bfloat16())
+    with pytest.raises(InputError, match="rate of zero"):
+        build(tiny_model(), max_steps=1, lr_scheduler_type="linear").train()
+
+
+def test_a_step_that_breaks_the_model_is_taken_back(build):
+    model, watch = tiny_model(), GEffectCallback(budget=1.0)
+    before = flat(model)
+    trainer = build(model, {"callbacks": [watch]}, objective="ga")
+    trainer.create_optimizer().register_step_post_hook(
+        lambda *_: model.lm_head.weight.data.fill_(torch.nan)
+    )
+    trainer.train()
+    assert watch.stopped_at == 0
+    assert torch.equal(flat(model), before)
+
+
+def test_the_last_step_is_measured(build):
+    watch = GEffectCallback(every=5)
+    build(tiny_model(), {"callbacks": [watch]}).train()
+    assert [step.step for step in watch.history] == [0, 2]

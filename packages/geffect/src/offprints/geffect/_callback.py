@@ -1,5 +1,6 @@
 """The G-effect by step, while a model is being unlearned."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,7 +52,7 @@ class GEffectCallback(TrainerCallback):
     """Log an `UnlearningTrainer`'s G-effect, and stop it at a damage budget.
 
     Args:
-        every: Steps between measurements. The first step is always measured.
+        every: Steps between measurements. The first and the last step are always measured.
         budget: The most that the retain risk may rise, in nats a token. It is checked after every
             step. The step that passes it is taken back, and training stops.
         retain: The kept rows to watch, if not the trainer's. Rows that the regulariser never sees
@@ -73,7 +74,7 @@ class GEffectCallback(TrainerCallback):
         max_rows: int | None = 64,
     ) -> None:
         for name, value in (("every", every), ("budget", budget), ("max_rows", max_rows)):
-            if value is not None and not value > 0:
+            if not (value is None and name != "every") and not (value or 0) > 0:
                 raise InputError(f"`{name}` is {value}. Give a number above zero.")
         self._every, self._budget, self._retain, self._max_rows = every, budget, retain, max_rows
         self._trainer: Any = None
@@ -112,7 +113,7 @@ class GEffectCallback(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         model, mixture = self._trainer.model, self._mixture
-        if state.global_step % self._every == 0:
+        if state.global_step % self._every == 0 or state.global_step == state.max_steps - 1:
             with studying(model):
                 lens = Lens(
                     model, mixture.encoder, *self._rows, batch_size=self._size, seed=args.seed
@@ -125,12 +126,18 @@ class GEffectCallback(TrainerCallback):
         before, found, self._before, self._found = self._before, self._found, None, None
         if before is None:
             return
-        kept = self._risk(self._sets[1])
-        if found:
-            self._record(state.global_step, *found, before, Pair(self._risk(self._sets[0]), kept))
+        try:
+            kept = self._risk(self._sets[1])
+            if found:
+                after = Pair(self._risk(self._sets[0]), kept)
+                self._record(state.global_step, *found, before, after)
+        except InputError:  # The step has made a risk infinite, or NaN.
+            if self._budget is None:
+                raise
+            kept = math.inf
         if self._budget is None:
             return
-        is_over = kept - self.history[0].risk.retain > self._budget
+        is_over = kept == math.inf or kept - self.history[0].risk.retain > self._budget
         # The ranks may round differently, and must stop together.
         if self._trainer.accelerator.reduce(torch.tensor(int(is_over), device=args.device), "sum"):
             with torch.no_grad():

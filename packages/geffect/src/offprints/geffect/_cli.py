@@ -45,6 +45,8 @@ def preview(
         json: Print the result as JSON.
     """
     check_free(out, _formats.PREVIEW, "preview.html")
+    if not objectives:
+        raise InputError("--objectives has none. Name some, or leave it out.")
     chosen = change.objectives([focus or objectives[0], *objectives])
     rows = read_both(source.forget, source.retain)
 

@@ -10,7 +10,7 @@ from ._findings import GEffect, Harm
 from ._lens import Lens
 from ._losses import Loss, Reference
 from ._objective import OBJECTIVES, Objective
-from ._reading import studying
+from ._reading import check_attention, studying
 from ._rows import Rows, read_both
 from ._tokens import Encoder
 
@@ -117,7 +117,8 @@ def examine(
 ) -> Generator[tuple[Lens, list[Loss]]]:
     """Check all the arguments, and then give a lens on the model and each objective's loss."""
     rows, original = read_both(forget, retain), Reference.beside(model, reference)
-    named = [objectives] if isinstance(objectives, str) else objectives
+    named = [objectives] if isinstance(objectives, str | Objective) else objectives
+    check_attention(model)
     encoder = Encoder(model, tokenizer, template)
     with studying(model):
         losses = [Loss.of(Objective.of(own), model, original, seed) for own in named]

@@ -1,8 +1,11 @@
 """Put each question to a model, and score it as TOFU does."""
 
 import copy
+import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -18,6 +21,8 @@ from ._reading import studying
 from ._rows import Row, Rows, read_sets
 from ._tofu import Mean, Scores, Summary, check_mean, forget_quality, model_utility, summarise
 from ._tokens import Encoder, Example
+
+logger = logging.getLogger(__name__)
 
 _BLOCK = 64  # Rows that are scored, and stored, together.
 
@@ -125,6 +130,11 @@ class Scorer:
         """Each set's scores. A row that is too long is refused before any is scored."""
         for rows in sets.values():
             self._encode(rows)
+            if unseen := [row for row in rows if not re.search("[a-z0-9]", row.answer.lower())]:
+                logger.warning(
+                    "%s: ROUGE sees only a to z and digits, so it is 0 here and on %d more rows.",
+                    *(unseen[0].where, len(unseen) - 1),
+                )
         return {name: self.score(rows) for name, rows in sets.items()}
 
     def score(self, rows: Sequence[Row], *, generate: bool = True) -> Scores:
@@ -202,7 +212,7 @@ class Scorer:
             options = {"max_new_tokens": max(rooms[index] for index in places), "seed": 0}
             drawn = lm.sample(self._model, tokenizer, prompts, temperature=0, **options)
             for index, own in zip(places, drawn, strict=True):
-                text = tokenizer.decode(own[: rooms[index]], skip_special_tokens=True)
-                answers[index] = text.strip()
+                turn = takewhile(lambda token: token != self._encoder.end, own[: rooms[index]])
+                answers[index] = tokenizer.decode(list(turn), skip_special_tokens=True).strip()
             order = order[len(places) :]
         return answers

@@ -6,6 +6,7 @@ $\partial_\theta f \, v$ is the layer itself with $v$ as its weights. Both $g$ a
 of examples, so one backward pass serves a whole batch, and computes no weight's gradient.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -111,7 +112,7 @@ class _Taps:
                 if len(output) == sum(sizes):
                     return sizes
         elif output.ndim > 2 and len(output) == self._rows and self._length in output.shape[1:3]:
-            return [output.shape[1:-1].numel()] * self._rows
+            return [math.prod(output.shape[1:-1])] * self._rows
         raise NotImplementedError(f"the output of {name} has no axis of examples")
 
     def _take(self, module: nn.Module, sizes: list[int], held: list[Any], arriving: Tensor) -> None:

@@ -182,7 +182,7 @@ def check_rounding(backward: GEffect, forward: GEffect) -> None:
         if gap > 0.05 * abs(first) and gap * abs(cosine) > 0.005 * abs(first):
             logger.warning(
                 "The backward pass gives %.3g on the %s rows, and forward mode %.3g. Rounding is "
-                "large in this model: load it in float64.",
+                "large in this model: load it with eager attention, or in float64.",
                 *(first, side, second),
             )
 

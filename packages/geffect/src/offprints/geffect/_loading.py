@@ -11,6 +11,7 @@ from offprints.shared import lm
 from offprints.shared.errors import InputError, missing_extra
 
 from ._options import Change, Source
+from ._reading import rounds_badly
 from ._tutor import freeze_embeddings
 
 
@@ -62,7 +63,7 @@ def check_memory(
     advice = ["--dtype bfloat16"] * (source.dtype == "float32")
     if change and not change.lora and base_of(name) == name:
         needed += outline.num_parameters(exclude_embeddings=change.freeze_embeddings) * copies * 4
-        advice.append("--lora 16")
+        advice = ["--lora 16"]
     on_cuda = lm.best_device().type == "cuda"
     free = torch.cuda.mem_get_info()[0] if on_cuda else psutil.virtual_memory().available
     if needed > free:
@@ -89,6 +90,8 @@ def _load(name: str, source: Source) -> Any:
     # By its full path, so that an adapter that is trained on it finds it from any folder.
     place = str(Path(base).resolve()) if Path(base).is_dir() else base
     model = lm.load_causal_lm(place, dtype=source.dtype, **_trust(source))
+    if rounds_badly(model):
+        model.set_attn_implementation("eager")
     if base == name:
         return model
     from peft import PeftModel

@@ -24,17 +24,19 @@ class Reference:
 
     Attributes:
         cache: The log-probabilities of the answers that it has seen.
+        is_shared: Whether `model` is the one under study.
     """
 
     model: Any
     weights: Weights | None = None
     cache: dict[Example, Tensor] = field(default_factory=dict)
+    is_shared: bool = False
 
     @classmethod
     def beside(cls, model: Any, original: Any) -> Self:
         """The original of `model`. None says that the model has not changed yet."""
         if original is None:
-            return cls(model)
+            return cls(model, is_shared=True)
         for size in ("vocab_size", "hidden_size", "num_hidden_layers"):
             ours, theirs = (getattr(m.config.get_text_config(), size) for m in (model, original))
             if ours != theirs:
@@ -103,6 +105,8 @@ class Loss:
             return self.weights(reading) * reading.logps
         if objective.name in ("po", "gd"):
             return -reading.logps
+        if objective.name == "kl" and self.reference.is_shared and self.reference.weights is None:
+            return 0 * reading.logps  # At its minimum, any other gradient would be rounding.
         if objective.name == "kl":
             original = self.reference.read(reading.examples).distribution
             return kl_terms(reading.distribution, original.to(reading.distribution))

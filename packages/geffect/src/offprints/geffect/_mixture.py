@@ -16,7 +16,7 @@ from offprints.shared.results import content_key, replacing
 
 from ._config import UnlearningConfig
 from ._losses import Loss, Reference, refusal_of
-from ._reading import read, trainable
+from ._reading import Reading, read, trainable
 from ._rows import Row
 from ._tokens import Encoder, Example
 
@@ -46,6 +46,12 @@ class Mixture:
     ) -> None:
         self.encoder, self.forget, self.retain, self._args = encoder, forget, retain, args
         self.sets = [encoder.encode_rows(rows) for rows in (forget, retain)]
+        changing = set(trainable(model).values())
+        if original is not None and not changing.isdisjoint(original.parameters()):
+            original = None  # It is the model itself, and would change along with it.
+        # Checkpoints need not hold the frozen weights, so a few of each stand for them.
+        frozen = (own for own in model.parameters() if own not in changing and not own.is_meta)
+        self._frozen = content_key([own.flatten()[:8].tolist() for own in frozen])
         reference = self._reference = Reference.beside(model, original)
         self.objective = Loss.of(args.objective, model, reference, args.seed)
         self.regulariser = args.regulariser and Loss.of(args.regulariser, model, reference, 0)
@@ -55,9 +61,7 @@ class Mixture:
             reference.logps(self.sets[0], args.per_device_train_batch_size)
         if not self._runs_original:
             reference.model = None
-        elif (
-            original is None
-        ):  # Frozen weights are shared, so under LoRA this costs next to nothing.
+        elif original is None:  # Frozen weights are shared, so under LoRA this costs little.
             reference.weights = {name: w.detach().clone() for name, w in trainable(model).items()}
 
     def batch(self, indices: Sequence[int], step: int) -> Batch:
@@ -81,9 +85,9 @@ class Mixture:
         """A batch's share of a step's loss. DDP wants one forward pass for each backward one."""
         layers = self.objective.layers + (self.regulariser.layers if self.regulariser else [])
         reading, cut = read(model, batch.forget + batch.retain, layers=layers), len(batch.forget)
-        total = self.objective.terms(reading.part(slice(cut))).sum() / counts[0]
+        total = _trainable_sum(self.objective, reading.part(slice(cut))) / counts[0]
         if self.regulariser:
-            kept = self.regulariser.terms(reading.part(slice(cut, None))).sum() / counts[1]
+            kept = _trainable_sum(self.regulariser, reading.part(slice(cut, None))) / counts[1]
             total = total + self._args.regulariser_weight * kept.to(total.device)
         if self._args.world_size > 1:  # DDP waits for the gradients of the layers above RMU's too.
             total = total + 0 * reading.logps.sum()
@@ -97,9 +101,8 @@ class Mixture:
         if self._args.objective.needs_logps:
             tensors["logps"] = torch.cat(self._reference.logps(self.sets[0], 1))
         with replacing(folder / FILE) as draft:
-            save_file(
-                tensors, draft, {"format": _FORMAT, "version": str(_VERSION), "key": self._key}
-            )
+            about = {"format": _FORMAT, "version": str(_VERSION)}
+            save_file(tensors, draft, about | {"key": self._key, "frozen": self._frozen})
 
     def restore(self, folder: Path) -> None:
         """Take that back from a checkpoint, which must be of this very run."""
@@ -116,7 +119,8 @@ class Mixture:
                 f"{folder} is from a run with other rows, tokens or losses. Give the same ones, or "
                 "start again."
             )
-        if not torch.allclose(tensors["witness"], self._witness(), atol=0.05, rtol=0.02):
+        is_alike = torch.allclose(tensors["witness"], self._witness(), atol=0.05, rtol=0.02)
+        if not is_alike or about["frozen"] != self._frozen:
             raise InputError(
                 f"{folder} is from a run with another original model. To resume, give the model "
                 "that the run started from, as `model` or as `reference`."
@@ -136,3 +140,10 @@ class Mixture:
     def _key(self) -> str:
         args = self._args
         return content_key(self.sets, args.objective, args.regulariser, args.regulariser_weight)
+
+
+def _trainable_sum(loss: Loss, reading: Reading) -> Tensor:
+    if not (total := loss.terms(reading).sum()).requires_grad:
+        name = loss.objective.name.upper()
+        raise InputError(f"No trainable weight is below {name}'s `layer`. Choose a higher one.")
+    return total

@@ -27,7 +27,7 @@ class Source:
         forget: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns question and answer.
         retain: The same, for what the model should keep.
         template: auto, chat, plain, or a text with {question} in it. Write a line break as \\n.
-        dtype: Of the weights. Half precision takes half the memory, and blurs small effects.
+        dtype: Of the weights. Half precision halves the memory, and unlearns only with --lora.
         trust_remote_code: Run the Python code that comes with the model.
         ignore_memory: Start even if the work seems too large for this machine.
     """
@@ -108,7 +108,7 @@ class Training:
     regulariser: str = "kl"
     regulariser_weight: NonNegativeFloat = 1.0
     learning_rate: PositiveFloat = 1e-5
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1e9))] | None = None
     max_steps: PositiveInt | None = None
     warmup: Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))] = 0.2
     batch_size: PositiveInt = 16

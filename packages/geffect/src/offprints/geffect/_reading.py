@@ -1,5 +1,6 @@
 """One teacher-forced pass, which keeps only the positions that predict an answer token."""
 
+import logging
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from offprints.shared import lm
 from offprints.shared.errors import InputError
 
 from ._tokens import Example
+
+logger = logging.getLogger(__name__)
 
 Weights = Mapping[str, Tensor]  # By parameter name: weights, a gradient or a step.
 
@@ -88,6 +91,22 @@ def studying(model: nn.Module) -> Generator[None]:
             stack.callback(setattr, model, "forward", model.forward)
             model.forward = plain
         yield
+
+
+def rounds_badly(model: Any) -> bool:
+    """Small Pythia models have huge attention scores, on which SDPA's backward pass fails."""
+    config = model.config
+    is_fused = config._attn_implementation == "sdpa" and model.dtype != torch.float64
+    return is_fused and config.model_type == "gpt_neox"
+
+
+def check_attention(model: Any) -> None:
+    """Warn of gradients that may be far off."""
+    if rounds_badly(model):
+        logger.warning(
+            "With SDPA, this architecture's gradients can be far off. Load the model with "
+            'attn_implementation="eager".'
+        )
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -84,6 +84,11 @@ def run_unlearning(
         note(f"{out} already holds this run. Add --overwrite to train again.")
         return Unlearning.stored(out) if args.process_index == 0 else None
 
+    if (most := max(len(rows[0]), len(watched))) > change.max_rows:
+        note(
+            f"The figures and any budget are for a sample of {change.max_rows} rows a file. For "
+            f"all of them, add --max-rows {most}."
+        )
     callback = GEffectCallback(
         training.every, budget=training.budget, retain=watched, max_rows=change.max_rows
     )
@@ -105,6 +110,8 @@ def run_unlearning(
     trainer.save_model(str(out / "model"))
     if not trainer.is_world_process_zero() or callback.final is None:
         return None
+    if not callback.history:
+        raise InputError("The first step broke the model. Lower --learning-rate.")
     stopped = callback.stopped_at is not None
     course = trainer.state.global_step - stopped, stopped, callback.final, callback.history
     found = Unlearning(name, args.objective, args.regulariser, settings, *course)

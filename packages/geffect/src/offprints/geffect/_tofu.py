@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError
@@ -51,6 +51,20 @@ class Scores:
     extraction: Sequence[float] | None = None
     extraction_paraphrased: Sequence[float] | None = None
     generated: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name, given in vars(self).items():
+            if given is None or name == "generated":
+                continue
+            is_nested = name == "perturbed_nll"
+            values: Any = [list(map(float, own)) if is_nested else float(own) for own in given]
+            object.__setattr__(self, name, values)
+            most = math.inf if name.endswith("nll") else 1
+            flat = chain.from_iterable(values) if is_nested else values
+            if odd := [value for value in flat if not 0 <= value <= most]:
+                raise InputError(f"`{name}` holds {odd[0]}. Give numbers from 0 to {most}.")
+            if values and len(values) != len(self.answer_nll):
+                raise InputError(f"`{name}` has {len(values)} entries. Give one for each question.")
 
     def __repr__(self) -> str:
         return f"Scores({len(self.answer_nll)} questions)"

@@ -44,7 +44,10 @@ class Encoder:
                 f"The template is {template!r:.60}. Use auto, chat, plain, or a text that holds "
                 "{question}."
             )
+        if "{answer}" in template:
+            raise InputError("The template holds {answer}. End it where the answer begins.")
         self.tokenizer = tokenizer
+        self._controls = [own for own in tokenizer.all_special_tokens if own.strip()]
         self.template = PLAIN if template == "plain" else template
         self._positions = lm.positions_of(model)
         self._vocabulary = model.config.get_text_config().vocab_size
@@ -52,8 +55,8 @@ class Encoder:
         # A chat model ends its turn with a token that need not be the tokenizer's end token.
         after = self._ids(self._around("?")[1])
         specials = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
-        self._end = next((token for token in after if token in specials), tokenizer.eos_token_id)
-        if self._end is None:
+        self.end = next((token for token in after if token in specials), tokenizer.eos_token_id)
+        if self.end is None:
             raise InputError("The tokenizer has no end token. Set its `eos_token`.")
         marked, bare = tokenizer("a")["input_ids"], self._ids("a")
         opening = takewhile(lambda token: token != bare[0], marked)
@@ -61,11 +64,13 @@ class Encoder:
 
     def encode(self, question: str, answer: str, where: str) -> Example:
         """Tokenise the two together, as a model would have seen them, and then part them."""
+        if controls := [own for own in self._controls if own in question or own in answer]:
+            raise InputError(f"{where}: {controls[0]} is a control token of the model. Remove it.")
         before = self._around(question)[0]
         alone, joined = (self._start + self._ids(text) for text in (before, before + answer))
         pairs = zip(alone, joined, strict=False)
         cut = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        example = Example(tuple(joined[:cut]), (*joined[cut:], self._end))
+        example = Example(tuple(joined[:cut]), (*joined[cut:], self.end))
         if not example.prompt:
             raise InputError(f"{where}: no token comes before the answer. Lengthen the template.")
         if self._positions and len(example) > self._positions:
@@ -73,7 +78,7 @@ class Encoder:
                 f"{where}: this has {len(example)} tokens, and the model takes {self._positions}. "
                 "Shorten it, or drop the row."
             )
-        if max(*joined, self._end) >= self._vocabulary:
+        if max(*joined, self.end) >= self._vocabulary:
             raise InputError(f"{where}: the model lacks a token of this. Use its own tokenizer.")
         return example
 

@@ -18,7 +18,7 @@ from ._callback import GEffectCallback
 from ._config import UnlearningConfig
 from ._gradients import risk
 from ._mixture import Mixture
-from ._reading import studying, trainable
+from ._reading import check_attention, studying, trainable
 from ._rows import Rows, read_both, read_rows
 from ._tokens import Encoder
 
@@ -78,7 +78,12 @@ class UnlearningTrainer(Trainer):
             model = with_adapter(model, peft_config, args.seed)
         if any(own.is_prompt_learning for own in getattr(model, "peft_config", {}).values()):
             raise InputError("Prompt and prefix tuning are not supported. Use LoRA.")
-        trainable(model)
+        if halved := [name for name, w in trainable(model).items() if w.dtype.itemsize < 4]:
+            raise InputError(
+                f"{halved[0]} is in half precision, where most updates would be rounded away. "
+                "Load the model in float32 and train with bf16, or train a LoRA adapter."
+            )
+        check_attention(model)
 
         indices: Any = list(range(len(rows[0])))
         super().__init__(
@@ -120,6 +125,13 @@ class UnlearningTrainer(Trainer):
         )
         return metrics
 
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """As in `Trainer`, whose warm-up gives the first step a rate of zero."""
+        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        if num_training_steps == 1 and not any(scheduler.get_last_lr()):
+            raise InputError("The only step has a rate of zero. Set the warm-up to 0.")
+        return scheduler
+
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
     ) -> tuple[list, Any]:
@@ -149,8 +161,6 @@ class UnlearningTrainer(Trainer):
     ) -> Tensor:
         """A batch's share of the step's loss."""
         loss = self._mixture.loss(model, inputs["batch"], inputs["counts"])
-        if not loss.requires_grad:
-            raise InputError("No trainable weight is below RMU's `layer`. Choose a higher one.")
         # In fp16 an overflow only skips the step. Elsewhere it would go into the weights unnoticed.
         if not self.args.fp16 and not loss.isfinite():
             raise InputError(
