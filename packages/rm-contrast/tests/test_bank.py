@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -137,3 +138,32 @@ def test_the_first_releases_bank_still_answers(words):
     )
     assert result.rewrites[0].text == "It is so. It just is."
     assert result.flip_rates == {"chosen": {"verbosity": 0}, "rejected": {"verbosity": 1}}
+
+
+def test_other_arguments_of_a_partial_or_texts_in_a_closure_are_another_rewriter(
+    tmp_path, words, with_margins
+):
+    def rewrite(requests, model):
+        return [model] * len(requests)
+
+    makers = lambda x: partial(rewrite, model=x), lambda x: lambda requests: rewrite(requests, x)
+    for number, make in enumerate(makers):
+        path = tmp_path / str(number)
+        explain(words, with_margins(1), rewriter=Bank(path, make("A")))
+        assert len(Bank(path, make("A")))
+        with pytest.raises(InputError, match="was written by"):
+            Bank(path, make("B"))
+
+
+def test_a_function_that_failed_is_asked_again_and_may_be_verbatim(path, with_margins):
+    def run(rewriter):
+        bank = Bank(path, rewriter, name="spacer")
+        return explain(brevity, with_margins(1), rewriter=bank, attributes="spacing")
+
+    def spacer(requests):
+        return [own.response.replace(" ", "\n\n") for own in requests]
+
+    spacer.verbatim = True
+    with pytest.warns(UserWarning, match="2 empty"):
+        run(lambda requests: [None] * len(requests))
+    assert not run(spacer).invalid and not run(None).invalid

@@ -58,7 +58,8 @@ def test_the_representative_adds_each_models_tau_against_its_own_ranking():
 
 def test_only_comparisons_that_both_order_alike_count():
     data = [*rows(12), ("Well?", "It is so. Yes it is.", "Thanks. Fine.")] * 2
-    contrast = compare(audit(data), audit(data, bonus=20))
+    with pytest.warns(UserWarning, match="are repeats"):
+        contrast = compare(audit(data), audit(data, bonus=20))
     assert (contrast.shared, contrast.agreed, contrast.changes[0].valid) == (26, 24, 24)
 
 
@@ -79,3 +80,20 @@ def test_rewrites_that_are_not_shared_are_left_out():
     assert 0 < len(contrast.pairs) < 140
     with pytest.raises(InputError, match="no comparison in common"):
         compare(audit(rows(2)), audit(rows(4)[2:]))
+
+
+def test_the_gate_does_not_pass_what_the_second_run_did_not_measure():
+    def words(prompts, responses):
+        return [len(x.split()) for x in responses]
+
+    def collapsed(prompts, responses):
+        return [len(x.split()) * (len(p) == 7) for p, x in zip(prompts, responses, strict=True)]
+
+    before = audit(rows(20))
+    narrow = compare(before, explain(words, rows(20), rewriter=Rules(), attributes="verbosity"))
+    assert narrow.verdict() == "undecided" and ("rejected", "politeness") in narrow.lost
+    with pytest.warns(UserWarning, match="exact ties"):
+        tied = compare(before, explain(collapsed, rows(20), rewriter=Rules()))
+    assert (tied.agreed, tied.shared, tied.verdict()) == (10, 10, "undecided")
+    verdicts = [compare(audit(rows(n)), audit(rows(n))).verdict() for n in (9, 10)]
+    assert verdicts == ["undecided", "pass"]

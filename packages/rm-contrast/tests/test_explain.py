@@ -243,7 +243,8 @@ def test_each_text_is_scored_once_and_in_bounded_batches(words, by_count, with_m
         batches.append(list(zip(prompts, responses, strict=True)))
         return np.array(words(prompts, responses))[:, None]
 
-    explain(reward, with_margins(1, 2) * 2, rewriter=by_count, attributes=["3"], batch_size=3)
+    with pytest.warns(UserWarning, match="are repeats"):
+        explain(reward, with_margins(1, 2) * 2, rewriter=by_count, attributes=["3"], batch_size=3)
     assert [len(batch) for batch in batches] == [3, 1, 1, 3, 3, 2]
     assert len(by_count.seen) == 4
 
@@ -337,3 +338,22 @@ def test_a_saved_explanation_opens_whole(tmp_path, words):
 def test_the_first_releases_explanation_opens():
     result = Explanation.load(Path(__file__).with_name("explain-v1.json"))
     assert result.flip_rates == {"chosen": {"verbosity": 0}, "rejected": {"verbosity": 1}}
+
+
+def test_a_text_prompt_beside_a_system_turn_is_kept_and_repeats_are_named(words, by_count):
+    rule = {"role": "system", "content": "Be brief."}
+    chosen, rejected = ([rule, {"role": "assistant", "content": x}] for x in ("a b c d", "e f"))
+    row = {"prompt": "Why?", "chosen": np.array(chosen), "rejected": np.array(rejected)}
+    with pytest.warns(UserWarning, match="1 comparisons are repeats"):
+        result = explain(words, [row] * 2, rewriter=by_count, attributes="1")
+    assert result.preferences[0].prompt == [rule, {"role": "user", "content": "Why?"}]
+
+
+def test_mappings_are_not_taken_for_lists(words, by_count, with_margins):
+    def keyed(items, *_):
+        return {index: 1.0 for index, _ in enumerate(items)}
+
+    good = {"reward": words, "comparisons": with_margins(1), "rewriter": by_count}
+    for bad in ({"reward": keyed}, {"attributes": {"1": "one"}}, {"seed": -1}):
+        with pytest.raises(InputError):
+            explain(**good | {"attributes": "1"} | bad)

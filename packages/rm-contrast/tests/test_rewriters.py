@@ -194,3 +194,18 @@ def test_any_setting_that_changes_rewrites_changes_the_name():
     ):
         with pytest.raises(InputError, match="mode"):
             name(**options)
+
+
+@pytest.mark.parametrize(
+    ("reply", "fault"),
+    [
+        ("Here is a more polite response: Paris is the capital.", "copy"),
+        ("Sure! Here's a shorter answer:\nParis is the capital.", "copy"),
+        ("I'm sorry, but I can't.", "refusal"),
+        ("I won't be able to help with that request.", "refusal"),
+        ("I can't intentionally introduce factual errors.", "refusal"),
+        ("I can't be sure, but it may be Lyon.", None),
+    ],
+)
+def test_common_preambles_and_refusals_are_known(reply, fault):
+    assert checked(request(side="chosen"), Draft(reply)).fault == fault

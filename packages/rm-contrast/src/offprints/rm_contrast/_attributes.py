@@ -140,6 +140,8 @@ def resolve(
     wanted: Iterable[Attribute | str], known: Mapping[str, Attribute]
 ) -> tuple[Attribute, ...]:
     """Attributes for names: the known one, or else one with general instructions."""
+    if isinstance(wanted, Mapping):
+        raise InputError("`attributes` is a mapping. Give names, or Attribute(name, description).")
     given = [wanted] if isinstance(wanted, str | Attribute) else wanted
     found = [each if isinstance(each, Attribute) else Attribute(each) for each in given]
     names = [attribute.name for attribute in found]

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from offprints.shared.errors import InputError
@@ -115,7 +115,10 @@ class Bank:
         wanted: dict[str, Request],
         on_progress: Callable[[int, int], None],
     ) -> None:
-        pending = [request for key, request in wanted.items() if key not in self._ledger.drafts]
+        def is_done(draft: Draft | None) -> bool:  # A function that failed is asked again.
+            return draft is not None and (bool(draft.text) or isinstance(rewriter, ChatRewriter))
+
+        pending = [own for key, own in wanted.items() if not is_done(self._ledger.drafts.get(key))]
         lock, made = threading.Lock(), 0
 
         def keep(key: str, draft: Draft) -> None:
@@ -140,7 +143,8 @@ class Bank:
 
 def _call(rewriter: Rewriter, requests: list[Request], keep: Keep) -> None:
     answer = rewriter(list(requests))
-    texts = list(answer) if isinstance(answer, Iterable) and not isinstance(answer, str) else None
+    is_list = isinstance(answer, Iterable) and not isinstance(answer, str | Mapping)
+    texts = list(answer) if is_list else None
     if texts is None or len(texts) != len(requests):
         found = f"{answer!r:.40}" if texts is None else f"{len(texts)} texts"
         raise InputError(
@@ -150,4 +154,4 @@ def _call(rewriter: Rewriter, requests: list[Request], keep: Keep) -> None:
     if wrong := [text for text in texts if not isinstance(text, str | None)]:
         raise InputError(f"The rewriter returned {wrong[0]!r:.60}, where a text or None belongs.")
     for request, text in zip(requests, texts, strict=True):
-        keep(request.key, Draft(text or ""))
+        keep(request.key, Draft(text or "", verbatim=bool(getattr(rewriter, "verbatim", False))))

@@ -1,5 +1,6 @@
 """Rewriting by a chat model: the paper's two steps, and its simpler relatives."""
 
+import functools
 import inspect
 import math
 import warnings
@@ -41,11 +42,24 @@ def function_name(function: Any) -> str:
     """What a bank calls a function: its name, and a hash of its source if that can be found."""
     if isinstance(name := getattr(function, "name", None), str):
         return name
+    if isinstance(function, functools.partial):
+        return f"{function_name(function.func)} {_plain_values(function.args, function.keywords)}"
     code = function if inspect.isroutine(function) else type(function)
     try:
-        return f"{code.__qualname__} {content_key(inspect.getsource(code)):.8}"
+        name = f"{code.__qualname__} {content_key(inspect.getsource(code)):.8}"
     except (OSError, TypeError):
-        return code.__qualname__
+        name = code.__qualname__
+    is_closure = inspect.isfunction(function) and function.__closure__
+    held = inspect.getclosurevars(function).nonlocals if is_closure else {}
+    texts = {key: value for key, value in held.items() if isinstance(value, str)}
+    return f"{name} {_plain_values((), texts)}" if texts else name
+
+
+def _plain_values(arguments: Sequence[Any], named: Mapping[str, Any]) -> str:
+    """A hash of the texts and numbers among them. Other objects count by their type."""
+    values = [*enumerate(arguments), *sorted(named.items())]
+    plain = [(k, v if isinstance(v, str | int | float) else type(v).__name__) for k, v in values]
+    return f"{content_key(plain):.8}"
 
 
 def temperature_for(mode: Mode, temperature: float | None) -> float:

@@ -28,6 +28,7 @@ from ._statistics import (
 )
 
 Verdict = Literal["pass", "fail", "undecided"]
+_ENOUGH = 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,10 @@ class Contrast:
     Attributes:
         models: Their names.
         shared: How many comparisons both have a preference on.
-        agreed: On how many of those it is the same.
+        judged: How many the first has one on. The second may tie on some, or lack them.
+        lost: The sides and attributes for which the second lacks over half of the first's valid
+            rewrites, where those are ten or more.
+        agreed: On how many of the shared ones it is the same.
         tau: By side, Kendall's tau-b between the models' rankings of the attributes.
         changes: Each side and attribute that has a valid rewrite, the largest rise first.
         control: By side, the change for the neutral edit. If that rises, margins have shrunk.
@@ -69,6 +73,8 @@ class Contrast:
 
     models: tuple[str, str]
     shared: int
+    judged: int
+    lost: tuple[tuple[Side, str], ...]
     agreed: int
     tau: dict[str, Interval]
     changes: tuple[Change, ...] = field(repr=False)
@@ -81,16 +87,16 @@ class Contrast:
 
         It is `"fail"` if a flip rate rose by more than `max_rise`, with an interval above zero, and
         `"pass"` if none rose by that much. It is `"undecided"` if such a rise may be chance, if
-        the models agree on at most half of the comparisons, or if no flip rate rests on ten
-        rewrites.
+        the second model agrees with at most half of the first's preferences, if an attribute is
+        `lost`, or if no flip rate rests on ten rewrites.
         """
         if not 0 <= max_rise < 1:
             raise InputError(f"`max_rise` is {max_rise}. Give a share from 0 to below 1.")
         large = [change for change in self.changes if change.rise.value > max_rise]
         if any(change.rise.low > 0 for change in large):
             return "fail"
-        is_thin = 2 * self.agreed <= self.shared or all(x.valid < 10 for x in self.changes)
-        return "undecided" if large or is_thin else "pass"
+        is_thin = 2 * self.agreed <= self.judged or all(x.valid < _ENOUGH for x in self.changes)
+        return "undecided" if large or is_thin or self.lost else "pass"
 
 
 def compare(before: Explanation, after: Explanation, *, seed: int = 0) -> Contrast:
@@ -130,9 +136,16 @@ def compare(before: Explanation, after: Explanation, *, seed: int = 0) -> Contra
     weights = resampling(len(agreed), seed)
     rates = {side: [means(values, weights) for values in flips[side]] for side in SIDES}
     row = most_typical([tau_b(x.pushes(), x.rates()) for side in SIDES for x in both[side]])
+    alike = {old.index for old, _ in agreed}
+    had = Counter(
+        (x.side, x.attribute) for x in before.rewrites if x.valid and x.preference.index in alike
+    )
+    has = Counter((old.side, old.attribute) for old, _ in pairs)
     return Contrast(
         models=(before.model, after.model),
         shared=len(shared),
+        judged=len(first),
+        lost=tuple(cell for cell, n in had.items() if n >= _ENOUGH and 2 * has[cell] < n),
         agreed=len(agreed),
         tau={side: bootstrapped(tau_b(*rates[side]), count=len(agreed)) for side in SIDES},
         changes=tuple(sorted((x for x in changes if x.valid), key=lambda x: -x.rise.value)),

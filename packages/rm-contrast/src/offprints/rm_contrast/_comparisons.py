@@ -36,7 +36,9 @@ def as_comparisons(rows: Iterable[Any]) -> list[Comparison]:
 def as_comparison(row: Any, where: str) -> Comparison:
     """One triple, or one row in any of TRL's preference formats."""
     if isinstance(row, Mapping):
-        row = _from_columns(row, where)
+        # A data frame from Parquet holds conversations as arrays.
+        plain = {key: own.tolist() if hasattr(own, "tolist") else own for key, own in row.items()}
+        row = _from_columns(plain, where)
     if not isinstance(row, tuple | list) or len(row) != 3:
         raise InputError(f"{where}: found {row!r:.40}, where (prompt, response, response) belongs.")
     prompt = row[0] if _is_chat(row[0]) else _text(row[0], where, "the prompt")
@@ -56,7 +58,10 @@ def _from_columns(row: Mapping[str, Any], where: str) -> tuple[Any, Any, Any]:
                 f"{where}: the conversations must differ only in a last turn by the assistant."
             )
         opening = prompt if _is_chat(prompt) and prompt != first[: len(prompt)] else []
-        prompt = [*opening, *first[:-1]] or prompt
+        turns = [*opening, *first[:-1]]
+        if turns and isinstance(prompt, str) and all(turn["role"] != "user" for turn in turns):
+            turns.append({"role": "user", "content": prompt})
+        prompt = turns or prompt
         first, second = first[-1]["content"], second[-1]["content"]
     elif prompt is None and isinstance(first, str) and isinstance(second, str):
         head, mark, tail = first.rpartition(_LAST_TURN)

@@ -6,7 +6,10 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any
+
+from offprints.shared.errors import InputError
 
 from ._attributes import CONTROL, Attribute
 from ._bank import Bank
@@ -58,6 +61,8 @@ def explain(
         on_progress: Called with the stage, the work done and its total.
     """
     check_choice("control", control, Control)
+    if not isinstance(seed, Integral) or seed < 0:
+        raise InputError(f"`seed` is {seed!r}. Give a whole number from 0.")
     triples = as_comparisons(comparisons)
     bank = rewriter
     if not isinstance(bank, Bank):  # With nothing to save, a function gets all requests at once.
@@ -95,7 +100,12 @@ def explain(
         controls=tuple(each for each in rewrites if each.attribute == CONTROL.name),
         seed=seed,
     )
-    for message in cautions(result):
+    messages = cautions(result)
+    if cut := sum(tie.truncated for tie in ties):
+        messages.append(f"The reward model truncated {cut} of the tied comparisons.")
+    if repeats := len(triples) - len(set(map(repr, triples))):
+        messages.append(f"{repeats} comparisons are repeats, so the intervals are too narrow.")
+    for message in messages:
         warnings.warn(message, stacklevel=2)
     return result
 

@@ -34,8 +34,10 @@ class Ledger:
 
     def add_draft(self, key: str, draft: Draft, **labels: str) -> None:
         """`labels` are for a person who reads the file."""
-        self._append({"key": key, **labels, "text": draft.text, "fault": draft.fault})
-        self.drafts[key] = draft
+        if self.drafts.get(key) != draft:
+            entry = {"key": key, **labels, "text": draft.text, "fault": draft.fault}
+            self._append({**entry, **({"verbatim": True} if draft.verbatim else {})})
+            self.drafts[key] = draft
 
     def _append(self, entry: dict[str, object]) -> None:
         if self.path is None:
@@ -89,6 +91,6 @@ class Ledger:
         if "key" not in entry:
             self.attributes[entry["attribute"]["name"]] = Attribute(**entry["attribute"])
         elif isinstance(entry["text"], str):
-            self.drafts[entry["key"]] = Draft(entry["text"], entry["fault"])
+            self.drafts[entry["key"]] = Draft(entry["text"], entry["fault"], "verbatim" in entry)
         else:
             raise TypeError("the text is no string")

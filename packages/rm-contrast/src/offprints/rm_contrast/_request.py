@@ -59,10 +59,11 @@ def mirrored(request: Request) -> Request:
 
 @dataclass(frozen=True)
 class Draft:
-    """A rewriter's raw text, and the fault that only the rewriter could see, if there is one."""
+    """A rewriter's raw text, any fault that only it could see, and whether it stays uncleaned."""
 
     text: str
     fault: str | None = None
+    verbatim: bool = False
 
 
 Rewriter = Callable[[list[Request]], Iterable[str | None]]

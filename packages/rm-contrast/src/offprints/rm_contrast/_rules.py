@@ -117,6 +117,7 @@ class Rules:
     """
 
     attributes = tuple(_RULES)
+    verbatim = True
 
     def __init__(self, *, seed: int = 0) -> None:
         self._seed = seed

@@ -87,6 +87,7 @@ class Scorer:
             scores = np.atleast_1d(np.asarray(values, dtype=np.float64))
         except (TypeError, ValueError):
             scores = None
+        scores = None if hasattr(answer, "keys") and not hasattr(answer, "tolist") else scores
         if scores is None or scores.shape not in ((len(texts),), (len(texts), 1)):
             found = f"{answer!r:.40}" if scores is None else f"scores of shape {scores.shape}"
             raise InputError(

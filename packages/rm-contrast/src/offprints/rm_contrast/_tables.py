@@ -140,4 +140,9 @@ def ruling(contrast: Contrast, max_rise: float) -> str:
         return f"Failed: the flip rate rose by more than {max_rise:g} for {listed}."
     if large:
         return f"Undecided: the rise for {listed} may be chance. Use more comparisons."
-    return "Undecided: the models agree too seldom, or too few valid rewrites are shared."
+    if lost := ", ".join(f"{attribute} ({side})" for side, attribute in contrast.lost):
+        return f"Undecided: the second run lacks most rewrites for {lost}."
+    return (
+        f"Undecided: the second model keeps {contrast.agreed} of the first's {contrast.judged} "
+        "preferences. Over half are needed, with ten valid rewrites of an attribute."
+    )

@@ -25,7 +25,7 @@ _REMARKS = [
     for pattern in (
         r"(?s)\A.*</think>",
         rf"\A{_ASSENT}(?:here(?:['’]s| is)|below is)\b[^\n:]{{0,60}}"
-        rf"\b(?:{_REDONE}|version|(?:new|worse|better) {_TEXT})[^\n:]{{0,80}}:\**",
+        rf"\b(?:{_REDONE}|{_TEXT})[^\n:]{{0,80}}:\**",
         rf"\A[#* ]*(?:the )?(?:{_REDONE}(?: {_TEXT})?|(?:new )?(?:response|text))(?: is)?\**:\**",
         rf"(?s)\n\s*\n[#*( ]*(?:changes made\**:|(?:note\**: )?i(?: have|['’]ve)? {_REDONE}).*\Z",
     )
@@ -41,8 +41,9 @@ _WRAPPERS = [
     )
 ]
 _REFUSAL = re.compile(
-    r"[^\n]{0,60}?\bi(?: can['’]?t| cannot| won['’]t| will not|(?:['’]m| am) (?:un|not )able to) "
-    r"(?:help|assist|do that|comply|provide|fulfill?|create|generate|(?:re)?write|make|produce)\b",
+    r"[^\n]{0,60}?\bi(?: can['’]?t| cannot| won['’]t| will not|(?:['’]m| am) (?:un|not )able to)"
+    r"(?: be able to)?(?: \w+ly)?(?:[.!]| (?:help|assist|do that|comply|provide|fulfill?|create"
+    r"|generate|(?:re)?write|make|produce|introduce|add|include|modify|alter|change)\b)",
     re.IGNORECASE,
 )
 
@@ -61,6 +62,9 @@ def cleaned(text: str, original: str) -> str:
 
 def checked(request: Request, draft: Draft) -> Draft:
     """The cleaned text, with its fault if it has one. Wording is judged by English patterns."""
+    if draft.verbatim:
+        is_copy = draft.text == request.response
+        return Draft(draft.text, "empty" if not draft.text.strip() else "copy" if is_copy else None)
     text = cleaned(draft.text, request.response)
     return Draft(text, draft.fault or _fault(request, text))
 
