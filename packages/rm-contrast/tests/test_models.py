@@ -107,7 +107,8 @@ def test_an_edit_beyond_the_cut_is_reported_and_is_no_semifactual():
 
     with pytest.warns(UserWarning) as caught:
         result = explain(reward, rows, rewriter=rewriter, attributes=["start", "end"])
-    assert "truncated 1 comparisons and 4 rewrites" in str(caught[-1].message)
+    assert "truncated 1 comparisons and 4 rewrites" in str(caught[-2].message)
+    assert "truncated 1 of the tied" in str(caught[-1].message)
     assert (result.ties, result.invalid) == ((1,), {"unseen": 2})
     assert [x.valid for x in result.rewrites] == [True, False] * 2 + [True] * 4
     assert reward.truncated(["q", "q"], ["a" * 57, "a" * 58]) == [False, True]
