@@ -1,0 +1,155 @@
+"""Does the trace tell a model's training invoices from others, and better than the plain loss?
+
+The pages stay the same, so that SmolVLM's trunk reads each once. Each seed splits them anew, trains
+the last feed-forward block on one half, and audits it with the default settings.
+"""
+
+import argparse
+import random
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
+from offprints.docmia import Audit, BlackBox, audit, invoices
+from offprints.docmia._borrow import at_rest
+from offprints.docmia._demo import MODEL, beside, trained
+from offprints.docmia._load import load_model, load_processor
+from offprints.docmia._paths import Shelf
+from offprints.docmia._reader import Reader
+from offprints.docmia._tail import tail_of
+from offprints.docmia._variants import Learner
+from offprints.shared import lm, plot
+from offprints.shared.cli import note, print_table
+
+TARGETS = {"overfitted": {"epochs": 10, "lr": 2e-3}, "lightly tuned": {"epochs": 6, "lr": 3e-4}}
+PROXY = BlackBox(train="last", epochs=6, lr=5e-4)
+ARMS = ("untuned", "lightly tuned", "overfitted", "black box")
+
+
+def split(documents, seed):
+    members = set(random.Random(seed).sample(range(len(documents)), len(documents) // 2))
+    return [replace(each, member=index in members) for index, each in enumerate(documents)]
+
+
+def with_answers(model, processor, documents, cache):
+    """What a deployed model would say: its whole greedy answer to each question."""
+    reader = Reader(model, processor, None, 16)
+    shelf, answered = Shelf(reader, tail_of(model), cache), []
+    for document in documents:
+        examples = reader.encode(document)
+        with at_rest(model), shelf.open(examples) as path:
+            learners = [Learner(each, []) for each in examples]
+            guesses = [tuple(each.argmax(dim=-1).tolist()) for each in path.logits(learners)]
+            said = path.answers(learners, guesses, whole=True)
+        pairs = zip(document.questions, said, strict=True)
+        answered.append(replace(document, questions=[replace(x, prediction=y) for x, y in pairs]))
+    return answered
+
+
+def run_arm(arm, model, processor, documents, options):
+    if arm == "untuned":
+        return audit(model, processor, documents, cache=options["cache"])
+    with trained(model, processor, documents, **TARGETS.get(arm, TARGETS["overfitted"]), **options):
+        if arm != "black box":
+            return audit(model, processor, documents, **options)
+        answered = with_answers(model, processor, documents, options["cache"])
+    return audit(model, processor, answered, black_box=PROXY, **options)
+
+
+def spread(values):
+    values = list(values)
+    return f"{statistics.fmean(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+
+
+def report(results):
+    def row(name, value):
+        return [name, *(spread(map(value, results[arm])) for arm in ARMS)]
+
+    def mean_over(member, value):
+        return lambda result: statistics.fmean(
+            value(x) for each in result.documents if each.member == member for x in each.probes
+        )
+
+    def cell(audits, name):
+        has = name in audits[0].metrics
+        return spread(each.metrics[name].auroc.value for each in audits) if has else "-"
+
+    names = results["overfitted"][0].metrics
+    rows = [[name, *(cell(results[arm], name) for arm in ARMS)] for name in names]
+    print_table(("AUROC", *ARMS), rows, title="Mean (least-most) over the seeds")
+    rows = []
+    for name in ("docmia", "docmia-signed", "loss-ta"):
+        rows += [
+            row(f"{name}: accuracy", lambda x, name=name: x.metrics[name].accuracy),
+            row(
+                "  TPR, FPR under 3%", lambda x, n=name: x.metrics[n].operating_points[1].tpr.value
+            ),
+        ]
+    for member, group in ((True, "members"), (False, "non-members")):
+        rows += [
+            row(f"{group}: loss", mean_over(member, lambda x: x.trace.losses[0])),
+            row("  exact answers", mean_over(member, lambda x: x.utilities[0] == 1)),
+            row("  steps", mean_over(member, lambda x: x.trace.steps)),
+        ]
+    for tolerance in (0.03, 0.1, 0.3):
+        rows.append(
+            row(
+                f"docmia-signed at tolerance {tolerance}",
+                lambda x, t=tolerance: x.at_tolerance(t).metrics["docmia-signed"].auroc.value,
+            )
+        )
+    print_table(("", *ARMS), rows)
+    shown = ("docmia", "docmia-signed", "loss-ta")
+    rows = [
+        [f"{arm}, seed {seed}", *(each.metrics[x].auroc for x in shown), f"{each.null.p_value:.2g}"]
+        for arm in ARMS
+        for seed, each in enumerate(results[arm])
+    ]
+    print_table(("AUROC, with its 95% interval", *shown, "p of the best score"), rows)
+
+
+def draw(path, results):
+    colours = {"docmia": plot.OURS, "docmia-signed": plot.OTHER, "loss-ta": plot.CONTROL}
+    with plot.figure(path) as (axes,):
+        axes.axhline(0.5, color=plot.NEUTRAL, linewidth=1, linestyle=":")
+        for offset, (name, colour) in enumerate(colours.items()):
+            points = [
+                (place + 0.28 * (offset - 1) + 0.07 * (seed - 1), each.metrics[name].auroc)
+                for place, arm in enumerate(ARMS)
+                for seed, each in enumerate(results[arm])
+            ]
+            places, areas = zip(*points, strict=True)
+            lows, highs = [each.low for each in areas], [each.high for each in areas]
+            axes.vlines(places, lows, highs, color=colour, linewidth=1)
+            axes.plot(places, [each.value for each in areas], "o", color=colour, ms=4, label=name)
+        axes.set_xticks(range(len(ARMS)), ARMS)
+        axes.grid(axis="x", visible=False)
+        axes.set(ylabel="AUROC", title="Each seed, with its 95% interval")
+        axes.legend(loc="lower right")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs/docmia"), help="resumes in it")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--proxy-seeds", type=int, default=3, help="for the black box, at most")
+    parser.add_argument("--quick", action="store_true", help="12 + 12 invoices, and one seed")
+    arguments = parser.parse_args()
+    lm.quieten()
+    model, processor = load_model(MODEL), load_processor(MODEL, one_tile=True)
+    pages, results = invoices(24 if arguments.quick else 100), {arm: [] for arm in ARMS}
+    for seed in range(1 if arguments.quick else arguments.seeds):
+        options = {"seed": seed, "cache": arguments.out / "cache"}
+        for arm in ARMS if seed < arguments.proxy_seeds else ARMS[:-1]:
+            path = arguments.out / f"{arm.replace(' ', '-')}-{len(pages)}-{seed}.json"
+            if not path.exists():
+                result = run_arm(arm, model, processor, split(pages, seed), options)
+                (beside(result, results["untuned"][-1]) if arm in TARGETS else result).save(path)
+            results[arm].append(Audit.load(path))
+            note(f"{arm}, seed {seed}: {results[arm][-1]}")
+    report(results)
+    draw(arguments.out / "claim.png", results)
+
+
+if __name__ == "__main__":
+    main()

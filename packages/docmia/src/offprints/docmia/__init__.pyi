@@ -1,0 +1,11 @@
+from ._audit import audit as audit
+from ._black_box import BlackBox as BlackBox
+from ._documents import Document as Document
+from ._documents import Question as Question
+from ._files import read_documents as read_documents
+from ._invoices import invoices as invoices
+from ._result import Audit as Audit
+from ._settings import Settings as Settings
+from ._trace import Trace as Trace
+from ._trace import trace as trace
+from ._utility import anls as anls

@@ -1,0 +1,127 @@
+"""The command `docmia`. Heavy imports are inside the commands, so that --help is quick."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+from cyclopts.types import NonNegativeInt
+
+from offprints.shared.cli import check_out, make_app, note, run
+from offprints.shared.errors import InputError
+from offprints.shared.flags import Seed
+
+from ._options import Pool, Proxy, Switch
+from ._settings import Score, Settings
+
+app = make_app("docmia", "Measure what a document QA model reveals about its training set.")
+
+Auroc = Annotated[float, Parameter(validator=validators.Number(gt=0.5, lt=1))]
+_POOL, _PROXY, _SETTINGS = Pool(), Proxy(), Settings()
+_EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "undecided": 3}
+
+
+@app.command
+def audit(
+    model: str,
+    *,
+    pool: Pool = _POOL,
+    processor: str | None = None,
+    one_tile: Switch = False,
+    reference: str | None = None,
+    settings: Annotated[Settings, Parameter(name="*")] = _SETTINGS,
+    proxy: Proxy = _PROXY,
+    max_auroc: Auroc | None = None,
+    rank_by: Score = "docmia-signed",
+    top: NonNegativeInt = 10,
+    trust_remote_code: Switch = False,
+    ignore_size: Switch = False,
+    out: Path | None = None,
+    json: Switch = False,
+) -> int:
+    """Score each document by how much it looks like training data, beside the baselines.
+
+    Args:
+        model: Your Hugging Face model's name or folder, or a LoRA adapter's folder. With
+            --black-box, the pretrained proxy.
+        processor: Where its processor is, if not with the model.
+        one_tile: Show SmolVLM each page as one tile. Use it only if training did.
+        reference: The checkpoint from before fine-tuning, as a control and to calibrate by.
+        max_auroc: The gate. The exit code is 1 if an attack's AUROC is above this, and 3 if the
+            data cannot tell.
+        rank_by: The score that orders the exposed documents.
+        top: How many of them are printed.
+        trust_remote_code: Run the Python code that comes with the model.
+        ignore_size: Start even if the work would take over three hours.
+        out: A folder for the result, ROC curves and the cache. The same command resumes in it.
+        json: Print the result as JSON.
+    """
+    check_out(out)
+    proxy.check(reference)
+    if rank_by.endswith("calibrated") and not reference:
+        raise InputError(f"--rank-by {rank_by} needs --reference. Give the untuned checkpoint.")
+    documents = pool.read(needs_labels=max_auroc is not None, needs_predictions=proxy.black_box)
+
+    from offprints.shared.lm import quieten
+
+    from . import _audit, _load, _report, _size
+
+    quieten()
+    trust = {"trust_remote_code": trust_remote_code}
+    reading = _load.load_processor(processor or model, one_tile=one_tile, **trust)
+    target = _load.load_model(model, **trust)
+    before = _load.load_model(reference, **trust) if reference else None
+    black_box = proxy.build()
+    if not ignore_size:
+        _size.check_size(target, reading, documents, settings, black_box, twice=bool(reference))
+    try:
+        with _report.stages() as on_progress:
+            result = _audit.audit(
+                target,
+                reading,
+                documents,
+                reference=before,
+                black_box=black_box,
+                cache=out and out / "cache",
+                on_progress=on_progress,
+                **asdict(settings),
+            )
+    except KeyboardInterrupt:
+        advice = "The same command goes on." if out else "With --out, finished work is kept."
+        raise KeyboardInterrupt(advice) from None
+    verdict = None if max_auroc is None else result.verdict(max_auroc)
+    about = {"model": model, "black_box": black_box, "max_auroc": max_auroc, "verdict": verdict}
+    _report.report_audit(result, about, rank_by=rank_by, top=top, out=out, as_json=json)
+    return _EXIT_CODES[verdict]
+
+
+@app.command
+def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> None:
+    """Overfit SmolVLM on some fictional invoices, and find out which, beside the untuned model.
+
+    Args:
+        seed: For the invoices, their split and the training.
+        out: A folder for the result, ROC curves and the cache.
+        json: Print the result as JSON.
+    """
+    check_out(out)
+
+    from offprints.shared.lm import quieten
+
+    from . import _demo, _report
+
+    quieten()
+    with _report.stages() as on_progress:
+        result = _demo.run_demo(seed, out and out / "cache", on_progress)
+    about = {"model": f"{_demo.MODEL}, overfitted", "black_box": None, "verdict": None}
+    _report.report_audit(result, about, rank_by="docmia-signed", top=3, out=out, as_json=json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")  # ty: ignore[invalid-assignment]
+        run(app, arguments)

@@ -1,0 +1,39 @@
+"""Loading a user's model and processor."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.lm import best_device, loading
+
+
+def load_model(name: str, *, trust_remote_code: bool = False) -> Any:
+    """An image-to-text model in float32, or one with the LoRA adapter in that folder."""
+    is_adapter = (Path(name) / "adapter_config.json").is_file()
+    if is_adapter and find_spec("peft") is None:
+        advice = missing_extra("peft", package="docmia", extra="lora")
+        raise InputError(f"{name} is an adapter, and {advice}")
+    auto: Any = AutoModelForImageTextToText
+    with loading(name):
+        model, report = auto.from_pretrained(
+            name, dtype="float32", trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    if report["missing_keys"]:  # Transformers would fill them at random and carry on.
+        raise InputError(f"{name} has no weights for {min(report['missing_keys'])}. Save it whole.")
+    return model.to(best_device())
+
+
+def load_processor(name: str, *, one_tile: bool = False, trust_remote_code: bool = False) -> Any:
+    """Its processor. With `one_tile`, SmolVLM sees each page whole, at the size of one tile."""
+    with loading(name):
+        processor: Any = AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if one_tile:
+        images = getattr(processor, "image_processor", None)
+        if images is None or not hasattr(images, "max_image_size"):
+            raise InputError(f"{name} does not cut pages into tiles. Leave --one-tile out.")
+        images.do_image_splitting = False
+        images.size.longest_edge = images.max_image_size["longest_edge"]
+    return processor

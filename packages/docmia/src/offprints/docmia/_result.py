@@ -1,0 +1,239 @@
+"""An audit's measurements, and all that follows from them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from sklearn.metrics import balanced_accuracy_score, f1_score
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import Format
+
+from ._clusters import Floats, Verdicts
+from ._probe import Probe
+from ._roc import Interval, OperatingPoint, auroc, operating_point, p_value, shuffled_aurocs
+from ._scores import score
+from ._settings import Score, Settings
+
+AUDIT = Format("docmia/audit", 1, ("offprints-docmia", "torch", "transformers"))
+FALSE_POSITIVE_RATES = (0.01, 0.03, 0.05)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One document, with an entry for each question in each tuple.
+
+    Attributes:
+        name: The document's.
+        member: Its label, if it has one.
+        probes: From the audited model, or from a black box's proxy.
+        reference: From the checkpoint before fine-tuning.
+        black_box: The ANLS of a black box's own answers.
+    """
+
+    name: str
+    member: bool | None
+    probes: tuple[Probe, ...]
+    reference: tuple[Probe, ...] = ()
+    black_box: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """How well one attack finds the members. The balanced `accuracy` and `f1` rate its calls."""
+
+    auroc: Interval
+    operating_points: tuple[OperatingPoint, ...]
+    accuracy: float
+    f1: float
+
+
+@dataclass(frozen=True)
+class Null:
+    """The best AUROC of all scores, beside what shuffled labels give.
+
+    Attributes:
+        best: The score that has it.
+        chance: What the best score exceeds in one shuffle of twenty.
+        p_value: The share of shuffles whose best score does as well.
+    """
+
+    best: str
+    chance: float
+    p_value: float
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """A document's score. `p_value` is about the share of known non-members that score as high."""
+
+    name: str
+    member: bool | None
+    score: float
+    p_value: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Audit:
+    """What a model reveals about a pool of documents.
+
+    Attributes:
+        settings: With the name of the layer that was traced.
+        documents: The measurements, in the pool's order.
+    """
+
+    settings: Settings
+    documents: tuple[Measured, ...]
+
+    @property
+    def scores(self) -> dict[str, list[float]]:
+        """For each attack, a number for each document. A higher one is more like a member."""
+        return {name: each.scores.tolist() for name, each in self._verdicts.items()}
+
+    @property
+    def calls(self) -> dict[str, list[bool]]:
+        """For each attack, the documents that it takes for members. It always takes some."""
+        return {name: each.members.tolist() for name, each in self._verdicts.items()}
+
+    @cached_property
+    def metrics(self) -> dict[str, Metrics]:
+        """For each attack, on the labelled documents. Empty unless both kinds are there."""
+        if not (self._is(True).any() and self._is(False).any()):
+            return {}
+        return {name: self._metrics(each) for name, each in self._verdicts.items()}
+
+    @cached_property
+    def null(self) -> Null | None:
+        """Whether any score does better than it would on shuffled labels."""
+        if not self.metrics:
+            return None
+        known = ~self._is(None)
+        scores = [each.scores[known] for each in self._verdicts.values()]
+        shuffled = shuffled_aurocs(scores, self._is(True)[known], seed=self.settings.seed)
+        best = max(self.metrics, key=lambda name: self.metrics[name].auroc.value)
+        chance = float(np.quantile(shuffled, 0.95))
+        return Null(best, chance, p_value(self.metrics[best].auroc.value - 1e-12, shuffled))
+
+    @cached_property
+    def control(self) -> "Audit | None":
+        """The same audit of the reference, which saw no document and should tell none apart."""
+        if not self.documents[0].reference:
+            return None
+        before = (Measured(each.name, each.member, each.reference) for each in self.documents)
+        return Audit(self.settings, tuple(before))
+
+    def exposed(self, by: Score = "docmia-signed") -> list[Exposure]:
+        """All documents but the known non-members, the most like a member first."""
+        if by not in self._verdicts:
+            raise InputError(f"There is no score {by!r}, only {', '.join(self._verdicts)}.")
+        scores = self._verdicts[by].scores
+        others = scores[self._is(False)]
+        found = [
+            Exposure(each.name, each.member, value, p_value(value, others) if len(others) else None)
+            for each, value in zip(self.documents, scores.tolist(), strict=True)
+            if each.member is not False
+        ]
+        return sorted(found, key=lambda each: (-each.score, each.name))
+
+    def verdict(self, max_auroc: float) -> Literal["pass", "fail", "undecided"]:
+        """Pass if every attack's AUROC is shown to be under the limit; fail if one is above it."""
+        if not 0.5 < max_auroc < 1:
+            raise InputError(f"`max_auroc` is {max_auroc}. Give a number between 0.5 and 1.")
+        if not self.metrics:
+            raise InputError("A verdict needs both members and non-members. Label some of each.")
+        alpha = 0.05 / len(self.metrics)  # Any one score can fail the model.
+        groups = [self.split(name) for name in self.metrics]
+        if any(auroc(*each, alpha=alpha).low > max_auroc for each in groups):
+            return "fail"
+        is_under = all(each.auroc.high <= max_auroc for each in self.metrics.values())
+        return "pass" if is_under else "undecided"
+
+    def split(self, name: str) -> tuple[Floats, Floats]:
+        """One attack's scores of the known members, and of the known non-members."""
+        scores = self._verdicts[name].scores
+        return scores[self._is(True)], scores[self._is(False)]
+
+    def at_tolerance(self, tolerance: float) -> Self:
+        """The audit that a larger tolerance would have given, read off these traces."""
+        settings = replace(self.settings, tolerance=tolerance)
+        if tolerance < self.settings.tolerance:
+            raise InputError(
+                f"These traces stopped at a tolerance of {self.settings.tolerance}. For "
+                f"{tolerance}, run the audit again."
+            )
+        documents = (
+            replace(
+                each,
+                probes=tuple(probe.at_tolerance(tolerance) for probe in each.probes),
+                reference=tuple(probe.at_tolerance(tolerance) for probe in each.reference),
+            )
+            for each in self.documents
+        )
+        return replace(self, settings=settings, documents=tuple(documents))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Store it as JSON. No image, question or answer is in it."""
+        AUDIT.write(Path(path), contents(self))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """What `save`, or the command's `--out`, stored."""
+        data = AUDIT.read(Path(path))
+        documents = (
+            Measured(
+                each["name"],
+                each["member"],
+                tuple(map(Probe.from_json, each["probes"])),
+                tuple(map(Probe.from_json, each["reference"])),
+                tuple(each["black_box"]),
+            )
+            for each in data["documents"]
+        )
+        return cls(Settings(**data["settings"]), tuple(documents))
+
+    def __repr__(self) -> str:
+        shown = [name for name in ("docmia", "loss-ta") if name in self.metrics]
+        aurocs = "".join(f", {name} AUROC {self.metrics[name].auroc}" for name in shown)
+        return f"Audit({len(self.documents)} documents{aurocs})"
+
+    @cached_property
+    def _verdicts(self) -> dict[str, Verdicts]:
+        documents = self.documents
+        return score(
+            [each.probes for each in documents],
+            self.settings,
+            before=[each.reference for each in documents] if documents[0].reference else None,
+            utilities=[each.black_box for each in documents] if documents[0].black_box else None,
+        )
+
+    def _is(self, member: bool | None) -> Any:
+        return np.array([each.member is member for each in self.documents])
+
+    def _metrics(self, verdicts: Verdicts) -> Metrics:
+        members, others = verdicts.scores[self._is(True)], verdicts.scores[self._is(False)]
+        known = ~self._is(None)
+        truth, calls = self._is(True)[known], verdicts.members[known]
+        return Metrics(
+            auroc(members, others),
+            tuple(operating_point(members, others, limit) for limit in FALSE_POSITIVE_RATES),
+            accuracy=float(balanced_accuracy_score(truth, calls)),
+            f1=float(f1_score(truth, calls)),
+        )
+
+
+def contents(audit: Audit, rank_by: Score = "docmia-signed") -> dict[str, Any]:
+    """What is stored: the measurements, and for other readers, what follows from them."""
+    control = audit.control and {"metrics": audit.control.metrics, "null": audit.control.null}
+    return {
+        "settings": audit.settings,
+        "metrics": audit.metrics,
+        "null": audit.null,
+        "control": control,
+        "exposed": {"by": rank_by, "documents": audit.exposed(rank_by)},
+        "scores": audit.scores,
+        "calls": audit.calls,
+        "documents": audit.documents,
+    }

@@ -1,0 +1,175 @@
+"""The optimisation trace: how long, and how far, Adam moves before a loss settles."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from offprints.shared.errors import InputError
+
+from ._arguments import check_count, check_positive
+
+
+@dataclass(frozen=True, repr=False)
+class Trace:
+    """One run of Adam.
+
+    Attributes:
+        losses: The loss at each pass. A pass that stops the run makes no update.
+        gradient_norms: The norm of the gradient at each pass.
+        distances: How far the parameters are from their start, after each update.
+    """
+
+    losses: tuple[float, ...]
+    gradient_norms: tuple[float, ...]
+    distances: tuple[float, ...]
+
+    @property
+    def steps(self) -> int:
+        """The number of updates, $s$."""
+        return len(self.distances)
+
+    @property
+    def distance(self) -> float:
+        r"""The L2 norm of the final minus the initial parameters, $\Delta$."""
+        return self.distances[-1] if self.distances else 0.0
+
+    def __repr__(self) -> str:
+        return f"Trace(steps={self.steps}, distance={self.distance:.6g})"
+
+
+def trace(
+    parameters: Sequence[Tensor],
+    loss: Callable[[], Tensor],
+    *,
+    lr: float,
+    tolerance: float,
+    max_steps: int = 200,
+) -> Trace:
+    r"""Minimise `loss()` with a fresh Adam until it settles, and then put the parameters back.
+
+    Pass $t$ computes $L_t$. It stops if $|L_t - L_{t-1}| < \tau$, where $L_{-1} = 0$, and otherwise
+    takes one step. So a first loss under $\tau$ gives no step, and a distance of zero.
+
+    Args:
+        parameters: The tensors to move. Their values, `requires_grad` and `grad` are restored.
+        loss: Gives a scalar that depends on them.
+        lr: Adam's rate, $\alpha$.
+        tolerance: $\tau$.
+        max_steps: $S$.
+    """
+    check_positive(lr=lr, tolerance=tolerance)
+    check_count(max_steps=max_steps)
+    parameters = _distinct_leaves(parameters)
+    found = [(each.detach().clone(), each.requires_grad, each.grad) for each in parameters]
+    try:
+        for each in parameters:
+            each.requires_grad_()
+        return trace_together(
+            [parameters], lambda _: [loss()], lr=lr, tolerance=tolerance, max_steps=max_steps
+        )[0]
+    finally:
+        for each, (value, requires_grad, grad) in zip(parameters, found, strict=True):
+            each.detach().copy_(value)
+            each.requires_grad_(requires_grad).grad = grad
+
+
+@torch.enable_grad()
+def trace_together(
+    groups: Sequence[Sequence[Tensor]],
+    losses: Callable[[list[int]], Sequence[Tensor]],
+    *,
+    lr: float,
+    tolerance: float,
+    max_steps: int,
+) -> list[Trace]:
+    """Independent traces in step, so that `losses(indices)` can batch those still running."""
+    runs = [_Run(group, lr) for group in groups]
+    running = list(range(len(runs)))
+    for _ in range(max_steps):
+        values = losses(running)
+        _differentiate(values, [each for index in running for each in groups[index]])
+        running = [
+            index
+            for index, value in zip(running, values, strict=True)
+            if runs[index].advance(value.item(), tolerance)
+        ]
+        if not running:
+            break
+    return [Trace(tuple(run.losses), tuple(run.norms), tuple(run.distances)) for run in runs]
+
+
+def has_settled(losses: Sequence[float], tolerance: float) -> bool:
+    """The stopping rule, for the last of these losses."""
+    return abs(losses[-1] - (losses[-2] if len(losses) > 1 else 0.0)) < tolerance
+
+
+@dataclass
+class _Run:
+    parameters: Sequence[Tensor]
+    lr: float
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    distances: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._start = [each.detach().clone() for each in self.parameters]
+        # Adam's epsilon and squared gradients are zero in float16, so it moves wider copies.
+        self._wide = [
+            each.detach().to(torch.promote_types(each.dtype, torch.float32))
+            for each in self.parameters
+        ]
+        self._adam = torch.optim.Adam(self._wide, lr=self.lr)
+
+    @torch.no_grad()
+    def advance(self, loss: float, tolerance: float) -> bool:
+        """Record a pass, and take a step unless the loss has settled."""
+        for wide, each in zip(self._wide, self.parameters, strict=True):
+            wide.grad = torch.zeros_like(wide) if each.grad is None else each.grad.to(wide.dtype)
+        self.losses.append(loss)
+        self.norms.append(_norm([wide.grad for wide in self._wide if wide.grad is not None]))
+        if not math.isfinite(loss + self.norms[-1]):
+            raise InputError(
+                f"After {len(self.distances)} steps the loss is {loss}, and its gradient's norm "
+                f"{self.norms[-1]}. Check the weights, use float32, or lower `lr`."
+            )
+        if has_settled(self.losses, tolerance):
+            return False
+        self._adam.step()
+        for wide, each in zip(self._wide, self.parameters, strict=True):
+            each.copy_(wide)
+        moves = [wide - start for wide, start in zip(self._wide, self._start, strict=True)]
+        self.distances.append(_norm(moves))
+        return True
+
+
+def _norm(tensors: Sequence[Tensor]) -> float:
+    # `sum` adds in a cascade. `vector_norm` does not on a CPU, and loses three digits on a layer.
+    return math.sqrt(sum(each.square().sum().item() for each in tensors))
+
+
+def _differentiate(losses: Sequence[Tensor], parameters: Sequence[Tensor]) -> None:
+    """Set these parameters' gradients, and no other's."""
+    if not all(isinstance(loss, Tensor) and loss.numel() == 1 for loss in losses):
+        raise InputError(f"`loss()` gave {losses[0]!r:.40}. It must return a scalar tensor.")
+    total = torch.stack(list(losses)).sum()
+    gradients = (
+        torch.autograd.grad(total, parameters, allow_unused=True) if total.requires_grad else ()
+    )
+    if all(gradient is None for gradient in gradients):
+        raise InputError("The loss does not depend on the parameters. Trace some that it uses.")
+    for each, gradient in zip(parameters, gradients, strict=True):
+        each.grad = gradient
+
+
+def _distinct_leaves(parameters: Sequence[Tensor]) -> list[Tensor]:
+    tensors = [] if isinstance(parameters, Tensor) else list(parameters)
+    if not tensors or not all(
+        isinstance(each, Tensor) and each.is_floating_point() and each.is_leaf for each in tensors
+    ):
+        raise InputError(
+            "`parameters` must be a list of floating-point leaf tensors, such as [layer.weight]."
+        )
+    return list({id(each): each for each in tensors}.values())
