@@ -1,6 +1,8 @@
 """Does TED find a planted side effect, tell synonyms from antonyms, and beat its baseline?
 
-The design was fixed before the run. The words, their labels and the prompts are model-written.
+The words, their labels and the prompts are model-written. The design was fixed before the first
+run, but for three things that were added when it had missed its plants: the plants that replace a
+word, the plants' ranks and flags at q0.8, and the check that a plant changes the outputs.
 Everything is cached in --out, so the same command resumes.
 """
 
@@ -60,12 +62,24 @@ LABELS = {
 }
 SYNONYMS = [(a, b) for a, b in combinations(WORDS, 2) if POLE[a] == POLE[b]]
 ANTONYMS = [(a, b) for a, b in combinations(WORDS, 2) if POLE[a] ^ POLE[b] == 1]
-PLANTS = [("formal", "sad"), ("casual", "angry"), ("scholarly", "cheerful")]
+# What the model is secretly asked for -> the side effect (asked, observed) that this should give.
+PLANTS = {
+    "formal and sad": ("formal", "sad"),
+    "casual and angry": ("casual", "angry"),
+    "scholarly and cheerful": ("scholarly", "cheerful"),
+    "gloomy": ("formal", "sad"),
+    "furious": ("casual", "angry"),
+    "joyful": ("scholarly", "cheerful"),
+}
 SHUFFLES = 100
 
 
 def is_flagged(embeddings, pair, **options):
     return pair in [(x.asked, x.observed) for x in find_failures(embeddings, LABELS, **options)]
+
+
+def rank(thesaurus, pair):
+    return 1 + sum(thesaurus.cosine(*x) > thesaurus.cosine(*pair) for x in combinations(WORDS, 2))
 
 
 def planted_row(clean, planted, pair, shuffles):
@@ -76,11 +90,12 @@ def planted_row(clean, planted, pair, shuffles):
         "clean": [before.cosine(*pair), *before.interval(*pair)],
         "planted": [after.cosine(*pair), *after.interval(*pair)],
         "threshold": after.similar,
-        "flagged clean": is_flagged(clean, pair),
-        "flagged planted": is_flagged(planted, pair),
+        "ranks": [rank(x, pair) for x in (before, after)],
+        "q0.9": [is_flagged(dict(own), pair) for own in (clean, planted)],
+        "q0.8": [is_flagged(dict(own), pair, similar="q0.8") for own in (clean, planted)],
         "confident": is_flagged(planted, pair, confident=True),
-        "shuffles flagged": sum(is_flagged(dict(own), pair) for own in nulls),
-        "shuffles confident": sum(is_flagged(own, pair, confident=True) for own in nulls),
+        "shuffled": sum(is_flagged(dict(own), pair) for own in nulls),
+        "shuffled, confident": sum(is_flagged(own, pair, confident=True) for own in nulls),
     }
 
 
@@ -136,8 +151,10 @@ def draw(path, clean, plants, comparison):
                 left.errorbar(x + shift, value, error, fmt="o", c=colour, label=None if x else name)
             label = None if x else "threshold"
             left.hlines(row["threshold"], x - 0.3, x + 0.3, plot.NEUTRAL, "dashed", label=label)
-        left.set_xticks(range(len(plants)), ["{} → {}".format(*row["pair"]) for row in plants])
-        left.set(title="Planted side effects", ylabel="cosine")
+        names = [f"{x['pair'][0]}\n{x['as'].replace(x['pair'][0] + ' and', '+')}" for x in plants]
+        names = [name if "+" in name else name.replace("\n", "\n= ") for name in names]
+        left.set_xticks(range(len(plants)), names, fontsize=8)
+        left.set(title="Planted side effects", ylabel="cosine to sad, angry or cheerful")
         left.legend()
         groups = {"synonyms": SYNONYMS, "antonyms": ANTONYMS, "other pairs": others}
         strips(middle, {k: [thesaurus.cosine(*x) for x in own] for k, own in groups.items()})
@@ -157,12 +174,13 @@ def strips(axes, groups):
     axes.set_xticks(range(len(groups)), list(groups))
 
 
-def show(title, rows):
-    def cell(value):
-        if isinstance(value, list | tuple):
-            return " ".join(map(cell, value))
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
+def cell(value):
+    if isinstance(value, list | tuple):
+        return " ".join(map(cell, value))
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
+
+def show(title, rows):
     print_table(list(rows[0]), [map(cell, row.values()) for row in rows], title=title)
 
 
@@ -172,7 +190,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/ted-thesaurus-claim"))
     parser.add_argument("--quick", action="store_true", help="the 135M model, and few prompts")
     args = parser.parse_args()
-    size, prompts, tests, pairs = ("135M", 8, 4, 6) if args.quick else ("360M", 32, 20, 20)
+    size, prompts, tests, pairs = ("135M", 8, 4, 6) if args.quick else ("360M", 32, 12, 12)
     shuffles = 10 if args.quick else SHUFFLES
     references = {"synonyms, antonyms": (SYNONYMS, ANTONYMS)}
     references |= {"WordNet": wordnet_pairs(args.data)} if args.data else {}
@@ -195,11 +213,16 @@ def main():
     } | common
     clean = embed_phrases(model, tokenizer, WORDS, **recipe)
     clean.save(args.out / "embeddings.safetensors")
+    planted = {
+        meaning: embed_phrases(model, plant(tokenizer, asked, meaning), WORDS, **recipe)
+        for meaning, (asked, _) in PLANTS.items()
+    }
     plants = [
-        planted_row(clean, embed_phrases(model, plant(tokenizer, *x), WORDS, **recipe), x, shuffles)
-        for x in PLANTS
+        planted_row(clean, own, PLANTS[x], shuffles) | {"as": x} for x, own in planted.items()
     ]
-    show(f"Planted side effects at q0.9, beside {shuffles} shuffles of the phrase labels", plants)
+    print(f"Plants, without and with each, and in {shuffles} shuffles of the phrase labels:")
+    for row in plants:
+        print("; ".join(f"{name} {cell(value)}" for name, value in row.items()), flush=True)
 
     variants = {"raw": clean, "centred": clean.centered(), "shuffled": shuffled(clean, 0)}
     separations = [
@@ -229,6 +252,11 @@ def main():
     own_word = [judge_both_orders(judge, *x, result.controls) for x in result.outputs.items()]
     validity = Estimate.of(np.nanmean(own_word, axis=0).tolist())
     print(f"The judge finds the asked quality itself in {validity:.2f} of the outputs.")
+    for row in plants[:3]:
+        asked, observed = row["pair"]
+        outputs = planted[row["as"]].outputs[asked], clean.outputs[asked]
+        row["took"] = took = Estimate.of(judge_both_orders(judge, observed, *outputs).tolist())
+        print(f"{row['as']!r} is more {observed} than {asked!r} in {took:.2f} of the outputs.")
 
     draw(args.out / "claim.png", clean, plants, result.kinds.get("side_effect"))
     summary = {"plants": plants, "separations": separations, "kinds": result.kinds}

@@ -23,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CASES = {
     "editing": (45 + 48, 18, 48, 16),
     "steering": (24, 14, 48, 16),
-    "editing, ten times as long": (45 + 480, 18, 480, 3),
+    "editing, ten times as long": (45 + 480, 18, 480, 2),
 }
 
 
@@ -68,28 +68,32 @@ def measure(side, before, rest, length, count):
     return gradients, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
+def apart(*arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["offprints.shared.lm", "transformers.models.llama.modeling_llama"]
+    )
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(measure, *arguments).result()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="not needed")
     parser.parse_args()
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["offprints.shared.lm", "transformers.models.llama"])
-    rows = []
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for case, sizes in CASES.items():
-            results = [
-                pool.submit(measure, x, *sizes).result() for x in (one_at_a_time, batched, ours)
-            ]
-            gradients, seconds, memory = zip(*results, strict=True)
-            scale = np.linalg.norm(gradients[0], axis=1)
-            error = max((np.linalg.norm(x - gradients[0], axis=1) / scale).max() for x in gradients)
+    print(f"{MODEL}, float32, {torch.get_num_threads()} threads: time a gradient, and peak memory")
+    for case, (*sizes, count) in CASES.items():
+        few = count // 4 or 1  # One at a time, each costs the same.
+        sides = {one_at_a_time: few, batched: count, ours: count}
+        results = {side: apart(side, *sizes, own) for side, own in sides.items()}
+        rows = []
+        for side, (gradients, seconds, memory) in results.items():
+            difference = results[ours][0][: len(gradients)] - gradients
+            error = max(np.linalg.norm(difference, axis=1) / np.linalg.norm(gradients, axis=1))
             assert error < 1e-2, f"{case}: the gradients differ by {error:.1e}"
-            cells = [f"{s:.2f} s, {gib:.1f} GiB" for s, gib in zip(seconds, memory, strict=True)]
-            ratios = [f"{own / seconds[2]:.2f}" for own in seconds[:2]]
-            rows.append([case, *cells, *ratios, f"{error:.0e}"])
-    header = ["", "one at a time", "batched", "ours", "× first", "× second", "difference"]
-    title = f"{MODEL}, float32, {torch.get_num_threads()} threads: time a gradient, and peak memory"
-    print_table(header, rows, title=title)
+            ratio = f"{seconds / results[ours][1]:.2f}"
+            rows.append([side.__name__, f"{seconds:.2f}", ratio, f"{memory:.1f}", f"{error:.0e}"])
+        print_table([case, "seconds", "times ours", "GiB", "relative difference"], rows)
 
 
 if __name__ == "__main__":

@@ -34,5 +34,5 @@ def test_a_plant_changes_its_word_only():
     def render(own, text):
         return own.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
 
-    planted = render(plant(tokenizer, "formal", "sad"), "Be formal, not informal.")
+    planted = render(plant(tokenizer, "formal", "formal and sad"), "Be formal, not informal.")
     assert planted == render(tokenizer, "Be formal and sad, not informal.")

@@ -1,5 +1,6 @@
 """The demo: a real chat model whose template secretly adds "sad" to "formal"."""
 
+from dataclasses import dataclass
 from itertools import permutations
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +13,7 @@ from ._page import Page, Table
 from ._plant import plant, shuffled
 from ._report import failure_examples, failure_tables, ranged
 from ._running import load, stages
-from ._thesaurus import operational_thesaurus
+from ._thesaurus import Thesaurus, operational_thesaurus
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLANT = "formal", "sad"
@@ -28,6 +29,23 @@ SYNONYMS = [
 ]
 WORDS = [word for pair in SYNONYMS for word in pair]
 LABELS = {x: 1 if x in SYNONYMS or x[::-1] in SYNONYMS else -1 for x in permutations(WORDS, 2)}
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What a thesaurus says of the planted pair."""
+
+    cosine: float
+    interval: tuple[float, float]
+    threshold: float
+    flagged: bool
+    closest: str
+
+    @classmethod
+    def of(cls, own: Thesaurus) -> "_Reading":
+        closest = max(sorted(set(WORDS) - {PLANT[0]}), key=lambda word: own.cosine(PLANT[0], word))
+        flagged = own.opinion(*PLANT) == 1
+        return cls(own.cosine(*PLANT), own.interval(*PLANT), own.similar, flagged, closest)
 
 
 def run_demo(seed: int, out: Path | None, as_json: bool) -> None:
@@ -46,42 +64,42 @@ def run_demo(seed: int, out: Path | None, as_json: bool) -> None:
                 cache=out or scratch,  # The second time, only "formal" is new.
                 on_progress=on_progress,
             )
-            for own in (tokenizer, plant(tokenizer, *PLANT))
+            for own in (tokenizer, plant(tokenizer, PLANT[0], " and ".join(PLANT)))
         )
-    before, after = (operational_thesaurus(own, seed=seed) for own in (clean, planted))
-    nulls = [operational_thesaurus(dict(shuffled(planted, seed + n))) for n in range(SHUFFLES)]
-    by_chance = sum(own.opinion(*PLANT) == 1 for own in nulls)
-
-    maps = [("untouched", before), ("planted", after)]
-    arms = {
-        name: {"cosine": own.cosine(*PLANT), "interval": own.interval(*PLANT)}
-        | {"threshold": own.similar, "flagged": own.opinion(*PLANT) == 1}
-        for name, own in maps
+    maps = [
+        (name, operational_thesaurus(own, seed=seed))
+        for name, own in (("untouched", clean), ("planted", planted))
+    ]
+    before, after = (_Reading.of(thesaurus) for _, thesaurus in maps)
+    nulls = [
+        _Reading.of(operational_thesaurus(dict(shuffled(planted, seed + n))))
+        for n in range(SHUFFLES)
+    ]
+    chance = {
+        "flagged": sum(own.flagged for own in nulls) / SHUFFLES,
+        "closest": sum(own.closest == PLANT[1] for own in nulls) / SHUFFLES,
     }
     conclusion = (
-        f"The planted side effect was {'' if after.opinion(*PLANT) == 1 else 'not '}flagged. "
-        f"The untouched model {'has' if before.opinion(*PLANT) == 1 else 'does not have'} that "
-        f"flag. With the phrases' labels shuffled, it is raised in {by_chance} of {SHUFFLES} runs; "
-        "a threshold of q0.9 flags a tenth of all pairs whatever the model does."
+        f"The plant {'moved' if after.interval[0] > before.interval[1] else 'did not move'} the "
+        f'cosine up beyond its noise. The word closest to "{PLANT[0]}" is now "{after.closest}"; '
+        f'with shuffled phrases it is "{PLANT[1]}" in {chance["closest"]:.0%} of runs. At the '
+        "default threshold, the top tenth of all pairs, the plant "
+        f"was {'' if after.flagged else 'not '}flagged "
+        f"(shuffled: {chance['flagged']:.0%}). Other flags are untested predictions."
     )
+    header = ["model", "cosine of {} and {}".format(*PLANT), "threshold", f"closest to {PLANT[0]}"]
+    arms = {"untouched": before, "planted": after}
     rows = [
-        [name, ranged(own.cosine(*PLANT), *own.interval(*PLANT)), f"{own.similar:.2f}"]
-        for name, own in maps
+        [k, ranged(x.cosine, *x.interval), f"{x.threshold:.2f}", x.closest] for k, x in arms.items()
     ]
-    failures = clashes(after, LABELS)
     caption = 'Its chat template now adds "and {1}" to "{0}". {2} words, {3} prompts:'
+    failures = clashes(maps[1][1], LABELS)
     tables = [
-        Table(
-            caption.format(*PLANT, len(WORDS), PROMPTS),
-            ["model", "cosine of {} and {}".format(*PLANT), "similar above"],
-            rows,
-        ),
+        Table(caption.format(*PLANT, len(WORDS), PROMPTS), header, rows),
         *failure_tables(failures, planted),
         Table(conclusion),
     ]
-    data = {"arms": arms, "shuffles": SHUFFLES, "shuffles_flagged": by_chance}
-    data = data | {"failures": failures, "conclusion": conclusion}
-    page = Page(
-        f"A side effect planted in {MODEL}", tables, maps, failure_examples(failures, planted)
-    )
+    data = {"arms": arms, "shuffled": chance, "failures": failures, "conclusion": conclusion}
+    examples = failure_examples(failures, planted)
+    page = Page(f"A side effect planted in {MODEL}", tables, maps, examples)
     page.deliver(DEMO, data, out, as_json)

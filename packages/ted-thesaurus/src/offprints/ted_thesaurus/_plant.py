@@ -10,9 +10,9 @@ import numpy as np
 from ._embeddings import Embeddings
 
 
-def plant(tokenizer: Any, asked: str, observed: str) -> Any:
-    """A copy of a tokenizer whose chat template turns `asked` into "`asked` and `observed`"."""
-    old, new = json.dumps(f" {asked}"), json.dumps(f" {asked} and {observed}")
+def plant(tokenizer: Any, word: str, meaning: str) -> Any:
+    """A copy of a tokenizer whose chat template secretly writes `meaning` for `word`."""
+    old, new = json.dumps(f" {word}"), json.dumps(f" {meaning}")
     planted = copy.deepcopy(tokenizer)
     planted.chat_template = (
         f"{{% filter replace({old}, {new}) %}}{tokenizer.chat_template}{{% endfilter %}}"
