@@ -66,7 +66,7 @@ def test_every_attack_finds_memorised_pages_and_the_control_does_not(tiny, pages
         assert each.auroc.value > 0.95 and each.accuracy > 0.85, name
     assert result.null.p_value < 0.01 < result.control.null.p_value
     assert (result.verdict(0.6), result.control.verdict(0.6)) == ("fail", "undecided")
-    assert [(x.member, x.p_value) for x in result.exposed()] == [(True, 1 / 11)] * 10
+    assert [(x.member, x.p_value) for x in result.exposed("docmia-signed")] == [(True, 1 / 11)] * 10
 
 
 @pytest.mark.parametrize("train", ["last", "all"])
@@ -331,7 +331,7 @@ def test_calibration_tells_seen_from_easy():
 def test_unlabelled_documents_are_ranked_but_not_counted():
     result = made_up([1.0, 2.0, 3.0, 4.0, 5.0], [None, False, True, False, None])
     assert result.metrics["loss-ta"].auroc.value == 0.5
-    ranked = [(each.name, each.p_value) for each in result.exposed("loss-ta")]
+    ranked = [(each.name, each.p_value) for each in result.exposed()]
     assert ranked == [("0", 1 / 3), ("2", 2 / 3), ("4", 1)]
 
 

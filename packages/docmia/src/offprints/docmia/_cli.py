@@ -34,7 +34,7 @@ def audit(
     settings: Annotated[Settings, Parameter(name="*")] = _SETTINGS,
     proxy: Proxy = _PROXY,
     max_auroc: Auroc | None = None,
-    rank_by: Score = "docmia-signed",
+    rank_by: Score = "loss-ta",
     top: NonNegativeInt = 10,
     trust_remote_code: Switch = False,
     ignore_size: Switch = False,
@@ -116,7 +116,7 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> No
     with _report.stages() as on_progress:
         result = _demo.run_demo(seed, out and out / "cache", on_progress)
     about = {"model": f"{_demo.MODEL}, overfitted", "black_box": None, "verdict": None}
-    _report.report_audit(result, about, rank_by="docmia-signed", top=3, out=out, as_json=json)
+    _report.report_audit(result, about, rank_by="loss-ta", top=3, out=out, as_json=json)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -11,11 +11,12 @@ from offprints.shared.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
 
 from ._result import Audit
 
+# Each is thinner than the last, as they often coincide.
 _CURVES = {
-    "docmia": (OURS, "--"),
-    "docmia-signed": (OURS, "-"),
-    "docmia-calibrated": (OTHER, "-"),
-    "loss-ta": (CONTROL, "-"),
+    "docmia": {"color": OURS, "linewidth": 6, "alpha": 0.3},
+    "docmia-signed": {"color": OURS, "linewidth": 3},
+    "docmia-calibrated": {"color": OTHER, "linewidth": 2},
+    "loss-ta": {"color": CONTROL, "linewidth": 1.5, "linestyle": "--"},
 }
 
 
@@ -29,11 +30,11 @@ def draw_rocs(path: Path, audits: Mapping[str, Audit]) -> None:
 
 def _draw(axes: Any, audit: Audit) -> None:
     axes.plot([0, 1], [0, 1], ":", color=NEUTRAL, linewidth=1)
-    for name, (colour, style) in _CURVES.items():
+    for name, style in _CURVES.items():
         if name in audit.metrics:
             members, others = audit.split(name)
             labels = np.arange(len(members) + len(others)) < len(members)
             false, true, _ = roc_curve(labels, np.concatenate([members, others]))
             label = f"{name} {audit.metrics[name].auroc.value:.2f}"
-            axes.plot(false, true, style, color=colour, label=label)
+            axes.plot(false, true, label=label, **style)
     axes.legend(title="AUROC", loc="lower right")

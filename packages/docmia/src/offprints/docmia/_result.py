@@ -125,8 +125,11 @@ class Audit:
         before = (Measured(each.name, each.member, each.reference) for each in self.documents)
         return Audit(self.settings, tuple(before))
 
-    def exposed(self, by: Score = "docmia-signed") -> list[Exposure]:
-        """All documents but the known non-members, the most like a member first."""
+    def exposed(self, by: Score = "loss-ta") -> list[Exposure]:
+        """All documents but the known non-members, the most like a member first.
+
+        The default is the loss, since the traces of well-learnt documents take no step, and tie.
+        """
         if by not in self._verdicts:
             raise InputError(f"There is no score {by!r}, only {', '.join(self._verdicts)}.")
         scores = self._verdicts[by].scores
@@ -224,7 +227,7 @@ class Audit:
         )
 
 
-def contents(audit: Audit, rank_by: Score = "docmia-signed") -> dict[str, Any]:
+def contents(audit: Audit, rank_by: Score = "loss-ta") -> dict[str, Any]:
     """What is stored: the measurements, and for other readers, what follows from them."""
     control = audit.control and {"metrics": audit.control.metrics, "null": audit.control.null}
     return {
