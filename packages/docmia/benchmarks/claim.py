@@ -132,7 +132,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/docmia"), help="resumes in it")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--proxy-seeds", type=int, default=3, help="for the black box, at most")
     parser.add_argument("--quick", action="store_true", help="12 + 12 invoices, and one seed")
     arguments = parser.parse_args()
     lm.quieten()
@@ -140,7 +139,7 @@ def main():
     pages, results = invoices(24 if arguments.quick else 100), {arm: [] for arm in ARMS}
     for seed in range(1 if arguments.quick else arguments.seeds):
         options = {"seed": seed, "cache": arguments.out / "cache"}
-        for arm in ARMS if seed < arguments.proxy_seeds else ARMS[:-1]:
+        for arm in ARMS:
             path = arguments.out / f"{arm.replace(' ', '-')}-{len(pages)}-{seed}.json"
             if not path.exists():
                 result = run_arm(arm, model, processor, split(pages, seed), options)

@@ -45,7 +45,12 @@ def run(*flags, model="model", data=("--data", "pool.jsonl")):
 def test_an_audit_prints_saves_and_gates(rows):
     done = run("--reference", "model", "--out", "out", "--max-auroc", 0.6, "--rank-by", "min-k")
     assert done.code == 3, done
-    for words in ("2 members, 2 non-members", "[b]page-0.png", "No leak was found", "Undecided"):
+    for words in (
+        "2 members, 2 non-members",
+        "[b]page-0.png",
+        "No score beats chance",
+        "Undecided",
+    ):
         assert words in done.out
     assert Path("out/roc.png").read_bytes().startswith(b"\x89PNG")
     stored = Audit.load("out/audit.json")

@@ -75,7 +75,7 @@ def conclusion(audit: Audit) -> list[str]:
             "Without both members and non-members, nothing shows whether this order means anything."
         ]
     metrics = audit.metrics
-    finding = "The members can be told apart" if null.p_value <= 0.05 else "No leak was found"
+    finding = "The members can be told apart" if null.p_value <= 0.05 else "No score beats chance"
     lines = [
         f"{finding}: the best score, {null.best}, has an AUROC of {metrics[null.best].auroc}.",
         f"On shuffled labels the best score stays under {null.chance:.2f} in 95% of shuffles "
