@@ -159,7 +159,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     runs, bleu, count = (
-        Runs(options.out),
+        Runs(options.out / f"{zlib.crc32((options.data / 'scores.csv').read_bytes()):08x}"),
         bleu_streams(options.data),
         100 if options.quick else 1000,
     )

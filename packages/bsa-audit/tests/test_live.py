@@ -52,7 +52,7 @@ def test_a_list_is_shuffled_and_each_call_has_its_own_seed():
     audit = Audit()
     asked = [pair.prompt for pair in live_audit(audit, model, model, PROMPTS, length)]
     assert asked != PROMPTS and sorted(asked) == sorted(PROMPTS)
-    assert len(live_audit(audit, model, model, PROMPTS, length, max_pairs=30)) == 30
+    assert len(live_audit(audit, model, model, iter(WORDS), length, max_pairs=30)) == 30
     assert len(set(seeds)) == len(seeds) == 2 * 18 and not audit.rejected
 
 
@@ -158,3 +158,19 @@ def test_a_server_gets_the_settings_and_its_failure_stops_the_audit():
     assert audit.pairs == 20
     assert (seen[0]["top_p"], seen[0]["temperature"], seen[0]["max_tokens"]) == (0.5, 0.7, 100)
     assert seen[0]["messages"][0] == {"role": "system", "content": "Be brief."}
+
+
+def test_an_audit_that_goes_on_gets_no_prompt_twice():
+    audit, half = Audit(), len(PROMPTS) // 2
+    pairs = live_audit(audit, list, list, PROMPTS, length, max_pairs=half)
+    pairs += live_audit(audit, list, list, PROMPTS, length)
+    assert sorted(pair.prompt for pair in pairs) == sorted(PROMPTS)
+    with pytest.raises(ValueError, match="used up"):
+        live_audit(audit, list, list, PROMPTS, length)
+
+
+def test_the_scorer_gets_the_same_whichever_model_is_the_baseline():
+    seen, models = [], [lambda prompts, x=x: [x] * len(prompts) for x in "ab"]
+    for order in (models, models[::-1]):
+        live_audit(Audit(), *order, PROMPTS[:9], lambda *x: seen.append(x) or [0] * len(x[0]))
+    assert seen[0] == seen[1] and seen[0][1] == ["a", "b"] * 9

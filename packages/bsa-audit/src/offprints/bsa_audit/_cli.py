@@ -1,13 +1,13 @@
 """The command `bsa-audit`. Numba is imported inside the commands, so that --help is quick."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import check_out, make_app, run
+from offprints.shared.cli import check_out, make_app, note, run
 from offprints.shared.errors import InputError
 from offprints.shared.flags import Seed
 
@@ -53,7 +53,7 @@ def test(
         scores, columns, terms, state=state, append=append, shuffle=shuffle, seed=seed
     )
     report_test(tests, places, out, as_json=json)
-    return int(any(own.rejected for own in tests.values()))
+    return _exit_code(tests.values(), terms)
 
 
 @app.command
@@ -106,7 +106,7 @@ def live(
     )
     settings = {"baseline": baseline, "audited": audited, "scoring": scoring, "seed": seed}
     report_live(audit, pairs, settings, out, as_json=json)
-    return int(audit.rejected)
+    return _exit_code([audit], terms)
 
 
 @app.command
@@ -163,6 +163,15 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> No
     from ._demo import run_demo
 
     run_demo(seed=seed, out=out, as_json=json)
+
+
+def _exit_code(tests: Collection[Any], terms: Terms) -> int:
+    if any(test.rejected for test in tests):
+        return 1
+    if terms.bettor == "network" and all(test.pairs < 200 for test in tests):
+        note("Undecided: the network's first trained bet is on the pairs 101 to 200.")
+        return 3
+    return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,5 +1,7 @@
 """The command `test`: feed scores to the tests, going on from a stored state."""
 
+import signal
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from ._sequential import SequentialTest
 from ._state import read_state, write_state
 
 _TELLING = 10  # Pairs with this many different scores do not come twice by chance.
+_CHANCE = 1e-6  # Nor do any in the same order, if that is less likely than this.
 
 
 def test_scores(
@@ -43,6 +46,10 @@ def test_scores(
         if state:
             write_state(state, {name: test._stored() for name, test in tests.items()}, notes)
 
+    if state:  # A folder that cannot be written must be found before a pipe's rows are taken.
+        state.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=state.parent).close()
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So a service ends as by ^C.
     try:
         for records in batches(path, layout.required):
             scores = layout.scores(records)
@@ -62,6 +69,8 @@ def test_scores(
         if is_pipe(path) and all(len(own.history) == first.pairs for own in tests.values()):
             save()
         raise
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     save()
     return tests, places
 
@@ -103,6 +112,8 @@ def _known_rows(
         return len(old)
     for part, whole in ((old, new[: len(old)]), (new, old[-len(new) :])):
         is_same = np.array_equal(np.sort(part, axis=0), np.sort(whole, axis=0))
-        if is_same and len(np.unique(part)) >= _TELLING:
+        shares = np.unique(part, axis=0, return_counts=True)[1] / len(part)
+        is_no_chance = np.array_equal(part, whole) and (shares @ shares) ** len(part) < _CHANCE
+        if is_no_chance or (is_same and len(np.unique(part)) >= _TELLING):
             raise InputError(f"{path} has pairs that the state has had. Give only new ones.")
     return 0

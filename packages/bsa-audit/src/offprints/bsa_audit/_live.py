@@ -48,7 +48,8 @@ def live_audit(
         baseline: From a list of prompts to their answers. If it has a parameter `seed`, it gets a
             new one each time.
         audited: The same.
-        prompts: A list is shuffled, and each is used once. An iterator is taken as it comes.
+        prompts: A list is shuffled, and each is used once: given the same list and seed again,
+            an audit goes on where it was. An iterator is taken as it comes.
         scorer: From lists of prompts and answers to scores from 0 to 1, shape `(n,)` or `(n, d)`.
             It gets both models' answers in sorted order, so it cannot tell whose they are.
         batch_size: Prompts to ask at once.
@@ -59,7 +60,7 @@ def live_audit(
     """
     batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
     max_pairs = None if max_pairs is None else whole_number("max_pairs", max_pairs, 1)
-    stream, pairs = islice(_in_random_order(prompts, seed), max_pairs), []
+    stream, pairs = islice(_in_random_order(prompts, seed, audit.pairs), max_pairs), []
     while not (stop and audit.rejected) and (batch := list(islice(stream, batch_size))):
         seeds = np.random.SeedSequence([seed, audit.pairs]).generate_state(2).tolist()
         answers = [_ask(own, batch, seeds.pop()) for own in (baseline, audited)]
@@ -75,13 +76,18 @@ def live_audit(
     return pairs
 
 
-def _in_random_order(prompts: Iterable[str], seed: int) -> Iterator[str]:
+def _in_random_order(prompts: Iterable[str], seed: int, used: int) -> Iterator[str]:
     if isinstance(prompts, str):
         raise InputError("prompts is one text. Give a list of them.")
     if not isinstance(prompts, Sized):
         return iter(prompts)
     listed = list(prompts)
-    return (listed[index] for index in np.random.default_rng(seed).permutation(len(listed)))
+    if used and used >= len(listed):
+        raise InputError(
+            f"The audit has had {used:,} pairs, so this list of {len(listed):,} is used up. If its "
+            "prompts are new, shuffle them and give `iter(prompts)`."
+        )
+    return (listed[at] for at in np.random.default_rng(seed).permutation(len(listed))[used:])
 
 
 def _ask(model: Model, prompts: list[str], seed: int) -> list[str]:

@@ -52,8 +52,13 @@ class Panel(Mapping[str, Audit]):
                 raise InputError(f"There are no scores for {name!r}. Give both models'.") from None
             except InputError as error:
                 raise InputError(f"{name}, {error}") from None
-        for name, pairs in checked.items():
-            self[name]._take(pairs)
+        try:
+            for name, pairs in checked.items():
+                self[name]._take(pairs)
+        except BaseException:  # Some have had these pairs, and others not.
+            for audit in self.values():
+                audit._is_torn = True
+            raise
         return self
 
     @property

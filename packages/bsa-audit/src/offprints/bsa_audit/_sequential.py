@@ -18,6 +18,8 @@ from ._verdict import Alarm, Verdict
 
 
 class SequentialTest(ABC):
+    _is_torn = False
+
     def __init__(self, settings: dict[str, Any], dimensions: int | None, threshold: float) -> None:
         self._settings, self._dimensions, self._threshold = settings, dimensions, threshold
         self._pairs, self._path = Rows(2, 1), Rows()
@@ -89,8 +91,10 @@ class SequentialTest(ABC):
         return paired(baseline_scores, audited_scores, self._dimensions)
 
     def _take(self, new: NDArray, state: dict[str, NDArray] | None = None) -> None:
+        self._check_whole()
         if not len(new):
             return
+        self._is_torn = True
         if not self.pairs:
             self._dimensions, self._pairs = new.shape[2], Rows(*new.shape[1:])
         self._pairs.extend(len(new))[:] = new
@@ -99,8 +103,14 @@ class SequentialTest(ABC):
         if not self.rejected and self._highest >= self._threshold:
             self._rejected_at = len(self._path) + int(np.argmax(path >= self._threshold)) + 1
         self._path.extend(len(path))[:] = path
+        self._is_torn = False
+
+    def _check_whole(self) -> None:
+        if self._is_torn:  # Its witnesses may have seen pairs that they would now bet on.
+            raise InputError("An update of this audit was interrupted. Go on from a saved state.")
 
     def _stored(self) -> Stored:
+        self._check_whole()
         about = {"kind": type(self).__name__.lower(), "dimensions": self._dimensions}
         return about | self._settings, {"pairs": self._pairs.array} | self._state()
 

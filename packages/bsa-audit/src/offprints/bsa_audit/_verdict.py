@@ -100,8 +100,11 @@ def describe(pairs: NDArray, epsilon: float, start: int = 0) -> Change:
     scores = pairs[start:].mean(axis=2) if is_mean else pairs[start:, :, stream]
     gains = (1 - 2 * sign) * gaps[:, witness]
     ranked = np.lexsort((-np.abs(scores[:, 1] - scores[:, 0]), -gains))[:_EXAMPLES]
+    meaning = MEANINGS[kind][sign]
+    if len(np.unique(scores)) == 2:  # Two values have no shape, only a rate.
+        meaning = "the rate rose" if np.diff(scores.mean(axis=0)) > 0 else "the rate fell"
     return Change(
-        MEANINGS[kind][sign],
+        meaning,
         None if is_mean or pairs.shape[2] == 1 else stream,
         tuple(start + int(index) for index in ranked if gains[index] > 0),
         *scores.mean(axis=0).tolist(),
