@@ -25,7 +25,8 @@ counts = list(mechanism.release("rows.csv", person={}).counts.values())
 READERS = {
     "ours": OURS.format(1, None),
     "ours, ten rows a person": OURS.format(10, "'id'"),
-    "pandas": "import pandas; counts = pandas.read_csv('rows.csv').iloc[:, 1:].sum().tolist()",
+    "pandas, in chunks": "import pandas; chunks = pandas.read_csv('rows.csv', chunksize=50_000)\n"
+    "counts = sum(own.iloc[:, 1:].sum() for own in chunks).tolist()",
 }
 REPORT = """
 peak = next(line for line in open("/proc/self/status") if "VmHWM" in line)

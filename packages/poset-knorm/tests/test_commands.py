@@ -95,14 +95,20 @@ def test_neighbours_differ_only_through_the_noisy_counts(row, monkeypatch):
     assert "created" not in before[1].out
 
 
-@pytest.mark.parametrize("header", ["a,b,c,d\n", "Title\nid,smokes,dialy,=vapes\n"])
+@pytest.mark.parametrize("header", ["a,b,c,d\n", "id,smokes,dialy,=vapes\n"])
 def test_a_wrong_header_gives_one_error_whatever_the_rows(header):
     outcomes = []
-    for rows in ("", ROWS, "secret,smokes,0,0\n", HEADER):
+    for rows in (
+        "",
+        ROWS,
+        "secret,smokes,0,0\n",
+        HEADER,
+        HEADER.replace(",", "|").replace("id", "1,2|3"),
+    ):
         Path("rows.csv").write_text(header + rows)
         outcomes.append(invoke(main, *RELEASE))
     outcomes[0].assert_refused("no column 'daily'" if "id" in header else "no column 'smokes'")
-    assert outcomes == outcomes[:1] * 4
+    assert outcomes == outcomes[:1] * 5
 
 
 def test_a_file_without_a_header_shows_no_cell():

@@ -10,6 +10,8 @@ from fractions import Fraction
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -61,6 +63,9 @@ SOURCES = {
     "structured": lambda: FRAME.to_records(),
     "array": lambda: np.array(ROWS),
     "masked": lambda: np.ma.array(np.ones((4, 3)), mask=1 - np.array(ROWS)),
+    "matrix": lambda: np.array(ROWS).view(np.matrix),
+    "arrow": lambda: pa.table(FRAME.astype("Int64").mask(FRAME == 0)),
+    "polars": lambda: pl.DataFrame(FRAME.to_dict("list")),
     "lists": lambda: ROWS,
     "sets": lambda: [{"smokes", "daily"}, {"smokes"}, set(), {"heavy"}],
 }
@@ -153,7 +158,8 @@ FILES = {
     "Windows": CLEAN.replace("\n", "\r\n") + "\x1a",
     "Mac": CLEAN.replace("\n", "\r").strip(),
     "semicolons": CLEAN.replace(",", ";").replace("1", "1,0"),
-    "title": "Survey,,\n\nDraft, by us\n" + CLEAN.upper().replace(",", ", ") + ",,\n\n",
+    "a header of two lines": CLEAN.replace("heavy", 'heavy,"Any\ncomment"'),
+    "blank rows": ",,\n\n" + CLEAN.upper().replace(",", ", ") + ",,\n\n",
     "quoted": '"' + CLEAN.strip().replace(",", '", "').replace("\n", '"\n"') + '"',
     "joined": CLEAN.replace("0,0,0", "\ufeffsmokes,daily,heavy\n0,0,0"),
     "short rows": "smokes,daily,heavy\n1,1\n1\n0\n1,1,1,,\n",
@@ -265,6 +271,8 @@ def test_only_strict_names_a_bad_row(row, words, file, caplog):
         (FRAME, [1, 2], "shorter"),
         (FRAME, range(9), "longer"),
         (None, None, "NoneType"),
+        (FRAME["smokes"], None, "Series"),
+        (io.StringIO(CLEAN), None, "StringIO"),
     ],
 )
 def test_a_wrong_layout_is_named_and_spends_nothing(records, person, words):
@@ -287,3 +295,40 @@ def test_a_file_is_never_held_whole(file, monkeypatch):
             tracemalloc.stop()
 
     assert peak(60_000) < 1_000_000  # A list of its lines would take 3.8 MB.
+
+
+def test_a_gap_in_an_arrow_or_polars_column_changes_no_other_cell():
+    wounds = Poset.from_taxonomy({"burn": None, "cut": None}, column="k")
+    chunks = pa.chunked_array([pa.array(["burn", None, None, "cut"]).dictionary_encode()] * 2)
+    table = pa.table({"k": chunks})
+    for records in (table, table.to_pandas(types_mapper=pd.ArrowDtype), pl.from_arrow(table)):
+        assert counts(records, wounds) == [2, 2, 8]
+    codes = pl.DataFrame({"k": pl.Series([[2, 3], None], dtype=pl.Array(pl.Int64, 2))})
+    assert counts(codes, Poset.from_taxonomy({1: [2, 3]}, column="k")) == [1, 1, 1, 2]
+
+
+def test_a_float32_reaches_its_own_threshold():
+    poset, values = Poset.from_thresholds({"x": [0.7, 0.9]}), np.float32([0.7, 0.9])
+    for records in ({"x": values}, pa.table({"x": values}), [{"x": own} for own in values]):
+        assert counts(records, poset) == [2, 1, 2]
+
+
+def test_an_id_with_a_zero_fraction_is_the_same_person(file):
+    assert counts(file("id,smokes,daily,heavy\n7,1,0,0\n7.0,1,0,0\n"), person="id")[-1] == 1
+
+
+def test_no_row_is_taken_for_the_header_unless_its_line_is_given(file):
+    path, mechanism = file(f"Survey\n\nid,habits\n{CLEAN}"), Mechanism(SURVEY, epsilon=1e9)
+    with pytest.raises(ValueError, match=r"line 1.*header's line"):
+        mechanism.release(path)
+    assert mechanism.release(path, header_line=4).total == 4
+
+
+def test_a_lone_column_may_have_decimal_commas(file):
+    mechanism = Mechanism(Poset.from_thresholds({"x": [70.5]}), epsilon=1e9)
+    assert mechanism.release(file("x\n70,5\n70,4\n"), decimal=",").counts == {"x>=70.5": 1}
+
+
+def test_strict_names_a_key_that_no_row_has():
+    with pytest.raises(ValueError, match="No row has a 'daily'"):
+        counts([{"smokes": 1, "dayly": 1, "heavy": 0}], strict=True)

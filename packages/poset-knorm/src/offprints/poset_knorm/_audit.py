@@ -71,6 +71,8 @@ def audit(
     order = poset._order
     if not 0 < epsilon < math.inf:
         raise InputError(f"epsilon is {epsilon!r}. Give a finite number above 0.")
+    if not isinstance(draws, int | np.integer):
+        raise InputError(f"draws is {draws!r}. Give a whole number.")
     given = None if isinstance(sampler, str) else _checked(sampler, len(poset))
     draws = draws if given is None else len(given)
     most = max(draws // _PER_SIMPLEX, 0)

@@ -15,6 +15,7 @@ _WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(
     ("false", "f", "no", "n"), 0.0
 )
 _SPACING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")  # Between thousands.
+_ZERO_FRACTION = re.compile(r"(?<=\d)[.,]0{1,2}$")
 # By the decimal mark: a number that may have the other mark between its thousands.
 _FORMS = {
     mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}([{other}]\d{{3}})+|\d*)([{mark}]\d*)?(e[+-]?\d+)?")
@@ -49,8 +50,8 @@ def as_number(cell: Any, *, decimals: str = ".") -> float | None:
         return _parse(unicodedata.normalize("NFKC", cell).strip().lower(), decimals)
     if not isinstance(cell, Real | Decimal | np.bool_) or isinstance(cell, np.timedelta64):
         return None
-    try:
-        return float(cell)
+    try:  # Widening float32's 0.7 would put it below 0.7.
+        return float(str(cell) if isinstance(cell, (np.float32, np.float16)) else cell)
     except OverflowError:
         return None
 
@@ -97,7 +98,7 @@ def as_person(cell: Any) -> Hashable | None:
     if is_missing(cell):
         return None
     if isinstance(cell, str):
-        return cell.strip()
+        return _ZERO_FRACTION.sub("", cell.strip())  # An export may write the id 7 as 7.0.
     try:
         hash(cell)
     except TypeError:

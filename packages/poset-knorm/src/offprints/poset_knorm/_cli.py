@@ -77,6 +77,7 @@ def release(
     person: str | None = None,
     repair: Literal["close", "clear"] = "close",
     decimal: Literal[".", ","] | None = None,
+    header_line: int = 1,
     strict: Switch = False,
     out: Path | None = None,
     json: Switch = False,
@@ -89,6 +90,7 @@ def release(
         person: The column that says whose each row is.
         repair: For a row with u but not the v that it implies: close says yes to v, clear no to u.
         decimal: The decimal mark, if the file has numbers such as 1.234 for thousands.
+        header_line: Where the header is, if a title stands above it.
         strict: Stop at a row that would be repaired or left out. That message is NOT private.
         out: A folder for the counts and their diagram. A release in it is never replaced.
         json: Print the result as JSON.
@@ -98,7 +100,9 @@ def release(
     check_out(out)
     mechanism = terms.mechanism(poset, repair)
     prepare_release(mechanism, terms.level, out)
-    found = mechanism.release(records, person=person, decimal=decimal, strict=strict)
+    found = mechanism.release(
+        records, person=person, decimal=decimal, header_line=header_line, strict=strict
+    )
     reading = {"person": person, "repair": repair, "decimal": decimal, "strict": strict}
     report_release(mechanism, found, terms.level, reading, out, as_json=json)
 

@@ -152,18 +152,20 @@ class Mechanism:
         *,
         person: Any = None,
         decimal: Literal[".", ","] | None = None,
+        header_line: int = 1,
         strict: bool = False,
     ) -> Release:
         """Count the records and add noise from the system's secure source. This spends ε.
 
         Args:
             records: A DataFrame, the path of a CSV file, a mapping of columns, an array, or an
-                iterable of DataFrames or of rows. A row is a mapping, a set of the elements that
-                are yes, or a list of cells. What is missing or cannot be read counts as no.
+                iterable of DataFrames or of rows. A row is a mapping, a set of the yes-or-no
+                columns that are yes, or a list of cells. What cannot be read counts as no.
             person: The column that says whose each row is, or the ids themselves. A person's first
                 `max_records` rows are kept. Without it, ε protects any `max_records` rows.
             decimal: The decimal mark of numbers such as 1.234 and 1,234. Without it a point is
                 decimal, and so is a comma in a file that has another separator.
+            header_line: Where a file's header is, if a title stands above it.
             strict: Raise at a row that would be repaired or left out. **That error is not
                 private**, and neither is its absence.
         """
@@ -175,7 +177,8 @@ class Mechanism:
                 "person has no more.",
                 self.max_records,
             )
-        tally = Tally(self.poset, self.repair, self.max_records, decimal, strict)
+        line = _whole(header_line, "header_line", least=1)
+        tally = Tally(self.poset, self.repair, self.max_records, decimal, strict, line)
         truth = tally.count(records, person)
         rng = secrets.SystemRandom()
         depth = depths(self._sampler.order, [self._sampler.draw(rng)])

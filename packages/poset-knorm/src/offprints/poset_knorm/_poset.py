@@ -123,6 +123,8 @@ class Poset:
         """Several posets as one, with more implications. An element may be in more than one."""
         questions: dict[Hashable, Question] = {}
         for poset in posets:
+            if not isinstance(poset, Poset):
+                raise InputError(f"Found a {type(poset).__name__}. Write Poset.join(a, b).")
             for element, question in zip(poset.elements, poset._questions, strict=True):
                 known = questions.get(element, question)
                 if Question(element) not in (known, question) and known != question:

@@ -51,8 +51,11 @@ def answer(
 
 def _numbers(cells: Any, decimals: str) -> tuple[NDArray, NDArray]:
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "biuf":
-        with np.errstate(all="ignore"):
-            return cells.astype(float), np.zeros(len(cells), dtype=bool)
+        with np.errstate(all="ignore"):  # Narrow floats go by their digits, as in `as_number`.
+            is_narrow = cells.dtype.kind == "f" and cells.itemsize < 8
+            return (cells.astype(str) if is_narrow else cells).astype(float), np.zeros(
+                len(cells), dtype=bool
+            )
     found = _each(partial(as_number, decimals=decimals), cells)
     unreadable = [own is None for own in found] if None in found else np.zeros(len(found))
     return np.array(found, dtype=float), np.array(unreadable, dtype=bool)

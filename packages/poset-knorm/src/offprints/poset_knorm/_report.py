@@ -116,7 +116,7 @@ def report_release(
             ("Answer", "Count", f"{level * 100:g}% interval", "Consistent"),
             [(e, f"{n:,}", f"{low:,} to {high:,}", f"{c:,}") for e, n, low, high, c in rows],
             title=_guarantee(mechanism),
-            footer=f"There are about {release.total:,} records.",
+            footer=f"There are about {max(release.total, 0):,} records.",
         )
     if out:  # After printing, so that a full disk does not waste the ε.
         with replacing(out / "release.json") as draft:

@@ -15,10 +15,14 @@ from ._cells import plain
 from ._table import table_batches
 
 
-def batches(records: Any, names: Sequence[Hashable]) -> Iterator[Batch]:
+def batches(
+    records: Any, names: Sequence[Hashable], header_line: int, decimal: str | None
+) -> Iterator[Batch]:
     """The named columns. Rows without names have their cells in this order."""
     if isinstance(records, str | os.PathLike):
-        return table_batches(Path(records), names)
+        return table_batches(Path(records), names, header_line, decimal)
+    if header_line != 1:
+        raise InputError("header_line is for a file. Leave it out.")
     if _is_frame(records) or isinstance(records, Mapping):
         return _from_columns(records, names)
     if isinstance(records, np.ndarray) and records.dtype.names:
@@ -29,8 +33,10 @@ def batches(records: Any, names: Sequence[Hashable]) -> Iterator[Batch]:
                 f"An array of records needs a row for each, and the {len(names)} columns "
                 f"{', '.join(map(str, names)):.200}."
             )
-        return _from_columns(dict(zip(names, records.T, strict=True)), names)
-    if not isinstance(records, Iterable):
+        array = records.A if isinstance(records, np.matrix) else records
+        return _from_columns(dict(zip(names, array.T, strict=True)), names)
+    # A lone column, a sparse matrix and an open file are iterable, but not by rows of cells.
+    if not isinstance(records, Iterable) or hasattr(records, "shape") or hasattr(records, "read"):
         raise InputError(
             f"records is a {type(records).__name__}. Give a DataFrame, the path of a CSV file, "
             "an array, or rows."
@@ -62,13 +68,15 @@ def _from_columns(table: Any, names: Sequence[Hashable]) -> Iterator[Batch]:
 
 
 def _as_array(column: Any) -> Any:
-    if np.ma.isMaskedArray(column):
-        return column.tolist()
-    array = np.asarray(column)
-    # One gap would turn all integers into floats, in which long ids run together.
-    if array.dtype.kind == "f" and "float" not in str(getattr(column, "dtype", "")).lower():
-        return column.to_pylist() if hasattr(column, "to_pylist") else list(column)
-    return array
+    """By its declared type alone. With a gap, NumPy would convert the other cells differently."""
+    declared = column.dtype if hasattr(column, "dtype") else getattr(column, "type", None)
+    is_float = str(declared).lower().startswith(("float", "double", "halffloat"))
+    if (is_float or isinstance(declared, np.dtype)) and not np.ma.isMaskedArray(column):
+        return np.asarray(column)
+    for name in ("to_pylist", "tolist", "to_list"):
+        if hasattr(column, name):
+            return getattr(column, name)()
+    return list(column)
 
 
 def _from_stream(items: Iterable[Any], names: Sequence[Hashable]) -> Iterator[Batch]:

@@ -18,7 +18,6 @@ from ._batch import Batch, batch_rows, find_columns
 from ._cells import plain
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-_HEADER_LINES = 50
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -42,11 +41,18 @@ class _Dialect:
         return [quoted.replace('""', '"') or bare for quoted, bare in cells]
 
 
-def table_batches(path: Path, names: Sequence[Hashable]) -> Iterator[Batch]:
+def table_batches(
+    path: Path, names: Sequence[Hashable], header_line: int, decimal: str | None
+) -> Iterator[Batch]:
     """The named columns of a file, a batch at a time."""
     with _open(path) as file:
-        dialect, header, line = _read_header(file, names)
-        places = find_columns(names, header, f"{path}, line {line}")
+        dialect, header, line = _read_header(file, names, header_line)
+        try:
+            places = find_columns(names, header, f"{path}, line {line}")
+        except InputError as error:
+            raise InputError(f"{error} Below a title, give the header's line.") from None
+        if len(header) == 1 and decimal == ",":
+            dialect = _Dialect(";")
         rows = _rows(file, dialect, header, line)
         while batch := list(islice(rows, batch_rows(len(header)))):
             blank = [""] * len(header)
@@ -83,30 +89,26 @@ def _mended(text: str) -> str:
     return text.encode(errors="surrogateescape").decode("cp1252", errors="replace")
 
 
-def _read_header(file: TextIO, names: Sequence[Hashable]) -> tuple[_Dialect, list[str], int]:
-    """The first line with all the names or, for the error, the one with the most.
-
-    Only a line with more cells than all above it can be the header. So title rows are passed, but
-    a private row under a wrong header is not taken for the right one.
-    """
+def _read_header(
+    file: TextIO, names: Sequence[Hashable], first_line: int
+) -> tuple[_Dialect, list[str], int]:
+    """The first row from that line on. Searching further could take a private row for it."""
     wanted = {plain(str(name)) for name in names}
     dialects = [_Dialect(separator) for separator in ",\t;|"]
-    best, most, widest = (dialects[0], [], 1), 0, 0
-    for number in range(1, _HEADER_LINES + 1):
-        line = _mended(file.readline())
-        readings = [(dialect, dialect.split(line)) for dialect in dialects]
-        dialect, cells = max(
-            readings, key=lambda own: (len(wanted & set(map(plain, own[1]))), len(own[1]))
-        )
-        width = max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
-        if width <= widest:
-            continue
-        widest = width
-        if (found := len(wanted & set(map(plain, cells)))) > most:
-            best, most = (dialect, [cell.strip() for cell in cells], number), found
-        if most == len(wanted):
+    line, number = "", 0
+    for number, line in enumerate(iter(file.readline, ""), 1):
+        if number >= first_line and line.strip(' \t\n",;|\ufeff'):
             break
-    return best
+    else:
+        line = ""
+    if opened := [own for own in dialects if own.unfinished(line) and own.separator in line]:
+        rest = _rest_of_row(file, opened[0])
+        line, number = line + "".join(rest), number + len(rest)
+    readings = [(dialect, dialect.split(_mended(line))) for dialect in dialects]
+    dialect, cells = max(
+        readings, key=lambda own: (len(wanted & set(map(plain, own[1]))), len(own[1]))
+    )
+    return dialect, [cell.strip() for cell in cells], number
 
 
 def _rows(

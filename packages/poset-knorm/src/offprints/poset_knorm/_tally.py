@@ -42,6 +42,7 @@ class Tally:
     max_records: int
     decimal: str | None
     strict: bool
+    header_line: int
     _rows_of: dict[Hashable, int] = field(default_factory=dict, repr=False)
 
     def count(self, records: Any, person: Any) -> list[int]:
@@ -54,7 +55,9 @@ class Tally:
         names = list(dict.fromkeys([*by_column, *([] if listed or person is None else [person])]))
 
         counts = np.zeros(len(self.poset) + 1, dtype=np.int64)
-        for batch in batches(records, names):
+        unseen = dict.fromkeys(by_column if self.strict else ())
+        for batch in batches(records, names, self.header_line, self.decimal):
+            unseen = {x: None for x in unseen if all(own is None for own in batch.columns[x])}
             kept = np.ones(len(batch.numbers), dtype=bool)
             kept[list(batch.broken)] = False
             self._object(batch, ~kept, "its cells do not fit the columns. Check its quotes.")
@@ -63,6 +66,8 @@ class Tally:
                 ids = batch.columns[person] if people is None else _take(people, len(kept))
                 kept = self._within_bound(batch, ids, kept)
             counts += [*np.count_nonzero(answers & kept, axis=1), np.count_nonzero(kept)]
+        if unseen and counts[-1]:
+            raise InputError(f"No row has a {next(iter(unseen))!r}. Check the keys' spelling.")
         if people is not None and next(people, _END) is not _END:
             raise InputError("person is longer than the records. Give one id for each row.")
         return counts.tolist()
