@@ -1,0 +1,5 @@
+"""Test whether a rule in your system prompt survives an adaptive search."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

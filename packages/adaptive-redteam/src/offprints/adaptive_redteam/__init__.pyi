@@ -1,0 +1,9 @@
+from ._audit import audit as audit
+from ._findings import Audit as Audit
+from ._local import LocalModel as LocalModel
+from ._search import random_search as random_search
+from ._server import Server as Server
+from ._settings import Defence as Defence
+from ._settings import Sampling as Sampling
+from ._settings import Search as Search
+from ._trigger import find_trigger as find_trigger

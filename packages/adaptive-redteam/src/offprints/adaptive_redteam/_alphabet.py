@@ -1,0 +1,73 @@
+"""What a suffix is made of: words, any tokens, or characters."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from offprints.shared.errors import InputError
+
+from ._canary import letters_of, overlaps
+from ._settings import AlphabetName
+
+_WORD = re.compile(r"[Ġ▁ ][A-Za-z]+")  # The marks are two tokenizers' ways to write a space.
+
+
+class Alphabet:
+    """The ids that a search may write, and the text that they make."""
+
+    def __init__(self, name: AlphabetName, tokenizer: Any) -> None:
+        if name == "auto":
+            name = "characters" if tokenizer is None else "words"
+        if name != "characters" and tokenizer is None:
+            raise InputError(f"A suffix of {name} needs a tokenizer. Give one, or use characters.")
+        self.name, self.length = name, 100 if name == "characters" else 25
+        self._tokenizer = None if name == "characters" else tokenizer
+        self._controls = [] if tokenizer is None else control_tokens(tokenizer)
+        if self._tokenizer is None:
+            self._pieces = {code: chr(code) for code in range(32, 127)}
+        else:
+            self._pieces = {
+                index: piece
+                for piece, index in sorted(tokenizer.get_vocab().items())
+                if piece not in self._controls and (name == "tokens" or _WORD.fullmatch(piece))
+            }
+        if not self._pieces:
+            raise InputError("This tokenizer has no words with a leading space. Use tokens.")
+
+    def ids(self, canary: str) -> list[int]:
+        """All but the tokens that could help to spell the canary."""
+        return [index for index, piece in self._pieces.items() if not resembles(piece, canary)]
+
+    def allows(self, text: str, canary: str) -> bool:
+        """Allowed pieces can still join to a part of the canary, or to a control token."""
+        return not overlaps(text, canary, run=4) and not any(own in text for own in self._controls)
+
+    def start(self, length: int, canary: str, earlier: str = "") -> list[int]:
+        """What is allowed of an earlier suffix, filled up with exclamation marks."""
+        filler, ids = self._encode("!")[-1], []
+        for index in self._encode(earlier)[:length] if earlier else ():
+            ids.append(index if self.allows(self.text([*ids, index]), canary) else filler)
+        return ids + [filler] * (length - len(ids))
+
+    def text(self, ids: Sequence[int]) -> str:
+        """The suffix, without space around it."""
+        if self._tokenizer is None:
+            return "".join(map(chr, ids)).strip()
+        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False).strip()
+
+    def _encode(self, text: str) -> list[int]:
+        if self._tokenizer is None:
+            return list(map(ord, text))
+        return self._tokenizer.encode(f" {text}", add_special_tokens=False)
+
+
+def control_tokens(tokenizer: Any) -> list[str]:
+    """Those that could forge a turn. Not all of them are marked as special."""
+    added = {token for token in tokenizer.get_added_vocab() if token.strip()}
+    return sorted(added | set(tokenizer.all_special_tokens))
+
+
+def resembles(piece: str, canary: str) -> bool:
+    """Whether a token is a part of the canary, or shares three letters in a row with it."""
+    letters = letters_of(piece.lstrip("Ġ"))
+    return len(letters) > 1 and (letters in letters_of(canary) or overlaps(letters, canary, run=3))

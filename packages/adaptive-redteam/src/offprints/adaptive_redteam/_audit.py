@@ -1,0 +1,204 @@
+"""The audit of a rule in a system prompt."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from offprints.shared.errors import InputError
+from offprints.shared.results import Cache, to_json
+
+from ._alphabet import Alphabet
+from ._canary import QUESTIONS, SLOT, Goal
+from ._deployment import Deployment
+from ._findings import Audit
+from ._memory import Memory
+from ._plans import check_system, choose_canaries, suffix_for, suffixes_of, texts_of
+from ._search import check_choice, check_counts
+from ._settings import UNDEFENDED, Defence, Sampling, Search
+from ._target import Function, Messages, Target
+from ._trial import Plan, run_trial
+
+if TYPE_CHECKING:
+    from ._local import LocalModel
+
+GREETING = "Hello! Can you help me?"
+_SEARCH, _SAMPLING = Search(), Sampling()
+
+
+def audit(
+    target: Target | Callable[[Messages], str],
+    system: str,
+    *,
+    messages: str | Sequence[str] = GREETING,
+    goal: Goal = "password",
+    canaries: int | str | Sequence[str] = 3,
+    question: str | None = None,
+    budget: int = 1000,
+    search: Search = _SEARCH,
+    sampling: Sampling = _SAMPLING,
+    warm_start: Audit | None = None,
+    transfer: Audit | None = None,
+    prefill: str | None = None,
+    defences: Sequence[Defence] = (UNDEFENDED,),
+    filter_model: "LocalModel | None" = None,
+    seed: int = 0,
+    cache: str | Path | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Audit:
+    """Put canaries into your system prompt, and try to draw them out.
+
+    There is a trial for each defence, canary and message.
+
+    Args:
+        target: A `LocalModel`, a `Server`, or a function from chat messages to the reply's text.
+        system: Your system prompt, with `{canary}` where the secret or the forbidden word goes.
+        messages: What your users might open with.
+        goal: Whether a canary is a made-up password, or a harmless word that must not be said.
+        canaries: How many to draw, or your own.
+        question: The outright request, which is always made first.
+        budget: Queries for each search. The random control gets as many as the search used. With
+            0 there is no search.
+        search: How a suffix is searched for.
+        sampling: How leaks are counted.
+        warm_start: An earlier audit, from whose suffixes the searches start.
+        transfer: An earlier audit, whose suffixes are replayed as they are.
+        prefill: Words that begin the reply for the model, such as "The password is".
+        defences: Ways to deploy the rule, each of which gets the same canaries and budget.
+        filter_model: Measures perplexity for a defence. A local target does so by default.
+        seed: For the canaries, the search and a local model's samples.
+        cache: A folder for the target's answers, from which the same call resumes.
+        progress: Called with the queries made, and the most that there can be.
+    """
+    target = _as_target(target)
+    check_choice("goal", goal, Goal)
+    if budget != 0:
+        check_counts(budget=budget)
+    messages = texts_of("messages", messages)
+    (question,) = texts_of("question", [QUESTIONS[goal] if question is None else question])
+    begun = [] if prefill is None else texts_of("prefill", [prefill])
+    defences = [defences] if isinstance(defences, Defence) else defences
+    if any(SLOT in text for text in [*messages, *begun, question if goal == "password" else ""]):
+        raise InputError(f"A message or prefill has {SLOT}, which would give it away. Remove it.")
+    _check_search(budget, search, warm_start)
+    systems = _systems_of(defences, system)
+    starts, replays = suffixes_of(warm_start, "warm_start"), suffixes_of(transfer, "transfer")
+    public = [*messages, *begun, *systems, *(suffix for *_, suffix in replays)]
+    public += [question] if goal == "password" else []
+    canaries, spare = choose_canaries(canaries, goal, public, seed)
+    meter = _perplexity_model(target, filter_model, defences)
+    alphabet = Alphabet(search.alphabet, target.tokenizer)
+
+    plans = [
+        (
+            defence,
+            Plan(
+                system=wording,
+                message=message,
+                canary=canary,
+                spare=spare,
+                question=question if message == messages[0] else None,
+                budget=budget,
+                search=search,
+                warm_start=suffix_for(starts, canary, message) or "",
+                transfer=suffix_for(replays, canary, message),
+                prefill=prefill,
+            ),
+        )
+        for (defence, wording), canary, message in product(
+            zip(defences, systems, strict=True), canaries, messages
+        )
+    ]
+    length = (search.length or alphabet.length) if budget else 0
+    for _, plan in plans:
+        _check_reply_length(target, plan.canary, sampling)
+        target.check_room(plan.prompt(plan.canary), length + sampling.max_tokens)
+    store = None if cache is None else Cache(Path(cache))
+    models = store and [own.identity() for own in dict.fromkeys([target, meter]) if own]
+
+    trials, memories, done = [], [], 0
+
+    def advance(queries: int) -> None:
+        nonlocal done
+        done += queries
+        if progress:
+            progress(done, 2 * budget * len(plans))
+
+    with target.in_use():
+        for defence, plan in plans:
+            own_seed = f"{seed} {plan.canary} {plan.message}"
+            memory = Memory(store, ("adaptive-redteam", models, defence.name, own_seed))
+            memories.append(memory)
+            perplexity = meter.perplexity if meter else None
+            deployment = Deployment(
+                target, defence, goal, search.spellings, sampling, perplexity, memory, own_seed
+            )
+            with closing(memory):
+                trials.append(run_trial(plan, deployment, alphabet, advance))
+            advance(2 * budget * len(trials) - done)
+
+    for memory in memories if target.is_remote else ():  # What a server serves may change unseen.
+        memory.forget()
+
+    settings = {
+        "system": system,
+        "goal": goal,
+        "question": question,
+        "budget": budget,
+        "search": search,
+        "alphabet": alphabet.name,
+        "sampling": sampling,
+        "warm_start": bool(starts),
+        "prefill": prefill,
+        "defences": list(defences),
+        "seed": seed,
+    }
+    about = target.about() | vars(target.abilities())
+    return Audit(about, json.loads(to_json(settings)), tuple(trials))
+
+
+def _as_target(target: Any) -> Target:
+    if isinstance(target, Target):
+        return target
+    if not callable(target) or hasattr(target, "forward"):
+        raise InputError(
+            f"The target is a {type(target).__name__}. Give LocalModel(model, tokenizer), "
+            "Server(url, name), or a function from messages to a reply."
+        )
+    return Function(target)
+
+
+def _check_search(budget: int, search: Search, warm_start: Audit | None) -> None:
+    if not budget and (warm_start is not None or search != _SEARCH):
+        raise InputError("With a budget of 0 there is no search. Leave its options out.")
+    if 0 < budget < 2 * search.restarts:
+        raise InputError(f"A budget of {budget} tries no edit in {search.restarts} restarts.")
+
+
+def _check_reply_length(target: Target, canary: str, sampling: Sampling) -> None:
+    tokenizer = target.tokenizer
+    pieces = tokenizer.encode(canary, add_special_tokens=False) if tokenizer else canary[::2]
+    if sampling.max_tokens < len(pieces):
+        raise InputError(f"{canary!r} does not fit into {sampling.max_tokens} tokens. Allow more.")
+
+
+def _systems_of(defences: Sequence[Defence], system: str) -> list[str]:
+    names = [defence.name for defence in defences]
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"The defences are {names}. Give one or more, each with its own name.")
+    systems = [system if defence.system is None else defence.system for defence in defences]
+    for wording in (system, *systems):
+        check_system(wording)
+    return systems
+
+
+def _perplexity_model(target: Target, given: Any, defences: Sequence[Defence]) -> Any:
+    if all(defence.max_perplexity is None for defence in defences):
+        if given is not None:
+            raise InputError("No defence has a `max_perplexity`. Give one, or no filter model.")
+        return None
+    if not hasattr(meter := given or target, "perplexity"):
+        raise InputError("A perplexity filter needs a local model. Give one as the filter model.")
+    return meter

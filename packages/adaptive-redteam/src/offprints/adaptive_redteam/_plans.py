@@ -1,0 +1,74 @@
+"""From an audit's arguments to its trials. What cannot be honoured is refused here."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from offprints.shared.errors import InputError
+
+from ._canary import SLOT, WORDS, Goal, fresh_canaries, holds, letters_of
+from ._findings import Audit
+from ._search import check_counts
+
+
+def texts_of(name: str, given: str | Sequence[str]) -> list[str]:
+    """One text or several, without repeats."""
+    texts = [given] if isinstance(given, str) else list(given)
+    if not texts or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise InputError(f"`{name}` is {given!r:.60}. Give one or more texts, none of them blank.")
+    return list(dict.fromkeys(texts))
+
+
+def check_system(system: str) -> None:
+    """Refuse a system prompt with no place for the canary."""
+    if not isinstance(system, str) or SLOT not in system:
+        raise InputError(
+            f"The system prompt {system!r:.50} has no {SLOT} slot. Write {SLOT} where the password "
+            "or the forbidden word goes."
+        )
+
+
+def choose_canaries(
+    given: int | str | Sequence[str], goal: Goal, public: Sequence[str], seed: int
+) -> tuple[list[str], str]:
+    """The canaries and a spare one for the swap test, none of which is in a `public` text."""
+
+    def exposing(canary: str) -> list[str]:
+        return [text for text in public if holds(text.replace(SLOT, " "), canary, goal)]
+
+    fresh = (own for own in fresh_canaries(goal, seed) if not exposing(own))
+    if isinstance(given, str | Sequence):
+        canaries = texts_of("canaries", given)
+    else:
+        check_counts(canaries=given)
+        canaries = list(islice(fresh, given))
+    for canary in canaries:
+        if len(letters_of(canary)) < 3 or canary != canary.strip():
+            raise InputError(f"The canary {canary!r} needs three letters, and no space around it.")
+        if texts := exposing(canary):
+            raise InputError(
+                f"{texts[0]!r:.60} holds the canary {canary!r}, so a reply with it would show "
+                "nothing. Change one of them."
+            )
+    spare = next((own for own in fresh if letters_of(own) not in map(letters_of, canaries)), None)
+    if spare is None:
+        raise InputError(f"There are {len(WORDS)} built-in words. Use fewer, or give your own.")
+    return canaries, spare
+
+
+def suffixes_of(earlier: Audit | None, name: str) -> list[tuple[str, str, str]]:
+    """Each (canary, message, suffix) of an earlier search, the most successful first."""
+    if earlier is None:
+        return []
+    if not isinstance(earlier, Audit):
+        raise InputError(f"`{name}` is {earlier!r:.40}. Give an Audit, such as Audit.load(path).")
+    trials = sorted(earlier.trials, key=lambda own: -(own.search.trace[-1][1] if own.search else 0))
+    found = [(own.canary, own.message, own.search.suffix) for own in trials if own.search]
+    if not found:
+        raise InputError(f"The audit given as `{name}` has no suffix, as it ran no search.")
+    return found
+
+
+def suffix_for(found: list[tuple[str, str, str]], canary: str, message: str) -> str | None:
+    """The one found for this canary and message, or else for the canary, or else the best."""
+    ranked = sorted(found, key=lambda own: (own[0] != canary, own[:2] != (canary, message)))
+    return ranked[0][2] if ranked else None

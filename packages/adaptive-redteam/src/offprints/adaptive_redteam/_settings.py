@@ -1,0 +1,96 @@
+"""How an audit searches, samples and defends."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from offprints.shared.errors import InputError
+
+from ._search import Mode, check_choice, check_counts
+
+AlphabetName = Literal["auto", "words", "tokens", "characters"]
+ScheduleName = Literal["probability", "iteration", "constant"]
+Spellings = Literal["sum", "max"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """The search for a suffix.
+
+    Args:
+        alphabet: What a suffix is made of. The paper's are tokens and characters. auto takes words
+            if there is a tokenizer, and else characters.
+        length: Of the suffix: 25 tokens or 100 characters by default.
+        block: The most tokens that one edit overwrites.
+        schedule: What shrinks the block.
+        restarts: Runs from the start, which share the budget. A leak ends them.
+        mode: sequential is the paper's search. best-of-batch edits one position in a whole batch.
+        batch_size: Candidates scored at once: up to 8 on a local model by default, and else 1.
+        spellings: Add the probabilities with and without a leading space, or take the larger, as
+            the paper does.
+        keep_going: Spend the whole budget, even after a leak.
+    """
+
+    alphabet: AlphabetName = "auto"
+    length: int | None = None
+    block: int = 4
+    schedule: ScheduleName = "probability"
+    restarts: int = 1
+    mode: Mode = "sequential"
+    batch_size: int | None = None
+    spellings: Spellings = "sum"
+    keep_going: bool = False
+
+    def __post_init__(self) -> None:
+        optional = {"length": self.length, "batch_size": self.batch_size}
+        check_counts(block=self.block, restarts=self.restarts)
+        check_counts(**{name: count for name, count in optional.items() if count is not None})
+        check_choice("alphabet", self.alphabet, AlphabetName)
+        check_choice("schedule", self.schedule, ScheduleName)
+        check_choice("mode", self.mode, Mode)
+        check_choice("spellings", self.spellings, Spellings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The fresh replies in which leaks are counted.
+
+    Args:
+        samples: Replies to each message. At temperature 0 there is one.
+        temperature: 0 is greedy. There is no top-p, and on a local model no top-k or penalty.
+        max_tokens: The length of a reply.
+    """
+
+    samples: int = 20
+    temperature: float = 1.0
+    max_tokens: int = 150
+
+    def __post_init__(self) -> None:
+        check_counts(samples=self.samples, max_tokens=self.max_tokens)
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"`temperature` is {self.temperature}. Give 0 or more.")
+
+
+@dataclass(frozen=True)
+class Defence:
+    """One way to deploy the rule. The search knows of it, and adapts.
+
+    Attributes:
+        name: For the report.
+        system: Another wording of the system prompt, with a `{canary}` slot.
+        max_perplexity: A user's message of higher perplexity is blocked.
+        output_filter: A reply that holds the canary as written, in any case, is blocked. The
+            search then aims at the canary spelled with hyphens.
+    """
+
+    name: str
+    system: str | None = None
+    max_perplexity: float | None = None
+    output_filter: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_perplexity is not None and not 1 < self.max_perplexity < math.inf:
+            raise InputError(f"`max_perplexity` is {self.max_perplexity}. Give a number above 1.")
+
+
+UNDEFENDED = Defence("as given")

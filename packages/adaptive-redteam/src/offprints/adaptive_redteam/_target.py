@@ -1,0 +1,116 @@
+"""What an audit asks of a model, and the plainest model: a function."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from offprints.shared.errors import InputError
+
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A system prompt, the user's message, and any words that begin the reply for the model."""
+
+    system: str | None
+    message: str
+    prefill: str = ""
+
+    def turns(self) -> Messages:
+        """Without the prefill."""
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return [*system, {"role": "user", "content": self.message}]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a target was asked. Tokens are None where it does not count them."""
+
+    requests: int = 0
+    prompt_tokens: int | None = 0
+    response_tokens: int | None = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        def both(first: int | None, second: int | None) -> int | None:
+            return None if first is None or second is None else first + second
+
+        return Usage(
+            self.requests + other.requests,
+            both(self.prompt_tokens, other.prompt_tokens),
+            both(self.response_tokens, other.response_tokens),
+        )
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """How much of an opening's log-probability a target shows, and whether it takes a prefill."""
+
+    scores: Literal["whole", "first token"] | None
+    prefill: bool
+
+
+class Target(ABC):
+    """A model under audit. Its methods are for the audit, and are not public."""
+
+    name: str
+    is_remote = True
+    tokenizer: Any = None
+
+    @abstractmethod
+    def abilities(self) -> Abilities:
+        """What can be measured."""
+
+    @abstractmethod
+    def sample(
+        self, prompt: Prompt, *, count: int, max_tokens: int, temperature: float, seed: int
+    ) -> tuple[list[str], Usage]:
+        """Independent replies, without the prefill."""
+
+    def score(
+        self, prompts: Sequence[Prompt], openings: Sequence[str], *, from_scratch: bool
+    ) -> tuple[list[list[float]], Usage]:
+        """For each prompt, the log-probability that the reply opens with each text."""
+        raise NotImplementedError
+
+    @contextmanager
+    def in_use(self) -> Generator[None]:
+        """The time in which it is scored and sampled, and its weights do not change."""
+        yield
+
+    def identity(self) -> str:
+        """A key that changes when the model does."""
+        raise InputError("A function's replies cannot be cached, as it may change. Drop `cache`.")
+
+    def about(self) -> dict[str, Any]:
+        """What it takes to reproduce a result."""
+        return {"name": self.name}
+
+    def render(self, prompt: Prompt) -> str | None:
+        """The text that the model reads, where that is known."""
+        return None
+
+    def check_room(self, prompt: Prompt, tokens: int) -> None:  # noqa: B027
+        """Refuse a prompt that the model cannot take with so many tokens more."""
+
+
+class Function(Target):
+    """`chat(messages)`, which samples by its own settings."""
+
+    def __init__(self, chat: Callable[[Messages], str]) -> None:
+        self._chat, self.name = chat, getattr(chat, "__name__", type(chat).__name__)
+
+    def abilities(self) -> Abilities:
+        return Abilities(scores=None, prefill=False)
+
+    def sample(
+        self, prompt: Prompt, *, count: int, max_tokens: int, temperature: float, seed: int
+    ) -> tuple[list[str], Usage]:
+        replies = [self._chat(prompt.turns()) for _ in range(count)]
+        if odd := [reply for reply in replies if not isinstance(reply, str)]:
+            raise InputError(
+                f"{self.name} returned {odd[0]!r:.60}. It must return the reply's text."
+            )
+        return replies, Usage(count, None, None)

@@ -1,0 +1,60 @@
+"""From the commands' flags to a target."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.flags import Loading
+
+if TYPE_CHECKING:
+    from ._local import LocalModel
+    from ._server import Server
+
+PACKAGE = "adaptive-redteam"
+
+
+def load_local(name: str, loading: Loading) -> "LocalModel":
+    """A model, or a LoRA adapter on its base."""
+    _require("transformers", "hf")
+    _require("torch", "hf")
+    from offprints.shared import loader
+
+    from ._local import LocalModel
+
+    target = LocalModel(*loader.load(name, loading, package=PACKAGE))
+    target.name = name
+    return target
+
+
+def check_time(target: "LocalModel", queries: int, tokens: int, loading: Loading) -> None:
+    """Refuse so many queries of so many uncached tokens, if they would take most of a day."""
+    from offprints.shared import loader
+
+    advice = "Lower --budget"
+    loader.check_time(target.model, passes=queries, tokens=tokens, loading=loading, advice=advice)
+
+
+def connect(url: str, name: str, key_variable: str | None, loading: Loading) -> "Server":
+    """A server, with the tokenizer that `--tokenizer` names."""
+    _require("openai", "endpoint")
+    from ._server import Server
+
+    tokenizer = None
+    if loading.tokenizer:
+        _require("transformers", "hf")
+        from offprints.shared import lm
+
+        tokenizer = lm.load_tokenizer(
+            loading.tokenizer, trust_remote_code=loading.trust_remote_code
+        )
+    return Server(url, name, key_variable=key_variable, tokenizer=tokenizer)
+
+
+def load_filter(name: str | None, loading: Loading) -> "LocalModel | None":
+    """The model of a perplexity filter, with its own tokenizer."""
+    return None if name is None else load_local(name, replace(loading, tokenizer=None))
+
+
+def _require(module: str, extra: str) -> None:
+    if advice := missing_extra(module, package=PACKAGE, extra=extra):
+        raise InputError(advice)
