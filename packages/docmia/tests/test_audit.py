@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from offprints.docmia import Audit, BlackBox, Document, Question, Settings, Trace, audit, invoices
 from offprints.docmia._fine_tune import fine_tuned
@@ -299,7 +300,7 @@ def test_bad_documents_and_processors(tiny, pages):
 
 def made_up(losses, labels):
     """An audit whose traces take one step, which is as long as the loss."""
-    probes = [(Probe(Trace((x,), (x,), (x,)), (0.0,), (-x,), (-x,)),) for x in losses]
+    probes = [(Probe(Trace((x,), (x,), (x,)), (1.0,), (-x,), (-x,)),) for x in losses]
     names = map(str, range(len(probes)))
     return Audit(Settings(), tuple(map(Measured, names, labels, probes)))
 
@@ -367,3 +368,34 @@ def test_the_readme_on_the_real_smolvlm():
     assert len(examples) == 2
     for code, shown in examples:
         assert_prints(code, shown)
+
+
+def test_swapped_labels_and_a_model_that_answers_nothing_do_not_pass():
+    def result(gap, anls):
+        probe = Audit.load(HERE / "audit-v1.json").documents[0].probes[0]
+
+        def measured(index):
+            is_member, losses = index % 2 == 0, probe.trace.losses
+            trace = replace(probe.trace, losses=[x + gap * is_member for x in losses])
+            own = replace(probe, trace=trace, utilities=[anls] * len(probe.utilities))
+            return Measured(str(index), is_member, (own,))
+
+        return Audit(Settings(), tuple(map(measured, range(60))))
+
+    assert result(gap=0, anls=1.0).verdict(0.9) == "pass"
+    assert "hardly answers" in result(gap=0, anls=0.0).doubts[0]
+    assert result(gap=0, anls=0.0).verdict(0.9) == "undecided"
+    assert "labels" in result(gap=5, anls=1.0).doubts[0]
+
+
+def test_a_reference_or_predictions_that_would_show_nothing_are_refused(tiny, pages):
+    model, processor = tiny()
+    with pytest.raises(InputError, match="the model itself"):
+        audit(model, processor, pages(), reference=model)
+    with pytest.raises(InputError, match="Every prediction is empty"):
+        audit(model, processor, pages(), black_box=BlackBox(ask=lambda *_: " "))
+
+
+def test_a_transparent_page_is_laid_on_white():
+    page = Document("a", Image.new("RGBA", (2, 2)), [Question("Why?", "So.")])
+    assert page.picture().getpixel((0, 0)) == (255, 255, 255)

@@ -43,6 +43,11 @@ def read_image(path: Path) -> Image.Image:
         raise InputError(f"{path}: it cannot be read ({reason}). Remove or replace it.") from error
     if image.mode in ("I", "F") and stored.format != "PPM":
         raise InputError(f"{path}: 32-bit values have no agreed range. Save it with 8 or 16 bits.")
+    return as_viewed(image)
+
+
+def as_viewed(image: Image.Image) -> Image.Image:
+    """In 8-bit RGB, with what is transparent laid on white."""
     if image.mode.startswith("I"):  # `convert` would clip 16 bits at 255, and show white.
         image = image.convert("I").point(lambda value: value / 257 + 0.5)
     if image.has_transparency_data:

@@ -64,10 +64,15 @@ def audit(
         return probes
 
     target, control = prober(model), None if reference is None else prober(reference)
-    _check(target.reader, pool, report)
+    if control and control.reader.model is target.reader.model:
+        raise InputError("`reference` is the model itself; PEFT changes its base. Load it afresh.")
+    for each in filter(None, (target, control)):
+        _check(each.reader, pool, report)
     training = nullcontext()
     if black_box:
         pool = [with_predictions(each, black_box) for each in pool]
+        if not any((own.prediction or "").strip() for each in pool for own in each.questions):
+            raise InputError("Every prediction is empty. Give the black box's answers.")
         training = distilled(
             target.reader, pool, black_box, seed=chosen.seed, folder=folder, on_progress=report
         )
@@ -85,9 +90,14 @@ def audit(
 
 
 def _check(reader: Reader, pool: Sequence[Document], report: Progress) -> None:
+    known = reader.model.config.get_text_config(decoder=True).vocab_size
     for done, document in enumerate(pool):
         report("Checking", done, len(pool))
-        reader.encode(document)
+        if any(max(own.prompt + own.target) >= known for own in reader.encode(document)):
+            raise InputError(
+                f"{document.name}: {reader.model.name_or_path or 'a model'} lacks a token of this "
+                "processor. Resize its embeddings as in training, or leave the reference out."
+            )
     if torch.finfo(reader.model.dtype).bits < 32:
         warnings.warn(
             f"The model is in {reader.model.dtype}, whose rounding can stop a trace. Use float32.",

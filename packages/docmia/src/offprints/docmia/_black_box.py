@@ -68,7 +68,8 @@ def distilled(
     """Inside this block, the proxy has learnt the documents' predictions, and no true answer."""
 
     def encode(document: Document) -> list[Example]:
-        said = [proxy.answer_tokens((each.prediction or "").strip()) for each in document.questions]
+        texts = (proxy.without_controls(each.prediction or "") for each in document.questions)
+        said = [proxy.answer_tokens(text.strip()) for text in texts]
         return [
             replace(example, target=tokens[: proxy.max_new_tokens])  # As if decoding had stopped.
             for example, tokens in zip(proxy.encode(document), said, strict=True)

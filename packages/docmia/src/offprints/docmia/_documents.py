@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from offprints.shared.errors import InputError
-from offprints.shared.images import read_image
+from offprints.shared.images import as_viewed, read_image
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,12 @@ class Document:
 
     def picture(self) -> Image.Image:
         """The page in RGB."""
-        if isinstance(self.image, Image.Image):
-            return self.image.convert("RGB")
-        return read_image(Path(self.image))
+        if not isinstance(self.image, Image.Image):
+            return read_image(Path(self.image))
+        try:
+            return as_viewed(self.image)
+        except OSError as error:
+            raise InputError(f"{self.name}: its image cannot be read ({error}).") from error
 
 
 def as_pool(documents: Iterable[Document]) -> list[Document]:

@@ -74,8 +74,11 @@ def _questions(rows: list[Record]) -> list[Question]:
 
 
 def _answers(row: Record) -> list[Any]:
-    found = row.fields.get("answers") or row.fields.get("answer")
-    if isinstance(listed := row.fields.get("answers"), str) and listed.lstrip().startswith("["):
+    given = (row.fields.get(name) for name in ("answers", "answer"))
+    found = listed = next((own for own in given if own not in (None, "", [])), None)
+    # In the column answer, "[redacted]" is a text.
+    opening = "[" if row.fields.get("answers") else '["'
+    if isinstance(listed, str) and listed.lstrip().startswith(opening):
         try:
             found = json.loads(listed)
         except ValueError as error:

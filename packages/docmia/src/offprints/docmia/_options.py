@@ -29,7 +29,7 @@ class Pool:
         members: Such a file, of documents that the model was trained on.
         non_members: Such a file, of documents that it never saw.
         images: The folder that image paths start from. By default each file's own.
-        limit: Use only the first so many documents of each file.
+        limit: Use only the first so many documents of each file and label.
     """
 
     data: Path | None = None
@@ -50,7 +50,7 @@ class Pool:
         named = [
             (path, each)
             for path, label in files
-            for each in read_documents(path, images=self.images, member=label)[: self.limit]
+            for each in self._first(read_documents(path, images=self.images, member=label))
         ]
         documents = [each for _, each in named]
         if len({each.name for each in documents}) < len(documents):  # Each folder has its 1.png.
@@ -67,6 +67,11 @@ class Pool:
                     "black box's answers into that column."
                 )
         return as_pool(documents)
+
+    def _first(self, documents: "list[Document]") -> "list[Document]":
+        groups = ([own for own in documents if own.member is x] for x in (True, False, None))
+        kept = {own.name for group in groups for own in group[: self.limit]}
+        return [own for own in documents if own.name in kept]
 
 
 @Parameter(name="*")

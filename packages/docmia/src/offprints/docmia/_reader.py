@@ -90,6 +90,12 @@ class Reader:
         cut = next((i + 1 for i, token in enumerate(ending) if token in self.ends), 0)
         return (*self._tokens(gap + answer), *(ending[:cut] or [self.tokenizer.eos_token_id]))
 
+    def without_controls(self, text: str) -> str:
+        """A black box's answer, less any control token of this model."""
+        for token in sorted(self._control):
+            text = text.replace(token, " ")
+        return text
+
     def text(self, tokens: Sequence[int]) -> str:
         """An answer, up to its end token."""
         end = next((i for i, token in enumerate(tokens) if token in self.ends), None)

@@ -15,7 +15,7 @@ from ._settings import Score
 _VERDICTS = {
     "pass": "Passed: every attack's AUROC is under {}, with 95% confidence.",
     "fail": "Failed: an attack's AUROC is above {}, with 95% confidence.",
-    "undecided": "Undecided: these documents cannot tell whether an AUROC is above {}. Add more.",
+    "undecided": "Undecided: this audit cannot tell whether an AUROC is above {}.",
 }
 
 
@@ -90,7 +90,7 @@ def conclusion(audit: Audit) -> list[str]:
             if before.p_value <= 0.05
             else f"The untuned reference does not tell them apart (p = {before.p_value:.2g})."
         )
-    return lines
+    return lines + audit.doubts
 
 
 def _print_metrics(audit: Audit, title: str) -> None:

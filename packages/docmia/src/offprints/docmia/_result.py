@@ -152,7 +152,22 @@ class Audit:
         if any(auroc(*each, alpha=alpha).low > max_auroc for each in groups):
             return "fail"
         is_under = all(each.auroc.high <= max_auroc for each in self.metrics.values())
-        return "pass" if is_under else "undecided"
+        return "pass" if is_under and not self.doubts else "undecided"
+
+    @property
+    def doubts(self) -> list[str]:
+        """Signs that the audit was set up wrongly, which keep it from passing."""
+        if not self.metrics:
+            return []
+        found, quality = [], float(self.split("score-ta")[0].mean())
+        if quality < 0.1:
+            found.append(
+                f"The model hardly answers its members (ANLS {quality:.2f}). Check that the prompt "
+                "and the processor are those of training."
+            )
+        if auroc(*self.split("loss-ta"), alpha=0.001).high < 0.5:
+            found.append("The non-members have the lower loss. Check that the labels are right.")
+        return found
 
     def split(self, name: str) -> tuple[Floats, Floats]:
         """One attack's scores of the known members, and of the known non-members."""

@@ -159,6 +159,8 @@ def _differentiate(losses: Sequence[Tensor], parameters: Sequence[Tensor]) -> No
         torch.autograd.grad(total, parameters, allow_unused=True) if total.requires_grad else ()
     )
     if all(gradient is None for gradient in gradients):
+        if torch.is_inference_mode_enabled():
+            raise InputError("A trace needs gradients. Call it outside `torch.inference_mode()`.")
         raise InputError("The loss does not depend on the parameters. Trace some that it uses.")
     for each, gradient in zip(parameters, gradients, strict=True):
         each.grad = gradient
