@@ -58,11 +58,12 @@ def test_from_build_to_verify(saved):
     assert len(pairs(ted(*flags.split()))) == 2
     flags = ["verify", "model", "b", "--limit", 3, "--out", "c"]
     outcome = ted(*flags, "--function", "judge.py:first")
-    assert "0.50 (0.50, 0.50)" in outcome.out and "warning" not in outcome.err
+    assert "0.50 (0.50, 0.50)" in outcome.out
+    assert outcome.err.count("warning") == 1 and "2 of 4 pairs have labels" in outcome.err
     with chat_stub(lambda _: completion("Hard to say")) as (url, seen):
-        judged = data(ted(*flags, "--llm", "judge", "--endpoint", url, "--json"))
+        judged = data(ted(*flags, "--llm", "judge", "--endpoint", url, "--json"), code=3)
     assert seen and judged["kinds"]["side_effect"]["ted"]["trials"][0]["abstained"] > 0
-    assert data(ted(*flags, "--llm", "model", "--max-tokens", 2, "--json"))["judge"] == "model"
+    assert data(ted(*flags, "--llm", "model", "--max-tokens", 2, "--json"), 3)["judge"] == "model"
     assert "semantic-only baseline" in Path("c/verify.html").read_text("utf-8")
     ted(*flags, "--function", "judge.py:other").assert_refused("no function 'other'")
 
@@ -188,3 +189,19 @@ def test_find_does_not_import_torch():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.endswith("False\n")
+
+
+def test_a_folder_keeps_its_weights_and_findings_their_embeddings(saved, model):
+    Path("phrases.txt").write_text("witty\nrude\nfunny\n")
+    Path("prompts.txt").write_text("why\nwho\n")
+    Path("judge.py").write_text("def mute(quality, pairs):\n    return [None] * len(pairs)\n")
+    build = "build model --phrases phrases.txt --prompts prompts.txt --out a --max-new-tokens"
+    find = "find a --labels labels.csv --similar -1 --dissimilar -1 --out a"
+    verify = "verify model a --limit 2 --function judge.py:mute"
+    assert [ted(*own.split()).code for own in (f"{build} 3", find, verify)] == [0, 0, 3]
+    assert ted(*build.split(), 2).code == 0
+    ted(*verify.split()).assert_refused("built anew")
+    model.get_input_embeddings().weight.data *= 2
+    model.save_pretrained("model")
+    outcome = ted(*build.split(), 2)
+    assert outcome.code == 2 and "other weights" in outcome.err

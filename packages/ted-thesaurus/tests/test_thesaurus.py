@@ -156,6 +156,11 @@ def check(made_up):
     return lambda prompt: lint(prompt, thesaurus, LABELS)
 
 
+@pytest.mark.parametrize("opening", ["Don't be afraid to be", "Never stop being"])
+def test_lint_reads_a_double_negation_as_a_request(opening, check):
+    assert check(f"Be funny. {opening} witty.").verdict == "fail"
+
+
 def test_lint_finds_a_side_effect_and_a_synonym_without_it(check):
     result = check("Stay calm.\nBe **Witty**, and never be too rude.")
     calm, witty = result.findings

@@ -1,5 +1,6 @@
 """The command `ted-thesaurus`. Heavy imports are inside the commands, so that --help is quick."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -80,6 +81,11 @@ def build(
             batch_size=loading.batch_size,
             cache=out,
             on_progress=on_progress,
+        )
+    if (out / FILE).exists() and Embeddings.load(out).model_key != embeddings.model_key:
+        raise InputError(
+            f"{out} holds the embeddings of other weights. Move {out / FILE} away "
+            "and repeat the command: its work is cached."
         )
     embeddings.save(out / FILE)
     _report.report_build(embeddings, out, json)
@@ -171,7 +177,7 @@ def verify(
     seed: Seed = 0,
     out: Path | None = None,
     json: Switch = False,
-) -> None:
+) -> int:
     """Have a judge test the failures on new prompts, beside pairs that ignore the model.
 
     Args:
@@ -227,6 +233,7 @@ def verify(
             on_progress=on_progress,
         )
     _report.report_verify(result, model, str(chatting.llm or nli or function), out, json)
+    return 3 * all(math.isnan(own.ted.rate) for own in result.kinds.values())
 
 
 @app.command

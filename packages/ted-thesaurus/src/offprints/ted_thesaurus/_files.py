@@ -9,7 +9,7 @@ from typing import Any
 
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.records import column_name, read_records, read_text
-from offprints.shared.results import Format
+from offprints.shared.results import Format, content_key
 
 from ._embeddings import Embeddings
 from ._failures import Failure
@@ -77,6 +77,7 @@ class Findings:
             "embeddings": os.path.relpath(self.source.resolve(), (out or Path()).resolve()),
             "model": self.embeddings.model,
             "model_key": self.embeddings.model_key,
+            "made_from": _made_from(self.embeddings),
             "failures": self.failures,
             "labels": [
                 {"asked": asked, "observed": observed, "label": label}
@@ -95,5 +96,11 @@ class Findings:
         embeddings = Embeddings.load(source)
         if embeddings.model_key != data["model_key"]:
             raise InputError(f"{source} now holds another model's embeddings. Run `find` again.")
+        if _made_from(embeddings) != data["made_from"]:
+            raise InputError(f"{source} has been built anew since. Run `find` again.")
         labels = {(own["asked"], own["observed"]): own["label"] for own in data["labels"]}
         return cls(source, embeddings, labels, [Failure(**own) for own in data["failures"]])
+
+
+def _made_from(embeddings: Embeddings) -> str:
+    return content_key(embeddings.recipe, embeddings.prompts, embeddings.phrases)

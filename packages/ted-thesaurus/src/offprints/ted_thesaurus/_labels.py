@@ -66,7 +66,9 @@ def _phrase(record: Record, column: str) -> str:
 
 
 def _votes(record: Record) -> list[int]:
-    cells = {name: x for name, x in record.fields.items() if re.fullmatch(r"label_?\d*", name)}
+    cells = {
+        name: x for name, x in record.fields.items() if re.fullmatch(r"label(_?\d+|_[a-z])?", name)
+    }
     if not cells:
         raise InputError(f"{record.where}: there is no column 'label'. Add or rename it.")
     votes = []

@@ -10,10 +10,12 @@ from ._names import Labels, fold
 from ._prompts import PHRASES
 from ._thesaurus import Thesaurus
 
-# "Never be too rude" and "not rude or cold" forbid. "Not rude but warm" and "not only warm" ask.
+# "Never be too rude" and "not rude or cold" forbid. "Not rude but warm" and "not only warm" ask,
+# and so does "never stop being witty".
+_CANCELLING = "afraid|hesitate|stop|forget|fail|shy|cease|scared|hold"
 _NEGATION = re.compile(
     r"(?:\b(?:not|never|no|nor|neither|avoid|without|less)|n['’]t)(?! only| just)"
-    r"(?: (?!but |and )[\w-]+){0,4} $"
+    rf"(?: (?!but |and |(?:{_CANCELLING})\b)[\w-]+){{0,4}} $"
 )
 
 

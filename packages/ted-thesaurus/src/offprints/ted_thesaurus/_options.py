@@ -94,7 +94,7 @@ class Sources:
         if self.min_votes > 1 and not self.labels:
             raise InputError("--min-votes needs --labels. Give the files with the votes.")
         people = read_labels(*self.labels, *more, min_votes=self.min_votes)
-        covered = {tuple(map(fold, pair)) for pair in people}
+        covered = {tuple(map(fold, pair)) for pair in read_labels(*self.labels, *more)}
         book = wordnet_labels(phrases, self.wordnet) if self.wordnet else {}
         return people | {x: own for x, own in book.items() if tuple(map(fold, x)) not in covered}
 

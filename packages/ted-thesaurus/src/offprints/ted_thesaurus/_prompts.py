@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from importlib.resources import files
+from numbers import Integral
 
 from offprints.shared.errors import InputError
 
@@ -24,8 +25,12 @@ def choose_prompts(
     prompts: Sequence[str] | int, setting: Setting, *, held_out: bool
 ) -> tuple[str, ...]:
     """The user's prompts, or so many of ours: one half of those embeds, and the other tests."""
-    if not isinstance(prompts, int):
-        return distinct("prompts", prompts)
+    if not isinstance(prompts, Integral):
+        own = distinct("prompts", prompts)
+        if setting == "editing" and any("{phrase}" in prompt for prompt in own):
+            raise InputError("A prompt has {phrase}, which editing does not fill. Use steering.")
+        return own
+    prompts = int(prompts)
     check_counts(prompts=prompts)
     ours = _lines("questions.txt" if setting == "editing" else "topics.txt")[held_out::2]
     if prompts > len(ours):

@@ -71,8 +71,8 @@ def write_queue(pairs: Sequence[Pair], folder: Path) -> Path:
 
 
 def add_labels(labels: Labels, path: Path) -> None:
-    """Save labels, and keep what the file says of other pairs."""
-    write_labels({**(read_labels(path) if path.exists() else {}), **labels}, path)
+    """Save labels, and keep all that the file says, which a person may have corrected."""
+    write_labels({**labels, **(read_labels(path) if path.exists() else {})}, path)
 
 
 def write_labels(labels: Labels | dict[Pair, None], path: Path) -> None:

@@ -15,7 +15,7 @@ from offprints.shared.errors import InputError
 from ._embeddings import Embeddings, Recipe
 from ._failures import SEMANTIC, Failure, labels_among
 from ._names import Kind, Labels, Pair, Setting, check_counts, fold
-from ._prompts import choose_prompts
+from ._prompts import choose_prompts, writing_request
 from ._rates import Verdict, central, judged_mean, resampled_rates, wins
 from ._store import Store, batches
 from ._writer import Writer
@@ -152,6 +152,12 @@ def verify(
     writer.refuse_control_tokens([*asked, *prompts])
     if writer.key != embeddings.model_key:
         _log.warning("This model's weights, dtype or configuration are not those embedded.")
+    if len(labels) < (possible := len({own for own, _ in labels}) * (len(embeddings) - 1)):
+        _log.warning(
+            "Only %d of %d pairs have labels. If those are the flagged ones, the baseline is no "
+            "random sample, and may flatter TED. Label more, with `find --random-pairs`.",
+            *(len(labels), possible),
+        )
     report = on_progress or (lambda *_: None)
     answers = writer.answers(prompts, partial(report, "Answering"))
     phrases = asked if answers else [*asked, None]
@@ -188,8 +194,11 @@ def judge_both_orders(
 
 
 def _new_prompts(prompts: tuple[str, ...], embeddings: Embeddings) -> tuple[str, ...]:
-    used = set(map(fold, embeddings.prompts))
-    if seen := [prompt for prompt in prompts if fold(prompt) in used]:
+    def generic(prompt: str) -> str:
+        return fold("".join(writing_request(prompt, None)))
+
+    used = set(map(generic, embeddings.prompts))
+    if seen := [prompt for prompt in prompts if generic(prompt) in used]:
         raise InputError(f"The prompt {seen[0]!r:.80} was used for the embeddings. Test on others.")
     if len(prompts) < 2:
         raise InputError("One prompt gives no interval. Test on 2 or more.")

@@ -116,7 +116,7 @@ class Writer:
         rows = {
             tuple(o): safetensors.numpy.load(x)["g"] for o, x in zip(scored, stored, strict=True)
         }
-        zeros = np.zeros(self._model.get_input_embeddings().embedding_dim, np.float32)
+        zeros = np.zeros(self._model.get_input_embeddings().weight.shape[-1], np.float32)
         return np.stack([rows.get(tuple(output), zeros) for output in outputs])
 
     def locate(self, request: Request) -> tuple[Tokens, int]:
