@@ -269,7 +269,7 @@ def draw(seeds, arms, path):
                     style = {"color": colour, "linewidth": 1.2, "alpha": 0.75}
                     axes.plot(*zip(*curve, strict=True), label="_" * index + arm.upper(), **style)
             axes.axvline(level, color="black", linestyle=":", linewidth=1)
-            axes.set(xlabel=labels[measure], xlim=(0, 1.15 * level), ylim=(0, 3))
+            axes.set(xlabel=labels[measure], xlim=(0, 1.15 * level), ylim=(0, 1.5))
         panels[0].set(title="Damage at equal forgetting", ylabel="NLL on kept rows")
         panels[0].legend(ncols=2)
 
