@@ -61,6 +61,7 @@ class Package:
 SHARED = Package(Path("shared"))
 METHODS = [Package(path.parent) for path in sorted(Path("packages").glob("*/pyproject.toml"))]
 PACKAGES = [SHARED, *METHODS]
+PACKAGES_BY_NAME = {package.name: package for package in PACKAGES}
 
 
 def each(packages: list[Package]) -> list[nox.param]:
@@ -69,7 +70,7 @@ def each(packages: list[Package]) -> list[nox.param]:
 
 def select(session: nox.Session, package: Package) -> list[str]:
     """Skip a package that the command line leaves out, and return the other arguments."""
-    names = {known.name for known in PACKAGES}
+    names = set(PACKAGES_BY_NAME)
     if (wanted := names & set(session.posargs)) and package.name not in wanted:
         session.skip("another package was asked for")
     rest = [argument for argument in session.posargs if argument not in names]
@@ -126,18 +127,17 @@ def types(session: nox.Session) -> None:
 
 @nox.session(allow_parallel=True)
 @nox.parametrize(
-    "python, package, versions",
+    "python, name, versions",  # Names, since nox reports on a parallel session in JSON.
     [
-        nox.param(
-            python, package, versions, id=f"{package.name}-{python}-{versions}", tags=[versions]
-        )
-        for package in PACKAGES
+        nox.param(python, name, versions, id=f"{name}-{python}-{versions}", tags=[versions])
+        for name in PACKAGES_BY_NAME
         for python in PYTHONS
         for versions in ("pinned", *RESOLUTIONS)
     ],
 )
-def tests(session: nox.Session, package: Package, versions: str) -> None:
+def tests(session: nox.Session, name: str, versions: str) -> None:
     """Test one package, in an environment that holds only what it declares."""
+    package = PACKAGES_BY_NAME[name]
     options = select(session, package)
     if versions == "pinned":
         install_for_tests(session, package)

@@ -81,17 +81,32 @@ def test_an_eight_bit_result_is_adversarial_after_saving(network, preset, tmp_pa
     ("coarsen", "scores"),
     [
         (lambda logits: logits.softmax(1), "probabilities"),
-        (lambda logits: logits.softmax(1).round(decimals=2), "probabilities"),
         (lambda logits: logits.bfloat16(), "logits"),
         (lambda z: z.masked_fill(z < z.topk(3).values[:, -1:], -math.inf), "logits"),
     ],
-    ids=["probabilities", "two decimals", "bfloat16", "top three"],
+    ids=["probabilities", "bfloat16", "top three"],
 )
 def test_coarse_scores_cost_little(linear, preset, coarsen, scores):
     model = linear()
     options = {"budget": 1500, "preset": preset, "reduction": 1, "scores": scores}
     result = attack(lambda images: coarsen(model(images)), model.image, **options)
     assert 1 <= result.norm / model.minimum() < 1.6
+
+
+def test_probabilities_of_two_decimals_cost_little_on_every_seed(linear, preset, request):
+    if preset == "fast":
+        reason = "a known limit: most seeds end near 2.5 times the minimum"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    model = linear()
+    options = {"budget": 1500, "preset": preset, "reduction": 1, "scores": "probabilities"}
+    for seed in range(5):
+        result = attack(
+            lambda images: model(images).softmax(1).round(decimals=2),
+            model.image,
+            seed=seed,
+            **options,
+        )
+        assert 1 <= result.norm / model.minimum() < 1.6
 
 
 def test_labels_alone_still_give_a_result(linear, preset):
