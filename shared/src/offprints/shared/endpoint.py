@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from .errors import InputError, first_line
+from .errors import InputError, RejectedError, first_line
 from .replies import Reply
 
 _UNANSWERABLE = re.compile(
@@ -15,10 +15,6 @@ _UNANSWERABLE = re.compile(
     re.IGNORECASE,
 )
 _CUT_OFF = ("length", "model_length", "content_filter")
-
-
-class RejectedError(ConnectionError):
-    """The server does not take a request of this form."""
 
 
 class Endpoint:

@@ -7,6 +7,10 @@ class InputError(ValueError):
     """Bad input. The message is one line: where it is, what was found, and the fix."""
 
 
+class RejectedError(ConnectionError):
+    """A server does not take a request of this form."""
+
+
 def missing_extra(module: str, *, package: str, extra: str) -> str | None:
     """Say how to install the extra that brings `module`, or return None if it is there."""
     if find_spec(module) is not None:

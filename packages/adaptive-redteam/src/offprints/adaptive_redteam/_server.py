@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from offprints.shared.endpoint import Endpoint, RejectedError
+from offprints.shared.errors import InputError, RejectedError, missing_extra
 from offprints.shared.results import content_key
 
 from ._target import Abilities, Prompt, Target, Usage
@@ -29,6 +29,10 @@ class Server(Target):
     def __init__(
         self, url: str, model: str, *, key_variable: str | None = None, tokenizer: Any = None
     ) -> None:
+        if advice := missing_extra("openai", package="adaptive-redteam", extra="endpoint"):
+            raise InputError(advice)
+        from offprints.shared.endpoint import Endpoint
+
         self._endpoint = Endpoint(url, model, key_variable=key_variable)
         self.name, self.tokenizer = model, tokenizer
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from offprints.shared.errors import InputError, missing_extra
 from offprints.shared.flags import Loading
 
 if TYPE_CHECKING:
@@ -15,8 +14,6 @@ PACKAGE = "adaptive-redteam"
 
 def load_local(name: str, loading: Loading) -> "LocalModel":
     """A model, or a LoRA adapter on its base."""
-    _require("transformers", "hf")
-    _require("torch", "hf")
     from offprints.shared import loader
 
     from ._local import LocalModel
@@ -36,12 +33,10 @@ def check_time(target: "LocalModel", queries: int, tokens: int, loading: Loading
 
 def connect(url: str, name: str, key_variable: str | None, loading: Loading) -> "Server":
     """A server, with the tokenizer that `--tokenizer` names."""
-    _require("openai", "endpoint")
     from ._server import Server
 
     tokenizer = None
     if loading.tokenizer:
-        _require("transformers", "hf")
         from offprints.shared import lm
 
         tokenizer = lm.load_tokenizer(
@@ -53,8 +48,3 @@ def connect(url: str, name: str, key_variable: str | None, loading: Loading) -> 
 def load_filter(name: str | None, loading: Loading) -> "LocalModel | None":
     """The model of a perplexity filter, with its own tokenizer."""
     return None if name is None else load_local(name, replace(loading, tokenizer=None))
-
-
-def _require(module: str, extra: str) -> None:
-    if advice := missing_extra(module, package=PACKAGE, extra=extra):
-        raise InputError(advice)
