@@ -65,7 +65,7 @@ PACKAGES_BY_NAME = {package.name: package for package in PACKAGES}
 
 
 def each(packages: list[Package]) -> list[nox.param]:
-    return [nox.param(package, id=package.name) for package in packages]
+    return [nox.param(package.name, id=package.name) for package in packages]
 
 
 def select(session: nox.Session, package: Package) -> list[str]:
@@ -160,9 +160,10 @@ nox.options.sessions = [
 
 
 @nox.session
-@nox.parametrize("package", each(PACKAGES))
-def gpu(session: nox.Session, package: Package) -> None:
+@nox.parametrize("name", each(PACKAGES))
+def gpu(session: nox.Session, name: str) -> None:
     """Test one package on CUDA as well, and fail if there is none."""
+    package = PACKAGES_BY_NAME[name]
     options = select(session, package)
     install_for_tests(session, package)
     if "torch==" not in session.run("uv", "pip", "freeze", silent=True, log=False):
@@ -171,9 +172,10 @@ def gpu(session: nox.Session, package: Package) -> None:
 
 
 @nox.session
-@nox.parametrize("package", each(PACKAGES))
-def build(session: nox.Session, package: Package) -> None:
+@nox.parametrize("name", each(PACKAGES))
+def build(session: nox.Session, name: str) -> None:
     """Build one package, and use its wheel outside the workspace with no extra."""
+    package = PACKAGES_BY_NAME[name]
     select(session, package)
     scratch = Path(session.create_tmp()).resolve()
     for each in {package, SHARED}:
@@ -193,9 +195,10 @@ def build(session: nox.Session, package: Package) -> None:
 
 
 @nox.session
-@nox.parametrize("package", each(METHODS))
-def demo(session: nox.Session, package: Package) -> None:
+@nox.parametrize("name", each(METHODS))
+def demo(session: nox.Session, name: str) -> None:
     """Run one package's demo."""
+    package = PACKAGES_BY_NAME[name]
     options = select(session, package)
     install_pinned(session, package)
     session.run(package.name, "demo", *options)
@@ -203,9 +206,10 @@ def demo(session: nox.Session, package: Package) -> None:
 
 @nox.session
 @nox.parametrize("script", ["speed", "claim"], ids=["speed", "claim"], tags=[["speed"], ["claim"]])
-@nox.parametrize("package", each(METHODS))
-def bench(session: nox.Session, package: Package, script: str) -> None:
+@nox.parametrize("name", each(METHODS))
+def bench(session: nox.Session, name: str, script: str) -> None:
     """Run one benchmark: `nox -t speed -- NAME --data PATH`."""
+    package = PACKAGES_BY_NAME[name]
     options = select(session, package)
     install_pinned(session, package)
     if (peers := package.folder / "benchmarks" / "requirements.txt").exists():
