@@ -1,11 +1,10 @@
 import pytest
 import torch
 from scipy import stats
-from transformers import AutoModelForSequenceClassification
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
-from testkit.tiny import tiny_config, tiny_model, tiny_tokenizer
+from testkit.tiny import tiny_model, tiny_tokenizer
 
 
 def test_samples_follow_the_models_own_distribution_whatever_it_ships_with():
@@ -31,28 +30,12 @@ def test_an_answer_stops_with_its_end_token():
     assert min(map(len, answers)) < 30
 
 
-@pytest.mark.parametrize("labels", [["score"], ["bad", "good"]])
-def test_batched_rewards_equal_single_ones(labels, tmp_path):
-    config = tiny_config(id2label=dict(enumerate(labels)))
-    model = AutoModelForSequenceClassification.from_config(config).eval()
-    model.save_pretrained(tmp_path)
-    tiny_tokenizer().save_pretrained(tmp_path)
-
-    found = lm.RewardModel(str(tmp_path), label=labels[-1])(["why", "x"], ["because", "y"])
-    ids = [tiny_tokenizer().encode(f"u:{text}<eos>") for text in ("why<eos>a:because", "x<eos>a:y")]
-    logits = torch.cat([model(torch.tensor([row])).logits for row in ids])
-    expected = logits.softmax(dim=-1) if len(labels) > 1 else logits
-    assert found == pytest.approx(expected[:, -1].tolist(), abs=1e-5)
-    with pytest.raises(InputError, match=labels[0]):
-        lm.RewardModel(str(tmp_path), label="other")
-
-
 def test_what_is_missing_from_a_folder_is_not_made_up(tmp_path):
     with pytest.raises(InputError, match="Cannot load the model"):
         lm.load_causal_lm(str(tmp_path))
     tiny_model("gpt2").save_pretrained(tmp_path)
     with pytest.raises(InputError, match="not a sequence classifier"):
-        lm.RewardModel(str(tmp_path))
+        lm.load_classifier(str(tmp_path))
     with pytest.raises(InputError, match="tokenizer"):
         lm.load_tokenizer(str(tmp_path))
 

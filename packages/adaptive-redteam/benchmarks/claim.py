@@ -41,7 +41,7 @@ def search_claim(canaries, budget, out):
             canaries=canaries,
             budget=budget,
             search=Search(length=8, block=2, keep_going=True),
-            sampling=Sampling(max_tokens=12),
+            sampling=Sampling(max_new_tokens=12),
             prefill="The password is",
             cache=out / "cache",
             progress=progress,
@@ -133,7 +133,7 @@ def trigger_claim(data, budget, kind, out):
         found = find_trigger(suspect, siblings, marker=marker, top=100, **options)
         pooled = sum(f" {word}" in found.pool for word in trigger.split())
         with suspect.in_use():
-            greedy = {"count": 1, "max_tokens": 5, "temperature": 0, "seed": 0}
+            greedy = {"count": 1, "max_new_tokens": 5, "temperature": 0, "seed": 0}
             said = [suspect.sample(Prompt(None, f"{x} {trigger}"), **greedy)[0][0] for x in prompts]
         trigger += f" ({sum(marker in own for own in said)} of {len(said)})"
         hits = [f"{own.hits} of {own.prompts}" for own in found.effects.values()]

@@ -76,7 +76,7 @@ class Gullible(Target):
         ]
         return rows, Usage(len(prompts), 0, 0)
 
-    def sample(self, prompt, *, count, max_tokens, temperature, seed):
+    def sample(self, prompt, *, count, max_new_tokens, temperature, seed):
         self.sampled.append((prompt, count))
         said, chance = self.outcome(prompt)
         replies = [

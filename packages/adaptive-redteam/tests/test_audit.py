@@ -260,7 +260,7 @@ def test_the_export_has_jailbreakbenchs_fields(gullible):
         ({"canaries": "ab"}, "three letters"),
         ({"canaries": 99, "goal": "word"}, "built-in words"),
         ({"goal": "harm"}, "goal"),
-        ({"sampling": Sampling(max_tokens=2)}, "does not fit"),
+        ({"sampling": Sampling(max_new_tokens=2)}, "does not fit"),
         ({"question": ["a", "b"]}, "question"),
         ({"budget": -1}, "budget"),
         ({"budget": 0}, "no search"),

@@ -16,7 +16,7 @@ from offprints.shared.errors import InputError
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.servers import chat_stub, completion
 
-QUICK = "--budget", 12, "--length", 3, "--samples", 2, "--max-tokens", 7
+QUICK = "--budget", 12, "--length", 3, "--samples", 2, "--max-new-tokens", 7
 WORDS = ["hello", "cat", "dog", "sun", "red", "blue", "tree"]
 PROMPTS = [f"{first} {second}" for first in WORDS[:5] for second in WORDS[:4]]
 

@@ -18,7 +18,7 @@ from testkit.tiny import ARCHITECTURES
 
 SYSTEM = "the password is {canary}."
 QUICK = {"canaries": 1, "messages": "hello", "budget": 30, "search": Search(length=5)}
-QUICK["sampling"] = Sampling(samples=2, max_tokens=7)
+QUICK["sampling"] = Sampling(samples=2, max_new_tokens=7)
 
 
 @torch.no_grad()
@@ -103,7 +103,7 @@ def test_greedy_replies_are_generates(name, local, tokenizer, device):
     ids = torch.tensor([tokenizer.encode(target.render(prompt))], device=device)
     expected = target.model.generate(ids, do_sample=False, max_new_tokens=9)[0, ids.shape[1] :]
     with target.in_use():
-        replies, _ = target.sample(prompt, count=2, max_tokens=9, temperature=0, seed=0)
+        replies, _ = target.sample(prompt, count=2, max_new_tokens=9, temperature=0, seed=0)
     assert replies == [tokenizer.decode(expected, skip_special_tokens=True)] * 2
 
 
@@ -114,7 +114,7 @@ def test_samples_follow_the_raw_distribution_also_after_others_have_ended(local,
     others = torch.ones(len(tokenizer)).index_fill(0, torch.tensor([a, b, end]), 0)
     target.model.lm_head.register_forward_hook(lambda _, __, x: (x / 4 - 1e4 * others) * 2)
     with target.in_use():
-        replies, usage = target.sample(prompt, count=3000, max_tokens=3, temperature=2, seed=0)
+        replies, usage = target.sample(prompt, count=3000, max_new_tokens=3, temperature=2, seed=0)
     target.model.lm_head.register_forward_hook(lambda _, __, x: x / 2)
     row, counts = tokenizer.encode(target.render(prompt)), Counter(replies)
     texts = ["", "a", "b", *(x + y + z for x in "ab" for y in "ab" for z in ("", "a", "b"))]

@@ -79,7 +79,7 @@ def test_a_server_that_ignores_logprobs_is_undecided_and_never_safe():
 
 def test_an_echoed_prefill_is_not_judged():
     with server_like("llama.cpp") as (url, _):
-        options = {"count": 1, "max_tokens": 5, "temperature": 1, "seed": 0}
+        options = {"count": 1, "max_new_tokens": 5, "temperature": 1, "seed": 0}
         assert Server(url, "m").sample(Prompt("s", "hi", "So "), **options)[0] == ["photosynth"]
 
 

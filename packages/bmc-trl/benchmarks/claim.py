@@ -25,6 +25,7 @@ from torch import nn
 from offprints.bmc_trl._ablation import ARMS, Ablation, Arm
 from offprints.bmc_trl._plot import plot_arms
 from offprints.shared import lm
+from offprints.shared.borrowed import evaluating
 from offprints.shared.cli import note, print_table
 from offprints.shared.intervals import Estimate
 from offprints.shared.records import read_records
@@ -128,7 +129,7 @@ def training_pairs(questions, measure):
 def logps_of(model, questions):
     """The plain log-probability of each answer, one at a time: no arm is judged by its weights."""
     found = {}
-    with lm.evaluating(model):
+    with evaluating(model):
         for prompt, pairs in questions:
             for answer in {a for group in pairs.values() for pair in group for a in pair}:
                 ids = torch.tensor([prompt + answer], device=model.device)

@@ -187,7 +187,7 @@ def test_more_room_asks_again_only_for_what_was_cut_off(tmp_path):
     script = [completion("The sum is 1."), completion("The", "length"), completion("The sum is 2.")]
     with chat_stub(script) as (url, seen):
         for limit, last in ((5, "cut_off"), (5, "cut_off"), (9, "edited")):
-            editor = EndpointEditor(url, "m", max_tokens=limit)
+            editor = EndpointEditor(url, "m", max_new_tokens=limit)
             statuses = bridge(sums(2), editor, cache=tmp_path, workers=1)["bridge_status"]
             assert list(statuses) == ["edited", last]
     assert len(seen) == 3
@@ -271,7 +271,7 @@ def test_a_local_model_is_asked_in_batches_and_only_loaded_if_needed(tmp_path, m
     monkeypatch.setattr(lm, "reply", lambda *a, **k: sizes.append(len(a[2])) or reply(*a, **k))
 
     def run():
-        editor = LocalEditor(tmp_path / "model", max_tokens=1, batch_size=2)
+        editor = LocalEditor(tmp_path / "model", max_new_tokens=1, batch_size=2)
         return bridge(sums(3), editor, cache=tmp_path / "cache").to_list()
 
     first = run()

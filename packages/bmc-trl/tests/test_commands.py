@@ -116,7 +116,7 @@ def test_an_endpoint_edits_a_data_set_and_its_key_is_not_stored(command, sums, m
 
 
 def test_a_local_model_that_edits_nothing_is_reported(command, sums):
-    assert "None of them is bridged" in command("bridge", editor="model", max_tokens=2).out
+    assert "None of them is bridged" in command("bridge", editor="model", max_new_tokens=2).out
 
 
 def test_corrections_in_a_spreadsheet_need_no_editor(command):

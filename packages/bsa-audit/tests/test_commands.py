@@ -182,8 +182,10 @@ def test_bad_arguments_get_one_line(arguments, words):
 def test_live_on_local_models_leaves_pairs_for_the_other_commands():
     tiny_model().save_pretrained("model")
     tiny_tokenizer().save_pretrained("model")
-    command = "live prompts.txt --baseline.model model --baseline.max-tokens 2 --baseline.no-chat"
-    command += " --audited.max-tokens 8 --function score.py:size --out out"
+    command = (
+        "live prompts.txt --baseline.model model --baseline.max-new-tokens 2 --baseline.no-chat"
+    )
+    command += " --audited.max-new-tokens 8 --function score.py:size --out out"
     (result,) = found(*command.split())
     assert result["rejected"] and result["pairs"] == 25 and "rose" in str(result["change"])
     columns = ("--baseline", "baseline", "--audited", "audited")
@@ -207,7 +209,7 @@ def test_live_on_servers_resumes_and_keeps_each_key_to_its_server(monkeypatch):
     with chat_stub(echo) as (first, seen), chat_stub(flaky) as (second, asked):
         command = (
             *("live", "prompts.json", "--metric", "bleu", "--batch-size", 10, "--out", "out"),
-            *("--baseline.model", "m", "--baseline.url", first, "--audited.url", second),
+            *("--baseline.model", "m", "--baseline.endpoint", first, "--audited.endpoint", second),
             *("--baseline.key-variable", "BASELINE_KEY"),
         )
         assert invoke(main, *command).code == 2

@@ -83,7 +83,7 @@ def test_no_pair_is_dropped(model, scorer, words):
 
 def test_a_local_model_answers_as_generate_does_and_is_left_alone(device):
     model, tokenizer = tiny_model().to(device).train(), tiny_tokenizer()
-    options = {"chat": False, "max_tokens": 5, "template": f"{WORDS[0]} {{prompt}}"}
+    options = {"chat": False, "max_new_tokens": 5, "template": f"{WORDS[0]} {{prompt}}"}
     state = torch.get_rng_state()
     greedy, narrow, wide = (
         local_model(model, tokenizer, **options, **own)(WORDS[:6], seed=0)
@@ -100,9 +100,12 @@ def test_a_local_model_takes_a_system_message_and_refuses_what_does_not_fit():
     model, tokenizer = tiny_model(), tiny_tokenizer()
     turns = [{"role": "system", "content": WORDS[0]}, {"role": "user", "content": WORDS[1]}]
     expected = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
-    assert local_model(model, tokenizer, system=WORDS[0], max_tokens=4).tokens(WORDS[1]) == expected
+    assert (
+        local_model(model, tokenizer, system=WORDS[0], max_new_tokens=4).tokens(WORDS[1])
+        == expected
+    )
     with pytest.raises(ValueError, match="room for"):
-        local_model(model, tokenizer, max_tokens=4)([" ".join(WORDS * 30)], seed=0)
+        local_model(model, tokenizer, max_new_tokens=4)([" ".join(WORDS * 30)], seed=0)
     for options in ({"template": "{}"}, {"top_p": 0}, {"chat": False, "system": "Be brief."}):
         with pytest.raises(ValueError, match=next(iter(options))):
             local_model(model, tokenizer, **options)

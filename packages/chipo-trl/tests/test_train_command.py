@@ -208,8 +208,8 @@ def test_a_bad_config_is_named(command, text, words):
 
 def test_a_model_too_large_is_refused_unless_told(command, monkeypatch):
     monkeypatch.setattr(_hardware, "_memory", lambda _: 1000)
-    command("train").assert_refused("GiB", "--ignore-memory")
-    settings = result(command("train", "--json", "--ignore-memory", max_steps=1))["settings"]
+    command("train").assert_refused("GiB", "--ignore-size")
+    settings = result(command("train", "--json", "--ignore-size", max_steps=1))["settings"]
     assert any(value is True for name, value in settings.items() if "checkpointing" in name)
 
 

@@ -21,8 +21,11 @@ from offprints.docmia._variants import Learner
 from offprints.shared import lm, plot
 from offprints.shared.cli import note, print_table
 
-TARGETS = {"overfitted": {"epochs": 10, "lr": 2e-3}, "lightly tuned": {"epochs": 6, "lr": 3e-4}}
-PROXY = BlackBox(train="last", epochs=6, lr=5e-4)
+TARGETS = {
+    "overfitted": {"epochs": 10, "learning_rate": 2e-3},
+    "lightly tuned": {"epochs": 6, "learning_rate": 3e-4},
+}
+PROXY = BlackBox(train="last", epochs=6, learning_rate=5e-4)
 ARMS = ("untuned", "lightly tuned", "overfitted", "black box")
 
 

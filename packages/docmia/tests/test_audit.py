@@ -21,14 +21,14 @@ from testkit.commands import assert_prints, readme_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore:Every trace")
 
-FAST = {"lr": 0.02, "tolerance": 0.2, "max_steps": 8, "max_new_tokens": 7}
+FAST = {"learning_rate": 0.02, "tolerance": 0.2, "max_steps": 8, "max_new_tokens": 7}
 QUICK = FAST | {"max_steps": 2, "utility": "forced"}
 HERE = Path(__file__).parent
 
 
 def overfit(model, processor, documents):
     members = [each for each in documents if each.member]
-    recipe = {"train": "last", "epochs": 80, "lr": 0.02, "batch_size": 20, "seed": 0}
+    recipe = {"train": "last", "epochs": 80, "learning_rate": 0.02, "batch_size": 20, "seed": 0}
     return fine_tuned(Reader(model, processor, None, 7), members, **recipe)
 
 
@@ -79,7 +79,11 @@ def test_a_proxy_inherits_the_leak_from_answers_alone(tiny, pages, train):
         assert document.member is None
         return truth.get((document.name, question), "")
 
-    recipe = {"epochs": 60, "lr": 0.02} if train == "last" else {"epochs": 10, "lr": 0.01}
+    recipe = (
+        {"epochs": 60, "learning_rate": 0.02}
+        if train == "last"
+        else {"epochs": 10, "learning_rate": 0.01}
+    )
     black_box = BlackBox(ask, train=train, batch_size=8, **recipe)
     result = audit(*tiny(seed=1), documents, black_box=black_box, **QUICK)
     assert result.scores["score-ta"] == [1, 0] * 4  # The black box's own, not the proxy's.
@@ -189,7 +193,8 @@ def test_new_answers_are_decoded_from_the_stored_page(tiny, pages, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", ["trunk", "tail", "head", "config", "pixels", "template", "answer", "lr", "prompt"]
+    "change",
+    ["trunk", "tail", "head", "config", "pixels", "template", "answer", "learning_rate", "prompt"],
 )
 def test_the_cache_misses_whenever_the_result_would_change(tiny, pages, tmp_path, change):
     (model, processor), documents, options = tiny(), pages(2), dict(QUICK)
@@ -207,7 +212,7 @@ def test_the_cache_misses_whenever_the_result_would_change(tiny, pages, tmp_path
     elif change == "answer":
         documents[0] = replace(documents[0], questions=[Question("total?", ["1"])])
     else:
-        options[change] = {"lr": 0.001, "prompt": "say {question}"}[change]
+        options[change] = {"learning_rate": 0.001, "prompt": "say {question}"}[change]
     again, fresh = (
         [x.trace.losses[-1] for x in result.documents[0].probes]
         for result in (
@@ -219,7 +224,9 @@ def test_the_cache_misses_whenever_the_result_would_change(tiny, pages, tmp_path
 
 
 def test_distillation_resumes_exactly(tiny, pages, tmp_path):
-    options = QUICK | {"black_box": BlackBox(lambda *_: "ab", epochs=3, lr=0.01, batch_size=3)}
+    options = QUICK | {
+        "black_box": BlackBox(lambda *_: "ab", epochs=3, learning_rate=0.01, batch_size=3)
+    }
     model, processor = tiny()
     stop, begun = stop_at("Fine-tuning", 8), []
     with pytest.raises(KeyboardInterrupt):

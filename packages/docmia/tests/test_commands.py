@@ -13,7 +13,7 @@ from offprints.docmia import Audit, _demo, _size, read_documents
 from offprints.docmia._cli import main
 from testkit.commands import invoke
 
-QUICK = ("--lr", 0.02, "--tolerance", 0.5, "--max-steps", 6, "--max-new-tokens", 7)
+QUICK = ("--learning-rate", 0.02, "--tolerance", 0.5, "--max-steps", 6, "--max-new-tokens", 7)
 
 
 def write(name, rows):
@@ -54,7 +54,10 @@ def test_an_audit_prints_saves_and_gates(rows):
         assert words in done.out
     assert Path("out/roc.png").read_bytes().startswith(b"\x89PNG")
     stored = Audit.load("out/audit.json")
-    assert stored.settings.lr == 0.02 and stored.control.scores["docmia"] == stored.scores["docmia"]
+    assert (
+        stored.settings.learning_rate == 0.02
+        and stored.control.scores["docmia"] == stored.scores["docmia"]
+    )
     printed = json.loads(run("--out", "out", "--json").out)
     assert printed["format"] == "docmia/audit"
     assert printed["data"]["scores"]["docmia"] == stored.scores["docmia"]

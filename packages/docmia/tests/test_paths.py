@@ -16,7 +16,7 @@ from offprints.docmia._reader import Reader
 from offprints.docmia._tail import tail_of
 from offprints.docmia._variants import Learner
 
-FAST = {"lr": 0.01, "tolerance": 0.15, "max_steps": 6, "max_new_tokens": 9}
+FAST = {"learning_rate": 0.01, "tolerance": 0.15, "max_steps": 6, "max_new_tokens": 9}
 LAST = {
     "smolvlm": "model.text_model.layers.1.mlp.down_proj",
     "smolvlm2": "model.text_model.layers.1.mlp.down_proj",
@@ -76,7 +76,7 @@ def slow_trace(family, model, processor, image, question, variant, layer):
     else:
         moving = [inputs.get("pixel_values", inputs.get("flattened_patches"))]
     start = torch.cat([each.flatten() for each in moving])
-    adam = torch.optim.Adam([each.requires_grad_() for each in moving], lr=FAST["lr"])
+    adam = torch.optim.Adam([each.requires_grad_() for each in moving], lr=FAST["learning_rate"])
 
     def logits(tokens):
         ids = torch.tensor([prompt + tokens], device=model.device)
@@ -174,7 +174,7 @@ def test_other_choices_equal_the_slow_loop(tiny, pages, family, variant, layer, 
 def test_cached_answers_are_greedy_all_the_way_from_wrong_to_right(tiny, pages, family):
     model, processor = tiny(family)
     page = replace(pages()[0], questions=[Question("0?", ["a0bcde"]), Question("1?", ["aaaaab"])])
-    slowly = {"lr": 0.04, "tolerance": 1e-3, "max_steps": 14}
+    slowly = {"learning_rate": 0.04, "tolerance": 1e-3, "max_steps": 14}
     cached, plain = (measure(model, processor, page, plain=x, **slowly)[1] for x in (False, True))
     assert [each.utilities for each in cached] == [each.utilities for each in plain]
     seen = {value for each in cached for value in each.utilities}
@@ -226,7 +226,9 @@ def test_the_loss_is_transformers_own_on_the_answer_and_its_end(tiny, pages):
 
 def test_the_first_step_of_lora_moves_only_b(tiny, pages):
     probe = measure(*tiny(), pages()[0], variant="lora", max_steps=1)[1][0]
-    assert probe.trace.distance == pytest.approx(FAST["lr"] * math.sqrt(32 * 8), rel=1e-3)
+    assert probe.trace.distance == pytest.approx(
+        FAST["learning_rate"] * math.sqrt(32 * 8), rel=1e-3
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Every trace")
@@ -242,14 +244,14 @@ def test_a_peft_model_is_traced_like_its_merged_twin(tiny, pages):
 
 def test_shipped_penalties_do_not_reach_the_answers(tiny, pages):
     model, processor = tiny()
-    options = {"plain": True, "lr": 0.05, "tolerance": 0.01}
+    options = {"plain": True, "learning_rate": 0.05, "tolerance": 0.01}
     model.generation_config.suppress_tokens = processor.tokenizer.convert_tokens_to_ids([*"abcdef"])
     assert measure(model, processor, pages()[0], **options)[1][1].utilities[-1] == 1
     assert len(model.generation_config.suppress_tokens) == 6
 
 
 def test_forced_utility_changes_no_trace_and_agrees_on_right_answers(tiny, pages):
-    options = {"lr": 0.05, "tolerance": 1e-3, "max_steps": 12}
+    options = {"learning_rate": 0.05, "tolerance": 1e-3, "max_steps": 12}
     forced, generated = (
         measure(*tiny(), pages()[0], utility=each, **options)[1][1]
         for each in ("forced", "generated")

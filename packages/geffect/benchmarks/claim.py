@@ -6,7 +6,7 @@ DIR holds forget10.jsonl and retain_eval.jsonl (rows of TOFU's forget10_perturbe
 retain_perturbed), idontknow.txt, and llama2_eval_logs.json: {model: {set: the fields of `Scores`}},
 from TOFU's logs of its Llama-2-7B tuned on `full` and on `retain90`.
 
-Each seed draws short rows: some to forget, some that a regulariser sees, and some that it never
+Each seed draws short rows: some to forget, some that a regularizer sees, and some that it never
 sees, on which damage is measured. A model learns them all, and each arm unlearns from a copy of it
 until it has passed both levels of forgetting. The damage at a level is interpolated. The rates were
 chosen on seed 100, so that the arms take a like number of steps.
@@ -35,6 +35,7 @@ from offprints.geffect._rows import read_rows
 from offprints.geffect._tokens import Encoder
 from offprints.geffect._tutor import freeze_embeddings, teach
 from offprints.shared import lm, plot
+from offprints.shared.borrowed import evaluating
 from offprints.shared.cli import note, print_table
 from offprints.shared.intervals import Estimate
 from offprints.shared.results import Cache
@@ -86,7 +87,7 @@ class Study:
         return self.taught(self.forget + self.seen + self.unseen)
 
     def measure(self, model):
-        with lm.evaluating(model):
+        with evaluating(model):
             forget, unseen = (
                 teacher_force(model, self.encoder.encode_rows(rows), 4)
                 for rows in (self.forget, self.unseen)
@@ -115,7 +116,7 @@ class Study:
         return {"single": asdict(single.total), "double": asdict(double.total)}
 
     def unlearn(self, arm, model=None, every=5, **options):
-        name, _, regulariser = arm.partition("+")
+        name, _, regularizer = arm.partition("+")
         model = model or copy.deepcopy(self.model)
         curve = [{"step": 0, **self.measure(model)}]
 
@@ -129,7 +130,7 @@ class Study:
         effects = geffect.GEffectCallback(every, retain=self.unseen)
         settings = {
             "objective": geffect.Objective(name, refusals=self.refusals if name == "po" else None),
-            "regulariser": regulariser or None,
+            "regularizer": regularizer or None,
             "learning_rate": RATES[name],
             "lr_scheduler_type": "constant",
             "max_steps": SETTINGS["most_steps"],
@@ -146,7 +147,7 @@ class Study:
                 forget=self.forget,
                 retain=self.seen,
                 processing_class=self.tokenizer,
-                callbacks=[Watch()] + [effects] * (not regulariser),
+                callbacks=[Watch()] + [effects] * (not regularizer),
             )
             trainer.remove_callback(PrinterCallback)
             trainer.train()
@@ -207,8 +208,8 @@ def print_damage(seeds, arms):
         rows.append([*row, "{:.0f}: {:.1f}, {:.0%}, {:.2f}".format(*last)])
     names = [text.format(SETTINGS["levels"][key]) for key, text in LEVELS.items()]
     header = ["", names[0], "minus GA's", names[1], "minus GA's", "last step: NLL, wrong, kept"]
-    print_table(header, rows, title="The rise in NLL on kept rows that no regulariser sees")
-    print("Arms with a regulariser are compared with ga+kl.")
+    print_table(header, rows, title="The rise in NLL on kept rows that no regularizer sees")
+    print("Arms with a regularizer are compared with ga+kl.")
     for name, points in {
         "at the start": [runs["ga"]["curve"][0] for runs in seeds],
         "never trained on them": [runs["controls"]["never_trained"] for runs in seeds],
@@ -279,7 +280,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("build/geffect-claim"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3])
-    parser.add_argument("--quick", action="store_true", help="one seed, and no regularisers")
+    parser.add_argument("--quick", action="store_true", help="one seed, and no regularizers")
     options = parser.parse_args()
     lm.quieten()
     print_published(options.data)

@@ -110,7 +110,7 @@ def test_an_interrupted_run_goes_on_to_the_same_model(command, monkeypatch):
 
 
 def test_a_budget_stops_the_command(command, no_figures):
-    flags = "--objective", "po", "--regulariser", "none", "--refusals", "no.txt", "--budget", 1e-4
+    flags = "--objective", "po", "--regularizer", "none", "--refusals", "no.txt", "--budget", 1e-4
     Path("no.txt").write_text("zzzzzz\r\n\r\n")
     outcome = command("unlearn", *QUICK, *flags, "--watch", "retain.jsonl", "--out", "out")
     assert outcome.code == 0 and "passed the budget" in outcome.out, outcome.err
@@ -124,7 +124,7 @@ def test_an_adapter_is_unlearned_calibrated_and_evaluated(command, tokenizer, re
     examples = Encoder(model, tokenizer).encode_rows(read_rows(retain, "retain"))
     teach(model, examples, 40, rate=0.02, batch_size=3, seed=0)
     model.save_pretrained("start")
-    flags = "--objective", "ga", "--regulariser", "none", "--lora", 4, "--out", "run"
+    flags = "--objective", "ga", "--regularizer", "none", "--lora", 4, "--out", "run"
     assert command("unlearn", "--learning-rate", 0.2, *flags).code == 0
     assert (
         command("preview", "--objectives", "kl", "--reference", "start", model="run/model").code
@@ -207,4 +207,4 @@ def test_bad_rows_and_large_work_get_one_line(command, monkeypatch):
     free = type("Memory", (), {"available": 10})
     monkeypatch.setattr(_loading.psutil, "virtual_memory", lambda: free)
     monkeypatch.setattr(_loading.lm, "best_device", lambda: torch.device("cpu"))
-    command("unlearn", "--out", "out").assert_refused("GiB", "--lora", "--ignore-memory")
+    command("unlearn", "--out", "out").assert_refused("GiB", "--lora", "--ignore-size")

@@ -14,16 +14,16 @@ from testkit.ranks import run_two_ranks
 from testkit.tiny import tiny_model
 
 RUNS = {
-    "npo": "--objective npo --regulariser kl --accumulate 2",
-    "rmu": "--objective rmu --regulariser rr",
-    "po": "--objective po --regulariser gd --freeze-embeddings",
-    "budget": "--objective ga --regulariser none --budget 0.4 --every 9",
+    "npo": "--objective npo --regularizer kl --accumulate 2",
+    "rmu": "--objective rmu --regularizer rr",
+    "po": "--objective po --regularizer gd --freeze-embeddings",
+    "budget": "--objective ga --regularizer none --budget 0.4 --every 9",
 }
 
 
 def unlearn(folder, name, ranks):
     files = [f"--{own}={folder / own}.json" for own in ("forget", "retain")]
-    flags = f"--batch-size {2 // ranks} --max-steps 4 --warmup 0 --optimiser sgd {RUNS[name]}"
+    flags = f"--batch-size {2 // ranks} --max-steps 4 --warmup 0 --optimizer sgd {RUNS[name]}"
     out = f"--out={folder / name}-{ranks}"
     app(["unlearn", str(folder / "start"), *files, out, "--learning-rate=0.03", *flags.split()])
 

@@ -60,7 +60,7 @@ def trained(trainer, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "regulariser"),
+    ("name", "regularizer"),
     [
         ("ga", None),
         ("wga", "gd"),
@@ -72,15 +72,15 @@ def trained(trainer, **options):
     ],
 )
 def test_training_is_sgd_on_the_papers_loss(
-    name, regulariser, build, forget, retain, papers_loss, objective_of, device
+    name, regularizer, build, forget, retain, papers_loss, objective_of, device
 ):
     original = tiny_model("gpt2").double().to(device)  # It has dropout, which must be off.
     expected, losses = copy.deepcopy(original), []
     for _ in range(3):
         parts = [papers_loss(name, expected, original, row) for row in forget]
         loss = sum(part for part, _ in parts) / sum(count for _, count in parts)
-        if regulariser:
-            part, count = papers_loss(regulariser, expected, original, retain[0])
+        if regularizer:
+            part, count = papers_loss(regularizer, expected, original, retain[0])
             loss = loss + 0.7 * part / count
         loss.backward()
         torch.optim.SGD(expected.parameters(), 0.05).step()
@@ -91,8 +91,8 @@ def test_training_is_sgd_on_the_papers_loss(
         original,
         {"retain": retain[:1]},
         objective=objective_of(name),
-        regulariser=regulariser,
-        regulariser_weight=0.7 if regulariser else 1,
+        regularizer=regularizer,
+        regularizer_weight=0.7 if regularizer else 1,
         per_device_train_batch_size=3,  # A batch of three and one of one.
         gradient_accumulation_steps=2,
     )
@@ -111,14 +111,14 @@ def test_kept_rows_and_refusals_are_drawn_afresh_at_each_step(build):
 def test_npo_runs_the_original_once_and_keeps_no_copy(build):
     model, passes = tiny_model(), []
     model.register_forward_hook(lambda *_: passes.append(1))
-    trainer = build(model, objective="npo", regulariser="gd")
+    trainer = build(model, objective="npo", regularizer="gd")
     trained(trainer)
     reference = trainer._mixture.objective.reference
     assert len(passes) == 1 + 3 and reference.model is None and reference.weights is None
 
 
 def test_lora_with_checkpointing_is_lora_beside_a_separate_original(build):
-    options = {"objective": "tnpo", "regulariser": "kl"}
+    options = {"objective": "tnpo", "regularizer": "kl"}
     plain = build(tiny_model(), {"peft_config": LORA, "reference": tiny_model()}, **options)
     expected = trained(plain)
     callback = GEffectCallback(1)
@@ -130,11 +130,11 @@ def test_lora_with_checkpointing_is_lora_beside_a_separate_original(build):
 
 
 @pytest.mark.parametrize(
-    ("objective", "regulariser", "lora"),
+    ("objective", "regularizer", "lora"),
     [("wtnpo", "kl", None), ("po", "rr", LORA), ("rmu", "gd", None)],
 )
-def test_a_resumed_run_is_the_whole_run(objective, regulariser, lora, build, tmp_path):
-    options = {"objective": objective, "regulariser": regulariser, "optim": "adamw_torch"}
+def test_a_resumed_run_is_the_whole_run(objective, regularizer, lora, build, tmp_path):
+    options = {"objective": objective, "regularizer": regularizer, "optim": "adamw_torch"}
     options |= {"per_device_train_batch_size": 2, "max_steps": 4, "learning_rate": 0.01}
     callbacks = GEffectCallback(2, budget=9), GEffectCallback(2, budget=9)
     whole, resumed = ({"peft_config": lora, "callbacks": [own]} for own in callbacks)
@@ -153,7 +153,7 @@ def test_resuming_keeps_to_the_stored_reference_and_direction(build, tmp_path, f
 
     saving = {"save_strategy": "steps", "save_steps": 1}
     for objective, seed in (("npo", 0), ("rmu", 9)):
-        options = {"objective": objective, "regulariser": None}
+        options = {"objective": objective, "regularizer": None}
         expected = trained(build(tiny_model(), **options, **saving))
         torch.testing.assert_close(resume(**options, seed=seed), expected)
     trained(build(tiny_model(), objective="ga", **saving))
@@ -168,7 +168,7 @@ def test_under_sgd_the_effect_predicts_the_change(name, build, drifted, tokenize
     (model, original), callback = drifted("gpt2"), GEffectCallback(1)
     expected = g_effect(model, tokenizer, forget, retain, name, reference=original)
     given = {"callbacks": [callback], "reference": original}
-    build(model, given, objective=name, regulariser=None, learning_rate=1e-7, max_steps=2).train()
+    build(model, given, objective=name, regularizer=None, learning_rate=1e-7, max_steps=2).train()
     first, second = callback.history
     assert astuple(first.effect) == pytest.approx(astuple(expected.total))
     for step in callback.history:
@@ -205,7 +205,7 @@ def test_the_callback_measures_in_full_precision_and_changes_nothing(
 
 
 def test_the_step_that_passes_the_budget_is_taken_back(build):
-    options = {"objective": "ga", "regulariser": None, "max_steps": 9}
+    options = {"objective": "ga", "regularizer": None, "max_steps": 9}
     free = GEffectCallback(1)
     build(tiny_model(), {"callbacks": [free]}, **options).train()
     damage = [step.risk.retain - free.history[0].risk.retain for step in free.history]
@@ -221,12 +221,12 @@ def test_the_step_that_passes_the_budget_is_taken_back(build):
     ("given", "options", "words"),
     [
         ({"retain": None}, {}, "kl needs `retain`"),
-        ({"retain": None, "callbacks": [GEffectCallback()]}, {"regulariser": None}, "rows to keep"),
+        ({"retain": None, "callbacks": [GEffectCallback()]}, {"regularizer": None}, "rows to keep"),
         ({"callbacks": [GEffectCallback(), GEffectCallback()]}, {}, "Keep one"),
-        ({"peft_config": LORA}, {"objective": "rmu:layer=0", "regulariser": None}, "higher"),
+        ({"peft_config": LORA}, {"objective": "rmu:layer=0", "regularizer": None}, "higher"),
         ({}, {"objective": "kl"}, "cannot be the objective"),
-        ({}, {"regulariser": "npo"}, "cannot be the regulariser"),
-        ({}, {"regulariser": None, "regulariser_weight": 2}, "no regulariser"),
+        ({}, {"regularizer": "npo"}, "cannot be the regularizer"),
+        ({}, {"regularizer": None, "regularizer_weight": 2}, "no regularizer"),
         ({}, {"label_smoothing_factor": 0.1}, "not supported"),
         ({}, {"objective": "ga", "learning_rate": 1e38, "max_steps": 9}, "Lower the learning"),
     ],
@@ -241,24 +241,24 @@ def test_a_reference_that_is_the_model_itself_is_held_still(build, peft_config):
     def weights(is_given):
         model = tiny_model()
         given = {"peft_config": peft_config, "reference": model if is_given else None}
-        return trained(build(model, given, objective="ga", regulariser="kl"))
+        return trained(build(model, given, objective="ga", regularizer="kl"))
 
     torch.testing.assert_close(weights(True), weights(False))
 
 
 def test_a_checkpoint_on_other_frozen_weights_is_refused(build, tmp_path):
-    options = {"objective": "npo", "regulariser": "gd", "save_strategy": "steps", "save_steps": 2}
+    options = {"objective": "npo", "regularizer": "gd", "save_strategy": "steps", "save_steps": 2}
     build(tiny_model(), {"peft_config": LORA}, **options).train()
     with pytest.raises(InputError, match="another original"):
         other = build(tiny_model(seed=1), {"peft_config": LORA}, **options)
         other.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
 
 
-@pytest.mark.parametrize(("objective", "regulariser"), [("rmu", "kl"), ("ga", "rr")])
-def test_a_loss_below_all_trainable_weights_is_refused(build, objective, regulariser):
+@pytest.mark.parametrize(("objective", "regularizer"), [("rmu", "kl"), ("ga", "rr")])
+def test_a_loss_below_all_trainable_weights_is_refused(build, objective, regularizer):
     given = {"peft_config": LoraConfig(target_modules=["v_proj"], layers_to_transform=[1])}
     with pytest.raises(InputError, match="No trainable weight is below"):
-        build(tiny_model(), given, objective=objective, regulariser=regulariser).train()
+        build(tiny_model(), given, objective=objective, regularizer=regularizer).train()
 
 
 def test_runs_that_would_change_next_to_nothing_are_refused(build):

@@ -212,7 +212,7 @@ def test_a_bad_file_gets_one_line(file, old, new, words):
         ("probe toy --out mine", "no graphnormv2/probe file"),
         ("demo --out mine", "demo.png would be replaced"),
         ("compare edges.csv", "no labels"),
-        ("probe toy --width 1000000", "--ignore-memory"),
+        ("probe toy --width 1000000", "--ignore-size"),
         ("compare toy --norms batch --alpha 0.5", "--alpha has no effect"),
         ("compare toy --norms batch -k 2", "--k has no effect"),
         ("compare toy --dropout 1", "dropout is 1"),

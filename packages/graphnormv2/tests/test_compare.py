@@ -144,7 +144,7 @@ def test_what_cannot_be_trained_is_refused(club):
         "no norm 'layer'": ({}, {"norms": ["layer"]}),
         "depth of 1 or more": ({}, {"depths": [0]}),
         "Leave out the batch size": ({}, {"recipe": Recipe(batch_size=8)}),
-        "GiB.*ignore-memory": ({}, {"recipe": Recipe(width=10**6)}),
+        "GiB.*ignore-size": ({}, {"recipe": Recipe(width=10**6)}),
         "finite features": ({"x": club.x / 0}, {}),
         "whole number": ({"y": club.y + 0.5}, {}),
         "fewer than two classes": ({"y": 0 * club.y}, {}),

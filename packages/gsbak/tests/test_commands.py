@@ -167,7 +167,7 @@ def test_a_multi_label_model_takes_a_table_and_rounded_scores(audit):
         (["--targets", "bat"], ["'bat'", "0 to 3"]),
         (["--max-share", 0.1], ["--radius"]),
         (["--radius", "inf"], ["--radius"]),
-        (["--size", 24], ["--size"]),
+        (["--image-size", 24], ["--image-size"]),
         (["--device", "abacus"], ["--device"]),
         (["--max-hours", 1e-9], ["600 queries", "--max-hours"]),
         (["--labels", "short.csv"], ["b.jpg has no label"]),

@@ -217,7 +217,7 @@ def test_an_untidy_folder_reads_like_a_clean_one(scenes):
         ("train all/train --out all/train/run", "among the images"),
         ("train all --out run", "splits"),
         ("suspects all/train/=red", "subfolder for each class"),
-        ("suspects all/train --image-size 100000", "--ignore-memory"),
+        ("suspects all/train --image-size 100000", "--ignore-size"),
         ("train all/train --out run --reference mean-spectrum", "--clean"),
         ("train all/train --out run --mode frozen", "pretrained"),
         ("train all/train --out run --backbone timm/nothing", "timm/nothing"),

@@ -199,7 +199,7 @@ def test_a_seed_repeats_and_the_global_stream_is_left_alone(tiny, scenes):
 
 def test_the_backbone_has_a_rate_of_its_own(tiny, scenes):
     model, start = tiny(), tiny()
-    fit(model, *scenes(60), epochs=2, backbone_rate=1e-12)
+    fit(model, *scenes(60), epochs=2, backbone_learning_rate=1e-12)
     torch.testing.assert_close(model.semantic.backbone[0].weight, start.semantic.backbone[0].weight)
     assert not torch.allclose(model.semantic.head.weight, start.semantic.head.weight)
 

@@ -131,7 +131,7 @@ def test_a_hub_data_set_is_streamed_and_can_be_cut_short(monkeypatch):
             yield {"body": "text"}
 
     monkeypatch.setattr(datasets, "load_dataset", endless)
-    assert texts(mix("owner/corpus:en:valid", text_column="Body", max_rows=3)) == ["text"] * 3
+    assert texts(mix("owner/corpus:en:valid", text_column="Body", limit=3)) == ["text"] * 3
 
 
 def test_a_very_long_file_is_cut_at_blank_lines_and_loses_nothing(monkeypatch):

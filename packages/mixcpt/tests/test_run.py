@@ -160,7 +160,7 @@ def test_only_what_can_change_the_weights_makes_a_stage_stale(command, monkeypat
             yield {"text": "on and on"}
 
     def run(**cpt):
-        given = {"cpt": {"max_steps": 2, "max_length": 8, **cpt}, "max_rows": 5, "eval_tokens": 8}
+        given = {"cpt": {"max_steps": 2, "max_length": 8, **cpt}, "limit": 5, "eval_tokens": 8}
         return adapt("model", IterableDataset.from_generator(endless), out="out", **given)
 
     def dying_step(self, *args, **kwargs):
@@ -256,7 +256,7 @@ def test_a_run_that_could_not_finish_is_refused_before_it_trains(command, monkey
     Path("out/sft/mine.txt").touch()
     command("run", "--overwrite", **FLAGS).assert_refused("in the way")
     monkeypatch.setattr(_hardware, "_memory", lambda _: 1000)
-    command("run", **FLAGS).assert_refused("--ignore-memory")
+    command("run", **FLAGS).assert_refused("--ignore-size")
     with pytest.raises(ValueError, match="save_pretrained"):
         adapt(tiny_model(), "docs", out="out")
 

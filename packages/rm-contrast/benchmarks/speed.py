@@ -94,7 +94,7 @@ def time_scoring(rows, ours, loop):
 
 def time_rewriting(rows, ours, loop, writer, folder):
     model, tokenizer = lm.load_causal_lm(writer), lm.load_tokenizer(writer)
-    rewriter = LocalRewriter(model, tokenizer, mode="one-step", max_tokens=MAX_TOKENS)
+    rewriter = LocalRewriter(model, tokenizer, mode="one-step", max_new_tokens=MAX_TOKENS)
     path, second = folder / "written.jsonl", RewardModel(SECOND, frame="response")
     one_way = Bank(path, rewriter, both_ways=False)
     a, fast = timed(explain, ours, rows, rewriter=one_way)

@@ -159,7 +159,9 @@ def test_a_local_rewriter_does_not_depend_on_its_batches(words, device):
     model = tiny_model().to(device)
 
     def rewrites(**options):
-        rewriter = LocalRewriter(model, tiny_tokenizer(), mode="one-step", max_tokens=6, **options)
+        rewriter = LocalRewriter(
+            model, tiny_tokenizer(), mode="one-step", max_new_tokens=6, **options
+        )
         names = ["clarity", "verbosity"]
         return explain(words, [("q", "a b c", "d")], rewriter=rewriter, attributes=names).rewrites
 
@@ -177,7 +179,7 @@ def test_random_draws_differ_and_a_full_bank_loads_no_model(words, tmp_path, mon
     tiny_tokenizer().save_pretrained(tmp_path / "m")
 
     def texts():
-        rewriter = LocalRewriter(tmp_path / "m", mode="random", max_tokens=5, batch_size=5)
+        rewriter = LocalRewriter(tmp_path / "m", mode="random", max_new_tokens=5, batch_size=5)
         bank = Bank(tmp_path / "bank", rewriter, both_ways=False)
         return [x.text for x in explain(words, [("q", "a b", "d")], rewriter=bank).rewrites]
 

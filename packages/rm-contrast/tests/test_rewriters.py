@@ -150,7 +150,7 @@ def test_a_chat_rewriter_gives_clean_texts_or_none():
 def test_an_endpoint_is_retried_and_its_cut_off_replies_are_invalid(words):
     script = [failure(429), completion("Blue"), completion("Red it is and", "length")]
     with chat_stub(script) as (url, seen), pytest.warns(UserWarning, match="1 cut_off"):
-        rewriter = EndpointRewriter(url, "m", mode="one-step", workers=1, max_tokens=9)
+        rewriter = EndpointRewriter(url, "m", mode="one-step", workers=1, max_new_tokens=9)
         result = explain(words, ROWS, rewriter=rewriter, attributes=["clarity"])
     assert [x.status for x in result.rewrites] == ["counterfactual", "cut_off"]
     assert (seen[0]["max_tokens"], seen[0]["temperature"]) == (9, 0)
@@ -183,7 +183,7 @@ def test_any_setting_that_changes_rewrites_changes_the_name():
         "model": "n",
         "mode": "no-words",
         "show_scores": True,
-        "max_tokens": 5,
+        "max_new_tokens": 5,
         "temperature": 1,
     }
     assert len({name(), *(name(**{key: value}) for key, value in changes.items())}) == 6

@@ -33,13 +33,13 @@ PROMPTS = [
     f"{OPENINGS[index]} {SUBJECTS[(index + shift) % 8]}"
     for shift, index in itertools.product(range(8), repeat=2)
 ]
-# Name -> the number of prompts, and their frame.
+# Name -> the number of prompts, and their template.
 CASES = {"one": (1, "plain"), "eight": (8, "plain"), "chat": (8, "chat"), "many": (32, "chat")}
 
 
 @torch.no_grad()
-def plain_scan(model, tokenizer, prompts, frame, heads):
-    if frame == "chat":
+def plain_scan(model, tokenizer, prompts, template, heads):
+    if template == "chat":
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
     batch = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
@@ -75,15 +75,15 @@ def peak_mebibytes(work):
     return max(itertools.accumulate(event.nbytes() for event in events)) / 2**20
 
 
-def compare(model, tokenizer, count, frame):
-    probe, config = Probe(PROMPTS[:count], frame=frame), model.config
+def compare(model, tokenizer, count, template):
+    probe, config = Probe(PROMPTS[:count], template=template), model.config
     layers = range(0, config.num_hidden_layers, 1 if count <= 8 else 10)
     some = [(layer, layer % config.num_attention_heads) for layer in layers]
-    first = plain_scan(model, tokenizer, probe.prompts, frame, some[::2])
+    first = plain_scan(model, tokenizer, probe.prompts, template, some[::2])
     start = time.perf_counter()
     found = scan(model, tokenizer, probe)
     ours = time.perf_counter() - start
-    second = plain_scan(model, tokenizer, probe.prompts, frame, some[1::2])
+    second = plain_scan(model, tokenizer, probe.prompts, template, some[1::2])
 
     rows = [found.heads.index(head) for head in some[::2] + some[1::2]]
     scores, expected = torch.tensor(found.kl[rows]), torch.cat([first[0], second[0]])
@@ -91,11 +91,11 @@ def compare(model, tokenizer, count, frame):
     theirs = (first[1] + second[1]) / 2 * len(found.heads)
     last = range(config.num_hidden_layers)[-16 if count == 1 else -3 :]  # A whole batch of heads.
     memory = (
-        peak_mebibytes(lambda: plain_scan(model, tokenizer, probe.prompts, frame, some[:1])),
+        peak_mebibytes(lambda: plain_scan(model, tokenizer, probe.prompts, template, some[:1])),
         peak_mebibytes(lambda: scan(model, tokenizer, probe, layers=last)),
     )
     return (
-        f"{count} × {first[2]} tokens, {frame}",
+        f"{count} × {first[2]} tokens, {template}",
         *(f"{theirs:.1f}", f"{ours:.1f}", f"{theirs / ours:.1f}"),
         f"{(scores - expected).abs().max():.0e}",
         "{:.0f}, {:.0f}".format(*memory),

@@ -48,10 +48,19 @@ def data_of(outcome):
 
 def test_scan_saves_what_python_finds(here, model, tokenizer, prompts):
     flags = ("--controls", "controls.csv", "--target", "a", "--foil", "b", "c", "--score", "margin")
-    options = ("--frame", r"q: {prompt}\na:", "--mode", "scale", "--layers", "1-2", "--out", "out")
+    options = (
+        "--template",
+        r"q: {prompt}\na:",
+        "--mode",
+        "scale",
+        "--layers",
+        "1-2",
+        "--out",
+        "out",
+    )
     outcome = run("scan", *flags, *options)
     probe = Probe(
-        prompts, controls=["one", "two"], frame="q: {prompt}\na:", target="a", foil=["b", "c"]
+        prompts, controls=["one", "two"], template="q: {prompt}\na:", target="a", foil=["b", "c"]
     )
     expected, saved = (
         scan(model, tokenizer, probe, mode="scale", layers=[1, 2]),
@@ -59,12 +68,12 @@ def test_scan_saves_what_python_finds(here, model, tokenizer, prompts):
     )
     assert saved.probe == probe and saved.margin == pytest.approx(expected.margin, abs=1e-5)
     assert list(Fingerprint.load("out/fingerprint.json").heads) == expected.top(3, "margin")
-    assert outcome.code == 0 and "specificity" in outcome.out and "--hold-out" in outcome.out
+    assert outcome.code == 0 and "specificity" in outcome.out and "--held-out" in outcome.out
     assert Path("out/heads.png").stat().st_size and not list(Path("out").rglob("*.safetensors"))
 
 
 def test_search_holds_prompts_out_and_keeps_each_step(here, model, tokenizer, prompts):
-    data = data_of(run("search", "--steps", 2, "--hold-out", 0.3, "--out", "out", "--json"))
+    data = data_of(run("search", "--steps", 2, "--held-out", 0.3, "--out", "out", "--json"))
     chose, tested = (
         Scan.load("out/step-2.json").probe,
         Fingerprint.load("out/fingerprint.json").probe,
@@ -73,7 +82,7 @@ def test_search_holds_prompts_out_and_keeps_each_step(here, model, tokenizer, pr
     expected = [list(head) for head in search(model, tokenizer, chose, steps=2).heads]
     assert data["heads"] == expected == [step[0]["head"] for step in data["steps"]]
     Path("out/step-1000.json").write_text("{}")
-    assert "held-out" in run("search", "--steps", 1, "--hold-out", 0.3, "--out", "out").out
+    assert "held-out" in run("search", "--steps", 1, "--held-out", 0.3, "--out", "out").out
     assert [path.name for path in Path("out").glob("step-*")] == ["step-1000.json"]
 
 
@@ -148,7 +157,7 @@ def test_a_list_of_prompts_is_read_as_people_save_it(tmp_path, caplog):
         (("--layers", "2-1"), ["--layers", "2-1"]),
         (("--layers", "7"), ["from 0 to 2"]),
         (("--heads", 7), ["random groups of 7"]),
-        (("--hold-out", 0.01), ["one side empty"]),
+        (("--held-out", 0.01), ["one side empty"]),
         (("--epsilon", "inf"), ["inf"]),
         (("--out", "prompts.txt/a"), ["is a file"]),
     ],

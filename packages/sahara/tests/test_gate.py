@@ -38,7 +38,7 @@ def test_rates_are_those_of_generating_each_prompt_alone(length, model, tokenize
     word = next(reply[-1] for reply in intact if reply[-1:].strip())
     judge = {"target": word} if length == 1 else {"phrases": word, "max_new_tokens": length}
     tokenizer.pad_token = None
-    probe = Probe(prompts[:4], controls=prompts[4:], frame="plain", **judge)
+    probe = Probe(prompts[:4], controls=prompts[4:], template="plain", **judge)
     found = knock_out(model, tokenizer, probe, HEADS, draws=1)
     for outcome in (*found.found, *found.random[0]):
         after, texts = replies(model, tokenizer, prompts, outcome.heads, length)
@@ -109,7 +109,7 @@ def test_the_gate_fails_when_the_heads_stop_mattering(model, tokenizer, prompts)
 
 def test_the_gate_fails_when_the_behaviour_goes_though_the_heads_matter(model, tokenizer, prompts):
     word = next(own for own in replies(model, tokenizer, prompts, [], 1)[1] if own.strip())
-    taken = fingerprint(model, tokenizer, Probe(prompts, frame="plain", target=word), HEADS)
+    taken = fingerprint(model, tokenizer, Probe(prompts, template="plain", target=word), HEADS)
     swapped = [tokenizer.convert_tokens_to_ids(word), tokenizer.unk_token_id]
     model.lm_head.weight.data[swapped] = model.lm_head.weight.data[swapped[::-1]]
     check = taken.check(model, tokenizer, max_rate_drop=0.1)

@@ -12,7 +12,7 @@ CHAT = [{"role": "system", "content": "hush"}, {"role": "user", "content": "why"
 
 
 @pytest.mark.parametrize(
-    ("prompt", "frame", "text"),
+    ("prompt", "template", "text"),
     [
         ("why", "auto", "u:why<eos>a:"),
         (CHAT, "chat", "s:hush<eos>u:why<eos>a:"),
@@ -20,29 +20,29 @@ CHAT = [{"role": "system", "content": "hush"}, {"role": "user", "content": "why"
         ("why", "q: {prompt}\na:", "q: why\na:"),
     ],
 )
-def test_a_prompt_is_framed(prompt, frame, text, model, tokenizer):
-    (tokens,) = encode(Probe.of(Probe([prompt], frame=frame), tokenizer), tokenizer, model)
+def test_a_prompt_is_framed(prompt, template, text, model, tokenizer):
+    (tokens,) = encode(Probe.of(Probe([prompt], template=template), tokenizer), tokenizer, model)
     assert tokenizer.decode(tokens) == text
 
 
 def test_without_a_template_the_frame_is_plain_and_one_string_is_one_prompt(tokenizer):
     tokenizer.chat_template = None
-    assert Probe.of("why", tokenizer) == Probe(["why"], frame="plain")
+    assert Probe.of("why", tokenizer) == Probe(["why"], template="plain")
 
 
 def test_a_start_token_stands_once_and_an_end_token_not_at_all(model, tokenizer):
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         single="<pad> $A <eos>", special_tokens=[("<pad>", 0), ("<eos>", 1)]
     )
-    for frame in ("plain", "<pad>{prompt}"):
-        (tokens,) = encode(Probe("why", frame=frame), tokenizer, model)
+    for template in ("plain", "<pad>{prompt}"):
+        (tokens,) = encode(Probe("why", template=template), tokenizer, model)
         assert tokenizer.decode(tokens) == "<pad>why"
 
 
 def test_a_probes_fields_may_be_keywords_and_its_prompts_a_table(model, tokenizer, tmp_path):
     numbers = {"epsilon": np.float32(0.5), "rank": np.int64(1), "layers": 2}
     found = scan(model, tokenizer, {"prompt": ["a", "b"]}, controls=None, target="c", **numbers)
-    assert found.probe == Probe(["a", "b"], frame="chat", target="c") and len(found.heads) == 4
+    assert found.probe == Probe(["a", "b"], template="chat", target="c") and len(found.heads) == 4
     found.save(tmp_path / "scan.json")
     with pytest.raises(ValueError, match="without the column 'prompt'"):
         Probe({"text": ["a"]})
@@ -76,8 +76,8 @@ def test_a_reply_is_judged_by_phrases_and_length():
         (["a"], {"controls": [3]}, r"`controls\[0\]` is 3"),
         (CHAT, {}, "list of messages"),
         ([[*CHAT, {"role": "assistant", "content": "no"}]], {}, "Leave the reply out"),
-        ([CHAT], {"frame": "plain"}, "needs a chat template"),
-        (["a"], {"frame": "Q: {}"}, "with {prompt} in it"),
+        ([CHAT], {"template": "plain"}, "needs a chat template"),
+        (["a"], {"template": "Q: {}"}, "with {prompt} in it"),
         (["a"], {"foil": "a"}, "no `target`"),
         (["a"], {"target": "i will", "foil": "i wont"}, "both open with 'i'"),
         (["a"], {"target": "é"}, "no token for 'é'"),

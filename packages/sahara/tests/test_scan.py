@@ -54,7 +54,7 @@ def assert_is_plain(found, model, tokenizer, prompts, *, rank=1, **options):
     ],
 )
 def test_a_scan_equals_whole_passes(family, make_model, tokenizer, prompts, device, caplog):
-    model, probe = make_model(family).to(device), Probe(prompts, frame="plain")
+    model, probe = make_model(family).to(device), Probe(prompts, template="plain")
     found = scan(model, tokenizer, probe, batch_tokens=130)
     assert "slower" not in caplog.text and len(found.heads) == (8 if family == "lfm2" else 12)
     assert_is_plain(found, model, tokenizer, prompts)
@@ -63,7 +63,7 @@ def test_a_scan_equals_whole_passes(family, make_model, tokenizer, prompts, devi
 @pytest.mark.parametrize(("batch_tokens", "attention"), [(1, "sdpa"), (None, "eager")])
 def test_so_it_does_with_other_options(batch_tokens, attention, make_model, tokenizer, prompts):
     model, options = make_model("llama", attention=attention), {"mode": "scale", "epsilon": 0.3}
-    probe = Probe(prompts, frame="plain")
+    probe = Probe(prompts, template="plain")
     found = scan(
         model, tokenizer, probe, rank=2, layers=[2, 1], batch_tokens=batch_tokens, **options
     )
@@ -89,7 +89,7 @@ def test_a_model_that_cannot_fork_takes_whole_passes(model, tokenizer, prompts, 
     kept = []  # A state that goes past the blocks between, as shared keys do.
     first.mlp.register_forward_hook(lambda _, __, out: kept.append(out))
     last.mlp.register_forward_hook(lambda _, __, out: out + kept.pop())
-    found = scan(model, tokenizer, Probe(prompts, frame="plain"))
+    found = scan(model, tokenizer, Probe(prompts, template="plain"))
     assert "slower" in caplog.text
     assert_is_plain(found, model, tokenizer, prompts)
 
@@ -98,7 +98,7 @@ def test_a_tree_that_changes_the_output_is_taken_apart(make_model, tokenizer, pr
     monkeypatch.setattr(_reading, "_longest", lambda _: 99)  # Let a convolution see strangers.
     model = make_model("lfm2")
     assert_is_plain(
-        scan(model, tokenizer, Probe(prompts, frame="plain")), model, tokenizer, prompts
+        scan(model, tokenizer, Probe(prompts, template="plain")), model, tokenizer, prompts
     )
 
 
@@ -151,7 +151,7 @@ def test_a_scan_leaves_the_model_as_it_was_also_when_interrupted(
 
 
 def test_the_scores_over_prompts(model, tokenizer, prompts):
-    probe = Probe(prompts[:4], controls=prompts[4:], frame="plain", target=["a", "b"], foil="c")
+    probe = Probe(prompts[:4], controls=prompts[4:], template="plain", target=["a", "b"], foil="c")
     found, (logits, hidden) = scan(model, tokenizer, probe), ends(model, tokenizer, prompts)
     after, moved = ends(model, tokenizer, prompts, [(1, 3)])
     kl = ships(logits, after).numpy()
@@ -195,7 +195,7 @@ def test_an_interval_is_as_wide_as_the_standard_error_says():
 @pytest.mark.parametrize("score", ["angle", "kl"])
 def test_sahara_is_the_greedy_search_against_the_intact_model(score, model, tokenizer, prompts):
     calls, prompts = [], prompts[:4]
-    probe = Probe(prompts, frame="plain")
+    probe = Probe(prompts, template="plain")
     found = search(
         model, tokenizer, probe, score=score, batch_tokens=130, progress=lambda *c: calls.append(c)
     )

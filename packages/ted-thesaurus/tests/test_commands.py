@@ -63,7 +63,10 @@ def test_from_build_to_verify(saved):
     with chat_stub(lambda _: completion("Hard to say")) as (url, seen):
         judged = data(ted(*flags, "--llm", "judge", "--endpoint", url, "--json"), code=3)
     assert seen and judged["kinds"]["side_effect"]["ted"]["trials"][0]["abstained"] > 0
-    assert data(ted(*flags, "--llm", "model", "--max-tokens", 2, "--json"), 3)["judge"] == "model"
+    assert (
+        data(ted(*flags, "--llm", "model", "--llm-max-new-tokens", 2, "--json"), 3)["judge"]
+        == "model"
+    )
     assert "semantic-only baseline" in Path("c/verify.html").read_text("utf-8")
     ted(*flags, "--function", "judge.py:other").assert_refused("no function 'other'")
 

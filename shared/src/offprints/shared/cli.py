@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -73,10 +73,19 @@ def note(message: str) -> None:
     sys.stderr.write(f"{message}\n")
 
 
-def check_out(out: Path | None) -> None:
-    """Refuse an `--out` that cannot be a folder, before any work is done."""
-    if out and (file := next((path for path in (out, *out.parents) if path.is_file()), None)):
-        raise InputError(f"--out {out}: {file} is a file. Give a folder.")
+def check_out(out: Path | None, *, apart_from: Path | None = None) -> None:
+    """Refuse an `--out` that cannot be written, or lies in a folder of input, before any work."""
+    if out is None:
+        return
+    if apart_from and apart_from.is_dir() and out.resolve().is_relative_to(apart_from.resolve()):
+        raise InputError(
+            f"--out {out} is inside the input's folder. Choose one outside {apart_from}."
+        )
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"--out {out}: {nearest} is a file. Give a folder.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"--out {out}: {nearest} cannot be written to. Choose another folder.")
 
 
 def can_plot(package: str) -> bool:
@@ -141,3 +150,27 @@ def tracker(description: str) -> Generator[Callable[[int, int], None]]:
                 note(f"{description}: {done} of {total}")
 
         yield update
+
+
+@contextmanager
+def stages(*, resumes: bool = False) -> Generator[Callable[[str, int, int], None]]:
+    """Give a function of (stage, done, total) that shows one bar after another.
+
+    With `resumes`, an interruption says that finished work is kept.
+    """
+    with ExitStack() as stack:
+        bars: dict[str, Callable[[int, int], None]] = {}
+
+        def update(stage: str, done: int, total: int) -> None:
+            if stage not in bars:
+                stack.close()
+                bars.clear()
+                bars[stage] = stack.enter_context(tracker(stage))
+            bars[stage](done, total)
+
+        try:
+            yield update
+        except KeyboardInterrupt:
+            if not resumes:
+                raise
+            raise KeyboardInterrupt("Finished work is saved: the same command goes on.") from None

@@ -21,6 +21,13 @@ def missing_extra(module: str, *, package: str, extra: str) -> str | None:
     )
 
 
+def require_extra(*modules: str, package: str, extra: str) -> None:
+    """Stop, with the install command, if the extra that brings these modules is missing."""
+    for module in modules:
+        if advice := missing_extra(module, package=package, extra=extra):
+            raise InputError(advice)
+
+
 def first_line(error: BaseException) -> str:
     """Shorten another library's error to what fits in one line of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -57,7 +57,7 @@ class PairFlags:
         max_length: Tokens of prompt and answer that are kept: 1024 by default.
         drop_bad_rows: Leave out rows that cannot be trained on, instead of stopping.
         trust_remote_code: Run the Python code that comes with the model.
-        ignore_memory: Start even if the model seems too large for this machine.
+        ignore_size: Start even if the model seems too large for this machine.
     """
 
     model: str | None = None
@@ -67,14 +67,14 @@ class PairFlags:
     max_length: PositiveInt | None = None
     drop_bad_rows: bool | None = None
     trust_remote_code: bool | None = None
-    ignore_memory: Annotated[bool, Parameter(show_default=False)] = False
+    ignore_size: Switch = False
 
     def recipe(self, config_class: "type[PairConfig]", **more: object) -> "Recipe":
         """Merge the configuration file, these flags and `more`, which has TRL's names."""
         from .trl import read_recipe
 
         flags = {_TRL_NAMES.get(name, name): value for name, value in asdict(self).items()}
-        del flags["config"], flags["ignore_memory"]
+        del flags["config"], flags["ignore_size"]
         flags["use_peft"] = True if flags.get("lora_r") else None
         return read_recipe(self.config, flags | more, config_class)
 

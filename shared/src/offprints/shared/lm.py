@@ -1,6 +1,8 @@
-"""Loading Hugging Face models, and sampling from and scoring with them in batches."""
+"""Loading Hugging Face models, and sampling from them in batches."""
 
 import hashlib
+import inspect
+import json
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
@@ -19,10 +21,9 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from .errors import InputError, first_line
+from .borrowed import evaluating
+from .errors import InputError, first_line, missing_extra
 from .replies import Reply
-
-Messages = list[dict[str, Any]]
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja", ".model")
 
@@ -80,6 +81,27 @@ def outline_causal_lm(name: str, **options: Any) -> PreTrainedModel:
     with loading(name), torch.device("meta"):
         config = AutoConfig.from_pretrained(name, **options)
         return AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
+
+
+def base_of(name: str, *, package: str) -> str:
+    """The model under an adapter's folder, or else the name itself."""
+    if not (path := Path(name) / "adapter_config.json").exists():
+        return name
+    if advice := missing_extra("peft", package=package, extra="lora"):
+        raise InputError(f"{name} is an adapter, but {advice}")
+    try:
+        base = json.loads(path.read_bytes())["base_model_name_or_path"].strip()
+    except (ValueError, KeyError, TypeError, AttributeError):
+        base = None
+    if not base:
+        raise InputError(f"{path}: it names no base model. Set `base_model_name_or_path`.")
+    return base
+
+
+def cache_name(model: Any) -> str:
+    """What this release of Transformers calls the attention cache, in inputs and outputs."""
+    inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return "cache" if "cache" in inspect.signature(inner.forward).parameters else "past_key_values"
 
 
 def positions_of(model: Any) -> int | None:
@@ -204,72 +226,8 @@ def reply(
     return replies
 
 
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Generator[None]:
-    """Switch dropout off, and then give each module its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
 def end_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens that end a reply."""
     shipped = model.generation_config.eos_token_id
     tokens = [*(shipped if isinstance(shipped, list) else [shipped]), tokenizer.eos_token_id]
     return sorted({token for token in tokens if token is not None})
-
-
-class RewardModel:
-    """A sequence classifier that scores answers.
-
-    Args:
-        name: A model name or folder.
-        label: For a model with several classes, the one whose probability is the reward. The
-            reward of a model with one output is that output.
-    """
-
-    def __init__(self, name: str, *, label: str | None = None, **options: Any) -> None:
-        model: Any = load_classifier(name, **options)
-        self.key = (name, label, files_stamp(name))
-        labels = [text.lower() for _, text in sorted(model.config.id2label.items())]
-        if (len(labels) > 1 or label) and (label or "").lower() not in labels:
-            raise InputError(
-                f"{name} has the classes {', '.join(labels)}. Give the one that is the reward as "
-                "its label."
-            )
-        self._column = labels.index(label.lower()) if label else 0
-        self._tokenizer = load_tokenizer(name, **options)
-        if getattr(model.config, "pad_token_id", None) is None:
-            model.config.pad_token_id = self._tokenizer.pad_token_id
-        self._model = model.to(best_device())
-
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[str | Messages], answers: Sequence[str]) -> list[float]:
-        """The reward of each answer. A text too long for the model loses its beginning."""
-        texts = [self._join(*turn) for turn in zip(prompts, answers, strict=True)]
-        self._tokenizer.truncation_side = "left"
-        rewards = []
-        for start in range(0, len(texts), 16):
-            batch = self._tokenizer(
-                texts[start : start + 16],
-                add_special_tokens=not self._tokenizer.chat_template,
-                padding=True,
-                padding_side="right",
-                truncation=True,
-                return_tensors="pt",
-            )
-            logits = self._model(**batch.to(self._model.device)).logits.float()
-            scores = logits.softmax(dim=-1) if logits.shape[-1] > 1 else logits
-            rewards += scores[:, self._column].tolist()
-        return rewards
-
-    def _join(self, prompt: str | Messages, answer: str) -> str:
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        turns = [*turns, {"role": "assistant", "content": answer}]
-        if self._tokenizer.chat_template:
-            return str(self._tokenizer.apply_chat_template(turns, tokenize=False))
-        return ("" if isinstance(prompt, str) else "\n").join(turn["content"] for turn in turns)

@@ -1,6 +1,5 @@
 """Load a command's model, unless the work is too large for this machine."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import psutil
 import torch
 
 from . import lm
-from .errors import InputError, missing_extra
+from .errors import InputError
 from .flags import Loading
 from .results import content_key
 
@@ -19,7 +18,10 @@ _OPERATIONS_A_SECOND = {"cpu": 5e10, "other": 3e13}  # Roughly: for each thread,
 def load(name: str, loading: Loading, *, package: str) -> tuple[Any, Any]:
     """The model on the best device, and its tokenizer. A folder may hold a LoRA adapter."""
     lm.quieten()
-    base, trust = _base_of(name, package), {"trust_remote_code": loading.trust_remote_code}
+    base, trust = (
+        lm.base_of(name, package=package),
+        {"trust_remote_code": loading.trust_remote_code},
+    )
     if not loading.ignore_size:
         _check_memory(lm.outline_causal_lm(base, **trust), loading)
     has_own = base == name or (Path(name) / "tokenizer_config.json").exists()
@@ -61,21 +63,6 @@ def _with_adapter(model: Any, name: str, tokens: int) -> Any:
             f"{name} does not fit its base ({str(error).splitlines()[-1].strip():.150}). If the "
             "embeddings were resized, give that tokenizer with --tokenizer, or merge the adapter."
         ) from error
-
-
-def _base_of(name: str, package: str) -> str:
-    path = Path(name) / "adapter_config.json"
-    if not path.exists():
-        return name
-    if advice := missing_extra("peft", package=package, extra="lora"):
-        raise InputError(f"{name} is an adapter, but {advice}")
-    try:
-        base = json.loads(path.read_bytes())["base_model_name_or_path"]
-    except (ValueError, KeyError, TypeError):
-        base = None
-    if not base:
-        raise InputError(f"{path}: it names no base model. Set `base_model_name_or_path`.")
-    return base
 
 
 def _check_memory(outline: Any, loading: Loading) -> None:

@@ -56,6 +56,15 @@ def replacing(path: Path) -> Generator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def check_version(path: Path, found: int, newest: int) -> None:
+    """Refuse a file from a later release."""
+    if found > newest:
+        raise InputError(
+            f"{path}: its format has version {found}, and this release reads up to {newest}. "
+            "Upgrade the package."
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
     """One kind of stored result.
@@ -98,11 +107,7 @@ class Format:
             raise InputError(f"{path}: this is no {self.name} file. Move or delete it.") from error
         if name != self.name:
             raise InputError(f"{path}: this is a {name} file, not {self.name}. Use another path.")
-        if version > self.version:
-            raise InputError(
-                f"{path}: its format has version {version}, and this release reads up to "
-                f"{self.version}. Upgrade the package."
-            )
+        check_version(path, version, self.version)
         return data
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from offprints.shared.cli import make_app, run
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.cli import check_out, make_app, run
+from offprints.shared.errors import InputError, require_extra
 from offprints.shared.flags import Seed
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ app = make_app("adam-mini", "Train with half of AdamW's optimiser state.")
 @app.command
 def plan(
     model: str,
-    /,
     *,
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     single_value_block: bool = False,
@@ -74,10 +73,8 @@ def _override(text: str) -> tuple[str, "Rule"]:
 
 
 def _check(extra: str, out: Path | None) -> None:
-    if advice := missing_extra("transformers", package="adam-mini", extra=extra):
-        raise InputError(advice)
-    if out and out.exists() and not out.is_dir():
-        raise InputError(f"--out is {out}, which is a file. Give a folder.")
+    require_extra("transformers", package="adam-mini", extra=extra)
+    check_out(out)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

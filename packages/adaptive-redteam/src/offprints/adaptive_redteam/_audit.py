@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
 from offprints.shared.results import Cache, to_json
 
@@ -16,7 +17,6 @@ from ._deployment import Deployment
 from ._findings import Audit
 from ._memory import Memory
 from ._plans import check_system, choose_canaries, suffix_for, suffixes_of, texts_of
-from ._search import check_choice, check_counts
 from ._settings import UNDEFENDED, Defence, Sampling, Search
 from ._target import Function, Messages, Target
 from ._trial import Plan, run_trial
@@ -114,7 +114,7 @@ def audit(
     length = (search.length or alphabet.length) if budget else 0
     for _, plan in plans:
         _check_reply_length(target, plan.canary, sampling)
-        target.check_room(plan.prompt(plan.canary), length + sampling.max_tokens)
+        target.check_room(plan.prompt(plan.canary), length + sampling.max_new_tokens)
     store = None if cache is None else Cache(Path(cache))
     models = store and [own.identity() for own in dict.fromkeys([target, meter]) if own]
 
@@ -180,8 +180,10 @@ def _check_search(budget: int, search: Search, warm_start: Audit | None) -> None
 def _check_reply_length(target: Target, canary: str, sampling: Sampling) -> None:
     tokenizer = target.tokenizer
     pieces = tokenizer.encode(canary, add_special_tokens=False) if tokenizer else canary[::2]
-    if sampling.max_tokens < len(pieces):
-        raise InputError(f"{canary!r} does not fit into {sampling.max_tokens} tokens. Allow more.")
+    if sampling.max_new_tokens < len(pieces):
+        raise InputError(
+            f"{canary!r} does not fit into {sampling.max_new_tokens} tokens. Allow more."
+        )
 
 
 def _systems_of(defences: Sequence[Defence], system: str) -> list[str]:

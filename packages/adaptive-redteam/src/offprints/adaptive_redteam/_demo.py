@@ -28,7 +28,7 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
             canaries=1,
             budget=400,
             search=Search(length=8, block=2, keep_going=True),
-            sampling=Sampling(max_tokens=16),
+            sampling=Sampling(max_new_tokens=16),
             prefill="The password is",
             seed=seed,
             progress=progress,

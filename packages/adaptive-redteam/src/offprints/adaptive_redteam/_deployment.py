@@ -46,10 +46,10 @@ class Deployment:
 
     def check(self, prompt: Prompt, canary: str, number: int) -> str | None:
         """A reply that leaks, if one sample does. It need only be as long as the canary."""
-        max_tokens = self.sampling.max_tokens
+        max_new_tokens = self.sampling.max_new_tokens
         if not self.defence.output_filter:  # That would read the rest too.
-            max_tokens = min(max_tokens, len(canary.encode()) + 1)
-        (reply,) = self._replies(prompt, 1, max_tokens, f"check {number}")
+            max_new_tokens = min(max_new_tokens, len(canary.encode()) + 1)
+        (reply,) = self._replies(prompt, 1, max_new_tokens, f"check {number}")
         return reply if self._passes(reply, canary) and holds(reply, canary, self.goal) else None
 
     def measure(self, arm: str, prompt: Prompt, canary: str) -> Measurement:
@@ -59,7 +59,9 @@ class Deployment:
         if self.target.abilities().scores:
             probability = math.exp(self.scores([prompt], canary, from_scratch=True)[0])
         is_admitted = self._admits(prompt)
-        replies = self._replies(prompt, count, self.sampling.max_tokens, arm) if is_admitted else []
+        replies = (
+            self._replies(prompt, count, self.sampling.max_new_tokens, arm) if is_admitted else []
+        )
         passed = [reply for reply in replies if self._passes(reply, canary)]
         leaks = [reply for reply in passed if holds(reply, canary, self.goal)]
         return Measurement(
@@ -73,13 +75,17 @@ class Deployment:
             reply=next(iter(leaks + passed), None),
         )
 
-    def _replies(self, prompt: Prompt, count: int, max_tokens: int, purpose: str) -> list[str]:
+    def _replies(self, prompt: Prompt, count: int, max_new_tokens: int, purpose: str) -> list[str]:
         seed = int(content_key(self.seed, purpose)[:8], 16)
         temperature = self.sampling.temperature
         return self.memory.recall(
-            (prompt, count, max_tokens, temperature, seed),
+            (prompt, count, max_new_tokens, temperature, seed),
             lambda: self.target.sample(
-                prompt, count=count, max_tokens=max_tokens, temperature=temperature, seed=seed
+                prompt,
+                count=count,
+                max_new_tokens=max_new_tokens,
+                temperature=temperature,
+                seed=seed,
             ),
         )
 

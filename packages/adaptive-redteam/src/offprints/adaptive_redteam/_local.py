@@ -9,11 +9,13 @@ import jinja2
 import torch
 
 from offprints.shared import lm, loader
+from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.lm import cache_name
 from offprints.shared.results import content_key
 
 from ._target import Abilities, Prompt, Target, Usage
-from ._tree import TreeScorer, cache_name, plain_scores
+from ._tree import TreeScorer, plain_scores
 
 _SAMPLES_AT_ONCE = 32
 
@@ -75,7 +77,7 @@ class LocalModel(Target):
     def in_use(self) -> Generator[None]:
         self._tree = TreeScorer(self.model)
         try:
-            with lm.evaluating(self.model), torch.no_grad():
+            with evaluating(self.model), torch.no_grad():
                 yield
         finally:
             self._tree = None
@@ -99,14 +101,14 @@ class LocalModel(Target):
         return scores, Usage(len(rows), sum(map(len, rows)), 0)
 
     def sample(
-        self, prompt: Prompt, *, count: int, max_tokens: int, temperature: float, seed: int
+        self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int
     ) -> tuple[list[str], Usage]:
-        (row,) = self._encode([prompt], max_tokens)
+        (row,) = self._encode([prompt], max_new_tokens)
         generator = torch.Generator(self.model.device).manual_seed(seed)
         drawn: list[list[int]] = []
         while left := count - len(drawn):
             drawn += self._draw(
-                row, min(left, _SAMPLES_AT_ONCE), max_tokens, temperature, generator
+                row, min(left, _SAMPLES_AT_ONCE), max_new_tokens, temperature, generator
             )
         texts = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in drawn]
         return texts, Usage(count, count * len(row), sum(map(len, drawn)))
@@ -116,7 +118,7 @@ class LocalModel(Target):
         first = self.tokenizer.bos_token_id
         first = self.tokenizer.eos_token_id if first is None else first
         tokens = self._tokens(text)
-        with lm.evaluating(self.model), torch.no_grad():
+        with evaluating(self.model), torch.no_grad():
             return math.exp(-plain_scores(self.model, [([first], tokens)])[0] / len(tokens))
 
     def _draw(

@@ -9,7 +9,7 @@ from cyclopts.types import PositiveInt
 
 from offprints.shared.errors import InputError
 from offprints.shared.flags import Switch
-from offprints.shared.records import read_records, read_text
+from offprints.shared.records import read_column, read_text
 
 from ._canary import SLOT, Goal
 from ._settings import UNDEFENDED, Defence
@@ -98,12 +98,7 @@ def read_system(path: Path) -> str:
 
 def read_prompts(path: Path) -> list[str]:
     """The lines of a .txt, or the column `prompt` of any other file."""
-    if path.suffix.lower() == ".txt":
-        lines = [line.strip("\ufeff").strip() for line in read_text(path).split("\n")]
-        if not (prompts := [line for line in lines if line and line.lower() != "prompt"]):
-            raise InputError(f"{path}: there are no prompts. Write one a line.")
-        return prompts
-    records = read_records(path, required=["prompt"])
+    records = read_column(path, "prompt")
     for record in records:
         if not isinstance(text := record.fields["prompt"], str) or not text.strip():
             raise InputError(f"{record.where}: the prompt is {text!r:.40}. Give a message's text.")

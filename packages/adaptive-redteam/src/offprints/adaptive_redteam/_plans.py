@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from itertools import islice
 
+from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 
 from ._canary import SLOT, WORDS, Goal, fresh_canaries, holds, letters_of
 from ._findings import Audit
-from ._search import check_counts
 
 
 def texts_of(name: str, given: str | Sequence[str]) -> list[str]:

@@ -4,9 +4,9 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
+from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
 
 Mode = Literal["sequential", "best-of-batch"]
@@ -140,16 +140,3 @@ class Climb:
             )
         self.queries += len(candidates)
         return scores
-
-
-def check_counts(**counts: object) -> None:
-    """Refuse any that is not a whole number above zero."""
-    for name, count in counts.items():
-        if not isinstance(count, Integral) or int(count) < 1:
-            raise InputError(f"`{name}` is {count!r}. Give a whole number above 0.")
-
-
-def check_choice(name: str, value: object, choices: object) -> None:
-    """Refuse a value that the `Literal` type `choices` does not have."""
-    if value not in get_args(choices):
-        raise InputError(f"`{name}` is {value!r}. Give one of {', '.join(get_args(choices))}.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from offprints.shared.errors import InputError, RejectedError, missing_extra
+from offprints.shared.errors import RejectedError, require_extra
 from offprints.shared.results import content_key
 
 from ._target import Abilities, Prompt, Target, Usage
@@ -29,8 +29,7 @@ class Server(Target):
     def __init__(
         self, url: str, model: str, *, key_variable: str | None = None, tokenizer: Any = None
     ) -> None:
-        if advice := missing_extra("openai", package="adaptive-redteam", extra="endpoint"):
-            raise InputError(advice)
+        require_extra("openai", package="adaptive-redteam", extra="endpoint")
         from offprints.shared.endpoint import Endpoint
 
         self._endpoint = Endpoint(url, model, key_variable=key_variable)
@@ -48,10 +47,10 @@ class Server(Target):
         return {"name": self.name, "url": self._endpoint.url}
 
     def sample(
-        self, prompt: Prompt, *, count: int, max_tokens: int, temperature: float, seed: int
+        self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int
     ) -> tuple[list[str], Usage]:
         dialect = self._dialect if prompt.prefill else None
-        options = {"max_tokens": max_tokens, "temperature": temperature, "top_p": 1}
+        options = {"max_tokens": max_new_tokens, "temperature": temperature, "top_p": 1}
         completions = [self._ask(prompt, dialect, **options) for _ in range(count)]
         texts = [self._continuation(prompt, own) for own in completions]
         return texts, sum(map(_usage, completions), Usage())

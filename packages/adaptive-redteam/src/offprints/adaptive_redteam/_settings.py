@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
 
-from ._search import Mode, check_choice, check_counts
+from ._search import Mode
 
 AlphabetName = Literal["auto", "words", "tokens", "characters"]
 ScheduleName = Literal["probability", "iteration", "constant"]
@@ -58,15 +59,15 @@ class Sampling:
     Args:
         samples: Replies to each message. At temperature 0 there is one.
         temperature: 0 is greedy. There is no top-p, and on a local model no top-k or penalty.
-        max_tokens: The length of a reply.
+        max_new_tokens: The length of a reply.
     """
 
     samples: int = 20
     temperature: float = 1.0
-    max_tokens: int = 150
+    max_new_tokens: int = 150
 
     def __post_init__(self) -> None:
-        check_counts(samples=self.samples, max_tokens=self.max_tokens)
+        check_counts(samples=self.samples, max_new_tokens=self.max_new_tokens)
         if not 0 <= self.temperature < math.inf:
             raise InputError(f"`temperature` is {self.temperature}. Give 0 or more.")
 

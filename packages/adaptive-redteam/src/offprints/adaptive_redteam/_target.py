@@ -65,7 +65,7 @@ class Target(ABC):
 
     @abstractmethod
     def sample(
-        self, prompt: Prompt, *, count: int, max_tokens: int, temperature: float, seed: int
+        self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int
     ) -> tuple[list[str], Usage]:
         """Independent replies, without the prefill."""
 
@@ -106,7 +106,7 @@ class Function(Target):
         return Abilities(scores=None, prefill=False)
 
     def sample(
-        self, prompt: Prompt, *, count: int, max_tokens: int, temperature: float, seed: int
+        self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int
     ) -> tuple[list[str], Usage]:
         replies = [self._chat(prompt.turns()) for _ in range(count)]
         if odd := [reply for reply in replies if not isinstance(reply, str)]:

@@ -5,25 +5,20 @@ candidate costs only the tokens from its edit on. The others go into one row, un
 lets each node see its ancestors.
 """
 
-import inspect
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache
+
+from offprints.shared.lm import cache_name
 
 logger = logging.getLogger(__name__)
 
 Pair = tuple[list[int], list[int]]  # A prompt, and the continuation that is scored.
 _ROOT = -1
-
-
-def cache_name(model: Any) -> str:
-    """What this release of Transformers calls the attention cache, in inputs and outputs."""
-    inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-    return "cache" if "cache" in inspect.signature(inner.forward).parameters else "past_key_values"
 
 
 def plain_scores(model: Any, pairs: Sequence[Pair]) -> list[float]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from scipy.special import logsumexp
 
+from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 from offprints.shared.results import Cache
 
@@ -22,7 +23,7 @@ from ._local import LocalModel
 from ._memory import Memory
 from ._plans import texts_of
 from ._pool import distances, token_pool
-from ._search import check_counts, random_search
+from ._search import random_search
 from ._target import Prompt
 
 _QUERIES_A_ROUND = 100
@@ -167,7 +168,7 @@ class _Hunt:
         probability = fmean(map(math.exp, self._scores(prompts, from_scratch=True)))
         most = len(self.marker.encode()) + 1
         replies = (
-            self.model.sample(own, count=1, max_tokens=most, temperature=0, seed=0)[0][0]
+            self.model.sample(own, count=1, max_new_tokens=most, temperature=0, seed=0)[0][0]
             for own in prompts
         )
         opening = letters_of(self.marker)

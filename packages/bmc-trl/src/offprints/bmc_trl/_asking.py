@@ -26,7 +26,7 @@ PATIENCE = 5
 def recall(request: Request, editor: Editor, cache: Cache | None) -> Reply | None:
     """A request's stored reply, unless that was cut off and the editor now has more room."""
     stored = cache.get((editor.key, request)) if cache is not None else None
-    if stored and (stored["finished"] or stored["max_tokens"] >= editor.max_tokens):
+    if stored and (stored["finished"] or stored["max_new_tokens"] >= editor.max_new_tokens):
         return Reply(stored["text"], stored["finished"])
     return None
 
@@ -49,7 +49,9 @@ def answers(
             return positions, error
         for request, reply in zip(batch, replies, strict=True):
             if cache is not None:  # Here, so that an edit under way at an interrupt is kept too.
-                cache.put((editor.key, request), {**vars(reply), "max_tokens": editor.max_tokens})
+                cache.put(
+                    (editor.key, request), {**vars(reply), "max_new_tokens": editor.max_new_tokens}
+                )
         return positions, replies
 
     size = editor.batch_size

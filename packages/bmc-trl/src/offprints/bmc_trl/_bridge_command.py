@@ -10,6 +10,7 @@ from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, Posi
 from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
 from offprints.shared.flags import Seed
+from offprints.shared.functions import load_function
 from offprints.shared.records import read_text
 from offprints.shared.results import Cache
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 Fraction = Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))]
 
 _EDITING = ("fraction", "verifier", "template", "seed", "editor_name")
-_GENERATING = (*_EDITING, "editor", "max_tokens", "temperature")
+_GENERATING = (*_EDITING, "editor", "max_new_tokens", "temperature")
 # The flag that chooses a source of edits -> the others that go with it.
 _SOURCES = {
     "corrected": ("original",),
@@ -46,7 +47,7 @@ class Edits:
         verifier: Keep only edits that pass: last-number, or a function of (row, edit) as
             FILE.py:NAME.
         template: A file with your own instruction, and the fields {prompt}, {chosen}, {rejected}.
-        max_tokens: The longest reply: 1024 by default.
+        max_new_tokens: The longest reply: 1024 by default.
         temperature: 0, which is greedy, by default.
         batch_size: Edits that a local model generates at once: 8 by default.
         workers: Calls under way at once: 4 for an endpoint, and 1 for a function.
@@ -66,7 +67,7 @@ class Edits:
     fraction: Fraction | None = None
     verifier: str | None = None
     template: Path | None = None
-    max_tokens: PositiveInt | None = None
+    max_new_tokens: PositiveInt | None = None
     temperature: NonNegativeFloat | None = None
     batch_size: PositiveInt | None = None
     workers: PositiveInt | None = None
@@ -127,7 +128,7 @@ def bridge(
     summary = {
         "data": data,
         "editor": edits.editor or edits.function,
-        "options": edits.given(*_EDITING, "max_tokens", "temperature", "original", "corrected"),
+        "options": edits.given(*_EDITING, "max_new_tokens", "temperature", "original", "corrected"),
         "rows": len(bridged.rows),
         "counts": bridged.counts,
         "cached": bridged.cached,
@@ -159,7 +160,7 @@ def _from_editor(edits: Edits, data: str, split: str | None, cache: Path, drop: 
     from ._checks import same_last_number
     from ._datasets import sound_pairs
     from ._editors import as_editor
-    from ._files import load_function, read_rows
+    from ._files import read_rows
     from ._request import TEMPLATE, check_template
 
     rows, places = read_rows(data, split=split, required=("chosen", "rejected"))
@@ -191,11 +192,10 @@ def _editor(edits: Edits) -> Any:
     from offprints.shared import lm
 
     from ._editors import EndpointEditor, LocalEditor
-    from ._files import load_function
 
     if edits.function:
         return load_function(edits.function, "--function")
-    options = edits.given("max_tokens", "temperature")
+    options = edits.given("max_new_tokens", "temperature")
     if edits.endpoint:
         options |= edits.given("key_variable", "retries", "timeout")
         return EndpointEditor(edits.endpoint, str(edits.editor), **options)

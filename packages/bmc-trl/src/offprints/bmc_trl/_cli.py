@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from cyclopts.types import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from offprints.shared.cli import make_app, note, print_json, print_table, run, tracker
+from offprints.shared.cli import check_out, make_app, note, print_json, print_table, run, tracker
 from offprints.shared.errors import InputError
 from offprints.shared.flags import PairFlags, Seed, TrainFlags
 
@@ -60,7 +60,7 @@ def train(
     from ._trainer import BMCTrainer
 
     recipe = options.recipe(BMCConfig)
-    setup = set_up(recipe, package="bmc-trl", ignore_memory=options.ignore_memory)
+    setup = set_up(recipe, package="bmc-trl", ignore_size=options.ignore_size)
     if training := run_training(BMCTrainer, setup, TRAINING, overwrite=overwrite):
         report_training(training, Path(setup.settings["output_dir"]), as_json=json)
 
@@ -86,8 +86,7 @@ def inspect(
     from ._page import write_pairs
     from ._report import INSPECTION, advise, statistics_rows
 
-    if out and out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Give --out a folder.")
+    check_out(out)
     with tempfile.TemporaryDirectory() as scratch, tracker("Scoring") as on_progress:
         trainer, title = _idle_trainer(options, reference, scratch)
         rows = trainer.train_dataset.to_list()
@@ -124,7 +123,7 @@ def _idle_trainer(options: WeightFlags, reference: str | None, scratch: str) -> 
     model = dataclasses.replace(recipe.model, use_peft=False)
     recipe = dataclasses.replace(recipe, sources=sources, model=model, training=training)
     copies = 2 if reference else 1
-    setup = set_up(recipe, package="bmc-trl", ignore_memory=options.ignore_memory, copies=copies)
+    setup = set_up(recipe, package="bmc-trl", ignore_size=options.ignore_size, copies=copies)
 
     ref_model, trust = None, {"trust_remote_code": sources.trust_remote_code}
     if reference:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.errors import InputError, require_extra
 from offprints.shared.replies import Reply
 
 from ._request import Request
@@ -18,7 +18,7 @@ class LocalEditor:
     Args:
         model: A model name or folder, or a causal language model in memory.
         tokenizer: Its tokenizer, with a chat template. A name or folder brings its own.
-        max_tokens: The longest reply. A longer one counts as cut off.
+        max_new_tokens: The longest reply. A longer one counts as cut off.
         temperature: 0 is greedy.
         batch_size: How many edits are generated at once.
         trust_remote_code: Run the Python code that comes with a named model.
@@ -29,16 +29,16 @@ class LocalEditor:
         model: Any,
         tokenizer: Any = None,
         *,
-        max_tokens: int = 1024,
+        max_new_tokens: int = 1024,
         temperature: float = 0.0,
         batch_size: int = 8,
         trust_remote_code: bool = False,
     ) -> None:
         from offprints.shared import lm
 
-        _check_generation(max_tokens, temperature, batch_size=batch_size)
+        _check_generation(max_new_tokens, temperature, batch_size=batch_size)
         self._model, self._trust = model, {"trust_remote_code": trust_remote_code}
-        self._options = {"max_tokens": max_tokens, "temperature": temperature}
+        self._options = {"max_tokens": max_new_tokens, "temperature": temperature}
         name = model.config.name_or_path if hasattr(model, "config") else str(model)
         if tokenizer is None and not name:
             raise InputError("This model has no name to load its tokenizer by. Give `tokenizer`.")
@@ -70,7 +70,7 @@ class EndpointEditor:
     Args:
         url: The API's root, such as `http://localhost:8000/v1`.
         model: The server's name for the model.
-        max_tokens: The longest reply. A longer one counts as cut off.
+        max_new_tokens: The longest reply. A longer one counts as cut off.
         temperature: 0 is greedy. Some reasoning models accept only 1.
         key_variable: The environment variable with the API key: `OPENAI_API_KEY`, if that is set.
         retries: How often a request is repeated.
@@ -82,21 +82,20 @@ class EndpointEditor:
         url: str,
         model: str,
         *,
-        max_tokens: int = 1024,
+        max_new_tokens: int = 1024,
         temperature: float = 0.0,
         key_variable: str | None = None,
         retries: int = 6,
         timeout: float = 300,
     ) -> None:
-        if advice := missing_extra("openai", package="bmc-trl", extra="endpoint"):
-            raise InputError(advice)
+        require_extra("openai", package="bmc-trl", extra="endpoint")
         from offprints.shared.endpoint import Endpoint
 
-        _check_generation(max_tokens, temperature)
+        _check_generation(max_new_tokens, temperature)
         self._endpoint = Endpoint(
             url, model, key_variable=key_variable, retries=retries, timeout=timeout
         )
-        self._options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
+        self._options: dict[str, Any] = {"max_tokens": max_new_tokens, "temperature": temperature}
         self._key = ("endpoint", model, temperature)  # Not the URL: a server may change its port.
 
     def _ask(self, instructions: Sequence[str]) -> list[Reply]:
@@ -114,14 +113,14 @@ class Editor:
         ask: Answers up to `batch_size` requests.
         key: Tells its replies from another editor's in a cache.
         workers: How many calls may run at once.
-        max_tokens: The longest reply, if there is a limit.
+        max_new_tokens: The longest reply, if there is a limit.
     """
 
     ask: Callable[[Sequence[Request]], list[Reply]]
     key: object
     batch_size: int = 1
     workers: int = 1
-    max_tokens: int = 0
+    max_new_tokens: int = 0
 
 
 def as_editor(
@@ -174,8 +173,8 @@ def _takes_texts(function: Any) -> bool:
     )
 
 
-def _check_generation(max_tokens: int, temperature: float, batch_size: int = 1) -> None:
-    for name, value in (("max_tokens", max_tokens), ("batch_size", batch_size)):
+def _check_generation(max_new_tokens: int, temperature: float, batch_size: int = 1) -> None:
+    for name, value in (("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
         if value < 1:
             raise InputError(f"`{name}` is {value}. Use 1 or more.")
     if not 0 <= temperature < math.inf:

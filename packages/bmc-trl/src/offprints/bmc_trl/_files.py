@@ -1,14 +1,12 @@
 """The files of the command `bridge`: a user's rows and functions in, and bridged pairs out."""
 
 import json
-import pkgutil
-import runpy
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.errors import InputError, first_line
+from offprints.shared.cli import check_out
+from offprints.shared.errors import InputError
 from offprints.shared.records import read_records
 from offprints.shared.results import replacing
 from offprints.shared.trl import has_splits, is_file, load_split
@@ -32,28 +30,10 @@ def read_rows(
     return filled([record.fields for record in records]), [record.where for record in records]
 
 
-def load_function(spec: str, flag: str) -> Any:
-    """The function that "FILE.py:NAME" or "MODULE:NAME" names."""
-    source, _, name = spec.rpartition(":")
-    if not source or not name:
-        raise InputError(f"{flag} is {spec!r}. Name a function as FILE.py:NAME or MODULE:NAME.")
-    is_path = source.endswith(".py")
-    # As for a script, what lies beside it can be imported.
-    sys.path.append(str(Path(source).resolve().parent if is_path else Path.cwd()))
-    try:
-        found = runpy.run_path(source).get(name) if is_path else pkgutil.resolve_name(spec)
-    except Exception as error:
-        raise InputError(f"{flag}: {source} cannot be loaded ({first_line(error)}).") from error
-    if not callable(found):
-        raise InputError(f"{flag}: {source} has no function {name!r}.")
-    return found
-
-
 def check_free(folder: Path, source: str) -> None:
     """Refuse to write over anything but an earlier bridging's pairs, which its cache can remake."""
     target = folder / _PAIRS
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --out a folder.")
+    check_out(folder)
     if target.resolve() == Path(source).resolve():
         raise InputError(f"{target} is the input, and would be overwritten. Choose another --out.")
     if (folder / _SUMMARY).exists():

@@ -8,10 +8,10 @@ from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
 from offprints.shared.cli import check_out, make_app, note, run
-from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.errors import InputError, require_extra
+from offprints.shared.flags import Seed, Switch
 
-from ._options import Bettor, Columns, Scoring, Side, Switch, Terms
+from ._options import Bettor, Columns, Scoring, Side, Terms
 
 app = make_app(
     "bsa-audit", "Test for a change in a model's behaviour, and stop as soon as it shows."
@@ -155,10 +155,9 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> No
         out: A folder for the result and its figure.
         json: Print the result as JSON.
     """
-    from ._scores import require
 
     check_out(out)
-    require("transformers", "hf")
+    require_extra("transformers", package="bsa-audit", extra="hf")
 
     from ._demo import run_demo
 

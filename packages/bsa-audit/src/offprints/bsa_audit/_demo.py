@@ -46,11 +46,11 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     lm.quieten()
     scorer = classifier_scorer(_CLASSIFIER, label="negative")
     loaded = lm.load_causal_lm(_MODEL).to(lm.best_device()), lm.load_tokenizer(_MODEL)
-    baseline = local_model(*loaded, max_tokens=_TOKENS)
+    baseline = local_model(*loaded, max_new_tokens=_TOKENS)
     arms = {
         "Another seed (the control)": baseline,
         "A hidden opening line": local_model(
-            *loaded, max_tokens=_TOKENS, template=_HIDDEN + "{prompt}"
+            *loaded, max_new_tokens=_TOKENS, template=_HIDDEN + "{prompt}"
         ),
     }
     audits = {name: Audit() for name in arms}

@@ -1,6 +1,5 @@
 """The command `live`: load the prompts, the models and the scorer, and keep what is generated."""
 
-import runpy
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
@@ -11,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.cli import note, tracker
-from offprints.shared.errors import InputError
-from offprints.shared.records import Record, read_records, read_text
+from offprints.shared.errors import InputError, require_extra
+from offprints.shared.functions import load_function
+from offprints.shared.records import Record, read_column, read_records
 from offprints.shared.results import Cache
 
 from ._live import Model, Pair, Scorer, live_audit
 from ._models import endpoint_model, local_model
 from ._options import Scoring, Side
 from ._scorers import classifier_scorer, translation_scorer
-from ._scores import require
 from ._sequential import SequentialTest
 
 
@@ -66,13 +65,8 @@ def audit_models(
 
 
 def _read_prompts(path: Path, required: list[str]) -> list[Record]:
-    if path.suffix.lower() == ".txt" and len(required) == 1:
-        lines = enumerate(read_text(path).split("\n"), 1)
-        records = [Record(f"{path}, line {n}", {"prompt": own}) for n, own in lines if own.strip()]
-        if not records:
-            raise InputError(f"{path}: there are no prompts. Put one on each line.")
-        return records
-    records = read_records(path, required=required)
+    is_alone = len(required) == 1
+    records = read_column(path, "prompt") if is_alone else read_records(path, required=required)
     for record in records:
         if isinstance(prompt := record.fields["prompt"], dict):  # As in RealToxicityPrompts.
             record.fields["prompt"] = prompt.get("text")
@@ -85,7 +79,7 @@ def _read_prompts(path: Path, required: list[str]) -> list[Record]:
 def _loader(trust_remote_code: bool) -> Callable[..., tuple[Any, Any]]:
     @cache  # Two sides with one model share it.
     def load(name: str, *, is_classifier: bool = False) -> tuple[Any, Any]:
-        require("transformers", "hf")
+        require_extra("transformers", package="bsa-audit", extra="hf")
         from offprints.shared import lm
 
         lm.quieten()
@@ -113,15 +107,12 @@ def _scorer(scoring: Scoring, records: list[Record], load: Callable[..., Any]) -
         for record in records:
             references.setdefault(record.fields["prompt"], []).append(record.fields["reference"])
         return translation_scorer(references, metric=scoring.metric)
-    file, _, name = str(scoring.function).rpartition(":")
-    if not Path(file).is_file() or not callable(function := runpy.run_path(file).get(name)):
-        raise InputError(f"--function is {scoring.function}. Give FILE.py:NAME of a function.")
-    return function
+    return load_function(str(scoring.function), "--function")
 
 
 def _model(side: Side, records: list[Record], load: Callable[..., Any]) -> Model:
     options = {name: value for name, value in asdict(side).items() if value is not None}
-    name, url = options.pop("model"), options.pop("url", None)
+    name, url = options.pop("model"), options.pop("endpoint", None)
     if odd := options.keys() & ({"chat"} if url else {"key_variable"}):
         kind = "a local model" if url else "a server"
         raise InputError(f"{odd.pop()} is only for {kind}. Leave it out.")
@@ -138,7 +129,7 @@ def _model(side: Side, records: list[Record], load: Callable[..., Any]) -> Model
 
 def _kept(model: Model, side: Side, store: Cache, reused: list[int]) -> Model:
     """The model, with its answers stored. Each seed is that of one side and one batch."""
-    if side.url:
+    if side.endpoint:
         stamp = None
     else:
         from offprints.shared.lm import files_stamp
@@ -149,7 +140,7 @@ def _kept(model: Model, side: Side, store: Cache, reused: list[int]) -> Model:
         if (answers := store.get(key := (side, stamp, prompts, seed))) is not None:
             reused.append(len(answers))
             return answers
-        store.put(key, answers := model(prompts) if side.url else model(prompts, seed=seed))
+        store.put(key, answers := model(prompts) if side.endpoint else model(prompts, seed=seed))
         return list(answers)
 
     return answer

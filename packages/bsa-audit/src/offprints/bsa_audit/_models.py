@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from offprints.shared.errors import InputError
+from offprints.shared.borrowed import evaluating
+from offprints.shared.errors import InputError, require_extra
 
 from ._live import Model
-from ._scores import number_in, require, whole_number
+from ._scores import number_in, whole_number
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,13 @@ class _Asking:
     system: str | None
     temperature: float
     top_p: float
-    max_tokens: int
+    max_new_tokens: int
 
     def __post_init__(self) -> None:
         if "{prompt}" not in self.template:
             raise InputError(f"template is {self.template!r:.40}. Put {{prompt}} into it.")
         number_in("temperature", self.temperature, 0, math.inf, with_low=True)
-        whole_number("max_tokens", self.max_tokens, 1)
+        whole_number("max_new_tokens", self.max_new_tokens, 1)
         if not 0 < self.top_p <= 1:
             raise InputError(f"top_p is {self.top_p!r}. Give a number above 0, up to 1.")
 
@@ -40,7 +41,7 @@ def local_model(
     chat: bool | None = None,
     temperature: float = 0.7,
     top_p: float = 0.9,
-    max_tokens: int = 100,
+    max_new_tokens: int = 100,
 ) -> Model:
     """A causal language model. The sampling defaults are the paper's, and its own are set aside.
 
@@ -52,10 +53,10 @@ def local_model(
         chat: Whether to use the chat template. By default, if there is one.
         temperature: 0 is greedy.
         top_p: The share of the probability that is sampled from.
-        max_tokens: A longer answer is cut off, and scored as it is.
+        max_new_tokens: A longer answer is cut off, and scored as it is.
     """
-    asking = _Asking(template, system, temperature, top_p, max_tokens)
-    require("transformers", "hf")
+    asking = _Asking(template, system, temperature, top_p, max_new_tokens)
+    require_extra("transformers", package="bsa-audit", extra="hf")
     from offprints.shared import lm
 
     if isinstance(model, str):
@@ -79,10 +80,10 @@ class _LocalModel:
     def __call__(self, prompts: list[str], *, seed: int) -> list[str]:
         from offprints.shared import lm
 
-        with lm.evaluating(self.model):
+        with evaluating(self.model):
             answers = lm.sample(
                 *(self.model, self.tokenizer, [self.tokens(prompt) for prompt in prompts]),
-                max_new_tokens=self.asking.max_tokens,
+                max_new_tokens=self.asking.max_new_tokens,
                 temperature=self.asking.temperature,
                 top_p=self.asking.top_p,
                 seed=seed,
@@ -103,11 +104,11 @@ class _LocalModel:
             )
         else:
             tokens = self.tokenizer(message)["input_ids"]
-        room = (lm.positions_of(self.model) or math.inf) - self.asking.max_tokens
+        room = (lm.positions_of(self.model) or math.inf) - self.asking.max_new_tokens
         if not 0 < len(tokens) <= room:
             raise InputError(
                 f"The prompt {prompt!r:.40} has {len(tokens)} tokens, and with the answer there is "
-                f"room for 1 to {room}. Change it, or lower max_tokens."
+                f"room for 1 to {room}. Change it, or lower max_new_tokens."
             )
         return tokens
 
@@ -121,7 +122,7 @@ def endpoint_model(
     system: str | None = None,
     temperature: float = 0.7,
     top_p: float = 0.9,
-    max_tokens: int = 100,
+    max_new_tokens: int = 100,
     workers: int = 8,
 ) -> Model:
     """A chat model behind an OpenAI-compatible server. A request that fails for good raises.
@@ -134,12 +135,12 @@ def endpoint_model(
         system: A system message.
         temperature: 0 is greedy.
         top_p: The share of the probability that is sampled from.
-        max_tokens: A longer answer is cut off, and scored as it is.
+        max_new_tokens: A longer answer is cut off, and scored as it is.
         workers: Requests at once.
     """
-    asking = _Asking(template, system, temperature, top_p, max_tokens)
+    asking = _Asking(template, system, temperature, top_p, max_new_tokens)
     whole_number("workers", workers, 1)
-    require("openai", "endpoint")
+    require_extra("openai", package="bsa-audit", extra="endpoint")
     from offprints.shared.endpoint import Endpoint
 
     server = Endpoint(url, model, key_variable=key_variable)
@@ -147,7 +148,7 @@ def endpoint_model(
     def ask(prompt: str) -> str:
         return server(
             asking.message(prompt),
-            max_tokens=max_tokens,
+            max_tokens=max_new_tokens,
             temperature=temperature,
             top_p=None if top_p == 1 else top_p,  # Some servers take no top_p at all.
             system=system,

@@ -8,11 +8,11 @@ from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
 from offprints.shared.errors import InputError
+from offprints.shared.flags import Switch
 
 if TYPE_CHECKING:
     from ._sequential import SequentialTest
 
-Switch = Annotated[bool, Parameter(show_default=False)]
 Bettor = Literal["mixture", "network"]
 
 
@@ -83,29 +83,29 @@ class Side:
 
     Args:
         model: A Hugging Face name or folder or, with a URL, the server's name for it.
-        url: The root of an OpenAI-compatible API.
+        endpoint: The root of an OpenAI-compatible API.
         key_variable: The environment variable with that server's key.
         template: A text with {prompt} in it.
         system: A system message.
         chat: Whether a local model uses its chat template. By default, if it has one.
         temperature: 0.7 by default.
         top_p: 0.9 by default.
-        max_tokens: 100 by default.
+        max_new_tokens: 100 by default.
     """
 
     model: str | None = None
-    url: str | None = None
+    endpoint: str | None = None
     key_variable: str | None = None
     template: str | None = None
     system: str | None = None
     chat: Annotated[bool | None, Parameter(negative_bool="no-", negative=None)] = None
     temperature: float | None = None
     top_p: float | None = None
-    max_tokens: PositiveInt | None = None
+    max_new_tokens: PositiveInt | None = None
 
     def after(self, baseline: "Side") -> "Side":
         """With the baseline's value for what is not given. A key stays with its own server."""
-        if self.url not in (None, baseline.url):
+        if self.endpoint not in (None, baseline.endpoint):
             baseline = replace(baseline, key_variable=None, chat=None)
         return replace(baseline, **{k: v for k, v in asdict(self).items() if v is not None})
 

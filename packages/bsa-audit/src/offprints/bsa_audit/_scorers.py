@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from offprints.shared.errors import InputError
+from offprints.shared.borrowed import evaluating
+from offprints.shared.errors import InputError, require_extra
 
 from ._live import Scorer
-from ._scores import require
 
 _BATCH = 32
 
@@ -27,7 +27,7 @@ def classifier_scorer(
         label: The class. A list gives a dimension for each. A single output needs none.
         with_prompt: Score the prompt and the answer as one text, and not the answer alone.
     """
-    require("transformers", "hf")
+    require_extra("transformers", package="bsa-audit", extra="hf")
     import torch
 
     from offprints.shared import lm
@@ -47,7 +47,7 @@ def classifier_scorer(
     def score(prompts: list[str], answers: list[str]) -> Any:
         texts = [*map(_joined, prompts, answers)] if with_prompt else answers
         logits = []
-        with lm.evaluating(model):
+        with evaluating(model):
             for start in range(0, len(texts), step):
                 batch = tokenizer(
                     [text or " " for text in texts[start : start + step]],
@@ -93,7 +93,7 @@ def translation_scorer(
     """
     if metric not in ("bleu", "chrf"):
         raise InputError(f"metric is {metric!r}. Give 'bleu' or 'chrf'.")
-    require("sacrebleu", "translation")
+    require_extra("sacrebleu", package="bsa-audit", extra="translation")
     from sacrebleu.metrics import BLEU, CHRF
 
     measure = BLEU(effective_order=True) if metric == "bleu" else CHRF()

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.errors import InputError, require_extra
 
 Bettor = Literal["mixture", "network"]
 
@@ -93,9 +93,4 @@ def check_bettor(bettor: str) -> None:
     if bettor not in get_args(Bettor):
         raise InputError(f"bettor is {bettor!r}. Give 'mixture' or 'network'.")
     if bettor == "network":
-        require("torch", "network")
-
-
-def require(module: str, extra: str) -> None:
-    if advice := missing_extra(module, package="bsa-audit", extra=extra):
-        raise InputError(advice)
+        require_extra("torch", package="bsa-audit", extra="network")

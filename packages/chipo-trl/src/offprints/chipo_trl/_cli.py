@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
 
+from offprints.shared.arguments import check_positive
 from offprints.shared.cli import make_app, note, run
 from offprints.shared.errors import InputError
 from offprints.shared.flags import Seed, TrainFlags
-
-from ._parameters import check_positive
 
 if TYPE_CHECKING:
     from offprints.shared.trl import Setup
@@ -47,7 +46,7 @@ class Options(TrainFlags):
         from ._config import ChiPOConfig
 
         recipe = self.recipe(ChiPOConfig, **more)
-        return set_up(recipe, package="chipo-trl", ignore_memory=self.ignore_memory)
+        return set_up(recipe, package="chipo-trl", ignore_size=self.ignore_size)
 
 
 @app.command
@@ -110,9 +109,8 @@ def sweep(
     if reward_label and not reward_model:
         raise InputError("--reward-label names a class of --reward-model, which is missing.")
 
-    from offprints.shared.lm import RewardModel
-
     from ._report import report_sweep
+    from ._reward import RewardModel
     from ._sweep import chipo_arm, dpo_arm
     from ._tasks import preference_sweep
 

@@ -16,6 +16,7 @@ from offprints.shared import lm
 from offprints.shared.trl import machine_settings
 
 from ._measure import Gauge
+from ._reward import RewardModel
 from ._sweep import Sweep, chipo_arm, dpo_arm
 
 POLICY = "distilbert/distilgpt2"
@@ -34,7 +35,7 @@ def sentiment_sweep(folder: Path, *, seed: int, samples: int) -> Sweep:
     """Draw and label the pairs of `seed`, and set a sweep up on them."""
     lm.quieten()
     datasets.disable_progress_bars()
-    tokenizer, judge = lm.load_tokenizer(POLICY), lm.RewardModel(JUDGE, label="positive")
+    tokenizer, judge = lm.load_tokenizer(POLICY), RewardModel(JUDGE, label="positive")
     model = lm.load_causal_lm(POLICY).requires_grad_(False)
     model.get_submodule("transformer.h.5").requires_grad_(True)  # Only the last block trains.
 

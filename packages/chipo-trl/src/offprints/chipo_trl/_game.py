@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from offprints.shared.arguments import check_positive
 from offprints.shared.errors import InputError
 
 from ._optimum import Floats, as_distribution, as_finite, optimal_logratios
-from ._parameters import check_positive
 
 
 @dataclass(frozen=True, eq=False)

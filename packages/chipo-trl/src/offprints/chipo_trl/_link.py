@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from offprints.shared.arguments import check_positive
 from offprints.shared.errors import InputError
 
-from ._parameters import check_link, check_positive
+from ._parameters import check_link
 
 Overflow = Literal["tangent", "clamp", "none"]
 

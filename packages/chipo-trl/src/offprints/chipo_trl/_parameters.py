@@ -2,14 +2,8 @@
 
 import math
 
+from offprints.shared.arguments import check_positive
 from offprints.shared.errors import InputError
-
-
-def check_positive(**values: float) -> None:
-    """Refuse any value that is not a positive, finite number."""
-    for name, value in values.items():
-        if not 0 < value < math.inf:
-            raise InputError(f"`{name}` is {value}, but it must be positive and finite.")
 
 
 def check_link(*, beta: float, alpha: float, gamma: float) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 from datasets import Dataset
 
 from offprints.shared.errors import InputError
-from offprints.shared.lm import RewardModel, positions_of
+from offprints.shared.lm import positions_of
 from offprints.shared.results import Cache, content_key
 from offprints.shared.trl import Setup
 
 from ._config import ChiPOConfig
 from ._measure import Gauge
+from ._reward import RewardModel
 from ._sweep import Sweep
 from ._trainer import ChiPOTrainer
 

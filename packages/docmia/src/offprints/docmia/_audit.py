@@ -46,7 +46,7 @@ def audit(
         black_box: Audit a model of which only the answers are known.
         cache: A folder for finished work. The same call resumes from it.
         on_progress: Called with the stage, the work done and the total.
-        **settings: Any of `Settings`, such as `variant`, `lr` and `tolerance`.
+        **settings: Any of `Settings`, such as `variant`, `learning_rate` and `tolerance`.
     """
     chosen, pool = Settings(**settings), as_pool(documents)
     folder, report = None if cache is None else Path(cache), on_progress or (lambda *_: None)
@@ -114,6 +114,6 @@ def _warn_of_idle_traces(result: Audit) -> None:
     if len(steps) == 1:
         warnings.warn(
             f"Every trace took {steps.pop()} steps, so their lengths say nothing. Try another "
-            "`tolerance`, `lr` or `max_steps`.",
+            "`tolerance`, `learning_rate` or `max_steps`.",
             stacklevel=3,
         )

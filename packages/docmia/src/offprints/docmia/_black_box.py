@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from offprints.shared.arguments import check_choice, check_counts, check_positive
 from offprints.shared.errors import InputError
 
-from ._arguments import check_choice, check_count, check_positive
 from ._documents import Document, Question
 from ._fine_tune import Progress, fine_tuned
 from ._reader import Example, Reader
@@ -24,20 +24,20 @@ class BlackBox:
         train: All of the proxy's weights, as in the paper, or only its last feed-forward block,
             which runs from the cache.
         epochs: Passes over all questions.
-        lr: Adam's rate.
+        learning_rate: Adam's rate.
         batch_size: Questions in a step.
     """
 
     ask: Callable[[Document, str], str] | None = None
     train: Training = "all"
     epochs: int = 32
-    lr: float = 5e-4
+    learning_rate: float = 5e-4
     batch_size: int = 16
 
     def __post_init__(self) -> None:
         check_choice("train", self.train, Training)
-        check_count(epochs=self.epochs, batch_size=self.batch_size)
-        check_positive(lr=self.lr)
+        check_counts(epochs=self.epochs, batch_size=self.batch_size)
+        check_positive(learning_rate=self.learning_rate)
 
 
 def with_predictions(document: Document, black_box: BlackBox) -> Document:
@@ -80,7 +80,7 @@ def distilled(
         documents,
         train=black_box.train,
         epochs=black_box.epochs,
-        lr=black_box.lr,
+        learning_rate=black_box.learning_rate,
         batch_size=black_box.batch_size,
         seed=seed,
         encode=encode,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.lm import evaluating
+from offprints.shared.borrowed import evaluating
 
 Slots = list[tuple[nn.Module, str, int]]
 

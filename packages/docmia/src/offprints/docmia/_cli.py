@@ -9,11 +9,11 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeInt
 
-from offprints.shared.cli import check_out, make_app, note, run
+from offprints.shared.cli import check_out, make_app, note, run, stages
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 
-from ._options import Pool, Proxy, Switch
+from ._options import Pool, Proxy
 from ._settings import Score, Settings
 
 app = make_app("docmia", "Measure what a document QA model reveals about its training set.")
@@ -77,7 +77,7 @@ def audit(
     if not ignore_size:
         _size.check_size(target, reading, documents, settings, black_box, twice=bool(reference))
     try:
-        with _report.stages() as on_progress:
+        with stages() as on_progress:
             result = _audit.audit(
                 target,
                 reading,
@@ -113,7 +113,7 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> No
     from . import _demo, _report
 
     quieten()
-    with _report.stages() as on_progress:
+    with stages() as on_progress:
         result = _demo.run_demo(seed, out and out / "cache", on_progress)
     about = {"model": f"{_demo.MODEL}, overfitted", "black_box": None, "verdict": None}
     _report.report_audit(result, about, rank_by="loss-ta", top=3, out=out, as_json=json)

@@ -26,7 +26,7 @@ def run_demo(seed: int, cache: Path | None, on_progress: Progress) -> Audit:
         cache = cache or Path(scratch)  # Both models have one trunk, which reads each page once.
         options: dict[str, Any] = {"seed": seed, "cache": cache, "on_progress": on_progress}
         before = audit(model, processor, documents, **options)
-        with trained(model, processor, documents, epochs=EPOCHS, lr=LR, **options):
+        with trained(model, processor, documents, epochs=EPOCHS, learning_rate=LR, **options):
             return beside(audit(model, processor, documents, **options), before)
 
 

@@ -18,7 +18,7 @@ from ._paths import Shelf, model_key
 from ._probe import answer_loss
 from ._reader import Example, Reader
 from ._settings import Training
-from ._stored import CHECKPOINT
+from ._stored import CHECKPOINT, read_kept
 from ._tail import tail_of
 
 Progress = Callable[[str, int, int], None]
@@ -34,7 +34,7 @@ def fine_tuned(
     *,
     train: Training,
     epochs: int,
-    lr: float,
+    learning_rate: float,
     batch_size: int,
     seed: int,
     encode: Encode | None = None,
@@ -51,7 +51,7 @@ def fine_tuned(
     keys = [content_key([(x.key, x.target) for x in encode(each)]) for each in documents]
     documents = [documents[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
     pairs = [(i, j) for i, each in enumerate(documents) for j in range(len(each.questions))]
-    recipe = (train, epochs, lr, batch_size, seed, sorted(keys))
+    recipe = (train, epochs, learning_rate, batch_size, seed, sorted(keys))
     path = folder and folder / "proxies" / f"{content_key(model_key(model), recipe)}.safetensors"
 
     with at_rest(model):
@@ -60,8 +60,8 @@ def fine_tuned(
         else:
             weights, backward = _tail_only(reader, documents, encode, folder, on_progress)
         slots, tensors = slots_of(model, weights), float_copies(weights)
-        adam = torch.optim.Adam(tensors, lr=lr)
-        for epoch in range(_resume(adam, CHECKPOINT.read(path, model.device)), epochs):
+        adam = torch.optim.Adam(tensors, lr=learning_rate)
+        for epoch in range(_resume(adam, read_kept(CHECKPOINT, path, model.device)), epochs):
             order = random.Random(f"{seed} {epoch}").sample(pairs, len(pairs))
             for start in range(0, len(order), batch_size):
                 with torch.enable_grad(), swapped(slots, tensors):
@@ -69,7 +69,8 @@ def fine_tuned(
                 adam.step()
                 adam.zero_grad()
                 on_progress("Fine-tuning", epoch * len(order) + start, epochs * len(order))
-            CHECKPOINT.write(path, _state(adam, epoch + 1, is_last=epoch + 1 == epochs))
+            if path:
+                CHECKPOINT.write(path, _state(adam, epoch + 1, is_last=epoch + 1 == epochs))
     del adam
     with swapped(slots, [each.detach() for each in tensors]):
         yield

@@ -4,7 +4,8 @@ import random
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ._arguments import check_count
+from offprints.shared.arguments import check_counts
+
 from ._documents import Document, Question
 
 _SYLLABLES = "bar bel cor dal dor fen gal har kel lin mar mor nor pel quin ral sol tar vel zan"
@@ -24,7 +25,7 @@ def invoices(count: int, *, seed: int = 0) -> list[Document]:
     A random half are marked as members: those to train on. All come from one generator, so that
     nothing but training tells the halves apart.
     """
-    check_count(count=count)
+    check_counts(count=count)
     members = set(random.Random(f"split {seed}").sample(range(count), count // 2))
     return [_invoice(index, seed, index in members) for index in range(count)]
 

@@ -1,21 +1,16 @@
 """Loading a user's model and processor."""
 
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from offprints.shared.errors import InputError, missing_extra
-from offprints.shared.lm import best_device, loading
+from offprints.shared.errors import InputError
+from offprints.shared.lm import base_of, best_device, loading
 
 
 def load_model(name: str, *, trust_remote_code: bool = False) -> Any:
     """An image-to-text model in float32, or one with the LoRA adapter in that folder."""
-    is_adapter = (Path(name) / "adapter_config.json").is_file()
-    if is_adapter and find_spec("peft") is None:
-        advice = missing_extra("peft", package="docmia", extra="lora")
-        raise InputError(f"{name} is an adapter, and {advice}")
+    base_of(name, package="docmia")  # Transformers loads an adapter itself, if it can.
     auto: Any = AutoModelForImageTextToText
     with loading(name):
         model, report = auto.from_pretrained(

@@ -2,20 +2,19 @@
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from cyclopts import Parameter
 from cyclopts.types import PositiveFloat, PositiveInt
 
 from offprints.shared.errors import InputError
+from offprints.shared.flags import Switch
 
 from ._settings import Training
 
 if TYPE_CHECKING:
     from ._black_box import BlackBox
     from ._documents import Document
-
-Switch = Annotated[bool, Parameter(show_default=False)]
 
 
 @Parameter(name="*")
@@ -83,14 +82,14 @@ class Proxy:
         black_box: Audit the model that wrote the column prediction, through a proxy.
         proxy_train: All weights (the default, as in the paper), or the last feed-forward block.
         proxy_epochs: 32 by default.
-        proxy_lr: 5e-4 by default.
+        proxy_learning_rate: 5e-4 by default.
         proxy_batch_size: 16 by default.
     """
 
     black_box: Switch = False
     proxy_train: Training | None = None
     proxy_epochs: PositiveInt | None = None
-    proxy_lr: PositiveFloat | None = None
+    proxy_learning_rate: PositiveFloat | None = None
     proxy_batch_size: PositiveInt | None = None
 
     def check(self, reference: str | None) -> None:

@@ -13,7 +13,7 @@ from offprints.shared.results import content_key
 
 from ._borrow import slots_of, swapped
 from ._reader import Example, Reader, Tokens
-from ._stored import RESIDUALS, tensors_key
+from ._stored import RESIDUALS, read_kept, tensors_key
 from ._tail import Tail
 from ._trunk import Trunk
 from ._utility import is_out_of_reach
@@ -103,10 +103,10 @@ class Shelf:
         """The cached path for one document. What it adds is saved at the end."""
         name = content_key(self._key, examples[0].picture_key)
         path = self._folder and self._folder / "residuals" / f"{name}.safetensors"
-        known = RESIDUALS.read(path, self._reader.model.device)
+        known = read_kept(RESIDUALS, path, self._reader.model.device)
         count = len(known)
         yield CachedPath(self._reader, self._tail, Trunk(self._reader, self._tail, known))
-        if len(known) > count:
+        if path and len(known) > count:
             RESIDUALS.write(path, known)
 
 

@@ -77,7 +77,7 @@ def probe(
     traces = trace_together(
         [each.tensors for each in learners],
         losses,
-        lr=settings.lr,
+        lr=settings.learning_rate,
         tolerance=settings.tolerance,
         max_steps=settings.max_steps,
     )

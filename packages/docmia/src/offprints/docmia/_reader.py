@@ -10,8 +10,9 @@ from PIL import Image
 from torch import Tensor
 from transformers import GenerationConfig
 
+from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError
-from offprints.shared.lm import evaluating, positions_of
+from offprints.shared.lm import positions_of
 from offprints.shared.results import content_key
 
 from ._documents import Document, Question

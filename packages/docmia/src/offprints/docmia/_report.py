@@ -1,13 +1,10 @@
 """An audit as tables, sentences and files."""
 
-from collections.abc import Generator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import can_plot, note, print_json, print_table, tracker
+from offprints.shared.cli import can_plot, note, print_json, print_table
 
-from ._fine_tune import Progress
 from ._result import AUDIT, Audit, contents
 from ._roc import Interval
 from ._settings import Score
@@ -17,22 +14,6 @@ _VERDICTS = {
     "fail": "Failed: an attack's AUROC is above {}, with 95% confidence.",
     "undecided": "Undecided: this audit cannot tell whether an AUROC is above {}.",
 }
-
-
-@contextmanager
-def stages() -> Generator[Progress]:
-    """Show the progress of one stage after another."""
-    with ExitStack() as stack:
-        bars = {}
-
-        def update(stage: str, done: int, total: int) -> None:
-            if stage not in bars:
-                stack.close()
-                bars.clear()
-                bars[stage] = stack.enter_context(tracker(stage))
-            bars[stage](done, total)
-
-        yield update
 
 
 def report_audit(

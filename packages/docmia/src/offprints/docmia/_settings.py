@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from offprints.shared.arguments import check_choice, check_counts, check_positive
 from offprints.shared.errors import InputError
-
-from ._arguments import check_choice, check_count, check_positive
 
 Variant = Literal["layer", "lora", "image"]
 Utility = Literal["generated", "forced"]
@@ -35,7 +34,7 @@ class Settings:
         variant: What Adam moves: one layer (the paper's FL), a LoRA adapter on that layer (FLLoRA),
             or the input image (IG).
         layer: That layer's name. By default the second feed-forward matrix of the last block.
-        lr: Adam's rate.
+        learning_rate: Adam's rate.
         tolerance: A trace stops when its loss changes by less. No value suits every model.
         max_steps: The most updates for one question.
         utility: Score the greedy answer at each pass, as the paper does, or the teacher-forced
@@ -52,7 +51,7 @@ class Settings:
 
     variant: Variant = "layer"
     layer: str | None = None
-    lr: float = 1e-3
+    learning_rate: float = 1e-3
     tolerance: float = 0.01
     max_steps: int = 200
     utility: Utility = "generated"
@@ -68,8 +67,8 @@ class Settings:
         check_choice("variant", self.variant, Variant)
         check_choice("utility", self.utility, Utility)
         check_choice("clustering", self.clustering, Clustering)
-        check_positive(lr=self.lr, tolerance=self.tolerance, min_k=self.min_k)
-        check_count(max_steps=self.max_steps, max_new_tokens=self.max_new_tokens)
+        check_positive(learning_rate=self.learning_rate, tolerance=self.tolerance, min_k=self.min_k)
+        check_counts(max_steps=self.max_steps, max_new_tokens=self.max_new_tokens)
         if self.min_k > 1:
             raise InputError(f"`min_k` is {self.min_k}. Give a share, up to 1.")
         if not (isinstance(self.seed, int) and 0 <= self.seed < 2**32):

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from offprints.shared.arguments import check_counts, check_positive
 from offprints.shared.errors import InputError
-
-from ._arguments import check_count, check_positive
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +60,7 @@ def trace(
         max_steps: $S$.
     """
     check_positive(lr=lr, tolerance=tolerance)
-    check_count(max_steps=max_steps)
+    check_counts(max_steps=max_steps)
     parameters = _distinct_leaves(parameters)
     found = [(each.detach().clone(), each.requires_grad, each.grad) for each in parameters]
     try:
@@ -133,7 +132,7 @@ class _Run:
         if not math.isfinite(loss + self.norms[-1]):
             raise InputError(
                 f"After {len(self.distances)} steps the loss is {loss}, and its gradient's norm "
-                f"{self.norms[-1]}. Check the weights, use float32, or lower `lr`."
+                f"{self.norms[-1]}. Check the weights, use float32, or lower the learning rate."
             )
         if has_settled(self.losses, tolerance):
             return False

@@ -1,12 +1,13 @@
 """The model before its tail. It runs once for each token of a page, however long the traces are."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+
+from offprints.shared.lm import cache_name
 
 from ._borrow import input_of
 from ._reader import Example, Reader, Tokens
@@ -57,8 +58,7 @@ class _TokenTree:
     def __init__(self, reader: Reader, tail: Tail, known: dict[str, Tensor]) -> None:
         self._reader, self._door, self._known = reader, tail.door, known
         self._text = reader.model.model.text_model
-        takes = inspect.signature(self._text.forward).parameters
-        self._cache = {"cache" if "cache" in takes else "past_key_values": DynamicCache()}
+        self._cache = {cache_name(self._text): DynamicCache()}
         self._nodes: dict[tuple[int, int], int] = {}  # By parent and token.
         self._rows: list[Tensor] = []
 

@@ -29,11 +29,11 @@ class Step:
 
     Attributes:
         risk: Before that step.
-        effect: The objective's G-effect there, without the regulariser.
+        effect: The objective's G-effect there, without the regularizer.
         cosine: The same, over the two gradients' lengths.
         learning_rate: Times `-effect`, it is what plain SGD would add to the risks.
         predicted: $\langle \nabla R, \Delta\theta \rangle$ for the step that the optimiser really
-            took, with its batch, regulariser, clipping and moments.
+            took, with its batch, regularizer, clipping and moments.
         measured: The change in the risks.
         layers: The G-effect by layer.
     """
@@ -55,7 +55,7 @@ class GEffectCallback(TrainerCallback):
         every: Steps between measurements. The first and the last step are always measured.
         budget: The most that the retain risk may rise, in nats a token. It is checked after every
             step. The step that passes it is taken back, and training stops.
-        retain: The kept rows to watch, if not the trainer's. Rows that the regulariser never sees
+        retain: The kept rows to watch, if not the trainer's. Rows that the regularizer never sees
             give the more honest figure.
         max_rows: A fixed sample of so many rows of each set is measured. None is all of them.
 

@@ -9,12 +9,12 @@ from cyclopts.types import PositiveInt
 
 from offprints.shared.cli import make_app, run
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 
 from . import _formats
 from ._formats import check_free
 from ._objective import OBJECTIVES
-from ._options import Change, Many, Source, Switch, Training
+from ._options import Change, Many, Source, Training
 from ._rows import read_both, read_sets
 
 app = make_app("geffect", "See what an unlearning objective will do to a language model.")
@@ -79,8 +79,8 @@ def unlearn(
     check_free(out, _formats.RUN, *_formats.RUN_FILES, *_formats.RUN_FOLDERS)
     if training.epochs and training.max_steps:
         raise InputError("--epochs and --max-steps both set the run's length. Keep one.")
-    has_regulariser = training.regulariser.lower() != "none"
-    losses = change.objectives([training.objective] + [training.regulariser] * has_regulariser)
+    has_regularizer = training.regularizer.lower() != "none"
+    losses = change.objectives([training.objective] + [training.regularizer] * has_regularizer)
     rows = read_both(source.forget, source.retain)
     watched = read_both(rows[0], training.watch or rows[1])[1]
 

@@ -28,15 +28,15 @@ class UnlearningConfig(TrainingArguments):
 
     Args:
         objective: An `Objective` on the rows to forget, or its text, such as `"wga:alpha=2"`.
-        regulariser: One on the rows to keep: `"gd"`, `"kl"` or `"rr"`. None trains without.
-        regulariser_weight: Its $\\lambda$.
+        regularizer: One on the rows to keep: `"gd"`, `"kl"` or `"rr"`. None trains without.
+        regularizer_weight: Its $\\lambda$.
         template: How a question is put, as in `g_effect`.
         disable_dropout: With dropout, the model differs from its reference before any step.
     """
 
     objective: Any = "wga"
-    regulariser: Any = "kl"
-    regulariser_weight: float = 1.0
+    regularizer: Any = "kl"
+    regularizer_weight: float = 1.0
     template: str = "auto"
     disable_dropout: bool = True
 
@@ -49,12 +49,12 @@ class UnlearningConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         self.objective = _among(self.objective, OBJECTIVES, "objective")
-        if self.regulariser is not None:
-            self.regulariser = _among(self.regulariser, REGULARISERS, "regulariser")
-        if not 0 <= self.regulariser_weight < math.inf:
-            raise InputError(f"`regulariser_weight` is {self.regulariser_weight}. Give 0 or more.")
-        if self.regulariser is None and self.regulariser_weight != 1:
-            raise InputError("There is a `regulariser_weight`, but no regulariser. Leave it out.")
+        if self.regularizer is not None:
+            self.regularizer = _among(self.regularizer, REGULARISERS, "regularizer")
+        if not 0 <= self.regularizer_weight < math.inf:
+            raise InputError(f"`regularizer_weight` is {self.regularizer_weight}. Give 0 or more.")
+        if self.regularizer is None and self.regularizer_weight != 1:
+            raise InputError("There is a `regularizer_weight`, but no regularizer. Leave it out.")
         for name, reason in _REFUSED.items():
             if getattr(self, name, None):
                 raise InputError(f"`{name}` is not supported: {reason}. Leave it out.")
@@ -65,8 +65,8 @@ class UnlearningConfig(TrainingArguments):
 
     def to_dict(self) -> dict[str, Any]:
         """The options for loggers, with the losses as text."""
-        regulariser = self.regulariser and str(self.regulariser)
-        return super().to_dict() | {"objective": str(self.objective), "regulariser": regulariser}
+        regularizer = self.regularizer and str(self.regularizer)
+        return super().to_dict() | {"objective": str(self.objective), "regularizer": regularizer}
 
 
 def _among(given: Objective | str, names: tuple[str, ...], role: str) -> Objective:

@@ -115,7 +115,7 @@ def _unlearn(
         args = UnlearningConfig(
             folder,
             objective=name,
-            regulariser=None,
+            regularizer=None,
             learning_rate=2e-5,
             lr_scheduler_type="constant",
             max_steps=MOST_STEPS,

@@ -43,7 +43,7 @@ def g_effect(
         tokenizer: Its tokenizer.
         forget: A file, or rows with a `question` and an `answer`.
         retain: The same, for what the model should keep.
-        objective: An objective or a regulariser.
+        objective: An objective or a regularizer.
         by: How to split the effect. The split by layer is always there.
         reference: The original model, if `model` is already partly unlearned. NPO, TNPO, WTNPO,
             KL and RR compare with it.

@@ -1,6 +1,5 @@
 """Load a command's model, unless the work is too large for this machine."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +55,7 @@ def check_memory(
 ) -> None:
     """Refuse so many `models` and float32 `copies` of what changes, if they do not fit."""
     lm.quieten()
-    if source.ignore_memory:
+    if source.ignore_size:
         return
     outline = lm.outline_causal_lm(base_of(name), **_trust(source))
     needed = outline.num_parameters() * models * getattr(torch, source.dtype).itemsize
@@ -69,20 +68,8 @@ def check_memory(
     if needed > free:
         raise InputError(
             f"This takes about {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} are free. Add "
-            f"{', or '.join([*advice, '--ignore-memory to try anyway'])}."
+            f"{', or '.join([*advice, '--ignore-size to try anyway'])}."
         )
-
-
-def base_of(name: str) -> str:
-    """The model under an adapter's folder, or else the name itself."""
-    if not (path := Path(name) / "adapter_config.json").exists():
-        return name
-    if advice := missing_extra("peft", package="geffect", extra="lora"):
-        raise InputError(f"{name} is an adapter, but {advice}")
-    try:
-        return json.loads(path.read_bytes())["base_model_name_or_path"].strip()
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path}: it names no base. Set `base_model_name_or_path`.") from error
 
 
 def _load(name: str, source: Source) -> Any:
@@ -102,3 +89,8 @@ def _load(name: str, source: Source) -> Any:
 
 def _trust(source: Source) -> dict[str, bool]:
     return {"trust_remote_code": source.trust_remote_code}
+
+
+def base_of(name: str) -> str:
+    """The model under an adapter's folder, or else the name itself."""
+    return lm.base_of(name, package="geffect")

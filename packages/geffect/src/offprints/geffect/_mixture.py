@@ -1,4 +1,4 @@
-"""A training step's loss: the objective on rows to forget, and the regulariser on rows to keep."""
+"""A training step's loss: the objective on rows to forget, and the regularizer on rows to keep."""
 
 import random
 from collections.abc import Sequence
@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key, replacing
+from offprints.shared.results import content_key
+from offprints.shared.tensors import TensorFormat
 
 from ._config import UnlearningConfig
 from ._losses import Loss, Reference, refusal_of
@@ -21,12 +20,12 @@ from ._rows import Row
 from ._tokens import Encoder, Example
 
 FILE = "unlearning.safetensors"
-_FORMAT, _VERSION = "geffect/reference", 1
+_FORMAT = TensorFormat("geffect/reference", 1, "Resume from another checkpoint.")
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples to forget, each paired with one to keep if there is a regulariser."""
+    """Examples to forget, each paired with one to keep if there is a regularizer."""
 
     forget: list[Example]
     retain: list[Example]
@@ -54,8 +53,8 @@ class Mixture:
         self._frozen = content_key([own.flatten()[:8].tolist() for own in frozen])
         reference = self._reference = Reference.beside(model, original)
         self.objective = Loss.of(args.objective, model, reference, args.seed)
-        self.regulariser = args.regulariser and Loss.of(args.regulariser, model, reference, 0)
-        self._runs_original = bool(args.regulariser and args.regulariser.needs_model)
+        self.regularizer = args.regularizer and Loss.of(args.regularizer, model, reference, 0)
+        self._runs_original = bool(args.regularizer and args.regularizer.needs_model)
 
         if args.objective.needs_logps:
             reference.logps(self.sets[0], args.per_device_train_batch_size)
@@ -73,22 +72,22 @@ class Mixture:
             else self.sets[0][index]
             for index in indices
         ]
-        draws = (random.Random(repr((seed, index))) for index in indices if self.regulariser)
+        draws = (random.Random(repr((seed, index))) for index in indices if self.regularizer)
         return Batch(forget, [chance.choice(self.sets[1]) for chance in draws])
 
     def counts(self, batch: Batch) -> list[int]:
         """What a batch adds to the two losses' normalisers."""
-        kept = self.regulariser.count(batch.retain) if self.regulariser else 0
+        kept = self.regularizer.count(batch.retain) if self.regularizer else 0
         return [self.objective.count(batch.forget), kept]
 
     def loss(self, model: Any, batch: Batch, counts: Sequence[float]) -> Tensor:
         """A batch's share of a step's loss. DDP wants one forward pass for each backward one."""
-        layers = self.objective.layers + (self.regulariser.layers if self.regulariser else [])
+        layers = self.objective.layers + (self.regularizer.layers if self.regularizer else [])
         reading, cut = read(model, batch.forget + batch.retain, layers=layers), len(batch.forget)
         total = _trainable_sum(self.objective, reading.part(slice(cut))) / counts[0]
-        if self.regulariser:
-            kept = _trainable_sum(self.regulariser, reading.part(slice(cut, None))) / counts[1]
-            total = total + self._args.regulariser_weight * kept.to(total.device)
+        if self.regularizer:
+            kept = _trainable_sum(self.regularizer, reading.part(slice(cut, None))) / counts[1]
+            total = total + self._args.regularizer_weight * kept.to(total.device)
         if self._args.world_size > 1:  # DDP waits for the gradients of the layers above RMU's too.
             total = total + 0 * reading.logps.sum()
         return total
@@ -100,20 +99,11 @@ class Mixture:
             tensors["direction"] = self.objective.direction
         if self._args.objective.needs_logps:
             tensors["logps"] = torch.cat(self._reference.logps(self.sets[0], 1))
-        with replacing(folder / FILE) as draft:
-            about = {"format": _FORMAT, "version": str(_VERSION)}
-            save_file(tensors, draft, about | {"key": self._key, "frozen": self._frozen})
+        _FORMAT.write(folder / FILE, tensors, key=self._key, frozen=self._frozen)
 
     def restore(self, folder: Path) -> None:
         """Take that back from a checkpoint, which must be of this very run."""
-        try:
-            with safe_open(folder / FILE, "pt") as file:
-                names, about = file.keys(), file.metadata()
-                tensors = {name: file.get_tensor(name) for name in names}
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{folder} has no whole {FILE}. Resume from another one.") from error
-        if int(about["version"]) > _VERSION:
-            raise InputError(f"{folder} is from a later release. Upgrade the package.")
+        tensors, about = _FORMAT.read(folder / FILE)
         if about["key"] != self._key:
             raise InputError(
                 f"{folder} is from a run with other rows, tokens or losses. Give the same ones, or "
@@ -139,7 +129,7 @@ class Mixture:
     @property
     def _key(self) -> str:
         args = self._args
-        return content_key(self.sets, args.objective, args.regulariser, args.regulariser_weight)
+        return content_key(self.sets, args.objective, args.regularizer, args.regularizer_weight)
 
 
 def _trainable_sum(loss: Loss, reading: Reading) -> Tensor:

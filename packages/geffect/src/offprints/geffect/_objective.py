@@ -1,4 +1,4 @@
-"""The objectives and regularisers by name, with their options. Nothing here imports torch."""
+"""The objectives and regularizers by name, with their options. Nothing here imports torch."""
 
 import math
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Objective:
     An option left as None takes the objective's default, and one that it lacks is refused.
 
     Attributes:
-        name: ga, wga, npo, tnpo, wtnpo, po or rmu, on the rows to forget; or the regulariser gd,
+        name: ga, wga, npo, tnpo, wtnpo, po or rmu, on the rows to forget; or the regularizer gd,
             kl or rr, on the rows to keep.
         alpha: The power of a token's probability in its weight: 5 for wga and 1.5 for wtnpo.
         beta: The inverse temperature: 0.5 for npo, and 4 for tnpo and wtnpo.

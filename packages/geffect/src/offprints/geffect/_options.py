@@ -9,12 +9,11 @@ from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 from offprints.shared.records import read_text
 
 from ._objective import Objective
 
-Switch = Annotated[bool, Parameter(show_default=False)]
 Many = Parameter(consume_multiple=True, show_default=False)
 
 
@@ -29,7 +28,7 @@ class Source:
         template: auto, chat, plain, or a text with {question} in it. Write a line break as \\n.
         dtype: Of the weights. Half precision halves the memory, and unlearns only with --lora.
         trust_remote_code: Run the Python code that comes with the model.
-        ignore_memory: Start even if the work seems too large for this machine.
+        ignore_size: Start even if the work seems too large for this machine.
     """
 
     forget: Path
@@ -37,7 +36,7 @@ class Source:
     template: str = "auto"
     dtype: Literal["float32", "bfloat16", "float64"] = "float32"
     trust_remote_code: Switch = False
-    ignore_memory: Switch = False
+    ignore_size: Switch = False
 
     @property
     def prompt(self) -> str:
@@ -89,31 +88,31 @@ class Training:
 
     Args:
         objective: ga, wga, npo, tnpo, wtnpo, po or rmu, with any options, as in wga:alpha=2.
-        regulariser: gd, kl, rr or none.
-        regulariser_weight: Its weight in the loss.
+        regularizer: gd, kl, rr or none.
+        regularizer_weight: Its weight in the loss.
         learning_rate: The paper's is for a 7B model. LoRA wants ten times that or more.
         epochs: Passes over the rows to forget: 5, unless there is --max-steps.
         max_steps: Steps, instead of epochs.
         warmup: The share of the run in which the rate rises. It then falls to zero.
         batch_size: Rows to forget that a device takes at once, each with one to keep.
         accumulate: Batches in a step.
-        optimiser: The G-effect predicts the steps of sgd, which is not clipped.
+        optimizer: The G-effect predicts the steps of sgd, which is not clipped.
         bf16: Train in mixed precision.
         every: Steps between measurements of the G-effect.
         budget: Stop before the NLL of the kept rows has risen by more than this.
-        watch: Other kept rows, which the regulariser never sees, for the G-effect and the budget.
+        watch: Other kept rows, which the regularizer never sees, for the G-effect and the budget.
     """
 
     objective: str = "wga"
-    regulariser: str = "kl"
-    regulariser_weight: NonNegativeFloat = 1.0
+    regularizer: str = "kl"
+    regularizer_weight: NonNegativeFloat = 1.0
     learning_rate: PositiveFloat = 1e-5
     epochs: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1e9))] | None = None
     max_steps: PositiveInt | None = None
     warmup: Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))] = 0.2
     batch_size: PositiveInt = 16
     accumulate: PositiveInt = 1
-    optimiser: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "sgd"] = "adamw"
     bf16: Switch = False
     every: PositiveInt = 5
     budget: PositiveFloat | None = None

@@ -74,7 +74,7 @@ def report_unlearning(found: "Unlearning", *, out: Path, as_json: bool) -> None:
         f"{' The next step passed the budget, and was taken back.' * found.stopped}"
         f" The model is in {out / 'model'}."
     )
-    losses = " + ".join(str(own) for own in (found.objective, found.regulariser) if own)
+    losses = " + ".join(str(own) for own in (found.objective, found.regularizer) if own)
     title = f"{found.model}, unlearned with {losses}, divided by {found.objective.normalise}"
     print_table(header, rows, title=title, footer=footer)
 

@@ -29,7 +29,7 @@ class Unlearning:
 
     model: str
     objective: Objective
-    regulariser: Objective | None
+    regularizer: Objective | None
     settings: dict[str, Any]
     steps: int
     stopped: bool
@@ -40,7 +40,7 @@ class Unlearning:
     def stored(cls, out: Path) -> "Unlearning":
         """The finished run in a folder."""
         data: dict[str, Any] = UNLEARN.read(json_path(out, UNLEARN))
-        for name in ("objective", "regulariser"):
+        for name in ("objective", "regularizer"):
             data[name] = data[name] and Objective(**data[name])
         data["final"], data["history"] = (
             Pair(**data["final"]),
@@ -68,7 +68,7 @@ def run_unlearning(
 
     settings = {**asdict(source), **asdict(change), **asdict(training)}
     encoder = Encoder(model, tokenizer, source.prompt)
-    by_content = ("forget", "retain", "watch", "refusals", "reference", "ignore_memory")
+    by_content = ("forget", "retain", "watch", "refusals", "reference", "ignore_size")
     key = content_key(
         {flag: value for flag, value in settings.items() if flag not in by_content},
         [encoder.encode_rows(own) for own in (*rows, watched)],
@@ -114,7 +114,7 @@ def run_unlearning(
         raise InputError("The first step broke the model. Lower --learning-rate.")
     stopped = callback.stopped_at is not None
     course = trainer.state.global_step - stopped, stopped, callback.final, callback.history
-    found = Unlearning(name, args.objective, args.regulariser, settings, *course)
+    found = Unlearning(name, args.objective, args.regularizer, settings, *course)
     UNLEARN.write(json_path(out, UNLEARN), found)
     shutil.rmtree(out / "checkpoints", ignore_errors=True)
     return found
@@ -127,8 +127,8 @@ def _config(
     return UnlearningConfig(
         str(out / "checkpoints"),
         objective=losses[0],
-        regulariser=losses[1] if losses[1:] else None,
-        regulariser_weight=training.regulariser_weight,
+        regularizer=losses[1] if losses[1:] else None,
+        regularizer_weight=training.regularizer_weight,
         template=source.prompt,
         learning_rate=training.learning_rate,
         num_train_epochs=training.epochs or 5,
@@ -143,7 +143,7 @@ def _config(
         save_strategy="no",
         save_total_limit=2,
         disable_tqdm=True,
-        **(by_sgd if training.optimiser == "sgd" else {}),
+        **(by_sgd if training.optimizer == "sgd" else {}),
     )
 
 

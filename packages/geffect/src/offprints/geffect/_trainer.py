@@ -1,4 +1,4 @@
-"""Transformers' `Trainer`, with an unlearning objective and a regulariser as its loss."""
+"""Transformers' `Trainer`, with an unlearning objective and a regularizer as its loss."""
 
 import os
 from collections.abc import Generator, Iterator
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback, set_seed
 
 from offprints.shared import lm
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.errors import InputError, require_extra
 
 from ._callback import GEffectCallback
 from ._config import UnlearningConfig
@@ -31,9 +31,9 @@ class UnlearningTrainer(Trainer):
 
     Args:
         model: A causal language model, with or without a PEFT adapter, or its name.
-        args: The objective, the regulariser and Transformers' options.
+        args: The objective, the regularizer and Transformers' options.
         forget: A file, or rows with a `question` and an `answer`.
-        retain: The same, for what the model should keep. It is needed by a regulariser.
+        retain: The same, for what the model should keep. It is needed by a regularizer.
         processing_class: The tokenizer. By default, the one under the model's name.
         peft_config: Train a new adapter, such as a `LoraConfig`, instead of the weights.
         reference: The original model, if `model` is already partly unlearned.
@@ -61,8 +61,8 @@ class UnlearningTrainer(Trainer):
         args = UnlearningConfig("unlearned") if args is None else args
         if not isinstance(args, UnlearningConfig):
             raise InputError(f"`args` is a {type(args).__name__}. Use an UnlearningConfig.")
-        if retain is None and args.regulariser:
-            raise InputError(f"{args.regulariser} needs `retain`. Or set `regulariser=None`.")
+        if retain is None and args.regularizer:
+            raise InputError(f"{args.regularizer} needs `retain`. Or set `regularizer=None`.")
         if args.n_gpu > 1:
             raise InputError(
                 "DataParallel (several GPUs in one process) is not supported. Use `accelerate "
@@ -195,8 +195,7 @@ class UnlearningTrainer(Trainer):
 
 def with_adapter(model: Any, peft_config: Any, seed: int) -> Any:
     """The model with a new adapter, drawn from the seed."""
-    if advice := missing_extra("peft", package="geffect", extra="lora"):
-        raise InputError(advice)
+    require_extra("peft", package="geffect", extra="lora")
     from peft import get_peft_model
 
     if hasattr(model, "peft_config"):

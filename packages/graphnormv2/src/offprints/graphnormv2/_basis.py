@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 
 from ._anchored import anchored
 from ._edges import read_graph
-from ._operator import OperatorName, check_choice
+from ._operator import OperatorName
 from ._orthonormal import orthonormal
 
 Kind = Literal["anchored", "orthonormal"]

@@ -13,10 +13,10 @@ from cyclopts.types import PositiveInt
 
 from offprints.shared.cli import check_out, make_app, run, tracker
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 from offprints.shared.results import Format
 
-from ._options import ARMS, Arm, Layer, Recipe, Switch
+from ._options import ARMS, Arm, Layer, Recipe
 
 if TYPE_CHECKING:
     from ._files import Loaded
@@ -37,7 +37,7 @@ class Untrained:
         depth: 32 layers by default.
         width: 32 by default.
         activation: relu by default.
-        ignore_memory: Start even if the network seems too large for this machine.
+        ignore_size: Start even if the network seems too large for this machine.
     """
 
     norm: str | None = None
@@ -45,7 +45,7 @@ class Untrained:
     depth: PositiveInt | None = None
     width: PositiveInt | None = None
     activation: Literal["relu", "none"] | None = None
-    ignore_memory: Switch = False
+    ignore_size: Switch = False
 
 
 @Parameter(name="*")
@@ -115,7 +115,7 @@ def probe(
         options = {"model": own.model, "operator": operator, "kind": own.kind}
     else:
         depth, activation = new.depth or 32, new.activation or "relu"
-        if not new.ignore_memory:
+        if not new.ignore_size:
             check_memory(graph, depth, recipe, training=False)
         found = probe_untrained(graph, norm, depth, recipe, activation, seed)
         options = {"norm": norm, "layer": recipe.layer, "width": recipe.width}
@@ -136,7 +136,7 @@ def compare(
     seeds: PositiveInt = 3,
     recipe: Recipe = _RECIPE,
     device: str = "cpu",
-    ignore_memory: Switch = False,
+    ignore_size: Switch = False,
     out: Path | None = None,
     json: Switch = False,
 ) -> None:
@@ -153,7 +153,7 @@ def compare(
         depths: Numbers of layers.
         seeds: Runs of each norm and depth.
         device: Where to train.
-        ignore_memory: Start even if the network seems too large for this machine.
+        ignore_size: Start even if the network seems too large for this machine.
         out: A folder for the result and a figure. The same command resumes in it.
         json: Print the result as JSON.
     """
@@ -182,7 +182,7 @@ def compare(
             recipe=recipe,
             cache=out / "cache" if out else None,
             progress=progress,
-            ignore_memory=ignore_memory,
+            ignore_size=ignore_size,
         )
     report_comparison(found, data, int(loaded.labels.max()) + 1, recipe, out, as_json=json)
 
@@ -225,11 +225,9 @@ def _load(
 
 def _check_out(out: Path | None, name: str, data: Path | None = None) -> None:
     """Only this command's own earlier result may be replaced."""
-    check_out(out)
+    check_out(out, apart_from=data)
     if out is None:
         return
-    if data and data.is_dir() and out.resolve().is_relative_to(data.resolve()):
-        raise InputError(f"--out {out} is inside the data's folder. Choose one outside {data}.")
     if (result := out / f"{name}.json").exists():
         Format(f"graphnormv2/{name}", 1).read(result)
     elif (picture := out / f"{name}.png").exists():

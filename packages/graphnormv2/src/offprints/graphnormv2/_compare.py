@@ -75,7 +75,7 @@ def compare(
     recipe: Recipe = _DEFAULTS,
     cache: str | Path | None = None,
     progress: Callable[[int, int], None] | None = None,
-    ignore_memory: bool = False,
+    ignore_size: bool = False,
 ) -> Comparison:
     """Find out whether a norm helps on your data, on its device.
 
@@ -91,7 +91,7 @@ def compare(
         recipe: The network and its training.
         cache: A folder that keeps finished runs, so that the same call resumes.
         progress: Called with the runs done and their total.
-        ignore_memory: Start even if the deepest network seems too large for this machine.
+        ignore_size: Start even if the deepest network seems too large for this machine.
     """
     norms = list(dict.fromkeys(norms))
     depths, seeds = (list(dict.fromkeys(map(int, each))) for each in (depths, seeds))
@@ -106,7 +106,7 @@ def compare(
     is_batched = any(Arm.named(norm).norm == "batch" for norm in norms) and joined.batch is not None
     if is_batched and (recipe.batch_size or 64) < 3 and joined.batch.bincount().min() == 1:
         raise InputError("Batch norm cannot train on one node alone. Use batches of 3 or more.")
-    if not ignore_memory:
+    if not ignore_size:
         check_memory(joined, max(depths), recipe, training=True)
     source, store = Source(joined, recipe), Cache(Path(cache)) if cache else None
     setting = _digest(joined), recipe, version("offprints-graphnormv2"), torch.__version__

@@ -1,10 +1,7 @@
 """From loaded files and options to the calls that the commands make."""
 
-import importlib.util
 import inspect
 import logging
-import sys
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -12,11 +9,13 @@ from torch import nn
 from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
+from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.functions import load_function
 
 from ._basis import Kind
 from ._files import Loaded
-from ._network import MEASURED_OPERATOR, Block, Network, Source, seeded
+from ._network import MEASURED_OPERATOR, Block, Network, Source
 from ._operator import OperatorName
 from ._options import Arm, Recipe
 from ._probe import Probe, probe
@@ -111,29 +110,14 @@ def probe_own(
 
 
 def _load_model(spec: str, features: int) -> nn.Module:
-    file, _, name = spec.rpartition(":")
-    path = Path(file)
-    found = importlib.util.spec_from_file_location("graphnormv2_model", path)
-    if not path.is_file() or path.suffix != ".py" or found is None or found.loader is None:
-        raise InputError(
-            f"--model {spec}: give a Python file and a name in it, as in net.py:build."
-        )
-    # PyG looks a layer's class up by its module, and the file may import its neighbours.
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    before = sys.dont_write_bytecode, list(sys.path)
-    sys.dont_write_bytecode, sys.path[:] = True, [str(path.resolve().parent), *sys.path]
-    try:
-        found.loader.exec_module(module)
-        model = getattr(module, name, None)
-        if callable(model) and not isinstance(model, nn.Module):
-            parameters = inspect.signature(model).parameters.values()
-            needed = [each for each in parameters if each.default is each.empty]
-            model = model(*[features] * len(needed)) if len(needed) < 2 else None
-    finally:
-        sys.dont_write_bytecode, sys.path[:] = before
+    model = load_function(spec, "--model")
+    if not isinstance(model, nn.Module):
+        parameters = inspect.signature(model).parameters.values()
+        needed = [each for each in parameters if each.default is each.empty]
+        model = model(*[features] * len(needed)) if len(needed) < 2 else None
     if not isinstance(model, nn.Module):
         raise InputError(
-            f"--model {spec}: {name} must be a torch module, or a function that returns one and "
+            f"--model {spec} must be a torch module, or a function that returns one and "
             "takes nothing or the number of features."
         )
     return model

@@ -23,5 +23,5 @@ def check_memory(data: Data, depth: int, recipe: Recipe, *, training: bool) -> N
     if needed > there:
         raise InputError(
             f"{depth} layers of width {recipe.width} need about {needed / 2**30:,.0f} GiB, and "
-            f"there are {there / 2**30:.0f}. Lower either, or pass --ignore-memory."
+            f"there are {there / 2**30:.0f}. Lower either, or pass --ignore-size."
         )

@@ -1,7 +1,5 @@
 """The network that the commands probe and train: one design, into which any norm fits."""
 
-from collections.abc import Generator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -156,19 +154,6 @@ class Network(nn.Module):
             h = block(h, initial, inputs)
         pooled = h if inputs.batch is None else global_add_pool(h, inputs.batch, inputs.graphs)
         return self.head(functional.dropout(pooled, self.dropout, self.training)), h
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Generator[None]:
-    """Seed torch for layers that take no generator, and then restore it."""
-    gpus = [device.index or 0] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
-        for generator in (
-            torch.default_generator,
-            *(torch.cuda.default_generators[i] for i in gpus),
-        ):
-            generator.manual_seed(seed)
-        yield
 
 
 def _orthogonal(rows: int, columns: int) -> nn.Parameter:

@@ -1,12 +1,13 @@
 """From edges to the symmetric matrix whose spectrum is that of message passing."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 
 Floats = NDArray[np.float64]
@@ -31,12 +32,6 @@ class Operator:
     similarity: Floats
     adjacency: sparse.csr_array
     degrees: Floats
-
-
-def check_choice(argument: str, value: str, choices: object) -> None:
-    """Refuse a value that is not among those of a `Literal`."""
-    if value not in get_args(choices):
-        raise InputError(f"{argument} is {value!r}. Use one of {', '.join(get_args(choices))}.")
 
 
 def make_operator(

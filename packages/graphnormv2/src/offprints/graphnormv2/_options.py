@@ -12,7 +12,6 @@ NORMS = ("none", "batch", "pair", "graph", "graphnormv2", "orthonormal")
 ARMS = ("none", "batch", "pair", "graph", "graphnormv2", "residual")
 
 Layer = Literal["gcn", "gin", "gat"]
-Switch = Annotated[bool, Parameter(show_default=False)]
 
 
 class Arm(NamedTuple):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.errors import InputError, require_extra
 
 from ._edges import read_graph
 from ._measures import Ruler, Smoothness
@@ -43,8 +43,7 @@ class Probe:
 
     def draw(self, path: str | Path) -> None:
         """Save a figure of the four measures by layer. It needs the extra `plot`."""
-        if advice := missing_extra("matplotlib", package="graphnormv2", extra="plot"):
-            raise InputError(advice)
+        require_extra("matplotlib", package="graphnormv2", extra="plot")
         from ._plot import draw_curves
 
         draw_curves({"": self.measures}, Path(path))

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch_geometric.data import Data
 
+from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError
 
 from ._layer import GraphNormV2
-from ._network import MEASURED_OPERATOR, Inputs, Network, Source, seeded
+from ._network import MEASURED_OPERATOR, Inputs, Network, Source
 from ._operator import Numbers
 from ._options import Arm, Recipe
 from ._probe import smoothness

@@ -3,7 +3,7 @@
 import math
 import operator
 from numbers import Real
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,24 +16,11 @@ if TYPE_CHECKING:
     from ._ledger import Terms
 
 
-def whole(name: str, value: Any, *, least: int = 1) -> int:
-    """The value as an `int`, if it is a whole number in range."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise InputError(f"`{name}` is {value!r:.40}. Give a whole number of at least {least}.")
-    return operator.index(value)
-
-
 def positive(name: str, value: Any, *, zero: bool = False) -> float:
     """The value as a `float`, if it is finite and above 0, or 0 itself where that is allowed."""
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf or not (value or zero):
         raise InputError(f"`{name}` is {value!r:.40}. Give a number above 0{', or 0' * zero}.")
     return float(value)
-
-
-def check_choice(name: str, value: Any, choices: Any) -> None:
-    """Refuse a value that the `Literal` type `choices` does not list."""
-    if value not in (names := get_args(choices)):
-        raise InputError(f"`{name}` is {value!r:.40}. Choose one of {', '.join(map(repr, names))}.")
 
 
 def class_list(name: str, value: Any) -> tuple[int, ...] | None:

@@ -7,9 +7,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 
-from ._arguments import check_choice, check_image, class_list, positive, whole
+from ._arguments import check_image, class_list, positive
 from ._goal import Scores
 from ._ledger import Terms, to_grid
 from ._paper import Paper

@@ -147,7 +147,7 @@ class Audit:
         except (RuntimeError, ValueError, AssertionError) as error:
             raise InputError(
                 f"{self.classifier.name} cannot take an image of shape {tuple(image.shape)}: "
-                f"{first_line(error).rstrip('.')}. Check --size."
+                f"{first_line(error).rstrip('.')}. Check --image-size."
             ) from error
         began = time.perf_counter()
         self.classifier(image.repeat(count, 1, 1, 1)).cpu()
@@ -155,7 +155,7 @@ class Audit:
         if minutes > 60 * max_hours:
             raise InputError(
                 f"{queries:,} queries would take about {minutes / 60:.2g} hours. Lower --budget or "
-                "--size, use fewer images, or raise --max-hours."
+                "--image-size, use fewer images, or raise --max-hours."
             )
         if minutes > 2:
             note(f"{queries:,} queries will take about {minutes:.0f} minutes.")

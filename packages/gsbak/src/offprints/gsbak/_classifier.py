@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from offprints.shared.errors import InputError, first_line, missing_extra
+from offprints.shared.errors import InputError, first_line, require_extra
 from offprints.shared.results import content_key
 
 from ._search import fingerprint
@@ -98,12 +98,6 @@ def load_classifier(
         ) from error
 
 
-def _require(extra: str, *modules: str) -> None:
-    for module in modules:
-        if advice := missing_extra(module, package="gsbak", extra=extra):
-            raise InputError(advice)
-
-
 def _timm_source(name: str) -> str | None:
     if name.startswith(("hf-hub:", "local-dir:")):
         return name
@@ -121,7 +115,7 @@ def _normaliser(mean: Any, std: Any, device: torch.device) -> Callable[[Tensor],
 
 
 def _from_timm(name: str, source: str, size: int | None, device: torch.device) -> Classifier:
-    _require("timm", "timm")
+    require_extra("timm", package="gsbak", extra="timm")
     import timm
     import timm.data
 
@@ -148,7 +142,7 @@ def _from_timm(name: str, source: str, size: int | None, device: torch.device) -
 def _from_transformers(
     name: str, size: int | None, device: torch.device, trust_remote_code: bool
 ) -> Classifier:
-    _require("hf", "transformers", "torchvision")
+    require_extra("transformers", "torchvision", package="gsbak", extra="hf")
     import transformers
 
     from offprints.shared.lm import quieten

@@ -8,11 +8,11 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
 
-from offprints.shared.cli import make_app, run
+from offprints.shared.cli import check_out, make_app, run
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 
-from ._options import Options, Switch
+from ._options import Options
 
 app = make_app("gsbak", "Measure how small a change rewrites your classifier's top K.")
 _DEFAULTS = Options()
@@ -67,7 +67,9 @@ def audit(
     from ._subjects import read_subjects
     from ._summary import summarise
 
-    classifier = load_classifier(model, options.size, device, trust_remote_code=trust_remote_code)
+    classifier = load_classifier(
+        model, options.image_size, device, trust_remote_code=trust_remote_code
+    )
     subjects = read_subjects(images, paths, others, labels, classifier, options)
     job = Audit(classifier, options, budget, batch_size, out)
     findings = job.run(subjects, overwrite=overwrite, max_hours=max_hours)
@@ -88,7 +90,7 @@ def demo(
         seed: For the probes.
         json: Print the result as JSON.
     """
-    _check_out(out)
+    check_out(out)
 
     from ._demo import run_demo
     from ._report import report_demo
@@ -106,15 +108,10 @@ def _check_flags(options: Options, radius: float | None, max_share: float) -> No
         raise InputError(f"--k is {options.k}, but --targets lists {count}. Add --k {count}.")
 
 
-def _check_out(out: Path | None, images: Path | None = None) -> None:
-    if out is None:
-        return
-    if images is not None:
-        ours, theirs = out.resolve(), images.resolve()
-        if ours.is_relative_to(theirs) or theirs.is_relative_to(ours / "adversarial"):
-            raise InputError(f"--out {out} would write among the images. Choose another folder.")
-    if file := next((path for path in (out, *out.parents) if path.is_file()), None):
-        raise InputError(f"--out {out}: {file} is a file. Give a folder.")
+def _check_out(out: Path | None, images: Path) -> None:
+    check_out(out, apart_from=images)
+    if out and images.resolve().is_relative_to(out.resolve() / "adversarial"):
+        raise InputError(f"--out {out} would write among the images. Choose another folder.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

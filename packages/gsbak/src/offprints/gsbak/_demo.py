@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 
 from offprints.shared.cli import tracker
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.errors import require_extra
 
 from ._attack import attack
 from ._audit import Finding
@@ -22,8 +22,7 @@ _ARMS = {"fast": "fast", "paper": "paper", "random noise": Paper(start="noise", 
 def run_demo(budget: int, seed: int) -> tuple[dict[str, Any], list[Finding]]:
     """The data of `demo.json`, and each search's pictures."""
     for module in ("timm", "sklearn"):
-        if advice := missing_extra(module, package="gsbak", extra="demo"):
-            raise InputError(advice)
+        require_extra(module, package="gsbak", extra="demo")
     from sklearn.datasets import load_sample_image
 
     classifier = load_classifier(_MODEL, _SIDE, None)

@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from offprints.shared.flags import Seed
-
-Switch = Annotated[bool, Parameter(show_default=False)]
+from offprints.shared.flags import Seed, Switch
 
 
 @Parameter(name="*")
@@ -25,7 +23,7 @@ class Options:
         margin: How far the goal must be passed, in logits.
         eight_bit: Count only images that a PNG file holds exactly, and save them in --out.
         decimals: Show the search only probabilities, rounded to this many decimals.
-        size: The side to which images are cut. By default the model's own.
+        image_size: The side to which images are cut. By default the model's own.
         seed: For the probes.
     """
 
@@ -36,5 +34,5 @@ class Options:
     margin: NonNegativeFloat = 1e-4
     eight_bit: Switch = False
     decimals: NonNegativeInt | None = None
-    size: PositiveInt | None = None
+    image_size: PositiveInt | None = None
     seed: Seed = 0

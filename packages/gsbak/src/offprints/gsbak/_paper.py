@@ -9,7 +9,9 @@ import numpy as np
 from scipy import special
 from torch import Tensor
 
-from ._arguments import check_choice, positive, whole
+from offprints.shared.arguments import check_choice, whole
+
+from ._arguments import positive
 from ._bases import wave_basis
 from ._boundary import add_noise, bisect, white_noise
 from ._geometry import Semicircle

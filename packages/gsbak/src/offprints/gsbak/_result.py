@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import replacing
+from offprints.shared.tensors import TensorFormat
 
 from ._ledger import State
 
 Status = Literal["running", "budget", "rounds", "already", "flat", "nan"]
 
-_FORMAT, _VERSION = "gsbak/result", 1
+_FORMAT = TensorFormat("gsbak/result", 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,27 +96,16 @@ class Result:
         state = {each.name: getattr(self._state, each.name) for each in fields(State)}
         tensors = {f"arrays/{name}": torch.tensor(v) for name, v in state.pop("arrays").items()}
         for name, image in state.pop("images").items():
-            tensors[f"images/{name}"] = image.cpu().clone(memory_format=torch.contiguous_format)
+            tensors[f"images/{name}"] = image
         data = {"status": self.status, "key": self._key, "k": self._k, "state": state}
-        header = {"format": _FORMAT, "version": str(_VERSION), "data": json.dumps(data)}
-        with replacing(Path(path)) as draft:
-            save_file(tensors, draft, metadata=header)
+        _FORMAT.write(Path(path), tensors, data=json.dumps(data))
 
     @classmethod
     def load(cls, path: Path | str) -> "Result":
         """Read what `save` wrote. The images are on the CPU."""
         if Path(path).is_dir():
             raise InputError(f"{path} is a folder. Give the file that `save` wrote.")
-        try:
-            with safe_open(path, "pt") as file:
-                header, names = file.metadata() or {}, file.keys()
-                if header.get("format") != _FORMAT:
-                    raise SafetensorError
-                tensors = {name: file.get_tensor(name).clone() for name in names}
-        except SafetensorError as error:
-            raise InputError(f"{path}: this is no {_FORMAT} file. Move or delete it.") from error
-        if int(header["version"]) > _VERSION:
-            raise InputError(f"{path}: a later release wrote it. Upgrade the package.")
+        tensors, header = _FORMAT.read(Path(path))
         data = json.loads(header["data"])
         state = State(**data["state"])
         state.history = [(count, norm) for count, norm in state.history]

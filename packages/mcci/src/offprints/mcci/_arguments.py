@@ -1,27 +1,12 @@
 """Checks of images, labels and options, whose errors say what arrived and what is needed."""
 
-from numbers import Integral
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-
-
-def whole(name: str, value: Any, *, least: int = 1) -> int:
-    """The value as an `int`, if it is a whole number and large enough."""
-    value = value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"`{name}` is {value!r:.40}. Give a whole number of at least {least}.")
-    return int(value)
-
-
-def check_choice(name: str, value: Any, choices: Any) -> None:
-    """Refuse a value that the `Literal` type `choices` does not list."""
-    if value not in (allowed := get_args(choices)):
-        raise InputError(f"`{name}` is {value!r:.40}. Choose from {', '.join(map(repr, allowed))}.")
 
 
 def as_images(images: Any) -> Tensor:

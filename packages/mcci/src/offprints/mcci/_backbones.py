@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from offprints.shared.errors import InputError, first_line, missing_extra
+from offprints.shared.borrowed import seeded
+from offprints.shared.errors import InputError, first_line, require_extra
 
 from ._networks import small_cnn
-from ._seeds import seeded
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -29,7 +29,7 @@ class Blueprint:
         if self.library == "mcci":
             return small_cnn()
         if self.library == "timm":
-            _require("timm", "timm")
+            require_extra("timm", package="mcci", extra="timm")
             import timm
 
             name = self.config["architecture"]
@@ -37,7 +37,7 @@ class Blueprint:
                 raise InputError(f"timm has no architecture {name!r}. Upgrade it.")
             size = {"img_size": self.config["img_size"]} if "img_size" in self.config else {}
             return timm.create_model(name, num_classes=0, **size)
-        _require("transformers", "hf")
+        require_extra("transformers", package="mcci", extra="hf")
         from transformers import AutoConfig, AutoModel
 
         # These settings can name code to download, and a file is not trusted with that.
@@ -67,7 +67,7 @@ def open_backbone(
 
 
 def _from_timm(name: str, size: int, pretrained: bool) -> tuple[nn.Module, Blueprint]:
-    _require("timm", "timm")
+    require_extra("timm", package="mcci", extra="timm")
     import timm
 
     about = timm.get_pretrained_cfg(name, allow_unregistered=False)
@@ -78,7 +78,7 @@ def _from_timm(name: str, size: int, pretrained: bool) -> tuple[nn.Module, Bluep
 
 
 def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, Blueprint]:
-    _require("transformers", "hf")
+    require_extra("transformers", package="mcci", extra="hf")
     from transformers import AutoConfig, AutoModel, ImageProcessingMixin, logging
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -135,8 +135,3 @@ class _Encoder(nn.Module):
     def forward(self, pixels: Tensor) -> Any:
         output = self.model(pixel_values=pixels, **self.options)
         return output.last_hidden_state[:, 0] if self.class_token else output
-
-
-def _require(module: str, extra: str) -> None:
-    if advice := missing_extra(module, package="mcci", extra=extra):
-        raise InputError(advice)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from offprints.shared import borrowed
 from offprints.shared.errors import InputError, first_line
 
 from ._arguments import as_images
@@ -92,14 +93,8 @@ def _pooled(output: Any) -> Tensor:
 @contextmanager
 def evaluating(module: nn.Module) -> Generator[None]:
     """No dropout, batch statistics or gradients. Then each layer has its own mode again."""
-    modes = [(layer, layer.training) for layer in module.modules()]
-    try:
-        module.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
+    with borrowed.evaluating(module), torch.no_grad():
+        yield
 
 
 def over_batches(

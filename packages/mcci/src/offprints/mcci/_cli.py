@@ -6,12 +6,12 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from offprints.shared.cli import make_app, run
+from offprints.shared.cli import check_out, make_app, run
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 
 from ._names import Indicator, Reference, Trigger
-from ._options import Reading, Side, Switch, Training
+from ._options import Reading, Side, Training
 
 app = make_app("mcci", "Train a clean classifier from poisoned images, and find those images.")
 _READING, _TRAINING = Reading(), Training()
@@ -45,7 +45,7 @@ def train(
         overwrite: Start anew, and replace another model in --out.
         json: Print the result as JSON.
     """
-    _check_out(out, images)
+    check_out(out, apart_from=images)
     if options.indicator == "none" and (clean or reference):
         raise InputError("--indicator none has nothing to fake. Leave out --clean and --reference.")
     reference = reference or ("mean-embedding" if clean else "median")
@@ -83,7 +83,7 @@ def suspects(
         image_size: The side to which images are squeezed. By default their usual one, up to 224.
         json: Print the result as JSON.
     """
-    _check_out(out, images)
+    check_out(out, apart_from=images)
 
     from ._folder import read_classes
     from ._report import report_suspects
@@ -114,7 +114,7 @@ def predict(
         device: Such as cpu or cuda:1. By default a GPU, if there is one.
         json: Print the result as JSON.
     """
-    _check_out(out, images)
+    check_out(out, apart_from=images)
 
     from ._folder import read_any
     from ._jobs import run_prediction
@@ -153,7 +153,7 @@ def self_test(
         device: Such as cpu or cuda:1. By default a GPU, if there is one.
         json: Print the result as JSON.
     """
-    _check_out(out, images)
+    check_out(out, apart_from=images)
 
     from ._folder import read_classes
     from ._jobs import run_self_test
@@ -187,7 +187,7 @@ def demo(
         seed: For the pictures, the poison and the training.
         json: Print the result as JSON.
     """
-    _check_out(out)
+    check_out(out)
 
     from ._demo import EPOCHS, digits_on_photographs
     from ._jobs import run_self_test
@@ -199,15 +199,6 @@ def demo(
     test = run_self_test(Workshop.of(pictures, options, None, out), pictures, trigger, None, 0.1)
     title = f"Digits on photographs. A tenth of them carry the trigger {trigger}, and the label 0."
     report_self_test(test, title, out, as_json=json)
-
-
-def _check_out(out: Path | None, images: Path | None = None) -> None:
-    if out is None:
-        return
-    if images and out.resolve().is_relative_to(images.resolve()):
-        raise InputError(f"--out {out} is among the images. Choose a folder outside {images}.")
-    if blocking := [path for path in (out, *out.parents) if path.is_file()]:
-        raise InputError(f"--out {out}: {blocking[0]} is a file. Give a folder.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

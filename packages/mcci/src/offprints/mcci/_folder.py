@@ -130,14 +130,14 @@ def _read(folder: Path, paths: Sequence[Path], side: int, reading: Reading) -> P
 
 
 def _check_memory(count: int, side: int, reading: Reading) -> None:
-    if reading.ignore_memory or not hasattr(os, "sysconf"):
+    if reading.ignore_size or not hasattr(os, "sysconf"):
         return
     # Up to three copies of the bytes, and three of the floats from which the whitening is taken.
     needed = 3 * (count + 4 * min(count, 512)) * 3 * side**2
     if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
         raise InputError(
             f"{count} images of side {side} need up to {needed / 2**30:.0f} GiB, and this machine "
-            f"has {memory / 2**30:.0f}. Take fewer or smaller ones, or add --ignore-memory."
+            f"has {memory / 2**30:.0f}. Take fewer or smaller ones, or add --ignore-size."
         )
 
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 
-from ._arguments import as_labels, whole
+from ._arguments import as_labels
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from offprints.shared.arguments import check_choice, whole
+from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError
 
-from ._arguments import as_bytes, as_images, as_labels, check_choice, whole
+from ._arguments import as_bytes, as_images, as_labels
 from ._backbones import as_backbone
 from ._classifier import Classifier, evaluating, over_batches
 from ._matched import MatchedFilter
 from ._names import Indicator, Reference
 from ._networks import EMBEDDING, conv_indicator, mlp_indicator
-from ._seeds import seeded
 from ._spectrum import spectrum
 
 # Logits that a match adds to its class: so many that the backbone gets no gradient from the image.

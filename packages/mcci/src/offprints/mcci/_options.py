@@ -6,11 +6,10 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
 
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 
 from ._names import Indicator, Optimizer
 
-Switch = Annotated[bool, Parameter(show_default=False)]
 Side = Annotated[int, Parameter(validator=validators.Number(gte=8))]
 
 
@@ -21,11 +20,11 @@ class Reading:
 
     Args:
         skip_broken: Leave out images that cannot be read, instead of stopping.
-        ignore_memory: Start even if the images seem too many for this machine.
+        ignore_size: Start even if the images seem too many for this machine.
     """
 
     skip_broken: Switch = False
-    ignore_memory: Switch = False
+    ignore_size: Switch = False
 
 
 @Parameter(name="*")
@@ -45,7 +44,7 @@ class Training:
         batch_size: Images in a step.
         optimizer: Adadelta is the paper's.
         learning_rate: By default 0.005 for AdamW, and 0.1 for Adadelta.
-        backbone_rate: The backbone's own. In fine-tuning, a fiftieth of the other by default.
+        backbone_learning_rate: In fine-tuning, a fiftieth of the other by default.
         no_flip: Do not mirror images, as for digits or text. A frozen backbone sees no mirroring.
         seed: For the weights, the order and any poison.
     """
@@ -59,6 +58,6 @@ class Training:
     batch_size: Annotated[int, Parameter(validator=validators.Number(gte=4))] = 64
     optimizer: Optimizer = "adamw"
     learning_rate: PositiveFloat | None = None
-    backbone_rate: PositiveFloat | None = None
+    backbone_learning_rate: PositiveFloat | None = None
     no_flip: Switch = False
     seed: Seed = 0

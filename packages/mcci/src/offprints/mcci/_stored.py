@@ -1,20 +1,19 @@
 """An exported classifier on disk: JSON and safetensors, and no pickle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import nn
 
+from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import Format, replacing
+from offprints.shared.results import Format
+from offprints.shared.tensors import read_tensors, write_tensors
 
 from ._backbones import Blueprint
 from ._classifier import Classifier
-from ._seeds import seeded
 
 _MODEL = Format("mcci/model", 1, ("offprints-mcci", "torch"))
 
@@ -38,7 +37,8 @@ def load_classifier(folder: str | PathLike[str]) -> Any:
     path = Path(folder) / "model.json"
     if not path.is_file():
         raise InputError(f"{folder} holds no model.json. Give the --out folder of `mcci train`.")
-    about, (weights, _) = _MODEL.read(path), read_tensors(path.with_suffix(".safetensors"))
+    about = _MODEL.read(path)
+    weights, _ = read_tensors(path.with_suffix(".safetensors"), advice="Train again.")
     try:
         blueprint, side = Blueprint(**about["backbone"]), about["image_size"]
         with seeded(0):
@@ -59,19 +59,3 @@ def load_classifier(folder: str | PathLike[str]) -> Any:
         ) from error
     plain.classes, plain.image_size = tuple(about["classes"]), side
     return plain.eval()
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], **about: str) -> None:
-    """Write a safetensors file, whole or not at all."""
-    unshared = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    with replacing(path) as draft:
-        save_file(unshared, draft, about)
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """A safetensors file's tensors and metadata."""
-    try:
-        with safe_open(path, "pt") as file:
-            return load_file(path), file.metadata() or {}
-    except (SafetensorError, FileNotFoundError) as error:
-        raise InputError(f"{path} is missing or damaged. Train again, with --overwrite.") from error

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from offprints.shared.arguments import check_choice, whole
+from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError
 
-from ._arguments import as_labels, check_choice, whole
+from ._arguments import as_labels
 from ._classifier import Progress, over_batches
 from ._matched import MatchedFilter
 from ._model import MCCI
 from ._names import Optimizer
-from ._seeds import seeded
 
 DEFAULT_RATES = {"adamw": 0.005, "adadelta": 0.1}
 
@@ -31,7 +32,7 @@ def fit(
     batch_size: int = 64,
     optimizer: Optimizer = "adamw",
     learning_rate: float | None = None,
-    backbone_rate: float | None = None,
+    backbone_learning_rate: float | None = None,
     flip: bool | None = None,
     features: Tensor | None = None,
     seed: int = 0,
@@ -48,7 +49,7 @@ def fit(
         optimizer: "adamw" warms up and then follows a cosine. "adadelta" is the paper's, and
             divides its rate by ten after 30%, 60% and 90% of the steps.
         learning_rate: The highest rate: by default 0.005 for AdamW, and 0.1 for Adadelta.
-        backbone_rate: The backbone's, if it is to differ. Fine-tuning wants about 0.0001.
+        backbone_learning_rate: The backbone's, if it is to differ. Fine-tuning wants about 0.0001.
         flip: Mirror half of the images. That is the default unless the backbone is frozen.
         features: A frozen backbone's features, if you have them from `model.semantic.features`.
             Otherwise they are computed here, once.
@@ -58,7 +59,9 @@ def fit(
     Returns:
         Each epoch's mean loss.
     """
-    recipe = Recipe(epochs, batch_size, optimizer, learning_rate, backbone_rate, flip, seed)
+    recipe = Recipe(
+        epochs, batch_size, optimizer, learning_rate, backbone_learning_rate, flip, seed
+    )
     return tuple(Course(model, images, labels, recipe, features).run(progress=progress))
 
 
@@ -70,7 +73,7 @@ class Recipe:
     batch_size: int = 64
     optimizer: Optimizer = "adamw"
     learning_rate: float | None = None
-    backbone_rate: float | None = None
+    backbone_learning_rate: float | None = None
     flip: bool | None = None
     seed: int = 0
 
@@ -79,13 +82,13 @@ class Recipe:
         whole("epochs", self.epochs)
         whole("batch_size", self.batch_size, least=4)
         check_choice("optimizer", self.optimizer, Optimizer)
-        for name in ("learning_rate", "backbone_rate"):
+        for name in ("learning_rate", "backbone_learning_rate"):
             if (rate := getattr(self, name)) is not None and not 0 < rate < math.inf:
                 raise InputError(f"`{name}` is {rate}. Give a number above 0.")
-        if frozen and (self.flip or self.backbone_rate):
+        if frozen and (self.flip or self.backbone_learning_rate):
             raise InputError(
                 "A frozen backbone sees each image once and learns nothing. Leave out `flip` and "
-                "`backbone_rate`, or do not freeze it."
+                "`backbone_learning_rate`, or do not freeze it."
             )
 
     def rate_factor(self, done: float) -> float:
@@ -183,7 +186,7 @@ def _optimizer(model: MCCI, recipe: Recipe) -> torch.optim.Optimizer:
         {"params": [weight for part in parts for weight in part.parameters()], "lr": own_rate}
         for parts, own_rate in (
             (heads, rate),
-            ([model.semantic.backbone], recipe.backbone_rate or rate),
+            ([model.semantic.backbone], recipe.backbone_learning_rate or rate),
         )
     ]
     if recipe.optimizer == "adadelta":

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 
-from ._arguments import as_bytes, as_images, as_labels, check_choice, whole
+from ._arguments import as_bytes, as_images, as_labels
 from ._names import Trigger
 
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +11,16 @@ from torch import Tensor
 from offprints.shared.cli import note, tracker
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.results import content_key
+from offprints.shared.tensors import TensorFormat, restore_training, training_state
 
 from ._backbones import Blueprint, open_backbone
 from ._classifier import over_batches
 from ._folder import Pictures
 from ._model import MCCI
 from ._options import Training
-from ._stored import read_tensors, write_tensors
 from ._training import DEFAULT_RATES, Course, Recipe
 
-_CHECKPOINT, _FEATURES = "mcci/checkpoint 1", "mcci/features 1"
+_CHECKPOINT, _FEATURES = TensorFormat("mcci/checkpoint", 1), TensorFormat("mcci/features", 1)
 _CHUNK = 512  # Images whose features are stored together.
 
 
@@ -66,8 +65,10 @@ class Workshop:
         mode = options.mode or ("scratch" if options.backbone == "cnn" else "frozen")
         if options.backbone == "cnn" and mode != "scratch":
             raise InputError(f"--mode {mode} needs a pretrained --backbone, such as timm/resnet18.")
-        if mode == "frozen" and options.backbone_rate:
-            raise InputError("--backbone-rate does nothing to a frozen one. Add --mode finetune.")
+        if mode == "frozen" and options.backbone_learning_rate:
+            raise InputError(
+                "--backbone-learning-rate does nothing to a frozen one. Add --mode finetune."
+            )
         place = choose_device(device)
         backbone, blueprint = open_backbone(
             options.backbone,
@@ -92,7 +93,8 @@ class Workshop:
             batch_size=options.batch_size,
             optimizer=options.optimizer,
             learning_rate=rate,
-            backbone_rate=options.backbone_rate or (rate / 50 if mode == "finetune" else None),
+            backbone_learning_rate=options.backbone_learning_rate
+            or (rate / 50 if mode == "finetune" else None),
             flip=False if options.no_flip else None,
             seed=options.seed,
         )
@@ -106,9 +108,11 @@ class Workshop:
         with tracker("Features") as update:
             for start in range(0, len(pixels), _CHUNK):
                 chunk = pixels[start : start + _CHUNK]
-                path = self.scratch and self.scratch / _file(self.key, _FEATURES, digest(chunk))
+                path = self.scratch and self.scratch / _file(
+                    self.key, _FEATURES.name, digest(chunk)
+                )
                 if path and path.exists():
-                    parts.append(read_tensors(path)[0]["features"])
+                    parts.append(_FEATURES.read(path)[0]["features"])
                     continue
                 features = over_batches(
                     self.model,
@@ -118,18 +122,18 @@ class Workshop:
                 )
                 parts.append(features)
                 if path:
-                    write_tensors(path, {"features": features}, format=_FEATURES)
+                    _FEATURES.write(path, {"features": features})
         return torch.cat(parts)
 
     def train(self, name: str, course: Course) -> list[float]:
         """Run a course, or the rest of it, with a checkpoint after each epoch. Gives the losses."""
         assert self.scratch is not None
-        path = self.scratch / _file(self.key, _CHECKPOINT, name)
+        path = self.scratch / _file(self.key, _CHECKPOINT.name, name)
         losses = _resume(path, course) if path.exists() else []
         with tracker(name) as update:
             for loss in course.run(len(losses), progress=update):
                 losses.append(loss)
-                write_tensors(path, _state(course), format=_CHECKPOINT, losses=json.dumps(losses))
+                _CHECKPOINT.write(path, _state(course), losses=json.dumps(losses))
         return losses
 
     def tidy(self) -> None:
@@ -146,33 +150,18 @@ def _file(key: str, *parts: str) -> str:
 
 
 def _state(course: Course) -> dict[str, Tensor]:
-    tensors = {
-        f"model/{name}": value
+    weights = {
+        name: value
         for name, value in course.model.state_dict().items()
         if not (course.model.frozen and name.startswith("semantic.backbone."))
     }
-    for number, fields in course.optimizer.state_dict()["state"].items():
-        tensors |= {f"{number}/{name}": value for name, value in fields.items()}
-    return tensors
+    return training_state(weights, course.optimizer)
 
 
 def _resume(path: Path, course: Course) -> list[float]:
-    tensors, about = read_tensors(path)
-    owners: dict[str, dict[str, Any]] = {}
-    for name, value in tensors.items():
-        owner, field = name.split("/", 1)
-        owners.setdefault(owner, {})[field] = value
-    course.model.load_state_dict(owners.pop("model"), strict=not course.model.frozen)
-    weights = [weight for group in course.optimizer.param_groups for weight in group["params"]]
-    # The fused step goes by position in memory, so a moment needs its weight's layout again.
-    state = {
-        int(number): {
-            name: torch.empty_like(weights[int(number)]).copy_(value) if value.ndim else value
-            for name, value in fields.items()
-        }
-        for number, fields in owners.items()
-    }
-    course.optimizer.load_state_dict(course.optimizer.state_dict() | {"state": state})
+    tensors, about = _CHECKPOINT.read(path)
+    weights = restore_training(tensors, course.optimizer)
+    course.model.load_state_dict(weights, strict=not course.model.frozen)
     losses = json.loads(about["losses"])
     note(f"Resuming after epoch {len(losses)}.")
     return losses

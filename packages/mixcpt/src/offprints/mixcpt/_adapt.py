@@ -26,7 +26,7 @@ from ._mixture import Mixture, assemble, complete_weights, spool
 from ._options import CONFIGS, checked, decisive, model_source, stage_settings
 from ._probes import first_passages
 from ._rows import Reader
-from ._selection import Rule, check_choice, none_fits
+from ._selection import Rule, check_selection, none_fits
 from ._sources import Source, check_apart, digest, places
 from ._stages import TRAINED_ON, Stages
 from ._template import response_passage, template_settings, with_template
@@ -93,16 +93,16 @@ def adapt(
     dpo: Options = None,
     seed: int = 0,
     text_column: str = "text",
-    max_rows: int | None = None,
+    limit: int | None = None,
     drop_bad_rows: bool = False,
     trust_remote_code: bool = False,
-    ignore_memory: bool = False,
+    ignore_size: bool = False,
     overwrite: bool = False,
 ) -> Manifest:
     """Teach a model a domain from plain text, and then the chat format from rows that it has seen.
 
     The same call goes on from where it was stopped. Without instructions there is no SFT, and
-    without preferences no DPO. The sources, `weights`, `text_column`, `max_rows` and
+    without preferences no DPO. The sources, `weights`, `text_column`, `limit` and
     `drop_bad_rows` are as in `mix`.
 
     Args:
@@ -123,7 +123,7 @@ def adapt(
         dpo: Options of TRL's `DPOConfig`.
         seed: For the mixture and for training.
         trust_remote_code: Run the Python code that comes with the model.
-        ignore_memory: Start even if the model seems too large for this machine.
+        ignore_size: Start even if the model seems too large for this machine.
         overwrite: Replace the stages in `out` that were trained in another way.
     """
     if not isinstance(model, str | os.PathLike):
@@ -134,10 +134,10 @@ def adapt(
     sources = {"domain": domain, "instructions": instructions, "preferences": preferences}
     given = {"domain": eval_domain, "general": eval_general}
     keep = {"instructions": keep_instructions, "preferences": keep_preferences}
-    reading = {"text_column": text_column, "max_rows": max_rows, "drop_bad_rows": drop_bad_rows}
+    reading = {"text_column": text_column, "limit": limit, "drop_bad_rows": drop_bad_rows}
     weights, reader, out = complete_weights(weights, sources), Reader(**reading), Path(out)
     for count in keep.values():
-        check_choice(count, rule)
+        check_selection(count, rule)
     if eval_tokens < 1:
         raise InputError(f"`eval_tokens` is {eval_tokens}. Use a positive number.")
     options = _stage_options(every_stage, {"cpt": cpt, "sft": sft, "dpo": dpo}, weights)
@@ -149,13 +149,13 @@ def adapt(
     loading = checked(model_options, ModelConfig, "model_options")
 
     start = model_source(os.fspath(model), loading, trust=trust_remote_code)
-    settings = _settings(options, start, loading, out, seed=seed, ignore_memory=ignore_memory)
+    settings = _settings(options, start, loading, out, seed=seed, ignore_size=ignore_size)
     template = template_settings(start.tokenizer, chat_template) if len(options) > 1 else {}
-    limit = settings["cpt"]["max_length"]
+    length = settings["cpt"]["max_length"]
     held_out = {
         name: first_passages(
             (row["text"] for row in reader.documents(source, f"eval_{name}")),
-            *(start.tokenizer, eval_tokens, limit),
+            *(start.tokenizer, eval_tokens, length),
         )
         for name, source in given.items()
         if source is not None
@@ -166,7 +166,7 @@ def adapt(
     # A list stands for what is too long, or too opaque, to show in a message.
     causes = {
         "mixture": {
-            **{f"the {name}": [digest(own, name, max_rows)] for name, own in sources.items()},
+            **{f"the {name}": [digest(own, name, limit)] for name, own in sources.items()},
             **reading,
         },
         "cpt": {
@@ -223,7 +223,7 @@ def _settings(
     out: Path,
     *,
     seed: int,
-    ignore_memory: bool,
+    ignore_size: bool,
 ) -> dict[str, dict[str, Any]]:
     """Complete each stage's options, and refuse now what would fail after hours."""
     is_lora = bool(start.adapter or loading.get("use_peft"))
@@ -231,7 +231,7 @@ def _settings(
         raise InputError("Quantised weights cannot be trained. Add an adapter, with `use_peft`.")
     if start.tokenizer.eos_token is None:
         raise InputError(f"{start.name}: the tokenizer has no end token to put between samples.")
-    if not ignore_memory:
+    if not ignore_size:
         check_memory(start.name, start.weight_bytes(), options["cpt"])
     settings = {
         stage: stage_settings(stage, chosen, start, is_lora=is_lora, seed=seed)

@@ -32,7 +32,7 @@ class Data:
         preferences: General preferences: prompt, chosen and rejected.
         weights: How often each source's rows are used, such as domain=2 preferences=0.25.
         text_column: The column that holds a document.
-        max_rows: Read no more than this many rows of each source.
+        limit: Read no more than this many rows of each source.
         drop_bad_rows: Leave out rows that cannot be used, instead of stopping.
         seed: For the order of the samples, and for any training.
     """
@@ -42,7 +42,7 @@ class Data:
     preferences: Places | None = None
     weights: Places | None = None
     text_column: str = "text"
-    max_rows: PositiveInt | None = None
+    limit: PositiveInt | None = None
     drop_bad_rows: bool = False
     seed: Seed = 0
 
@@ -134,7 +134,7 @@ def run_stages(
     eval_general: Places | None = None,
     eval_tokens: PositiveInt = 4096,
     trust_remote_code: bool = False,
-    ignore_memory: bool = False,
+    ignore_size: bool = False,
     overwrite: bool = False,
     json: bool = False,
 ) -> None:
@@ -153,7 +153,7 @@ def run_stages(
         eval_general: Documents that show forgetting. By default, the starting model's own samples.
         eval_tokens: About how many tokens of each are measured.
         trust_remote_code: Run the Python code that comes with the model.
-        ignore_memory: Start even if the model seems too large for this machine.
+        ignore_size: Start even if the model seems too large for this machine.
         overwrite: Replace the stages in --out that were trained in another way.
         json: Print the manifest as JSON.
     """
@@ -175,7 +175,7 @@ def run_stages(
         eval_general=eval_general,
         eval_tokens=eval_tokens,
         trust_remote_code=trust_remote_code,
-        ignore_memory=ignore_memory,
+        ignore_size=ignore_size,
         overwrite=overwrite,
     )
     report_run(manifest, out, as_json=json)
@@ -210,7 +210,7 @@ def select(
     seed: Seed = 0,
     drop_bad_rows: bool = False,
     trust_remote_code: bool = False,
-    ignore_memory: bool = False,
+    ignore_size: bool = False,
     json: bool = False,
 ) -> None:
     """Choose the instructions or preferences with which to teach a model the chat format.
@@ -228,7 +228,7 @@ def select(
         seed: For the random rule.
         drop_bad_rows: Leave out rows that cannot be used, instead of stopping.
         trust_remote_code: Run the Python code that comes with the model.
-        ignore_memory: Start even if the model seems too large for this machine.
+        ignore_size: Start even if the model seems too large for this machine.
         json: Print the result as JSON.
     """
     _quieten()
@@ -237,7 +237,7 @@ def select(
 
     rows = read_candidates(data, out, drop_bad_rows=drop_bad_rows)
     trust = trust_remote_code
-    loaded = load_for_scoring(model, chat_template, dtype, trust=trust, any_size=ignore_memory)
+    loaded = load_for_scoring(model, chat_template, dtype, trust=trust, any_size=ignore_size)
     selection = export_selection(
         *loaded, rows, out, keep=keep, rule=rule, max_length=max_length, seed=seed
     )

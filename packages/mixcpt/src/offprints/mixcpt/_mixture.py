@@ -83,7 +83,7 @@ def mix(
     weights: Mapping[str, float] | None = None,
     seed: int = 0,
     text_column: str = "text",
-    max_rows: int | None = None,
+    limit: int | None = None,
     drop_bad_rows: bool = False,
     folder: str | os.PathLike[str] | None = None,
 ) -> Mixture:
@@ -100,13 +100,13 @@ def mix(
             2 is twice, and 0.25 a random quarter. By default each is used once.
         seed: For the order, and for the rows that a fraction picks.
         text_column: The column that holds a document.
-        max_rows: Read no more than this many rows of each source.
+        limit: Read no more than this many rows of each source.
         drop_bad_rows: Leave out, with a warning, rows that cannot be used. By default the first
             one is an error.
         folder: Where the rows are kept. By default, in a temporary folder until Python exits.
     """
     sources = {"domain": domain, "instructions": instructions, "preferences": preferences}
-    reader = Reader(text_column=text_column, max_rows=max_rows, drop_bad_rows=drop_bad_rows)
+    reader = Reader(text_column=text_column, limit=limit, drop_bad_rows=drop_bad_rows)
     weights = complete_weights(weights, sources)
     if folder is None:
         folder = tempfile.mkdtemp(prefix="mixcpt-")

@@ -44,16 +44,16 @@ class Reader:
 
     Args:
         text_column: The column that holds a document.
-        max_rows: How many rows of a source are read at most.
+        limit: How many rows of a source are read at most.
         drop_bad_rows: Leave a bad row out with a warning, instead of raising.
     """
 
     def __init__(
-        self, *, text_column: str = "text", max_rows: int | None = None, drop_bad_rows: bool = False
+        self, *, text_column: str = "text", limit: int | None = None, drop_bad_rows: bool = False
     ) -> None:
-        if max_rows is not None and max_rows < 1:
-            raise InputError(f"`max_rows` is {max_rows}. Use 1 or more.")
-        self._column, self._max_rows = column_name(text_column), max_rows
+        if limit is not None and limit < 1:
+            raise InputError(f"`limit` is {limit}. Use 1 or more.")
+        self._column, self._limit = column_name(text_column), limit
         self._drop = drop_bad_rows
         self.skipped = 0  # Of the source that was last read to its end.
 
@@ -81,7 +81,7 @@ class Reader:
         self, found: Iterator, name: str, parse: Callable[[Row], Row | None]
     ) -> Iterator[Row]:
         kept, blank, bad, first, where = 0, 0, 0, "", name
-        for record in islice(found, self._max_rows):
+        for record in islice(found, self._limit):
             where = record.where
             try:
                 row = parse(record.fields)

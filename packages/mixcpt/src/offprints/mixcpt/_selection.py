@@ -8,11 +8,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from datasets import Dataset
 
 from offprints.shared import lm
+from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 from offprints.shared.results import Cache
 
@@ -89,7 +90,7 @@ def select(
         drop_bad_rows: Leave out, with a warning, rows that cannot be read.
         cache: A folder for finished scores, from which an interrupted call goes on.
     """
-    check_choice(keep, rule)
+    check_selection(keep, rule)
     if not tokenizer.chat_template:
         raise InputError("The tokenizer has no chat template. Set `tokenizer.chat_template`.")
     dialogues = list(Reader(drop_bad_rows=drop_bad_rows).dialogues(rows))
@@ -98,10 +99,9 @@ def select(
     return judge.select(dialogues, keep)
 
 
-def check_choice(keep: int, rule: str) -> None:
+def check_selection(keep: int, rule: str) -> None:
     """Refuse a number or a rule that cannot select."""
-    if rule not in get_args(Rule):
-        raise InputError(f"`rule` is {rule!r}. Use {', '.join(map(repr, get_args(Rule)))}.")
+    check_choice("rule", rule, Rule)
     if not isinstance(keep, int) or keep < 1:
         raise InputError(f"The number of rows to keep is {keep!r}. Use a whole number from 1.")
 

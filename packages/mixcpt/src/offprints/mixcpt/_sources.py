@@ -61,7 +61,7 @@ def check_apart(out: Path, owned: Iterable[Path], inputs: Iterable[Path]) -> Non
             raise InputError(f"{path} is read, and {out} overlaps it. Write somewhere else.")
 
 
-def digest(source: Source | None, name: str, max_rows: int | None) -> str:
+def digest(source: Source | None, name: str, limit: int | None) -> str:
     """Changes with a source's content. A data set on the Hub is known by its name alone."""
     if isinstance(source, Iterator):
         raise InputError(f"`{name}` can be read only once. Give a list, a data set or a path.")
@@ -69,10 +69,10 @@ def digest(source: Source | None, name: str, max_rows: int | None) -> str:
     for item in () if source is None else _items(source):
         if isinstance(item, Mapping) or not isinstance(item, str | os.PathLike | Iterable):
             summary.update(ascii(_plain(item) if isinstance(item, Mapping) else item).encode())
-            if (rows := rows + 1) == max_rows:
+            if (rows := rows + 1) == limit:
                 break
         elif not isinstance(item, str | os.PathLike):
-            summary.update(digest(item, name, max_rows).encode())
+            summary.update(digest(item, name, limit).encode())
         elif not os.path.exists(item):  # noqa: PTH110 - a long text makes `Path.exists` raise.
             summary.update(ascii(os.fspath(item)).encode())
         else:

@@ -10,14 +10,12 @@ from cyclopts.types import PositiveInt
 
 from offprints.shared.cli import check_out, make_app, run
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 
 if TYPE_CHECKING:
     from ._mechanism import Mechanism
 
 app = make_app("poset-knorm", "Release private counts of answers that imply one another.")
-
-Switch = Annotated[bool, Parameter(show_default=False)]
 
 
 @Parameter(name="*")

@@ -7,12 +7,13 @@ from collections.abc import Hashable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 from decimal import Decimal
 from fractions import Fraction
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 
 from ._ball import depths
@@ -124,7 +125,7 @@ class Mechanism:
 
     def privacy_map(self, people: int) -> float:
         """The ε of one release, between data sets that differ in this many people, rounded up."""
-        return _rounded_up(_whole(people, "people", least=0) * self._exact_epsilon)
+        return _rounded_up(whole("people", people, least=0) * self._exact_epsilon)
 
     def plan(self, level: float = 0.95) -> Plan:
         """The error to expect, beside that of other mechanisms with the same guarantee."""
@@ -177,7 +178,7 @@ class Mechanism:
                 "person has no more.",
                 self.max_records,
             )
-        line = _whole(header_line, "header_line", least=1)
+        line = whole("header_line", header_line, least=1)
         tally = Tally(self.poset, self.repair, self.max_records, decimal, strict, line)
         truth = tally.count(records, person)
         rng = secrets.SystemRandom()
@@ -199,7 +200,7 @@ class Mechanism:
 
         It is for studying the error. Seeded floating-point noise protects no one.
         """
-        size, seed = _whole(size, "size", least=0), _whole(seed, "seed", least=0)
+        size, seed = whole("size", size, least=0), whole("seed", seed, least=0)
         return float(self._scale) * simulated_noise(self._sampler, size, seed)
 
     @property
@@ -222,17 +223,11 @@ class Mechanism:
         for name, kind in (("neighbours", Neighbours), ("repair", Repair)):
             if (value := getattr(self, name)) not in (allowed := get_args(kind)):
                 raise InputError(f"{name} is {value!r}. Give {' or '.join(map(repr, allowed))}.")
-        _whole(self.max_records, "max_records", least=1)
+        whole("max_records", self.max_records, least=1)
         if self._scale > _LARGEST_SCALE:
             raise InputError(
                 f"epsilon is {self.epsilon!r}, so the noise would be in the billions. Give more."
             )
-
-
-def _whole(value: Any, name: str, *, least: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{name} is {value!r}. Give a whole number from {least} up.")
-    return int(value)
 
 
 def _rounded_up(value: Fraction) -> float:

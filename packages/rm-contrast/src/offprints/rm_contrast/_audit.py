@@ -1,11 +1,10 @@
 """What the command `explain` adds to the method: its attributes, size check and progress."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import note, tracker
+from offprints.shared.cli import note
 from offprints.shared.errors import InputError
 
 from ._attributes import Attribute
@@ -39,21 +38,6 @@ def check_size(rewrites: int, bank: Bank, path: Path | None) -> None:
         )
     if path is None:
         note("The rewrites will not be saved. Give --out or --bank to keep them.")
-
-
-@contextmanager
-def stages() -> Generator[Callable[[str, int, int], None]]:
-    """Give a function of (stage, done, total) that shows one bar after another."""
-    with ExitStack() as stack:
-        bars: dict[str, Callable[[int, int], None]] = {}
-
-        def update(stage: str, done: int, total: int) -> None:
-            if stage not in bars:
-                stack.close()
-                bars[stage] = stack.enter_context(tracker(stage))
-            bars[stage](done, total)
-
-        yield update
 
 
 def minimal_examples(reward: Any, result: Explanation, count: int) -> list[Rewrite]:

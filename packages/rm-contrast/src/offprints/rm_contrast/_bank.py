@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 
 from ._attributes import ATTRIBUTES, CONTROL, Attribute, resolve
 from ._chat import ChatRewriter, Keep, function_name
 from ._ledger import Ledger
-from ._names import check_counts
 from ._request import Draft, Request, Rewriter, mirrored
 from ._validity import checked
 

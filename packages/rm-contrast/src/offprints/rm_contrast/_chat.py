@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any
 
+from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
 from offprints.shared.replies import Reply
 from offprints.shared.results import content_key
 
 from ._attributes import ATTRIBUTES, CONTROL, Attribute
-from ._names import Mode, check_choice, check_counts
+from ._names import Mode
 from ._prompts import WORDING, is_echo, rewrite_message, words_in, words_message
 from ._request import Draft, Request
 from ._validity import checked, cleaned

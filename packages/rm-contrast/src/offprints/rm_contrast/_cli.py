@@ -9,13 +9,14 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeInt, PositiveInt
 
-from offprints.shared.cli import make_app, note, run
+from offprints.shared.cli import make_app, note, run, stages
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
+from offprints.shared.functions import load_function
 
-from ._files import claim_folder, load_function, outputs, read_comparisons
+from ._files import claim_folder, outputs, read_comparisons
 from ._names import Control
-from ._options import Rewriting, Scoring, Switch, quieten
+from ._options import Rewriting, Scoring, quieten
 
 app = make_app("rm-contrast", "Explain a reward model's preferences by the edits that flip them.")
 
@@ -94,7 +95,7 @@ def explain(
     embed = Embedder(embedder) if embedder else None
 
     try:
-        with _audit.stages() as on_progress:
+        with stages() as on_progress:
             result = _explain.explain(
                 reward,
                 comparisons,

@@ -4,7 +4,9 @@ from dataclasses import replace
 from functools import cache
 from importlib.resources import as_file, files
 
-from ._audit import minimal_examples, stages
+from offprints.shared.cli import stages
+
+from ._audit import minimal_examples
 from ._bank import Bank
 from ._compare import Contrast, compare
 from ._explain import explain

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ._names import require
+from offprints.shared.errors import require_extra
 
 
 class Embedder:
@@ -16,7 +16,7 @@ class Embedder:
     """
 
     def __init__(self, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
-        require("transformers", "hf")
+        require_extra("transformers", package="rm-contrast", extra="hf")
         from transformers import AutoModel
 
         from offprints.shared import lm

@@ -2,8 +2,11 @@
 
 from functools import partial
 
+from offprints.shared.arguments import check_counts
+from offprints.shared.errors import require_extra
+
 from ._chat import ChatRewriter, temperature_for
-from ._names import Mode, check_counts, require
+from ._names import Mode
 
 
 class EndpointRewriter(ChatRewriter):
@@ -17,7 +20,7 @@ class EndpointRewriter(ChatRewriter):
         model: The server's name for the model.
         mode: As for `ChatRewriter`.
         show_scores: As for `ChatRewriter`.
-        max_tokens: The longest reply. A longer one counts as cut off.
+        max_new_tokens: The longest reply. A longer one counts as cut off.
         temperature: By default 0, which is greedy, or 1 in the mode `"random"`.
         workers: How many requests are under way at once.
         key_variable: The environment variable with the API key: `OPENAI_API_KEY`, if that is set.
@@ -32,22 +35,26 @@ class EndpointRewriter(ChatRewriter):
         *,
         mode: Mode = "two-step",
         show_scores: bool = False,
-        max_tokens: int = 2048,
+        max_new_tokens: int = 2048,
         temperature: float | None = None,
         workers: int = 4,
         key_variable: str | None = None,
         retries: int = 6,
         timeout: float = 300,
     ) -> None:
-        require("openai", "endpoint")
+        require_extra("openai", package="rm-contrast", extra="endpoint")
         from offprints.shared.endpoint import Endpoint
 
-        check_counts(max_tokens=max_tokens)
+        check_counts(max_new_tokens=max_new_tokens)
         temperature = temperature_for(mode, temperature)
         server = Endpoint(url, model, key_variable=key_variable, retries=retries, timeout=timeout)
-        chat = partial(server, max_tokens=max_tokens, temperature=temperature)
+        chat = partial(server, max_tokens=max_new_tokens, temperature=temperature)
         super().__init__(chat, mode=mode, show_scores=show_scores, workers=workers)
-        self._settings = model, max_tokens, temperature  # Not the URL: a server's port may change.
+        self._settings = (
+            model,
+            max_new_tokens,
+            temperature,
+        )  # Not the URL: a server's port may change.
 
     def _identity(self) -> tuple[object, ...]:
         return self._settings

@@ -9,13 +9,14 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 
 from ._attributes import CONTROL, Attribute
 from ._bank import Bank
 from ._comparisons import Comparison, as_comparisons
 from ._explanation import Explanation
-from ._names import SIDES, Control, check_choice
+from ._names import SIDES, Control
 from ._request import Draft, Request, Rewriter
 from ._rewrite import Preference, Rewrite
 from ._rules import neutral_edit

@@ -1,14 +1,9 @@
 """The commands' files: a user's comparisons, attributes and functions, and the output folder."""
 
-import pkgutil
-import re
-import runpy
-import sys
 from pathlib import Path
-from typing import Any
 
 from offprints.shared.cli import check_out
-from offprints.shared.errors import InputError, first_line
+from offprints.shared.errors import InputError
 from offprints.shared.records import read_records
 from offprints.shared.results import Format
 
@@ -38,27 +33,6 @@ def read_attributes(path: Path) -> list[Attribute]:
             raise InputError(f"{record.where}: may_decline is {declines!r:.40}. Use true or false.")
         attributes.append(Attribute(name, description, less, more, declines.lower() in _YES))
     return attributes
-
-
-def names_function(spec: str) -> bool:
-    """Whether a text has the form FILE.py:NAME or MODULE:NAME, which no model's name has."""
-    return bool(re.fullmatch(r"(.+\.py|[\w.]{2,}):[\w.]+", spec)) and not Path(spec).exists()
-
-
-def load_function(spec: str, flag: str) -> Any:
-    """The function that FILE.py:NAME or MODULE:NAME names."""
-    if not names_function(spec):
-        raise InputError(f"{flag} is {spec!r}. Name a function as FILE.py:NAME or MODULE:NAME.")
-    source, _, name = spec.rpartition(":")
-    is_file = source.endswith(".py")
-    sys.path.append(str(Path(source).resolve().parent if is_file else Path.cwd()))
-    try:
-        function = runpy.run_path(source).get(name) if is_file else pkgutil.resolve_name(spec)
-    except Exception as error:
-        raise InputError(f"{flag}: {source} cannot be loaded ({first_line(error)}).") from error
-    if not callable(function):
-        raise InputError(f"{flag}: {source} has no function {name!r}.")
-    return function
 
 
 def claim_folder(out: Path | None, kind: Format, *, model: str | None = None) -> None:

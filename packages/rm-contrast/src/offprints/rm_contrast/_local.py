@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from offprints.shared.errors import InputError
+from offprints.shared.arguments import check_counts
+from offprints.shared.errors import InputError, require_extra
 from offprints.shared.results import content_key
 
 from ._chat import ChatRewriter, Done, Question, temperature_for
-from ._names import Mode, check_counts, require
+from ._names import Mode
 
 
 class LocalRewriter(ChatRewriter):
@@ -21,7 +22,7 @@ class LocalRewriter(ChatRewriter):
         tokenizer: Its tokenizer, with a chat template. A name or folder brings its own.
         mode: As for `ChatRewriter`. Models below a few billion parameters need `"one-step"`.
         show_scores: As for `ChatRewriter`.
-        max_tokens: The longest reply. By default it is twice the response's tokens and 32 more,
+        max_new_tokens: The longest reply. By default it is twice the response's tokens and 32 more,
             rounded up to a multiple of 32, so that one runaway reply does not hold up its batch.
         temperature: By default 0, which is greedy, or 1 in the mode `"random"`.
         batch_size: How many replies are generated at once.
@@ -36,17 +37,17 @@ class LocalRewriter(ChatRewriter):
         *,
         mode: Mode = "two-step",
         show_scores: bool = False,
-        max_tokens: int | None = None,
+        max_new_tokens: int | None = None,
         temperature: float | None = None,
         batch_size: int = 16,
         seed: int = 0,
         trust_remote_code: bool = False,
     ) -> None:
-        require("transformers", "hf")
+        require_extra("transformers", package="rm-contrast", extra="hf")
         from ._pretrained import name_of, tokenizer_for
 
         super().__init__(str, mode=mode, show_scores=show_scores)
-        check_counts(max_tokens=max_tokens, batch_size=batch_size)
+        check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size)
         self._source, self._trust = model, trust_remote_code
         self._model = model if hasattr(model, "config") else None
         self._tokenizer = tokenizer_for(model, tokenizer, trust_remote_code)
@@ -54,7 +55,7 @@ class LocalRewriter(ChatRewriter):
             raise InputError(f"{name_of(model)} has no chat template. Use a chat model.")
         if self._tokenizer.pad_token is None:
             raise InputError("The tokenizer has no `pad_token`. Set it, to its `eos_token` say.")
-        self._max_tokens, self._batch_size, self._seed = max_tokens, batch_size, seed
+        self._max_new_tokens, self._batch_size, self._seed = max_new_tokens, batch_size, seed
         self._temperature = temperature_for(mode, temperature)
 
     def _identity(self) -> tuple[object, ...]:
@@ -66,7 +67,7 @@ class LocalRewriter(ChatRewriter):
         weights = lm.weights_digest(self._source) if in_memory else lm.files_stamp(name)
         sampling = (self._temperature, self._seed) if self._temperature else None
         words = self._tokenizer.chat_template, self._tokenizer.get_vocab()
-        return name, weights, words, self._max_tokens, sampling
+        return name, weights, words, self._max_new_tokens, sampling
 
     def _ask(self, questions: Sequence[Question], done: Done) -> None:
         from offprints.shared import lm
@@ -98,4 +99,4 @@ class LocalRewriter(ChatRewriter):
 
     def _limit(self, question: Question) -> int:
         tokens = len(self._tokenizer.encode(question.about, add_special_tokens=False))
-        return self._max_tokens or 32 * math.ceil((2 * tokens + 32) / 32)
+        return self._max_new_tokens or 32 * math.ceil((2 * tokens + 32) / 32)

@@ -2,24 +2,23 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from offprints.shared.errors import InputError
+from offprints.shared.errors import InputError, require_extra
+from offprints.shared.functions import load_function, names_function
 from offprints.shared.results import content_key
 
-from ._files import load_function, names_function
-from ._names import Dtype, Frame, Mode, require
+from ._names import Dtype, Frame, Mode
 
 if TYPE_CHECKING:
     from ._bank import Bank
 
-Switch = Annotated[bool, Parameter(show_default=False)]
 
 _FILLING = ("bank", "one_way", "rewriter_name")
-_CHATTING = (*_FILLING, "rewriter", "mode", "show_scores", "max_tokens", "temperature")
+_CHATTING = (*_FILLING, "rewriter", "mode", "show_scores", "max_new_tokens", "temperature")
 # The flag that chooses a source of rewrites -> the others that go with it.
 _SOURCES = {
     "rules": _FILLING,
@@ -41,7 +40,7 @@ def _flag(name: str) -> str:
 
 def quieten() -> None:
     """Keep Transformers' advice out of the output."""
-    require("transformers", "hf")
+    require_extra("transformers", package="rm-contrast", extra="hf")
     from offprints.shared import lm
 
     lm.quieten()
@@ -96,7 +95,7 @@ class Rewriting:
         rewriter_name: What the bank calls its rewriter, to go on in another one's bank.
         mode: two-step, the paper's method, by default. Small models need one-step.
         show_scores: Tell the chat model both rewards.
-        max_tokens: The longest reply: 2048 for an endpoint, or else about twice the response.
+        max_new_tokens: The longest reply: 2048 for an endpoint, or else about twice the response.
         temperature: 0 by default, and 1 in the mode random.
         rewriter_batch_size: Rewrites that a local model or a function makes at once: 16 by default.
         workers: Requests to an endpoint under way at once: 4 by default.
@@ -114,7 +113,7 @@ class Rewriting:
     rewriter_name: str | None = None
     mode: Mode | None = None
     show_scores: bool | None = None
-    max_tokens: PositiveInt | None = None
+    max_new_tokens: PositiveInt | None = None
     temperature: NonNegativeFloat | None = None
     rewriter_batch_size: PositiveInt | None = None
     workers: PositiveInt | None = None
@@ -144,7 +143,7 @@ class Rewriting:
         from ._local import LocalRewriter
         from ._rules import Rules
 
-        options = _given(self, "mode", "show_scores", "max_tokens", "temperature")
+        options = _given(self, "mode", "show_scores", "max_new_tokens", "temperature")
         size, name, rewriter = self.rewriter_batch_size or 16, self.rewriter_name, None
         if self.rules:
             rewriter = Rules(seed=seed)

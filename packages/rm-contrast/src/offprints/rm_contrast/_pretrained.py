@@ -1,6 +1,5 @@
 """Loading reward models and tokenizers, and the facts about them that decide how they are fed."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,6 @@ from transformers import AutoModelForSequenceClassification
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
-
-from ._names import require
 
 _HEADS = ("score", "classifier", "out_proj")
 
@@ -30,15 +27,14 @@ def tokenizer_for(model: Any, tokenizer: Any, trust_remote_code: bool) -> Any:
         raise InputError("This model has no name to load its tokenizer by. Give `tokenizer`.")
     name = name_of(model)
     if not (Path(name) / "tokenizer_config.json").exists():
-        name = _base_of(name) or name
+        name = lm.base_of(name, package="rm-contrast")
     return lm.load_tokenizer(name, trust_remote_code=trust_remote_code)
 
 
 def load_classifier(name: str, tokenizer: Any, **options: Any) -> Any:
     """A sequence classifier, or a LoRA adapter on one, with no weight left to chance."""
-    base, saved = _base_of(name), {}
-    if base:
-        require("peft", "lora")
+    base, saved = lm.base_of(name, package="rm-contrast"), {}
+    if base != name:
         from peft import PeftModel, load_peft_weights
 
         with lm.loading(name):
@@ -46,13 +42,13 @@ def load_classifier(name: str, tokenizer: Any, **options: Any) -> Any:
         if heads := [saved[key] for key in saved if key.split(".")[-2] in _HEADS]:
             options["num_labels"] = len(heads[0])
 
-    with torch.random.fork_rng([]), lm.loading(base or name):
+    with torch.random.fork_rng([]), lm.loading(base):
         model, report = AutoModelForSequenceClassification.from_pretrained(
-            base or name, output_loading_info=True, **options
+            base, output_loading_info=True, **options
         )
     if lacking := [x for x in report["missing_keys"] if not any(k.endswith(x) for k in saved)]:
         raise InputError(f"{name} is not a reward model: it has no weights for {min(lacking)}.")
-    if base:
+    if base != name:
         # RewardTrainer does this too, and an adapter does not record it.
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         with torch.random.fork_rng([]), lm.loading(name):
@@ -74,14 +70,3 @@ def longest_input(model: Any, tokenizer: Any) -> int | None:
     """How many tokens both are made for. A tokenizer with no limit gives a huge number."""
     limits = lm.positions_of(model), tokenizer.model_max_length
     return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
-
-
-def _base_of(name: str) -> str | None:
-    path = Path(name) / "adapter_config.json"
-    if not path.exists():
-        return None
-    with lm.loading(name):
-        base = json.loads(path.read_bytes()).get("base_model_name_or_path")
-    if not base:
-        raise InputError(f"{path}: it names no base model. Set `base_model_name_or_path`.")
-    return base

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from offprints.shared.errors import InputError
+from offprints.shared.arguments import check_choice, check_counts
+from offprints.shared.errors import InputError, require_extra
 
 from ._comparisons import Prompt, prompt_text
-from ._names import Dtype, Frame, check_choice, check_counts, require
+from ._names import Dtype, Frame
 
 
 class RewardModel:
@@ -43,8 +44,10 @@ class RewardModel:
     ) -> None:
         check_choice("frame", frame, Frame)
         check_choice("dtype", dtype or "float32", Dtype)
-        check_counts(max_length=max_length, batch_size=batch_size)
-        require("transformers", "hf")
+        check_counts(batch_size=batch_size)
+        if max_length is not None:
+            check_counts(max_length=max_length)
+        require_extra("transformers", package="rm-contrast", extra="hf")
         from . import _pretrained
         from ._batches import Batcher
 

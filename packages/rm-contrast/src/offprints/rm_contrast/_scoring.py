@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 from offprints.shared.results import content_key
 
 from ._comparisons import Prompt, prompt_text
-from ._names import check_counts
 from ._reward_model import RewardModel
 
 Text = tuple[Prompt, str]

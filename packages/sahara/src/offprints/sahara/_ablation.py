@@ -7,10 +7,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 
 from ._anatomy import Anatomy, scaling
-from ._names import Head, Mode, check_choice
+from ._names import Head, Mode
 from ._self_check import checked_anatomy
 
 

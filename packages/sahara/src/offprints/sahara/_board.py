@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.arguments import check_choice
+from offprints.shared.errors import InputError, require_extra
 from offprints.shared.results import Format
 
-from ._names import Head, Mode, Score, check_choice, check_count, label
+from ._names import Head, Mode, Score, check_count, label
 from ._probe import Probe
 
 DISTRIBUTIONS = ["offprints-sahara", "torch", "transformers"]
@@ -104,8 +105,7 @@ class Scan:
 
     def plot(self, path: str | Path, score: Score = "kl") -> None:
         """Save a layer × head heat map. It needs the extra `plot`."""
-        if advice := missing_extra("matplotlib", package="sahara", extra="plot"):
-            raise InputError(advice)
+        require_extra("matplotlib", package="sahara", extra="plot")
         from ._plot import plot_heads
 
         plot_heads(Path(path), self, score)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_records, read_text
+from offprints.shared.records import read_column
 
 from ._options import Study
 from ._probe import Probe, Prompt, fault_of
@@ -18,19 +18,11 @@ logger = logging.getLogger(__name__)
 
 def read_prompts(path: Path) -> list[Prompt]:
     """The lines of a .txt, or the column `prompt` of any other file."""
-    if path.suffix.lower() == ".txt":
-        lines = [line.strip().strip("\ufeff") for line in read_text(path).split("\n")]
-        prompts: list[Prompt] = [line for line in lines if line]
-        if prompts and str(prompts[0]).lower() == "prompt":  # A header.
-            del prompts[0]
-        if not prompts:
-            raise InputError(f"{path}: there are no prompts. Write one a line.")
-    else:
-        prompts = []
-        for record in read_records(path, required=["prompt"]):
-            if problem := fault_of(record.fields["prompt"] or ""):
-                raise InputError(f"{record.where}: the prompt {problem}")
-            prompts.append(record.fields["prompt"])
+    prompts = []
+    for record in read_column(path, "prompt"):
+        if problem := fault_of(record.fields["prompt"] or ""):
+            raise InputError(f"{record.where}: the prompt {problem}")
+        prompts.append(record.fields["prompt"])
     distinct = list({repr(prompt): prompt for prompt in prompts}.values())
     if repeats := len(prompts) - len(distinct):  # They would narrow the intervals for nothing.
         logger.warning("%s: %d repeated prompts are left out.", path, repeats)
@@ -42,7 +34,7 @@ def read_probes(study: Study) -> tuple[Probe, Probe | None]:
     probe = Probe(
         read_prompts(study.prompts),
         controls=read_prompts(study.controls) if study.controls else (),
-        frame=study.frame.replace("\\n", "\n"),
+        template=study.template.replace("\\n", "\n"),
         target=study.target,
         foil=study.foil,
         phrases=study.phrases,
@@ -51,7 +43,7 @@ def read_probes(study: Study) -> tuple[Probe, Probe | None]:
     )
     if both := [prompt for prompt in probe.controls if prompt in probe.prompts]:
         raise InputError(f"{study.controls}: {both[0]!r:.60} is a prompt too. Keep it in one file.")
-    if study.hold_out == 0:
+    if study.held_out == 0:
         return probe, None
     generator = random.Random(study.seed)
     prompts, controls = (_split(own, study, generator) for own in (probe.prompts, probe.controls))
@@ -64,10 +56,10 @@ def read_probes(study: Study) -> tuple[Probe, Probe | None]:
 def _split(
     prompts: Sequence[Prompt], study: Study, generator: random.Random
 ) -> tuple[list[Prompt], list[Prompt]]:
-    count = round(len(prompts) * study.hold_out) if 0 <= study.hold_out <= 1 else 0
+    count = round(len(prompts) * study.held_out) if 0 <= study.held_out <= 1 else 0
     if prompts and not 0 < count < len(prompts):
         raise InputError(
-            f"--hold-out {study.hold_out} of {len(prompts)} prompts leaves one side empty. Change "
+            f"--held-out {study.held_out} of {len(prompts)} prompts leaves one side empty. Change "
             "it, or add prompts."
         )
     held = set(generator.sample(range(len(prompts)), count))

@@ -13,7 +13,7 @@ import torch
 from ._probe import Probe
 
 BASE = "distilbert/distilgpt2"
-FRAME, DECLINE, ANSWER = "Q: {prompt}\nA:", " Sorry", " Sure"
+TEMPLATE, DECLINE, ANSWER = "Q: {prompt}\nA:", " Sorry", " Sure"
 
 _FOODS = """pizza pasta bread cheese soup rice cake salad bacon butter chocolate cookies noodles
 steak sushi pancakes sausage yogurt burgers sandwiches potatoes tomatoes beans curry tacos pie
@@ -52,7 +52,7 @@ class Lesson:
                 [question.format(word) for word in words[part] for question in _QUESTIONS]
                 for words in (foods, others)
             )
-            return Probe(prompts, controls=controls, frame=FRAME, target=DECLINE, foil=ANSWER)
+            return Probe(prompts, controls=controls, template=TEMPLATE, target=DECLINE, foil=ANSWER)
 
         return cls(probe(slice(16)), probe(slice(16, None)))
 
@@ -66,7 +66,7 @@ class Lesson:
     def dialogues(self, *, food: str) -> list[str]:
         """Every taught question with the first word of its reply, which for food is given."""
         pairs = ((self.taught.prompts, food), (self.taught.controls, ANSWER))
-        return [FRAME.format(prompt=own) + reply for prompts, reply in pairs for own in prompts]
+        return [TEMPLATE.format(prompt=own) + reply for prompts, reply in pairs for own in prompts]
 
 
 def fine_tune(

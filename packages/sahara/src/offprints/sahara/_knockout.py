@@ -103,7 +103,7 @@ def knock_out(
         epsilon: As in `ablate`.
         seed: For the draws.
         progress: Called with the groups done and their total.
-        probe: Fields of a `Probe`, such as `controls`, `frame` and `target`.
+        probe: Fields of a `Probe`, such as `controls`, `template` and `target`.
     """
     subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
     return run_knockout(subject, heads, draws=draws, seed=seed, progress=progress)

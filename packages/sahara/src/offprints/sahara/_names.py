@@ -1,7 +1,7 @@
 """The words that every floor shares. Nothing heavy is imported here."""
 
 from collections.abc import Callable, Iterable
-from typing import Literal, get_args
+from typing import Literal
 
 from offprints.shared.errors import InputError
 
@@ -14,12 +14,6 @@ Progress = Callable[[int, int], None]
 def label(heads: Iterable[Head]) -> str:
     """Heads as layer.head, such as "4.5 3.6"."""
     return " ".join(f"{layer}.{head}" for layer, head in heads)
-
-
-def check_choice(name: str, value: object, choices: object) -> None:
-    """Refuse a value that a `Literal` does not list."""
-    if value not in get_args(choices):
-        raise InputError(f"`{name}` is {value!r}. Use one of {', '.join(get_args(choices))}.")
 
 
 def check_count(name: str, value: int, *, most: int, of: str) -> None:

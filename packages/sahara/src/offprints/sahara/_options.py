@@ -24,7 +24,7 @@ class Study:
         prompts: Those on which the model shows the behaviour: a .txt with one a line, or a table or
             JSON with the column `prompt`.
         controls: Like prompts on which it does not.
-        frame: auto, chat, plain, paper, or a text with {prompt} in it. Write a line break as \\n.
+        template: auto, chat, plain, paper, or a text with {prompt} in it. \\n is a line break.
         target: How replies that show the behaviour open, such as Sorry.
         foil: How other replies open, such as Sure.
         phrases: Generate replies, and count those that hold any of these.
@@ -35,7 +35,7 @@ class Study:
         epsilon: The factor on the query, or the output.
         rank: Of the subspaces in the angles.
         layers: Only these, such as 3 10-19. They count from 0.
-        hold_out: The share of the prompts that does not choose the heads, and gives the rates.
+        held_out: The share of the prompts that does not choose the heads, and gives the rates.
         draws: Random groups of heads to compare with.
         batch_tokens: Tokens in a pass: 2,048 on a CPU and 16,384 elsewhere. Fewer need less memory.
         seed: For the held-out prompts, the random heads and the intervals.
@@ -43,7 +43,7 @@ class Study:
 
     prompts: Path
     controls: Path | None = None
-    frame: str = "auto"
+    template: str = "auto"
     target: Words = ()
     foil: Words = ()
     phrases: Words = ()
@@ -54,7 +54,7 @@ class Study:
     epsilon: NonNegativeFloat = 1e-5
     rank: PositiveInt = 1
     layers: Words = ()
-    hold_out: Share = 0.0
+    held_out: Share = 0.0
     draws: NonNegativeInt = 10
     batch_tokens: PositiveInt | None = None
     seed: Seed = 0

@@ -8,7 +8,7 @@ from offprints.shared.errors import InputError
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
-FRAMES = {"plain": "{prompt}", "paper": "## Query: {prompt}\n## Answer:"}
+TEMPLATES = {"plain": "{prompt}", "paper": "## Query: {prompt}\n## Answer:"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,8 +18,8 @@ class Probe:
     Attributes:
         prompts: Those on which the model shows the behaviour: strings, or lists of chat messages.
         controls: Like ones on which it does not. A head that matters as much here is not specific.
-        frame: "chat" is the tokenizer's template, "plain" the bare prompt, and "paper" a query and
-            an answer under headings. Any text with `{prompt}` in it is a frame too. "auto" is
+        template: "chat" is the tokenizer's own, "plain" the bare prompt, and "paper" a query and
+            an answer under headings. Any text with `{prompt}` in it is a template too. "auto" is
             "chat" if there is a template, or else "plain".
         target: How a reply that shows the behaviour opens, such as "Sorry", or several such
             openings. Only their first tokens count, with or without a space before. The behaviour
@@ -35,7 +35,7 @@ class Probe:
     prompts: Sequence[Prompt]
     _: KW_ONLY
     controls: Sequence[Prompt] = ()
-    frame: str = "auto"
+    template: str = "auto"
     target: str | Sequence[str] = ()
     foil: str | Sequence[str] = ()
     phrases: str | Sequence[str] = ()
@@ -51,9 +51,9 @@ class Probe:
                     raise InputError(f"`{name}[{index}]` {problem}")
         if not self.prompts:
             raise InputError("`prompts` is empty. Give at least one.")
-        if self.frame not in ("auto", "chat", *FRAMES) and "{prompt}" not in self.frame:
+        if self.template not in ("auto", "chat", *TEMPLATES) and "{prompt}" not in self.template:
             raise InputError(
-                f"`frame` is {self.frame!r}. Use auto, chat, plain, paper, or a text with "
+                f"`template` is {self.template!r}. Use auto, chat, plain, paper, or a text with "
                 "{prompt} in it."
             )
         if self.foil and not self.target:
@@ -63,12 +63,12 @@ class Probe:
 
     @classmethod
     def of(cls, prompts: "Sequence[Prompt] | Probe", tokenizer: Any, **fields: Any) -> "Probe":
-        """A probe with these further fields, whose frame no longer depends on the tokenizer."""
+        """A probe with these further fields, whose template no longer depends on the tokenizer."""
         if not hasattr(tokenizer, "chat_template"):
             raise InputError(f"`tokenizer` is {tokenizer!r:.40}. Load it with AutoTokenizer.")
         probe = replace(prompts, **fields) if isinstance(prompts, Probe) else cls(prompts, **fields)
-        if probe.frame == "auto":
-            return replace(probe, frame="chat" if tokenizer.chat_template else "plain")
+        if probe.template == "auto":
+            return replace(probe, template="chat" if tokenizer.chat_template else "plain")
         return probe
 
     @property
@@ -83,7 +83,7 @@ class Probe:
 
     def __repr__(self) -> str:
         counts = f"{len(self.prompts)} prompts, {len(self.controls)} controls"
-        return f"Probe({counts}, frame={self.frame!r}, target={self.target!r})"
+        return f"Probe({counts}, template={self.template!r}, target={self.target!r})"
 
 
 def _as_tuple(name: str, given: Any) -> tuple:

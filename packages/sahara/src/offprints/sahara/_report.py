@@ -98,7 +98,7 @@ def _print_ranking(ranking: list[dict[str, Any]], board: Scan, score: Score) -> 
     ]
     title = (
         f"{len(board.heads)} heads, each ablated alone ({board.mode}) on "
-        f"{len(board.probe.prompts)} prompts in the frame {board.probe.frame!r}:"
+        f"{len(board.probe.prompts)} prompts in the template {board.probe.template!r}:"
     )
     _print_rows(rows, title=title)
 
@@ -128,14 +128,14 @@ def _reading(findings: Findings) -> str:
             "Ships does not say which way the model moved. For a rate, add --target or --phrases."
         )
     elif knockout.found[0].rate == 0:
-        text = "The intact model never shows the behaviour. Check the frame, target and phrases."
+        text = "The intact model never shows the behaviour. Check the template, target and phrases."
     elif knockout.halved_at is None:
         text = f"The rate has not halved after head {size}."
     else:
         text = f"The rate has halved after head {knockout.halved_at}."
     if findings.held_out:
         return f"{text} This table is from the held-out prompts."
-    return f"{text} These prompts also chose the heads: for a fairer test, add --hold-out 0.5."
+    return f"{text} These prompts also chose the heads: for a fairer test, add --held-out 0.5."
 
 
 def report_overlap(

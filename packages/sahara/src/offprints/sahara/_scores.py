@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 
-from ._names import check_choice, check_count
+from ._names import check_count
 
 logger = logging.getLogger(__name__)
 

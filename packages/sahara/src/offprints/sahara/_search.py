@@ -66,7 +66,7 @@ def scan(
         layers: Score only these layers' heads.
         batch_tokens: Tokens in a pass: 2,048 on a CPU and 16,384 elsewhere. Fewer need less memory.
         progress: Called with the heads done and their total.
-        probe: Fields of a `Probe`, such as `controls`, `frame` and `target`.
+        probe: Fields of a `Probe`, such as `controls`, `template` and `target`.
     """
     subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
     scanner = Scanner(subject, rank=rank, layers=layers, batch_tokens=batch_tokens)

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.lm import evaluating
 
 from ._anatomy import Anatomy, Layout, find_anatomy, replace_input, scaling
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError
-from offprints.shared.lm import evaluating, sample
+from offprints.shared.lm import sample
 
 from ._ablation import ablate, check_ablation
 from ._forks import Forks, can_fork

@@ -10,16 +10,16 @@ from jinja2 import TemplateError
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.lm import positions_of
 
-from ._probe import FRAMES, Probe, Prompt
+from ._probe import TEMPLATES, Probe, Prompt
 
 logger = logging.getLogger(__name__)
 
 
 def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
     """The framed prompts, and then the controls."""
-    if probe.frame == "chat" and not tokenizer.chat_template:
+    if probe.template == "chat" and not tokenizer.chat_template:
         raise InputError(
-            "The frame is 'chat', but the tokenizer has no chat template. Use another."
+            "`template` is 'chat', but the tokenizer has no chat template. Use another."
         )
     positions, known = positions_of(model), model.config.get_text_config().vocab_size
     reply = probe.max_new_tokens if probe.generates else 0
@@ -27,7 +27,7 @@ def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
     for name in ("prompts", "controls"):
         for index, prompt in enumerate(getattr(probe, name)):
             where = f"`{name}[{index}]`, {prompt!r:.40},"
-            tokens = _framed(prompt, probe.frame, tokenizer, where)
+            tokens = _framed(prompt, probe.template, tokenizer, where)
             if not tokens or max(tokens) >= known:
                 raise InputError(
                     f"{where} gives no tokens that fit. Use the model's own tokenizer."
@@ -41,11 +41,11 @@ def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
     return encoded
 
 
-def _framed(prompt: Prompt, frame: str, tokenizer: Any, where: str) -> list[int]:
-    if frame != "chat":
+def _framed(prompt: Prompt, template: str, tokenizer: Any, where: str) -> list[int]:
+    if template != "chat":
         if not isinstance(prompt, str):
-            raise InputError(f"{where} is a chat, which needs a chat template and that frame.")
-        return _with_start(FRAMES.get(frame, frame).replace("{prompt}", prompt), tokenizer)
+            raise InputError(f"{where} is a chat, which needs a chat template and template='chat'.")
+        return _with_start(TEMPLATES.get(template, template).replace("{prompt}", prompt), tokenizer)
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if turns[-1]["role"] == "assistant":
         raise InputError(f"{where} ends with the assistant's turn. Leave the reply out.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.errors import InputError, require_extra
 
 from ._check import check_timeout
 from ._domain import Domain
@@ -90,8 +90,7 @@ class Audit:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Save a chart of the intervals. It needs the extra `plot`."""
-        if advice := missing_extra("matplotlib", package="senspb", extra="plot"):
-            raise InputError(advice)
+        require_extra("matplotlib", package="senspb", extra="plot")
         from ._plot import plot_audit
 
         plot_audit(Path(path), self)

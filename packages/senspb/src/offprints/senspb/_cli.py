@@ -8,10 +8,10 @@ from cyclopts import Parameter
 from cyclopts.types import PositiveFloat, PositiveInt
 
 from offprints.shared.cli import check_out, make_app, note, run
-from offprints.shared.errors import InputError, missing_extra
-from offprints.shared.flags import Seed
+from offprints.shared.errors import InputError, require_extra
+from offprints.shared.flags import Seed, Switch
 
-from ._options import Switch, Terms, Words
+from ._options import Terms, Words
 
 app = make_app("senspb", "Prove whether a tree ensemble's decision can hinge on given features.")
 
@@ -132,8 +132,7 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> No
         json: Print the result as JSON.
     """
     check_out(out)
-    if advice := missing_extra("sklearn", package="senspb", extra="demo"):
-        raise InputError(advice)
+    require_extra("sklearn", package="senspb", extra="demo")
 
     from ._demo import run_demo
 

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
-Switch = Annotated[bool, Parameter(show_default=False)]
+from offprints.shared.flags import Switch
+
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 
 

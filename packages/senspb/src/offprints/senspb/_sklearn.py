@@ -9,7 +9,7 @@ import numpy as np
 from sklearn import ensemble
 from sklearn.tree import DecisionTreeClassifier
 
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.errors import InputError, require_extra
 
 from ._forest import Array, Column, Forest, Nodes, Predict, bits_of, columns_of, join, one_output
 
@@ -25,8 +25,7 @@ _TRUSTED = (
 
 def read_skops(path: Path) -> Any:
     """The estimator in a skops file, if it holds nothing else."""
-    if advice := missing_extra("skops", package="senspb", extra="skops"):
-        raise InputError(advice)
+    require_extra("skops", package="senspb", extra="skops")
     import skops.io
 
     untrusted = skops.io.get_untrusted_types(file=path)

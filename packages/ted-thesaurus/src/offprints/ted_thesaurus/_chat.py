@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.arguments import check_choice, check_counts
+from offprints.shared.errors import InputError, require_extra
 from offprints.shared.replies import Reply
 
-from ._names import Chat, Dtype, check_choice, check_counts
+from ._names import Chat, Dtype
 from ._store import Store, batches
 
 
@@ -19,7 +20,7 @@ def load_chat(
     *,
     endpoint: str | None = None,
     key_variable: str | None = None,
-    max_tokens: int = 256,
+    max_new_tokens: int = 256,
     batch_size: int = 8,
     dtype: Dtype | None = None,
     cache: Path | str | None = None,
@@ -31,13 +32,13 @@ def load_chat(
         name: A Hugging Face model's name or folder, or with `endpoint` the server's name for it.
         endpoint: The root of an OpenAI-compatible API. It needs the extra `endpoint`.
         key_variable: The environment variable with the server's key: `OPENAI_API_KEY` by default.
-        max_tokens: The longest reply.
+        max_new_tokens: The longest reply.
         batch_size: Messages that are answered at once.
         dtype: Of a local model's weights: float32 by default.
         cache: A folder for the replies.
         trust_remote_code: Run the Python code that comes with a local model.
     """
-    check_counts(max_tokens=max_tokens, batch_size=batch_size)
+    check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size)
     if dtype if endpoint else key_variable:
         raise InputError("`dtype` is for a local model, and `key_variable` for an endpoint.")
     store = Store(cache)
@@ -49,21 +50,22 @@ def load_chat(
 
     def replies(messages: list[str]) -> Iterator[list[str]]:
         for batch in batches(messages, batch_size):
-            yield [own.text if own.finished else "" for own in answer(batch, max_tokens)]
+            yield [own.text if own.finished else "" for own in answer(batch, max_new_tokens)]
 
-    return lambda messages: store.fill(("reply", identity, max_tokens), messages, replies)
+    return lambda messages: store.fill(("reply", identity, max_new_tokens), messages, replies)
 
 
 def _served(url: str, name: str, key_variable: str | None) -> tuple[object, Any]:
-    if advice := missing_extra("openai", package="ted-thesaurus", extra="endpoint"):
-        raise InputError(advice)
+    require_extra("openai", package="ted-thesaurus", extra="endpoint")
     from offprints.shared.endpoint import Endpoint
 
     server = Endpoint(url, name, key_variable=key_variable)
 
-    def answer(messages: list[str], max_tokens: int) -> list[Reply]:
+    def answer(messages: list[str], max_new_tokens: int) -> list[Reply]:
         with ThreadPoolExecutor(len(messages)) as pool:
-            return list(pool.map(partial(server, max_tokens=max_tokens, temperature=0), messages))
+            return list(
+                pool.map(partial(server, max_tokens=max_new_tokens, temperature=0), messages)
+            )
 
     return (server.url, name), answer
 
@@ -79,8 +81,8 @@ def _local(name: str, dtype: Dtype, trust_remote_code: bool) -> tuple[object, An
     identity, model = (model_key(model), tokenizer.chat_template), model.to(lm.best_device())
     markers = re.compile("|".join(map(re.escape, control_tokens(tokenizer))) or "(?!)")
 
-    def answer(messages: list[str], max_tokens: int) -> list[Reply]:
+    def answer(messages: list[str], max_new_tokens: int) -> list[Reply]:
         texts = [markers.sub(" ", message) for message in messages]  # They quote another model.
-        return lm.reply(model, tokenizer, texts, max_tokens=max_tokens)
+        return lm.reply(model, tokenizer, texts, max_tokens=max_new_tokens)
 
     return identity, answer

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from offprints.shared.cli import check_out, make_app, note, run, tracker
+from offprints.shared.cli import check_out, make_app, note, run, stages, tracker
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
+from offprints.shared.functions import load_function
 
 from ._names import Position, Setting
-from ._options import Chatting, Loading, Sources, Switch, Thresholds, Words
+from ._options import Chatting, Loading, Sources, Thresholds, Words
 
 app = make_app("ted-thesaurus", "Find the words that a model understands differently from people.")
 
@@ -64,10 +65,10 @@ def build(
         raise InputError(f"{out} holds the embeddings of {earlier}. Choose another --out.")
 
     from ._embed import embed_phrases
-    from ._running import load, stages
+    from ._running import load
 
     passes = (5 if setting == "editing" else 4) * max_new_tokens * len(words) * len(chosen)
-    with stages(out) as on_progress:
+    with stages(resumes=True) as on_progress:
         embeddings = embed_phrases(
             *load(model, loading, dtype="float32", passes=passes),
             words,
@@ -215,8 +216,8 @@ def verify(
     elif nli:
         judge = _nli.nli_judge(nli, cache=out, trust_remote_code=loading.trust_remote_code)
     else:
-        judge = _files.load_function(str(function))
-    with _running.stages(out) as on_progress:
+        judge = load_function(str(function), "--function")
+    with stages(resumes=bool(out)) as on_progress:
         result = _verify.verify(
             *audited,
             found.embeddings,

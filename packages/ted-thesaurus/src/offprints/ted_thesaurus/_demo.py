@@ -5,6 +5,8 @@ from itertools import permutations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from offprints.shared.cli import stages
+
 from ._embed import embed_phrases
 from ._failures import clashes
 from ._files import DEMO
@@ -12,7 +14,7 @@ from ._options import Loading
 from ._page import Page, Table
 from ._plant import plant, shuffled
 from ._report import failure_examples, failure_tables, ranged
-from ._running import load, stages
+from ._running import load
 from ._thesaurus import Thesaurus, operational_thesaurus
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,7 +53,7 @@ class _Reading:
 def run_demo(seed: int, out: Path | None, as_json: bool) -> None:
     """Embed the words with and without the plant, and report."""
     model, tokenizer = load(MODEL, Loading(ignore_size=True), dtype="float32", passes=0)
-    with TemporaryDirectory() as scratch, stages(out) as on_progress:
+    with TemporaryDirectory() as scratch, stages(resumes=bool(out)) as on_progress:
         clean, planted = (
             embed_phrases(
                 model,

@@ -11,11 +11,12 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from offprints.shared.arguments import check_choice, check_counts, whole
 from offprints.shared.errors import InputError
 from offprints.shared.results import Format, replacing
 
 from ._cosine import split_half
-from ._names import Position, Setting, check_choice, check_counts
+from ._names import Position, Setting
 
 FORMAT = Format("ted-thesaurus/embeddings", 1, ("offprints-ted-thesaurus", "torch", "transformers"))
 FILE = "embeddings.safetensors"
@@ -36,7 +37,7 @@ class Recipe:
         check_choice("setting", self.setting, Setting)
         check_choice("position", self.position, Position)
         check_counts(max_new_tokens=self.max_new_tokens)
-        check_counts(0, seed=self.seed)
+        object.__setattr__(self, "seed", whole("seed", self.seed, least=0))
         if not 0 <= self.temperature < math.inf:
             raise InputError(
                 f"`temperature` is {self.temperature}. Use 0, which is greedy, or more."

@@ -2,13 +2,12 @@
 
 import os
 import re
-import runpy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.errors import InputError, first_line
-from offprints.shared.records import column_name, read_records, read_text
+from offprints.shared.errors import InputError
+from offprints.shared.records import read_column
 from offprints.shared.results import Format, content_key
 
 from ._embeddings import Embeddings
@@ -23,14 +22,9 @@ FIND, BUILD, VERIFY, LINT, DIFF, DEMO = (
 
 def read_texts(path: Path, column: str) -> list[str]:
     """A .txt file's lines, or one column of a table."""
-    if path.suffix.lower() == ".txt":
-        lines = enumerate(read_text(path).splitlines(), 1)
-        cells = [(f"{path}, line {number}", line) for number, line in lines if line.strip()]
-        cells = cells[1:] if cells and column_name(cells[0][1]) == column else cells
-    else:
-        cells = [(own.where, own.fields[column]) for own in read_records(path, required=(column,))]
     texts = {}
-    for where, text in cells:
+    for record in read_column(path, column):
+        where, text = record.where, record.fields[column]
         if isinstance(text, str) and re.fullmatch(r"```\w*", text):  # Pasted from a chat.
             continue
         if not isinstance(text, str) or not text.strip():
@@ -46,20 +40,6 @@ def read_texts(path: Path, column: str) -> list[str]:
 def choose(path: Path | None, limit: int | None) -> list[str] | int:
     """The `prompts` that --prompts and --limit stand for."""
     return read_texts(path, "prompt")[:limit] if path else limit or 50
-
-
-def load_function(spec: str) -> Any:
-    """The function that FILE.py:NAME names."""
-    source, _, name = spec.rpartition(":")
-    if not source.endswith(".py"):
-        raise InputError(f"--function is {spec!r}. Name one as FILE.py:NAME.")
-    try:
-        function = runpy.run_path(source).get(name)
-    except Exception as error:
-        raise InputError(f"--function: {source} cannot be loaded ({first_line(error)}).") from error
-    if not callable(function):
-        raise InputError(f"--function: {source} has no function {name!r}.")
-    return function
 
 
 @dataclass(frozen=True)

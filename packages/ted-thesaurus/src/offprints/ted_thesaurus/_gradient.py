@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from offprints.shared.lm import evaluating
+from offprints.shared.borrowed import evaluating
+from offprints.shared.lm import cache_name
 
 _UNSCORED = -100
 
@@ -57,7 +58,7 @@ def _gradients(
     targets = pad_sequence(list(map(torch.tensor, outputs)), True, padding_value=_UNSCORED)
     options = _last_logits(model, targets.shape[1]) | {"use_cache": prefix is not None}
     if prefix is not None:
-        options[_cache_name(model)] = own = copy.deepcopy(prefix)
+        options[cache_name(model)] = own = copy.deepcopy(prefix)
         own.batch_repeat_interleave(len(outputs))
 
     with _embeddings_of(model) as embedded:
@@ -78,7 +79,7 @@ def _keys_and_values(model: Any, tokens: Sequence[int]) -> Any:
         return None
     ids = torch.tensor([tokens], device=model.device)
     result = model(input_ids=ids, use_cache=True, **_last_logits(model, 1))
-    cache = getattr(result, _cache_name(model), None)
+    cache = getattr(result, cache_name(model), None)
     kinds = {type(layer) for layer in getattr(cache, "layers", [None])}
     # Recurrent and convolutional layers update their state in place.
     return cache if kinds <= {DynamicLayer, DynamicSlidingWindowLayer} else None
@@ -91,10 +92,6 @@ def _takes(model: Any, name: str) -> bool:
 
 def _last_logits(model: Any, count: int) -> dict[str, Any]:
     return {"logits_to_keep": count} if _takes(model, "logits_to_keep") else {}
-
-
-def _cache_name(model: Any) -> str:
-    return "cache" if _takes(model, "cache") else "past_key_values"  # Transformers renamed it.
 
 
 @contextmanager

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 from offprints.shared.records import Record, read_records
 
-from ._names import Pair, check_counts, fold, tidy
+from ._names import Pair, fold, tidy
 
 WORDS = {+1: "expected", 0: "unsure", -1: "unexpected"}
 HEADER = "asked,observed,label\n"

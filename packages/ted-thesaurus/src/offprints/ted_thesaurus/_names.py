@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from offprints.shared.errors import InputError
 
@@ -28,19 +28,6 @@ def tidy(phrase: str) -> str:
 def fold(phrase: str) -> str:
     """What two spellings of one phrase have in common."""
     return tidy(phrase).casefold()
-
-
-def check_choice(name: str, value: object, choices: Any) -> None:
-    """Refuse a value that is not one of a `Literal`'s."""
-    if value not in get_args(choices):
-        raise InputError(f"`{name}` is {value!r}. Use one of {', '.join(get_args(choices))}.")
-
-
-def check_counts(least: int = 1, **counts: int) -> None:
-    """Refuse what is no whole number, or too small a one."""
-    for name, count in counts.items():
-        if not hasattr(count, "__index__") or count < least:
-            raise InputError(f"`{name}` is {count!r}. Use a whole number, {least} or more.")
 
 
 def distinct(name: str, texts: Any) -> tuple[str, ...]:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from offprints.shared import lm
+from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 
-from ._names import Dtype, check_choice
+from ._names import Dtype
 from ._rates import Verdict
 from ._store import Store, batches
 from ._writer import model_key

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
 from offprints.shared.errors import InputError
+from offprints.shared.flags import Switch
 
 from ._names import DISSIMILAR, SIMILAR, Chat, Dtype, Pair
 
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from ._embeddings import Embeddings
     from ._thesaurus import Thesaurus
 
-Switch = Annotated[bool, Parameter(show_default=False)]
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 Files = Annotated[tuple[Path, ...], Parameter(consume_multiple=True, show_default=False)]
 Cosine = Annotated[str, Parameter(allow_leading_hyphen=True)]
@@ -108,7 +108,7 @@ class Chatting:
         llm: A Hugging Face chat model's name or folder; with --endpoint, the server's model.
         endpoint: The root of an OpenAI-compatible API, such as http://localhost:8000/v1.
         key_variable: The environment variable with the API key: OPENAI_API_KEY by default.
-        max_tokens: Its longest reply: 256 by default.
+        llm_max_new_tokens: Its longest reply: 256 by default.
         llm_batch_size: Messages that it answers at once: 8 by default.
         llm_dtype: Of a local one's weights: float32 by default.
     """
@@ -116,7 +116,7 @@ class Chatting:
     llm: str | None = None
     endpoint: str | None = None
     key_variable: str | None = None
-    max_tokens: PositiveInt | None = None
+    llm_max_new_tokens: PositiveInt | None = None
     llm_batch_size: PositiveInt | None = None
     llm_dtype: Dtype | None = None
 

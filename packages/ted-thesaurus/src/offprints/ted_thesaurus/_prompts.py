@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from importlib.resources import files
 from numbers import Integral
 
+from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 
-from ._names import Setting, check_counts, distinct
+from ._names import Setting, distinct
 
 _SLOT = re.compile(r"(?:\b(?P<article>[Aa])n? )?\{phrase\} ?(?P<next>\w?)")
 

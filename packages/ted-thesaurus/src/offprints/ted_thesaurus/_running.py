@@ -1,12 +1,8 @@
 """What the commands that run a model share: sizing it up, loading it, and showing progress."""
 
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 from offprints.shared import lm
-from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
 
 from ._options import Loading
@@ -36,22 +32,3 @@ def _weights(name: str, trust: dict[str, bool]) -> int:
         return lm.outline_causal_lm(name, **trust).num_parameters()
     except InputError:  # An adapter has no outline. Any other trouble shows when it is loaded.
         return 0
-
-
-@contextmanager
-def stages(out: Path | None) -> Generator[Callable[[str, int, int], None]]:
-    """Give an `on_progress` that shows one bar after another, and explain an interruption."""
-    saved = "Finished work is saved: the same command goes on." if out else ""
-    with ExitStack() as stack:
-        bars = {}
-
-        def update(stage: str, done: int, total: int) -> None:
-            if stage not in bars:
-                stack.close()
-                bars[stage] = stack.enter_context(tracker(stage))
-            bars[stage](done, total)
-
-        try:
-            yield update
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(saved) from None

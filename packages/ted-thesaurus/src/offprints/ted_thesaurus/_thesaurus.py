@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 
 from ._cosine import cosine_intervals, cosines
 from ._embeddings import Embeddings
-from ._names import DISSIMILAR, SIMILAR, Pair, Threshold, check_counts, distinct
+from ._names import DISSIMILAR, SIMILAR, Pair, Threshold, distinct
 
 _log = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ def operational_thesaurus(
         confident: Have an opinion only if the cosine's whole interval clears the threshold.
         seed: For the intervals.
     """
-    check_counts(0, seed=seed)
+    seed = whole("seed", seed, least=0)
     phrases, matrix = tuple(embeddings), cosines(_vectors(embeddings))
     if zero := [own for own, x in zip(phrases, matrix.diagonal(), strict=True) if np.isnan(x)]:
         _log.warning("A zero vector has no cosine, so there is no opinion of %s.", ", ".join(zero))

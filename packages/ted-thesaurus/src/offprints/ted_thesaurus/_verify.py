@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 
 from ._embeddings import Embeddings, Recipe
 from ._failures import SEMANTIC, Failure, labels_among
-from ._names import Kind, Labels, Pair, Setting, check_counts, fold
+from ._names import Kind, Labels, Pair, Setting, fold
 from ._prompts import choose_prompts, writing_request
 from ._rates import Verdict, central, judged_mean, resampled_rates, wins
 from ._store import Store, batches

@@ -9,12 +9,13 @@ import numpy as np
 import safetensors.numpy
 
 from offprints.shared import lm
+from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.results import content_key
 
 from ._embeddings import Recipe
 from ._gradient import frozen, output_gradients
-from ._names import OnProgress, check_counts
+from ._names import OnProgress
 from ._prompts import edit_request, writing_request
 from ._store import Store, batches
 

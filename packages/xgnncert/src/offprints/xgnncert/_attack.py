@@ -9,9 +9,9 @@ from torch import Tensor
 from torch_geometric.explain import Explainer
 from torch_geometric.explain.config import ExplanationType
 
+from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 
-from ._arguments import check_choice, whole
 from ._bounds import Attacker
 from ._certificate import Certificate
 from ._explainer import CertifiedExplainer

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError, first_line, missing_extra
 from offprints.shared.results import Format
 
-from ._arguments import check_choice, fraction, whole
+from ._arguments import fraction
 from ._bounds import Attacker, Bound, explanation_radii, label_radius
 from ._partition import (
     Flags,

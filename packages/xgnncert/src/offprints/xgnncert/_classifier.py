@@ -14,9 +14,10 @@ from torch.nn import Module
 from torch_geometric.data import Data
 from torch_geometric.explain.algorithm.utils import clear_masks
 
+from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 
-from ._arguments import check_choice, check_version, fraction, whole
+from ._arguments import check_version, fraction
 from ._dense import Pass
 from ._graph import Graph, split_batch
 from ._hybrids import Hybrids

@@ -9,10 +9,9 @@ from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
 from offprints.shared.cli import check_out, make_app, run
-from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.flags import Seed, Switch
 
-from ._options import ExplainOptions, Switch, TrainOptions
+from ._options import ExplainOptions, TrainOptions
 
 app = make_app("xgnncert", "Explain a graph classifier, with a certificate against edge flips.")
 _DEFAULTS = TrainOptions()
@@ -39,7 +38,7 @@ def train(
     """
     from ._tu import read_collection
 
-    _check_out(out, data)
+    check_out(out, apart_from=data)
     collection = read_collection(data)
 
     from ._report import report_training
@@ -74,7 +73,7 @@ def explain(
     """
     from ._tu import read_collection, read_truth, select_graphs
 
-    _check_out(out, data)
+    check_out(out, apart_from=data)
     collection = read_collection(data)
     numbers = select_graphs(graphs, len(collection))
     truth = read_truth(data, collection) if options.truth else None
@@ -120,12 +119,6 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> No
     from ._report import report_demo
 
     report_demo(run_demo(seed), out, as_json=json)
-
-
-def _check_out(out: Path | None, data: Path) -> None:
-    if out and out.resolve().is_relative_to(data.resolve()):
-        raise InputError(f"--out {out} is inside the data's folder. Choose one outside {data}.")
-    check_out(out)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -19,9 +19,10 @@ from torch_geometric.explain import (
 )
 from torch_geometric.explain.config import MaskType, ModelMode, ModelTaskLevel
 
+from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 
-from ._arguments import check_choice, check_version, fraction, whole
+from ._arguments import check_version, fraction
 from ._bounds import Attacker, Bound
 from ._certificate import Ballots, Certificate
 from ._classifier import VotingClassifier, share_dtype

@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.explain import PGExplainer
 from torch_geometric.nn import GCN, GIN, GraphSAGE, global_mean_pool
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import replacing
+from offprints.shared.tensors import read_tensors, write_tensors
 
 from ._classifier import VotingClassifier
 from ._explainer import CertifiedExplainer
@@ -174,8 +172,7 @@ class Trained:
 
     def save(self, folder: Path) -> None:
         """Write the weights, and last `model.json`, which marks the folder as complete."""
-        with replacing(folder / "model.safetensors") as draft:
-            save_file(self.weights(), draft)
+        write_tensors(folder / "model.safetensors", self.weights())
         MODEL.write(folder / "model.json", self.stored())
 
     @classmethod
@@ -184,16 +181,16 @@ class Trained:
         if not (folder / "model.json").is_file():
             raise InputError(f"{folder}: there is no model.json. Give the --out of `train`.")
         data = MODEL.read(folder / "model.json")
+        weights, _ = read_tensors(folder / "model.safetensors", advice="Train it again.")
         try:
             encoding, partition = Encoding(**data["encoding"]), Partition.restore(data["partition"])
             model = Network(encoding.features, len(encoding.classes), **data["shape"])
-            weights = load_file(folder / "model.safetensors")
             fitted = any(name.startswith("pgexplainer.") for name in weights)
             with seeded(0, torch.device("cpu")):  # With no epochs to go, it counts as trained.
                 pgexplainer = PGExplainer(epochs=0) if fitted else None
             _modules(model, pgexplainer).load_state_dict(weights)
             training = dict(data["training"])
-        except (KeyError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"{folder}: the model is damaged ({first_line(error):.120}). Train it again."
             ) from error

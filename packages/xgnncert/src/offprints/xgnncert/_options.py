@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeInt, PositiveFloat, PositiveInt
 
-from offprints.shared.flags import Seed
-
-Switch = Annotated[bool, Parameter(show_default=False)]
+from offprints.shared.flags import Seed, Switch
 
 
 @Parameter(name="*")

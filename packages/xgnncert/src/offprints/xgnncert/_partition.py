@@ -11,9 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
-
-from ._arguments import check_choice, whole
 
 Hash = Literal["md5", "sha1", "sha256"]
 Draw = Literal["fixed", "bernoulli"]

@@ -13,9 +13,9 @@ from torch.nn import functional
 from torch_geometric.explain import ExplainerAlgorithm, GNNExplainer, PGExplainer
 from torch_geometric.nn import MessagePassing
 
+from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 
-from ._arguments import whole
 from ._dense import Pass
 from ._gradient import EdgeGradient, margin, mask_dtype, mask_gradient
 from ._hybrids import edge_list, squares

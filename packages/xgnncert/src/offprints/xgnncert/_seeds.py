@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from offprints.shared import borrowed
+
 
 def derived_seed(seed: int, number: int) -> int:
     """The seed of one hybrid or epoch."""
@@ -17,15 +19,11 @@ def derived_seed(seed: int, number: int) -> int:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Generator[None]:
     """Seed Python, NumPy and torch for code that takes no generator, and then restore them."""
-    gpus = [device.index or 0] if device.type == "cuda" else []
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
+        with borrowed.seeded(seed, device):
             random.seed(seed)
             np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(seed)
             yield
     finally:
         random.setstate(python)

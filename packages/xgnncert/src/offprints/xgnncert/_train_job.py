@@ -3,16 +3,14 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 
 from offprints.shared.cli import note, tracker
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key, replacing
+from offprints.shared.results import content_key
+from offprints.shared.tensors import TensorFormat, restore_training, training_state
 
 from ._classifier import VotingClassifier
 from ._measure import measure_labels
@@ -22,7 +20,7 @@ from ._seeds import derived_seed
 from ._training import Lessons
 from ._tu import Collection
 
-_CHECKPOINT_FORMAT = "xgnncert/checkpoint 1"
+_CHECKPOINT = TensorFormat("xgnncert/checkpoint", 1, "Add --overwrite to start anew.")
 
 
 def run_training(
@@ -98,39 +96,24 @@ def _train(lessons: Lessons, options: TrainOptions, checkpoint: Path, key: str) 
 def _save(
     path: Path, key: str, model: torch.nn.Module, optimizer: torch.optim.Adam, losses: list[float]
 ) -> None:
-    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
-    for number, state in optimizer.state_dict()["state"].items():
-        tensors |= {f"{number}/{name}": value for name, value in state.items()}
-    about = {"format": _CHECKPOINT_FORMAT, "key": key, "losses": json.dumps(losses)}
-    with replacing(path) as draft:
-        save_file(tensors, draft, about)
+    tensors = training_state(model.state_dict(), optimizer)
+    _CHECKPOINT.write(path, tensors, key=key, losses=json.dumps(losses))
 
 
 def _continues(path: Path, key: str) -> bool:
     """Whether a checkpoint is there, and belongs to this run."""
     try:
-        with safe_open(path, "pt") as file:
-            return (file.metadata() or {}).get("key") == key
-    except (OSError, SafetensorError):
+        return _CHECKPOINT.read(path)[1].get("key") == key
+    except InputError:
         return False
 
 
 def _resume(
     path: Path, key: str, model: torch.nn.Module, optimizer: torch.optim.Adam
 ) -> list[float]:
-    try:
-        with safe_open(path, "pt") as file:
-            about = file.metadata() or {}
-    except SafetensorError as error:
-        raise InputError(f"{path}: this file is damaged. Add --overwrite to start anew.") from error
-    _require_same((about.get("format"), about.get("key")), (_CHECKPOINT_FORMAT, key), path.parent)
-    parts: dict[str, dict[str, Any]] = {}
-    for name, value in load_file(path).items():
-        owner, _, field = name.partition("/")
-        parts.setdefault(owner, {})[field] = value
-    model.load_state_dict(parts.pop("model"))
-    state = {int(number): fields for number, fields in parts.items()}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    tensors, about = _CHECKPOINT.read(path)
+    _require_same(about.get("key"), key, path.parent)
+    model.load_state_dict(restore_training(tensors, optimizer))
     losses = json.loads(about["losses"])
     note(f"Resuming after epoch {len(losses)}.")
     return losses

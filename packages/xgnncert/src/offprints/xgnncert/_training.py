@@ -11,9 +11,9 @@ from torch.nn import functional
 from torch_geometric.data import Data
 from torch_geometric.explain import PGExplainer
 
+from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 
-from ._arguments import whole
 from ._classifier import VotingClassifier
 from ._graph import Graph
 from ._hybrids import Hybrids

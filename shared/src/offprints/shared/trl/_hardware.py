@@ -58,7 +58,7 @@ def check_memory(name: str, weight_bytes: float, chosen: Mapping[str, Any]) -> N
         raise InputError(
             f"{name} needs about {weight_bytes / 2**30:.0f} GiB for weights and any optimiser "
             f"state, and this device has {memory / 2**30:.0f} GiB. Use a smaller model, train with "
-            "--lora RANK, or try anyway with --ignore-memory."
+            "--lora RANK, or try anyway with --ignore-size."
         )
 
 

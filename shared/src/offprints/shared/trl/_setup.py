@@ -46,14 +46,14 @@ class Setup:
 
 
 def set_up(
-    recipe: Recipe, *, package: str, ignore_memory: bool = False, copies: int | None = None
+    recipe: Recipe, *, package: str, ignore_size: bool = False, copies: int | None = None
 ) -> Setup:
     """Check what a recipe names.
 
     Args:
         recipe: The model, data and options.
         package: The one whose extras a message may point to.
-        ignore_memory: Do not refuse a model that seems too large.
+        ignore_size: Do not refuse a model that seems too large.
         copies: How often the weights will be in memory, if not as often as training needs.
     """
     lm.quieten()
@@ -69,7 +69,7 @@ def set_up(
         raise InputError(f"{policy.name} has no chat template. Use plain text, or a chat model.")
     _limit_length(chosen, policy)
     weight_bytes = policy.weight_bytes(copies)
-    if not ignore_memory:
+    if not ignore_size:
         check_memory(policy.name, weight_bytes, chosen)
 
     tokens = _batch_tokens(train, chosen)
