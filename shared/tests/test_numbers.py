@@ -44,3 +44,7 @@ def test_what_is_doubtful_is_named(values, message):
 def test_another_column_settles_the_mark(rate, expected):
     records = [Record("line 2", {"rate": rate, "a": "1.250", "b": "1,250", "note": "."})]
     assert column_numbers(records, "a") + column_numbers(records, "b") == expected
+
+
+def test_full_width_digits_and_marks_are_read():
+    assert numbers("１２．５", "－３") == [12.5, -3]

@@ -11,7 +11,9 @@ from datasets import Dataset
 from safetensors.torch import load_file
 
 from offprints.chipo_trl import ChiPOTrainer
-from offprints.shared.trl import _hardware, _job
+from offprints.shared import resuming
+from offprints.shared.trl import _hardware
+from testkit.files import failing_writes, snapshot
 from testkit.tiny import tiny_pairs
 from testkit.training import assert_same
 
@@ -87,7 +89,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(command, monkeypatch, stop):
 
     with monkeypatch.context() as patch:
         patch.setattr(ChiPOTrainer, "training_step", stopping_step)
-        patch.setattr(_job, "CHECKPOINT_SECONDS", 0 if stop == "crash" else 600)
+        patch.setattr(resuming, "CHECKPOINT_SECONDS", 0 if stop == "crash" else 600)
         assert command("train", max_steps=5).code == (130 if stop == "interrupt" else 2)
     command("train", max_steps=6).assert_refused("another run")
 
@@ -113,9 +115,12 @@ def test_overwrite_spares_its_source_the_users_files_and_the_old_model_until_the
     result(command("train", "--json", model="out", out="adapter", lora=2, max_steps=1))
     command("train", "--overwrite", model="adapter").assert_refused("starts from out")
 
-    before = saved()
+    before = snapshot("out")
     command("train", "--overwrite", learning_rate=1e12).assert_refused("diverged")
-    assert_same(saved(), before, atol=0)
+    with failing_writes("result.json"):
+        command("train", "--overwrite", max_steps=2).assert_refused("No space")
+    assert before.items() <= snapshot("out").items()
+    assert "already holds" in command("train", max_steps=1).err
     Path("out/adapter_notes.txt").write_text("mine")
     result(command("train", "--json", "--overwrite", max_steps=1))
     assert Path("out/adapter_notes.txt").exists()

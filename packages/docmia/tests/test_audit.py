@@ -142,6 +142,15 @@ def test_dropout_is_off_unless_asked_for(tiny, pages):
     assert loss(seed=0) == loss(seed=1) != loss(dropout=True) != loss(dropout=True, seed=1)
 
 
+def test_activation_checkpointing_changes_no_trace(tiny, pages):
+    options = QUICK | {"variant": "lora", "dropout": True}
+    model, processor = tiny()
+    plain = audit(model, processor, pages(2), **options)
+    model.gradient_checkpointing_enable()
+    assert audit(model, processor, pages(2), **options).scores == plain.scores
+    assert model.is_gradient_checkpointing
+
+
 def test_half_precision_is_traced_with_a_warning(tiny, pages):
     model, processor = tiny()
     exact = audit(model, processor, pages(2), **QUICK)

@@ -17,6 +17,7 @@ from offprints.geffect._rows import read_rows
 from offprints.geffect._tokens import Encoder
 from offprints.geffect._tutor import teach
 from testkit.commands import invoke
+from testkit.files import failing_writes, snapshot
 from testkit.tiny import tiny_model
 
 QUICK = "--max-steps", 4, "--every", 2, "--learning-rate", 0.01, "--batch-size", 2
@@ -104,6 +105,10 @@ def test_an_interrupted_run_goes_on_to_the_same_model(command, monkeypatch):
     assert "already holds" in again.err and data_of(again) == whole
     tiny_model(seed=1).save_pretrained("start")
     command("unlearn", *flags, "--out", "out").assert_refused("another run", "--overwrite")
+    before = snapshot("out")
+    with failing_writes("unlearn.json"):
+        assert command("unlearn", *flags, "--out", "out", "--overwrite").code == 2
+    assert before.items() <= snapshot("out").items()
     assert data_of(command("unlearn", *flags, "--out", "out", "--overwrite")) != whole
     refused = command("unlearn", *flags, "--out", "out", "--overwrite", model="out/model")
     refused.assert_refused("out/model would be overwritten")
@@ -180,7 +185,7 @@ def test_a_users_own_file_is_never_replaced(name, file, command):
 
 def test_a_refused_run_does_not_claim_the_folder(command):
     command("unlearn", "--objective", "rmu:layer=9", "--out", "out").assert_refused("0 to 2")
-    assert not Path("out/run.json").exists()
+    assert not list(Path("out").glob("*.json"))
 
 
 @pytest.mark.parametrize(

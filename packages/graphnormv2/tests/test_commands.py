@@ -197,7 +197,7 @@ def test_a_bad_file_gets_one_line(file, old, new, words):
     [
         ("probe nowhere", "no such file or folder"),
         ("probe cora", "pickles"),
-        ("probe mine", "found 0 files named NAME_A.txt"),
+        ("probe mine", "found no NAME_A.txt"),
         ("probe toy --features nodes.csv", "toy is a folder"),
         ("probe edges.csv --features nodes.csv --ignore size", "no such column"),
         ("probe toy --norm layer", "no norm 'layer'"),

@@ -20,6 +20,7 @@ from offprints.mcci._folder import read_classes
 from offprints.mcci._options import Reading
 from offprints.mcci._self_test import Trial
 from testkit.commands import assert_prints, invoke, readme_examples
+from testkit.files import failing_writes, snapshot
 
 CLASSES = ("=red", "green <b>", "ñ [blue]")
 
@@ -110,6 +111,10 @@ def test_an_interrupted_training_ends_as_a_whole_one(indicator, optimizer, scene
     assert len(calls) == 4
     torch.testing.assert_close(*(load_classifier(run).state_dict() for run in ("run", "whole")))
     invoke(main, *train, "--out", "run", "--seed", 1).assert_refused("--overwrite")
+    before = snapshot("run")
+    with failing_writes("model.json"):
+        assert invoke(main, *train, "--out", "run", "--seed", 1, "--overwrite").code == 2
+    assert before.items() <= snapshot("run").items()
     assert data(*train, "--out", "run", "--seed", 1, "--overwrite") != whole
 
 

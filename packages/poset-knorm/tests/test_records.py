@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offprints.poset_knorm import Mechanism, Poset
+from offprints.poset_knorm._cells import as_person
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -332,3 +333,9 @@ def test_a_lone_column_may_have_decimal_commas(file):
 def test_strict_names_a_key_that_no_row_has():
     with pytest.raises(ValueError, match="No row has a 'daily'"):
         counts([{"smokes": 1, "dayly": 1, "heavy": 0}], strict=True)
+
+
+def test_an_id_of_several_fields_names_a_person():
+    ids = pl.DataFrame({"site": [1, 1, 2], "id": [7, 7, 7]}).to_struct().to_list()
+    first, again, other = map(as_person, ids)
+    assert first == again != other and first is not None

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from offprints.ted_thesaurus import Embeddings, _demo, _running, read_labels
 from offprints.ted_thesaurus._cli import main
@@ -157,7 +158,7 @@ def test_the_demo_concludes_from_its_run(saved, monkeypatch):
 
 def test_too_much_work_is_refused(saved, monkeypatch):
     monkeypatch.setattr(_running, "_CPU_SPEED", 1)
-    monkeypatch.setattr(_running.lm, "best_device", lambda: _running.lm.torch.device("cpu"))
+    monkeypatch.setattr(_running.lm, "best_device", lambda: torch.device("cpu"))
     ted("build", "model", "--out", "x").assert_refused("hours", "--ignore-size")
 
 

@@ -15,6 +15,7 @@ from offprints.xgnncert._cli import main
 from offprints.xgnncert._network import Encoding, Trained
 from offprints.xgnncert._tu import read_collection
 from testkit.commands import assert_prints, invoke, readme_examples
+from testkit.files import failing_writes, snapshot
 
 TRAIN = ("--epochs", 6, "--groups", 12, "--width", 8, "--batch-size", 8)
 RINGS = [_demo.ringed_tree(np.random.default_rng(number)) for number in range(30)]
@@ -177,9 +178,11 @@ def test_train_replaces_a_model_only_when_asked(here):
     for kind in ("node_labels", "node_attributes"):
         file(kind).unlink()
     train(*flags, out="model").assert_refused("--overwrite")
-    before = Path("model/model.json").read_bytes()
+    before = snapshot("model")
     assert train(*flags, "--overwrite", "--learning-rate", 1e30, out="model").code == 2
-    assert Path("model/model.json").read_bytes() == before
+    with failing_writes("model.json"):
+        assert train(*flags, "--overwrite", out="model").code == 2
+    assert before.items() <= snapshot("model").items()
     stored = data_of(train(*flags, "--overwrite", out="model"))
     assert stored["training"]["test"] is None and stored["partition"]["hash"] == "sha1"
     assert explain().code == 0

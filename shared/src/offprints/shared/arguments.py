@@ -36,5 +36,5 @@ def check_counts(**counts: Any) -> None:
 def check_positive(**numbers: Any) -> None:
     """Refuse any that is not a finite number above zero."""
     for name, value in numbers.items():
-        if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < math.inf):
             raise InputError(f"`{name}` is {value!r:.40}. Give a finite number above 0.")

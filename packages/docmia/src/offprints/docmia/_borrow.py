@@ -53,11 +53,19 @@ def at_rest(model: nn.Module) -> Generator[None]:
 @contextmanager
 def with_dropout(model: nn.Module, seed: int) -> Generator[None]:
     """Training mode, on a random stream of its own. Batch norms keep their statistics."""
+    # A checkpointed layer would run again in the backward pass, after the stand-ins have left.
+    saving: list[Any] = [m for m in model.modules() if getattr(m, "gradient_checkpointing", False)]
     with evaluating(model), torch.random.fork_rng(range(torch.accelerator.device_count())):
         torch.manual_seed(seed)
         for module in model.modules():
             module.training = not getattr(module, "track_running_stats", False)
-        yield
+        try:
+            for module in saving:
+                module.gradient_checkpointing = False
+            yield
+        finally:
+            for module in saving:
+                module.gradient_checkpointing = True
 
 
 class _Arrived(Exception):

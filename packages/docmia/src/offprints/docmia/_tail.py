@@ -17,13 +17,11 @@ class Tail:
 
     Attributes:
         block: The feed-forward block's steps, of which the first is the door.
-        last_matrix: The layer that the paper traces.
         norm: The final norm.
         head: The output layer.
     """
 
     block: tuple[nn.Module, ...]
-    last_matrix: nn.Module
     norm: nn.Module
     head: nn.Module
 
@@ -59,21 +57,21 @@ def _smolvlm(model: Any) -> Tail | None:
         return None
     last = text.layers[-1]
     block = (last.post_attention_layernorm, last.mlp)
-    return Tail(block, last.mlp.down_proj, text.norm, model.lm_head)
+    return Tail(block, text.norm, model.lm_head)
 
 
 def _donut(model: Any) -> Tail:
     text = model.decoder.model.decoder
     last = text.layers[-1]
     block = (last.final_layer_norm, last.fc1, last.activation_fn, last.fc2)
-    return Tail(block, last.fc2, text.layer_norm, model.decoder.lm_head)
+    return Tail(block, text.layer_norm, model.decoder.lm_head)
 
 
 def _pix2struct(model: Any) -> Tail:
     text = model.decoder
     last = text.layer[-1].mlp
     block = (last.layer_norm, last.DenseReluDense)
-    return Tail(block, last.DenseReluDense.wo, text.final_layer_norm, text.lm_head)
+    return Tail(block, text.final_layer_norm, text.lm_head)
 
 
 _KNOWN: dict[tuple[str, str], Callable[[Any], Tail | None]] = {

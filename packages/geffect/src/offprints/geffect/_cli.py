@@ -76,7 +76,7 @@ def unlearn(
         overwrite: Replace an earlier run in that folder.
         json: Print the result as JSON.
     """
-    check_free(out, _formats.RUN, *_formats.RUN_FILES, *_formats.RUN_FOLDERS)
+    _formats.check_free_for_training(out)
     if training.epochs and training.max_steps:
         raise InputError("--epochs and --max-steps both set the run's length. Keep one.")
     has_regularizer = training.regularizer.lower() != "none"

@@ -5,11 +5,11 @@ from pathlib import Path
 from offprints.shared.cli import check_out
 from offprints.shared.errors import InputError
 from offprints.shared.results import Format
+from offprints.shared.runs import is_claimed
 
 _VERSIONS = ("offprints-geffect", "torch", "transformers")
 
 PREVIEW = Format("geffect/preview", 1, _VERSIONS)
-RUN = Format("geffect/run", 1)
 UNLEARN = Format("geffect/unlearn", 1, _VERSIONS)
 EVALUATE = Format("geffect/evaluate", 1, _VERSIONS)
 DEMO = Format("geffect/demo", 1, _VERSIONS)
@@ -29,7 +29,19 @@ def check_free(out: Path | None, kind: Format, *others: str) -> None:
         return
     if json_path(out, kind).exists():
         kind.read(json_path(out, kind))
-    elif taken := [out / name for name in others if _holds_something(out / name)]:
+    else:
+        _refuse_taken(out, others)
+
+
+def check_free_for_training(out: Path) -> None:
+    """The same for `unlearn`, whose folder is ours as soon as a run has begun in it."""
+    check_out(out)
+    if not is_claimed(out):
+        _refuse_taken(out, (*RUN_FILES, *RUN_FOLDERS))
+
+
+def _refuse_taken(out: Path, names: tuple[str, ...]) -> None:
+    if taken := [out / name for name in names if _holds_something(out / name)]:
         raise InputError(f"{taken[0]} would be overwritten. Move it, or choose another --out.")
 
 

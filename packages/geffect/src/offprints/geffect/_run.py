@@ -9,15 +9,16 @@ from offprints.shared import lm
 from offprints.shared.cli import note
 from offprints.shared.errors import InputError
 from offprints.shared.results import content_key
+from offprints.shared.resuming import last_checkpoint, train_from
+from offprints.shared.runs import Run
 
 from ._callback import GEffectCallback, Step, step_from
 from ._config import UnlearningConfig
 from ._findings import Pair
-from ._formats import RUN, RUN_FILES, RUN_FOLDERS, UNLEARN, json_path
+from ._formats import RUN_FILES, RUN_FOLDERS, UNLEARN, json_path
 from ._loading import base_of, check_memory, load_changing, load_fixed, load_tokenizer
 from ._objective import Objective
 from ._options import Change, Source, Training
-from ._resuming import train_resumably
 from ._rows import Row
 from ._tokens import Encoder
 from ._trainer import UnlearningTrainer
@@ -79,7 +80,8 @@ def run_unlearning(
     )
     models = [own for given in (name, change.reference) if given for own in (given, base_of(given))]
     inputs = [*models, *(value for value in settings.values() if isinstance(value, Path))]
-    standing = _standing(out, key, inputs, overwrite=overwrite)
+    run = Run(out, key, json_path(out, UNLEARN).name)
+    standing = _standing(run, inputs, overwrite=overwrite)
     if standing == "finished":
         note(f"{out} already holds this run. Add --overwrite to train again.")
         return Unlearning.stored(out) if args.process_index == 0 else None
@@ -101,23 +103,24 @@ def run_unlearning(
         reference=reference,
         callbacks=[callback],
     )
-    if standing == "new":  # Only now, when nothing can be refused any more, is an old run removed.
+    checkpoints = out / "checkpoints"
+    if standing == "new":
         trainer.accelerator.wait_for_everyone()
-        if trainer.is_world_process_zero():
-            _claim(out, key)
+        if args.should_save:
+            shutil.rmtree(checkpoints, ignore_errors=True)
+            run.begin()
         trainer.accelerator.wait_for_everyone()
-    train_resumably(trainer)
-    trainer.save_model(str(out / "model"))
-    if not trainer.is_world_process_zero() or callback.final is None:
-        return None
-    if not callback.history:
+    train_from(trainer, last_checkpoint(checkpoints), "Steps", saves_last_step=False)
+    if not callback.history or callback.final is None:
         raise InputError("The first step broke the model. Lower --learning-rate.")
     stopped = callback.stopped_at is not None
     course = trainer.state.global_step - stopped, stopped, callback.final, callback.history
     found = Unlearning(name, args.objective, args.regularizer, settings, *course)
-    UNLEARN.write(json_path(out, UNLEARN), found)
-    shutil.rmtree(out / "checkpoints", ignore_errors=True)
-    return found
+    with run.finishing([*RUN_FILES, *RUN_FOLDERS], is_writer=args.should_save) as draft:
+        trainer.save_model(str(draft / "model"))
+        if args.should_save:
+            UNLEARN.write(draft / run.result, found)
+    return found if trainer.is_world_process_zero() else None
 
 
 def _config(
@@ -148,25 +151,15 @@ def _config(
 
 
 def _standing(
-    out: Path, key: str, inputs: list[Any], *, overwrite: bool
+    run: Run, inputs: list[Any], *, overwrite: bool
 ) -> Literal["new", "begun", "finished"]:
-    """How far this run has come in a folder. One that it may not write to is refused."""
+    """How far this run has come in its folder. One that it may not write to is refused."""
+    out, standing = run.folder, run.standing()
     folders = [out / name for name in RUN_FOLDERS]
     for given in inputs:
         if any(Path(given).resolve().is_relative_to(folder.resolve()) for folder in folders):
             raise InputError(f"{given} would be overwritten. Choose another --out than {out}.")
-    claim, is_finished = json_path(out, RUN), json_path(out, UNLEARN).exists()
-    if claim.exists() and RUN.read(claim) == key:
-        return "begun" if not is_finished else "new" if overwrite else "finished"
-    if not overwrite and (is_finished or any(any(folder.glob("*")) for folder in folders)):
+    is_taken = (out / run.result).exists() or any(any(folder.glob("*")) for folder in folders)
+    if standing == "new" and is_taken and not overwrite:
         raise InputError(f"{out} holds another run. Choose another --out, or add --overwrite.")
-    return "new"
-
-
-def _claim(out: Path, key: str) -> None:
-    for name in RUN_FILES:
-        (out / name).unlink(missing_ok=True)
-    for name in RUN_FOLDERS:
-        if (out / name).exists():
-            shutil.rmtree(out / name)
-    RUN.write(json_path(out, RUN), key)
+    return "new" if overwrite and standing == "finished" else standing

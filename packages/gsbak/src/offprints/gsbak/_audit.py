@@ -13,6 +13,7 @@ from torch import Tensor
 from offprints.shared.cli import note, tracker
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.results import Format, content_key, replacing
+from offprints.shared.runs import RUN
 
 from ._attack import attack_batch
 from ._classifier import Classifier, as_picture
@@ -22,7 +23,6 @@ from ._result import Result
 from ._search import fingerprint
 from ._subjects import Subject
 
-_RUN = Format("offprints/run", 1)
 AUDIT = Format("gsbak/audit", 1, ["offprints-gsbak", "torch"])
 _IN_STEP = 8
 _SAVE_EVERY = 20  # Seconds.
@@ -63,7 +63,7 @@ class Audit:
         """Search each image, from where `out` left it."""
         key = content_key(self.classifier.key, self.options)
         marker = self.out / "run.json" if self.out else None
-        is_other = bool(marker and marker.exists() and _RUN.read(marker) != key)
+        is_other = bool(marker and marker.exists() and RUN.read(marker) != key)
         spent = [0 if is_other else self._spent(subject) for subject in subjects]
         if (is_stale := is_other or max(spent) > self.budget) and not overwrite:
             raise InputError(
@@ -78,7 +78,7 @@ class Audit:
         if marker:
             if is_stale:
                 self._clear(marker.parent, subjects)
-            _RUN.write(marker, key)
+            RUN.write(marker, key)
         by_shape, findings = defaultdict(list), {}
         for subject in subjects:
             by_shape[subject.pixels.shape].append(subject)

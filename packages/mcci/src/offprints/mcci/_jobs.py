@@ -11,6 +11,7 @@ from torch import Tensor
 from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
 from offprints.shared.results import Cache, content_key
+from offprints.shared.runs import replacing_files
 
 from ._classifier import over_batches
 from ._folder import Pictures
@@ -75,10 +76,10 @@ def run_training(
         "exported": _agreement(exported, labels, suspects),
         "suspects": describe_suspects(suspects, pictures),
     }
-    (out / "model.json").unlink(missing_ok=True)
-    save_suspects(suspects, pictures, out)
-    TRAIN.write(out / "train.json", result)
-    save_classifier(plain, shop.blueprint, pictures.classes, pictures.side, out)
+    with replacing_files(out, last="model.json") as draft:
+        save_suspects(suspects, pictures, draft)
+        TRAIN.write(draft / "train.json", result)
+        save_classifier(plain, shop.blueprint, pictures.classes, pictures.side, draft)
     shop.tidy()
     return result
 

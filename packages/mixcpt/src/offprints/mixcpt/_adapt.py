@@ -16,22 +16,20 @@ import torch
 from trl import ModelConfig
 
 from offprints.shared import lm
-from offprints.shared.errors import InputError, first_line
+from offprints.shared.errors import InputError
 from offprints.shared.results import Cache, content_key
-from offprints.shared.trl import check_memory
 
 from ._formats import RUN
 from ._ledger import MANIFEST_FILE, STAGES, Ledger, on_first_rank, rank_and_size
 from ._mixture import Mixture, assemble, complete_weights, spool
-from ._options import CONFIGS, checked, decisive, model_source, stage_settings
+from ._options import checked, decisive, model_source
+from ._plan import Options, complete_settings, stage_options
 from ._probes import first_passages
 from ._rows import Reader
 from ._selection import Rule, check_selection, none_fits
 from ._sources import Source, check_apart, digest, places
 from ._stages import TRAINED_ON, Stages
 from ._template import response_passage, template_settings, with_template
-
-Options = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -140,7 +138,7 @@ def adapt(
         check_selection(count, rule)
     if eval_tokens < 1:
         raise InputError(f"`eval_tokens` is {eval_tokens}. Use a positive number.")
-    options = _stage_options(every_stage, {"cpt": cpt, "sft": sft, "dpo": dpo}, weights)
+    options = stage_options(every_stage, {"cpt": cpt, "sft": sft, "dpo": dpo}, weights)
     if len(options) == 1 and (chat_template is not None or rule != "perplexity"):
         raise InputError(
             "`chat_template` and `rule` are for stage 2. Give it instructions or preferences, or "
@@ -149,7 +147,7 @@ def adapt(
     loading = checked(model_options, ModelConfig, "model_options")
 
     start = model_source(os.fspath(model), loading, trust=trust_remote_code)
-    settings = _settings(options, start, loading, out, seed=seed, ignore_size=ignore_size)
+    settings = complete_settings(options, start, loading, out, seed=seed, ignore_size=ignore_size)
     template = template_settings(start.tokenizer, chat_template) if len(options) > 1 else {}
     length = settings["cpt"]["max_length"]
     held_out = {
@@ -200,49 +198,6 @@ def adapt(
     manifest = _run(stages, ledger, mixture, rule, keep)
     on_first_rank(lambda: RUN.write(out / MANIFEST_FILE, manifest))
     return manifest
-
-
-def _stage_options(
-    every_stage: Options, own: Mapping[str, Options], weights: Mapping[str, float]
-) -> dict[str, dict[str, Any]]:
-    """The user's options for each trained stage that there is data for."""
-    options = {}
-    for stage, config in CONFIGS.items():
-        if TRAINED_ON.get(stage, "domain") in weights:
-            shared = checked(every_stage, config, "every_stage")
-            options[stage] = shared | checked(own[stage], config, stage)
-        elif own[stage]:
-            raise InputError(f"There are options for {stage}, but no {TRAINED_ON[stage]} for it.")
-    return options
-
-
-def _settings(
-    options: Mapping[str, Any],
-    start: Any,
-    loading: Mapping[str, Any],
-    out: Path,
-    *,
-    seed: int,
-    ignore_size: bool,
-) -> dict[str, dict[str, Any]]:
-    """Complete each stage's options, and refuse now what would fail after hours."""
-    is_lora = bool(start.adapter or loading.get("use_peft"))
-    if start.is_quantised and not is_lora:
-        raise InputError("Quantised weights cannot be trained. Add an adapter, with `use_peft`.")
-    if start.tokenizer.eos_token is None:
-        raise InputError(f"{start.name}: the tokenizer has no end token to put between samples.")
-    if not ignore_size:
-        check_memory(start.name, start.weight_bytes(), options["cpt"])
-    settings = {
-        stage: stage_settings(stage, chosen, start, is_lora=is_lora, seed=seed)
-        for stage, chosen in options.items()
-    }
-    for stage, complete in settings.items():
-        try:
-            CONFIGS[stage](str(out / stage), **complete)  # This also joins any other ranks.
-        except ValueError as error:
-            raise InputError(f"{stage}: {first_line(error)}") from error
-    return settings
 
 
 def _model_digest(name: str) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
 from offprints.shared.results import Format
+from offprints.shared.runs import replacing_files
 
 from ._formats import MIX, SELECT, write_lines
 from ._mixture import KINDS, Share, mix
@@ -32,12 +33,11 @@ def export_mixture(arguments: Mapping[str, Any], out: Path) -> dict[str, Share]:
     near = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
     with tempfile.TemporaryDirectory(prefix=".mixcpt-", dir=near, ignore_cleanup_errors=True) as s:
         mixture = mix(**arguments, folder=s)
-        MIX.write(out / "mix.json", mixture.shares)
-        for part, name in _MIXTURE_FILES.items():
-            if (rows := getattr(mixture, part)) is None:
-                (out / name).unlink(missing_ok=True)
-            else:
-                write_lines(out / name, rows)
+        with replacing_files(out, last="mix.json", stale=_MIXTURE_FILES.values()) as draft:
+            MIX.write(draft / "mix.json", mixture.shares)
+            for part, name in _MIXTURE_FILES.items():
+                if (rows := getattr(mixture, part)) is not None:
+                    write_lines(draft / name, rows)
     return mixture.shares
 
 
@@ -81,8 +81,9 @@ def export_selection(
     judge = Judge(model, tokenizer, rule, length_limit(max_length, model), seed, out / "cache")
     with tracker("Scoring") as track:
         selection = judge.select(rows, keep, track)
-    SELECT.write(out / "select.json", summary(selection))
-    write_lines(out / "selected.jsonl", selection.rows)
+    with replacing_files(out, last="select.json") as draft:
+        SELECT.write(draft / "select.json", summary(selection))
+        write_lines(draft / "selected.jsonl", selection.rows)
     return summary(selection)
 
 

@@ -13,7 +13,8 @@ from datasets import Dataset
 
 from offprints.shared.cli import tracker
 from offprints.shared.results import Cache
-from offprints.shared.trl import PolicySource, remove_checkpoints, train_resumably
+from offprints.shared.resuming import remove_checkpoints
+from offprints.shared.trl import PolicySource, train_resumably
 
 from ._dpo import FormatDPOTrainer
 from ._formats import write_lines

@@ -99,6 +99,8 @@ def as_person(cell: Any) -> Hashable | None:
         return None
     if isinstance(cell, str):
         return _ZERO_FRACTION.sub("", cell.strip())  # An export may write the id 7 as 7.0.
+    if isinstance(cell, dict):  # A struct of Polars or Arrow: an id of several fields.
+        cell = tuple(cell.values())
     try:
         hash(cell)
     except TypeError:

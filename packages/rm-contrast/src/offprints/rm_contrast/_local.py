@@ -47,7 +47,9 @@ class LocalRewriter(ChatRewriter):
         from ._pretrained import name_of, tokenizer_for
 
         super().__init__(str, mode=mode, show_scores=show_scores)
-        check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size)
+        check_counts(batch_size=batch_size)
+        if max_new_tokens is not None:
+            check_counts(max_new_tokens=max_new_tokens)
         self._source, self._trust = model, trust_remote_code
         self._model = model if hasattr(model, "config") else None
         self._tokenizer = tokenizer_for(model, tokenizer, trust_remote_code)

@@ -25,7 +25,7 @@ class Table:
 
 def number(value: float, spec: str = ".2f") -> str:
     """A number, or a dash where there is none."""
-    return "-" if math.isnan(value) else format(value, spec)
+    return "-" if math.isnan(value) else format(value, spec.replace(".", "z.", 1))
 
 
 def ranked(result: Explanation) -> list[str]:

@@ -1,10 +1,10 @@
-from ._audit import Audit as Audit
-from ._audit import Finding as Finding
 from ._audit import audit as audit
 from ._check import check as check
 from ._check import export as export
 from ._domain import Domain as Domain
 from ._ensemble import Ensemble as Ensemble
 from ._ensemble import load as load
+from ._findings import Audit as Audit
+from ._findings import Finding as Finding
 from ._result import Result as Result
 from ._solver import Solver as Solver

@@ -11,8 +11,9 @@ import numpy as np
 from offprints.shared.cli import tracker
 from offprints.shared.results import Cache, content_key
 
-from ._audit import Audit, Finding, run_audit
+from ._audit import run_audit
 from ._ensemble import Ensemble
+from ._findings import Audit, Finding
 from ._goal import Question
 from ._report import plain
 from ._verifier import Verifier

@@ -86,7 +86,7 @@ def export(
     formula = Encoding(*verifier.encoding_of(free, question.goals()[0])).formula
     terms = terms_of(gap, threshold if len(ensemble.classes) == 2 else None, question.classes)
     comments = [
-        f"senspb/opb 1: the {verifier.solver.encoding} encoding of a {ensemble}",
+        f"senspb/opb 1: the {verifier.solver.encoding} encoding of the {ensemble}",
         f"Unsatisfiable means insensitive to {', '.join(verifier.names(free))}, {terms}.",
         f"Domain: {verifier.domain}. Precision: {verifier.solver.precision}.",
     ]

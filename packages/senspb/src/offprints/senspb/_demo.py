@@ -9,9 +9,10 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 
 from offprints.shared.cli import can_plot, print_json, print_table, tracker
 
-from ._audit import Audit, audit
+from ._audit import audit
 from ._domain import Domain
 from ._ensemble import Ensemble
+from ._findings import Audit
 from ._forest import Array, columns_of
 from ._report import DEMO, audit_data
 from ._sklearn import from_sklearn
@@ -79,7 +80,7 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
         return print_json(DEMO.document(data))
     rows = [(own.name, tried[own.name], own.verdict, own.interval) for own in found.findings]
     header = ("feature", f"flips in {TRIED} rows", "verdict", "largest gap")
-    title = f"A credit model on made-up applicants: a {ensemble}"
+    title = f"A credit model on made-up applicants: {ensemble}"
     print_table(header, rows, title=title, footer=f"{found.terms}\n{conclusion}")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from offprints.shared import plot
 
-from ._audit import Audit
+from ._findings import Audit
 
 _MOST_ROWS = 40
 _COLOURS = {"sensitive": plot.CONTROL, "insensitive": plot.OURS, "unknown": plot.NEUTRAL}

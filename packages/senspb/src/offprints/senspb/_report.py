@@ -8,8 +8,8 @@ import numpy as np
 from offprints.shared.cli import can_plot, print_json, print_table
 from offprints.shared.results import Format
 
-from ._audit import Audit, Finding
 from ._ensemble import Ensemble
+from ._findings import Audit, Finding
 from ._result import Result, shown
 
 CHECK, AUDIT, DEMO = (

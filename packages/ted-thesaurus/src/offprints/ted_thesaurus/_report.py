@@ -17,7 +17,7 @@ from ._thesaurus import Thesaurus
 if TYPE_CHECKING:
     from ._diff import Diff
     from ._lint import Lint
-    from ._verify import Trial, Verification
+    from ._trials import Trial, Verification
 
 _MOST_EXAMPLES = 30
 _KINDS: dict[Kind, str] = {"side_effect": "side effect", "inadequate_update": "inadequate update"}

@@ -2,8 +2,8 @@
 
 import logging
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,94 +13,19 @@ import numpy as np
 from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 
-from ._embeddings import Embeddings, Recipe
+from ._embeddings import Embeddings
 from ._failures import SEMANTIC, Failure, labels_among
 from ._names import Kind, Labels, Pair, Setting, fold
 from ._prompts import choose_prompts, writing_request
-from ._rates import Verdict, central, judged_mean, resampled_rates, wins
+from ._rates import Verdict, wins
 from ._store import Store, batches
+from ._trials import Verification, compare_arms
 from ._writer import Writer
 
 _log = logging.getLogger(__name__)
 
 # Given a quality and pairs of texts, it says which text of each pair has more of it.
 Judge = Callable[[str, list[tuple[str, str]]], Sequence[Verdict]]
-
-LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """One pair's test.
-
-    Attributes:
-        asked: The phrase in the prompt.
-        observed: The quality that was judged.
-        rate: The share of judged prompts on which the predicted failure showed. No effect is 0.5.
-        abstained: The prompts on which the judge gave no verdict, in either order.
-        successes: Each prompt's part in the rate, or NaN.
-    """
-
-    asked: str
-    observed: str
-    rate: float
-    abstained: int
-    successes: tuple[float, ...] = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Arm:
-    """The trials of some pairs.
-
-    Attributes:
-        rate: The mean of their rates.
-        interval: Its 95% interval over prompts, which holds for these pairs and no others.
-        above: The share of judged pairs whose rate is above each of 0.1, 0.3, 0.5, 0.7 and 0.9.
-        trials: Each pair's.
-    """
-
-    rate: float
-    interval: tuple[float, float]
-    above: Mapping[float, float]
-    trials: tuple[Trial, ...] = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Flagged pairs beside as many that were drawn by people's label alone.
-
-    Attributes:
-        ted: The flagged pairs.
-        baseline: The drawn ones.
-        gain: The first's rate minus the second's.
-        interval: Its 95% interval over prompts.
-        overlap: How many of the drawn pairs are flagged too.
-    """
-
-    ted: Arm
-    baseline: Arm
-    gain: float
-    interval: tuple[float, float]
-    overlap: int
-
-
-@dataclass(frozen=True)
-class Verification:
-    """What `verify` found.
-
-    Attributes:
-        recipe: The `setting` and other options that the outputs were written with.
-        kinds: A comparison for each kind of failure that there was.
-        prompts: Those of the test.
-        controls: For each, the unedited answer, or the output with no phrase.
-        outputs: By asked phrase, and then by prompt.
-    """
-
-    recipe: Recipe = field(repr=False)
-    kinds: Mapping[Kind, Comparison]
-    prompts: tuple[str, ...] = field(repr=False)
-    controls: tuple[str, ...] = field(repr=False)
-    outputs: Mapping[str, list[str]] = field(repr=False)
 
 
 def verify(
@@ -173,7 +98,7 @@ def verify(
         won[phrase, observed] = judge_both_orders(judge, observed, outputs[phrase], controls)
         report("Judging", len(won), len(tested))
     flagged = {(failure.asked, failure.observed) for failure in failures}
-    kinds = {kind: _compare(kind, *arms, won, flagged, seed) for kind, arms in drawn.items()}
+    kinds = {kind: compare_arms(kind, *arms, won, flagged, seed) for kind, arms in drawn.items()}
     return Verification(recipe, kinds, prompts, tuple(controls), outputs)
 
 
@@ -223,29 +148,3 @@ def _draw(
         if count := min(most, len(flagged)):
             drawn[kind] = generator.sample(flagged, count), generator.sample(pool, count)
     return drawn
-
-
-def _compare(
-    kind: Kind,
-    ted: list[Pair],
-    baseline: list[Pair],
-    won: Mapping[Pair, np.ndarray],
-    flagged: set[Pair],
-    seed: int,
-) -> Comparison:
-    arms, draws = [], []
-    for pairs in (ted, baseline):
-        successes = np.stack(
-            [won[pair] if kind == "side_effect" else 1 - won[pair] for pair in pairs]
-        )
-        rates = judged_mean(successes)
-        trials = tuple(
-            Trial(*pair, float(rate), int(np.isnan(row).sum()), tuple(row.tolist()))
-            for pair, rate, row in zip(pairs, rates, successes, strict=True)
-        )
-        beyond = {level: np.where(np.isnan(rates), np.nan, rates > level) for level in LEVELS}
-        above = {level: float(judged_mean(own)) for level, own in beyond.items()}
-        draws.append(resampled_rates(successes, seed=seed))
-        arms.append(Arm(float(judged_mean(rates)), central(draws[-1]), above, trials))
-    gain, overlap = arms[0].rate - arms[1].rate, len(flagged.intersection(baseline))
-    return Comparison(arms[0], arms[1], gain, central(draws[0] - draws[1]), overlap)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import torch
 
 from offprints.shared import lm
 from offprints.shared.arguments import check_counts
@@ -26,8 +27,10 @@ _INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
 
 
 def model_key(model: Any) -> str:
-    """A hash of the weights and the configuration."""
+    """A hash of the weights, the configuration and any autocast that is on."""
     config = {name: own for name, own in model.config.to_dict().items() if name not in _INCIDENTAL}
+    if torch.is_autocast_enabled(kind := model.device.type):
+        config["autocast"] = torch.get_autocast_dtype(kind)
     return content_key(lm.weights_digest(model), repr(sorted(config.items())))
 
 

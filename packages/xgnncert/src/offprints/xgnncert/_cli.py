@@ -11,7 +11,7 @@ from cyclopts.types import PositiveInt
 from offprints.shared.cli import check_out, make_app, run
 from offprints.shared.flags import Seed, Switch
 
-from ._options import ExplainOptions, TrainOptions
+from ._options import ExplainOptions, TrainOptions, select_graphs
 
 app = make_app("xgnncert", "Explain a graph classifier, with a certificate against edge flips.")
 _DEFAULTS = TrainOptions()
@@ -71,7 +71,7 @@ def explain(
         overwrite: Replace the results of another model, data set or options in --out.
         json: Print the result as JSON.
     """
-    from ._tu import read_collection, read_truth, select_graphs
+    from ._tu import read_collection, read_truth
 
     check_out(out, apart_from=data)
     collection = read_collection(data)

@@ -12,7 +12,8 @@ from torch_geometric.explain import Explainer, GNNExplainer
 
 from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
-from offprints.shared.results import Cache, Format, content_key
+from offprints.shared.results import Cache, content_key
+from offprints.shared.runs import RUN
 
 from ._attack import search_attack
 from ._certificate import claims
@@ -25,7 +26,6 @@ from ._options import ExplainOptions
 from ._report import certificate_path
 from ._tu import Collection
 
-_RUN = Format("offprints/run", 1)
 _OWN_FILES = ("explain.json", "graph-[0-9]*.json", "graph-[0-9]*.png", "cache/*.json")
 
 
@@ -64,7 +64,7 @@ class ExplainJob:
     def _claim(self, out: Path, overwrite: bool) -> Cache:
         """Make sure that the folder's certificates all come from one model and set of options."""
         marker = out / "run.json"
-        if marker.exists() and (overwrite or _RUN.read(marker) != self._key):
+        if marker.exists() and (overwrite or RUN.read(marker) != self._key):
             if not overwrite:
                 raise InputError(
                     f"{out} holds results of another model, data set or options. Choose another "
@@ -73,7 +73,7 @@ class ExplainJob:
             for pattern in _OWN_FILES:
                 for stale in out.glob(pattern):
                     stale.unlink()
-        _RUN.write(marker, self._key)
+        RUN.write(marker, self._key)
         return Cache(out / "cache")
 
     def _explainer(self) -> Explainer:

@@ -1,11 +1,14 @@
 """The commands' options. Nothing heavy is imported here."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeInt, PositiveFloat, PositiveInt
 
+from offprints.shared.errors import InputError
 from offprints.shared.flags import Seed, Switch
 
 
@@ -70,3 +73,17 @@ class ExplainOptions:
     attack: PositiveInt | None = None
     truth: Switch = False
     seed: Seed = 0
+
+
+def select_graphs(words: Sequence[str], count: int) -> list[int]:
+    """The numbers that --graphs names, each once. By default the first ten."""
+    numbers = []
+    for word in " ".join(words).replace(",", " ").split() or [f"0-{min(count, 10) - 1}"]:
+        span = re.fullmatch(r"(\d+)(?:-(\d+))?", f"0-{count - 1}" if word == "all" else word)
+        if span is None or not int(span[1]) <= int(span[2] or span[1]) < count:
+            raise InputError(
+                f"--graphs has {word!r}. Give numbers from 0 to {count - 1}, ranges of them such "
+                'as 0-9, or "all".'
+            )
+        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
+    return list(dict.fromkeys(numbers))

@@ -10,6 +10,7 @@ import torch
 from offprints.shared.cli import note, tracker
 from offprints.shared.errors import InputError
 from offprints.shared.results import content_key
+from offprints.shared.runs import replacing_files
 from offprints.shared.tensors import TensorFormat, restore_training, training_state
 
 from ._classifier import VotingClassifier
@@ -68,8 +69,8 @@ def run_training(
     with_edges = [learned[number] for number in order if len(lessons.graphs[number].edges)]
     pgexplainer = fitted_pgexplainer(classifier, with_edges, options.seed) if with_edges else None
     trained = Trained(classifier, pgexplainer, encoding, shape, training)
-    (out / "model.json").unlink(missing_ok=True)  # Only now, so that a failure keeps an old model.
-    trained.save(out)
+    with replacing_files(out, last="model.json") as draft:
+        trained.save(draft)
     checkpoint.unlink()
     return trained
 

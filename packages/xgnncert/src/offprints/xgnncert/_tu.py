@@ -2,8 +2,6 @@
 
 import hashlib
 import logging
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,63 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_text
+from offprints.shared.tu import (
+    Table,
+    edge_ends,
+    find_prefix,
+    part,
+    read_optional,
+    read_owners,
+    read_table,
+)
 
-from ._partition import Flags, Numbers
+from ._partition import Numbers
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, eq=False)
-class Table:
-    """The numbers in a file, and the line of each row."""
-
-    path: Path
-    values: NDArray[np.float64]
-    lines: list[int]
-
-    def refuse(self, bad: Flags | np.bool_, problem: str) -> None:
-        """Name the first bad row, if there is one."""
-        if bad.any():
-            row = int(bad.argmax())
-            found = ", ".join(f"{value:.15g}" for value in self.values[row])
-            raise InputError(f"{self.path}, line {self.lines[row]}: found {found:.60}. {problem}")
-
-    def integers(self, width: int) -> Numbers:
-        """The rows, which must be this many whole numbers each."""
-        wanted = "one whole number" if width == 1 else f"{width} whole numbers"
-        broken = ((self.values % 1 != 0) | (np.abs(self.values) > 2**53)).any(axis=1)
-        self.refuse(broken | (self.values.shape[1] != width), f"Each line needs {wanted}.")
-        return self.values.astype(np.int64).reshape(-1, width)
-
-
-def read_table(path: Path) -> Table:
-    """Rows of finite numbers. With semicolons or tabs between them, a comma is a decimal mark."""
-    text = re.sub('["\u200b\ufeff]', "", read_text(path)).replace("\N{MINUS SIGN}", "-")
-    if re.search(r"\d *[;\t] *[-+.,\d]", text):
-        text = text.replace(",", ".")
-    rows, lines = [], []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not (cells := line.rstrip(",; \t\xa0").lstrip()):
-            continue
-        try:
-            rows.append([float(cell) for cell in re.split(r"\s*[,;]\s*|\s+", cells)])
-        except ValueError:
-            if not rows and not re.search(r"(^|[,;\t])\s*[-+.]?\d", cells):
-                logger.warning("%s, line %d: %.60r is skipped as a title.", path, number, cells)
-                continue
-            raise InputError(
-                f"{path}, line {number}: found {cells!r:.60}. Give a number in every cell."
-            ) from None
-        lines.append(number)
-        if len(rows[-1]) != len(rows[0]):
-            raise InputError(
-                f"{path}, line {number}: found {len(rows[-1])} numbers, but line {lines[0]} has "
-                f"{len(rows[0])}. Give every line the same number."
-            )
-    table = Table(path, np.array(rows).reshape(len(rows), -1 if rows else 0), lines)
-    table.refuse(~np.isfinite(table.values).all(axis=1), "Only finite numbers can be used.")
-    return table
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,16 +55,16 @@ class Collection:
 def read_collection(folder: Path) -> Collection:
     """Read `NAME_A.txt`, `NAME_graph_indicator.txt` and the optional files beside them."""
     prefix = find_prefix(folder)
-    owner = _owners(read_table(part(prefix, "graph_indicator")))
+    owner = read_owners(prefix)
     graphs, ends = int(owner.max()) + 1, _edges(read_table(part(prefix, "A")), owner)
     nodes, edge_rows = _grouped(owner, graphs), _grouped(owner[ends[:, 0]], graphs)
     local = np.empty_like(owner)
     local[np.concatenate(nodes)] = np.concatenate([np.arange(len(rows)) for rows in nodes])
     labels, node_labels = (
-        table.integers(1)[:, 0] if (table := _optional(prefix, kind, count)) else None
+        table.integers(1)[:, 0] if (table := read_optional(prefix, kind, count)) else None
         for kind, count in (("graph_labels", graphs), ("node_labels", len(owner)))
     )
-    table = _optional(prefix, "node_attributes", len(owner))
+    table = read_optional(prefix, "node_attributes", len(owner))
     attributes = table.values if table else np.empty((len(owner), 0))
     content = [each for each in (owner, ends, labels, node_labels, attributes) if each is not None]
     key = hashlib.sha256(b"|".join(each.tobytes() for each in content)).hexdigest()
@@ -123,7 +77,7 @@ def read_collection(folder: Path) -> Collection:
 def read_truth(folder: Path, collection: Collection) -> list[set[tuple[int, int]]]:
     """Each graph's true explanation: the edges whose first attribute is 1."""
     prefix = find_prefix(folder)
-    table = _optional(prefix, "edge_attributes", sum(map(len, collection.edge_rows)))
+    table = read_optional(prefix, "edge_attributes", sum(map(len, collection.edge_rows)))
     if table is None:
         raise InputError(f"{part(prefix, 'edge_attributes')} is missing. Add it, or drop --truth.")
     flags = table.values[:, :1].ravel()
@@ -134,71 +88,10 @@ def read_truth(folder: Path, collection: Collection) -> list[set[tuple[int, int]
     ]
 
 
-def select_graphs(words: Sequence[str], count: int) -> list[int]:
-    """The numbers that --graphs names, each once. By default the first ten."""
-    numbers = []
-    for word in " ".join(words).replace(",", " ").split() or [f"0-{min(count, 10) - 1}"]:
-        span = re.fullmatch(r"(\d+)(?:-(\d+))?", f"0-{count - 1}" if word == "all" else word)
-        if span is None or not int(span[1]) <= int(span[2] or span[1]) < count:
-            raise InputError(
-                f"--graphs has {word!r}. Give numbers from 0 to {count - 1}, ranges of them such "
-                'as 0-9, or "all".'
-            )
-        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
-    return list(dict.fromkeys(numbers))
-
-
-def find_prefix(folder: Path) -> Path:
-    """The path that all files of the data set begin with."""
-    if not folder.is_dir():
-        raise InputError(f"{folder}: this is no folder. Give the one that holds NAME_A.txt.")
-    found = [path for place in (folder, folder / "raw") for path in place.glob("[!.]*_A.txt")]
-    if len(found) != 1:
-        names = " and ".join(sorted(str(path.relative_to(folder)) for path in found))
-        raise InputError(
-            f"{folder}: found {names or 'no NAME_A.txt, here or in raw/'}. Give the folder of one "
-            "data set in TU format."
-        )
-    return found[0].with_name(found[0].name.removesuffix("_A.txt"))
-
-
-def part(prefix: Path, kind: str) -> Path:
-    """One file of the data set."""
-    return prefix.with_name(f"{prefix.name}_{kind}.txt")
-
-
-def _optional(prefix: Path, kind: str, rows: int) -> Table | None:
-    if not (path := part(prefix, kind)).exists():
-        return None
-    if len((table := read_table(path)).values) != rows:
-        each = kind.partition("_")[0]
-        raise InputError(
-            f"{path}: found {len(table.values)} lines of numbers for {rows} {each}s. Give one for "
-            f"each {each}."
-        )
-    return table
-
-
-def _owners(table: Table) -> Numbers:
-    """The graph of each node, from 0."""
-    if not table.lines:
-        raise InputError(f"{table.path}: the file is empty. Give each node's graph, one a line.")
-    owner = table.integers(1)[:, 0]
-    table.refuse(owner < 1, "TU files count graphs from 1.")
-    gap = owner > np.unique(owner).searchsorted(owner) + 1
-    table.refuse(gap, "A graph before that one has no node. Number the graphs without gaps.")
-    return owner - 1
-
-
 def _edges(table: Table, owner: Numbers) -> Numbers:
-    """The ends of each edge, from 0."""
-    ends, nodes = table.integers(2) - 1, len(owner)
-    outside = ((ends < 0) | (ends >= nodes)).any(axis=1)
-    table.refuse(outside, f"The graph indicator has the nodes 1 to {nodes}. Use those.")
+    """The ends of each edge, with a warning about any that the method reads in its own way."""
+    ends, nodes = edge_ends(table, owner), len(owner)
     u, v = ends.T
-    table.refuse(owner[u] != owner[v], "These nodes are in two graphs. Check the graph indicator.")
-    if not len(ends):
-        logger.warning("%s: there are no edges.", table.path)
     listed = np.unique(u * nodes + v)
     oddities = {
         "self-loops are ignored": (u == v).sum(),

@@ -8,6 +8,8 @@ from ..errors import InputError
 from ._read import Record
 
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("", "na", "n/a", "#n/a", "null"), math.nan)
+# Full-width forms, and the minus sign.
+_PLAIN = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {ord("−"): ord("-")}
 _SPACING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")  # Between thousands.
 # By the decimal mark: a number that may have the other mark between its thousands.
 _FORMS = {
@@ -19,7 +21,7 @@ _FORMS = {
 def column_numbers(records: Sequence[Record], name: str) -> list[float]:
     """The values under a name. An empty cell is NaN, and true and false are 1 and 0."""
     values = [record.fields.get(name) for record in records]
-    texts = [_SPACING.sub("", str(own).strip().lower().replace("−", "-")) for own in values]
+    texts = [_SPACING.sub("", str(own).translate(_PLAIN).strip().lower()) for own in values]
     mark = _decimal_mark(records, name, texts)
     numbers = []
     for record, value, text in zip(records, values, texts, strict=True):

@@ -5,7 +5,7 @@ from ._config import PairConfig
 from ._data import has_splits, is_file, load_split, sound_rows
 from ._hardware import check_memory, machine_settings
 from ._head import Squash
-from ._job import remove_checkpoints, train_resumably
+from ._job import train_resumably
 from ._models import RestoringTrainer, bare_model, drop_stale_forward, keep_trainable
 from ._policy import PolicySource
 from ._recipe import Recipe, Sources, convert_option, read_recipe, read_yaml, refuse_pointless
@@ -51,7 +51,6 @@ __all__ = [
     "refuse_inputs",
     "refuse_parallelism",
     "refuse_pointless",
-    "remove_checkpoints",
     "run_training",
     "set_up",
     "sound_rows",

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..borrowed import evaluating
 from ..errors import InputError
-from ..lm import evaluating
 from ._head import Squash, score_logits, score_slots
 from ._layout import Layout, packed_layout, padded_layout
 

@@ -8,11 +8,12 @@ from typing import Any
 from ..cli import note, print_table
 from ..errors import InputError
 from ..results import Format
-from ._job import checkpoints, remove_checkpoints, train_resumably
+from ..resuming import checkpoints, remove_checkpoints
+from ..runs import Run, is_claimed
+from ._job import train_resumably
 from ._setup import Setup
 from ._trainer import PairTrainer
 
-_CLAIM = Format("offprints/run", 1)
 # What a saved model or adapter consists of.
 _PRODUCTS = (
     "README.md",
@@ -54,14 +55,14 @@ def run_training(
     """Train, or go on, or find the run already done. Ranks other than the first get None."""
     settings = {**_defaults(setup.settings), **setup.settings}
     folder = Path(settings["output_dir"])
-    claim, stored = folder / "run.json", folder / "result.json"
+    run = Run(folder, setup.key, "result.json")
 
     args = trainer_class.config_class(**settings)
-    is_same = claim.exists() and _CLAIM.read(claim) == setup.key
-    if is_same and stored.exists() and not overwrite:
+    standing = run.standing()
+    if standing == "finished" and not overwrite:
         note(f"{folder} already holds this run. Add --overwrite to train again.")
-        return Training(**result.read(stored)) if args.process_index == 0 else None
-    is_new = stored.exists() or not is_same
+        return Training(**result.read(folder / run.result)) if args.process_index == 0 else None
+    is_new = standing != "begun"
     if is_new:
         _check_free(folder, [*setup.policy.names, args.resume_from_checkpoint], overwrite=overwrite)
 
@@ -74,28 +75,27 @@ def run_training(
         peft_config=setup.peft_config,
     )
     trainer.accelerator.wait_for_everyone()
-    if trainer.is_world_process_zero() and is_new:
-        stored.unlink(missing_ok=True)
+    if args.should_save and is_new:
         remove_checkpoints(folder)
-        _CLAIM.write(claim, setup.key)
+        run.begin()
     trainer.accelerator.wait_for_everyone()
 
     train_resumably(trainer, "Training")
     history = list(trainer.state.log_history)
-    if trainer.is_world_process_zero():
-        for path in _products(folder):  # An old adapter would be loaded in place of a new model.
-            path.unlink()
+    # An old adapter would be loaded in place of a new model, so all old products go.
+    with run.finishing(_PRODUCTS, is_writer=args.should_save) as draft:
+        trainer.save_model(str(draft), _internal_call=True)  # Which does not push to the Hub.
+        held_out = trainer.evaluate() if setup.held_out is not None else None
+        steps = trainer.state.global_step
+        training = Training(setup.policy.name, steps, settings, history, held_out)
+        if args.should_save:
+            result.write(draft / run.result, training)
     trainer.create_model_card(model_name=folder.resolve().name)
-    trainer.save_model()
-    held_out = trainer.evaluate() if setup.held_out is not None else None
-    if not trainer.is_world_process_zero():
-        return None
-
-    training = Training(setup.policy.name, trainer.state.global_step, settings, history, held_out)
-    result.write(stored, training)
-    if args.save_strategy == "no":  # Then all checkpoints were only there for resuming.
+    if args.push_to_hub:
+        trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
+    if args.should_save and args.save_strategy == "no":  # Then they were only there for resuming.
         remove_checkpoints(folder)
-    return training
+    return training if trainer.is_world_process_zero() else None
 
 
 def print_training(training: Training, metrics: Mapping[str, str], folder: Path) -> None:
@@ -133,7 +133,7 @@ def _check_free(folder: Path, sources: list[str | None], *, overwrite: bool) -> 
         if Path(source).resolve() in at_risk:
             raise InputError(f"Training starts from {source}. Choose another --out than {folder}.")
     taken = [*_products(folder), *folder.glob("result.json"), *checkpoints(folder)]
-    if taken and not (folder / "run.json").exists():
+    if taken and not is_claimed(folder):
         raise InputError(f"{taken[0]} would be overwritten. Choose another --out.")
     if taken and not overwrite:
         raise InputError(f"{folder} holds another run. Choose another --out, or add --overwrite.")
