@@ -4,9 +4,14 @@ Packages are found by their folders. Other arguments after `--` go to pytest or 
 """
 
 import os
+import re
 import shutil
 import sys
+import tempfile
+import timeit
 import tomllib
+from collections.abc import Generator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +26,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 PYTHONS = ["3.11", "3.12", "3.13"]
 THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+WITHOUT_TORCH = {"shared", "bsa-audit", "poset-knorm", "senspb"}
 RESOLUTIONS = {"lowest": "lowest-direct", "newest": "highest"}
 
 
@@ -43,6 +49,13 @@ class Package:
     @property
     def extras(self) -> list[str]:
         return list(self.metadata["project"].get("optional-dependencies", {}))
+
+    @property
+    def readme_extras(self) -> str:
+        """The brackets of its README's install command, which must be enough for its demo."""
+        readme = (self.folder / "README.md").read_text("utf-8")
+        found = re.search(rf"pip install .*/{self.name}(\[.*?\])", readme)
+        return found[1] if found else ""
 
     @property
     def has_test_tools(self) -> bool:
@@ -166,42 +179,115 @@ def gpu(session: nox.Session, name: str) -> None:
     package = PACKAGES_BY_NAME[name]
     options = select(session, package)
     install_for_tests(session, package)
-    if "torch==" not in session.run("uv", "pip", "freeze", silent=True, log=False):
+    if "torch" not in installed(session):
         session.skip("it does not use torch")
     pytest(session, package, "--require-cuda", *options)
 
 
-@nox.session
+@contextmanager
+def outside(session: nox.Session) -> Generator[Path]:
+    """Work in an empty folder, where neither the workspace nor its pins apply."""
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        yield Path(folder)
+
+
+def install_wheels(session: nox.Session, package: Package, extras: str = "") -> None:
+    """Build a package and shared, and install them into a new environment as a user would."""
+    root = Path.cwd()
+    with outside(session) as folder:
+        for name in {package.distribution, SHARED.distribution}:
+            options = f"--project={root}", f"--package={name}", f"--out-dir={folder}"
+            session.run("uv", "build", "--quiet", "--no-sources", *options)
+        session.install("--no-config", f"--find-links={folder}", package.distribution + extras)
+
+
+def from_git(repository: Path, package: Package, revision: str = "HEAD") -> str:
+    place = f"{repository.resolve().as_uri()}@{revision}#subdirectory={package.folder.as_posix()}"
+    return f"{package.distribution} @ git+{place}"
+
+
+def installed(session: nox.Session) -> dict[str, str]:
+    lines = session.run("uv", "pip", "list", "--format=freeze", silent=True, stderr=None, log=False)
+    return dict(line.split("==") for line in lines.splitlines())
+
+
+@nox.session(reuse_venv=False)
 @nox.parametrize("name", each(PACKAGES))
 def build(session: nox.Session, name: str) -> None:
-    """Build one package, and use its wheel outside the workspace with no extra."""
+    """Use one package with no extra, from its wheel and then from the last commit's git URL."""
     package = PACKAGES_BY_NAME[name]
     select(session, package)
-    scratch = Path(session.create_tmp()).resolve()
-    for each in {package, SHARED}:
-        session.run(
-            "uv",
-            "build",
-            "--quiet",
-            "--no-sources",
-            f"--package={each.distribution}",
-            f"--out-dir={scratch}",
-        )
-    session.chdir(scratch)
-    session.install("--no-config", "--no-sources", *map(str, scratch.glob("*.whl")))
-    session.run("python", "-c", f"from {package.module} import *")
+
+    def use() -> None:
+        with outside(session):
+            session.run("python", "-c", f"from {package.module} import *")
+            if package != SHARED:
+                session.run(name, "--help", silent=True)
+
+    install_wheels(session, package)
+    if name in WITHOUT_TORCH and "torch" in installed(session):
+        session.error(f"{name} brought torch")
+    place = Path(session.virtualenv.location)
+    size = sum(path.stat().st_size for path in place.glob("[lL]ib/**/*") if path.is_file())
+    use()
     if package != SHARED:
-        session.run(package.name, "--help", silent=True)
+        seconds = timeit.repeat(
+            lambda: session.run(name, "--help", silent=True, log=False), number=1, repeat=5
+        )
+        session.log(f"{name}: {size / 1e6:,.0f} MB installed, --help in {min(seconds):.2f} s")
+
+    source = from_git(Path.cwd(), package)
+    with outside(session):
+        session.run("uv", "pip", "uninstall", "--quiet", package.distribution, SHARED.distribution)
+        session.install("--no-config", source)
+    use()
 
 
-@nox.session
+@nox.session(reuse_venv=False)
 @nox.parametrize("name", each(METHODS))
 def demo(session: nox.Session, name: str) -> None:
-    """Run one package's demo."""
+    """Run one package's demo from its wheel, with only the extras that its README installs."""
     package = PACKAGES_BY_NAME[name]
     options = select(session, package)
-    install_pinned(session, package)
-    session.run(package.name, "demo", *options)
+    install_wheels(session, package, package.readme_extras)
+    with outside(session):
+        seconds = timeit.timeit(lambda: session.run(name, "demo", *options), number=1)
+    session.log(f"{name}: the demo took {seconds:.0f} s")
+
+
+@nox.session(reuse_venv=False)
+def rehearse(session: nox.Session) -> None:
+    """Release a package in a scratch clone, and install it beside another from an older tag."""
+    old, new = PACKAGES_BY_NAME["poset-knorm"], PACKAGES_BY_NAME["bsa-audit"]
+    root = Path.cwd()
+
+    def git(*arguments: str) -> str:
+        author = "-c", "user.name=rehearsal", "-c", "user.email=rehearsal@example.invalid"
+        return session.run("git", *author, *arguments, external=True, silent=True)
+
+    def release(package: Package) -> str:
+        session.run(
+            "uv", "version", "--frozen", f"--package={package.distribution}", "--bump=minor"
+        )
+        git("commit", "--all", "--message=Release")
+        if git("show", "--name-only", "--format=").split() != [f"{package.folder}/pyproject.toml"]:
+            session.error(f"releasing {package.name} changed other files")
+        session.run("uv", "build", "--quiet", "--no-sources", f"--package={package.distribution}")
+        git("tag", tag := f"{package.distribution}-v{package.metadata['project']['version']}")
+        return tag
+
+    with outside(session) as clone:
+        git("clone", str(root), ".")
+        tags = {package: release(package) for package in (old, SHARED, new)}
+        sources = [from_git(clone, package, tag) for package, tag in tags.items()]
+        with outside(session):
+            session.install("--no-config", "--no-sources", *sources)
+            found = {f"{name}-v{version}" for name, version in installed(session).items()}
+            if missing := set(tags.values()) - found:
+                session.error(f"{', '.join(missing)} was not installed")
+            for package in (old, new):
+                session.run("python", "-c", f"from {package.module} import *")
+                session.run(package.name, "--version")
 
 
 @nox.session

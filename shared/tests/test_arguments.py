@@ -27,5 +27,5 @@ def test_a_rate_is_finite_and_above_zero(value):
 
 
 def test_a_wrong_choice_lists_the_right_ones():
-    with pytest.raises(InputError, match="`mode` is 'c'. Use one of a, b"):
+    with pytest.raises(InputError, match=r"`mode` is 'c'\. Use one of a, b"):
         check_choice("mode", "c", Literal["a", "b"])
