@@ -1,0 +1,16 @@
+from ._exponents import Exponent as Exponent
+from ._measures import alignment as alignment
+from ._measures import sharpness as sharpness
+from ._measures import weight_movement as weight_movement
+from ._options import Recipe as Recipe
+from ._portrait import Portrait as Portrait
+from ._rules import plateau_steps as plateau_steps
+from ._rules import scale_lr as scale_lr
+from ._sweep import sweep as sweep
+from ._toy import ToyRun as ToyRun
+from ._toy import toy_catapult as toy_catapult
+from ._toy import toy_critical_lr as toy_critical_lr
+from ._toy import toy_descent as toy_descent
+from ._trace import Run as Run
+from ._trace import trace as trace
+from ._wrapper import GammaScaled as GammaScaled

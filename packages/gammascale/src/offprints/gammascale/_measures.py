@@ -1,0 +1,192 @@
+"""How lazy a network is: its sharpness, its kernel's alignment, and how far its weights moved."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import psutil
+import torch
+from scipy.sparse.linalg import LinearOperator, eigsh
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from offprints.shared.arguments import check_choice, whole
+from offprints.shared.borrowed import evaluating
+from offprints.shared.errors import InputError
+
+from ._batches import as_examples
+from ._losses import as_columns, as_rows, loss_and_slope
+from ._options import Loss
+from ._precision import narrowest
+from ._widths import find_readout
+from ._wrapper import GammaScaled
+
+Kernel = Literal["features", "tangent"]
+
+
+def sharpness(
+    model: GammaScaled,
+    inputs: Any,
+    targets: Any,
+    *,
+    loss: Loss = "mse",
+    single_rate: bool = False,
+    seed: int = 0,
+) -> float:
+    r"""The top eigenvalue $\lambda$ of the loss's Hessian, in η's units: SGD needs $\eta < 2/\lambda$.
+
+    Lanczos' method finds the highest eigenvalue, where power iteration would find the largest in
+    size, which on the plateau may be negative. The model runs in evaluation mode.
+
+    Args:
+        model: The network as it is now. At large γ, the start says little about the end.
+        inputs: One batch.
+        targets: Its classes, or numbers.
+        loss: As in `Recipe`.
+        single_rate: For one rate on all weights, instead of those of `param_groups`.
+        seed: For Lanczos' first vector.
+    """
+    check_choice("loss", loss, Loss)
+    seed = whole("seed", seed, least=0)
+    inputs, targets = _examples(model, inputs, targets)
+    weights, roots = _weights(model, single_rate=single_rate)
+    sizes = [weight.numel() for weight in weights]
+    # Fused attention has no second derivative.
+    with evaluating(model), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+        outputs = as_rows(model(inputs), len(inputs)).T
+        columns = as_columns(targets, len(outputs), outputs.dtype, loss)
+        value, _ = loss_and_slope(outputs, columns, loss)
+        gradient = _flat_gradient(value, weights, roots, create_graph=True)
+        if not gradient.isfinite().all():
+            return math.nan
+
+        def times(vector: np.ndarray) -> np.ndarray:
+            slope = gradient @ torch.from_numpy(vector.ravel()).to(gradient)
+            return _flat_gradient(slope, weights, roots, retain_graph=True).double().cpu().numpy()
+
+        first = np.random.default_rng(seed).standard_normal(sum(sizes))
+        product = times(first)
+        if not (scale := float(np.linalg.norm(product) / np.linalg.norm(first))):
+            return 0.0
+        if len(first) == 1 or not math.isfinite(scale):
+            return float(product[0] / first[0])
+        # Shifted, since ARPACK's test of convergence is relative and would never pass at 0.
+        shifted = LinearOperator((len(first),) * 2, lambda v: times(v) / scale + v.ravel(), float)
+        tolerance = torch.finfo(gradient.dtype).eps ** 0.5
+        (top,) = eigsh(shifted, 1, which="LA", v0=first, tol=tolerance, return_eigenvectors=False)
+    return float(top - 1) * scale
+
+
+def alignment(
+    model: GammaScaled,
+    inputs: Any,
+    targets: Any,
+    *,
+    kernel: Kernel = "features",
+    single_rate: bool = False,
+) -> float:
+    r"""The centred alignment (CKA) of a kernel $K$ with the targets', from 0 to 1.
+
+    $$ \frac{\langle K, YY^\top \rangle}{\lVert K \rVert \, \lVert YY^\top \rVert} $$
+
+    It is NaN if either is constant. The model runs in evaluation mode.
+
+    Args:
+        model: The network as it is now.
+        inputs: One batch.
+        targets: Its classes, or numbers.
+        kernel: That of the `"features"` which enter the readout, or the `"tangent"` kernel, summed
+            over the outputs. That takes a backward pass for each example and output.
+        single_rate: Weigh all layers alike in the tangent kernel, instead of by their rates.
+    """
+    check_choice("kernel", kernel, Kernel)
+    inputs, targets = _examples(model, inputs, targets)
+    if single_rate and kernel == "features":
+        raise InputError("`single_rate` has no effect on the features' kernel. Leave it out.")
+    with evaluating(model):
+        if kernel == "features":
+            gram = _feature_kernel(model, inputs)
+        else:
+            gram = _tangent_kernel(model, inputs, single_rate=single_rate)
+    if targets.is_floating_point():
+        rows = targets.reshape(len(targets), -1).double()
+        return centred_alignment(gram, rows @ rows.T)
+    return centred_alignment(gram, (targets.view(-1, 1) == targets.view(1, -1)).double())
+
+
+def centred_alignment(first: Tensor, second: Tensor) -> float:
+    """The cosine between two Gram matrices, after centring both."""
+    first, second = (k - k.mean(0) - k.mean(1, keepdim=True) + k.mean() for k in (first, second))
+    return float((first * second).sum() / first.norm() / second.norm())
+
+
+@torch.no_grad()
+def weight_movement(model: GammaScaled) -> dict[str, float]:
+    r"""$\lVert\theta - \theta_0\rVert / \lVert\theta_0\rVert$ for each trainable parameter.
+
+    Those that started at 0 are left out. In a lazy run it is proportional to γ.
+    """
+    _check(model)
+    moved = {}
+    for name, weight in model.module.named_parameters():
+        start = model.twin.get_buffer(name).double()
+        if weight.requires_grad and start.any():
+            moved[name] = float((weight - start).norm() / start.norm())
+    return moved
+
+
+@torch.no_grad()
+def _feature_kernel(model: GammaScaled, inputs: Tensor) -> Tensor:
+    seen: list[Tensor] = []
+    readout = find_readout(model.module, model.readout)
+    with readout.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+        model.module(inputs.clone())
+    if not seen:
+        raise InputError("The model's last layer never ran. Name the one that does as `readout`.")
+    features = as_rows(seen[-1], len(inputs)).double()
+    features = features - features.mean(0)
+    return features @ features.T
+
+
+@torch.enable_grad()
+def _tangent_kernel(model: GammaScaled, inputs: Tensor, *, single_rate: bool) -> Tensor:
+    weights, roots = _weights(model, single_rate=single_rate)
+    needed = 2 * len(inputs) * sum(weight.numel() for weight in weights) * 8
+    if needed > psutil.virtual_memory().total:
+        raise InputError(
+            f"The tangent kernel of {len(inputs):,} examples needs {needed / 2**30:,.0f} GiB. Give "
+            "fewer, or use the features' kernel."
+        )
+    outputs = [model.select(model.module(row.clone())).flatten() for row in inputs.split(1)]
+    gram = inputs.new_zeros(len(inputs), len(inputs), dtype=torch.float64)
+    for column in zip(*outputs, strict=True):
+        rows = [_flat_gradient(value, weights, roots, retain_graph=True) for value in column]
+        jacobian = torch.stack(rows).double()
+        gram += jacobian @ jacobian.T
+    return gram
+
+
+def _weights(model: GammaScaled, *, single_rate: bool) -> tuple[list[Tensor], list[float]]:
+    """The trainable weights, and the square roots of their rates for η = 1."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [{"params": trained, "lr": 1.0}] if single_rate else model.param_groups(1.0)
+    weights = [weight for group in groups for weight in group["params"]]
+    return weights, [math.sqrt(group["lr"]) for group in groups for _ in group["params"]]
+
+
+def _flat_gradient(value: Tensor, weights: list[Tensor], roots: list[float], **how: Any) -> Tensor:
+    parts = torch.autograd.grad(value, weights, materialize_grads=True, **how)
+    return torch.cat([part.flatten() * root for part, root in zip(parts, roots, strict=True)])
+
+
+def _examples(model: GammaScaled, inputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
+    _check(model)
+    inputs, targets = as_examples((inputs, targets))
+    device = next(model.parameters()).device
+    dtype = narrowest(model.module) if inputs.is_floating_point() else inputs.dtype
+    return inputs.to(device, dtype), targets.to(device)
+
+
+def _check(model: object) -> None:
+    if not isinstance(model, GammaScaled):
+        raise InputError(f"`model` is a {type(model).__name__}. Give a `GammaScaled`.")

@@ -1,0 +1,206 @@
+"""The γ-η plane: a grid of runs, then bisection of each γ's edges."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from offprints.shared.arguments import whole
+from offprints.shared.errors import InputError
+from offprints.shared.results import Cache
+
+from ._batches import Data
+from ._descent import Point, descend
+from ._exponents import fit_edge
+from ._losses import constant_loss, loss_and_slope
+from ._options import Recipe, decades, positive
+from ._portrait import Portrait
+from ._precision import dtype_for
+from ._problem import Model, Problem, start_of, working_dtype
+from ._regimes import Cell, Goal, in_order, rates_to_try, window_of
+
+logger = logging.getLogger(__name__)
+
+GAMMAS, RATES = decades(1e-5, 1e5, 2), decades(1e-12, 1e12, 2)  # The authors' grid.
+_RECIPE = Recipe()
+_MOST_HOURS = 4
+
+
+def sweep(
+    model: Model,
+    data: Data,
+    *,
+    recipe: Recipe = _RECIPE,
+    gammas: Iterable[float] = GAMMAS,
+    learning_rates: Iterable[float] = RATES,
+    seeds: Iterable[int] = range(3),
+    resolution: float | None = 0.05,
+    max_loss: float | None = None,
+    min_accuracy: float | None = None,
+    lazy_below: float = 0.01,
+    rich_above: float = 100.0,
+    cache: str | PathLike[str] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    ignore_size: bool = False,
+) -> Portrait:
+    """Train at every γ and η, find the edges of the region that trains, and fit their exponents.
+
+    Each run is that of `GammaScaled` with its `param_groups`. The runs of a seed share their start
+    and batches, and are trained side by side.
+
+    Args:
+        model: A function that builds the module, called once under each seed; or a module, which
+            is copied.
+        data: `(inputs, targets)`, where integer targets are classes. Or, for endless data, a
+            function of `(size, generator)` that draws such a pair.
+        recipe: The loss, the optimiser, the steps and so on.
+        gammas: The grid's γ.
+        learning_rates: The grid's η. The two ends alone will do, and leave the rest to bisection.
+        seeds: Each has its own start, held-out examples and batches.
+        resolution: Edges are bisected to this many decades. None runs only the grid.
+        max_loss: The held-out loss that counts as trained. For mse, the default is 0.9 of the best
+            constant output's.
+        min_accuracy: The accuracy that counts as trained. For cross-entropy, the default is a
+            third of the way from the commonest class's share to 1.
+        lazy_below: The lazy exponents are fitted up to this γ.
+        rich_above: The rich ones are fitted from this γ.
+        cache: A folder for finished runs, from which the same call resumes.
+        progress: Called with the runs done, and an estimate of their total.
+        ignore_size: Start even if the work seems to need more than four hours.
+    """
+    gammas, rates = _grid("gammas", gammas), _grid("learning_rates", learning_rates)
+    seeds = [whole("seeds", seed, least=0, below=2**32) for seed in _listed("seeds", seeds)]
+    if resolution is not None and positive("resolution", resolution) < 1e-6:
+        raise InputError(f"`resolution` is {resolution:g} decades. Give at least 1e-6.")
+    if positive("lazy_below", lazy_below) > positive("rich_above", rich_above):
+        raise InputError("`lazy_below` is above `rich_above`, but no γ is both lazy and rich.")
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"`recipe` is a {type(recipe).__name__}. Give a `Recipe`.")
+    runner = _Runner(Cache(Path(cache)) if cache else None, progress)
+    runner.total = len(seeds) * len(gammas) * (len(rates) + _bisections(rates, resolution))
+    goals, columns = {}, []
+    for seed in dict.fromkeys(seeds):
+        start = start_of(model, recipe, seed)
+        by_dtype = defaultdict(list)
+        for gamma in gammas:
+            by_dtype[dtype_for(gamma, working_dtype(start))].append(gamma)
+        for dtype, own in by_dtype.items():
+            problem = Problem(start, data, recipe, seed, dtype, marks=[recipe.steps])
+            if not goals:
+                _check_work(problem, runner.total, ignore_size=ignore_size)
+            goal = goals.setdefault(seed, _goal(problem, max_loss, min_accuracy))
+            columns += runner.explore(problem, goal, own, rates, resolution)
+    windows = [window_of(column) for column in columns]
+    lazy = [own for own in windows if own.gamma <= lazy_below * (1 + 1e-9)]
+    rich = [own for own in windows if own.gamma >= rich_above * (1 - 1e-9)]
+    return Portrait(
+        *(fit_edge(side, edge) for edge in ("lr_max", "lr_min") for side in (lazy, rich)),
+        recipe=recipe,
+        passes=problem.passes,
+        engine=problem.engine,
+        goals=goals,
+        windows=tuple(windows),
+        cells=tuple(cell for column in columns for cell in column),
+    )
+
+
+class _Runner:
+    """Trains cells in stacks, and keeps each finished stack."""
+
+    def __init__(self, cache: Cache | None, progress: Callable[[int, int], None] | None) -> None:
+        self._cache, self._progress, self._done, self.total = cache, progress, 0, 0
+
+    def explore(
+        self,
+        problem: Problem,
+        goal: Goal,
+        gammas: Sequence[float],
+        rates: Sequence[float],
+        resolution: float | None,
+    ) -> list[list[Cell]]:
+        """A column for each γ. All columns take each step of their bisections together."""
+        columns: dict[float, list[Cell]] = {gamma: [] for gamma in gammas}
+        # By rate, so that the cells of a stack tend to diverge together.
+        points = [(gamma, lr) for lr in rates for gamma in gammas]
+        while points:
+            size = math.ceil(len(points) / math.ceil(len(points) / problem.stack_size))
+            for first in range(0, len(points), size):
+                stack = points[first : first + size]
+                for point, score in zip(stack, self._scores(problem, stack), strict=True):
+                    columns[point[0]].append(
+                        Cell(problem.seed, *point, goal.regime(*score), *score)
+                    )
+            points = [
+                (gamma, lr)
+                for gamma, column in columns.items()
+                for lr in rates_to_try(in_order(column), resolution or math.inf)
+            ]
+        return [in_order(column) for column in columns.values()]
+
+    def _scores(self, problem: Problem, points: list[Point]) -> list[Any]:
+        recipe = problem.recipe
+        key = "gammascale/cells", 1, problem.twin.key, recipe.loss, recipe.optimizer, points
+        if not (scores := self._cache and self._cache.get(key)):
+            found = {k: own for mark in descend(problem, points) for k, own in mark.scores.items()}
+            scores = [astuple(found[k]) if k in found else (None,) * 3 for k in range(len(points))]
+            if self._cache:
+                self._cache.put(key, scores)
+        self._done += len(points)
+        if self._progress:
+            self._progress(self._done, max(self._done, self.total))
+        return scores
+
+
+def _goal(problem: Problem, max_loss: float | None, min_accuracy: float | None) -> Goal:
+    targets, loss = problem.targets.double(), problem.recipe.loss
+    if (constant := constant_loss(targets, loss)) < 1e-30:
+        raise InputError("All held-out targets are the same, so there is nothing to learn.")
+    start = float(loss_and_slope(torch.zeros_like(targets), targets, loss)[0])
+    low = 0.9 * constant if max_loss is None else positive("max_loss", max_loss)
+    if low >= start:
+        raise InputError(f"`max_loss` is {low:g}, but the loss starts at {start:.4g}. Give less.")
+    if min_accuracy is not None:
+        if problem.labels.is_floating_point():
+            raise InputError("`min_accuracy` needs classes, and the targets are numbers.")
+        if (min_accuracy := positive("min_accuracy", min_accuracy)) > 1:
+            raise InputError(f"`min_accuracy` is {min_accuracy:g}. Give a share, up to 1.")
+    elif loss != "mse":
+        chance = float(targets.mean(-1).max())
+        min_accuracy = chance + (1 - chance) / 3
+    # Lazy cross-entropy classifies well at rates far above those that keep its loss low.
+    return Goal(start, low, None if loss != "mse" and max_loss is None else low, min_accuracy)
+
+
+def _check_work(problem: Problem, runs: int, *, ignore_size: bool) -> None:
+    if not ignore_size and (hours := problem.seconds_per_cell() * runs / 3600) > _MOST_HOURS:
+        raise InputError(
+            f"{runs:,} runs of {problem.recipe.steps:,} steps may take {hours:,.0f} hours. Give "
+            "fewer γ, rates, seeds or steps, or pass --ignore-size (`ignore_size=True`)."
+        )
+    if problem.engine == "loop":
+        logger.warning("vmap cannot run this model, so the runs are trained one at a time.")
+
+
+def _bisections(rates: Sequence[float], resolution: float | None) -> int:
+    """About how many runs the two edges of a column take."""
+    if resolution is None or len(rates) < 2:
+        return 0
+    gap = (math.log10(rates[-1]) - math.log10(rates[0])) / (len(rates) - 1)
+    return 2 * max(0, math.ceil(math.log2(gap / resolution)))
+
+
+def _grid(name: str, values: Iterable[float]) -> list[float]:
+    return sorted({positive(name, value) for value in _listed(name, values)})
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Iterable) or not (listed := list(values)):
+        raise InputError(f"`{name}` is {values!r:.40}. Give a list with at least one number.")
+    return listed
