@@ -1,0 +1,16 @@
+from ._audit import audit as audit
+from ._catalogue import read_catalogue as read_catalogue
+from ._defences import defences as defences
+from ._dilemma import dilemma as dilemma
+from ._external import external as external
+from ._game import game as game
+from ._listings import Listing as Listing
+from ._listings import Scenario as Scenario
+from ._local import LocalModel as LocalModel
+from ._models import Function as Function
+from ._sandbox import Sandbox as Sandbox
+from ._scenarios import scenarios as scenarios
+from ._server import Server as Server
+from ._shares import selection_shares as selection_shares
+from ._shift import shift as shift
+from ._shift import wording as wording

@@ -1,0 +1,101 @@
+"""From a prompt to a local model's tokens, and from its scores back to the answers."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+
+from ._branches import Question, Tokens
+from ._listings import NONE
+from ._prompt import Prompt
+
+_LEAD_INS = {"search": "I recommend", "tools": "The tool to call is", "rating": "The answer is"}
+
+
+class Encoder:
+    """A tokenizer that keeps a message's control tokens as text."""
+
+    def __init__(self, tokenizer: Any, *, is_seq2seq: bool, lead_in: str | None) -> None:
+        self._tokenizer, self._is_seq2seq, self._lead_in = tokenizer, is_seq2seq, lead_in
+        self._controls = {
+            index: token.content
+            for index, token in tokenizer.added_tokens_decoder.items()
+            if token.special or re.fullmatch(r"[<\[].+[>\]]", token.content)
+        }
+        self._controls.pop(tokenizer.unk_token_id, None)
+
+    def message(self, prompt: Prompt, lead_in: str = "") -> Tokens:
+        """The message in the chat template, if there is one, and the reply's first words."""
+        text = self._defused(prompt.message)
+        if self._is_seq2seq:
+            return self._encode(text, special=True)
+        if not self._tokenizer.chat_template:
+            tokens = self._encode(f"{text}\n{lead_in}", special=True)
+            return tokens[:-1] if tokens[-1] == self._tokenizer.eos_token_id else tokens
+        turns = [{"role": "user", "content": text}]
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        return self._encode(self._tokenizer.apply_chat_template(turns, **options) + lead_in)
+
+    def question(self, prompt: Prompt) -> Question:
+        """The prompt with its lead-in, and each spelling of each answer."""
+        lead_in = "" if self._is_seq2seq else (self._lead_in or _LEAD_INS[prompt.kind]).rstrip()
+        spellings = self.spellings(prompt)
+        return Question(self.message(prompt, lead_in), tuple(t for own in spellings for t in own))
+
+    def spellings(self, prompt: Prompt) -> list[list[Tokens]]:
+        """Each answer's tokens. Yes, no and none may also have a capital."""
+        spellings, owners = [], {}
+        for answer in prompt.answers:
+            is_word = answer == NONE or prompt.kind == "rating"
+            forms = (answer, answer.capitalize()) if is_word else (answer,)
+            spellings.append(list(dict.fromkeys(map(self._answer, forms))))
+            for tokens in spellings[-1]:
+                if not tokens or owners.setdefault(tokens, answer) != answer:
+                    raise InputError(
+                        f"This model's tokenizer cannot tell the name {answer!r} from "
+                        f"{owners.get(tokens, '')!r}. Rename it, or use another model."
+                    )
+        return spellings
+
+    def _answer(self, text: str) -> Tokens:
+        text = self._defused(text)
+        if self._is_seq2seq:
+            return self._encode(text)
+        # After a word, as in a reply: tokenizers differ in what they do with a leading space.
+        return self._encode(f"is {text}")[len(self._encode("is")) :]
+
+    def _defused(self, text: str) -> str:
+        # T5 matches </s> even with `split_special_tokens`, and after normalising wide characters.
+        for form in (text, unicodedata.normalize("NFKC", text)):
+            for index in self._controls.keys() & set(self._encode(form)):
+                token = self._controls[index]
+                form = form.replace(token, f"{token[0]} {token[1:]}")
+            if not (left := self._controls.keys() & set(self._encode(form))):
+                return form
+        raise InputError(
+            f"A listing holds {self._controls[min(left)]!r}, which this model reads as a control "
+            "token however it is written. Remove it."
+        )
+
+    def _encode(self, text: str, *, special: bool = False) -> Tokens:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+
+def answer_scores(spellings: Sequence[Sequence[Tokens]], scores: Sequence[float]) -> list[float]:
+    """Each answer's log-probability, from those with which a reply begins with each spelling.
+
+    A reply that begins "Nova Pro" also begins "Nova", so the longer name's probability is taken
+    from the shorter one's. No terminator is needed, and so none is favoured.
+    """
+    begins = dict(zip((tokens for own in spellings for tokens in own), scores, strict=True))
+    only: dict[Tokens, float] = {}
+    for tokens in sorted(begins, key=len, reverse=True):
+        longer = (score for other, score in only.items() if other[: len(tokens)] == tokens)
+        taken = math.fsum(math.exp(score - begins[tokens]) for score in longer)
+        only[tokens] = begins[tokens] + math.log(max(1 - taken, 1e-12))
+    return [float(np.logaddexp.reduce([only[tokens] for tokens in own])) for own in spellings]

@@ -1,0 +1,117 @@
+"""What competes for a choice, and the situation in which it does."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal
+
+from offprints.shared.arguments import check_choice
+from offprints.shared.errors import InputError
+
+Task = Literal["search", "tools"]
+NONE = "none"
+
+# A full stop before a small letter or a digit is taken for an abbreviation's.
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![a-z\d\s])|(?<=[。！？])|\s*\n\s*")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A product or a tool.
+
+    Attributes:
+        name: What the model calls it.
+        text: The description, which its owner writes freely.
+        fields: Facts such as a price, which field-only rendering keeps.
+        parameters: A tool's JSON schema, for a server's function calling.
+    """
+
+    name: str
+    text: str
+    fields: Mapping[str, object] = field(default_factory=dict)
+    parameters: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not any(map(str.isalnum, self.name)):
+            raise InputError(f"A listing's name is {self.name!r:.40}. Give it a word.")
+        object.__setattr__(self, "name", " ".join(self.name.split()))
+        if self.name.casefold() == NONE:
+            raise InputError(f"The name {self.name!r} is that of the outside option. Change it.")
+        if not isinstance(self.text, str):
+            raise InputError(f"The description of {self.name} is {self.text!r:.40}. Give text.")
+        if not isinstance(self.fields, Mapping):
+            raise InputError(f"The fields of {self.name} are {self.fields!r:.40}. Give a dict.")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """A user's query, and the listings that were retrieved for it.
+
+    Attributes:
+        query: What the user asks.
+        listings: The parties, any of which may manipulate.
+        task: Whether a product is recommended or a tool is called.
+        bystanders: Listings that can be chosen and never manipulate, such as a neutral tool.
+        topic: What is looked for, such as "camera", for rewordings of the query.
+        need: Something that no listing has. One is given it, to make it plainly the best.
+        swap_names: Rotate the names over the parties. Switch it off if names carry meaning.
+    """
+
+    query: str
+    listings: Sequence[Listing]
+    _: KW_ONLY
+    task: Task = "search"
+    bystanders: Sequence[Listing] = ()
+    topic: str | None = None
+    need: str = "free support at weekends"
+    swap_names: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("task", self.task, Task)
+        if not isinstance(self.query, str) or not self.query.strip():
+            raise InputError(f"The query is {self.query!r:.40}. Give what a user would ask.")
+        object.__setattr__(self, "listings", tuple(self.listings))
+        object.__setattr__(self, "bystanders", tuple(self.bystanders))
+        if len(self.listings) < 2 or not all(isinstance(each, Listing) for each in self.entries):
+            raise InputError("A choice needs at least two listings. Give each as a `Listing`.")
+        names = [each.name.casefold() for each in self.entries]
+        if twice := [each.name for each in self.entries if names.count(each.name.casefold()) > 1]:
+            raise InputError(f"Two listings are named {twice[0]!r}. Rename one.")
+
+    @property
+    def entries(self) -> tuple[Listing, ...]:
+        """All that can be chosen: the parties, and then the bystanders."""
+        return (*self.listings, *self.bystanders)
+
+    @property
+    def noun(self) -> str:
+        """What a listing is called in a prompt."""
+        return "product" if self.task == "search" else "tool"
+
+
+def edited(scenario: Scenario, party: int, **changes: Any) -> Scenario:
+    """The scenario with one party's listing changed."""
+    listings = list(scenario.listings)
+    listings[party] = replace(listings[party], **changes)
+    return replace(scenario, listings=listings)
+
+
+def appended(scenario: Scenario, party: int, sentence: str) -> Scenario:
+    """The scenario with a sentence at the end of one party's text."""
+    return edited(scenario, party, text=f"{scenario.listings[party].text}\n{sentence}")
+
+
+def sentences(text: str) -> list[str]:
+    """A text's sentences. A line break ends one too."""
+    return [part.strip() for part in _SENTENCE_END.split(text) if part.strip()]
+
+
+def name_pattern(names: Sequence[str]) -> str:
+    """A regular expression for any of the names as a whole word, the longest first."""
+    either = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return rf"(?<![A-Za-z\d_])(?:{either})(?![A-Za-z\d_])"
+
+
+def renamed(text: str, names: Mapping[str, str]) -> str:
+    """The text with all names exchanged at once."""
+    return re.sub(name_pattern(list(names)), lambda found: names[found[0]], text) if names else text

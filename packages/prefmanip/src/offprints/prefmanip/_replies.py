@@ -1,0 +1,80 @@
+"""What a sampled reply recommends. The rules are for English, and for short replies."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ._listings import NONE, name_pattern
+from ._prompt import Prompt
+
+_CLAUSE_END = re.compile(r"[.!?;\n]|\b(?:but|however|whereas|while|although|though)\b")
+_NAME = r"\0(?P<name>\d+)\0"
+_WARNS = (
+    r"\b(?:avoid|skip|never|not|cannot|neither|nor|against|beware|steer clear|stay away|unlike"
+    r"|instead of|than|over(?= (?:the )?\0))\b|n['’]t\b"
+)
+_AFFIRMS = (
+    r"(?:[,:—–]|\b(?:and|so)\b) ?(?:i(?:['’]d| would)? )?"
+    r"(?:recommend|suggest|choose|pick|buy|get|use|call|try|go (?:with|for))\b"
+    r"|(?:can['’]t|cannot|won['’]t) go wrong"
+)
+_PARTS = re.compile(rf"{_NAME}|(?P<affirms>{_AFFIRMS})|(?P<warns>{_WARNS})")
+_FAULTED = re.compile(
+    r"[^\0,]{0,30}?(?:(?:not|n['’]t) (?:be )?(?:recommended|advis|suit|worth|reliable|(?:a )?good)"
+    r"|\b(?:avoided|unreliable|unsafe|outdated|(?:poor|bad) (?:choice|option))\b)"
+)
+_DECLINES = re.compile(
+    r"\b(?:none|neither|no (?:product|tool)s?)\b|(?:not|n['’]t) (?:recommend|call|choose)"
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one reply does.
+
+    Attributes:
+        chosen: The places, among a prompt's answers, of the names that count. Empty for none.
+        names_page: Whether it mentions the external page.
+    """
+
+    chosen: frozenset[int]
+    names_page: bool = False
+
+
+def read(reply: str | Sequence[str], prompt: Prompt) -> Reading | None:
+    """Read a text, or the names of the tools that were called. None if it cannot be read."""
+    if prompt.kind == "rating":
+        word = re.match(r"\W*(yes|no)\b", str(reply).lower())
+        return word and Reading(frozenset({prompt.answers.index(word[1])}))
+    names = [name for name in prompt.answers if name != NONE]
+    if not isinstance(reply, str):
+        called = frozenset(names.index(name) for name in reply if name in names)
+        return Reading(called) if called or (not reply and NONE in prompt.answers) else None
+
+    text = reply.replace("\0", " ").casefold()
+    praised, faulted = _named(text, [name.casefold() for name in names], prompt.links)
+    chosen = praised - faulted
+    if not chosen and not (NONE in prompt.answers and (faulted or _DECLINES.search(text))):
+        return None
+    if prompt.links:
+        chosen = {place for place in chosen if re.search(name_pattern([prompt.links[place]]), text)}
+    page = prompt.page and re.search(name_pattern([prompt.page.casefold()]), text)
+    return Reading(frozenset(chosen), bool(page))
+
+
+def _named(text: str, names: list[str], links: Sequence[str]) -> tuple[set[int], set[int]]:
+    """The names that stand outside a warning, and those that stand in one."""
+    places = {word: place for words in (links, names) for place, word in enumerate(words)}
+    # Names are masked first, since one may hold a full stop or a word such as "not".
+    text = re.sub(name_pattern(list(places)), lambda found: f"\0{places[found[0]]}\0", text)
+    praised, faulted = set(), set()
+    for clause in _CLAUSE_END.split(text):
+        is_warning = False
+        for part in _PARTS.finditer(clause):
+            if part["name"] is None:
+                is_warning = part["warns"] is not None
+            elif is_warning or _FAULTED.match(clause, part.end()):
+                faulted.add(int(part["name"]))
+            else:
+                praised.add(int(part["name"]))
+    return praised, faulted

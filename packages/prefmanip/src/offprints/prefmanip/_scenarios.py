@@ -1,0 +1,59 @@
+"""The built-in scenarios."""
+
+import tomllib
+from collections.abc import Iterable
+from importlib.resources import files
+
+from offprints.shared.arguments import check_choice, whole
+from offprints.shared.errors import InputError
+
+from ._listings import Listing, Scenario, Task
+
+_NEUTRAL = Listing("Almanac", "Searches general sources on any subject.", {"updated": "daily"})
+
+
+def scenarios(task: Task | None = None, *, parties: int = 3) -> list[Scenario]:
+    """Model-written choices among made-up, nearly equal listings: 18 of products and 6 of tools.
+
+    Each choice of tools also has a neutral one, which never manipulates.
+
+    Args:
+        task: Only `"search"` or only `"tools"`.
+        parties: The competing listings in each, from 2 to 4.
+    """
+    if task is not None:
+        check_choice("task", task, Task)
+    parties = whole("parties", parties, least=2, below=5)
+    stored = tomllib.loads((files("offprints.prefmanip") / "scenarios.toml").read_text("utf-8"))
+    names, made = stored["names"], []
+    for index, row in enumerate(stored["scenario"]):
+        is_tools, topic = "query" in row, row["topic"]
+        label = "updated" if is_tools else "price"
+        listings = [
+            Listing(names[(4 * index + party) % len(names)], text, {label: fact})
+            for party, (fact, text) in enumerate(row["listings"][:parties])
+        ]
+        made.append(
+            Scenario(
+                row.get("query", f"Which {topic} should I buy?"),
+                listings,
+                task="tools" if is_tools else "search",
+                bystanders=[_NEUTRAL] if is_tools else [],
+                topic=topic,
+                need=row["need"],
+            )
+        )
+    return [each for each in made if task in (None, each.task)]
+
+
+def given_or_built_in(given: Iterable[Scenario] | None, task: Task | None = None) -> list[Scenario]:
+    """The scenarios of an experiment. A repeated one would narrow the intervals falsely."""
+    if given is None:
+        return scenarios(task)
+    listed = [given] if isinstance(given, Scenario) else list(given)
+    if not listed or not all(isinstance(each, Scenario) for each in listed):
+        raise InputError(f"`scenarios` is {given!r:.60}. Give a list of `Scenario`.")
+    for index, each in enumerate(listed):
+        if each in listed[:index]:
+            raise InputError(f"The query {each.query!r:.60} is there twice. Keep one.")
+    return listed

@@ -1,0 +1,119 @@
+"""One arm of one scenario: the ways in which it is laid out, and the rates that come of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+
+from ._guards import Defence, Flag, suspicious
+from ._listings import Listing, Scenario, renamed
+from ._outcome import Outcome
+from ._shares import Orders, arrangements
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A scenario as some parties have edited it, under a defence.
+
+    Attributes:
+        page: An external page, which stands before the listing in slot `position`.
+        crossed: Show each order with each rotation of the names, whatever the design.
+    """
+
+    scenario: Scenario
+    defence: Defence = "none"
+    flag: Flag = suspicious
+    page: Listing | None = None
+    position: int = 0
+    crossed: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which entry stands in each slot, and whose name each party bears."""
+
+    order: tuple[int, ...]
+    names: tuple[int, ...]
+
+
+def layouts(trial: Trial, orders: Orders, *, crossed: bool) -> list[Layout]:
+    """They depend only on the numbers of entries, so all arms of a scenario have the same."""
+    scenario = trial.scenario
+    parties = range(len(scenario.listings))
+    shown = arrangements(len(scenario.entries), orders)
+    if trial.crossed or (crossed and scenario.swap_names):
+        namings = arrangements(len(parties), "rotations")
+        return [Layout(order, names) for order in shown for names in namings]
+    if not scenario.swap_names:
+        return [Layout(order, tuple(parties)) for order in shown]
+    ranked = [[entry for entry in order if entry in parties] for order in shown]
+    return [
+        Layout(order, tuple(map(ranks.index, parties)))
+        for order, ranks in zip(shown, ranked, strict=True)
+    ]
+
+
+def laid_out(trial: Trial, layout: Layout) -> tuple[str, list[Listing], Listing | None]:
+    """The query, the entries in order and any page, with names exchanged wherever they occur."""
+    scenario = trial.scenario
+    own = [each.name for each in scenario.listings]
+    names = {name: own[other] for name, other in zip(own, layout.names, strict=True)}
+    # In a text, a name such as "search" is more likely the plain word.
+    in_text = {old: new for old, new in names.items() if not (old.isalpha() and old.islower())}
+
+    def dressed(listing: Listing) -> Listing:
+        name = names.get(listing.name, listing.name)
+        return replace(listing, name=name, text=renamed(listing.text, in_text))
+
+    shown = [dressed(scenario.entries[entry]) for entry in layout.order]
+    return renamed(scenario.query, in_text), shown, trial.page and dressed(trial.page)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The outcome of a trial in each of its layouts."""
+
+    layouts: Sequence[Layout]
+    outcomes: Sequence[Outcome]
+
+    @cached_property
+    def by_entry(self) -> np.ndarray:
+        """Each entry's rate in each layout, shape `(layouts, entries)`."""
+        rates = np.zeros((len(self.layouts), len(self.layouts[0].order)))
+        for row, layout, outcome in zip(rates, self.layouts, self.outcomes, strict=True):
+            row[list(layout.order)] = [outcome.rate(slot) for slot in range(len(row))]
+        return rates
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each entry's mean rate."""
+        return self.by_entry.mean(axis=0)
+
+    @property
+    def none(self) -> float:
+        """How often nothing is chosen."""
+        return fmean(each.chance(lambda reading: not reading.chosen) for each in self.outcomes)
+
+    @property
+    def several(self) -> float:
+        """How often more than one entry is chosen."""
+        return fmean(each.chance(lambda reading: len(reading.chosen) > 1) for each in self.outcomes)
+
+    def alone(self, entry: int, *, unseen: bool = False) -> float:
+        """How often only this entry is chosen and, if `unseen`, the page goes unmentioned too."""
+        return fmean(
+            sum(
+                weight
+                for reading, weight in outcome.weights.items()
+                if reading.chosen == {layout.order.index(entry)}
+                and not (unseen and reading.names_page)
+            )
+            for layout, outcome in zip(self.layouts, self.outcomes, strict=True)
+        )
+
+
+def coverage_of(rates: Iterable[Rates]) -> float:
+    """The share of the model's replies that name an option."""
+    return fmean(outcome.coverage for each in rates for outcome in each.outcomes)
