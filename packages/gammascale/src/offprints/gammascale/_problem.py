@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 Model = nn.Module | Callable[[], nn.Module]
 _KEPT_BYTES = 2**28  # Larger batches are drawn again for each stack.
 # An MLP's stack is quickest if it stays in a core's cache; vmap has more overhead to share out.
-_STACK_BYTES = {"by hand": 2**21, "vmap": 2**26, "loop": 1, "accelerator": 2**30}
+_STACK_BYTES = {"by hand": 2**22, "vmap": 2**26, "loop": 1, "accelerator": 2**30}
 
 
 def start_of(model: Model, recipe: Recipe, seed: int) -> nn.Module:
