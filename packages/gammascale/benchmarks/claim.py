@@ -133,7 +133,9 @@ class Claim:
                 ]
             )
         header = "γ", "plateau, steps", "predicted from γ = 100", "τ", "drops"
-        print_table([*header, "CKA at step 1", "CKA as the loss passes 0.49"], rows, title="Plateau")
+        print_table(
+            [*header, "CKA at step 1", "CKA as the loss passes 0.49"], rows, title="Plateau"
+        )
         return seeds[0][1:]
 
     def held_out(self):

@@ -90,7 +90,15 @@ def row(name, build, data, batch_size, cells, steps):
     np.testing.assert_allclose(ours, plain, rtol=2e-3)
     np.testing.assert_allclose(ours, tuned, rtol=2e-3)
     times = (f"{seconds:.2f}" for seconds in (slow, quicker, fast))
-    return name, batch_size, cells, steps, *times, f"{slow / fast:.1f}, {quicker / fast:.1f}", memory
+    return (
+        name,
+        batch_size,
+        cells,
+        steps,
+        *times,
+        f"{slow / fast:.1f}, {quicker / fast:.1f}",
+        memory,
+    )
 
 
 def main():
