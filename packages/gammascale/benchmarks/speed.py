@@ -118,10 +118,11 @@ def main():
     print_table([*header, "MiB: loop, sweep"], rows)
     if not options.no_portrait:
         recipe = Recipe(noise=0.3, init="paper")
-        portrait, seconds = timed(lambda: sweep(partial(net, width=32), data, recipe=recipe))
+        grid = {"gammas": decades(1e-5, 1e5, 2), "learning_rates": decades(1e-12, 1e12, 2)}
+        found, seconds = timed(lambda: sweep(partial(net, width=32), data, recipe=recipe, **grid))
         print(
-            f"The default portrait at width 32, {len(decades(1e-5, 1e5, 2))} γ, three seeds and "
-            f"{len(portrait.cells):,} runs of {recipe.steps:,} steps: {seconds:.0f} s."
+            "A whole portrait at width 32, on the authors' 21 × 49 grid, bisected, with three "
+            f"seeds: {len(found.cells):,} runs of {recipe.steps:,} steps in {seconds:.0f} s."
         )
 
 

@@ -42,7 +42,7 @@ class Mark:
 
 
 def descend(problem: Problem, points: Sequence[Point]) -> Iterator[Mark]:
-    """Train a cell for each point, and stop at each of the problem's marks. Diverged cells leave."""
+    """Train a cell for each point, and pause at the problem's marks. Diverged cells leave."""
     recipe, twin, stack = problem.recipe, problem.twin, problem.stack(len(points))
     gamma, lr = torch.tensor(points, dtype=torch.float64).T[..., None, None]
     # Sign descent and Adam take the gradient of γ × loss, so that `eps` means the same at any γ.

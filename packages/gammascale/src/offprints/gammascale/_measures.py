@@ -1,12 +1,13 @@
 """How lazy a network is: its sharpness, its kernel's alignment, and how far its weights moved."""
 
 import math
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
 import psutil
 import torch
-from scipy.sparse.linalg import LinearOperator, eigsh
+from scipy.sparse.linalg import aslinearoperator, eigsh
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -33,7 +34,7 @@ def sharpness(
     single_rate: bool = False,
     seed: int = 0,
 ) -> float:
-    r"""The top eigenvalue $\lambda$ of the loss's Hessian, in η's units: SGD needs $\eta < 2/\lambda$.
+    """The top eigenvalue λ of the loss's Hessian, in η's units: SGD is stable for η < 2/λ.
 
     Lanczos' method finds the highest eigenvalue, where power iteration would find the largest in
     size, which on the plateau may be negative. The model runs in evaluation mode.
@@ -71,7 +72,9 @@ def sharpness(
         if len(first) == 1 or not math.isfinite(scale):
             return float(product[0] / first[0])
         # Shifted, since ARPACK's test of convergence is relative and would never pass at 0.
-        shifted = LinearOperator((len(first),) * 2, lambda v: times(v) / scale + v.ravel(), float)
+        hessian = SimpleNamespace(shape=(len(first),) * 2, dtype=first.dtype)
+        hessian.matvec = lambda vector: times(vector) / scale + vector.ravel()
+        shifted = aslinearoperator(hessian)
         tolerance = torch.finfo(gradient.dtype).eps ** 0.5
         (top,) = eigsh(shifted, 1, which="LA", v0=first, tol=tolerance, return_eigenvectors=False)
     return float(top - 1) * scale

@@ -1,5 +1,7 @@
 """How small a γ each precision can carry. The output's rounding error is divided by γ."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -41,7 +43,7 @@ def check_arithmetic(module: nn.Module, output: Tensor, gamma: float) -> None:
     elif dtype == torch.float32 and torch.is_autocast_enabled(device):
         cause = "autocast. Switch it off"
     elif dtype == torch.float32 and device == "cuda" and _uses_tf32(module):
-        cause = 'TF32. Set `torch.backends.fp32_precision = "ieee"`, or use float64'
+        cause = "TF32. Switch it off for matrix products and cuDNN, or use float64"
     elif not carries(output.dtype, gamma):
         cause = f"an output in {output.dtype}. Let the model return its weights' type"
     else:
@@ -51,5 +53,6 @@ def check_arithmetic(module: nn.Module, output: Tensor, gamma: float) -> None:
 
 def _uses_tf32(module: nn.Module) -> bool:
     convolves = any(isinstance(part, nn.modules.conv._ConvNd) for part in module.modules())
-    backends = [torch.backends.cuda.matmul] + [torch.backends.cudnn.conv] * convolves
+    cudnn: Any = torch.backends.cudnn
+    backends = [torch.backends.cuda.matmul] + [cudnn.conv] * convolves
     return any(backend.fp32_precision == "tf32" for backend in backends)

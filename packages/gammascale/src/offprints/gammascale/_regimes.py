@@ -28,7 +28,7 @@ class Goal:
     min_accuracy: float | None
 
     def regime(self, loss: float | None, accuracy: float | None, peak: float | None) -> Regime:
-        """A finite loss is not enough: far above the last useful rate, units die and stay finite."""
+        """A finite loss is not enough: far above the last useful rate, the units just die."""
         if loss is None or peak is None:
             return "diverged"
         is_low = self.max_loss is None or loss <= self.max_loss

@@ -128,7 +128,7 @@ def _window_row(windows: Sequence[Window], portrait: Portrait) -> list[str]:
         mean([window.lr_min for window in windows], ".1e"),
         mean([portrait.best_lr(gamma)], ".1e"),
         mean([window.lr_max for window in windows], ".1e"),
-        mean([window.best and window.best.loss for window in windows], ".3f"),
+        mean([window.best.loss if window.best else None for window in windows], ".3f"),
         remark,
     ]
 

@@ -27,7 +27,7 @@ from ._regimes import Cell, Goal, in_order, rates_to_try, window_of
 
 logger = logging.getLogger(__name__)
 
-GAMMAS, RATES = decades(1e-5, 1e5, 2), decades(1e-12, 1e12, 2)  # The authors' grid.
+GAMMAS, RATES = decades(1e-5, 1e5, 2), decades(1e-14, 1e12, 1)
 _RECIPE = Recipe()
 _MOST_HOURS = 4
 
@@ -146,7 +146,7 @@ class _Runner:
     def _scores(self, problem: Problem, points: list[Point]) -> list[Any]:
         recipe = problem.recipe
         key = "gammascale/cells", 1, problem.twin.key, recipe.loss, recipe.optimizer, points
-        if not (scores := self._cache and self._cache.get(key)):
+        if (scores := self._cache.get(key) if self._cache else None) is None:
             found = {k: own for mark in descend(problem, points) for k, own in mark.scores.items()}
             scores = [astuple(found[k]) if k in found else (None,) * 3 for k in range(len(points))]
             if self._cache:

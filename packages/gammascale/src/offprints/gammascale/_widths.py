@@ -20,7 +20,7 @@ from ._options import FanIn, Init, Optimizer
 
 @dataclass(frozen=True)
 class Role:
-    """What a parameter does. Tables, and the kind "other" of gains and tokens, have a fan-in of 1."""
+    """What a parameter does. Tables have a fan-in of 1, as do others: gains and tokens."""
 
     kind: Literal["matrix", "bias", "table", "other"]
     fan_in: int = 1
