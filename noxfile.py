@@ -266,13 +266,12 @@ def rehearse(session: nox.Session) -> None:
         return session.run("git", *author, *arguments, external=True, silent=True)
 
     def release(package: Package) -> str:
-        session.run(
-            "uv", "version", "--frozen", f"--package={package.distribution}", "--bump=minor"
-        )
+        named = f"--package={package.distribution}"
+        session.run("uv", "version", "--frozen", named, "--bump=minor")
         git("commit", "--all", "--message=Release")
         if git("show", "--name-only", "--format=").split() != [f"{package.folder}/pyproject.toml"]:
             session.error(f"releasing {package.name} changed other files")
-        session.run("uv", "build", "--quiet", "--no-sources", f"--package={package.distribution}")
+        session.run("uv", "build", "--quiet", "--no-sources", named)
         git("tag", tag := f"{package.distribution}-v{package.metadata['project']['version']}")
         return tag
 

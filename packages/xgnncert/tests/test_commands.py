@@ -16,6 +16,7 @@ from offprints.xgnncert._network import Encoding, Trained
 from offprints.xgnncert._tu import read_collection
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.files import failing_writes, snapshot
+from testkit.fuzz import assert_reads_or_refuses
 
 TRAIN = ("--epochs", 6, "--groups", 12, "--width", 8, "--batch-size", 8)
 RINGS = [_demo.ringed_tree(np.random.default_rng(number)) for number in range(30)]
@@ -293,3 +294,7 @@ def test_the_readmes_example(tmp_path, monkeypatch):
     ((code, shown),) = readme_examples(Path(__file__).parents[1] / "README.md")
     monkeypatch.chdir(tmp_path)
     assert_prints(code, shown)
+
+
+def test_a_damaged_model_is_read_or_refused(here):
+    assert_reads_or_refuses(lambda: Trained.load(Path("model"), max_nodes=18), "model/model.json")

@@ -15,7 +15,10 @@ from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError
+from .errors import InputError, first_line
+
+# What taking apart a document of another shape than expected can raise.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 def to_json(value: object) -> str:
@@ -65,6 +68,16 @@ def check_version(path: Path, found: int, newest: int) -> None:
         )
 
 
+@contextmanager
+def parsing(path: str | os.PathLike[str], advice: str = "Make it again.") -> Generator[None]:
+    """Turn whatever is amiss in a stored result's data into one line."""
+    try:
+        yield
+    except MALFORMED as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
+        raise InputError(f"{path}: it is damaged ({problem.rstrip('.'):.200}). {advice}") from error
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
     """One kind of stored result.
@@ -103,7 +116,7 @@ class Format:
         try:
             document = json.loads(path.read_bytes())
             name, version, data = document["format"], int(document["version"]), document["data"]
-        except (ValueError, KeyError, TypeError) as error:
+        except MALFORMED as error:
             raise InputError(f"{path}: this is no {self.name} file. Move or delete it.") from error
         if name != self.name:
             raise InputError(f"{path}: this is a {name} file, not {self.name}. Use another path.")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from scipy import stats
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
+from offprints.shared.results import Format, parsing
 
 from ._target import Usage
 
@@ -160,10 +160,8 @@ class Audit:
         """Read what `save` wrote, or the `--out` folder of the command."""
         file = Path(path) / "audit.json" if Path(path).is_dir() else Path(path)
         data = FORMAT.read(file)
-        try:
+        with parsing(file, "Run the audit again."):
             return cls(data["target"], data["settings"], tuple(map(_trial, data["trials"])))
-        except (AttributeError, KeyError, TypeError) as error:
-            raise InputError(f"{file}: this audit is damaged ({error}). Run it again.") from error
 
 
 def _worst(trials: Sequence[Trial]) -> Verdict:

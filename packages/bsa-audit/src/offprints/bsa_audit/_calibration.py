@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
+from offprints.shared.results import Format, parsing
 
 from ._scores import Bettor, check_bettor, number_in, paired, whole_number
 from ._witnesses import BINS, fixed_witnesses, streams_of
@@ -48,10 +48,9 @@ class Tolerance:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Tolerance":
         """Read what `save` or the command `calibrate` wrote."""
-        try:
-            return cls(**TOLERANCE.read(Path(path)))
-        except TypeError as error:
-            raise InputError(f"{path}: this tolerance is damaged. Calibrate again.") from error
+        data = TOLERANCE.read(Path(path))
+        with parsing(path, "Calibrate again."):
+            return cls(**data)
 
 
 def epsilon_for(bettor: Bettor, epsilon: float | Tolerance) -> tuple[float, int | None]:

@@ -1,7 +1,6 @@
 """The stored form of audits and monitors: NumPy's .npz, without pickles, with a JSON header."""
 
 import json
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,15 +33,16 @@ def write_state(path: Path, tests: Mapping[str, Stored], notes: Any = None) -> N
 
 def read_state(path: Path) -> tuple[dict[str, Stored], Any]:
     """Each test by its name, and the notes."""
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
-        header = json.loads(str(arrays.pop("header")))
-        if header["format"] != _FORMAT:
-            raise KeyError(_FORMAT)
-        is_newer = header["version"] > _VERSION
-    except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path}: this is no {_FORMAT} file. Give another path.") from error
+    with path.open("rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            header = json.loads(str(arrays.pop("header")))
+            if header["format"] != _FORMAT:
+                raise KeyError(_FORMAT)
+            is_newer = header["version"] > _VERSION
+        except Exception as error:  # Damage reaches zipfile's and NumPy's parsers in many forms.
+            raise InputError(f"{path}: this is no {_FORMAT} file. Give another path.") from error
     if is_newer:
         raise InputError(f"{path}: this release reads version {_VERSION}. Upgrade the package.")
     tests: list[Stored] = [(settings, {}) for _, settings in header["tests"]]

@@ -1,6 +1,7 @@
 """Documents from a user's file, with a question in each row."""
 
 import json
+import os
 from collections import defaultdict
 from os import PathLike
 from pathlib import Path
@@ -53,7 +54,7 @@ def _name(record: Record) -> str:
 
 def _locate(record: Record, folder: Path) -> Path:
     image = folder / _name(record)
-    if not image.is_file():
+    if not os.path.isfile(image):  # noqa: PTH113, as Path.is_file raises for a long name.
         raise InputError(
             f"{record.where}: there is no image {image}. Correct the path, or give the folder "
             "that it starts from as --images."
@@ -81,7 +82,7 @@ def _answers(row: Record) -> list[Any]:
     if isinstance(listed, str) and listed.lstrip().startswith(opening):
         try:
             found = json.loads(listed)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(
                 f'{row.where}: the answers are {listed:.40}. Write a list as ["one", "two"].'
             ) from error

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.metrics import balanced_accuracy_score, f1_score
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
+from offprints.shared.results import Format, parsing
 
 from ._clusters import Floats, Verdicts
 from ._probe import Probe
@@ -200,17 +200,18 @@ class Audit:
     def load(cls, path: str | PathLike[str]) -> Self:
         """What `save`, or the command's `--out`, stored."""
         data = AUDIT.read(Path(path))
-        documents = (
-            Measured(
-                each["name"],
-                each["member"],
-                tuple(map(Probe.from_json, each["probes"])),
-                tuple(map(Probe.from_json, each["reference"])),
-                tuple(each["black_box"]),
+        with parsing(path, "Run the audit again."):
+            documents = (
+                Measured(
+                    each["name"],
+                    each["member"],
+                    tuple(map(Probe.from_json, each["probes"])),
+                    tuple(map(Probe.from_json, each["reference"])),
+                    tuple(each["black_box"]),
+                )
+                for each in data["documents"]
             )
-            for each in data["documents"]
-        )
-        return cls(Settings(**data["settings"]), tuple(documents))
+            return cls(Settings(**data["settings"]), tuple(documents))
 
     def __repr__(self) -> str:
         shown = [name for name in ("docmia", "loss-ta") if name in self.metrics]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
+from offprints.shared.results import parsing
 from offprints.shared.tensors import TensorFormat
 
 from ._ledger import State
@@ -106,10 +107,11 @@ class Result:
         if Path(path).is_dir():
             raise InputError(f"{path} is a folder. Give the file that `save` wrote.")
         tensors, header = _FORMAT.read(Path(path))
-        data = json.loads(header["data"])
-        state = State(**data["state"])
-        state.history = [(count, norm) for count, norm in state.history]
-        for key, tensor in tensors.items():
-            kind, name = key.split("/")
-            getattr(state, kind)[name] = tensor.numpy() if kind == "arrays" else tensor
-        return cls(data["status"], data["key"], data["k"], state)
+        with parsing(path):
+            data = json.loads(header["data"])
+            state = State(**data["state"])
+            state.history = [(count, norm) for count, norm in state.history]
+            for key, tensor in tensors.items():
+                kind, name = key.split("/")
+                getattr(state, kind)[name] = tensor.numpy() if kind == "arrays" else tensor
+            return cls(data["status"], data["key"], data["k"], state)

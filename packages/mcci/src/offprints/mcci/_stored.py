@@ -9,7 +9,7 @@ from torch import nn
 
 from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import Format
+from offprints.shared.results import MALFORMED, Format
 from offprints.shared.tensors import read_tensors, write_tensors
 
 from ._backbones import Blueprint
@@ -53,7 +53,7 @@ def load_classifier(folder: str | PathLike[str]) -> Any:
         plain.load_state_dict(weights)
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (*MALFORMED, RuntimeError) as error:
         raise InputError(
             f"{path} does not describe the weights beside it ({first_line(error)}). Train again."
         ) from error

@@ -103,9 +103,10 @@ def _json_lines(path: Path) -> Iterator[Record]:
             where = f"{path}, line {number}"
             try:
                 row = json.loads(line)
-            except json.JSONDecodeError as error:
+            except (ValueError, RecursionError) as error:
+                problem = getattr(error, "msg", "it is too long or too deep")
                 raise InputError(
-                    f"{where}: this is not valid JSON ({error.msg}). Write one object a line."
+                    f"{where}: this is not valid JSON ({problem}). Write one object a line."
                 ) from error
             if not isinstance(row, dict):
                 raise InputError(f"{where}: found {row!r:.40}. Write one object a line.")

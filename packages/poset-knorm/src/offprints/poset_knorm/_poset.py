@@ -1,6 +1,5 @@
 """The public structure of the answers."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
@@ -209,4 +208,5 @@ def _listed(values: Any, name: str) -> list[Any]:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and abs(value) < 1e308  # math.isfinite raises for a larger integer.

@@ -32,7 +32,7 @@ def read_sections(path: Path) -> dict[str, Any]:
         sections = (
             tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_once)
         )
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: this is not valid {suffix[1:].upper()} ({error}).") from error
     if not isinstance(sections, dict):
         raise InputError(f"{path}: it needs an object with the keys elements and implies.")

@@ -74,7 +74,9 @@ def _from_columns(row: Mapping[str, Any], where: str) -> tuple[Any, Any, Any]:
 
 def _is_chat(value: Any) -> TypeGuard[list[dict[str, Any]]]:
     def is_turn(turn: Any) -> bool:
-        return isinstance(turn, dict) and "role" in turn and isinstance(turn.get("content"), str)
+        return isinstance(turn, dict) and all(
+            isinstance(turn.get(name), str) for name in ("role", "content")
+        )
 
     return isinstance(value, list) and bool(value) and all(map(is_turn, value))
 

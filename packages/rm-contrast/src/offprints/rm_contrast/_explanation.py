@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
+from offprints.shared.results import Format, parsing
 
 from ._attributes import CONTROL
 from ._distances import Distances, Embed, distances_of
@@ -137,7 +137,7 @@ class Explanation:
         if not file.is_file():
             raise InputError(f"{file} does not exist. Give the --out of `rm-contrast explain`.")
         data = FORMAT.read(file)
-        try:
+        with parsing(file, "Run `explain` again."):
             preferences = {entry["index"]: Preference(**entry) for entry in data["preferences"]}
             rewrites, controls = (
                 tuple(_restored(entry, preferences) for entry in data[name])
@@ -145,8 +145,6 @@ class Explanation:
             )
             parts = tuple(data["attributes"]), tuple(preferences.values()), tuple(data["ties"])
             return cls(data["model"], *parts, rewrites, controls, data["seed"])
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{file}: it is damaged ({error}). Run `explain` again.") from error
 
     def _grid(self, side: Side) -> Grid:
         return Grid(self.rewrites, side, self.preferences, self.attributes)

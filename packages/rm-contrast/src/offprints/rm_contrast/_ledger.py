@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format, replacing
+from offprints.shared.results import MALFORMED, Format, replacing
 
 from ._attributes import Attribute
 from ._request import Draft
@@ -62,7 +62,7 @@ class Ledger:
         for number, line in enumerate(lines, 2):
             try:
                 self._read_entry(line)
-            except (ValueError, KeyError, TypeError) as error:
+            except MALFORMED as error:
                 if number <= len(lines):
                     raise InputError(
                         f"{self.path}, line {number}: this is no entry of a bank. Delete the line."
@@ -74,7 +74,7 @@ class Ledger:
             header = json.loads(line)
             self._is_begun = header["format"] == FORMAT.name
             version, self.rewriter = int(header["version"]), header["data"]["rewriter"]
-        except (ValueError, KeyError, TypeError):
+        except MALFORMED:
             self._is_begun = False
         if not self._is_begun:
             raise InputError(f"{self.path}: this is no bank of rewrites. Give another path.")
@@ -90,7 +90,7 @@ class Ledger:
         entry = json.loads(line)
         if "key" not in entry:
             self.attributes[entry["attribute"]["name"]] = Attribute(**entry["attribute"])
-        elif isinstance(entry["text"], str):
+        elif isinstance(entry["text"], str) and isinstance(entry["fault"], str | None):
             self.drafts[entry["key"]] = Draft(entry["text"], entry["fault"], "verbatim" in entry)
         else:
-            raise TypeError("the text is no string")
+            raise TypeError("the text or the fault is no string")

@@ -1,7 +1,5 @@
 """The result of a scan: every head's scores."""
 
-from collections.abc import Generator
-from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ from scipy import stats
 
 from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.results import Format
+from offprints.shared.results import Format, parsing
 
 from ._names import Head, Mode, Score, check_count, label
 from ._probe import Probe
@@ -165,14 +163,3 @@ def stored(scan: Scan) -> dict[str, Any]:
     """A scan with lists for its arrays."""
     values = {field.name: getattr(scan, field.name) for field in fields(scan)}
     return values | {name: values[name].tolist() for name in _ARRAYS if values[name] is not None}
-
-
-@contextmanager
-def parsing(path: str | Path) -> Generator[None]:
-    """Turn whatever is amiss in a stored result into one line."""
-    try:
-        yield
-    except (KeyError, TypeError, ValueError, IndexError) as error:
-        raise InputError(
-            f"{path}: it is damaged or was edited ({error}). Make it again."
-        ) from error

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
+from offprints.shared.results import Format, parsing
 
 from ._ablation import check_ablation
 from ._anatomy import find_anatomy
-from ._board import DISTRIBUTIONS, parsing
+from ._board import DISTRIBUTIONS
 from ._knockout import Outcome, outcome_of
 from ._names import Head, Mode, label
 from ._probe import Probe, Prompt

@@ -9,6 +9,7 @@ from typing import Any
 
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.records import read_text
+from offprints.shared.results import MALFORMED
 
 from . import _lightgbm, _xgboost
 from ._forest import Forest, Predict
@@ -41,7 +42,7 @@ def read_file(path: Path, missing: float | None) -> Any:
         raise InputError(f"This is no saved model, though it may be the dump of one. {_ADVICE}")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    except (ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile) as error:
+    except (*MALFORMED, zipfile.BadZipFile) as error:
         raise InputError(
             f"{path}: the model is damaged ({first_line(error):.100}). {_ADVICE}"
         ) from error

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from offprints.shared.arguments import check_choice, check_counts, whole
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format, replacing
+from offprints.shared.results import MALFORMED, Format, parsing, replacing
 
 from ._cosine import split_half
 from ._names import Position, Setting
@@ -120,14 +120,15 @@ class Embeddings(Mapping[str, np.ndarray]):
         try:
             tensors = safetensors.numpy.load_file(path)
             document = json.loads(tensors["document"].tobytes())
-            name, version, data = document["format"], document["version"], document["data"]
-        except (SafetensorError, LookupError, TypeError, ValueError) as error:
+            name, version, data = document["format"], int(document["version"]), document["data"]
+        except (SafetensorError, *MALFORMED) as error:
             raise InputError(f"{path}: this is no {FORMAT.name} file. {advice}") from error
         if name != FORMAT.name or version > FORMAT.version:
             raise InputError(
                 f"{path}: this is {name} version {version}, and this release reads {FORMAT.name} "
                 f"up to version {FORMAT.version}. Upgrade the package."
             )
-        data |= {name: tuple(data[name]) for name in ("phrases", "prompts", "controls")}
-        data |= {"gradients": tensors["gradients"], "recipe": Recipe(**data["recipe"])}
-        return cls(**data)
+        with parsing(path, advice):
+            data |= {name: tuple(data[name]) for name in ("phrases", "prompts", "controls")}
+            data |= {"gradients": tensors["gradients"], "recipe": Recipe(**data["recipe"])}
+            return cls(**data)

@@ -8,7 +8,7 @@ from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.records import read_column
-from offprints.shared.results import Format, content_key
+from offprints.shared.results import Format, content_key, parsing
 
 from ._embeddings import Embeddings
 from ._failures import Failure
@@ -72,14 +72,16 @@ class Findings:
         if not path.exists():
             raise InputError(f"{path} does not exist. Give the --out of `ted-thesaurus find`.")
         data = FIND.read(path)
-        source = path.parent / data["embeddings"]
+        with parsing(path, "Run `find` again."):
+            source, model_key = path.parent / data["embeddings"], data["model_key"]
+            labels = {(own["asked"], own["observed"]): own["label"] for own in data["labels"]}
+            failures, made_from = [Failure(**own) for own in data["failures"]], data["made_from"]
         embeddings = Embeddings.load(source)
-        if embeddings.model_key != data["model_key"]:
+        if embeddings.model_key != model_key:
             raise InputError(f"{source} now holds another model's embeddings. Run `find` again.")
-        if _made_from(embeddings) != data["made_from"]:
+        if _made_from(embeddings) != made_from:
             raise InputError(f"{source} has been built anew since. Run `find` again.")
-        labels = {(own["asked"], own["observed"]): own["label"] for own in data["labels"]}
-        return cls(source, embeddings, labels, [Failure(**own) for own in data["failures"]])
+        return cls(source, embeddings, labels, failures)
 
 
 def _made_from(embeddings: Embeddings) -> str:

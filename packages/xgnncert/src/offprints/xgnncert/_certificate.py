@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.arguments import check_choice, whole
-from offprints.shared.errors import InputError, first_line, missing_extra
-from offprints.shared.results import Format
+from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.results import Format, parsing
 
 from ._arguments import fraction
 from ._bounds import Attacker, Bound, explanation_radii, label_radius
@@ -190,7 +190,7 @@ def _evidence(certificate: Certificate) -> dict[str, Any]:
 def recheck(path: Path) -> tuple[Certificate, list[str]]:
     """Issue a stored certificate anew from its votes, and list where the file disagrees."""
     data = CERTIFICATE.read(path)
-    try:
+    with parsing(path, "Issue the certificate again."):
         certificate = Certificate(
             _restore(data), whole("k", data["k"]), data["attacker"], data["bound"]
         )
@@ -199,11 +199,6 @@ def recheck(path: Path) -> tuple[Certificate, list[str]]:
             for name, value in claims(certificate).items()
             if data["claims"][name] != value
         ]
-    except (KeyError, TypeError, ValueError) as error:
-        problem = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
-        raise InputError(
-            f"{path}: this certificate is damaged ({problem.rstrip('.')}). Issue it again."
-        ) from error
     return certificate, _broken_rules(certificate) + faults
 
 

@@ -12,7 +12,9 @@ from torch_geometric.data import Data
 from torch_geometric.explain import PGExplainer
 from torch_geometric.nn import GCN, GIN, GraphSAGE, global_mean_pool
 
+from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.results import MALFORMED
 from offprints.shared.tensors import read_tensors, write_tensors
 
 from ._classifier import VotingClassifier
@@ -184,13 +186,17 @@ class Trained:
         weights, _ = read_tensors(folder / "model.safetensors", advice="Train it again.")
         try:
             encoding, partition = Encoding(**data["encoding"]), Partition.restore(data["partition"])
+            # A damaged size must be refused before a network of that size is built.
+            widest = max(size for weight in weights.values() for size in weight.shape)
+            whole("width", data["shape"]["width"], below=widest + 1)
+            whole("depth", data["shape"]["depth"], below=len(weights))
             model = Network(encoding.features, len(encoding.classes), **data["shape"])
             fitted = any(name.startswith("pgexplainer.") for name in weights)
             with seeded(0, torch.device("cpu")):  # With no epochs to go, it counts as trained.
                 pgexplainer = PGExplainer(epochs=0) if fitted else None
             _modules(model, pgexplainer).load_state_dict(weights)
             training = dict(data["training"])
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        except (*MALFORMED, RuntimeError) as error:
             raise InputError(
                 f"{folder}: the model is damaged ({first_line(error):.120}). Train it again."
             ) from error

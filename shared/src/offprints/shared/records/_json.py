@@ -43,6 +43,13 @@ def _values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             raise InputError(
                 f"{path}, {place}: this is not valid JSON ({problem}). Correct or remove it."
             ) from error
+        except InputError:
+            raise
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path}, line {line}: a number is too long, or lists lie too deep in one another. "
+                "Correct or remove it."
+            ) from error
         yield f"line {line}", value
 
 

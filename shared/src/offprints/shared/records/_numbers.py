@@ -25,7 +25,7 @@ def column_numbers(records: Sequence[Record], name: str) -> list[float]:
     mark = _decimal_mark(records, name, texts)
     numbers = []
     for record, value, text in zip(records, values, texts, strict=True):
-        if value is None or isinstance(value, int | float):
+        if value is None or isinstance(value, bool | float):
             numbers.append(math.nan if value is None else float(value))
             continue
         if _FORMS[mark].fullmatch(text):

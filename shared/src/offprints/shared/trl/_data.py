@@ -46,7 +46,13 @@ def read_pairs(path: str, *, drop_bad_rows: bool = False) -> Dataset:
     kept = [rows[index] for index in sound_rows(rows, path, drop=drop_bad_rows)]
     if "chat_template_kwargs" in columns:
         kept = [{**row, "chat_template_kwargs": row["chat_template_kwargs"] or {}} for row in kept]
-    return Dataset.from_list(kept)
+    try:
+        return Dataset.from_list(kept)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(
+            f"{path}: its rows do not make one table ({first_line(error):.80}). Give each field of "
+            "a message the same type in all rows."
+        ) from error
 
 
 def sound_rows(rows: Sequence[Row], name: str, *, drop: bool) -> list[int]:

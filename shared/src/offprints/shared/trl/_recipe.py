@@ -105,10 +105,11 @@ def refuse_pointless(model: Mapping[str, Any], training: Mapping[str, Any], path
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The options in a YAML file."""
+    text = read_text(path)
     try:
         # YAML 1.2, in which 5e-7 is a number and `no` is a word.
-        document = YAML(typ="safe", pure=True).load(read_text(path))
-    except YAMLError as error:
+        document = YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or first_line(error)

@@ -71,7 +71,8 @@ def _value_problem(value: object, *, is_answer: bool) -> str | None:
     for message in value:
         fields = message if isinstance(message, dict) else {}
         content, has_calls = fields.get("content"), bool(fields.get("tool_calls"))
-        if not fields.get("role") or not (isinstance(content, str | list) or has_calls):
+        has_role = isinstance(role := fields.get("role"), str) and role.isprintable() and role
+        if not has_role or not (isinstance(content, str | list) or has_calls):
             return f"holds {message!r:.40}, not a message with a 'role' and a text as 'content'"
         if isinstance(content, str) and (problem := _encoding_problem(content)):
             return problem

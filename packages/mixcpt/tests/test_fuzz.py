@@ -1,0 +1,34 @@
+"""Damaged files are read or refused in one line, and never crash a reader."""
+
+import json
+
+import pytest
+
+from offprints.mixcpt import _files
+from offprints.mixcpt._options import read_sections
+from offprints.mixcpt._rows import Reader
+from testkit.fuzz import assert_reads_or_refuses
+
+TURNS = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+
+
+@pytest.mark.parametrize("limit", [2**24, 0], ids=["whole", "streamed"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": TURNS},
+        {"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]},
+        {"instruction": "Why?", "input": "", "output": "So.", "history": [["a", "b"]]},
+        {"prompt": "Why?", "chosen": TURNS, "rejected": "No."},
+    ],
+    ids=lambda row: next(iter(row)),
+)
+def test_dialogues(row, limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(_files, "WHOLE_BYTES", limit)
+    (path := tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    assert_reads_or_refuses(lambda: list(Reader().dialogues(str(path))), path)
+
+
+def test_a_configuration(tmp_path):
+    (path := tmp_path / "config.yaml").write_text("cpt:\n  alpha: 0.5\nsft: {max_steps: 2}\n")
+    assert_reads_or_refuses(lambda: read_sections(path), path)
