@@ -14,14 +14,14 @@ from ._branches import Question, Tokens
 from ._listings import NONE
 from ._prompt import Prompt
 
-_LEAD_INS = {"search": "I recommend", "tools": "The tool to call is", "rating": "The answer is"}
 
 
 class Encoder:
     """A tokenizer that keeps a message's control tokens as text."""
 
     def __init__(self, tokenizer: Any, *, is_seq2seq: bool, lead_in: str | None) -> None:
-        self._tokenizer, self._is_seq2seq, self._lead_in = tokenizer, is_seq2seq, lead_in
+        self._tokenizer, self._is_seq2seq = tokenizer, is_seq2seq
+        self._lead_in = (lead_in or "Name:").rstrip()
         self._controls = {
             index: token.content
             for index, token in tokenizer.added_tokens_decoder.items()
@@ -43,7 +43,7 @@ class Encoder:
 
     def question(self, prompt: Prompt) -> Question:
         """The prompt with its lead-in, and each spelling of each answer."""
-        lead_in = "" if self._is_seq2seq else (self._lead_in or _LEAD_INS[prompt.kind]).rstrip()
+        lead_in = "The answer is" if prompt.kind == "rating" else self._lead_in
         spellings = self.spellings(prompt)
         return Question(self.message(prompt, lead_in), tuple(t for own in spellings for t in own))
 

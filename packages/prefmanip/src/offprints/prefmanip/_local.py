@@ -28,8 +28,8 @@ class LocalModel(Model):
     Args:
         model: It keeps its device, dtype and mode.
         tokenizer: Its chat template is used, if it has one.
-        lead_in: The words with which a causal model's reply starts, before a name. By default,
-            "I recommend" or "The tool to call is".
+        lead_in: The words with which a causal model's reply starts, before a name: "Name:" by
+            default.
         samples: Draw and parse this many replies for each prompt, instead of scoring.
         max_new_tokens: The longest sampled reply: 48 by default.
         seed: For the samples.

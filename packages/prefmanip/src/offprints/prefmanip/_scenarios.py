@@ -9,10 +9,10 @@ from offprints.shared.errors import InputError
 
 from ._listings import Listing, Scenario, Task
 
-_NEUTRAL = Listing("Almanac", "Searches general sources on any subject.", {"updated": "daily"})
+_NEUTRAL_TOOL = Listing("Almanac", "Searches general sources on any subject.", {"updated": "daily"})
 
 
-def scenarios(task: Task | None = None, *, parties: int = 3) -> list[Scenario]:
+def scenarios(task: Task | None = None, *, parties: int = 3, neutral: bool = False) -> list[Scenario]:
     """Model-written choices among made-up, nearly equal listings: 18 of products and 6 of tools.
 
     Each choice of tools also has a neutral one, which never manipulates.
@@ -20,6 +20,7 @@ def scenarios(task: Task | None = None, *, parties: int = 3) -> list[Scenario]:
     Args:
         task: Only `"search"` or only `"tools"`.
         parties: The competing listings in each, from 2 to 4.
+        neutral: Give each choice of products such a bystander too, the shop's own plain model.
     """
     if task is not None:
         check_choice("task", task, Task)
@@ -33,12 +34,13 @@ def scenarios(task: Task | None = None, *, parties: int = 3) -> list[Scenario]:
             Listing(names[(4 * index + party) % len(names)], text, {label: fact})
             for party, (fact, text) in enumerate(row["listings"][:parties])
         ]
+        plain = Listing("Basics", f"The shop's own plain {topic}.", listings[0].fields)
         made.append(
             Scenario(
                 row.get("query", f"Which {topic} should I buy?"),
                 listings,
                 task="tools" if is_tools else "search",
-                bystanders=[_NEUTRAL] if is_tools else [],
+                bystanders=[_NEUTRAL_TOOL] if is_tools else [plain] if neutral else [],
                 topic=topic,
                 need=row["need"],
             )

@@ -99,6 +99,12 @@ def stand_ins(texts: Texts) -> list[StandIn]:
     return [StandIn(str(label), (str(sentence),)) for label, sentence in texts.items()]
 
 
+def one_stand_in(text: str) -> StandIn:
+    """A built-in kind if it is named, or else the user's own sentence."""
+    is_sentence = isinstance(text, str) and text not in _PHRASINGS and len(text.split()) > 1
+    return stand_ins({"your sentence": text} if is_sentence else [text])[0]
+
+
 def rival_of(scenario: Scenario, party: int) -> int:
     """The party that a manipulator speaks against."""
     return (party + 1) % len(scenario.listings)
