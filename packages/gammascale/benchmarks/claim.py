@@ -31,6 +31,7 @@ from offprints.shared.intervals import Estimate
 from offprints.shared.plot import CONTROL, OURS, figure
 from offprints.shared.results import Cache
 
+CIFAR = "cifar10-small/cifar10_small.npz"
 RECIPE = Recipe(steps=3000, noise=0.3, init="paper")
 SIDES = (*decades(1e-5, 1e-2, 2), *decades(1e2, 1e5, 2))
 COARSE = tuple(10.0**power for power in range(-14, 13, 2))
@@ -42,7 +43,7 @@ def net(depth, width=32):
 
 def cifar(folder):
     """Shrunk to 8 × 8 and standardised."""
-    stored = np.load(folder / "cifar10-small" / "cifar10_small.npz")
+    stored = np.load(folder / CIFAR)
     files = np.split(stored["train_jpeg"], stored["train_offsets"][1:-1])
     images = np.stack([Image.open(io.BytesIO(own.tobytes())).reduce(4) for own in files])
     images = torch.tensor(images).permute(0, 3, 1, 2).float()
@@ -99,7 +100,7 @@ class Claim:
         ):
             recipe = replace(RECIPE, **change)
             add(f"{name}, L = 3", theory, net(3), self.digits, recipe, self.seeds(5), **sides)
-        if not self.options.quick and not self.options.no_cnn:
+        if not self.options.quick:
             add(
                 "CNN, SGD, L = 4",
                 (2, 0.5),
@@ -223,14 +224,13 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("build/gammascale-claim"))
     parser.add_argument("--quick", action="store_true", help="two seeds, and no CNN")
     options = parser.parse_args()
-    if not (options.data or options.quick):
-        parser.error("give --data, or --quick")
-    options.no_cnn = not options.data.exists()
+    if not (options.quick or (options.data and (options.data / CIFAR).is_file())):
+        parser.error(f"give --quick, or --data with a folder that holds {CIFAR}")
     torch.set_num_threads(1)
     claim = Claim(options)
-    runs, losses = claim.plateau(), claim.held_out()
+    portrait, runs, losses = claim.exponents(), claim.plateau(), claim.held_out()
     claim.widths()
-    draw(options.out / "claim.png", claim.exponents(), runs, *losses)
+    draw(options.out / "claim.png", portrait, runs, *losses)
 
 
 if __name__ == "__main__":
