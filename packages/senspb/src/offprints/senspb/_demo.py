@@ -55,7 +55,9 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     model = HistGradientBoostingClassifier(max_iter=50, max_depth=3, random_state=seed)
     model.fit(*applicants(8000, generator))
     forest, predict = from_sklearn(model)
-    ensemble = Ensemble(replace(forest, columns=tuple(columns_of(list(FEATURES), 0))), predict)
+    ensemble = Ensemble(
+        replace(forest, columns=tuple(columns_of(list(FEATURES), len(FEATURES)))), predict
+    )
     domain = Domain(bounds=FEATURES, integers=list(FEATURES))
     with tracker("Features") as progress:
         found = audit(

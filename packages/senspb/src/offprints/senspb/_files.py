@@ -83,8 +83,10 @@ def _from_text(text: str) -> tuple[Forest, Predict | None]:
         return forest, None
     import lightgbm
 
-    # With a wrong `tree_sizes`, as after an edit, LightGBM ends the process. It can do without.
-    lines = (line for line in text.split("\n") if not line.startswith("tree_sizes="))
+    # LightGBM ends the process over a wrong `tree_sizes`, or damage in the training parameters that
+    # follow the trees. It predicts without either.
+    trees = "".join(text.partition("\nend of trees\n")[:2])
+    lines = (line for line in trees.split("\n") if not line.startswith("tree_sizes="))
     try:
         return forest, _lightgbm.predictor(lightgbm.Booster(model_str="\n".join(lines)))
     except lightgbm.basic.LightGBMError as error:

@@ -14,6 +14,8 @@ Array = NDArray[Any]
 # The library's own probabilities: a column for each class, or of two classes for the second alone.
 Predict = Callable[[Array], Array]
 
+MOST_COLUMNS = 2**22  # A file only states its width, and each column becomes an object.
+
 
 @dataclass(frozen=True)
 class Column:
@@ -195,6 +197,10 @@ class Forest:
 
 def columns_of(names: Sequence[str] | None, width: int) -> list[Column]:
     """Numeric columns, with names for a model that has none."""
+    if not 0 < width <= MOST_COLUMNS:
+        raise InputError(f"The model has {width:,} features, and up to {MOST_COLUMNS:,} are read.")
+    if names and len(names) != width:
+        raise InputError(f"The model names {len(names)} of {width:,} features. Save it again.")
     return [Column(str(name)) for name in names or (f"f{index}" for index in range(width))]
 
 

@@ -53,7 +53,12 @@ def read_text(text: str) -> Forest:
             f"{', '.join(_OBJECTIVES)}."
         )
     outputs, width = int(header["num_tree_per_iteration"]), int(header["max_feature_idx"]) + 1
-    scale = float(dict(option.split(":") for option in options).get("sigmoid", 1))
+    settings = dict(option.split(":") for option in options)
+    if {int(header["num_class"]), int(settings.get("num_class", 1))} != {outputs}:
+        raise ValueError("it states different numbers of classes")
+    if len(trees) % outputs:
+        raise ValueError("its trees are not one for each class and round")
+    scale = float(settings.get("sigmoid", 1))
     scale /= max(1, len(trees) // outputs) if "average_output" in header else 1
     parsed = [_tree(tree, scale, index % outputs, outputs) for index, tree in enumerate(trees)]
     nodes, roots = join(parsed, width)
@@ -82,11 +87,19 @@ def _tree(tree: dict[str, str], scale: float, output: int, outputs: int) -> Node
     leaves, threshold = numbers("leaf_value", float), numbers("threshold", float)
     splits, kind = len(threshold), numbers("decision_type")
     by_set, default_left, missing = kind & 1 > 0, kind & 2 > 0, kind >> 2
+    feature, left, right = numbers("split_feature"), numbers("left_child"), numbers("right_child")
+    bounds, words = numbers("cat_boundaries"), numbers("cat_threshold")
+    # LightGBM trusts a tree's counts, and reads beyond its arrays if they are wrong.
+    counts = {len(kind), len(feature), len(left), len(right), int(tree["num_leaves"]) - 1}
+    if counts | {len(leaves) - 1} != {splits} or (feature < 0).any():
+        raise ValueError("a tree's splits and leaves do not match")
+    sets = int(tree["num_cat"])
+    if sets != by_set.sum() or (sets and (len(bounds), bounds[-1]) != (sets + 1, len(words))):
+        raise ValueError("a tree's categories do not match its splits")
     cut = np.nextafter(threshold, np.inf)
     near_zero = (threshold >= -_ZERO) & (threshold <= _ZERO)
     cut[near_zero] = np.where(threshold[near_zero] < 0, -_ZERO, np.nextafter(_ZERO, 1))
     listed = np.full(splits + len(leaves), None)
-    bounds, words = numbers("cat_boundaries"), numbers("cat_threshold")
     for node in np.flatnonzero(by_set):
         start, end = bounds[int(threshold[node]) :][:2]
         listed[node] = frozenset(bits_of(words[start:end]))
@@ -94,9 +107,8 @@ def _tree(tree: dict[str, str], scale: float, output: int, outputs: int) -> Node
     def then_leaves(values: Array, fill: Any = 0) -> Array:
         return np.concatenate([values, np.full(len(leaves), fill, dtype=values.dtype)])
 
-    left, right = numbers("left_child"), numbers("right_child")
     return Nodes(
-        feature=then_leaves(numbers("split_feature"), -1),
+        feature=then_leaves(feature, -1),
         cut=then_leaves(cut),
         left=then_leaves(np.where(left < 0, splits + ~left, left)),
         right=then_leaves(np.where(right < 0, splits + ~right, right)),

@@ -76,6 +76,10 @@ def read_document(
         raise InputError("The model is linear (gblinear), and has no trees to check.")
     model, width = booster.get("gbtree", booster)["model"], int(sizes["num_feature"])
     outputs, count = max(1, int(sizes["num_class"])), len(model["trees"])
+    if any(int(tree["tree_param"].get("size_leaf_vector", 0)) > 1 for tree in model["trees"]):
+        raise InputError('Its leaves are vectors. Train with multi_strategy="one_output_per_tree".')
+    if count % outputs:
+        raise ValueError("its trees are not one for each class and round")
     per_round = outputs * int(model["gbtree_model_param"].get("num_parallel_tree", 1))
     used = min(count, _rounds(document, stops_early) * per_round or count)
     drops = booster.get("weight_drop") or model.get("weight_drop") or [1] * count
@@ -102,9 +106,9 @@ def read_document(
 
 
 def _tree(tree: dict[str, Any], output: int, scale: float, outputs: int) -> Nodes:
-    if int(tree["tree_param"].get("size_leaf_vector", 0)) > 1:
-        raise InputError('Its leaves are vectors. Train with multi_strategy="one_output_per_tree".')
     left, numbers = np.array(tree["left_children"]), _single(tree["split_conditions"])
+    if not all(0 <= parent < len(left) for parent in tree["parents"][1:]):
+        raise ValueError("a node's parent is not in its tree")  # XGBoost would end the process.
     listed = np.full(len(left), None)
     places = (tree.get(f"categories_{name}", ()) for name in ("nodes", "segments", "sizes"))
     for node, start, size in zip(*places, strict=True):
