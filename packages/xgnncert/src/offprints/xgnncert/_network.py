@@ -188,6 +188,7 @@ class Trained:
             encoding, partition = Encoding(**data["encoding"]), Partition.restore(data["partition"])
             # A damaged size must be refused before a network of that size is built.
             widest = max(size for weight in weights.values() for size in weight.shape)
+            whole("features", encoding.features, below=widest + 1)
             whole("width", data["shape"]["width"], below=widest + 1)
             whole("depth", data["shape"]["depth"], below=len(weights))
             model = Network(encoding.features, len(encoding.classes), **data["shape"])
