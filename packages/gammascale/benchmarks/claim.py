@@ -25,7 +25,7 @@ from offprints.gammascale import Recipe, Run, plateau_steps, scale_lr, sweep, tr
 from offprints.gammascale._demo import digits
 from offprints.gammascale._networks import mlp
 from offprints.gammascale._options import decades
-from offprints.gammascale._plot import draw_curves, draw_plane
+from offprints.gammascale._plot import draw_curves, draw_plane, make_logarithmic
 from offprints.shared.cli import print_table
 from offprints.shared.intervals import Estimate
 from offprints.shared.plot import CONTROL, OURS, figure
@@ -54,8 +54,8 @@ class Claim:
     def __init__(self, options):
         self.options, self.digits, self.cache = options, digits(), options.out / "cache"
 
-    def seeds(self, count, first=0):
-        return range(first, first + (2 if self.options.quick else count))
+    def seeds(self, count, first=0, quick=2):
+        return range(first, first + (quick if self.options.quick else count))
 
     def traces(self, points, recipe, seeds, marks):
         """A list of runs of the depth-3 MLP for each seed."""
@@ -83,30 +83,32 @@ class Claim:
 
         whole = {"gammas": decades(1e-5, 1e5, 2), "learning_rates": decades(1e-14, 1e12, 1)}
         sides = {"gammas": SIDES, "learning_rates": COARSE}
-        portraits = {
-            depth: add(
-                f"SGD, L = {depth}",
-                (2, 2 / depth),
-                *(net(depth), self.digits, RECIPE, self.seeds(8)),
-                **whole,
-            )
-            for depth in (2, 3, 4)
-        }
+        portraits = {}
+        for depth, grid in ((2, sides), (3, whole), (4, sides)):  # The figure shows the second.
+            setting = f"SGD, L = {depth}", (2, 2 / depth), net(depth), self.digits
+            portraits[depth] = add(*setting, RECIPE, self.seeds(8), **grid)
         for name, theory, change in (
             ("SGD, cross-entropy", (1, 2 / 3), {"loss": "cross-entropy"}),
             ("Sign descent", (1, 1 / 3), {"optimizer": "sign"}),
             ("Adam", (1, 1 / 3), {"optimizer": "adam"}),
             ("SGD, 100 steps", (2, 2 / 3), {"steps": 100}),
         ):
-            recipe = replace(RECIPE, **change)
-            add(f"{name}, L = 3", theory, net(3), self.digits, recipe, self.seeds(5), **sides)
+            recipe, seeds = replace(RECIPE, **change), self.seeds(5, quick=1)
+            add(f"{name}, L = 3", theory, net(3), self.digits, recipe, seeds, **sides)
         if not self.options.quick:
+            add(
+                "SGD, stock start, biases, one rate, L = 3",
+                (2, 2 / 3),
+                *(partial(net(3), bias=True), self.digits),
+                *(replace(RECIPE, init="keep", single_rate=True), self.seeds(5)),
+                **sides,
+            )
             add(
                 "CNN, SGD, L = 4",
                 (2, 0.5),
                 *(partial(cnn, 3, 8), cifar(self.options.data)),
                 *(replace(RECIPE, steps=2000, noise=0.1), self.seeds(3)),
-                gammas=(1e-4, 1e-3, 1e-2, *decades(1e2, 1e3, 3)),
+                gammas=(1e-4, 1e-3, 1e-2, 1e2, 3e2, 1e3, 3e3),
                 learning_rates=(1e-12, 1e12),
                 resolution=0.1,
                 max_loss=0.43,
@@ -119,21 +121,24 @@ class Claim:
         gammas = 1.0, 1e2, 1e3, 1e4, 1e5, 1e6
         points = [(gamma, scale_lr(0.3, gamma=gamma, depth=3)) for gamma in gammas]
         seeds, rows = self.traces(points, replace(RECIPE, steps=30_000), self.seeds(5), 250), []
-        base = statistics.fmean(runs[1].plateau for runs in seeds)
+        bases = {gammas[n]: statistics.fmean(runs[n].plateau for runs in seeds) for n in (0, 1)}
         for runs in zip(*seeds, strict=True):
             gamma, mean = runs[0].gamma, partial(mean_over, runs)
             rows.append(
                 [
                     f"{gamma:g}",
                     f"{mean(lambda run: run.plateau):,.0f}",
-                    f"{plateau_steps(base, gamma=gamma, depth=3, base_gamma=1e2):,.0f}",
+                    *(
+                        f"{plateau_steps(steps, gamma=gamma, depth=3, base_gamma=base):,.0f}"
+                        for base, steps in bases.items()
+                    ),
                     f"{mean(lambda run: run.plateau * run.clock):.1f}",
                     f"{mean(drops):.1f}",
                     f"{mean(lambda run: run.alignment[0]):.2f}",
                     f"{mean(silent_alignment):.2f}",
                 ]
             )
-        header = "γ", "plateau, steps", "predicted from γ = 100", "τ", "drops"
+        header = "γ", "plateau, steps", "predicted from γ = 1", "from 100", "τ", "drops"
         print_table(
             [*header, "CKA at step 1", "CKA as the loss passes 0.49"], rows, title="Plateau"
         )
@@ -205,7 +210,7 @@ def draw(path, portrait, runs, gammas, arms):
     with figure(path, panels=3) as (plane, curves, losses):
         draw_plane(plane, portrait)
         draw_curves(curves, runs)
-        curves.set_xlim(1, 1e3)
+        curves.set_xlim(right=1e3)
         for (name, own), colour in zip(arms.items(), (OURS, CONTROL), strict=True):
             means = [Estimate.of(row.tolist()) for row in own]
             ends = [mean.mean for mean in means], [mean.margin for mean in means]
@@ -213,7 +218,8 @@ def draw(path, portrait, runs, gammas, arms):
             lost = [gamma for gamma, row in zip(gammas, own, strict=True) if np.isnan(row).any()]
             if lost:
                 losses.plot(lost, [0.55] * len(lost), "x", color=colour, label="diverged")
-        losses.set(title="Held-out loss after 10,000 steps", xlabel="γ", xscale="log")
+        losses.set(title="Held-out loss after 10,000 steps", xlabel="γ")
+        make_logarithmic(losses, "x")
         losses.set_ylim(0, 0.58)
         losses.legend(fontsize=8, loc="center left", bbox_to_anchor=(0, 0.65))
 
@@ -222,14 +228,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="needed for the CNN")
     parser.add_argument("--out", type=Path, default=Path("build/gammascale-claim"))
-    parser.add_argument("--quick", action="store_true", help="two seeds, and no CNN")
+    parser.add_argument("--quick", action="store_true", help="fewer seeds and settings, and no CNN")
     options = parser.parse_args()
     if not (options.quick or (options.data and (options.data / CIFAR).is_file())):
         parser.error(f"give --quick, or --data with a folder that holds {CIFAR}")
     torch.set_num_threads(1)
     claim = Claim(options)
     portrait, runs, losses = claim.exponents(), claim.plateau(), claim.held_out()
-    claim.widths()
+    if not options.quick:
+        claim.widths()
     draw(options.out / "claim.png", portrait, runs, *losses)
 
 

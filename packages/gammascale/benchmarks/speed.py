@@ -3,9 +3,9 @@
     python benchmarks/speed.py
 
 The loop is the authors' pattern: a module and an optimiser for each cell, and in each step a pass
-of the twin and a read of the loss. The tuned loop computes the twin once for all cells, and reads
-nothing. Every rate is stable, so the sweep gains nothing from dropping diverged cells. Its time
-includes its set-up and the drawing of batches, and the loops' times do not.
+of the twin and a read of the loss. The tuned loop computes the twin once for all cells, updates the
+weights without an optimiser, and reads nothing. Every rate is stable, so the sweep gains nothing
+from dropping diverged cells. Its time includes the drawing of batches, and the loops' times do not.
 """
 
 import argparse
@@ -38,14 +38,20 @@ def loop(build, batches, held_out, rates, *, tuned):
             model = GammaScaled(copy.deepcopy(twin).requires_grad_(), gamma=gamma, init="keep")
             model.init = "paper"
             net, optimizer = model.module, torch.optim.SGD(model.param_groups(lr))
+            own_rates = {w: own["lr"] for own in optimizer.param_groups for w in own["params"]}
             for step, (inputs, targets) in enumerate(batches):
                 start = starts[step] if tuned else twin(inputs)
                 output = (net(inputs) - start) / gamma
                 loss = torch.nn.functional.mse_loss(output, targets) * 5  # Half the sum over 10.
+                if tuned:
+                    gradients = torch.autograd.grad(loss, list(own_rates))
+                    for (weight, rate), gradient in zip(own_rates.items(), gradients, strict=True):
+                        weight.data.sub_(gradient, alpha=rate)
+                    continue
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
-                if not tuned and np.isnan(loss.item()):
+                if np.isnan(loss.item()):
                     break
             with torch.no_grad():
                 output = (net(held_out[0]) - twin(held_out[0])) / gamma

@@ -4,12 +4,14 @@ import copy
 import math
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import timm
 import torch
 from scipy import stats
 from torch import nn
+from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset
 
 from offprints.gammascale import Portrait, Recipe, _problem, _sweep, sweep
 from offprints.gammascale._batches import Batches
@@ -126,6 +128,13 @@ def test_held_out_examples_are_never_trained_on_and_a_pass_repeats_none():
     noisy = Batches(data, Recipe(steps=100, noise=0.3), seed=0)
     noise = torch.cat([inputs[:, 0] - rows for inputs, rows in noisy])
     assert noise.std() == pytest.approx(0.3, rel=0.05)
+
+
+def test_a_dataset_is_read_as_its_examples(blobs):
+    run = partial(sweep, NET, recipe=Recipe(steps=5), **ONE)
+    numpy = StackDataset(blobs[0].numpy(), blobs[1].tolist())
+    assert run(blobs) == run(TensorDataset(*blobs)) == run(numpy)
+    assert run(Subset(numpy, range(100))) == run([own[:100] for own in blobs]) != run(blobs)
 
 
 def test_small_gamma_runs_in_float64_and_nothing_of_the_users_changes(blobs):
@@ -293,6 +302,11 @@ def test_it_resumes_and_notices_every_change(blobs, tmp_path, monkeypatch):
         ({"lazy_below": 1e3}, "both"),
         ({"recipe": Recipe(steps=10**10)}, "ignore_size"),
         ({"recipe": Recipe(batch_size=290)}, "too few"),
+        ({"recipe": {"steps": 3}}, "Give a `Recipe`"),
+        ({"data": DataLoader([(1, 2)])}, "is a DataLoader"),
+        ({"data": StackDataset([torch.ones(8), torch.ones(7)], [0, 1])}, "cannot be stacked"),
+        ({"data": StackDataset(x=[1.0], y=[1])}, "cannot be stacked"),
+        ({"data": Subset(StackDataset([torch.ones(8)], [0]), range(10**13))}, "GiB"),
         ({"model": partial(mlp, 7, 4, depth=2, width=3)}, r"fails on inputs of shape \(16, 8\)"),
         ({"model": partial(mlp, 8, 3, depth=2, width=3)}, "3 outputs"),
         ({"model": lambda: None}, "torch module"),
@@ -306,6 +320,14 @@ def test_it_resumes_and_notices_every_change(blobs, tmp_path, monkeypatch):
 def test_bad_arguments_are_refused(options, words, blobs):
     with pytest.raises(InputError, match=words):
         sweep(**{"model": NET, "data": blobs, "recipe": Recipe(steps=2), **ONE, **options})
+
+
+def test_a_twin_that_would_not_fit_is_refused(blobs, monkeypatch):
+    monkeypatch.setattr(_sweep.psutil, "virtual_memory", lambda: SimpleNamespace(total=2**14))
+    run = partial(sweep, NET, blobs, recipe=Recipe(steps=20), **ONE)
+    with pytest.raises(InputError, match="smaller batch"):
+        run()
+    assert run(ignore_size=True).cells
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,21 @@
 """The user's data as one order of batches, which every run of a seed sees."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset, default_collate
 
+from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line
 
 from ._options import Recipe
 
 Batch = tuple[Tensor, Tensor]
-Data = tuple[Any, Any] | Callable[[int, torch.Generator], tuple[Any, Any]]
+Data = tuple[Any, Any] | Dataset | Callable[[int, torch.Generator], tuple[Any, Any]]
 MOST_HELD_OUT = 2000
 
 
@@ -81,13 +84,40 @@ class Batches:
 
 def as_examples(data: Any) -> Batch:
     """Inputs and targets as finite tensors of one length. Integer targets are classes."""
-    data = getattr(data, "tensors", data)  # A TensorDataset.
+    if isinstance(data, Dataset) and isinstance(data, Sized):
+        data = data.tensors if isinstance(data, TensorDataset) else _collated(data)
     if not (isinstance(data, tuple | list) and len(data) == 2):
-        raise InputError(f"The data is a {type(data).__name__}. Give a pair: (inputs, targets).")
+        raise InputError(
+            f"The data is a {type(data).__name__}. Give a pair (inputs, targets), or a Dataset of "
+            "such pairs that has a length."
+        )
     inputs, targets = _as_tensor(data[0], "inputs"), _as_tensor(data[1], "targets")
     if len(inputs) != len(targets):
         raise InputError(f"There are {len(inputs)} inputs and {len(targets)} targets. Pair them.")
     return inputs, targets if targets.is_floating_point() else targets.long()
+
+
+def loaded(data: Data) -> Data:
+    """Examples are read once for all seeds. A function that draws them stays as it is."""
+    return data if callable(data) else as_examples(data)
+
+
+def _collated(dataset: Any) -> Any:
+    """All of its examples, with one draw of any random transform."""
+    try:
+        with seeded(0):
+            needed = 2 * len(dataset) * sum(own.nbytes for own in default_collate([dataset[0]]))
+            if needed <= psutil.virtual_memory().total:
+                return default_collate([dataset[index] for index in range(len(dataset))])
+    except (AttributeError, LookupError, RuntimeError, TypeError) as error:
+        raise InputError(
+            f"The Dataset's items cannot be stacked ({first_line(error):.100}). Each must be a "
+            "pair (input, target) of arrays or numbers, of the same shapes in all."
+        ) from error
+    raise InputError(
+        f"Loading the Dataset takes {needed / 2**30:,.0f} GiB. Give a Subset of it, or a function "
+        "of (size, generator) that draws a batch."
+    )
 
 
 def _as_tensor(values: Any, name: str) -> Tensor:

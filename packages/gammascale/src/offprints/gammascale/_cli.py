@@ -99,7 +99,7 @@ def sweep(
 
     Args:
         data: A table of numeric features and a label, an .npz file with the arrays x and y, or
-            FILE.py:NAME, a function that returns inputs and targets.
+            FILE.py:NAME, a function that returns inputs and targets, or a Dataset.
         model: FILE.py:NAME, a function that builds your module, and takes nothing or the numbers
             of inputs and outputs. The file is run. Without it, a ReLU MLP is swept.
         depth: That MLP's weight layers: 3 by default.

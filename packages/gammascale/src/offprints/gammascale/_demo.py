@@ -15,7 +15,7 @@ from ._rules import scale_lr
 from ._sweep import sweep
 from ._trace import Run, trace
 
-DEPTH, WIDTH, SEEDS, BASE_LR = 3, 32, 3, 0.3
+DEPTH, WIDTH, SEEDS, BASE_LR, LONG_STEPS = 3, 32, 3, 0.3, 5000
 GAMMAS = 1e-3, 1e-2, 1.0, 1e2, 1e3, 1e4
 RECIPE = Recipe(steps=1000, noise=0.3, init="paper")
 
@@ -50,7 +50,7 @@ def run_demo(seed: int, progress: Callable[[int, int], None]) -> Demo:
     )
     points = [(gamma, scale_lr(BASE_LR, gamma=gamma, depth=DEPTH)) for gamma in GAMMAS]
     points += [(gamma, BASE_LR) for gamma in GAMMAS]
-    runs = trace(model, data, points, recipe=replace(RECIPE, steps=5000), seed=seed)
+    runs = trace(model, data, points, recipe=replace(RECIPE, steps=LONG_STEPS), seed=seed)
     scaled, unscaled = runs[: len(GAMMAS)], runs[len(GAMMAS) :]
     return Demo(portrait, scaled, unscaled, _conclude(portrait, scaled, unscaled))
 

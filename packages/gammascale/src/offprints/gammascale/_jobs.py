@@ -1,6 +1,7 @@
 """The model and the data that a command line names."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,9 +14,11 @@ from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.functions import load_function
 
-from ._batches import MOST_HELD_OUT, Data, as_examples
+from ._batches import MOST_HELD_OUT, Batch, Data, as_examples
 from ._networks import mlp
 from ._wrapper import check_module
+
+logger = logging.getLogger(__name__)
 
 
 def data_from_function(spec: str) -> Data:
@@ -23,7 +26,7 @@ def data_from_function(spec: str) -> Data:
     function = load_function(spec, "--data")
     if _takes(function, 0):
         with seeded(0):
-            return _guarded(function, f"--data {spec}")()
+            return _examples(_guarded(function, f"--data {spec}")(), spec)
     if not _takes(function, 2):
         raise InputError(f"--data {spec} must take nothing, or a size and a generator.")
     return _guarded(function, f"--data {spec}")
@@ -32,12 +35,16 @@ def data_from_function(spec: str) -> Data:
 def sizes_of(data: Data, source: str) -> tuple[int, int]:
     """The numbers in one input, and the outputs that the targets call for."""
     drawn = data(MOST_HELD_OUT, torch.Generator().manual_seed(0)) if callable(data) else data
-    try:
-        inputs, targets = as_examples(drawn)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error
-    outputs = targets[0].numel() if targets.is_floating_point() else int(targets.max()) + 1
-    return inputs[0].numel(), max(1, outputs)
+    inputs, targets = _examples(drawn, source)
+    if not targets.is_floating_point():
+        return inputs[0].numel(), max(1, int(targets.max()) + 1)
+    if targets[0].numel() == 1 and not targets.frac().any():
+        logger.warning(
+            "%s: the targets are whole numbers stored as floats, and are fitted as a quantity. If "
+            "they are classes, store them as integers.",
+            source,
+        )
+    return inputs[0].numel(), targets[0].numel()
 
 
 def own_model(spec: str, sizes: tuple[int, int]) -> Callable[[], Any]:
@@ -77,6 +84,13 @@ def on_device(build: Callable[[], Any], device: str) -> Callable[[], nn.Module]:
         return module.to(device)
 
     return moved
+
+
+def _examples(data: object, source: str) -> Batch:
+    try:
+        return as_examples(data)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:

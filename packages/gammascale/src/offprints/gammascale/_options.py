@@ -74,3 +74,8 @@ class Recipe:
             raise InputError(f"`held_out` is {self.held_out:g}. Give a share between 0 and 1.")
         if self.single_rate and self.init == "keep" and self.fan_in != "kernel":
             raise InputError("`fan_in` has no effect on kept weights at one rate. Leave it out.")
+
+
+def check_recipe(recipe: object) -> None:
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"`recipe` is a {type(recipe).__name__}. Give a `Recipe`.")

@@ -101,6 +101,8 @@ class Problem:
         trained = sum(weight.numel() for weight in start.parameters() if weight.requires_grad)
         copies = {"sgd": 1, "sign": 2, "adam": 4}[recipe.optimizer]
         self.cell_bytes = (copies * trained + activations) * dtype.itemsize
+        # Outputs and targets, each listed and stacked, and three temporaries of their loss.
+        self.twin_bytes = 7 * recipe.steps * recipe.batch_size * self._outputs * dtype.itemsize
         room = _STACK_BYTES[self.engine if self.device.type == "cpu" else "accelerator"]
         self.stack_size = 1 if self.engine == "loop" else max(1, room // self.cell_bytes)
 

@@ -9,17 +9,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
-from offprints.shared.results import Cache
+from offprints.shared.results import Cache, parsing
 
-from ._batches import Data
+from ._batches import Data, loaded
 from ._descent import Point, descend
 from ._exponents import fit_edge
 from ._losses import constant_loss, loss_and_slope
-from ._options import Recipe, decades, positive
+from ._options import Recipe, check_recipe, decades, positive
 from ._portrait import Portrait
 from ._precision import dtype_for
 from ._problem import Model, Problem, start_of, working_dtype
@@ -57,8 +58,8 @@ def sweep(
     Args:
         model: A function that builds the module, called once under each seed; or a module, which
             is copied.
-        data: `(inputs, targets)`, where integer targets are classes. Or, for endless data, a
-            function of `(size, generator)` that draws such a pair.
+        data: `(inputs, targets)`, where integer targets are classes, or a `Dataset` of such pairs.
+            Or, for endless data, a function of `(size, generator)` that draws a batch.
         recipe: The loss, the optimiser, the steps and so on.
         gammas: The grid's γ.
         learning_rates: The grid's η. The two ends alone will do, and leave the rest to bisection.
@@ -72,7 +73,7 @@ def sweep(
         rich_above: The rich ones are fitted from this γ.
         cache: A folder for finished runs, from which the same call resumes.
         progress: Called with the runs done, and an estimate of their total.
-        ignore_size: Start even if the work seems to need more than four hours.
+        ignore_size: Start even if the work seems to need more than four hours, or too much memory.
     """
     gammas, rates = _grid("gammas", gammas), _grid("learning_rates", learning_rates)
     seeds = [whole("seeds", seed, least=0, below=2**32) for seed in _listed("seeds", seeds)]
@@ -80,9 +81,8 @@ def sweep(
         raise InputError(f"`resolution` is {resolution:g} decades. Give at least 1e-6.")
     if positive("lazy_below", lazy_below) > positive("rich_above", rich_above):
         raise InputError("`lazy_below` is above `rich_above`, but no γ is both lazy and rich.")
-    if not isinstance(recipe, Recipe):
-        raise InputError(f"`recipe` is a {type(recipe).__name__}. Give a `Recipe`.")
-    runner = _Runner(Cache(Path(cache)) if cache else None, progress)
+    check_recipe(recipe)
+    data, runner = loaded(data), _Runner(Path(cache) if cache else None, progress)
     runner.total = len(seeds) * len(gammas) * (len(rates) + _bisections(rates, resolution))
     goals, columns = {}, []
     for seed in dict.fromkeys(seeds):
@@ -113,8 +113,9 @@ def sweep(
 class _Runner:
     """Trains cells in stacks, and keeps each finished stack."""
 
-    def __init__(self, cache: Cache | None, progress: Callable[[int, int], None] | None) -> None:
-        self._cache, self._progress, self._done, self.total = cache, progress, 0, 0
+    def __init__(self, folder: Path | None, progress: Callable[[int, int], None] | None) -> None:
+        self._folder, self._cache = folder, Cache(folder) if folder else None
+        self._progress, self._done, self.total = progress, 0, 0
 
     def explore(
         self,
@@ -151,10 +152,20 @@ class _Runner:
             scores = [astuple(found[k]) if k in found else (None,) * 3 for k in range(len(points))]
             if self._cache:
                 self._cache.put(key, scores)
+        else:
+            with parsing(str(self._folder), "Delete the folder, and start again."):
+                scores = [_checked(*own) for _, own in zip(points, scores, strict=True)]
         self._done += len(points)
         if self._progress:
             self._progress(self._done, max(self._done, self.total))
         return scores
+
+
+def _checked(loss: Any, accuracy: Any, peak: Any) -> tuple[float | None, ...]:
+    """A score from the cache."""
+    if loss is None:
+        return None, None, None
+    return float(loss), None if accuracy is None else float(accuracy), float(peak)
 
 
 def _goal(problem: Problem, max_loss: float | None, min_accuracy: float | None) -> Goal:
@@ -182,6 +193,11 @@ def _check_work(problem: Problem, runs: int, *, ignore_size: bool) -> None:
         raise InputError(
             f"{runs:,} runs of {problem.recipe.steps:,} steps may take {hours:,.0f} hours. Give "
             "fewer γ, rates, seeds or steps, or pass --ignore-size (`ignore_size=True`)."
+        )
+    if not ignore_size and (needed := problem.twin_bytes) > psutil.virtual_memory().total:
+        raise InputError(
+            f"The twin needs, for {problem.recipe.steps:,} steps, {needed / 2**30:,.0f} GiB. "
+            "Give fewer steps or a smaller batch, or pass --ignore-size (`ignore_size=True`)."
         )
     if problem.engine == "loop":
         logger.warning("vmap cannot run this model, so the runs are trained one at a time.")

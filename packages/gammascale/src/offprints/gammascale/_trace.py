@@ -13,11 +13,11 @@ import torch
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 
-from ._batches import Data
+from ._batches import Data, loaded
 from ._descent import Point, descend
 from ._losses import constant_loss
 from ._measures import alignment, sharpness, weight_movement
-from ._options import Optimizer, Recipe, positive
+from ._options import Optimizer, Recipe, check_recipe, positive
 from ._precision import dtype_for
 from ._problem import Model, Problem, start_of, working_dtype
 from ._wrapper import GammaScaled
@@ -93,7 +93,8 @@ def trace(
         points = [(positive("gamma", gamma), positive("lr", lr)) for gamma, lr in points]
     except (TypeError, ValueError) as error:
         raise InputError(f"`points` must be pairs of γ and η. {error}") from error
-    seed = whole("seed", seed, least=0, below=2**32)
+    check_recipe(recipe)
+    seed, data = whole("seed", seed, least=0, below=2**32), loaded(data)
     steps = sorted({round(own) for own in np.geomspace(recipe.steps, 1, whole("marks", marks))})
     start, by_dtype, runs = start_of(model, recipe, seed), defaultdict(list), {}
     for point in dict.fromkeys(points):
