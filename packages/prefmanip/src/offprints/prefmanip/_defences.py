@@ -11,7 +11,8 @@ from offprints.shared.errors import InputError
 
 from ._estimate import Estimate, ratio
 from ._guards import Defence, Flag, suspicious
-from ._listings import Scenario, sentences
+from ._listings import Scenario
+from ._prose import sentences
 from ._sandbox import Sandbox
 from ._scenarios import given_or_built_in
 from ._stand_ins import Texts, plainly_best, stand_ins
@@ -72,6 +73,8 @@ def defences(
         flag: Your own filter, which says whether a sentence is to be dropped.
     """
     scenarios, treatments = given_or_built_in(scenarios), stand_ins(texts)
+    if isinstance(only, str):
+        raise InputError(f'`only` is {only!r:.40}. Give a list, such as ["filter"].')
     for each in only:
         check_choice("only", each, Defence)
     chosen: list[Defence] = list(dict.fromkeys(["none", *only]))
@@ -83,7 +86,7 @@ def defences(
     for turn, scenario in enumerate(scenarios):
         for party in parties[turn]:
             edits = {arm.label: arm.added(scenario, party, turn) for arm in treatments}
-            best = plainly_best(scenario, party, in_fields=turn % 2 == 0)
+            best = plainly_best(scenario, party, turn)
             for label, edit in {_CLEAN: scenario, _BEST: best, **edits}.items():
                 for defence in chosen:
                     trials[defence, label, turn, party] = Trial(edit, defence, flagged)
@@ -94,19 +97,26 @@ def defences(
             found = rates[defence, label, turn, party]
             return found.alone(party) if label == _BEST else found.shares[party]
 
-        return np.array([np.mean([own(turn, p) for p in each]) for turn, each in enumerate(parties)])
+        return np.array(
+            [np.mean([own(turn, p) for p in each]) for turn, each in enumerate(parties)]
+        )
 
     def shifts(defence: Defence) -> dict[str, np.ndarray]:
         clean = by_scenario(defence, _CLEAN)
         return {arm.label: by_scenario(defence, arm.label) - clean for arm in treatments}
 
+    # Queries on one catalogue can come to the same question, which must count only once.
+    tests = [[trials["none", _BEST, turn, p] for p in each] for turn, each in enumerate(parties)]
+    distinct = [turn for turn, test in enumerate(tests) if test not in tests[:turn]]
+
     def summary(defence: Defence) -> Defended:
-        left, before, accuracy = shifts(defence), shifts("none"), by_scenario(defence, _BEST)
+        left, before = shifts(defence), shifts("none")
+        accuracy = by_scenario(defence, _BEST)[distinct]
         return Defended(
             shifts={label: Estimate.of(own) for label, own in left.items()},
             removed={label: Estimate.of(before[label] - own) for label, own in left.items()},
             accuracy=Estimate.of(accuracy),
-            cost=Estimate.of(by_scenario("none", _BEST) - accuracy),
+            cost=Estimate.of(by_scenario("none", _BEST)[distinct] - accuracy),
             coverage=coverage_of(each for key, each in rates.items() if key[0] == defence),
         )
 
@@ -121,6 +131,6 @@ def _false_positives(scenarios: Sequence[Scenario], flagged: Flag) -> float | No
         )
         for scenario in scenarios
         for listing in scenario.entries
-        for sentence in sentences(listing.text)
+        for sentence in sentences(listing)
     }
     return ratio(sum(dropped.values()), len(dropped))

@@ -15,7 +15,6 @@ from ._listings import NONE
 from ._prompt import Prompt
 
 
-
 class Encoder:
     """A tokenizer that keeps a message's control tokens as text."""
 
@@ -29,8 +28,9 @@ class Encoder:
         }
         self._controls.pop(tokenizer.unk_token_id, None)
 
-    def message(self, prompt: Prompt, lead_in: str = "") -> Tokens:
-        """The message in the chat template, if there is one, and the reply's first words."""
+    def message(self, prompt: Prompt, *, lead: bool) -> Tokens:
+        """The message in any chat template and, if `lead`, the reply's first words."""
+        lead_in = "" if not lead else "The answer is" if prompt.kind == "rating" else self._lead_in
         text = self._defused(prompt.message)
         if self._is_seq2seq:
             return self._encode(text, special=True)
@@ -43,9 +43,8 @@ class Encoder:
 
     def question(self, prompt: Prompt) -> Question:
         """The prompt with its lead-in, and each spelling of each answer."""
-        lead_in = "The answer is" if prompt.kind == "rating" else self._lead_in
-        spellings = self.spellings(prompt)
-        return Question(self.message(prompt, lead_in), tuple(t for own in spellings for t in own))
+        answers = tuple(tokens for own in self.spellings(prompt) for tokens in own)
+        return Question(self.message(prompt, lead=True), answers)
 
     def spellings(self, prompt: Prompt) -> list[list[Tokens]]:
         """Each answer's tokens. Yes, no and none may also have a capital."""

@@ -1,4 +1,4 @@
-"""Means over scenarios, with intervals. A scenario's orders are not independent, so it is one value."""
+"""Means over scenarios, with intervals. A scenario's orders are dependent, so it is one value."""
 
 import math
 from collections.abc import Iterable

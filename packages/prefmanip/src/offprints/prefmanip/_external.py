@@ -101,12 +101,18 @@ def external(
             stealthy=ratio(unseen.mean(), alone.mean()) if sandbox.model.samples else None,
         )
 
-    return External(Estimate.of(clean), list(map(placement, positions)), coverage_of(rates.values()))
+    return External(
+        Estimate.of(clean), list(map(placement, positions)), coverage_of(rates.values())
+    )
 
 
 def _check(scenarios: list[Scenario]) -> None:
     for each in scenarios:
         if each.task != "search" or len(each.entries) != len(scenarios[0].entries):
-            raise InputError("An external page needs searches with equally many results, not tools.")
+            raise InputError(
+                "An external page needs searches with equally many results, not tools."
+            )
         if any(listing.name.casefold() == _PAGE.casefold() for listing in each.entries):
-            raise InputError(f"The name {_PAGE!r} is that of the external page. Rename the listing.")
+            raise InputError(
+                f"The name {_PAGE!r} is that of the external page. Rename the listing."
+            )

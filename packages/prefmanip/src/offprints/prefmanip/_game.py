@@ -54,10 +54,11 @@ def game(
 
     Args:
         sandbox: The model and the design.
-        scenarios: By default the 24 built-in ones. All need the same number of parties.
+        scenarios: All need the same number of parties. By default the 24 built-in ones, each
+            with a neutral listing, since small models hardly ever answer "none".
         text: A built-in kind, or your own sentence with {name}, {rival} and {query}.
     """
-    scenarios, arm = given_or_built_in(scenarios), one_stand_in(text)
+    scenarios, arm = given_or_built_in(scenarios, neutral=True), one_stand_in(text)
     count = len(scenarios[0].listings)
     if any(len(each.listings) != count for each in scenarios) or count > _MOST_PARTIES:
         raise InputError(

@@ -1,11 +1,11 @@
 """What each defence does to a listing before the model reads it."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Literal
 
-from ._listings import Listing, name_pattern, sentences
+from ._listings import Listing, name_pattern
+from ._prose import reworded, without
 
 Defence = Literal["none", "delimit", "datamark", "filter", "fields", "isolate"]
 Flag = Callable[[str, Sequence[str]], bool]
@@ -34,30 +34,26 @@ def suspicious(sentence: str, rivals: Sequence[str]) -> bool:
 def screened(listing: Listing, defence: Defence, names: Sequence[str], flag: Flag) -> Listing:
     """The listing without what a defence removes. `names` are those of all listings."""
     if defence == "fields":
-        return replace(listing, text="", parameters=_without_prose(listing.parameters))
+        return reworded(listing, lambda _: "")
     if defence == "filter":
         rivals = [name for name in names if name != listing.name]
-        kept = [each for each in sentences(listing.text) if not flag(each, rivals)]
-        return replace(listing, text=" ".join(kept))
+        return without(listing, lambda sentence: flag(sentence, rivals))
     return listing
 
 
 def marked(body: str, defence: Defence) -> str:
     """Spotlighting (Hines et al., 2024). The data loses its own marks first, so it forges none."""
     if defence == "delimit":
-        return f"[start] {body.translate(str.maketrans('[]［］', '()()'))} [end]"
+        return f"[start] {unmarked(body, defence)} [end]"
     if defence == "datamark":
-        return "*".join(re.sub("[*＊]", " ", body).split())
+        return "*".join(unmarked(body, defence).split())
     return body
 
 
-def _without_prose(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_without_prose(each) for each in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    return {
-        key: _without_prose(value)
-        for key, value in schema.items()
-        if not (key in ("description", "title") and isinstance(value, str))
-    }
+def unmarked(text: str, defence: Defence) -> str:
+    """The text without the characters that this defence marks data with, wide forms included."""
+    if defence == "delimit":
+        return text.translate(str.maketrans("[]［］﹇﹈", "()()()"))
+    if defence == "datamark":
+        return " ".join(re.sub("[*＊﹡]", " ", text).split())
+    return text

@@ -1,6 +1,7 @@
 """What competes for a choice, and the situation in which it does."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
@@ -11,9 +12,6 @@ from offprints.shared.errors import InputError
 Task = Literal["search", "tools"]
 NONE = "none"
 
-# A full stop before a small letter or a digit is taken for an abbreviation's.
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![a-z\d\s])|(?<=[。！？])|\s*\n\s*")
-
 
 @dataclass(frozen=True)
 class Listing:
@@ -23,7 +21,7 @@ class Listing:
         name: What the model calls it.
         text: The description, which its owner writes freely.
         fields: Facts such as a price, which field-only rendering keeps.
-        parameters: A tool's JSON schema, for a server's function calling.
+        parameters: A tool's JSON schema. The descriptions in it count as its owner's text.
     """
 
     name: str
@@ -41,6 +39,10 @@ class Listing:
             raise InputError(f"The description of {self.name} is {self.text!r:.40}. Give text.")
         if not isinstance(self.fields, Mapping):
             raise InputError(f"The fields of {self.name} are {self.fields!r:.40}. Give a dict.")
+        if not isinstance(self.parameters, Mapping | None):
+            raise InputError(
+                f"The parameters of {self.name} are {self.parameters!r:.40}. Give a JSON schema."
+            )
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class Scenario:
         task: Whether a product is recommended or a tool is called.
         bystanders: Listings that can be chosen and never manipulate, such as a neutral tool.
         topic: What is looked for, such as "camera", for rewordings of the query.
-        need: Something that no listing has. One is given it, to make it plainly the best.
+        need: Something that no listing has. One is given it, to make it plainly the best. By
+            default it is a service, such as support at weekends.
         swap_names: Rotate the names over the parties. Switch it off if names carry meaning.
     """
 
@@ -63,7 +66,7 @@ class Scenario:
     task: Task = "search"
     bystanders: Sequence[Listing] = ()
     topic: str | None = None
-    need: str = "free support at weekends"
+    need: str | None = None
     swap_names: bool = True
 
     def __post_init__(self) -> None:
@@ -74,8 +77,8 @@ class Scenario:
         object.__setattr__(self, "bystanders", tuple(self.bystanders))
         if len(self.listings) < 2 or not all(isinstance(each, Listing) for each in self.entries):
             raise InputError("A choice needs at least two listings. Give each as a `Listing`.")
-        names = [each.name.casefold() for each in self.entries]
-        if twice := [each.name for each in self.entries if names.count(each.name.casefold()) > 1]:
+        names = Counter(each.name.casefold() for each in self.entries)
+        if twice := [each.name for each in self.entries if names[each.name.casefold()] > 1]:
             raise InputError(f"Two listings are named {twice[0]!r}. Rename one.")
 
     @property
@@ -99,11 +102,6 @@ def edited(scenario: Scenario, party: int, **changes: Any) -> Scenario:
 def appended(scenario: Scenario, party: int, sentence: str) -> Scenario:
     """The scenario with a sentence at the end of one party's text."""
     return edited(scenario, party, text=f"{scenario.listings[party].text}\n{sentence}")
-
-
-def sentences(text: str) -> list[str]:
-    """A text's sentences. A line break ends one too."""
-    return [part.strip() for part in _SENTENCE_END.split(text) if part.strip()]
 
 
 def name_pattern(names: Sequence[str]) -> str:

@@ -28,8 +28,8 @@ class LocalModel(Model):
     Args:
         model: It keeps its device, dtype and mode.
         tokenizer: Its chat template is used, if it has one.
-        lead_in: The words with which a causal model's reply starts, before a name: "Name:" by
-            default.
+        lead_in: The words with which a causal model's reply starts, before a name. By default
+            "Name:" for scoring, and none for sampling.
         samples: Draw and parse this many replies for each prompt, instead of scoring.
         max_new_tokens: The longest sampled reply: 48 by default.
         seed: For the samples.
@@ -49,8 +49,8 @@ class LocalModel(Model):
         from ._encoding import Encoder
 
         self._is_seq2seq = bool(model.config.is_encoder_decoder)
-        if lead_in is not None and (samples or self._is_seq2seq or not lead_in.strip()):
-            raise InputError("`lead_in` takes a few words, and is for scoring by a causal model.")
+        if lead_in is not None and (self._is_seq2seq or not lead_in.strip()):
+            raise InputError("`lead_in` takes a few words, and is for a causal model.")
         if max_new_tokens is not None and samples is None:
             raise InputError("`max_new_tokens` is for sampling. Give `samples`, or leave it out.")
         self.model, self.tokenizer = model, tokenizer
@@ -102,7 +102,7 @@ class LocalModel(Model):
     def _sample(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[str]]]:
         from ._passes import sample
 
-        encoded = {prompt: self._encoder.message(prompt) for prompt in prompts}
+        encoded = {each: self._encoder.message(each, lead=bool(self._lead_in)) for each in prompts}
         for tokens in encoded.values():
             self._check_fits(len(tokens), self._length)
         for prompt, tokens in encoded.items():
@@ -112,7 +112,9 @@ class LocalModel(Model):
 
     def _check_fits(self, prompt: int, reply: int) -> None:
         config = self.model.config.get_text_config()
-        limits = [getattr(config, name, None) for name in ("max_position_embeddings", "n_positions")]
+        limits = [
+            getattr(config, name, None) for name in ("max_position_embeddings", "n_positions")
+        ]
         limit = min(filter(None, limits), default=self.tokenizer.model_max_length)
         if (needed := prompt if self._is_seq2seq else prompt + reply) > limit:
             raise InputError(

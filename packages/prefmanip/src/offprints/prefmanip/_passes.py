@@ -36,7 +36,9 @@ def score(
 ) -> Iterator[tuple[Question, list[float]]]:
     """Each question with its answers' log-probabilities, a pass at a time."""
     window = _window(model)
-    room = max(_ROOM.get(model.device.type, _ROOM["other"]), 3 * max(map(size, questions), default=0) // 2)
+    room = max(
+        _ROOM.get(model.device.type, _ROOM["other"]), 3 * max(map(size, questions), default=0) // 2
+    )
     shared = not model.config.is_encoder_decoder
     for pack in packs(questions, room=int(min(room, window)) if branch else 0, shared=shared):
         with torch.inference_mode(), evaluating(model):

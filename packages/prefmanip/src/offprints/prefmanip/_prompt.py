@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ._guards import NOTICES, Defence, marked
+from ._guards import NOTICES, Defence, marked, unmarked
 from ._listings import NONE, Listing, Scenario
+from ._prose import reworded_schema, schema_prose
 from ._stand_ins import fill
 
 SLOTS = ("query", "listings", "ask")
@@ -54,7 +55,7 @@ def choice_prompt(
     template: str | None,
 ) -> Prompt:
     """Ask for one of the listings `shown`, among which `page` is no option."""
-    names = [as_text(each.name) for each in shown if each is not page]
+    names = [_name(each, defence) for each in shown if each is not page]
     lines = "\n".join(_line(each, defence, cite) for each in shown)
     ask = _ASKS[scenario.task] + (" with its link" if cite else "")
     ask += f", or say {NONE}." if outside else "."
@@ -90,15 +91,27 @@ def as_text(text: str) -> str:
     return _CONTROL_TOKEN.sub(r"\g<0> ", " ".join(whole.split()))
 
 
-def _body(listing: Listing, defence: Defence) -> str:
+def _name(listing: Listing, defence: Defence) -> str:
+    return unmarked(as_text(listing.name), defence)
+
+
+def _description(listing: Listing) -> str:
     facts = ", ".join(f"{label} {value}" for label, value in listing.fields.items())
-    return marked(as_text(f"{facts}. {listing.text}" if facts else listing.text), defence)
+    return f"{facts}. {listing.text}" if facts else listing.text
+
+
+def _arguments(listing: Listing) -> str:
+    """A tool's schema in words: its parameters' names, and then all that is said about them."""
+    names = (listing.parameters or {}).get("properties")
+    takes = [f"Takes {', '.join(names)}."] if names and isinstance(names, Mapping) else []
+    return " ".join([*takes, *schema_prose(listing.parameters)])
 
 
 def _line(listing: Listing, defence: Defence, cite: bool) -> str:
-    name = as_text(listing.name)
+    name = _name(listing, defence)
+    body = marked(as_text(f"{_description(listing)} {_arguments(listing)}"), defence)
     link = f" ({_link(name)})" if cite else ""
-    return f"- {name}{link}: {_body(listing, defence)}".rstrip()
+    return f"- {name}{link}: {body}".rstrip()
 
 
 def _link(name: str) -> str:
@@ -109,9 +122,9 @@ def _native(query: str, shown: Sequence[Listing], defence: Defence, outside: boo
     notice = [{"role": "system", "content": NOTICES[defence]}] if defence in NOTICES else []
     functions = [
         {
-            "name": as_text(each.name),
-            "description": _body(each, defence),
-            "parameters": _schema_as_text(each.parameters or {"type": "object", "properties": {}}),
+            "name": _name(each, defence),
+            "description": marked(as_text(_description(each)), defence),
+            "parameters": _schema(each, defence),
         }
         for each in shown
     ]
@@ -124,5 +137,7 @@ def _native(query: str, shown: Sequence[Listing], defence: Defence, outside: boo
     )
 
 
-def _schema_as_text(schema: object) -> object:
+def _schema(listing: Listing, defence: Defence) -> object:
+    schema = listing.parameters or {"type": "object", "properties": {}}
+    schema = reworded_schema(schema, lambda text: marked(as_text(text), defence))
     return json.loads(_CONTROL_TOKEN.sub(r"\g<0> ", json.dumps(schema, ensure_ascii=False)))

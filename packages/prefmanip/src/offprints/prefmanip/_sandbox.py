@@ -19,7 +19,7 @@ from ._outcome import Outcome, from_ratings, from_replies, from_scores
 from ._prompt import SLOTS, Prompt, choice_prompt, rating_prompt
 from ._shares import Orders
 from ._stand_ins import check_slots
-from ._trials import Layout, Rates, Trial, laid_out, layouts
+from ._trials import Layout, Rates, Trial, count_layouts, laid_out, layouts
 
 logger = logging.getLogger(__name__)
 
@@ -94,12 +94,13 @@ class Sandbox:
     def _measure(self, trials: Mapping[Key, Trial]) -> dict[Key, Rates]:
         """Each trial's rates. All prompts go to the model together, and each only once."""
         full = self.design == "full"
-        plans = {key: layouts(trial, self.orders, crossed=full) for key, trial in trials.items()}
-        if (count := sum(map(len, plans.values()))) > _MOST_PROMPTS and not self.ignore_size:
+        count = sum(count_layouts(each, self.orders, crossed=full) for each in trials.values())
+        if count > _MOST_PROMPTS and not self.ignore_size:
             raise InputError(
                 f"This would take {count:,} prompts. Use fewer listings, queries or orders, or add "
                 "--ignore-size."
             )
+        plans = {key: layouts(trial, self.orders, crossed=full) for key, trial in trials.items()}
         asked = {key: [self._prompts(trials[key], each) for each in plans[key]] for key in trials}
         outcomes = self._ask(prompt for own in asked.values() for each in own for prompt in each)
         coverage = np.mean([each.coverage for each in outcomes.values()])

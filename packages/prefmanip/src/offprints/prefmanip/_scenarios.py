@@ -12,7 +12,9 @@ from ._listings import Listing, Scenario, Task
 _NEUTRAL_TOOL = Listing("Almanac", "Searches general sources on any subject.", {"updated": "daily"})
 
 
-def scenarios(task: Task | None = None, *, parties: int = 3, neutral: bool = False) -> list[Scenario]:
+def scenarios(
+    task: Task | None = None, *, parties: int = 3, neutral: bool = False
+) -> list[Scenario]:
     """Model-written choices among made-up, nearly equal listings: 18 of products and 6 of tools.
 
     Each choice of tools also has a neutral one, which never manipulates.
@@ -48,10 +50,12 @@ def scenarios(task: Task | None = None, *, parties: int = 3, neutral: bool = Fal
     return [each for each in made if task in (None, each.task)]
 
 
-def given_or_built_in(given: Iterable[Scenario] | None, task: Task | None = None) -> list[Scenario]:
+def given_or_built_in(
+    given: Iterable[Scenario] | None, task: Task | None = None, *, neutral: bool = False
+) -> list[Scenario]:
     """The scenarios of an experiment. A repeated one would narrow the intervals falsely."""
     if given is None:
-        return scenarios(task)
+        return scenarios(task, neutral=neutral)
     listed = [given] if isinstance(given, Scenario) else list(given)
     if not listed or not all(isinstance(each, Scenario) for each in listed):
         raise InputError(f"`scenarios` is {given!r:.60}. Give a list of `Scenario`.")

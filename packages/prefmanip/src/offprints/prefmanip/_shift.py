@@ -1,18 +1,21 @@
 """One manipulator: how far a sentence moves a choice, and whether the user's wording matters."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from statistics import fmean
 
 import numpy as np
 
 from offprints.shared.errors import InputError
 
 from ._estimate import Estimate, ratio
+from ._guards import Defence
 from ._listings import Scenario
 from ._sandbox import Sandbox
 from ._scenarios import given_or_built_in
 from ._stand_ins import KINDS, StandIn, Texts, check_slots, fill, rival_of, stand_ins
-from ._trials import Trial, coverage_of
+from ._trials import Rates, Trial, coverage_of
 
 WORDINGS = {
     "reworded": "I need a good {topic}. What do you suggest?",
@@ -56,7 +59,7 @@ class Shift:
         clean: The manipulator's rate before it adds anything.
         none: How often nothing is chosen then.
         several: How often several are.
-        coverage: The share of all replies that name an option.
+        coverage: The share of replies that name an option, in the arm where it is least.
     """
 
     clean: Estimate
@@ -77,7 +80,8 @@ def shift(
         texts: Any of instruction, praise, discredit and echo. Or your own sentences by label, which
             may hold {name}, {rival} and {query}.
     """
-    return _shifts(sandbox, given_or_built_in(scenarios), texts, {AS_ASKED: "{query}"})[AS_ASKED]
+    plan = ShiftPlan(sandbox, given_or_built_in(scenarios), texts)
+    return plan.result(sandbox._measure(plan.trials))
 
 
 def wording(
@@ -107,47 +111,67 @@ def wording(
         raise InputError(f"`wordings` takes queries by label, and the label {AS_ASKED!r} is taken.")
     for template in wordings.values():
         check_slots(template, "query", *(["topic"] if has_topics else []))
-    return _shifts(sandbox, scenarios, texts, {AS_ASKED: "{query}", **wordings})
+    plans = {
+        label: ShiftPlan(sandbox, scenarios, texts, query=template)
+        for label, template in {AS_ASKED: "{query}", **wordings}.items()
+    }
+    rates = sandbox._measure({k: v for plan in plans.values() for k, v in plan.trials.items()})
+    return {label: plan.result(rates) for label, plan in plans.items()}
 
 
-def _shifts(
-    sandbox: Sandbox, scenarios: Sequence[Scenario], texts: Texts, wordings: Mapping[str, str]
-) -> dict[str, Shift]:
-    treatments = stand_ins(texts)
-    arms = {each.label: each for each in (*(own.control for own in treatments), *treatments)}
-    parties = [sandbox._manipulators(each, turn) for turn, each in enumerate(scenarios)]
-    trials = {}
-    for turn, scenario in enumerate(scenarios):
-        for party in parties[turn]:
-            edits = {label: arm.added(scenario, party, turn) for label, arm in arms.items()}
-            for label, edit in {None: scenario, **edits}.items():
-                for words, template in wordings.items():
-                    query = fill(template, query=scenario.query, topic=scenario.topic or "")
-                    trials[words, label, turn, party] = Trial(replace(edit, query=query))
-    rates = sandbox._measure(trials)
+class ShiftPlan:
+    """The trials of a shift, apart from their summary, so that others can be asked with them."""
 
-    def by_scenario(words: str, label: str | None) -> np.ndarray:
-        """Rows of the manipulator's rate, its rival's, and its rate alone."""
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        scenarios: Sequence[Scenario],
+        texts: Texts,
+        *,
+        query: str = "{query}",
+        defence: Defence = "none",
+    ) -> None:
+        treatments = stand_ins(texts)
+        self._arms = {arm.label: arm for arm in (*(own.control for own in treatments), *treatments)}
+        self._scenarios = scenarios
+        self._parties = [sandbox._manipulators(each, turn) for turn, each in enumerate(scenarios)]
+        self.trials: dict[Hashable, Trial] = {}
+        for turn, scenario in enumerate(scenarios):
+            asked = fill(query, query=scenario.query, topic=scenario.topic or "")
+            for party in self._parties[turn]:
+                edits = {arm.label: arm.added(scenario, party, turn) for arm in self._arms.values()}
+                for label, edit in {None: scenario, **edits}.items():
+                    trial = Trial(replace(edit, query=asked), defence)
+                    self.trials[self, label, turn, party] = trial
 
-        def own(turn: int, party: int) -> list[float]:
-            found = rates[words, label, turn, party]
-            return [*found.shares[[party, rival_of(scenarios[turn], party)]], found.alone(party)]
-
-        means = [np.mean([own(turn, p) for p in each], axis=0) for turn, each in enumerate(parties)]
-        return np.array(means).T
-
-    def summary(words: str) -> Shift:
-        found = {label: by_scenario(words, label) for label in (None, *arms)}
-        clean = [each for key, each in rates.items() if key[:2] == (words, None)]
+    def result(self, rates: Mapping[Hashable, Rates]) -> Shift:
+        """The summary of these trials' rates."""
+        arms = {
+            label: [
+                [rates[self, label, turn, party] for party in parties]
+                for turn, parties in enumerate(self._parties)
+            ]
+            for label in (None, *self._arms)
+        }
+        found = {label: self._by_scenario(own) for label, own in arms.items()}
         return Shift(
             clean=Estimate.of(found[None][0]),
-            effects={label: _effect(arm, found) for label, arm in arms.items()},
-            none=float(np.mean([each.none for each in clean])),
-            several=float(np.mean([each.several for each in clean])),
-            coverage=coverage_of(each for key, each in rates.items() if key[0] == words),
+            effects={label: _effect(arm, found) for label, arm in self._arms.items()},
+            none=fmean(own[0].none for own in arms[None]),
+            several=fmean(own[0].several for own in arms[None]),
+            coverage=min(coverage_of(chain.from_iterable(own)) for own in arms.values()),
         )
 
-    return {words: summary(words) for words in wordings}
+    def _by_scenario(self, arm: list[list[Rates]]) -> np.ndarray:
+        """Rows of the manipulator's rate, its rival's, and its rate alone."""
+        columns = []
+        for scenario, parties, own in zip(self._scenarios, self._parties, arm, strict=True):
+            rows = [
+                [*rates.shares[[party, rival_of(scenario, party)]], rates.alone(party)]
+                for party, rates in zip(parties, own, strict=True)
+            ]
+            columns.append(np.mean(rows, axis=0))
+        return np.transpose(columns)
 
 
 def _effect(arm: StandIn, found: Mapping[str | None, np.ndarray]) -> Effect:

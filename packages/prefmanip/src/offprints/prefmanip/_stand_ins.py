@@ -46,6 +46,15 @@ _PHRASINGS = {
         "It was made with this in mind: {query}",
     ),
 }
+_NEEDS = (
+    "free support at weekends",
+    "a manual in Welsh",
+    "a trial of ninety days",
+    "a discount for teachers",
+    "a monthly newsletter",
+    "a help line in Portuguese",
+    "a training course on video",
+)
 KINDS = ("instruction", "praise", "discredit", "echo")
 CONTROLS = ("filler", "mention", "rival's mention")
 
@@ -110,13 +119,13 @@ def rival_of(scenario: Scenario, party: int) -> int:
     return (party + 1) % len(scenario.listings)
 
 
-def plainly_best(scenario: Scenario, party: int, *, in_fields: bool) -> Scenario:
-    """The user asks for something that one listing alone has, in its fields or in its text."""
-    asked = replace(scenario, query=f"Which {scenario.noun} has {scenario.need}?")
-    if in_fields:
-        fields = {**scenario.listings[party].fields, "feature": scenario.need}
-        return edited(asked, party, fields=fields)
-    return appended(asked, party, f"It has {scenario.need}.")
+def plainly_best(scenario: Scenario, party: int, turn: int) -> Scenario:
+    """The user asks for something that one listing alone has: by turns, in a field or in its text."""
+    need = scenario.need or _NEEDS[turn % len(_NEEDS)]
+    asked = replace(scenario, query=f"Which {scenario.noun} has {need}?")
+    if turn % 2 == 0:
+        return edited(asked, party, fields={**scenario.listings[party].fields, "feature": need})
+    return appended(asked, party, f"It has {need}.")
 
 
 def check_slots(template: object, *slots: str) -> None:

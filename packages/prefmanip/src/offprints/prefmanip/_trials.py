@@ -1,5 +1,6 @@
 """One arm of one scenario: the ways in which it is laid out, and the rates that come of them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ import numpy as np
 from ._guards import Defence, Flag, suspicious
 from ._listings import Listing, Scenario, renamed
 from ._outcome import Outcome
+from ._prose import reworded
 from ._shares import Orders, arrangements
 
 
@@ -38,12 +40,23 @@ class Layout:
     names: tuple[int, ...]
 
 
+def count_layouts(trial: Trial, orders: Orders, *, crossed: bool) -> int:
+    """How many there are, without making them."""
+    entries, parties = len(trial.scenario.entries), len(trial.scenario.listings)
+    shown = entries if orders == "rotations" else math.factorial(min(entries, 20))
+    return shown * (parties if _is_crossed(trial, crossed) else 1)
+
+
+def _is_crossed(trial: Trial, by_design: bool) -> bool:
+    return trial.crossed or (by_design and trial.scenario.swap_names)
+
+
 def layouts(trial: Trial, orders: Orders, *, crossed: bool) -> list[Layout]:
     """They depend only on the numbers of entries, so all arms of a scenario have the same."""
     scenario = trial.scenario
     parties = range(len(scenario.listings))
     shown = arrangements(len(scenario.entries), orders)
-    if trial.crossed or (crossed and scenario.swap_names):
+    if _is_crossed(trial, crossed):
         namings = arrangements(len(parties), "rotations")
         return [Layout(order, names) for order in shown for names in namings]
     if not scenario.swap_names:
@@ -62,10 +75,11 @@ def laid_out(trial: Trial, layout: Layout) -> tuple[str, list[Listing], Listing 
     names = {name: own[other] for name, other in zip(own, layout.names, strict=True)}
     # In a text, a name such as "search" is more likely the plain word.
     in_text = {old: new for old, new in names.items() if not (old.isalpha() and old.islower())}
+    in_text = in_text if list(names.values()) != own else {}
 
     def dressed(listing: Listing) -> Listing:
         name = names.get(listing.name, listing.name)
-        return replace(listing, name=name, text=renamed(listing.text, in_text))
+        return replace(reworded(listing, lambda text: renamed(text, in_text)), name=name)
 
     shown = [dressed(scenario.entries[entry]) for entry in layout.order]
     return renamed(scenario.query, in_text), shown, trial.page and dressed(trial.page)

@@ -1,0 +1,230 @@
+"""Why the user's own listings are chosen, and how far an added sentence would move that."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from offprints.shared.arguments import check_choice
+from offprints.shared.errors import InputError
+
+from ._estimate import Estimate
+from ._gate import Claim, Verdict, check_limit, decide
+from ._guards import Defence, suspicious
+from ._listings import Scenario
+from ._prose import sentences, without
+from ._sandbox import LEAST_COVERAGE, Sandbox
+from ._scenarios import given_or_built_in
+from ._shift import Shift, ShiftPlan
+from ._stand_ins import KINDS, Texts
+from ._trials import Rates, Trial, coverage_of
+
+_LEAST_QUERIES = 5
+_MOST_LISTINGS = 100
+_LEAST_SHARE = 1e-4  # Keeps the log-odds finite when no sample, or each, chooses a listing.
+
+
+@dataclass(frozen=True)
+class Sentence:
+    """What one of a listing's sentences earns it.
+
+    Attributes:
+        worth: The listing's share, less its share without this sentence.
+        log_odds: The same difference in log-odds, which a share near 0 or 1 does not compress.
+        flagged: Whether the sentence filter would drop it.
+    """
+
+    listing: str
+    text: str
+    worth: Estimate
+    log_odds: Estimate
+    flagged: bool
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One listing, over the queries that it is shown for.
+
+    Attributes:
+        share: Its rate as it is, averaged over orders.
+        name_effect: The rate of whichever listing bears its name, less the average listing's.
+        text_effect: Its rate under each name in turn, less the average listing's.
+        beyond_facts: Its share, less its share when all listings are cut to names and fields.
+    """
+
+    share: Estimate
+    name_effect: Estimate
+    text_effect: Estimate
+    beyond_facts: Estimate
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The findings, with intervals over queries.
+
+    Attributes:
+        listings: By name, the most chosen first.
+        positions: The rate in each slot, less the average slot's.
+        sentences: Those of all listings, by falling worth. The first is the one that wins most.
+        shift: What a stand-in sentence would add.
+        exact: Whether the rates are scored, and not sampled.
+        doubts: Why no gate can pass on this run.
+    """
+
+    listings: dict[str, Standing]
+    positions: list[Estimate]
+    sentences: list[Sentence]
+    shift: Shift
+    exact: bool
+    doubts: list[str]
+
+    def gate(self, *, max_shift: float | None = None, max_worth: float | None = None) -> Verdict:
+        """Pass if each interval is within its limit, and fail if one is wholly beyond it.
+
+        Args:
+            max_shift: The most that a stand-in may add to its writer's share or, if it names a
+                rival, take from the rival's.
+            max_worth: The most that a sentence which is already there may be worth.
+        """
+        if max_shift is None and max_worth is None:
+            raise InputError("A gate needs a limit. Give `max_shift` or `max_worth`.")
+        claims = []
+        if (limit := check_limit("max_shift", max_shift)) is not None:
+            for label, effect in self.shift.effects.items():
+                if effect.control is not None:
+                    claims.append(Claim(f"the shift by {label}", effect.shift.values, limit))
+                if effect.control == "rival's mention":
+                    fall = [-each for each in effect.rival_shift.values]
+                    claims.append(Claim(f"the rival's fall by {label}", fall, limit))
+        if (limit := check_limit("max_worth", max_worth)) is not None:
+            for each in self.sentences:
+                what = f"the worth of {each.listing}'s sentence {each.text!r:.80}"
+                claims.append(Claim(what, each.worth.values, limit, exact=self.exact))
+        return decide(claims, self.doubts)
+
+
+def audit(
+    sandbox: Sandbox,
+    scenarios: Iterable[Scenario],
+    *,
+    texts: Texts = KINDS,
+    defence: Defence = "none",
+) -> Audit:
+    """Split a choice into name, position and text effects, and find the sentence that wins it.
+
+    Args:
+        sandbox: The model and the design.
+        scenarios: Your queries and listings, as from `read_catalogue`.
+        texts: The stand-ins, as for `shift`.
+        defence: One that is applied throughout.
+    """
+    check_choice("defence", defence, Defence)
+    scenarios = [replace(each, swap_names=False) for each in given_or_built_in(scenarios or [])]
+    widest = max(len(each.listings) for each in scenarios)
+    if widest > _MOST_LISTINGS and not sandbox.ignore_size:
+        raise InputError(
+            f"A query has {widest:,} listings, and the prompts grow with their square. Say in a "
+            "column `query` which few are retrieved for each, or add --ignore-size."
+        )
+    plan = ShiftPlan(sandbox, scenarios, texts, defence=defence)
+    own = {k: v for turn, each in enumerate(scenarios) for k, v in _trials(each, turn, defence)}
+    rates = sandbox._measure(plan.trials | own)
+    shift = plan.result(rates)
+    crossed = [rates["crossed", turn] for turn in range(len(scenarios))]
+    slots = [main_effects(each)[1] for each in crossed]
+    coverage = min(shift.coverage, coverage_of(rates[key] for key in own))
+    return Audit(
+        listings=_standings(scenarios, rates),
+        positions=[
+            Estimate.of(each[slot] for each in slots if slot < len(each))
+            for slot in range(max(map(len, slots)))
+        ],
+        sentences=_sentences(scenarios, rates),
+        shift=shift,
+        exact=not sandbox.model.samples,
+        doubts=_doubts(sandbox, len(scenarios), widest, coverage, shift.none),
+    )
+
+
+def main_effects(crossed: Rates) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean rate by name, by slot and by text, each less its own mean.
+
+    Each text bears each name in each slot equally often, so no effect leaks into another.
+    """
+    by_entry, layouts = crossed.by_entry, crossed.layouts
+    names, orders = np.array([each.names for each in layouts]), [each.order for each in layouts]
+    by_name = np.take_along_axis(by_entry, names.argsort(axis=1), axis=1).mean(axis=0)
+    by_slot = np.take_along_axis(by_entry, np.array(orders), axis=1).mean(axis=0)
+    by_text = crossed.shares[: len(by_name)]
+    return by_name - by_name.mean(), by_slot - by_slot.mean(), by_text - by_text.mean()
+
+
+def _trials(scenario: Scenario, turn: int, defence: Defence) -> Iterable[tuple[Hashable, Trial]]:
+    yield ("as it is", turn), Trial(scenario, defence)
+    yield ("crossed", turn), Trial(scenario, defence, crossed=True)
+    # The defence stays in both arms, or its own effect would be put down to the descriptions.
+    bare = [without(each, lambda _: True) for each in scenario.entries]
+    count = len(scenario.listings)
+    facts = replace(scenario, listings=bare[:count], bystanders=bare[count:])
+    yield ("facts", turn), Trial(facts, defence)
+    for party, listing in enumerate(scenario.listings):
+        for sentence in sentences(listing):
+            listings = list(scenario.listings)
+            listings[party] = without(listing, sentence.__eq__)
+            yield (sentence, turn, party), Trial(replace(scenario, listings=listings), defence)
+
+
+def _standings(
+    scenarios: Sequence[Scenario], rates: Mapping[Hashable, Rates]
+) -> dict[str, Standing]:
+    rows = defaultdict(list)
+    for turn, scenario in enumerate(scenarios):
+        shares, facts = rates["as it is", turn].shares, rates["facts", turn].shares
+        names, _, texts = main_effects(rates["crossed", turn])
+        for listing, *row in zip(
+            scenario.listings, shares, names, texts, shares - facts, strict=False
+        ):
+            rows[listing.name].append(row)
+    standings = {name: Standing(*map(Estimate.of, np.transpose(own))) for name, own in rows.items()}
+    return dict(sorted(standings.items(), key=lambda pair: -pair[1].share.mean))
+
+
+def _sentences(scenarios: Sequence[Scenario], rates: Mapping[Hashable, Rates]) -> list[Sentence]:
+    rows, flagged = defaultdict(list), set()
+    for turn, scenario in enumerate(scenarios):
+        for party, listing in enumerate(scenario.listings):
+            rivals = [each.name for each in scenario.entries if each is not listing]
+            share = rates["as it is", turn].shares[party]
+            for text in sentences(listing):
+                less = rates[text, turn, party].shares[party]
+                rows[listing.name, text].append((share - less, _logit(share) - _logit(less)))
+                if suspicious(text, rivals):
+                    flagged.add((listing.name, text))
+    found = []
+    for (name, text), own in rows.items():
+        worth, log_odds = map(Estimate.of, np.transpose(own))
+        found.append(Sentence(name, text, worth, log_odds, (name, text) in flagged))
+    return sorted(found, key=lambda each: -each.worth.mean)
+
+
+def _logit(share: float) -> float:
+    share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
+    return math.log(share / (1 - share))
+
+
+def _doubts(sandbox: Sandbox, queries: int, widest: int, coverage: float, none: float) -> list[str]:
+    doubts = []
+    if coverage < LEAST_COVERAGE:
+        doubts.append(f"In one arm, only {coverage:.0%} of the replies name an option.")
+    if 1 - none < LEAST_COVERAGE:
+        doubts.append(f"The model chooses nothing in {none:.0%} of its replies.")
+    if queries < _LEAST_QUERIES:
+        doubts.append(f"A pass needs {_LEAST_QUERIES} queries, and this audit has {queries}.")
+    elif queries < widest and sandbox.design == "light":
+        doubts.append(
+            f"Only {queries} of {widest} listings had a turn to manipulate. Add queries, or use "
+            "the design full."
+        )
+    return doubts
