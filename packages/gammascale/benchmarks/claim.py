@@ -234,10 +234,10 @@ def main():
         parser.error(f"give --quick, or --data with a folder that holds {CIFAR}")
     torch.set_num_threads(1)
     claim = Claim(options)
-    portrait, runs, losses = claim.exponents(), claim.plateau(), claim.held_out()
+    runs, losses = claim.plateau(), claim.held_out()
     if not options.quick:
         claim.widths()
-    draw(options.out / "claim.png", portrait, runs, *losses)
+    draw(options.out / "claim.png", claim.exponents(), runs, *losses)
 
 
 if __name__ == "__main__":

@@ -17,11 +17,12 @@ from offprints.gammascale import Portrait, Recipe, _problem, _sweep, sweep
 from offprints.gammascale._batches import Batches
 from offprints.gammascale._exponents import Exponent, fit_edge
 from offprints.gammascale._networks import mlp
+from offprints.gammascale._options import decades
 from offprints.gammascale._regimes import Cell, Goal, Window, in_order, rates_to_try, window_of
 from offprints.shared.errors import InputError
 
 NET = partial(mlp, 8, 4, depth=3, width=16)
-GRID = {"gammas": [1e-3, 30], "learning_rates": [1e-7, 0.02, 1e40], "resolution": None}
+GRID = {"gammas": [1e-3, 30], "learning_rates": [1e-9, 1e-7, 0.02, 1e40], "resolution": None}
 ONE = {"gammas": [1], "learning_rates": [0.1], "seeds": [0], "resolution": None}
 
 
@@ -82,7 +83,10 @@ def assert_cells_equal_separate_runs(module, data, recipe, train_alone, seed=3):
 def test_each_cell_equals_a_separate_run(
     build, engine, loss, optimizer, blobs, train_alone, device
 ):
-    recipe = Recipe(loss=loss, optimizer=optimizer, steps=12, noise=0.1, init="paper")
+    # If a class filled a quarter of a batch, its bias's first gradient would be rounding noise.
+    recipe = Recipe(
+        loss=loss, optimizer=optimizer, steps=12, batch_size=15, noise=0.1, init="paper"
+    )
     module = build().to(device, torch.float64)
     if build is Residual:  # Its gradient is rounding noise, which sign descent would follow.
         module.block[0].bias = None
@@ -181,7 +185,8 @@ def test_too_few_steps_or_too_small_a_grid_give_no_number(blobs):
 
 def test_the_largest_finite_rate_is_far_above_the_largest_that_trains(blobs):
     recipe = Recipe(steps=100, init="paper")
-    portrait = sweep(partial(NET, bias=False), blobs, recipe=recipe, gammas=[1e-3], seeds=[0])
+    grid = {"gammas": [1e-3], "learning_rates": decades(1e-11, 1, 40), "seeds": [0]}
+    portrait = sweep(partial(NET, bias=False), blobs, recipe=recipe, **grid)
     regimes = list(dict.fromkeys(cell.regime for cell in portrait.cells))
     assert regimes == ["untrained", "converged", "catapult", "collapsed", "diverged"]
     finite = max(cell.lr for cell in portrait.cells if cell.loss)
@@ -207,7 +212,7 @@ def test_regimes(score, mse, entropy):
 
 
 def test_the_goal_follows_the_held_out_classes(blobs):
-    shares = Batches(blobs, Recipe(), 0).held_out[1].bincount() / 60
+    shares = Batches(blobs, Recipe(), 0).held_out[1].bincount().numpy() / 60
     mse = sweep(NET, blobs, recipe=Recipe(steps=1), **ONE).goals[0]
     assert (mse.start_loss, mse.max_loss) == pytest.approx((0.5, 0.45 * (1 - shares @ shares)))
     entropy = sweep(NET, blobs, recipe=Recipe(steps=1, loss="cross-entropy"), **ONE).goals[0]

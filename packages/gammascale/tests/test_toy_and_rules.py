@@ -85,7 +85,7 @@ def test_the_rule_keeps_the_toys_distance_from_instability(depth, gamma):
 def test_the_predicted_plateau_is_that_of_slow_descent(depth, gamma):
     def steps(gamma):
         rate = scale_lr(0.01 / depth**2 / (1 if gamma > 1 else 10), gamma=gamma, depth=depth)
-        run = toy_descent(rate, gamma=gamma, depth=depth, steps=6000 if depth == 4 else 1500)
+        run = toy_descent(rate, gamma=gamma, depth=depth, steps=25_000 if gamma > 100 else 3000)
         return np.argmax(run.outputs > 0.5) / (1 if gamma > 1 else 10)
 
     expected = plateau_steps(steps(10), gamma=gamma, depth=depth, base_gamma=10)

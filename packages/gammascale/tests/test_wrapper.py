@@ -83,6 +83,18 @@ def test_it_is_the_change_over_gamma_with_shared_masks_and_separate_statistics(d
     assert not any(own.requires_grad for own in model.requires_grad_().twin.buffers())
 
 
+@pytest.mark.parametrize("shared", ["layer", "weight"])
+def test_what_is_registered_twice_stays_live(shared):
+    first, second = nn.Linear(8, 8), nn.Linear(8, 8)
+    second.weight = first.weight
+    module = nn.Sequential(first, nn.Tanh(), first if shared == "layer" else second)
+    start, weights, inputs = copy.deepcopy(module), [*module.parameters()], torch.randn(4, 8)
+    nudge(model := GammaScaled(module, gamma=2), inputs)
+    assert all(old is new for old, new in zip(weights, module.parameters(), strict=True))
+    assert model(inputs).any()
+    torch.testing.assert_close(model(inputs), (module(inputs) - start(inputs)) / 2)
+
+
 def test_masks_are_fresh_in_each_pass():
     model, inputs = GammaScaled(small(), gamma=1), torch.randn(16, 8)
     nudge(model, inputs)
@@ -193,8 +205,8 @@ def test_autocast_is_refused_below_one():
             GammaScaled(small(), gamma=0.5)(torch.randn(4, 8))
 
 
-def test_tf32_is_noticed_where_it_applies(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+def test_tf32_is_noticed_where_it_applies():
+    # As torch comes, convolutions use it and matrix products do not.
     assert (_uses_tf32(nn.Conv1d(1, 1, 1)), _uses_tf32(nn.Linear(1, 1))) == (True, False)
 
 

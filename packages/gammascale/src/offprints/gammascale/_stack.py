@@ -5,12 +5,13 @@ from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from offprints.shared.borrowed import seeded
 
 from ._losses import as_rows
+from ._substitute import Substitute
 from ._wrapper import select_logits
 
 
@@ -27,6 +28,7 @@ class Stack:
             return tensor.detach().repeat(cells, *[1] * tensor.ndim).contiguous()
 
         self._module, self._looped, stored = module, looped, module.state_dict()
+        self._call = Substitute(module)
         self.weights = {k: repeated(w) for k, w in module.named_parameters() if w.requires_grad}
         self.buffers = {k: repeated(own) for k, own in module.named_buffers() if k in stored}
 
@@ -42,7 +44,7 @@ class Stack:
 
         def one(tensors: dict[str, Tensor]) -> Tensor:
             with seeded(seed or 0, inputs.device):
-                output = functional_call(self._module, tensors, inputs.clone())
+                output = self._call(tensors, (inputs.clone(),), {})
             return as_rows(select_logits(output), len(inputs)).T
 
         # Fused attention has no rule for vmap, which would then loop over the cells.

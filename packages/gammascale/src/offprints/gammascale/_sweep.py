@@ -196,7 +196,7 @@ def _check_work(problem: Problem, runs: int, *, ignore_size: bool) -> None:
         )
     if not ignore_size and (needed := problem.twin_bytes) > psutil.virtual_memory().total:
         raise InputError(
-            f"The twin needs, for {problem.recipe.steps:,} steps, {needed / 2**30:,.0f} GiB. "
+            f"The twin's outputs at all steps take {needed / 2**30:,.0f} GiB. "
             "Give fewer steps or a smaller batch, or pass --ignore-size (`ignore_size=True`)."
         )
     if problem.engine == "loop":

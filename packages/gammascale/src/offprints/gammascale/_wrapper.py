@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 
 from ._options import FanIn, Init, Optimizer, positive
 from ._precision import check_arithmetic, dtype_for, narrowest
+from ._substitute import Substitute
 from ._widths import find_readout, find_roles, layer_rates, redraw
 
 logger = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class GammaScaled(nn.Module):
             accelerators, device_type=device.type if accelerators else "cuda"
         ):
             inputs = tuple(map(_own_copy, args)), {k: _own_copy(v) for k, v in kwargs.items()}
-            output = self.select(functional_call(self.module, tensors, *inputs))
+            output = self.select(Substitute(self.module)(tensors, *inputs))
         return output if _needs_gradient((args, kwargs)) else output.detach()
 
     def param_groups(self, lr: float, *, optimizer: Optimizer = "sgd") -> list[dict[str, Any]]:
