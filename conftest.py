@@ -25,6 +25,10 @@ def pytest_collection_finish():
     gc.freeze()  # Trainers collect garbage often, and would walk all that torch imported each time.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its frozen objects as leaks, at length.
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs on each device present."""
     if "device" in metafunc.fixturenames:

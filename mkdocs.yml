@@ -4,9 +4,11 @@ docs_dir: build/docs
 
 theme:
   font: false
+  features: [content.code.copy, navigation.indexes]
 
 plugins:
   - search
+  - literate-nav
   - mkdocstrings:
       handlers:
         python:

@@ -71,6 +71,7 @@ class Package:
         return f"./{self.folder.as_posix()}" + (f"[{','.join(extras)}]" if extras else "")
 
 
+WORKSPACE = Package(Path())
 SHARED = Package(Path("shared"))
 METHODS = [Package(path.parent) for path in sorted(Path("packages").glob("*/pyproject.toml"))]
 PACKAGES = [SHARED, *METHODS]
@@ -165,9 +166,16 @@ def tests(session: nox.Session, name: str, versions: str) -> None:
     pytest(session, package, *options)
 
 
+@nox.session(venv_backend="none", allow_parallel=True)
+def together(session: nox.Session) -> None:
+    """Test what takes several packages, in the workspace's environment."""
+    pytest(session, WORKSPACE, *select(session, WORKSPACE))
+
+
 nox.options.sessions = [
     "lint",
     "types",
+    "together",
     *(f"tests({p.name}-{THIS_PYTHON}-pinned)" for p in PACKAGES),
 ]
 
@@ -334,12 +342,21 @@ def docs(session: nox.Session) -> None:
     shutil.copytree("docs", pages / "docs", ignore=shutil.ignore_patterns("*.py", "__pycache__"))
     # The pages keep the repository's layout, so that one link works on GitHub and on the site.
     shutil.copy("README.md", pages)
+    # The menu follows the README's table of pages.
+    listed = re.findall(r"(?m)^\| (\[.*?\]\(docs/.*?\))", Path("README.md").read_text("utf-8"))
+    entries = [f"- {link}" for link in ("[Home](README.md)", *listed)] + ["- Packages"]
     for package in METHODS:
+        entries.append(f"    - [{package.name}]({package.folder.as_posix()}/README.md)")
+        entries += [
+            f"        - [{title}]({package.folder.as_posix()}/{file}.md)"
+            for title, file in {"Manual": "MANUAL", "API": "api", "Changes": "CHANGELOG"}.items()
+        ]
         target = pages / package.folder
         target.mkdir(parents=True)
         for file in [*package.folder.glob("*.md"), *package.folder.glob("*.png")]:
             shutil.copy(file, target)
         (target / "api.md").write_text(f"# API\n\n::: {package.module}\n", "utf-8")
+    (pages / "SUMMARY.md").write_text("\n".join(entries), "utf-8")
     for package in PACKAGES:  # One tree of all the source, for the API pages.
         shutil.copytree(package.folder / "src", "build/source", dirs_exist_ok=True)
     session.run("zensical", "build", "--strict", "--clean", env={"PYTHONPATH": "docs"})

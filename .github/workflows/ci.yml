@@ -25,7 +25,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: astral-sh/setup-uv@11f9893b081a58869d3b5fccaea48c9e9e46f990 # v8.3.2
-      - run: uv run nox -s lint types docs build pins
+      - run: uv run nox -s lint types docs together build rehearse pins
       - name: Check that the pins are current
         run: git diff --exit-code pyproject.toml
       - name: List the test sessions

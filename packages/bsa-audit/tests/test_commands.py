@@ -171,7 +171,10 @@ def test_calibrate_writes_a_tolerance_that_only_its_bettor_takes():
         ("calibrate scores.csv --baseline old --audited same --budget 500", "--bettor network"),
         ("live prompts.txt --function score.py:size", "--baseline.model"),
         ("live prompts.txt --baseline.model m", "one of --classifier"),
-        ("live prompts.txt --baseline.model m --function score.py:nothing", "FILE.py:NAME"),
+        (
+            "live prompts.txt --baseline.model m --function score.py:nothing",
+            "no function 'nothing'",
+        ),
         ("live scores.csv --baseline.model m --metric bleu", "no column 'prompt'"),
     ],
 )

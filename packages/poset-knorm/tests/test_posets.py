@@ -98,7 +98,7 @@ def test_a_bad_poset_is_named(words):
     ],
 )
 def test_a_bad_option_raises_at_construction(name, value):
-    with pytest.raises(ValueError, match=f"{name} is"):
+    with pytest.raises(ValueError, match=f"{name}`? is"):
         Mechanism(CHAIN, **{"epsilon": 1, name: value})
 
 

@@ -1,0 +1,37 @@
+"""The pages that list all packages or formats leave none out."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from offprints.shared.results import Format
+
+ROOT = Path(__file__).parents[1]
+
+
+def text(path):
+    return (ROOT / path).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/choosing.md"])
+def test_every_package_has_a_row(page):
+    packages = {path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")}
+    assert set(re.findall(r"(?m)^\|.*packages/([\w-]+)/README", text(page))) == packages
+
+
+def test_every_stored_format_is_listed_with_its_version():
+    modules = [
+        import_module(".".join(path.relative_to(source).with_suffix("").parts))
+        for source in (ROOT / "shared/src", *ROOT.glob("packages/*/src"))
+        for path in source.rglob("*.py")
+        if "Format(" in text(path)
+    ]
+    values = [value for module in modules for value in vars(module).values()]
+    values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
+    declared = {(own.name, str(own.version)) for own in values if isinstance(own, Format)}
+    rows = re.findall(r"(?m)^\| (.*?) \| (\d+) \|", text("docs/formats.md"))
+    listed = {(name, version) for names, version in rows for name in re.findall(r"`(.*?)`", names)}
+    assert len(declared) > 50
+    assert declared - listed == set()
