@@ -22,7 +22,7 @@ class Outcome:
         assert len(self.err.splitlines()) == 1, self.err
         assert "--debug" not in self.err, self.err
         for word in words:
-            assert word in self.err
+            assert word in self.err, self.err
 
 
 def invoke(main, *arguments):

@@ -219,7 +219,7 @@ def test_an_untidy_folder_reads_like_a_clean_one(scenes):
     ("arguments", "words"),
     [
         ("train nowhere --out run", "no such folder"),
-        ("train all/train --out all/train/run", "among the images"),
+        ("train all/train --out all/train/run", "inside the input's folder"),
         ("train all --out run", "splits"),
         ("suspects all/train/=red", "subfolder for each class"),
         ("suspects all/train --image-size 100000", "--ignore-size"),

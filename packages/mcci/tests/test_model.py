@@ -266,7 +266,7 @@ def test_verdicts(plain, ours, verdict, words):
         (lambda tiny, x, y: tiny("mlp").export(), "got no images"),
         (lambda tiny, x, y: tiny("mlp").export(x[:0]), "n above 0"),
         (lambda tiny, x, y: tiny("mlp").export(x, reference="mean"), "mean-spectrum"),
-        (lambda tiny, x, y: tiny("dct"), "'matched'"),
+        (lambda tiny, x, y: tiny("dct"), "one of matched"),
         (lambda tiny, x, y: tiny(std=0), "above 0"),
         (lambda tiny, x, y: tiny(channels=1), "backbone fails"),
         (lambda tiny, x, y: fit(tiny(), x, y + 1), "holds 3"),

@@ -208,7 +208,7 @@ def test_the_saved_pgexplainer_is_the_fitted_one(here):
 
 
 def test_what_cannot_be_trained_on_is_refused(here):
-    train(out="data/raw/model").assert_refused("inside the data's folder")
+    train(out="data/raw/model").assert_refused("inside the input's folder")
     train(out="model/model.json").assert_refused("is a file")
     train("--hybrids", 13).assert_refused("--hybrids", "12")
     train("--max-nodes", 17).assert_refused("graph 0", "18 nodes", "--max-nodes")

@@ -48,7 +48,7 @@ def test_a_group_is_the_digest_of_a_hexadecimal_number(name, make_graph):
         ({"u": -1}, "`u` is -1"),
         ({"u": 1.5}, "`u` is 1.5"),
         ({"groups": 0}, "`groups` is 0"),
-        ({"hash": "crc32"}, '"md5", "sha1", "sha256"'),
+        ({"hash": "crc32"}, "md5, sha1, sha256"),
     ],
 )
 def test_a_pair_without_a_group_is_refused(wrong, message):
@@ -86,7 +86,7 @@ def test_a_seed_fixes_the_table_for_good():
         ({"groups": 2, "table": [[0, 0.5], [0, 0]]}, "only true and false"),
         ({"table": [[0, 1, 1], [0, 0, 1]]}, "square"),
         ({"table": [[0, 1], [0, 0]]}, "`groups=2`"),
-        ({"table": "random"}, '"fixed", "bernoulli"'),
+        ({"table": "random"}, "fixed, bernoulli"),
         ({"padding": 30}, "`padding` is 30"),
         ({"padding": math.nan}, "`padding` is nan"),
         ({"groups": 7.0}, "`groups` is 7.0"),
