@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -232,6 +233,7 @@ def test_bisection_finds_a_narrow_window_and_ignores_an_island(rates):
         column = in_order([*column, *map(cell, more)])
     window = window_of(column)
     assert (window.lr_min, window.lr_max) == pytest.approx((0.03, 0.07), rel=10**0.005 - 1)
+    assert 0.005 < window.resolution <= 0.01
     assert len(column) < 30
 
 
@@ -259,6 +261,14 @@ def test_the_fit_has_one_slope_a_seed_and_leaves_out_a_closing_window():
     assert portrait.depth_interval == pytest.approx((2 / high, 2 / low))
     assert replace(portrait, recipe=Recipe(optimizer="adam")).depth == pytest.approx(1 / 0.66)
     assert replace(portrait, rich=Exponent("fitted", 0.1, 0.2)).depth is None
+
+
+def test_seeds_that_agree_on_a_coarse_grid_still_get_a_margin():
+    gammas = 1e2, 1e3, 1e5, 1e6
+    windows = [Window(seed, own, 1e-3, own, None, True, 0.5) for seed in (0, 1) for own in gammas]
+    errors = np.random.default_rng(0).uniform(-0.25, 0.25, (4, 20_000))
+    slopes = np.polyfit(np.log10(gammas), errors, 1)[0]
+    assert fit_edge(windows, "lr_max").margin == pytest.approx(1.96 * slopes.std(), rel=0.02)
 
 
 def test_it_resumes_and_notices_every_change(blobs, tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from offprints.shared.intervals import Estimate
@@ -23,7 +23,7 @@ class Exponent:
     Attributes:
         status: `"fitted"`, or the reason.
         value: The mean of the seeds' least-squares slopes.
-        margin: Half its 95% interval over the seeds, which one seed does not have.
+        margin: Half its 95% interval, for the seeds and the edges' resolution. One seed has none.
         slopes: Each seed's.
         gammas: Those in the fit.
         left_out: Those whose window was, for some seed, shut, too narrow or cut by the grid.
@@ -32,9 +32,9 @@ class Exponent:
     status: Status
     value: float | None = None
     margin: float | None = None
-    slopes: tuple[float, ...] = ()
-    gammas: tuple[float, ...] = ()
-    left_out: tuple[float, ...] = ()
+    slopes: tuple[float, ...] = field(default=(), repr=False)
+    gammas: tuple[float, ...] = field(default=(), repr=False)
+    left_out: tuple[float, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         return self.status if self.value is None else f"{Estimate(self.value, self.margin):.2f}"
@@ -65,7 +65,20 @@ def fit_edge(windows: Sequence[Window], edge: Literal["lr_min", "lr_max"]) -> Ex
         logs = [math.log(w.gamma) for w in own], [math.log(getattr(w, edge)) for w in own]
         slopes.append(statistics.linear_regression(*logs).slope)
     slope = Estimate.of(slopes)
-    return Exponent("fitted", slope.mean, slope.margin, tuple(slopes), tuple(kept), left_out)
+    margin = None if slope.margin is None else math.hypot(slope.margin, _blur(windows, kept))
+    return Exponent("fitted", slope.mean, margin, tuple(slopes), tuple(kept), left_out)
+
+
+def _blur(windows: Sequence[Window], gammas: Sequence[float]) -> float:
+    """The slope's 95% margin if each edge lies anywhere in its last bracket.
+
+    Seeds often end in the same brackets, so their spread hides this, and their mean keeps it.
+    """
+    centre = statistics.fmean(map(math.log10, gammas))
+    levers = [math.log10(gamma) - centre for gamma in gammas]
+    widths = [max(own.resolution for own in windows if own.gamma == gamma) for gamma in gammas]
+    spread = math.hypot(*(lever * width for lever, width in zip(levers, widths, strict=True)))
+    return 1.96 * spread / math.sqrt(12) / sum(lever**2 for lever in levers)
 
 
 def _are_enough(gammas: Sequence[float]) -> bool:

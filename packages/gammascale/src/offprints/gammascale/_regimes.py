@@ -75,6 +75,7 @@ class Window:
         lr_max: The same for its upper edge.
         best: The trained run with the lowest held-out loss.
         bracketed: Whether the lowest rate tried was too low, and the highest too high.
+        resolution: The wider of those two brackets, in decades.
     """
 
     seed: int
@@ -83,6 +84,7 @@ class Window:
     lr_max: float | None
     best: Cell | None
     bracketed: bool
+    resolution: float = 0.0
 
 
 def in_order(column: Sequence[Cell]) -> list[Cell]:
@@ -100,7 +102,8 @@ def window_of(column: Sequence[Cell]) -> Window:
     """The window of an ordered column."""
     best, (lower, upper) = _best(column), _brackets(column)
     low, high = (_middle(own) if own and best else None for own in (lower, upper))
-    return Window(column[0].seed, column[0].gamma, low, high, best, bool(lower and upper))
+    widest = max((math.log10(own[1] / own[0]) for own in (lower, upper) if own), default=0.0)
+    return Window(column[0].seed, column[0].gamma, low, high, best, bool(lower and upper), widest)
 
 
 def rates_to_try(column: Sequence[Cell], resolution: float) -> list[float]:
