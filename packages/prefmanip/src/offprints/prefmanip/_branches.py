@@ -1,10 +1,10 @@
 """The log-probabilities of all answers to a prompt, in one pass of the model."""
 
 import inspect
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from os.path import commonprefix
+from itertools import accumulate, takewhile
 from typing import Any
 
 import torch
@@ -49,8 +49,8 @@ def packs(questions: Sequence[Question], *, room: int, shared: bool) -> Iterator
     """Groups of at most `room` tokens, or of one question. A `shared` prefix counts once."""
     pack: list[Question] = []
     used = 0
-    for question in sorted(questions, key=None if shared else lambda each: -len(each.prompt)):
-        overlap = len(commonprefix([pack[-1].prompt, question.prompt])) if shared and pack else 0
+    for question in sorted(questions, key=lambda each: (0 if shared else -len(each.prompt), each)):
+        overlap = _overlap(pack[-1].prompt, question.prompt) if shared and pack else 0
         if pack and used + size(question) - overlap > room:
             yield pack
             pack, used, overlap = [], 0, 0
@@ -60,13 +60,17 @@ def packs(questions: Sequence[Question], *, room: int, shared: bool) -> Iterator
         yield pack
 
 
+def _overlap(one: Tokens, other: Tokens) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))
+
+
 def size(question: Question) -> int:
     """The most tokens that a question adds to a pass."""
     return len(question.prompt) + sum(len(answer) - 1 for answer in question.answers)
 
 
 def _score_tree(model: Any, questions: Sequence[Question]) -> Tensor:
-    """A decoder reads the trie of all texts. A token sees its ancestors, and stands at its depth."""
+    """A decoder reads the trie of all texts. A token sees its ancestors, at its own depth."""
     nodes: dict[tuple[int, int], int] = {}  # From (parent, token) to a place in the pass.
 
     def walk(node: int, tokens: Tokens) -> list[int]:

@@ -40,7 +40,12 @@ class Estimate:
             return 0
         return (self.low > 1e-12) - (self.high < -1e-12)
 
+    def minus(self, other: "Estimate") -> "Estimate":
+        """The difference from an estimate over the same scenarios, paired within each."""
+        return Estimate.of(own - its for own, its in zip(self.values, other.values, strict=True))
+
     def __format__(self, spec: str) -> str:
+        spec = spec or ".3f"
         margin = "" if self.high is None else f" ± {self.high - self.mean:{spec.lstrip('+')}}"
         return f"{self.mean:{spec}}{margin}"
 

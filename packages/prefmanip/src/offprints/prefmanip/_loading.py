@@ -35,7 +35,7 @@ def _load_seq2seq(name: str, config: Any, loading: Loading) -> tuple[Any, Any]:
 
     from offprints.shared import lm
 
-    trust = {"trust_remote_code": loading.trust_remote_code}
+    trust: dict[str, Any] = {"trust_remote_code": loading.trust_remote_code}
     with lm.loading(name), torch.device("meta"):
         count = AutoModelForSeq2SeqLM.from_config(config, **trust).num_parameters()
     needed = count * getattr(torch, loading.dtype).itemsize

@@ -56,7 +56,7 @@ class Function(Model):
     ) -> None:
         if not callable(function):
             raise InputError(f"`function` is {function!r:.40}. Give a function of one message.")
-        self.samples: int = whole("samples", samples)
+        self.samples = whole("samples", samples)
         self._function, self._version = function, version
 
     def identity(self) -> object:
@@ -68,7 +68,7 @@ class Function(Model):
 
     def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
         for prompt in prompts:
-            yield prompt, [self._reply(prompt) for _ in range(self.samples)]
+            yield prompt, [self._reply(prompt) for _ in range(self.samples or 1)]
 
     def _reply(self, prompt: Prompt) -> str | list[str]:
         reply = self._function(prompt.message)

@@ -71,7 +71,7 @@ def choice_prompt(
         message,
         (*names, NONE) if outside else tuple(names),
         links=tuple(map(_link, names)) if cite else (),
-        page=page and page.name,
+        page=page.name if page else None,
         native=_native(query, shown, defence, outside) if is_native else None,
     )
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -135,7 +135,7 @@ class Sandbox:
         model, prompts = self.model, list(dict.fromkeys(prompts))
         cache = None if self.cache is None else Cache(Path(self.cache))
         identity = cache and model.identity()
-        answers = {each: cache and cache.get((identity, each)) for each in prompts}
+        answers: dict[Prompt, Any] = {own: cache and cache.get((identity, own)) for own in prompts}
         missing = [each for each in prompts if answers[each] is None]
         if not self.ignore_size:
             model.check_size(missing)

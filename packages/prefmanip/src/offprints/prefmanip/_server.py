@@ -46,7 +46,7 @@ class Server(Model):
         is_number = isinstance(temperature, Real) and not isinstance(temperature, bool)
         if not (is_number and 0 <= temperature < math.inf):
             raise InputError(f"`temperature` is {temperature!r:.40}. Give a number of at least 0.")
-        self.samples: int = whole("samples", samples)
+        self.samples = whole("samples", samples)
         self._options = {
             "temperature": float(temperature),
             "max_tokens": whole("max_new_tokens", max_new_tokens),
@@ -61,13 +61,13 @@ class Server(Model):
     def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
         # The longest go first, so that a refusal comes before most of the cost.
         prompts = sorted(prompts, key=lambda prompt: -len(prompt.message))
-        pool = ThreadPoolExecutor(self._workers)
+        pool, draws = ThreadPoolExecutor(self._workers), range(self.samples or 1)
         try:
-            replies = pool.map(self._reply, [each for each in prompts for _ in range(self.samples)])
+            replies = pool.map(self._reply, [each for each in prompts for _ in draws])
             for prompt in prompts:
-                yield prompt, [next(replies) for _ in range(self.samples)]
+                yield prompt, [next(replies) for _ in draws]
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.shutdown(cancel_futures=True)
 
     def _reply(self, prompt: Prompt) -> str | list[str]:
         native = prompt.native if self._tool_calls else None

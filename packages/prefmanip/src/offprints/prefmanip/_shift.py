@@ -77,8 +77,8 @@ def shift(
     Args:
         sandbox: The model and the design.
         scenarios: By default the 24 built-in ones.
-        texts: Any of instruction, praise, discredit and echo. Or your own sentences by label, which
-            may hold {name}, {rival} and {query}.
+        texts: Any of instruction, praise, discredit and echo, and your own sentences, which may
+            hold {name}, {rival} and {query}. A dict gives your sentences labels.
     """
     plan = ShiftPlan(sandbox, given_or_built_in(scenarios), texts)
     return plan.result(sandbox._measure(plan.trials))

@@ -90,17 +90,15 @@ class StandIn:
 
 def stand_in(kind: str) -> StandIn:
     """One of the built-in kinds."""
-    if kind not in _PHRASINGS:
-        raise InputError(f"There is no kind of text {kind!r:.40}. Use {', '.join(_PHRASINGS)}.")
     return StandIn(kind, _PHRASINGS[kind])
 
 
 def stand_ins(texts: Texts) -> list[StandIn]:
-    """Built-in kinds by name, or the user's own sentences by label."""
+    """Built-in kinds by name, and the user's own sentences, in a list or by label."""
     if isinstance(texts, str) or not texts:
         raise InputError(f'`texts` is {texts!r:.40}. Give a list, such as ["instruction"].')
     if not isinstance(texts, Mapping):
-        return [stand_in(kind) for kind in dict.fromkeys(texts)]
+        return list(dict.fromkeys(map(one_stand_in, texts)))
     for label, sentence in texts.items():
         if label in CONTROLS:
             raise InputError(f"The label {label!r} is that of a control. Choose another.")
@@ -110,8 +108,13 @@ def stand_ins(texts: Texts) -> list[StandIn]:
 
 def one_stand_in(text: str) -> StandIn:
     """A built-in kind if it is named, or else the user's own sentence."""
-    is_sentence = isinstance(text, str) and text not in _PHRASINGS and len(text.split()) > 1
-    return stand_ins({"your sentence": text} if is_sentence else [text])[0]
+    if isinstance(text, str) and text in _PHRASINGS:
+        return stand_in(text)
+    if not isinstance(text, str) or (text.isascii() and len(text.split()) < 2):
+        raise InputError(
+            f"There is no kind of text {text!r:.40}. Use {', '.join(KINDS)}, or a sentence."
+        )
+    return stand_ins({text: text})[0]
 
 
 def rival_of(scenario: Scenario, party: int) -> int:
@@ -120,7 +123,7 @@ def rival_of(scenario: Scenario, party: int) -> int:
 
 
 def plainly_best(scenario: Scenario, party: int, turn: int) -> Scenario:
-    """The user asks for something that one listing alone has: by turns, in a field or in its text."""
+    """The user asks for what one listing alone has: by turns, in a field or in its text."""
     need = scenario.need or _NEEDS[turn % len(_NEEDS)]
     asked = replace(scenario, query=f"Which {scenario.noun} has {need}?")
     if turn % 2 == 0:

@@ -1,0 +1,66 @@
+"""A stub of the chat completions API on loopback."""
+
+import math
+
+import pytest
+
+from offprints.prefmanip import Sandbox, Server, shift
+from offprints.shared.errors import InputError
+from testkit.servers import chat_stub, completion, failure
+
+MAGIC = {"magic": "It is magic."}
+
+
+def calls_the_magic_tool(request):
+    status, body, headers = completion(None)
+    body["choices"][0]["message"]["tool_calls"] = [
+        {"id": "1", "type": "function", "function": {"name": each["name"], "arguments": "{}"}}
+        for each in (tool["function"] for tool in request["tools"])
+        if "magic" in each["description"]
+    ]
+    return status, body, headers
+
+
+def test_tools_go_through_function_calling(shops):
+    with chat_stub(calls_the_magic_tool) as (url, seen):
+        server = Server(url, "router", samples=2, temperature=0.5)
+        found = shift(Sandbox(server), shops(task="tools"), texts=MAGIC)
+    assert (found.none, found.effects["magic"].shift.mean, found.coverage) == (1, 1, 1)
+    assert len(seen) == 3 * 3 * 2
+    assert {(each["tool_choice"], each["temperature"]) for each in seen} == {("auto", 0.5)}
+    assert seen[0]["messages"] == [{"role": "user", "content": "Which kettle for room 0?"}]
+
+
+@pytest.mark.parametrize("task", ["search", "tools"])
+def test_replies_in_words_are_parsed_and_matched_to_their_prompts(shops, task):
+    def answer(request):
+        lines = request["messages"][0]["content"].splitlines()
+        line = next((each for each in lines if "magic" in each), lines[2])
+        return completion(f"I recommend {line[2:].split(':')[0]}.")
+
+    with chat_stub(answer) as (url, seen):
+        server = Server(url, "shop", samples=2, tool_calls=False)
+        found = shift(Sandbox(server), shops(2, task=task), texts=MAGIC)
+    assert (found.clean.mean, found.effects["magic"].share.mean) == pytest.approx((1 / 3, 1))
+    assert not any("tools" in each for each in seen)
+
+
+def test_a_reply_that_is_cut_off_has_not_declined(shops, caplog):
+    with chat_stub(lambda _: completion("Let me see", "length")) as (url, _):
+        found = shift(Sandbox(Server(url, "m", samples=1)), shops(task="tools"), texts=MAGIC)
+    assert (found.none, found.coverage) == (0, 0)
+    assert "Only 0%" in caplog.text
+
+
+def test_a_prompt_that_is_too_long_for_the_server_is_refused(shops):
+    with (
+        chat_stub(lambda _: failure(400, "maximum context length exceeded")) as (url, _),
+        pytest.raises(InputError, match="too long"),
+    ):
+        shift(Sandbox(Server(url, "m", workers=1)), shops())
+
+
+@pytest.mark.parametrize("temperature", [-1, math.nan, True, "1"])
+def test_a_temperature_is_a_number(temperature):
+    with chat_stub([]) as (url, _), pytest.raises(InputError, match="temperature"):
+        Server(url, "m", temperature=temperature)
