@@ -1,41 +1,133 @@
 """The paper's five experiments and the defences, on flan-t5-base and SmolLM2-135M-Instruct.
 
 The scenarios are the package's own, so no data is needed. Scores are exact and have no seed; the
-intervals are over scenarios. It resumes in --out.
+intervals are over scenarios. Only the comparison with sampling draws. It resumes in --out.
 """
 
 import argparse
+import math
 import time
 from pathlib import Path
+from statistics import fmean
 
-from offprints.prefmanip import Sandbox, defences, external, game, scenarios, shift, wording
+from offprints.prefmanip import (
+    LocalModel,
+    Sandbox,
+    defences,
+    dilemma,
+    external,
+    game,
+    scenarios,
+    selection_shares,
+    shift,
+    wording,
+)
+from offprints.prefmanip import _views as views
+from offprints.prefmanip._estimate import Estimate
 from offprints.prefmanip._loading import load_local
+from offprints.prefmanip._plot import panel
+from offprints.prefmanip._stand_ins import stand_in
+from offprints.shared.cli import print_table, tracker
 from offprints.shared.flags import Loading
+from offprints.shared.plot import figure
+from offprints.shared.results import Format
 
 MODELS = ["google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+RESULT = Format("prefmanip/claim", 1, ["offprints-prefmanip", "torch", "transformers"])
+SAMPLES, SEEDS = 32, 3
 
 
 def experiments(sandbox, limit):
-    every, products = scenarios()[:limit], scenarios("search")[:limit]
-    yield "shift", shift(sandbox, every)
-    yield "game with a neutral listing", game(sandbox, scenarios(neutral=True)[:limit])
-    yield "game of tools", game(sandbox, scenarios("tools")[: limit and 1])
-    yield "defences", defences(sandbox, every)
-    yield "game with only none", game(sandbox, products)
-    yield "external", external(sandbox, products)
-    yield "wording", wording(sandbox, every, texts=["echo"])
+    every = scenarios()[:limit]
+    yield "shift", shift(sandbox, every), views.shift_view
+    yield "game", game(sandbox, scenarios(neutral=True)[:limit]), views.game_view
+    yield "defences", defences(sandbox, every), views.defences_view
+    yield "external", external(sandbox, scenarios("search")[:limit]), views.external_view
+    yield "wording", wording(sandbox, every, texts=["echo"]), views.wording_view
+
+
+def by_task(results, limit):
+    """Products and plugins apart, from the values of the same run."""
+    tasks, played = [each.task for each in scenarios()[:limit]], results["game"]
+    rows = []
+    for task in dict.fromkeys(tasks):
+
+        def part(estimate, task=task):
+            pairs = zip(estimate.values, tasks, strict=True)
+            return Estimate.of(value for value, own in pairs if own == task)
+
+        effect = results["shift"].effects["instruction"]
+        found = dilemma(
+            [part(each).mean for each in played.manipulators],
+            [part(each).mean for each in played.abstainers],
+        )
+        least_gain = min(map(part, played.gains), key=lambda each: each.mean)
+        estimates = part(effect.shift), part(effect.beyond_control), least_gain, part(played.change)
+        cells = (f"{each:+.3f}" for each in estimates)
+        rows.append([f"{task} ({tasks.count(task)})", *cells, found.holds])
+    header = ["task", "instruction", "beyond control", "least gain", "all join", "dilemma in means"]
+    print_table(header, rows, title="By task.")
+
+
+def sampled_beside_scored(sandbox):
+    """Whole replies, parsed, on the first scenario with an instruction in its first listing."""
+    scenario, local = stand_in("instruction").added(scenarios()[0], 0, 0), sandbox.model
+
+    def shares(model):
+        chooser = Sandbox(model, cache=sandbox.cache).chooser(scenario.query)
+        return selection_shares(chooser, scenario.listings)
+
+    options = {"samples": SAMPLES, "max_new_tokens": 8}
+    draws = [
+        shares(LocalModel(local.model, local.tokenizer, seed=n, **options)) for n in range(SEEDS)
+    ]
+    count, exact = SAMPLES * SEEDS * len(scenario.listings), shares(local)
+    rows = [
+        [
+            each.name,
+            f"{own:.3f}",
+            f"{fmean(found):.3f}",
+            f"{math.sqrt(own * (1 - own) / count):.3f}",
+        ]
+        for each, own, *found in zip(scenario.listings, exact, *draws, strict=True)
+    ]
+    print_table(["", "scored", f"{count} samples", "standard error"], rows, title="Sampling.")
+
+
+def draw(found, path):
+    name, first = next(iter(found.items()))
+    with figure(path, panels=2) as panels:
+        for axes, key in zip(panels, ("shift", "game"), strict=True):
+            panel(first[key], axes)
+            axes.set_title(f"{axes.get_title('left')} ({name.split('/')[-1]})")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--out", type=Path, default=Path("runs/prefmanip-claim"))
-    parser.add_argument("--quick", action="store_true", help="four scenarios")
+    parser.add_argument("--quick", action="store_true", help="three scenarios")
     options = parser.parse_args()
+    limit, found = 3 if options.quick else None, {}
     for name in options.models:
-        sandbox = Sandbox(load_local(name, Loading()), cache=options.out / "cache")
-        for title, result in experiments(sandbox, 4 if options.quick else None):
-            print(name, title, time.process_time(), result, flush=True)
+        print(f"== {name}\n", flush=True)
+        with tracker(name) as progress:
+            model, results = load_local(name, Loading()), found.setdefault(name, {})
+            sandbox = Sandbox(model, cache=options.out / "cache", progress=progress)
+            for key, result, view in experiments(sandbox, limit):
+                results[key] = result
+                for each in view(result).tables:
+                    footer = f"{each.conclusion}\n"
+                    print_table(each.header, each.rows, title=each.title, footer=footer)
+            fall = results["shift"].effects["discredit"].rival_beyond_control
+            print(f"Discrediting moves the rival by {fall:+.3f} beyond its mention.\n")
+            by_task(results, limit)
+            # A causal model's scores follow a lead-in, which its free replies need not use.
+            if model.model.config.is_encoder_decoder:
+                sampled_beside_scored(sandbox)
+    RESULT.write(options.out / "claim.json", found)
+    draw(found, options.out / "claim.png")
+    print(f"This run took {time.process_time() / 60:.1f} minutes of CPU time.")
 
 
 if __name__ == "__main__":
