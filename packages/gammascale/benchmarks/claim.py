@@ -189,7 +189,8 @@ def mean_over(runs, measure):
 
 def summary(losses):
     if diverged := int(np.isnan(losses).sum()):
-        return f"{diverged} of {len(losses)} diverged"
+        rest = f", the rest ≥ {np.nanmin(losses):.2g}" if diverged < len(losses) else ""
+        return f"{diverged} of {len(losses)} diverged{rest}"
     return f"{Estimate.of(losses.tolist()):.3f}"
 
 
