@@ -92,6 +92,7 @@ def test_fields_task_and_bystanders_can_be_chosen(saved):
         ([*CHAT, {"type": "web_search"}], {}, "record 3"),
         ({"result": {"tools": [3]}}, {}, "tool 1"),
         ({"tools": []}, {}, "empty"),
+        ([], {}, "it is empty"),
         ([*CHAT, {"name": "x", "parameters": "none"}], {}, "JSON schema"),
         (TABLE, {"queries": None}, "give the queries"),
         (TABLE, {"queries": "Tea?"}, "Give a list"),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import Record, column_name, read_records
+from offprints.shared.records import Record, column_name, read_records, read_text
 
 from ._listings import Listing, Scenario, Task
 
@@ -78,6 +78,8 @@ def read_catalogue(
 
 def _records(path: Path) -> list[Record]:
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    if is_json and read_text(path).split() in ([], ["[]"], ["[", "]"]):
+        raise InputError(f"{path}: it is empty. Give at least two listings.")
     records = read_records(path, required=() if is_json else ("name", "description"))
     if len(records) > 1:
         return records
