@@ -6,6 +6,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.indexes]
 
+extra_css: [docs/site.css]
+
 plugins:
   - search
   - literate-nav
@@ -15,7 +17,11 @@ plugins:
           paths: [build/source]
           options:
             show_source: false
-            show_root_toc_entry: false
+            show_root_heading: true
+            show_root_full_path: false
+            merge_init_into_class: true
+            show_signature_annotations: true
+            docstring_section_style: list
             show_bases: false
             separate_signature: true
             filters: ["!^_", "!^(log|pair_loss|weighted_terms|needs_reference|[gs]et_extra_state|extra_repr)$"]

@@ -58,6 +58,13 @@ class Package:
         return found[1] if found else ""
 
     @property
+    def public_names(self) -> list[str]:
+        """Each with the private module that defines it."""
+        stub = self.folder.joinpath("src", *self.module.split("."), "__init__.pyi")
+        found = re.findall(r"from (\S+) import (\w+)", stub.read_text("utf-8"))
+        return [f"{self.module}{module}.{name}" for module, name in found]
+
+    @property
     def has_test_tools(self) -> bool:
         """Whether its tests run something that the package itself does not need."""
         return "test-tools" in self.metadata.get("dependency-groups", {})
@@ -355,7 +362,8 @@ def docs(session: nox.Session) -> None:
         target.mkdir(parents=True)
         for file in [*package.folder.glob("*.md"), *package.folder.glob("*.png")]:
             shutil.copy(file, target)
-        (target / "api.md").write_text(f"# API\n\n::: {package.module}\n", "utf-8")
+        api = [f"# {package.module}", *(f"::: {name}" for name in package.public_names)]
+        (target / "api.md").write_text("\n\n".join(api), "utf-8")
     (pages / "SUMMARY.md").write_text("\n".join(entries), "utf-8")
     for package in PACKAGES:  # One tree of all the source, for the API pages.
         shutil.copytree(package.folder / "src", "build/source", dirs_exist_ok=True)

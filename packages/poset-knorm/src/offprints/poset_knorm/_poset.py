@@ -209,4 +209,4 @@ def _listed(values: Any, name: str) -> list[Any]:
 
 def _is_finite(value: Any) -> bool:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    return is_number and abs(value) < 1e308  # math.isfinite raises for a larger integer.
+    return is_number and -1e308 < value < 1e308  # math.isfinite raises for a larger integer.
