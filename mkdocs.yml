@@ -20,6 +20,7 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             merge_init_into_class: true
+            inherited_members: true
             show_signature_annotations: true
             docstring_section_style: list
             show_bases: false

@@ -1,4 +1,6 @@
+import io
 import logging
+import sys
 from functools import partial
 
 import pytest
@@ -51,3 +53,14 @@ def test_an_interrupt_says_what_was_kept():
 def test_a_missing_extra_names_its_install_command():
     assert missing_extra("json", package="a", extra="b") is None
     assert './packages/a[b]"' in missing_extra("no_such_module", package="a", extra="b")
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_output_is_utf8_where_the_locale_has_no_greek(encoding, monkeypatch):
+    greek = make_app("shared", "A command that prints χ.")
+    greek.default(lambda: print_table([], [], title="χ"))
+    monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding))
+    with pytest.raises(SystemExit, match="0"):
+        run(greek, [])
+    stream.flush()
+    assert stream.buffer.getvalue().decode().strip() == "χ"

@@ -184,7 +184,7 @@ def test_bad_flags_get_one_line_and_write_nothing(audit, flags, words):
 def test_bad_paths_get_one_line(audit):
     audit(images="nowhere").assert_refused("no such folder")
     audit(model="photos").assert_refused("Cannot load")
-    audit("--out", "photos/out").assert_refused("among the images")
+    audit("--out", "photos/out").assert_refused("inside the input's folder")
     transformers.AutoModel.from_pretrained("model").save_pretrained("model")
     audit().assert_refused("no weights for classifier")
     save_model("model")

@@ -220,7 +220,7 @@ def test_other_files_are_refused(linear, tmp_path):
     with pytest.raises(InputError, match="Upgrade"):
         Result.load(tmp_path / "newer")
     path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(InputError, match="no gsbak/result file"):
+    with pytest.raises(InputError, match="missing or damaged"):
         Result.load(path)
 
 
@@ -238,9 +238,9 @@ def test_other_files_are_refused(linear, tmp_path):
         ({"labels": torch.tensor([False, True])}, "class numbers"),
         ({"budget": 1e4}, "whole number"),
         ({"margin": math.nan}, "`margin`"),
-        ({"scores": "probs"}, "'probabilities'"),
+        ({"scores": "probs"}, "logits, probabilities"),
         ({"scores": "probabilities"}, 'scores="logits"'),
-        ({"preset": "best"}, "'fast', 'paper'"),
+        ({"preset": "best"}, "fast, paper"),
         ({"preset": Paper(weights="sum")}, "needs `targets`"),
         ({"eight_bit": True}, "8-bit image"),
         ({"start": torch.zeros(3, 8, 8)}, 'preset="paper"'),

@@ -71,6 +71,7 @@ BAD_POSETS = {
     ),
     "cycle: 'a' implies 'a'": lambda: Poset(["a"], [("a", "a")]),
     "'d' is no element": lambda: Poset(["a"], [("a", "d")]),
+    "name is empty": lambda: Poset.from_skip_logic({"daily": ""}),
     "there twice": lambda: Poset(["a", "a"]),
     "at least one": lambda: Poset([]),
     "Give a list": lambda: Poset("smokes"),

@@ -208,7 +208,7 @@ def test_a_broken_or_newer_cache_is_refused(model, tokenizer, tmp_path):
         ({"phrases": ["sad", " "]}, "no text"),
         ({"phrases": ["sad<eos>"]}, "control token"),
         ({"system": "<eos>"}, "control token"),
-        ({"prompts": 0}, "1 or more"),
+        ({"prompts": 0}, "at least 1"),
         ({"prompts": 51}, "50 come with"),
         ({"setting": "edit"}, "editing, steering"),
         ({"max_new_tokens": 9000}, "leaves room for"),

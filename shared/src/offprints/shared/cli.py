@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
+from io import TextIOWrapper
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -39,6 +40,10 @@ def make_app(name: str, summary: str) -> App:
 def run(app: App, arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit with the code it returns. An error becomes one line."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each trainer it builds.
+    for stream in (sys.stdout, sys.stderr):
+        # A pipe on Windows, or an ASCII locale, has an encoding in which χ and ε are errors.
+        if isinstance(stream, TextIOWrapper) and not stream.encoding.lower().startswith("utf"):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     tokens = [token for token in arguments if token != "--debug"]
     handler = logging.StreamHandler()

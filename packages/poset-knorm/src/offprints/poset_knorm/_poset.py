@@ -37,6 +37,8 @@ class Poset:
             raise InputError("A poset needs at least one element.")
         if odd := [element for element in self._elements if not isinstance(element, Hashable)]:
             raise InputError(f"{odd[0]!r:.40} is no name for an element. Use text or a number.")
+        if any(isinstance(name, str) and not name.strip() for name in self._elements):
+            raise InputError("An element's name is empty. Name it, or leave it out.")
         if twice := [name for name, count in Counter(self._elements).items() if count > 1]:
             raise InputError(f"The element {twice[0]!r} is there twice. Keep one.")
         self._questions = tuple(map(Question, self._elements))
