@@ -45,7 +45,7 @@ def first_solution(ensemble, feature, precision):
         return "unknown"
     if cells is None:
         return "insensitive"
-    return "replays" if verifier._confirm(cells, free, question, None) else "misses"
+    return "replays" if verifier._witnesses.confirm(cells, free, question, None) else "misses"
 
 
 def main():

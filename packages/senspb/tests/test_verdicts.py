@@ -12,6 +12,7 @@ from sklearn import ensemble
 from offprints.senspb import Domain, Solver, audit, check, load
 from offprints.senspb._goal import Question
 from offprints.senspb._verifier import Verifier
+from offprints.senspb._witness import Witnesses
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -239,8 +240,8 @@ def test_rounding_in_float32_gives_no_false_certificate(kit, tmp_path):
 
 def test_a_coarse_precision_costs_time_but_not_the_truth(kit, monkeypatch):
     model, replays = kit.fit("xgb", 1), []
-    table, replay = kit.table(model, [VALUES] * 4), Verifier._confirm
-    monkeypatch.setattr(Verifier, "_confirm", lambda *a: replays.append(replay(*a)) or replays[-1])
+    table, replay = kit.table(model, [VALUES] * 4), Witnesses.confirm
+    monkeypatch.setattr(Witnesses, "confirm", lambda *a: replays.append(replay(*a)) or replays[-1])
     solvers = [
         Solver(encoding=own, precision=10, shortcuts=False) for own in ("paper", "strengthened")
     ]

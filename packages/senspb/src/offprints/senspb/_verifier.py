@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,23 +18,13 @@ from ._goal import Goal, Question, Side
 from ._grid import make_grid
 from ._pair_bound import pair_bound
 from ._result import Result
-from ._rows import as_matrix
-from ._search import Aim, climb, slacks_of, vary
+from ._search import Aim, climb, vary
 from ._solver import Solver, solutions
+from ._witness import Witness, Witnesses, names_of
 
 QUICK_STEPS, LONG_STEPS = 3_000, 30_000
-_WALKS_AT_ONCE = (
-    400_000  # Trees walked between two looks at the clock: a few hundredths of a second.
-)
-
-
-class Witness(NamedTuple):
-    """A pair that the library has confirmed."""
-
-    pair: Array
-    probabilities: Array
-    start: int | None
-    moved: tuple[str, ...]
+# Trees walked between two looks at the clock: a few hundredths of a second.
+_WALKS_AT_ONCE = 400_000
 
 
 @dataclass(frozen=True)
@@ -70,11 +60,7 @@ class Verifier:
         self.ensemble, (self.variables, self.grid) = ensemble, known
         self.solver, self._seed = solver or Solver(), seed
         self.domain = describe(ensemble, domain, allow_missing=allow_missing)
-        self._rows = None if rows is None else as_matrix(ensemble, rows)
-        if self._rows is not None:
-            found = [own.cells(self._rows, forest) for own in self.variables]
-            self._cells = np.stack([cells for cells, _ in found], axis=1).astype(np.int32)
-            self._inside = np.stack([inside for _, inside in found], axis=1)
+        self._witnesses = Witnesses(ensemble, self.variables, self.grid, rows)
         self._reaches: dict[bytes, bool] = {}
         self._bounds: dict[tuple[bytes, bytes], float] = {}
 
@@ -85,8 +71,7 @@ class Verifier:
 
     def names(self, chosen: Array) -> tuple[str, ...]:
         """The columns of some variables."""
-        indices = (index for at in np.flatnonzero(chosen) for index in self.variables[at].columns)
-        return tuple(self.ensemble.features[index] for index in sorted(indices))
+        return names_of(self.ensemble, self.variables, chosen)
 
     def compile(self) -> None:
         """Have Numba compile, or load what it compiled, before any clock starts."""
@@ -95,7 +80,7 @@ class Verifier:
         pair = np.zeros((2, len(free)), dtype=np.int32)
         climb(self.grid, aim, free, none, pair, 0, 0)
         pair_bound(self.grid, np.zeros(1), np.zeros(1), free, 0, 0)
-        if self._rows is not None:
+        if self._witnesses.rows is not None:
             vary(self.grid, aim, none, pair[None])
 
     def check(self, free: Array, question: Question, timeout: float) -> Result:
@@ -161,7 +146,7 @@ class Verifier:
     ) -> tuple[Outcome, list[Goal]]:
         """What the rows, a short search and the bounds decide, and the goals that they leave."""
         goals = question.goals()
-        for goal in goals if steps and self._rows is not None else ():
+        for goal in goals if steps and self._witnesses.rows is not None else ():
             if witness := self._vary_rows(free, question, goal, deadline):
                 return Outcome("rows", witness), []
         left = []
@@ -191,7 +176,9 @@ class Verifier:
         generator, grid = np.random.default_rng([self._seed, steps]), self.grid
         used = np.flatnonzero(grid.is_used())
         start = (
-            generator.integers(grid.cells) if self._rows is None else generator.choice(self._cells)
+            generator.integers(grid.cells)
+            if self._witnesses.rows is None
+            else generator.choice(self._witnesses.cells)
         )
         pair = np.stack([start, start]).astype(np.int32)
         # At least the five sweeps after which it would start again in any case.
@@ -215,7 +202,7 @@ class Verifier:
         for own in (aim, safe):
             if (cells := self._climb(own, free, steps, deadline)) is None:
                 break
-            if witness := self._confirm(cells, free, question, own):
+            if witness := self._witnesses.confirm(cells, free, question, own):
                 return witness
         return None
 
@@ -226,16 +213,18 @@ class Verifier:
         if time.monotonic() > deadline:
             return None
         aim, varied = self._aim(goal.sides), np.flatnonzero(free & self.grid.is_used())
-        rows = np.flatnonzero(self._inside[:, ~free].all(axis=1))
+        rows = np.flatnonzero(self._witnesses.inside[:, ~free].all(axis=1))
         soon = time.monotonic() + (deadline - time.monotonic()) / 4
         at_once = max(1, _WALKS_AT_ONCE // len(self.grid.roots) // (1 + len(varied)))
         for first in range(0, len(rows), at_once):
             if time.monotonic() > soon:
                 break
-            pairs = self._cells[rows[first : first + at_once], None].repeat(2, axis=1)
+            pairs = self._witnesses.cells[rows[first : first + at_once], None].repeat(2, axis=1)
             scores = vary(self.grid, aim, varied, pairs)
             best = pairs[scores.argmax()]
-            if scores.max() >= 0 and (witness := self._confirm(best, free, question, aim)):
+            if scores.max() >= 0 and (
+                witness := self._witnesses.confirm(best, free, question, aim)
+            ):
                 return witness
         return None
 
@@ -280,50 +269,5 @@ class Verifier:
     ) -> Witness | None:
         aim, arguments = self._aim(goal.sides), self.encoding_of(free, goal)
         with closing(solutions(self.solver.name, arguments, deadline)) as found:
-            witnesses = (self._confirm(cells, free, question, aim) for cells in found)
+            witnesses = (self._witnesses.confirm(cells, free, question, aim) for cells in found)
             return next(filter(None, witnesses), None)
-
-    def _confirm(self, cells: Array, free: Array, question: Question, aim: Aim) -> Witness | None:
-        """Turn cells into rows, and replay them."""
-        forest, start, options = self.ensemble._forest, None, [cells]
-        if self._rows is not None:
-            is_same = (self._cells == cells[0]) & self._inside
-            start = int(is_same[:, ~free].sum(axis=1).argmax())
-            options.insert(0, self._drawn_to(start, cells, free, aim))
-        for own in options:
-            pair, kept = np.zeros((2, len(forest.columns))), np.zeros(own.shape, dtype=bool)
-            if start is not None:
-                kept = (own == self._cells[start]) & self._inside[start]
-            for (side, at), cell in np.ndenumerate(own):
-                columns = list(self.variables[at].columns)
-                if self._rows is not None and kept[side, at]:
-                    pair[side, columns] = self._rows[start, columns]
-                elif side and cell == own[0, at]:
-                    pair[1, columns] = pair[0, columns]
-                else:
-                    pair[side, columns] = self._value(at, cell)
-            if question.is_met(probabilities := self.ensemble._replay(pair)):
-                moved = () if start is None else self.names(~kept[0] & ~free)
-                return Witness(pair, probabilities, start, moved)
-            self.ensemble._compare(pair)  # To miss by more than rounding must not end in a proof.
-        return None
-
-    def _value(self, at: int, cell: int) -> Any:
-        """Values for a variable's cell: a real row's, if there is one."""
-        variable = self.variables[at]
-        if self._rows is not None:
-            for row in np.flatnonzero((self._cells[:, at] == cell) & self._inside[:, at])[:1]:
-                return self._rows[row, list(variable.columns)]
-        return variable.value(cell, self.ensemble._forest)
-
-    def _drawn_to(self, start: int, cells: Array, free: Array, aim: Aim) -> Array:
-        """The pair with as many of a row's own cells as will leave it a pair."""
-        row, is_used = self._cells[start], self.grid.is_used()
-        cells = np.where(is_used, cells, row)
-        for at in [*np.flatnonzero(is_used & ~free), *np.flatnonzero(is_used & free)]:
-            for sides in ([0], [1]) if free[at] else ([0, 1],):
-                if (cells[sides, at] != row[at]).any():
-                    trial = cells.copy()
-                    trial[sides, at] = row[at]
-                    cells = trial if slacks_of(self.grid, aim, trial).min() >= 0 else cells
-        return cells
