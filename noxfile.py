@@ -216,9 +216,9 @@ def install_wheels(session: nox.Session, package: Package, extras: str = "") -> 
         session.install("--no-config", f"--find-links={folder}", package.distribution + extras)
 
 
-def from_git(repository: Path, package: Package, revision: str = "HEAD") -> str:
-    place = f"{repository.resolve().as_uri()}@{revision}#subdirectory={package.folder.as_posix()}"
-    return f"{package.distribution} @ git+{place}"
+def from_git(repository: Path, package: Package, tag: str = "") -> str:
+    place = repository.resolve().as_uri() + (tag and f"@{tag}")
+    return f"{package.distribution} @ git+{place}#subdirectory={package.folder.as_posix()}"
 
 
 def installed(session: nox.Session) -> dict[str, str]:
