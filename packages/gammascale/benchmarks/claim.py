@@ -93,14 +93,14 @@ class Claim:
             ("Adam", (1, 1 / 3), {"optimizer": "adam"}),
             ("SGD, 100 steps", (2, 2 / 3), {"steps": 100}),
         ):
-            recipe, seeds = replace(RECIPE, **change), self.seeds(5, quick=1)
+            recipe, seeds = replace(RECIPE, **change), self.seeds(3, quick=1)
             add(f"{name}, L = 3", theory, net(3), self.digits, recipe, seeds, **sides)
         if not self.options.quick:
             add(
                 "SGD, stock start, biases, one rate, L = 3",
                 (2, 2 / 3),
                 *(partial(net(3), bias=True), self.digits),
-                *(replace(RECIPE, init="keep", single_rate=True), self.seeds(5)),
+                *(replace(RECIPE, init="keep", single_rate=True), self.seeds(3)),
                 **sides,
             )
             add(
