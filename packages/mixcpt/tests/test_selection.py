@@ -92,7 +92,11 @@ def test_cached_scores_are_reused_for_the_same_weights_only(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"keep": 0}, "keep"), ({"rule": "easy"}, "one of perplexity"), ({"max_length": 65}, "64 tokens")],
+    [
+        ({"keep": 0}, "keep"),
+        ({"rule": "easy"}, "one of perplexity"),
+        ({"max_length": 65}, "64 tokens"),
+    ],
 )
 def test_bad_options_are_refused(options, words):
     with pytest.raises(ValueError, match=words):
