@@ -7,12 +7,14 @@ from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, LogFormatterMathtext
 
 from .results import replacing
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 OURS, CONTROL, OTHER, NEUTRAL = "#0072B2", "#D55E00", "#009E73", "#555555"
 
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _STYLE = {
     "axes.grid": True,
     "axes.spines.right": False,
@@ -31,8 +33,25 @@ def figure(path: Path, *, panels: int = 1) -> Generator[list[Any]]:
     with matplotlib.style.context(["default", _STYLE]):
         canvas = Figure(figsize=(1.5 + 4.5 * panels, 4), dpi=130, layout="constrained")
         yield list(canvas.subplots(1, panels, squeeze=False)[0])
+        for axes in canvas.axes:
+            _label_powers_plainly(axes.xaxis)
+            _label_powers_plainly(axes.yaxis)
         with replacing(path) as draft:
             canvas.savefig(draft)
+
+
+def _label_powers_plainly(axis: Any) -> None:
+    """Matplotlib's own labels for a logarithmic axis are markup, which is not parsed here."""
+
+    def power(value: float, _: int) -> str:
+        mantissa, exponent = f"{value:.0e}".split("e")
+        start = {"1": "", "-1": "−"}.get(mantissa, f"{mantissa}×")
+        return f"{start}10{str(int(exponent)).translate(_RAISED)}" if value else "0"
+
+    if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
+        axis.set_major_formatter(power)
+    if isinstance(axis.get_minor_formatter(), LogFormatterMathtext):
+        axis.set_minor_formatter(LogFormatter())
 
 
 def draw_loss(axes: Any, history: Sequence[dict[str, Any]]) -> None:
