@@ -25,7 +25,7 @@ from offprints.gammascale import Recipe, Run, plateau_steps, scale_lr, sweep, tr
 from offprints.gammascale._demo import digits
 from offprints.gammascale._networks import mlp
 from offprints.gammascale._options import decades
-from offprints.gammascale._plot import draw_curves, draw_plane, make_logarithmic
+from offprints.gammascale._plot import draw_curves, draw_plane
 from offprints.shared.cli import print_table
 from offprints.shared.intervals import Estimate
 from offprints.shared.plot import CONTROL, OURS, figure
@@ -220,7 +220,7 @@ def draw(path, portrait, runs, gammas, arms):
             if lost:
                 losses.plot(lost, [0.55] * len(lost), "x", color=colour, label="diverged")
         losses.set(title="Held-out loss after 10,000 steps", xlabel="γ")
-        make_logarithmic(losses, "x")
+        losses.set_xscale("log")
         losses.set_ylim(0, 0.58)
         losses.legend(fontsize=8, loc="center left", bbox_to_anchor=(0, 0.65))
 

@@ -167,7 +167,7 @@ def test_an_interrupted_sweep_goes_on(monkeypatch):
     assert calls[3] == calls[2]
 
 
-def test_the_figure_shows_each_regime_and_plain_labels(blobs):
+def test_the_figure_shows_each_regime(blobs):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
     grid = {"gammas": [1], "learning_rates": [1e-6, 1, 1e6], "seeds": [0], "resolution": None}
     draw_plane(axes := Figure().subplots(), sweep(model, blobs, recipe=Recipe(steps=50), **grid))
@@ -175,7 +175,6 @@ def test_the_figure_shows_each_regime_and_plain_labels(blobs):
     shown = [key[bar.get_facecolor()] for bar in axes.patches]
     assert shown == ["untrained", "converged", "diverged"]
     assert axes.patches[1].get_bbox().intervaly == pytest.approx([1e-3, 1e3])
-    assert axes.yaxis.get_major_formatter()(1e-12, 0) == "10⁻¹²"
 
 
 def test_lr_by_hand():

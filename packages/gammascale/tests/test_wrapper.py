@@ -183,7 +183,8 @@ def test_float32_is_promoted_where_it_would_fail(blobs, train_alone, caplog):
     [
         (torch.float32, 0.01, torch.float32),
         (torch.float32, 0.009, torch.float64),
-        (torch.bfloat16, 1, torch.bfloat16),
+        (torch.bfloat16, 1, torch.float32),
+        (torch.float16, 1e5, torch.float32),
         (torch.bfloat16, 0.5, torch.float32),
         (torch.float16, 1e-3, torch.float64),
     ],

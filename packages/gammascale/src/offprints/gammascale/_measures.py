@@ -37,7 +37,8 @@ def sharpness(
     """The top eigenvalue λ of the loss's Hessian, in η's units: SGD is stable for η < 2/λ.
 
     Lanczos' method finds the highest eigenvalue, where power iteration would find the largest in
-    size, which on the plateau may be negative. The model runs in evaluation mode.
+    size, which on the plateau may be negative. The model runs in evaluation mode, so with batch
+    norm or dropout λ is only a rough guide to training.
 
     Args:
         model: The network as it is now. At large γ, the start says little about the end.

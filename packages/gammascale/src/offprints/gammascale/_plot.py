@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from matplotlib import colormaps
 from matplotlib.patches import Patch
-from matplotlib.ticker import NullFormatter
 
 from offprints.shared.plot import CONTROL, OTHER, OURS, figure
 
@@ -26,7 +25,6 @@ _COLOURS = {
     "converged": "#56B4E9",
     "untrained": "#F3F3F3",
 }
-_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def save_portrait(portrait: Portrait, path: Path) -> None:
@@ -37,7 +35,7 @@ def save_portrait(portrait: Portrait, path: Path) -> None:
             best = [window.best.loss if window.best else math.nan for window in own]
             losses.plot([window.gamma for window in own], best, ".-", color=OURS, alpha=0.7)
         losses.set(title="Held-out loss at the best rate, by seed", xlabel="γ")
-        make_logarithmic(losses, "x")
+        losses.set_xscale("log")
         losses.set_xlim(plane.get_xlim())
 
 
@@ -50,7 +48,7 @@ def save_demo(demo: "Demo", path: Path) -> None:
             final = [math.nan if run.diverged else run.loss[-1] for run in runs]
             losses.plot([run.gamma for run in runs], final, "o-", color=colour, label=label)
         losses.set(title="Held-out loss (diverged runs are left out)", xlabel="γ")
-        make_logarithmic(losses, "x")
+        losses.set_xscale("log")
         losses.set_ylim(0, 0.55)
         losses.legend()
 
@@ -76,7 +74,7 @@ def draw_plane(axes: Any, portrait: Portrait) -> None:
             rates = [math.exp(level + exponent.value * math.log(own)) for own in exponent.gammas]
             lines += axes.plot(exponent.gammas, rates, style, c="k", label=f"{side}: {exponent}")
     axes.set(xlabel="γ", ylabel="learning rate η")
-    make_logarithmic(axes, "xy")
+    axes.set(xscale="log", yscale="log")
     axes.set_title(f"Phase portrait: {portrait.recipe.optimizer}, {portrait.recipe.loss}")
     axes.set_xlim(_spans(gammas)[0][0], _spans(gammas)[-1][1])
     rates = [cell.lr for cell in portrait.cells]
@@ -93,18 +91,9 @@ def draw_curves(axes: Any, runs: Sequence[Run]) -> None:
         colour = colormaps["viridis"](0.85 * index / max(1, len(runs) - 1))
         axes.plot(run.time, run.loss, color=colour, label=f"γ = {run.gamma:,.0f}")
     axes.set(title="Held-out loss in rescaled time", xlabel="τ = ηt/γ")
-    make_logarithmic(axes, "x")
+    axes.set_xscale("log")
     axes.set_xlim(left=1)
     axes.legend(fontsize=8)
-
-
-def make_logarithmic(axes: Any, which: str) -> None:
-    """Matplotlib's own labels for powers of ten are markup, which our figures do not parse."""
-    for name in which:
-        axes.set(**{f"{name}scale": "log"})
-        axis = getattr(axes, f"{name}axis")
-        axis.set_major_formatter(lambda at, _: "10" + f"{round(math.log10(at))}".translate(_RAISED))
-        axis.set_minor_formatter(NullFormatter())
 
 
 def _spans(values: Sequence[float]) -> list[tuple[float, float]]:

@@ -45,12 +45,12 @@ class Portrait:
     def depth(self) -> float | None:
         """The effective depth, for `scale_lr`: 2 over the rich exponent, or 1 over it if sign-like.
 
-        None unless that exponent was fitted, and its interval lies above 0.
+        It is at least 1, and None unless that exponent was fitted with an interval above 0.
         """
         slope = self.rich.value
         if slope is None or slope <= (self.rich.margin or 0):
             return None
-        return lazy_exponent(self.recipe.optimizer) / slope
+        return max(1.0, lazy_exponent(self.recipe.optimizer) / slope)
 
     @property
     def depth_interval(self) -> tuple[float, float] | None:
@@ -58,7 +58,8 @@ class Portrait:
         slope, margin = self.rich.value, self.rich.margin
         if slope is None or margin is None or self.depth is None:
             return None
-        return self.depth * slope / (slope + margin), self.depth * slope / (slope - margin)
+        power = lazy_exponent(self.recipe.optimizer)
+        return max(1.0, power / (slope + margin)), max(1.0, power / (slope - margin))
 
     def best_lr(self, gamma: float) -> float | None:
         """The rate of the lowest held-out loss at a swept γ: the geometric mean over the seeds.

@@ -1,5 +1,6 @@
 """How small a γ each precision can carry. The output's rounding error is divided by γ."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,13 +8,13 @@ from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
 
-# Float32's floor is the authors'. Float64's leaves as many digits, and half precision has none to
-# spare.
+# Float32's floor is the authors'. Float64's leaves as many digits. Half precision has none to
+# spare, and its weights lose small updates at any γ.
 _SMALLEST_GAMMA = {torch.float64: 1e-10, torch.float32: 1e-2}
 
 
 def carries(dtype: torch.dtype, gamma: float) -> bool:
-    return gamma >= _SMALLEST_GAMMA.get(dtype, 1.0)
+    return gamma >= _SMALLEST_GAMMA.get(dtype, math.inf)
 
 
 def dtype_for(gamma: float, dtype: torch.dtype) -> torch.dtype:

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,7 +21,7 @@ from ._options import Recipe
 from ._perceptrons import Perceptrons, as_perceptron
 from ._precision import narrowest
 from ._stack import Stack
-from ._widths import find_readout, find_roles, layer_rates, redraw
+from ._widths import confirming_readout, find_readout, find_roles, layer_rates, redraw
 from ._wrapper import check_module, select_logits
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,15 @@ def start_of(model: Model, recipe: Recipe, seed: int) -> nn.Module:
             model = model()
     check_module(model)
     assert isinstance(model, nn.Module)
-    module = copy.deepcopy(model).train()
+    try:
+        module = copy.deepcopy(model)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"The model cannot be copied ({first_line(error):.100}). For weight norm, use "
+            "torch.nn.utils.parametrizations."
+        ) from error
+    if not module.training:  # Otherwise, a layer in evaluation mode was frozen on purpose.
+        module.train()
     if recipe.readout is not None:
         find_readout(module, recipe.readout)
     if recipe.init == "paper":
@@ -155,10 +164,17 @@ class Problem:
             raise InputError("The untrained model's output is not finite. Check its inputs' scale.")
         digest.update(repr((list(stack.weights), self.seed, self.device.type)).encode())
         seen = all_outputs, all_targets, self.inputs, self.targets, *held_out.values()
-        for tensor in (*seen, *self.module.parameters()):
+        for tensor in (*seen, self._moved_outputs(), *self.module.parameters()):
             digest.update(_bytes(tensor))
         at_zero, _ = loss_and_slope(torch.zeros_like(all_targets), all_targets, self.recipe.loss)
         return Twin(outputs, targets, held_out, buffers, float(at_zero.max()), digest.hexdigest())
+
+    def _moved_outputs(self) -> Tensor:
+        """Away from the start, where a readout of zeros would hide all that comes before it."""
+        stack = self.stack(1)
+        for weight in stack.weights.values():
+            weight += torch.arange(weight.numel()).sin().view(weight.shape).to(weight) / 20
+        return stack.forward(self._sample, 0)
 
     def _drawn(self) -> Iterator[Batch]:
         return map(self._placed, self._source)
@@ -176,15 +192,25 @@ class Problem:
                 part.register_forward_hook(
                     lambda _, __, out: sizes.append(out.numel() if torch.is_tensor(out) else 0)
                 )
+        has_roles = self.recipe.init == "paper" or not self.recipe.single_rate
+        is_guessed = has_roles and self.recipe.readout is None
+        confirming = confirming_readout(module) if is_guessed else nullcontext()
         try:
-            with torch.no_grad(), seeded(0, self.device):
-                output = module(self._sample.clone())
+            with torch.no_grad(), seeded(0, self.device), confirming:
+                output = select_logits(module(self._sample.clone()))
+        except InputError:
+            raise
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
             raise InputError(
                 f"The model fails on inputs of shape {tuple(self._sample.shape)} and type "
                 f"{self._sample.dtype} ({first_line(error)}). Make the model and the data agree."
             ) from error
-        return as_rows(select_logits(output), len(self._sample)).shape[1], sum(sizes)
+        if output.dtype != torch.promote_types(output.dtype, self.dtype):
+            raise InputError(
+                f"The model returns {output.dtype} from weights in {self.dtype}, and that rounding "
+                "would be divided by γ. Let it return its weights' type."
+            )
+        return as_rows(output, len(self._sample)).shape[1], sum(sizes)
 
     def _maps(self) -> bool:
         stack = Stack(self.module, 1)

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 Regime = Literal["untrained", "converged", "catapult", "collapsed", "diverged"]
 TRAINED = "converged", "catapult"
 _SPIKE = 2.0  # A training loss of this many times the start's.
 _HARM = 1.05  # A held-out loss of this many times the start's.
+_QUIET_SPAN = 1e6  # How far below the first plain failure a window is looked for.
+_NARROWEST = 0.6  # Decades. An exponent is not fitted to narrower windows.
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,22 @@ def rates_to_try(column: Sequence[Cell], resolution: float) -> list[float]:
     """The middles of an ordered column's brackets that are wider than `resolution` decades."""
     brackets = filter(None, dict.fromkeys(_brackets(column)))
     return [_middle(own) for own in brackets if math.log10(own[1] / own[0]) > resolution]
+
+
+def rates_to_scan(column: Sequence[Cell], resolution: float) -> list[float]:
+    """Where nothing trained, the middles of the gaps below the first failure that fit a window.
+
+    A run above the window can die so quietly that it looks untrained, and misleads a bisection.
+    """
+    first = next((cell.lr for cell in column if cell.regime != "untrained"), None)
+    if first is None or _best(column):
+        return []
+    return [
+        _middle((low.lr, high.lr))
+        for low, high in pairwise(column)
+        if first / _QUIET_SPAN < high.lr <= first
+        and math.log10(high.lr / low.lr) > max(resolution, _NARROWEST)
+    ]
 
 
 def _brackets(column: Sequence[Cell]) -> list[tuple[float, float] | None]:

@@ -141,8 +141,9 @@ def _conclude(portrait: Portrait) -> str:
         return f"The {side} exponent of the highest η is {exponent} over γ = {span} ({theory})."
 
     recipe, power = portrait.recipe, lazy_exponent(portrait.recipe.optimizer)
+    by_accuracy = all(goal.max_loss is None for goal in portrait.goals.values())
     lines = [
-        sentence("lazy", portrait.lazy, f"theory: {power if recipe.loss == 'mse' else 1}"),
+        sentence("lazy", portrait.lazy, f"theory: {1 if by_accuracy else power}"),
         sentence("rich", portrait.rich, f"theory: {power}/L"),
     ]
     if portrait.depth:

@@ -1,6 +1,7 @@
 """Many copies of any module, trained side by side: their tensors share a leading axis of cells."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import chain
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from offprints.shared.borrowed import seeded
+from offprints.shared.borrowed import evaluating, seeded
 
 from ._losses import as_rows
 from ._substitute import Substitute
@@ -37,8 +38,7 @@ class Stack:
 
         With a seed this is a training pass, whose dropout masks all cells share.
         """
-        if self._module.training != (seed is not None):
-            self._module.train(seed is not None)
+        mode = evaluating(self._module) if seed is None else nullcontext()
         self._leaves = {name: own.detach().requires_grad_() for name, own in self.weights.items()}
         tensors = self._leaves | self.buffers
 
@@ -48,7 +48,7 @@ class Stack:
             return as_rows(select_logits(output), len(inputs)).T
 
         # Fused attention has no rule for vmap, which would then loop over the cells.
-        with torch.set_grad_enabled(seed is not None), sdpa_kernel(SDPBackend.MATH):
+        with mode, torch.set_grad_enabled(seed is not None), sdpa_kernel(SDPBackend.MATH):
             if self._looped:
                 cells = zip(*(tensor.unbind() for tensor in tensors.values()), strict=True)
                 outputs = [one(dict(zip(tensors, cell, strict=True))) for cell in cells]

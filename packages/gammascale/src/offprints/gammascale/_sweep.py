@@ -24,7 +24,7 @@ from ._options import Recipe, check_recipe, decades, positive
 from ._portrait import Portrait
 from ._precision import dtype_for
 from ._problem import Model, Problem, start_of, working_dtype
-from ._regimes import Cell, Goal, in_order, rates_to_try, window_of
+from ._regimes import Cell, Goal, in_order, rates_to_scan, rates_to_try, window_of
 
 logger = logging.getLogger(__name__)
 
@@ -127,6 +127,14 @@ class _Runner:
     ) -> list[list[Cell]]:
         """A column for each γ. All columns take each step of their bisections together."""
         columns: dict[float, list[Cell]] = {gamma: [] for gamma in gammas}
+
+        def following(rates_of: Callable[[list[Cell], float], list[float]]) -> list[Point]:
+            return [
+                (gamma, lr)
+                for gamma, column in columns.items()
+                for lr in rates_of(in_order(column), resolution or math.inf)
+            ]
+
         # By rate, so that the cells of a stack tend to diverge together.
         points = [(gamma, lr) for lr in rates for gamma in gammas]
         while points:
@@ -137,16 +145,11 @@ class _Runner:
                     columns[point[0]].append(
                         Cell(problem.seed, *point, goal.regime(*score), *score)
                     )
-            points = [
-                (gamma, lr)
-                for gamma, column in columns.items()
-                for lr in rates_to_try(in_order(column), resolution or math.inf)
-            ]
+            points = following(rates_to_try) or following(rates_to_scan)
         return [in_order(column) for column in columns.values()]
 
     def _scores(self, problem: Problem, points: list[Point]) -> list[Any]:
-        recipe = problem.recipe
-        key = "gammascale/cells", 1, problem.twin.key, recipe.loss, recipe.optimizer, points
+        key = "gammascale/cells", 1, problem.twin.key, astuple(problem.recipe), points
         if (scores := self._cache.get(key) if self._cache else None) is None:
             found = {k: own for mark in descend(problem, points) for k, own in mark.scores.items()}
             scores = [astuple(found[k]) if k in found else (None,) * 3 for k in range(len(points))]

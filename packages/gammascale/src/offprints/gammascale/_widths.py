@@ -6,6 +6,8 @@ follows the same path at the rate a²Nη, so no module has to be rewritten.
 """
 
 import math
+from collections.abc import Generator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,6 +18,8 @@ from torch.nn.utils.parametrize import is_parametrized
 from offprints.shared.errors import InputError
 
 from ._options import FanIn, Init, Optimizer
+
+_Layer = nn.Linear | nn.modules.conv._ConvNd
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,7 @@ class Role:
 
 def find_readout(module: nn.Module, name: str | None) -> nn.Module:
     """The layer of that name, or the last linear or convolutional one that was registered."""
-    kinds = nn.Linear | nn.modules.conv._ConvNd
-    layers = {own: part for own, part in module.named_modules() if isinstance(part, kinds)}
+    layers = {own: part for own, part in module.named_modules() if isinstance(part, _Layer)}
     if not layers:
         raise InputError(
             "The model has no linear or convolutional layer to be its readout. Keep its weights, "
@@ -46,6 +49,22 @@ def find_readout(module: nn.Module, name: str | None) -> nn.Module:
             f"Its last ones are {', '.join(map(repr, list(layers)[-3:]))}."
         )
     return layers[list(layers)[-1] if name is None else name]
+
+
+@contextmanager
+def confirming_readout(module: nn.Module) -> Generator[None]:
+    """Around one pass: refuse a model whose last registered layer is not the last to run."""
+    names, ran = {part: name for name, part in module.named_modules()}, []
+    with ExitStack() as hooks:
+        for part in names:
+            if isinstance(part, _Layer):
+                hooks.enter_context(part.register_forward_hook(lambda own, *_: ran.append(own)))
+        yield
+    if ran and ran[-1] is not (guess := find_readout(module, None)):
+        raise InputError(
+            f"The readout was taken to be {names[guess]!r}, but {names[ran[-1]]!r} runs last. Name "
+            "the layer that gives the output with `readout`."
+        )
 
 
 def find_roles(module: nn.Module, readout: str | None, fan_in: FanIn) -> dict[str, Role]:
@@ -72,7 +91,8 @@ def _role(layer: nn.Module, name: str, fan_in: FanIn, *, in_readout: bool) -> Ro
         return Role("table")
     matrix = getattr(layer, name.replace("bias", "weight"), None)
     is_matrix = isinstance(matrix, torch.Tensor) and matrix.ndim > 1
-    if not is_matrix or "norm" in type(layer).__name__.lower() or not _named_as_layer(name):
+    is_norm = "norm" in type(layer).__name__.lower() and not isinstance(layer, _Layer)
+    if not is_matrix or is_norm or not _named_as_layer(name):
         return Role("other")
     if isinstance(layer, nn.modules.conv._ConvNd):
         area = math.prod(layer.kernel_size) if fan_in == "kernel" else 1

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
@@ -14,7 +15,7 @@ from offprints.shared.errors import InputError
 from ._options import FanIn, Init, Optimizer, positive
 from ._precision import check_arithmetic, dtype_for, narrowest
 from ._substitute import Substitute
-from ._widths import find_readout, find_roles, layer_rates, redraw
+from ._widths import confirming_readout, find_readout, find_roles, layer_rates, redraw
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class GammaScaled(nn.Module):
             convolutional one.
         fan_in: Whether a convolution's fan-in counts its `"kernel"`, or only its `"channels"`, as
             in the authors' code.
-        precision: What to do if γ is too small for the weights' type. `"promote"` converts the
+        precision: What to do if the weights' type is too narrow for γ. `"promote"` converts the
             module in place; inputs are then converted too, and outputs converted back.
         select: Takes the tensor to centre from the module's output. By default that is the output
             itself, or its `logits`.
@@ -80,20 +81,27 @@ class GammaScaled(nn.Module):
         if init == "paper":
             redraw(module, find_roles(module, readout, fan_in), seed)
         if needed != own:
-            logger.warning("γ = %g is too small for %s: the model is now %s.", gamma, own, needed)
+            logger.warning(
+                "γ = %g needs more digits than %s has: the model is now %s.", gamma, own, needed
+            )
             module.to(needed)
+        self._relies_on_a_guess = init == "paper" and readout is None  # Until a pass confirms it.
         self._promoted_from = own if needed != own else None
         self.module, self.twin, self.training = module, _frozen_copy(module), module.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Call the module and its twin with these arguments."""
+        if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
+            raise InputError("The module and its twin cannot share a key-value cache. Give none.")
         given = [value for value in (*args, *kwargs.values()) if _is_real(value)]
         if self._promoted_from:
             dtype = narrowest(self.module)
             args = tuple(value.to(dtype) if _is_real(value) else value for value in args)
             kwargs = {key: own.to(dtype) if _is_real(own) else own for key, own in kwargs.items()}
         start = self._twin_output(args, kwargs)
-        output = self.select(self.module(*args, **kwargs))
+        with confirming_readout(self.module) if self._relies_on_a_guess else nullcontext():
+            output = self.select(self.module(*args, **kwargs))
+        self._relies_on_a_guess = False
         check_arithmetic(self.module, output, self.gamma)
         centred = (output - start) / self.gamma
         if self._promoted_from:
@@ -106,13 +114,15 @@ class GammaScaled(nn.Module):
         for name, weight in self.module.named_parameters():
             device = weight.device
             tensors[name] = tensors[name].detach().requires_grad_(weight.requires_grad)
+        has_backward = torch.is_grad_enabled() and _needs_gradient((args, kwargs))
+        call = Substitute(self.module, lasting=has_backward)
         accelerators = [] if device.type in ("cpu", "meta") else [device]
         with torch.random.fork_rng(
             accelerators, device_type=device.type if accelerators else "cuda"
         ):
             inputs = tuple(map(_own_copy, args)), {k: _own_copy(v) for k, v in kwargs.items()}
-            output = self.select(Substitute(self.module)(tensors, *inputs))
-        return output if _needs_gradient((args, kwargs)) else output.detach()
+            output = self.select(call(tensors, *inputs))
+        return output if has_backward else output.detach()
 
     def param_groups(self, lr: float, *, optimizer: Optimizer = "sgd") -> list[dict[str, Any]]:
         """The trainable weights with their layers' rates, for a torch optimiser.
@@ -124,6 +134,7 @@ class GammaScaled(nn.Module):
         lr = positive("lr", lr)
         check_choice("optimizer", optimizer, Optimizer)
         roles = find_roles(self.module, self.readout, self.fan_in)
+        self._relies_on_a_guess = self.readout is None
         rates, groups = layer_rates(roles, optimizer, self.init), defaultdict(list)
         for name, weight in self.module.named_parameters():
             if weight.requires_grad:
