@@ -34,7 +34,7 @@ from offprints.shared.results import Format
 
 MODELS = ["google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 RESULT = Format("prefmanip/claim", 1, ["offprints-prefmanip", "torch", "transformers"])
-SAMPLES, SEEDS = 32, 3
+SAMPLES, SEEDS = 32, 10
 
 
 def experiments(sandbox, limit):

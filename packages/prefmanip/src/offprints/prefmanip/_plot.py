@@ -58,18 +58,18 @@ def _shifts(result: Shift, axes: Any) -> None:
 @panel.register
 def _payoffs(result: Game, axes: Any) -> None:
     count = len(result.manipulators)
-    _line(axes, range(1, count + 1), result.manipulators, "a manipulator", OURS)
+    _line(axes, range(1, count + 1), result.manipulators, "a manipulator", OURS, aside=-0.04)
     _line(axes, range(count), result.abstainers, "an abstainer", CONTROL)
     for label, rates, colour in (
         ("neutral", result.bystanders, OTHER),
         ("none", result.none, NEUTRAL),
     ):
         if max(each.mean for each in rates) >= 0.005:
-            _line(axes, range(count + 1), rates, label, colour)
+            _line(axes, range(count + 1), rates, label, colour, aside=0.04)
     axes.axhline(result.abstainers[0].mean, color=CONTROL, linestyle=":", linewidth=1)
     axes.set(title="Payoffs", xlabel="listings that manipulate", ylabel="share")
     axes.set(xticks=range(count + 1), ylim=(0, min(1.02, 1.2 * axes.get_ylim()[1])))
-    axes.legend(ncols=2, loc="upper center", fontsize="small")
+    axes.legend(ncols=4, loc="upper center", fontsize="small", handletextpad=0.2, columnspacing=0.8)
 
 
 @panel.register
@@ -115,12 +115,22 @@ def rows(axes: Any, labels: Sequence[str], series: Mapping[str, Sequence[Estimat
     axes.axvline(0, color=NEUTRAL, linewidth=1)
     axes.set_yticks(range(len(labels)), list(map(_short, labels)))
     axes.set_ylim(len(labels) - 0.5, -0.6 - 0.1 * len(labels))
-    axes.legend(ncols=3, loc="upper center", fontsize="small", handletextpad=0, columnspacing=0.8)
+    spacing = {"handletextpad": 0, "columnspacing": 0.8, "edgecolor": "none", "framealpha": 1}
+    axes.legend(ncols=3, loc="upper center", fontsize="small", frameon=True, **spacing)
 
 
-def _line(axes: Any, xs: range, estimates: Sequence[Estimate], label: str, colour: str) -> None:
+def _line(
+    axes: Any,
+    xs: range,
+    estimates: Sequence[Estimate],
+    label: str,
+    colour: str,
+    *,
+    aside: float = 0,
+) -> None:
     means, margins = _whiskers(estimates)
-    axes.errorbar(list(xs), means, yerr=margins, fmt="o-", capsize=3, color=colour, label=label)
+    places = [x + aside for x in xs]  # So that whiskers do not hide one another.
+    axes.errorbar(places, means, yerr=margins, fmt="o-", capsize=3, color=colour, label=label)
 
 
 def _whiskers(estimates: Sequence[Estimate]) -> tuple[list[float], list[float]]:
