@@ -54,7 +54,9 @@ def _conclude(fast: Result, paper: Result, noise: Result, *, values: int) -> str
         parts.append(f"Random noise had to be {noise.norm / best:.3g} times as large.")
     if paper.success and fast.norm <= paper.norm:
         queries = next(count for count, norm in fast.history if norm <= paper.norm)
-        parts.append(f"fast reached paper's norm in {queries:,} of its {paper.queries:,} queries.")
+        parts.append(
+            f"The fast search matched the paper's in {queries:,} of {paper.queries:,} queries."
+        )
     elif paper.success:
-        parts.append("On this run paper found the smaller change.")
+        parts.append("On this run the paper's search found the smaller change.")
     return " ".join(parts)

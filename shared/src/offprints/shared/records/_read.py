@@ -55,7 +55,8 @@ def read_records(path: Path | str, *, required: Sequence[str]) -> list[Record]:
             )
         records.append(Record(where, fields))
     if not records:
-        raise InputError(f"{path}: there are no rows. It needs the columns {', '.join(required)}.")
+        needs = f" It needs the columns {', '.join(required)}." if required else ""
+        raise InputError(f"{path}: there are no rows.{needs}")
     return records
 
 
