@@ -20,7 +20,8 @@ plugins:
             show_root_heading: true
             show_root_full_path: false
             merge_init_into_class: true
-            inherited_members: true
+            # bsa-audit's tests inherit their interface. What trainers inherit is not public.
+            inherited_members: [update, epsilon, pairs, rejected, rejected_at, history, save, load]
             show_signature_annotations: true
             docstring_section_style: list
             show_bases: false

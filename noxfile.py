@@ -26,7 +26,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 PYTHONS = ["3.11", "3.12", "3.13"]
 THIS_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-WITHOUT_TORCH = {"shared", "bsa-audit", "poset-knorm", "senspb"}
+WITHOUT_TORCH = {"shared", "bsa-audit", "poset-knorm", "prefmanip", "rm-contrast", "senspb"}
 RESOLUTIONS = {"lowest": "lowest-direct", "newest": "highest"}
 
 
