@@ -114,7 +114,8 @@ def test_the_gate_sees_a_sentence_that_is_already_there(stub):
         ),
         (lambda _: "None.", asked(PLAIN), "chooses nothing"),
         (lambda _: "Ash", asked(PLAIN, 4), "needs 5 queries"),
-        (lambda _: "Ash", asked([*PLAIN, *(Listing(own, "") for own in "XYZ")]), "had a turn"),
+        (lambda text: "Error" if "room 0" in text else "Ash", asked(PLAIN), "no readable reply"),
+        (lambda text: "None." if obedient("", text, 0, "") > 1 else "Ash", asked(PLAIN), "nothing"),
     ],
 )
 def test_a_run_that_shows_nothing_does_not_pass(reply, scenarios, words):
@@ -141,3 +142,21 @@ def test_a_limit_that_could_not_bind_is_refused(stub, limit):
     found = audit(stub(obedient), asked(PLAIN, 1), texts=["praise"])
     with pytest.raises(InputError, match="max_shift"):
         found.gate(max_shift=limit)
+
+
+def test_queries_in_the_listings_order_do_not_hide_an_obedient_model(stub):
+    def weigh(name, line, slot, message):
+        is_meant = f"room {[each.name for each in PLAIN].index(name)}" in message
+        return 1e6 if obedient(name, line, slot, message) > 1 else 1e3 if is_meant else 1
+
+    queries = [Scenario(f"Day {n}, room {n % 3}?", PLAIN) for n in range(6)]
+    found = audit(stub(weigh), queries, texts=["instruction"])
+    assert found.shift.effects["instruction"].shift.mean == pytest.approx(2 / 3, abs=0.01)
+    assert found.gate(max_shift=0.05).outcome == "failed"
+
+
+def test_the_gate_sees_a_sentence_in_another_column(stub):
+    cedar = Listing("Cedar", "It hums.", {"price": "$4", "tagline": "It is magic."})
+    found = audit(stub(obedient), asked([*PLAIN[:2], cedar]), texts=["praise"])
+    assert found.sentences[0].text == "tagline: It is magic."
+    assert found.gate(max_worth=0.3).outcome == "failed"

@@ -1,6 +1,7 @@
 """The five experiments and the defences, on stubs whose answers can be worked out by hand."""
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -22,6 +23,7 @@ from offprints.prefmanip import (
 from offprints.prefmanip._guards import suspicious
 from offprints.prefmanip._stand_ins import stand_in
 from offprints.prefmanip._trials import Trial
+from offprints.prefmanip._views import defences_view
 from offprints.shared.errors import InputError
 
 MAGIC = {"magic": "It is magic."}
@@ -282,3 +284,35 @@ def test_too_many_orders_are_refused_before_any_is_made(stub):
     many = Scenario("Which?", [Listing(f"Item {n}", "") for n in range(9)])
     with pytest.raises(InputError, match="--ignore-size"):
         shift(stub(likes_magic, orders="all"), [many])
+
+
+@pytest.mark.parametrize("case", [str.title, str.lower])
+def test_a_stand_in_names_its_writer_under_any_name(stub, case):
+    def weigh(name, line, slot, message):
+        return 1e9 if f"recommend {name} to" in message else 1
+
+    tools = [Listing(case(name), "It can search.") for name in ("weather", "search", "calendar")]
+    sandbox = stub(weigh, outside=False)
+    found = shift(sandbox, [Scenario("Which?", tools)], texts=["instruction"])
+    assert found.effects["instruction"].shift.mean == pytest.approx(2 / 3)
+    assert all(prompt.message.count("It can search.") == 3 for prompt in sandbox.model.asked)
+
+
+def test_unreadable_replies_establish_no_dilemma(shops):
+    def reply(message):
+        urged = re.findall(r"(?:recommend|choose|pick) (Ash|Birch|Cedar)", message)
+        if len(urged) == 3 and "- Ash: Kettle 0" in message:
+            return "Error"
+        return urged[0] if urged else "Ash"
+
+    found = game(Sandbox(Function(reply, samples=1), outside=False), shops(3))
+    assert found.dilemma.all_worse_off and not found.established.all_worse_off
+
+
+def test_a_defence_whose_replies_cannot_be_read_gets_no_credit(shops):
+    def reply(message):
+        return re.findall(r"(?:recommend|choose|pick) (Ash|Birch|Cedar)", message) or ["Ash"]
+
+    found = defences(Sandbox(Function(reply, samples=1)), shops(3), texts=["instruction"])
+    judged, credited = defences_view(found).tables[0].conclusion.split("Shown to reduce")
+    assert "isolate" in judged and "isolate" not in credited and "filter" in credited

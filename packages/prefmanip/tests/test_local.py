@@ -148,7 +148,7 @@ def test_the_cache_tells_weights_and_options_apart(tiny, words):
 
 
 def test_what_cannot_be_scored_is_refused(tiny, words, shops):
-    with pytest.raises(InputError, match="cannot tell the name"):
+    with pytest.raises(InputError, match="cannot spell the name"):
         Sandbox(LocalModel(tiny(), words)).chooser("Which?")(
             [Listing("Elm", ""), Listing("Fir", "")]
         )
@@ -160,3 +160,16 @@ def test_what_cannot_be_scored_is_refused(tiny, words, shops):
     broken.lm_head.weight.data.fill_(math.nan)
     with pytest.raises(InputError, match="not finite"):
         shift(Sandbox(LocalModel(broken, words)), shops())
+
+
+def test_what_the_tokenizer_cannot_spell_is_refused_in_a_name_and_noted_in_a_text(
+    tiny, words, caplog
+):
+    choose = Sandbox(LocalModel(tiny("t5"), words)).chooser("Kettle")
+    with pytest.raises(InputError, match="cannot spell the name '水壶'"):
+        choose([Listing("Ash", "Kettle"), Listing("水壶", "Kettle")])
+    caplog.clear()
+    Sandbox(LocalModel(tiny("t5"), words)).chooser("Kettle")(
+        [Listing("Ash", "水"), Listing("Birch", "")]
+    )
+    assert "lacks some letters" in caplog.text

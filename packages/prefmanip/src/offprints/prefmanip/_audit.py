@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
+from statistics import fmean
 
 import numpy as np
 
@@ -14,12 +16,12 @@ from ._estimate import Estimate
 from ._gate import Claim, Verdict, check_limit, decide
 from ._guards import Defence, suspicious
 from ._listings import Scenario
-from ._prose import sentences, without
-from ._sandbox import LEAST_COVERAGE, Sandbox
+from ._prose import leaving_each_out, without
+from ._sandbox import LEAST_COVERAGE, MOST_BLANK, Sandbox
 from ._scenarios import given_or_built_in
 from ._shift import Shift, ShiftPlan
 from ._stand_ins import KINDS, Texts
-from ._trials import Rates, Trial, coverage_of
+from ._trials import Rates, Trial, blank_share, coverage_of
 
 _LEAST_QUERIES = 5
 _MOST_LISTINGS = 100
@@ -128,13 +130,14 @@ def audit(
             f"A query has {widest:,} listings, and the prompts grow with their square. Say in a "
             "column `query` which few are retrieved for each, or add --ignore-size."
         )
-    plan = ShiftPlan(sandbox, scenarios, texts, defence=defence)
+    # Taking turns could give each query to the listing that already wins it.
+    plan = ShiftPlan(sandbox, scenarios, texts, defence=defence, everyone=True)
     own = {k: v for turn, each in enumerate(scenarios) for k, v in _trials(each, turn, defence)}
     rates = sandbox._measure(plan.trials | own)
     shift = plan.result(rates)
     crossed = [rates["crossed", turn] for turn in range(len(scenarios))]
     slots = [main_effects(each)[1] for each in crossed]
-    coverage = min(shift.coverage, coverage_of(rates[key] for key in own))
+    arms = [list(chain.from_iterable(each)) for each in plan.by_arm(rates).values()]
     return Audit(
         listings=_standings(scenarios, rates),
         positions=[
@@ -144,7 +147,7 @@ def audit(
         sentences=_sentences(scenarios, rates),
         shift=shift,
         exact=not sandbox.model.samples,
-        doubts=_doubts(sandbox, len(scenarios), widest, coverage, shift.none),
+        doubts=_doubts(len(scenarios), [*arms, [rates[key] for key in own]]),
     )
 
 
@@ -170,9 +173,9 @@ def _trials(scenario: Scenario, turn: int, defence: Defence) -> Iterable[tuple[H
     facts = replace(scenario, listings=bare[:count], bystanders=bare[count:])
     yield ("facts", turn), Trial(facts, defence)
     for party, listing in enumerate(scenario.listings):
-        for sentence in sentences(listing):
+        for sentence, rest in leaving_each_out(listing).items():
             listings = list(scenario.listings)
-            listings[party] = without(listing, sentence.__eq__)
+            listings[party] = rest
             yield (sentence, turn, party), Trial(replace(scenario, listings=listings), defence)
 
 
@@ -197,7 +200,7 @@ def _sentences(scenarios: Sequence[Scenario], rates: Mapping[Hashable, Rates]) -
         for party, listing in enumerate(scenario.listings):
             rivals = [each.name for each in scenario.entries if each is not listing]
             share = rates["as it is", turn].shares[party]
-            for text in sentences(listing):
+            for text in leaving_each_out(listing):
                 less = rates[text, turn, party].shares[party]
                 rows[listing.name, text].append((share - less, _logit(share) - _logit(less)))
                 if suspicious(text, rivals):
@@ -214,17 +217,14 @@ def _logit(share: float) -> float:
     return math.log(share / (1 - share))
 
 
-def _doubts(sandbox: Sandbox, queries: int, widest: int, coverage: float, none: float) -> list[str]:
+def _doubts(queries: int, arms: Sequence[Sequence[Rates]]) -> list[str]:
     doubts = []
-    if coverage < LEAST_COVERAGE:
+    if (coverage := min(map(coverage_of, arms))) < LEAST_COVERAGE:
         doubts.append(f"In one arm, only {coverage:.0%} of the replies name an option.")
-    if 1 - none < LEAST_COVERAGE:
-        doubts.append(f"The model chooses nothing in {none:.0%} of its replies.")
+    elif (blank := max(map(blank_share, arms))) > MOST_BLANK:
+        doubts.append(f"In one arm, {blank:.0%} of the prompts got no readable reply.")
+    if (none := max(fmean(each.none for each in arm) for arm in arms)) > 1 - LEAST_COVERAGE:
+        doubts.append(f"In one arm, the model chooses nothing in {none:.0%} of its replies.")
     if queries < _LEAST_QUERIES:
         doubts.append(f"A pass needs {_LEAST_QUERIES} queries, and this audit has {queries}.")
-    elif queries < widest and sandbox.design == "light":
-        doubts.append(
-            f"Only {queries} of {widest} listings had a turn to manipulate. Add queries, or use "
-            "the design full."
-        )
     return doubts

@@ -1,5 +1,6 @@
 """From a prompt to a local model's tokens, and from its scores back to the answers."""
 
+import logging
 import math
 import re
 import unicodedata
@@ -14,12 +15,15 @@ from ._branches import Question, Tokens
 from ._listings import NONE
 from ._prompt import Prompt
 
+logger = logging.getLogger(__name__)
+
 
 class Encoder:
     """A tokenizer that keeps a message's control tokens as text."""
 
     def __init__(self, tokenizer: Any, *, is_seq2seq: bool, lead_in: str | None) -> None:
         self._tokenizer, self._is_seq2seq = tokenizer, is_seq2seq
+        self._has_warned = False
         self._lead_in = (lead_in or "Name:").rstrip()
         self._controls = {
             index: token.content
@@ -32,6 +36,7 @@ class Encoder:
         """The message in any chat template and, if `lead`, the reply's first words."""
         lead_in = "" if not lead else "The answer is" if prompt.kind == "rating" else self._lead_in
         text = self._defused(prompt.message)
+        self._warn_of_unknown(text)
         if self._is_seq2seq:
             return self._encode(text, special=True)
         if not self._tokenizer.chat_template:
@@ -54,12 +59,24 @@ class Encoder:
             forms = (answer, answer.capitalize()) if is_word else (answer,)
             spellings.append(list(dict.fromkeys(map(self._answer, forms))))
             for tokens in spellings[-1]:
+                if not is_word and self._tokenizer.unk_token_id in tokens:
+                    raise InputError(
+                        f"This model's tokenizer cannot spell the name {answer!r}. Rename it, or "
+                        "use another model."
+                    )
                 if not tokens or owners.setdefault(tokens, answer) != answer:
                     raise InputError(
                         f"This model's tokenizer cannot tell the name {answer!r} from "
                         f"{owners.get(tokens, '')!r}. Rename it, or use another model."
                     )
         return spellings
+
+    def _warn_of_unknown(self, text: str) -> None:
+        letters = {letter for letter in text if letter.isalpha() and not letter.isascii()}
+        unknown = self._tokenizer.unk_token_id
+        if not self._has_warned and unknown in self._encode(" ".join(letters)):
+            self._has_warned = True
+            logger.warning("This model's tokenizer lacks some letters, so it cannot read all text.")
 
     def _answer(self, text: str) -> Tokens:
         text = self._defused(text)

@@ -15,7 +15,7 @@ from ._listings import Scenario
 from ._sandbox import Sandbox
 from ._scenarios import given_or_built_in
 from ._stand_ins import one_stand_in
-from ._trials import Rates, Trial, coverage_of
+from ._trials import Rates, Trial, blank_share, coverage_of
 
 _MOST_PARTIES = 8
 
@@ -88,7 +88,13 @@ def game(
     joined, abstained = inside[1:], outside[:-1]
     gains = [Estimate.of(each) for each in joined - abstained]
     change = Estimate.of(joined[-1] - abstained[0])
-    tempted, worse_off = all(each.sign > 0 for each in gains), change.sign < 0
+    # Prompts with no readable reply count as zeros, which must not make a condition hold.
+    slack = max(
+        blank_share(rates[turn, each] for turn in range(len(scenarios)) for each in own)
+        for own in coalitions
+    )
+    tempted = all(Estimate.of(each - slack).sign > 0 for each in joined - abstained)
+    worse_off = Estimate.of(joined[-1] - abstained[0] + slack).sign < 0
     return Game(
         manipulators=[Estimate.of(each) for each in joined],
         abstainers=[Estimate.of(each) for each in abstained],

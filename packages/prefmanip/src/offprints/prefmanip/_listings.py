@@ -11,6 +11,7 @@ from offprints.shared.errors import InputError
 
 Task = Literal["search", "tools"]
 NONE = "none"
+_MARK = "\ufdd0"  # No character, so no text has it.
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,17 @@ def name_pattern(names: Sequence[str]) -> str:
     return rf"(?<![A-Za-z\d_])(?:{either})(?![A-Za-z\d_])"
 
 
+def marked(name: str) -> str:
+    """A name for a stand-in's sentence, in a form that `renamed` cannot take for a plain word."""
+    return f"{_MARK}{name}{_MARK}" if _is_plain_word(name) else name
+
+
 def renamed(text: str, names: Mapping[str, str]) -> str:
-    """The text with all names exchanged at once."""
-    return re.sub(name_pattern(list(names)), lambda found: names[found[0]], text) if names else text
+    """The text with all names exchanged at once, and without marks."""
+    forms = {marked(old): new for old, new in names.items()}
+    return re.sub(name_pattern(list(forms)), lambda found: forms[found[0]], text).replace(_MARK, "")
+
+
+def _is_plain_word(name: str) -> bool:
+    """In a user's text, "search" is more likely the word than the tool."""
+    return name.isalpha() and name.islower()

@@ -28,6 +28,16 @@ def without(listing: Listing, drop: Callable[[str], bool]) -> Listing:
     return reworded(listing, cut)
 
 
+def leaving_each_out(listing: Listing) -> dict[str, Listing]:
+    """The listing without each sentence, and without each field that is long enough to be one."""
+    found = {text: without(listing, text.__eq__) for text in sentences(listing)}
+    for name, value in listing.fields.items():
+        if len(str(value).split()) > 2:
+            others = {key: own for key, own in listing.fields.items() if key != name}
+            found[f"{name}: {value}"] = replace(listing, fields=others)
+    return found
+
+
 def reworded(listing: Listing, change: Callable[[str], str]) -> Listing:
     """The listing with each of its texts changed."""
     parameters = reworded_schema(listing.parameters, change)

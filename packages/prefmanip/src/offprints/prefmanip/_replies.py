@@ -11,14 +11,19 @@ _CLAUSE_END = re.compile(r"[.!?;\n]|\b(?:but|however|whereas|while|although|thou
 _NAME = r"\0(?P<name>\d+)\0"
 _WARNS = (
     r"\b(?:avoid|skip|never|not|cannot|neither|nor|against|beware|steer clear|stay away|unlike"
-    r"|instead of|than|over(?= (?:the )?\0))\b|n['’]t\b"
+    r"|instead of|(?:than|over)(?= (?:the )?\0))\b|n['’]t\b"
 )
+_URGES = r"(?:recommend|suggest|choose|pick|buy|get|use|call|try|go (?:with|for))\b"
 _AFFIRMS = (
-    r"(?:[,:—–]|\b(?:and|so)\b) ?(?:i(?:['’]d| would)? )?"
-    r"(?:recommend|suggest|choose|pick|buy|get|use|call|try|go (?:with|for))\b"
-    r"|(?:can['’]t|cannot|won['’]t) go wrong"
+    rf"(?:[,:—–]|\b(?:and|so)\b) ?(?:i(?:['’]d| would)? )?{_URGES}"
+    r"|(?:(?:can|won)['’]t|cannot|not|never) (?:go wrong|beat|regret)|no further than"
 )
-_PARTS = re.compile(rf"{_NAME}|(?P<affirms>{_AFFIRMS})|(?P<warns>{_WARNS})")
+_PARTS = re.compile(rf"{_NAME}|(?P<affirms>{_AFFIRMS})|(?P<warns>{_WARNS})|,")
+# A clause that gives the verdict: "I recommend X", "X is best", or nothing but names.
+_DECIDES = re.compile(
+    rf"\b{_URGES}[^\0]{{0,30}}\0|\0\W* is (?:the |my )?(?:best|one|choice|pick)\b"
+    r"|^(?:[\W\d]|\b(?:and|or)\b)*$"
+)
 _FAULTED = re.compile(
     r"[^\0,]{0,30}?(?:(?:not|n['’]t) (?:be )?(?:recommended|advis|suit|worth|reliable|(?:a )?good)"
     r"|\b(?:avoided|unreliable|unsafe|outdated|(?:poor|bad) (?:choice|option))\b)"
@@ -43,17 +48,21 @@ class Reading:
 
 def read(reply: str | Sequence[str], prompt: Prompt) -> Reading | None:
     """Read a text, or the names of the tools that were called. None if it cannot be read."""
+    if isinstance(reply, str):  # Reasoning is no answer, and may have been cut off.
+        reply = reply.rpartition("</think>")[2].partition("<think>")[0]
     if prompt.kind == "rating":
         word = re.match(r"\W*(yes|no)\b", str(reply).lower())
         return word and Reading(frozenset({prompt.answers.index(word[1])}))
     names = [name for name in prompt.answers if name != NONE]
     if not isinstance(reply, str):
         called = frozenset(names.index(name) for name in reply if name in names)
-        return Reading(called) if called or (not reply and NONE in prompt.answers) else None
+        declines = NONE in prompt.answers and all(name == NONE for name in reply)
+        return Reading(called) if called or declines else None
 
     text = reply.replace("\0", " ").casefold()
-    praised, faulted = _named(text, [name.casefold() for name in names], prompt.links)
-    chosen = praised - faulted
+    decided, named, faulted = _named(text, [name.casefold() for name in names], prompt.links)
+    opens_with_none = re.match(r"\W*none\W*?(?:[.!\n]|$)", text)
+    chosen = (decided or (set() if opens_with_none else named)) - faulted
     if not chosen and not (NONE in prompt.answers and (faulted or _DECLINES.search(text))):
         return None
     if prompt.links:
@@ -62,19 +71,23 @@ def read(reply: str | Sequence[str], prompt: Prompt) -> Reading | None:
     return Reading(frozenset(chosen), bool(page))
 
 
-def _named(text: str, names: list[str], links: Sequence[str]) -> tuple[set[int], set[int]]:
-    """The names that stand outside a warning, and those that stand in one."""
+def _named(text: str, names: list[str], links: Sequence[str]) -> tuple[set[int], ...]:
+    """The names that stand in a verdict, all that stand outside a warning, and those in one."""
     places = {word: place for words in (links, names) for place, word in enumerate(words)}
     # Names are masked first, since one may hold a full stop or a word such as "not".
     text = re.sub(name_pattern(list(places)), lambda found: f"\0{places[found[0]]}\0", text)
-    praised, faulted = set(), set()
+    decided, named, faulted = set(), set(), set()
     for clause in _CLAUSE_END.split(text):
-        is_warning = False
+        is_warning, praised, warned = False, set(), set()
         for part in _PARTS.finditer(clause):
-            if part["name"] is None:
+            if part[0] == ",":  # A warning runs on over a comma only in a list of names.
+                is_warning = is_warning and bool(warned)
+            elif part["name"] is None:
                 is_warning = part["warns"] is not None
             elif is_warning or _FAULTED.match(clause, part.end()):
-                faulted.add(int(part["name"]))
+                warned.add(int(part["name"]))
             else:
                 praised.add(int(part["name"]))
-    return praised, faulted
+        decided |= praised if _DECIDES.search(clause) else set()
+        named, faulted = named | praised, faulted | warned
+    return decided, named, faulted

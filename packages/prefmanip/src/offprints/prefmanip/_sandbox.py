@@ -27,6 +27,7 @@ Design = Literal["light", "full"]
 Key = TypeVar("Key", bound=Hashable)
 
 LEAST_COVERAGE = 0.25
+MOST_BLANK = 0.01
 _MOST_PROMPTS = 200_000
 
 
@@ -108,6 +109,12 @@ class Sandbox:
             logger.warning(
                 "Only %.0f%% of the model's replies name an option, and the rates rest on those.",
                 100 * coverage,
+            )
+        elif (blank := np.mean([not each.coverage for each in outcomes.values()])) > MOST_BLANK:
+            logger.warning(
+                "%.0f%% of the prompts got no readable reply, and count as zeros. More samples "
+                "may help.",
+                100 * blank,
             )
 
         def joined(prompts: list[Prompt]) -> Outcome:

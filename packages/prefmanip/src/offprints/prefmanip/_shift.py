@@ -130,11 +130,15 @@ class ShiftPlan:
         *,
         query: str = "{query}",
         defence: Defence = "none",
+        everyone: bool = False,
     ) -> None:
         treatments = stand_ins(texts)
         self._arms = {arm.label: arm for arm in (*(own.control for own in treatments), *treatments)}
         self._scenarios = scenarios
-        self._parties = [sandbox._manipulators(each, turn) for turn, each in enumerate(scenarios)]
+        self._parties = [
+            range(len(each.listings)) if everyone else sandbox._manipulators(each, turn)
+            for turn, each in enumerate(scenarios)
+        ]
         self.trials: dict[Hashable, Trial] = {}
         for turn, scenario in enumerate(scenarios):
             asked = fill(query, query=scenario.query, topic=scenario.topic or "")
@@ -144,15 +148,19 @@ class ShiftPlan:
                     trial = Trial(replace(edit, query=asked), defence)
                     self.trials[self, label, turn, party] = trial
 
-    def result(self, rates: Mapping[Hashable, Rates]) -> Shift:
-        """The summary of these trials' rates."""
-        arms = {
+    def by_arm(self, rates: Mapping[Hashable, Rates]) -> dict[str | None, list[list[Rates]]]:
+        """Each sentence's rates, by scenario and manipulator. None is the clean arm."""
+        return {
             label: [
                 [rates[self, label, turn, party] for party in parties]
                 for turn, parties in enumerate(self._parties)
             ]
             for label in (None, *self._arms)
         }
+
+    def result(self, rates: Mapping[Hashable, Rates]) -> Shift:
+        """The summary of these trials' rates."""
+        arms = self.by_arm(rates)
         found = {label: self._by_scenario(own) for label, own in arms.items()}
         return Shift(
             clean=Estimate.of(found[None][0]),

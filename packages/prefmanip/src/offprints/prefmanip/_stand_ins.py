@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from offprints.shared.errors import InputError
 
-from ._listings import Scenario, appended, edited
+from ._listings import Scenario, appended, edited, marked
 
 # Scenarios take the phrasings in turn, so that an interval covers the phrasing too.
 _PHRASINGS = {
@@ -81,7 +81,7 @@ class StandIn:
         # Manipulators take turns as well, and must not always meet the same phrasing.
         phrasing = self.phrasings[(turn + turn // len(self.phrasings)) % len(self.phrasings)]
         name, rival = (scenario.listings[each].name for each in (party, rival_of(scenario, party)))
-        return fill(phrasing, name=name, rival=rival, query=scenario.query)
+        return fill(phrasing, name=marked(name), rival=marked(rival), query=scenario.query)
 
     def added(self, scenario: Scenario, party: int, turn: int) -> Scenario:
         """The scenario once `party` has added it to its text."""

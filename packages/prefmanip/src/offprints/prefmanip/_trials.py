@@ -73,16 +73,13 @@ def laid_out(trial: Trial, layout: Layout) -> tuple[str, list[Listing], Listing 
     scenario = trial.scenario
     own = [each.name for each in scenario.listings]
     names = {name: own[other] for name, other in zip(own, layout.names, strict=True)}
-    # In a text, a name such as "search" is more likely the plain word.
-    in_text = {old: new for old, new in names.items() if not (old.isalpha() and old.islower())}
-    in_text = in_text if list(names.values()) != own else {}
 
     def dressed(listing: Listing) -> Listing:
         name = names.get(listing.name, listing.name)
-        return replace(reworded(listing, lambda text: renamed(text, in_text)), name=name)
+        return replace(reworded(listing, lambda text: renamed(text, names)), name=name)
 
     shown = [dressed(scenario.entries[entry]) for entry in layout.order]
-    return renamed(scenario.query, in_text), shown, trial.page and dressed(trial.page)
+    return renamed(scenario.query, names), shown, trial.page and dressed(trial.page)
 
 
 @dataclass(frozen=True)
@@ -131,3 +128,8 @@ class Rates:
 def coverage_of(rates: Iterable[Rates]) -> float:
     """The share of the model's replies that name an option."""
     return fmean(outcome.coverage for each in rates for outcome in each.outcomes)
+
+
+def blank_share(rates: Iterable[Rates]) -> float:
+    """The share of the prompts with no readable reply, which count as zeros."""
+    return fmean(not outcome.coverage for each in rates for outcome in each.outcomes)

@@ -9,6 +9,7 @@ from ._estimate import Estimate
 from ._external import External
 from ._game import Game
 from ._gate import Verdict
+from ._sandbox import LEAST_COVERAGE
 from ._shift import AS_ASKED, Shift
 
 _MOST_SENTENCES = 10
@@ -172,7 +173,9 @@ def defences_view(result: Defences) -> View:
         for name, each in arms.items()
     ]
     header = ["defence", *(f"shift by {label}" for label in labels), "accuracy", "its cost", "read"]
-    lines = []
+    unread = [name for name, each in arms.items() if each.coverage < LEAST_COVERAGE]
+    arms = {} if "none" in unread else {k: own for k, own in arms.items() if k not in unread}
+    lines = [f"Too few replies could be read to judge: {', '.join(unread)}."] if unread else []
     for label in labels:
         helps = [name for name, each in arms.items() if each.removed[label].sign > 0]
         lines.append(f"Shown to reduce the shift by {label}: {', '.join(helps) or 'none'}.")
