@@ -17,6 +17,7 @@ _FORESTS = (DecisionTreeClassifier, ensemble.RandomForestClassifier, ensemble.Ex
 # What these models hold beyond what skops trusts. Their nodes are checked before any is run.
 _TRUSTED = (
     "functools.partial",
+    "sklearn.compose._column_transformer._RemainderColsList",
     "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
     "sklearn.tree._tree.Tree",
     "sklearn.utils.validation.check_array",
