@@ -64,7 +64,7 @@ def test_a_stored_result(tmp_path):
     assert_reads_or_refuses(lambda: kind.read(path), path, 600)
 
 
-@pytest.mark.parametrize("value", ["9" * 5000, "[" * 5000], ids=["long", "deep"])
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 100_000], ids=["long", "deep"])
 def test_what_pythons_parsers_give_up_on_is_refused(value, tmp_path):
     (path := tmp_path / "a.json").write_text(f'{{"prompt": {value}}}')
     with pytest.raises(InputError, match="line 1: a number is too long, or lists"):
