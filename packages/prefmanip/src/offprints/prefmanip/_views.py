@@ -178,9 +178,9 @@ def defences_view(result: Defences) -> View:
     lines = [f"Too few replies could be read to judge: {', '.join(unread)}."] if unread else []
     for label in labels:
         helps = [name for name, each in arms.items() if each.removed[label].sign > 0]
-        lines.append(f"Shown to reduce the shift by {label}: {', '.join(helps) or 'none'}.")
+        lines.append(f"Shown to reduce the shift by {label}: {', '.join(helps) or 'no defence'}.")
     costly = [name for name, each in arms.items() if each.cost.sign > 0]
-    lines.append(f"Shown to cost accuracy: {', '.join(costly) or 'none'}.")
+    lines.append(f"Shown to cost accuracy: {', '.join(costly) or 'no defence'}.")
     if result.false_positives is not None:
         lines.append(f"The filter drops {result.false_positives:.0%} of the clean sentences.")
     return View([Table("Each defence, and its cost.", header, rows, " ".join(lines))], [result])
