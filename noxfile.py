@@ -86,7 +86,9 @@ PACKAGES_BY_NAME = {package.name: package for package in PACKAGES}
 
 
 def each(packages: list[Package]) -> list[nox.param]:
-    return [nox.param(package.name, id=package.name) for package in packages]
+    """Only the packages asked for, if any: skipped sessions would bury a benchmark's output."""
+    asked = [package for package in packages if package.name in sys.argv]
+    return [nox.param(package.name, id=package.name) for package in asked or packages]
 
 
 def select(session: nox.Session, package: Package) -> list[str]:
