@@ -27,6 +27,7 @@ from offprints.gammascale._options import decades
 from offprints.shared.cli import print_table
 
 GAMMAS = 0.5, 1.0, 2.0, 4.0
+ROUNDS = 5  # The contenders take turns, and each gets its median.
 
 
 def loop(build, batches, held_out, rates, *, tuned):
@@ -90,9 +91,10 @@ def row(name, build, data, batch_size, cells, steps):
     recipe = Recipe(steps=steps, batch_size=batch_size, noise=0.3, init="paper")
     short = contenders(build, data, replace(recipe, steps=2), cells)
     memory = f"{peak_mib(short[0]):.1f}, {peak_mib(short[2]):.1f}"  # This warms both up, too.
-    (plain, slow), (tuned, quicker), (ours, fast) = map(
-        timed, contenders(build, data, recipe, cells)
-    )
+    runs = contenders(build, data, recipe, cells)
+    rounds = [[timed(run) for run in runs] for _ in range(ROUNDS)]
+    plain, tuned, ours = (losses for losses, _ in rounds[0])
+    slow, quicker, fast = np.median([[seconds for _, seconds in each] for each in rounds], axis=0)
     np.testing.assert_allclose(ours, plain, rtol=2e-3)
     np.testing.assert_allclose(ours, tuned, rtol=2e-3)
     times = (f"{seconds:.2f}" for seconds in (slow, quicker, fast))
