@@ -36,7 +36,7 @@ GPU = torch.cuda.is_available()
 # Name -> (rows, their length, timed steps, the sides that fit in memory together and take turns).
 CASES = {
     "usual": (1, 1024, 4, [["stock", "ours", "cached"], ["dense"]]),
-    "large": (2, 2048, 1, [["stock"], ["ours"], ["cached"], ["alpha 1"]]),
+    "large": (2, 2048, 3, [["stock"], ["ours"], ["cached"], ["alpha 1"]]),
 }
 trainer = None  # Each process's own.
 
@@ -61,6 +61,7 @@ def start(side, name, rows, folder):
     datasets.disable_progress_bars()
     model = lm.load_causal_lm(name)
     options = {"use_cpu": not GPU, "bf16": GPU, "learning_rate": 0, "optim": "adamw_torch_fused"}
+    options["max_length"] = len(rows[0])
     given = {"train_dataset": datasets.Dataset.from_dict({"input_ids": rows})}
     if side == "stock":
         trainer = SFTTrainer(model, SFTConfig(folder, **options), **given)

@@ -25,6 +25,7 @@ CASES = {
     "steering": (24, 14, 48, 16),
     "editing, ten times as long": (45 + 480, 18, 480, 2),
 }
+ROUNDS = 3  # The sides take turns, and each gets its median.
 
 
 def one_at_a_time(model, prompt, position, outputs):
@@ -85,13 +86,18 @@ def main():
     for case, (*sizes, count) in CASES.items():
         few = count // 4 or 1  # One at a time, each costs the same.
         sides = {one_at_a_time: few, batched: count, ours: count}
-        results = {side: apart(side, *sizes, own) for side, own in sides.items()}
+        rounds = [
+            {side: apart(side, *sizes, own) for side, own in sides.items()} for _ in range(ROUNDS)
+        ]
+        medians = {side: np.median([each[side][1:] for each in rounds], axis=0) for side in sides}
         rows = []
-        for side, (gradients, seconds, memory) in results.items():
-            difference = results[ours][0][: len(gradients)] - gradients
+        for side, (seconds, memory) in medians.items():
+            gradients = rounds[0][side][0]
+            difference = rounds[0][ours][0][: len(gradients)] - gradients
             error = max(np.linalg.norm(difference, axis=1) / np.linalg.norm(gradients, axis=1))
             assert error < 1e-2, f"{case}: the gradients differ by {error:.1e}"
-            ratio = f"{seconds / results[ours][1]:.2f}"
+            ratios = [each[side][1] / each[ours][1] for each in rounds]
+            ratio = f"{seconds / medians[ours][0]:.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
             rows.append([side.__name__, f"{seconds:.2f}", ratio, f"{memory:.1f}", f"{error:.0e}"])
         print_table([case, "seconds", "times ours", "GiB", "relative difference"], rows)
 
