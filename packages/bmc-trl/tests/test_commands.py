@@ -107,7 +107,7 @@ def test_an_endpoint_edits_a_data_set_and_its_key_is_not_stored(command, sums, m
     monkeypatch.setenv("MY_KEY", "secret")
     Dataset.from_list(sums).save_to_disk("saved")
     Path("template.txt").write_text("{rejected}")
-    options = {"editor": "big", "key_variable": "MY_KEY", "template": "template.txt"}
+    options = {"editor": "big", "key_variable": "MY_KEY", "template_file": "template.txt"}
     with chat_stub(lambda ask: completion(ask["messages"][0]["content"] + "!")) as (url, seen):
         outcome = command("bridge", "--json", data="saved", endpoint=url, fraction=0.5, **options)
     assert data_of(outcome)["counts"] == {"edited": 5, "skipped": 5}

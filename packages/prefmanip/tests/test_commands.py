@@ -173,7 +173,7 @@ def test_the_demo_concludes_from_its_run(stub, monkeypatch):
         (["game", "model", "--tools-as-text"], "not for a local model"),
         (["game", "model", "--seed", 0], "--samples"),
         (["game", "model", "--text", "prase"], "no kind"),
-        (["game", *FUNCTION, "--template", "queries.txt"], "{listings}"),
+        (["game", *FUNCTION, "--template-file", "queries.txt"], "{listings}"),
         (["external", *FUNCTION, "--task", "tools"], "not tools"),
     ],
 )

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Fraction = Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))]
 
-_EDITING = ("fraction", "verifier", "template", "seed", "editor_name")
+_EDITING = ("fraction", "verifier", "template_file", "seed", "editor_name")
 _GENERATING = (*_EDITING, "editor", "max_new_tokens", "temperature")
 # The flag that chooses a source of edits -> the others that go with it.
 _SOURCES = {
@@ -46,7 +46,7 @@ class Edits:
         fraction: The share of rows to edit: all by default.
         verifier: Keep only edits that pass: last-number, or a function of (row, edit) as
             FILE.py:NAME.
-        template: A file with your own instruction, and the fields {prompt}, {chosen}, {rejected}.
+        template_file: Your own instruction, with the fields {prompt}, {chosen} and {rejected}.
         max_new_tokens: The longest reply: 1024 by default.
         temperature: 0, which is greedy, by default.
         batch_size: Edits that a local model generates at once: 8 by default.
@@ -66,7 +66,7 @@ class Edits:
     original: str | None = None
     fraction: Fraction | None = None
     verifier: str | None = None
-    template: Path | None = None
+    template_file: Path | None = None
     max_new_tokens: PositiveInt | None = None
     temperature: NonNegativeFloat | None = None
     batch_size: PositiveInt | None = None
@@ -165,7 +165,7 @@ def _from_editor(edits: Edits, data: str, split: str | None, cache: Path, drop: 
 
     rows, places = read_rows(data, split=split, required=("chosen", "rejected"))
     rows, places = sound_pairs(rows, places, drop=drop)
-    template = read_text(edits.template) if edits.template else TEMPLATE
+    template = read_text(edits.template_file) if edits.template_file else TEMPLATE
     check_template(template)
     verifier = same_last_number if edits.verifier == "last-number" else None
     if edits.verifier and not verifier:

@@ -144,7 +144,7 @@ class Setup:
             each does for every query.
         forced: Do not offer the answer "none".
         cite: Give each product a link, and count only a recommendation that has it.
-        template: A text file with your own message, with {query}, {listings} and perhaps {ask}.
+        template_file: Your own message, with {query}, {listings} and perhaps {ask}.
         out: A folder for the result, a figure and an HTML report. The same command resumes in it.
         json: Print the result as JSON.
     """
@@ -153,7 +153,7 @@ class Setup:
     design: Literal["light", "full"] = "light"
     forced: Switch = False
     cite: Switch = False
-    template: Path | None = None
+    template_file: Path | None = None
     out: Path | None = None
     json: Switch = False
 
@@ -166,7 +166,7 @@ def opened(model: str | None, chooser: Chooser, setup: Setup) -> Generator["Sand
     """
     from ._sandbox import Sandbox
 
-    template = read_text(setup.template).strip() if setup.template else None
+    template = read_text(setup.template_file).strip() if setup.template_file else None
     is_local = not (chooser.endpoint or chooser.function)
     cache = setup.out and setup.out / "cache" / ("local" if is_local else "unfinished")
     with stages(resumes=cache is not None) as progress:
