@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 
 from offprints.shared.errors import InputError
-from offprints.shared.runs import Run, is_claimed
+from offprints.shared.runs import PiecewiseRun, Run, is_claimed
 from testkit.files import snapshot
 
 
@@ -48,3 +50,47 @@ def test_a_users_file_of_the_same_name_is_refused(tmp_path):
     (tmp_path / "unfinished.json").write_text("{}")
     with pytest.raises(InputError, match="unfinished"):
         is_claimed(tmp_path)
+
+
+def pieces(folder):
+    return {path.name for path in folder.glob("*.piece")}
+
+
+def test_pieces_made_aside_are_kept_for_their_own_run_only(tmp_path):
+    old, abandoned, new = (PiecewiseRun(tmp_path, key, "result") for key in "abc")
+    with old.in_place() as folder:
+        (folder / "old.piece").touch()
+    before = snapshot(tmp_path)
+    for run in (abandoned, new):
+        assert run.is_alien() and run.begun_aside() is None
+        with pytest.raises(OSError), run.aside(["*.piece"]) as folder:
+            (folder / f"{run.key}.piece").touch()
+            raise OSError
+    assert before.items() <= snapshot(tmp_path).items() and pieces(tmp_path) == {"old.piece"}
+    with new.aside(["*.piece"]) as folder:
+        assert folder == new.begun_aside()
+    assert {path.name for path in tmp_path.iterdir()} == {"run.json", "c.piece"}
+    assert old.is_alien() and not new.is_alien()
+
+
+@pytest.mark.parametrize("moves", range(4))
+def test_a_run_killed_while_it_moves_in_leaves_no_piece_under_the_wrong_key(
+    moves, tmp_path, monkeypatch
+):
+    old, new = (PiecewiseRun(tmp_path, key, "result") for key in "ab")
+    with old.in_place() as folder:
+        for name in ("result", "old.piece"):
+            (folder / name).touch()
+    replace, done = Path.replace, []
+
+    def dying(source, target):
+        if len(done) == moves:
+            raise KeyboardInterrupt
+        done.append(replace(source, target))
+
+    with pytest.raises(KeyboardInterrupt), new.aside(["*.piece"]) as folder:
+        for name in ("result", "a.piece", "z.piece"):
+            (folder / name).touch()
+        monkeypatch.setattr(Path, "replace", dying)
+    assert not (tmp_path / "result").exists() and "old.piece" not in pieces(tmp_path)
+    assert old.is_alien() or not pieces(tmp_path)

@@ -14,6 +14,7 @@ from offprints.gsbak import _audit
 from offprints.gsbak._classifier import load_classifier
 from offprints.gsbak._cli import main
 from testkit.commands import assert_prints, invoke, readme_examples
+from testkit.files import failing_writes, snapshot
 
 NAMES = ["cat, feline", "<b>dog</b>", "owl", "eel"]
 
@@ -100,6 +101,35 @@ def test_overwrite_removes_only_what_is_stale_and_ours(audit):
     assert data(audit(*flags)) and kept.exists()
     assert data(audit(*flags, "--seed", 1, budget=1)) and not kept.exists()
     assert [path.name for path in Path("out/adversarial").rglob("*.png")] == ["mine.png"]
+
+
+@pytest.mark.parametrize(("flags", "budget"), [(("--seed", 1), 200), ((), 150)])
+def test_an_old_audit_stays_whole_until_the_new_one_is_saved(flags, budget, audit, monkeypatch):
+    Path("photos/a.png").rename("photos/[a].png")
+    data(audit("--out", "out", "--eight-bit", "--json"))
+    before, flags = snapshot("out"), (*flags, "--eight-bit", "--overwrite", "--json")
+    assert Path("out/adversarial/[a].png.png") in before
+    Path("photos/[a].png").unlink()
+    expected = data(audit(*flags, "--out", "fresh", budget=budget))
+    audit(*flags, "--out", "out", "--max-hours", 1e-9, budget=budget).assert_refused("hours")
+    assert snapshot("out") == before
+    with failing_writes("audit.json"):
+        audit(*flags, "--out", "out", budget=budget).assert_refused("No space")
+    assert before.items() <= snapshot("out").items()
+
+    monkeypatch.setattr(_audit.Audit, "_scores", lambda *_: pytest.fail("It searched again."))
+    outcome = audit(*flags, "--out", "out", budget=budget)
+    assert data(outcome) == expected and str(Path("out/report.html")) in outcome.err
+    first, second = ({p.relative_to(out) for p in snapshot(out)} for out in ("out", "fresh"))
+    assert first == second
+
+
+def test_a_stopped_replacement_can_be_made_with_a_lower_budget(audit):
+    data(audit("--out", "out", "--json", budget=10))
+    flags = ("--out", "out", "--seed", 1, "--overwrite", "--json")
+    with failing_writes("audit.json"):
+        assert audit(*flags, budget=100).code == 2
+    assert data(audit(*flags, budget=50)) == data(audit("--seed", 1, "--json", budget=50))
 
 
 def test_targets_go_by_name_or_number_and_names_stay_text(audit):

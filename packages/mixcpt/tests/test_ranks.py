@@ -67,13 +67,13 @@ def train(mode, folder, ranks):
     }
 
 
-def run(folder, out, ranks):
+def run(folder, out, ranks, **more):
     pairs = tiny_pairs(8)
     instructions = [{"prompt": row["prompt"], "completion": row["rejected"]} for row in pairs]
     options = {"per_device_train_batch_size": 4 // ranks, "max_steps": 2, "max_length": 40}
     options |= {"optim": "sgd", "learning_rate": 0.1, "use_cpu": True}
     sources = texts(16, 0), instructions, pairs
-    adapt(folder / "model", *sources, out=folder / out, every_stage=options, eval_tokens=8)
+    adapt(folder / "model", *sources, out=folder / out, every_stage=options, eval_tokens=8, **more)
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,8 @@ def test_two_ranks_make_the_same_three_stage_run(folder):
 def be_a_rank(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     _selection.BLOCK_ROWS = _stages.BLOCK_ROWS = 3  # So that both ranks have rows to score.
-    run(folder, "two", ranks=2)
+    run(folder, "two", ranks=2, keep_instructions=4)
+    run(folder, "two", ranks=2, overwrite=True)
     for mode in MODES:
         with shard_on_cpu() if "fsdp" in mode else nullcontext():
             outcome = train(mode, folder, ranks=2)

@@ -245,6 +245,25 @@ def test_explain_reuses_finished_graphs_and_mixes_no_runs(here, monkeypatch):
     assert len(list(Path("results").glob("graph-*.json"))) == 2
 
 
+@pytest.mark.parametrize("changed", [(), ("--bound", "paper")])
+def test_old_certificates_stay_until_the_new_ones_are_all_saved(changed, here, monkeypatch):
+    monkeypatch.setattr(_report, "_FIGURES", 0)
+    explain("--out", "results", graphs="0-2")
+    before, flags = snapshot("results"), (*changed, "--overwrite", "--json")
+    expected = data_of(explain(*flags, "--out", "fresh"))
+    with failing_writes("graph-1.json"):
+        explain(*flags, "--out", "results").assert_refused("No space")
+    with failing_writes("explain.json"):
+        explain(*flags, "--out", "results").assert_refused("No space")
+    assert before.items() <= snapshot("results").items()
+
+    monkeypatch.setattr(_explain_job.ExplainJob, "_row", lambda *_: pytest.fail("It was redone."))
+    assert data_of(explain(*flags, "--out", "results")) == expected
+    assert data_of(explain(*changed, "--json", "--out", "results")) == expected
+    first, second = ({p.relative_to(out) for p in snapshot(out)} for out in ("results", "fresh"))
+    assert first == second
+
+
 def test_an_attack_that_breaks_a_certificate_is_exit_code_1(here, monkeypatch):
     search = _explain_job.search_attack
     monkeypatch.setattr(_explain_job, "search_attack", lambda *a, **k: search(*a, **k, tries=4))

@@ -9,7 +9,8 @@ from typing import Literal
 
 from .results import Format
 
-RUN = Format("offprints/run", 1)
+_RUN = Format("offprints/run", 1)
+REPLACEMENT_FOLDER = ".replacement"
 _FINISHED, _BEGUN = "run.json", "unfinished.json"
 
 
@@ -32,14 +33,19 @@ def replacing_files(
     draft.mkdir(parents=True)
     try:
         yield draft
-        for path in [folder / last, *(path for each in stale for path in folder.glob(each))]:
-            _delete(path)
-        files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
-        for file in sorted(files, key=lambda file: file == Path(last)):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (draft / file).replace(folder / file)
+        _move_in(draft, folder, last, stale)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _move_in(draft: Path, folder: Path, last: str, stale: Iterable[str]) -> None:
+    """The run's key comes first, so that no new file is ever taken for the old run's."""
+    for path in [folder / last, *(path for each in stale for path in folder.glob(each))]:
+        _delete(path)
+    files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
+    for file in sorted(files, key=lambda file: (file == Path(last), file != Path(_FINISHED))):
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        (draft / file).replace(folder / file)
 
 
 def _delete(path: Path) -> None:
@@ -55,7 +61,7 @@ def is_claimed(folder: Path) -> bool:
 
 
 def _key(path: Path) -> str | None:
-    return RUN.read(path) if path.exists() else None
+    return _RUN.read(path) if path.exists() else None
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class Run:
 
     def begin(self) -> None:
         """Note that any checkpoints from now on are this run's."""
-        RUN.write(self.folder / _BEGUN, self.key)
+        _RUN.write(self.folder / _BEGUN, self.key)
 
     @contextmanager
     def finishing(self, stale: Iterable[str], *, is_writer: bool = True) -> Generator[Path]:
@@ -91,6 +97,49 @@ class Run:
         ) as draft:
             yield draft
             if is_writer:
-                RUN.write(draft / _FINISHED, self.key)
+                _RUN.write(draft / _FINISHED, self.key)
         if is_writer:
             (self.folder / _BEGUN).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class PiecewiseRun:
+    """A run that saves each piece of its result as it goes, and resumes from those.
+
+    Attributes:
+        key: A hash of all that its pieces depend on.
+        result: The name of the file that sums them up.
+    """
+
+    folder: Path
+    key: str
+    result: str
+
+    def is_alien(self) -> bool:
+        """Whether the pieces in the folder are another run's."""
+        return _key(self.folder / _FINISHED) not in (None, self.key)
+
+    def begun_aside(self) -> Path | None:
+        """Where it has its pieces, if it was stopped while it worked `aside`."""
+        draft = self.folder / REPLACEMENT_FOLDER
+        return draft if _key(draft / _FINISHED) == self.key else None
+
+    @contextmanager
+    def in_place(self) -> Generator[Path]:
+        """Give the folder itself, to add pieces to."""
+        _RUN.write(self.folder / _FINISHED, self.key)
+        yield self.folder
+
+    @contextmanager
+    def aside(self, stale: Iterable[str]) -> Generator[Path]:
+        """Give a folder whose contents replace the `stale` patterns if all goes well.
+
+        Otherwise the earlier run stays whole, and the folder is kept for another try.
+        """
+        draft = self.folder / REPLACEMENT_FOLDER
+        if not self.begun_aside():
+            _delete(draft)
+            _RUN.write(draft / _FINISHED, self.key)
+        yield draft
+        _move_in(draft, self.folder, self.result, stale)
+        _delete(draft)

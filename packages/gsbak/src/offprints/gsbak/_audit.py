@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,18 +13,16 @@ from torch import Tensor
 
 from offprints.shared.cli import note, tracker
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import Format, content_key, replacing
-from offprints.shared.runs import RUN
+from offprints.shared.results import content_key, replacing
 
 from ._attack import attack_batch
 from ._classifier import Classifier, as_picture
+from ._folder import claim, earlier_search, search_path
 from ._ledger import State
 from ._options import Options
 from ._result import Result
-from ._search import fingerprint
 from ._subjects import Subject
 
-AUDIT = Format("gsbak/audit", 1, ["offprints-gsbak", "torch"])
 _IN_STEP = 8
 _SAVE_EVERY = 20  # Seconds.
 
@@ -59,26 +58,21 @@ class Audit:
     batch_size: int
     out: Path | None
 
-    def run(self, subjects: list[Subject], *, overwrite: bool, max_hours: float) -> list[Finding]:
-        """Search each image, from where `out` left it."""
-        key = content_key(self.classifier.key, self.options)
-        marker = self.out / "run.json" if self.out else None
-        is_other = bool(marker and marker.exists() and RUN.read(marker) != key)
-        spent = [0 if is_other else self._spent(subject) for subject in subjects]
-        if (is_stale := is_other or max(spent) > self.budget) and not overwrite:
-            raise InputError(
-                f"{self.out} holds results of another model or other options. Choose another "
-                "--out, or add --overwrite."
-                if is_other
-                else f"--budget is {self.budget}, but {self.out} holds a search of {max(spent)} "
-                "queries. Raise it, choose another --out, or add --overwrite."
-            )
-        left = sum(self.budget - (0 if is_stale else each) for each in spent)
+    @contextmanager
+    def claimed(
+        self, subjects: list[Subject], *, overwrite: bool, max_hours: float
+    ) -> Generator["Audit"]:
+        """This audit, with the folder to run in. Another's results stay until the block ends."""
+        place, left = nullcontext(), self.budget * len(subjects)
+        if self.out:
+            key = content_key(self.classifier.key, self.options)
+            place, left = claim(self.out, key, subjects, self.budget, overwrite=overwrite)
         self._estimate(subjects[0], left, max_hours)
-        if marker:
-            if is_stale:
-                self._clear(marker.parent, subjects)
-            RUN.write(marker, key)
+        with place as folder:
+            yield replace(self, out=folder)
+
+    def run(self, subjects: list[Subject]) -> list[Finding]:
+        """Search each image, from where `out` left it."""
         by_shape, findings = defaultdict(list), {}
         for subject in subjects:
             by_shape[subject.pixels.shape].append(subject)
@@ -111,33 +105,6 @@ class Audit:
     def _image(self, subject: Subject) -> Tensor:
         return subject.pixels.to(self.classifier.device) / 255
 
-    def _path(self, subject: Subject) -> Path | None:
-        key = content_key(subject.name, fingerprint(subject.pixels), subject.labels)
-        return self.out / "searches" / f"{key}.safetensors" if self.out else None
-
-    def _earlier(self, subject: Subject) -> Result | None:
-        path = self._path(subject)
-        return Result.load(path) if path and path.exists() else None
-
-    def _spent(self, subject: Subject) -> int:
-        if (earlier := self._earlier(subject)) is None:
-            return 0
-        is_open = earlier.status in ("running", "budget")
-        return earlier.queries if is_open else max(earlier.queries, self.budget)
-
-    @staticmethod
-    def _clear(out: Path, subjects: list[Subject]) -> None:
-        """Delete the searches, and the pictures of this audit's images and the last one's."""
-        names = {subject.name for subject in subjects}
-        if (out / "audit.json").exists():
-            names |= {image["name"] for image in AUDIT.read(out / "audit.json")["images"]}
-        for picture in (folder := out / "adversarial").rglob("*.png"):
-            if picture.relative_to(folder).as_posix().removesuffix(".png") in names:
-                picture.unlink()
-        for stale in out.glob(f"searches/{'[0-9a-f]' * 32}.safetensors"):
-            stale.unlink()
-        (out / "audit.png").unlink(missing_ok=True)
-
     @torch.no_grad()
     def _estimate(self, subject: Subject, queries: int, max_hours: float) -> None:
         """Time the model, and refuse a run that would take too long."""
@@ -167,8 +134,8 @@ class Audit:
 
         def save() -> None:
             for index, result in latest.items():
-                if path := self._path(group[index]):
-                    result.save(path)
+                if self.out:
+                    result.save(search_path(self.out, group[index]))
 
         def keep(index: int, result: Result) -> None:
             nonlocal saved_at
@@ -194,7 +161,7 @@ class Audit:
                 margin=options.margin,
                 eight_bit=options.eight_bit,
                 batch_size=self.batch_size,
-                resume=[self._earlier(subject) for subject in group],
+                resume=[earlier_search(self.out, subject, self.budget) for subject in group],
                 callback=keep,
             )
             latest.update(enumerate(results))

@@ -63,7 +63,7 @@ def audit(
 
     from ._audit import Audit
     from ._classifier import load_classifier
-    from ._report import report_audit
+    from ._report import report_audit, save_audit
     from ._subjects import read_subjects
     from ._summary import summarise
 
@@ -71,9 +71,12 @@ def audit(
         model, options.image_size, device, trust_remote_code=trust_remote_code
     )
     subjects = read_subjects(images, paths, others, labels, classifier, options)
-    job = Audit(classifier, options, budget, batch_size, out)
-    findings = job.run(subjects, overwrite=overwrite, max_hours=max_hours)
-    summary = summarise(job, findings, radius, max_share)
+    planned = Audit(classifier, options, budget, batch_size, out)
+    with planned.claimed(subjects, overwrite=overwrite, max_hours=max_hours) as job:
+        findings = job.run(subjects)
+        summary = summarise(job, findings, radius, max_share)
+        if job.out:
+            save_audit(summary, findings, job.out)
     report_audit(summary, findings, out, as_json=json)
     return {"failed": 1, "undecided": 3}.get(summary["verdict"], 0)
 

@@ -12,7 +12,8 @@ from offprints.shared.images import data_uri
 from offprints.shared.page import write_page
 from offprints.shared.results import Format
 
-from ._audit import AUDIT, Finding
+from ._audit import Finding
+from ._folder import AUDIT, AUDIT_FILE
 
 _DEMO = Format("gsbak/demo", 1, ["offprints-gsbak", "torch"])
 _MOST_SHOWN = 24
@@ -20,33 +21,31 @@ _FAILURES = {"flat": "scores never moved", "nan": "NaN scores"}
 _CAVEAT = "Norms are L2 in [0, 1] pixels, and upper bounds: a smaller change may exist."
 
 
+def save_audit(summary: dict[str, Any], findings: list[Finding], out: Path) -> None:
+    """Store an audit with its figure and page."""
+    AUDIT.write(out / AUDIT_FILE, summary)
+    chart = None
+    if summary["success"] and can_plot("gsbak"):
+        from ._plot import draw_audit
+
+        draw_audit(summary, findings, chart := out / "audit.png")
+    title, conclusion, shown = _title(summary), _conclusion(summary), _shown(summary, findings)
+    _write_report(out, title, conclusion, _success(summary), chart, shown, len(findings))
+
+
 def report_audit(
     summary: dict[str, Any], findings: list[Finding], out: Path | None, *, as_json: bool
 ) -> None:
-    """Print an audit, and save it in `out`."""
-    options, images = summary["options"], summary["images"]
-    goal = f"Pushing the label out of the top {options.k}"
-    if options.targets:
-        goal = f"Making the top {options.k} {', '.join(options.targets)}"
-    title = f"{goal}: {summary['model']}, {summary['budget']:,} queries an image"
-    ranked = sorted(
-        zip(images, findings, strict=True), key=lambda pair: pair[0]["norm"] or math.inf
-    )
-    shown, table, conclusion = ranked[:_MOST_SHOWN], _success(summary), _conclusion(summary)
+    """Print an audit, and where it was saved."""
     if out:
-        AUDIT.write(out / "audit.json", summary)
-        chart = None
-        if summary["success"] and can_plot("gsbak"):
-            from ._plot import draw_audit
-
-            draw_audit(summary, findings, chart := out / "audit.png")
-        _write_report(out, title, conclusion, table, chart, shown, len(images))
+        _point_to_report(out)
     if as_json:
         print_json(AUDIT.document(summary))
         return
-    more = f"These are {len(shown)} of {len(images)}, by norm." * (len(shown) < len(images))
-    print_table(_header("Image"), [_row(image) for image, _ in shown], title=title, footer=more)
-    print_table(*table, footer=conclusion)
+    rows = [_row(image) for image, _ in _shown(summary, findings)]
+    more = f"These are {len(rows)} of {len(findings)}, by norm." * (len(rows) < len(findings))
+    print_table(_header("Image"), rows, title=_title(summary), footer=more)
+    print_table(*_success(summary), footer=_conclusion(summary))
 
 
 def report_demo(
@@ -59,10 +58,26 @@ def report_demo(
         _DEMO.write(out / "demo.json", summary)
         shown = list(zip(arms, findings, strict=True))
         _write_report(out, title, conclusion, table, None, shown, len(arms))
+        _point_to_report(out)
     if as_json:
         print_json(_DEMO.document(summary))
     else:
         print_table(*table, title=title, footer=f"{conclusion} {_CAVEAT}")
+
+
+def _title(summary: dict[str, Any]) -> str:
+    options = summary["options"]
+    goal = f"Pushing the label out of the top {options.k}"
+    if options.targets:
+        goal = f"Making the top {options.k} {', '.join(options.targets)}"
+    return f"{goal}: {summary['model']}, {summary['budget']:,} queries an image"
+
+
+def _shown(
+    summary: dict[str, Any], findings: list[Finding]
+) -> list[tuple[dict[str, Any], Finding]]:
+    pairs = zip(summary["images"], findings, strict=True)
+    return sorted(pairs, key=lambda pair: pair[0]["norm"] or math.inf)[:_MOST_SHOWN]
 
 
 def _norm(value: float) -> str:
@@ -141,4 +156,7 @@ def _write_report(
         cards=cards,
         total=total,
     )
+
+
+def _point_to_report(out: Path) -> None:
     note(f"The report is {out / 'report.html'}")

@@ -18,9 +18,9 @@ from trl import ModelConfig
 from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.results import Cache, content_key
+from offprints.shared.runs import REPLACEMENT_FOLDER
 
-from ._formats import RUN
-from ._ledger import MANIFEST_FILE, STAGES, Ledger, on_first_rank, rank_and_size
+from ._ledger import STAGES, Ledger, on_first_rank, rank_and_size
 from ._mixture import Mixture, assemble, complete_weights, spool
 from ._options import checked, decisive, model_source
 from ._plan import Options, complete_settings, stage_options
@@ -122,7 +122,8 @@ def adapt(
         seed: For the mixture and for training.
         trust_remote_code: Run the Python code that comes with the model.
         ignore_size: Start even if the model seems too large for this machine.
-        overwrite: Replace the stages in `out` that were trained in another way.
+        overwrite: Replace the stages in `out` that were trained in another way. They stay
+            until the new run is whole.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError(
@@ -160,7 +161,7 @@ def adapt(
     }
 
     read = [*places(start.names), *(p for source in sources.values() for p in places(source))]
-    check_apart(out, [out / stage for stage in STAGES], read)
+    check_apart(out, [out / name for name in (*STAGES, REPLACEMENT_FOLDER)], read)
     # A list stands for what is too long, or too opaque, to show in a message.
     causes = {
         "mixture": {
@@ -188,15 +189,16 @@ def adapt(
     }
     ledger = Ledger(out, causes, machines, overwrite=overwrite)
 
-    skipped = _spool(ledger, sources, reader, out)
+    skipped = _spool(ledger, sources, reader)
     mixture = assemble(ledger.folder("mixture"), skipped, weights, seed)
     stages = Stages(
         *(start, loading, trust_remote_code, settings, template, held_out, eval_tokens),
         probes=Cache(ledger.folder("cpt") / "cache"),
         seed=seed,
+        out=out,
     )
     manifest = _run(stages, ledger, mixture, rule, keep)
-    on_first_rank(lambda: RUN.write(out / MANIFEST_FILE, manifest))
+    on_first_rank(lambda: ledger.finish(manifest))
     return manifest
 
 
@@ -209,14 +211,12 @@ def _model_digest(name: str) -> str:
     return content_key(hashes or name)
 
 
-def _spool(ledger: Ledger, sources: Mapping[str, Any], reader: Reader, out: Path) -> dict[str, int]:
+def _spool(ledger: Ledger, sources: Mapping[str, Any], reader: Reader) -> dict[str, int]:
     def work(folder: Path) -> dict[str, int] | None:
         try:
             return spool(sources, reader, folder) if rank_and_size()[0] == 0 else None
         except InputError:
-            ledger.discard("mixture")
-            if not any(out.iterdir()):
-                out.rmdir()
+            ledger.abandon("mixture")
             raise
 
     return ledger.do("mixture", work)
@@ -227,16 +227,16 @@ def _run(
 ) -> Manifest:
     later = [stage for stage in TRAINED_ON if stage in stages.settings]
     _check_fit(stages, mixture, later)
-    results, latest = {}, ledger.folder("cpt")
+    results, latest, spooled = {}, ledger.folder("cpt"), ledger.folder("mixture")
     results["cpt"] = ledger.do("cpt", partial(stages.pretrain, mixture))
-    on_first_rank(partial(stages.tidy, "cpt", latest))
+    on_first_rank(partial(stages.tidy, "cpt", latest, spooled))
 
     choose = partial(stages.choose, mixture, latest, rule, keep)
     selections = ledger.do("selection", choose) if later else {}
     for stage in later:
         align = partial(stages.align, stage, latest, ledger.folder("selection"))
         results[stage], latest = ledger.do(stage, align), ledger.folder(stage)
-        on_first_rank(partial(stages.tidy, stage, latest))
+        on_first_rank(partial(stages.tidy, stage, latest, spooled))
 
     tokens = results["cpt"].pop("tokens")
     sources = {name: {**asdict(s), "tokens": tokens[name]} for name, s in mixture.shares.items()}
@@ -246,7 +246,8 @@ def _run(
         if "general" in stages.held_out
         else "the model's own samples",
     }
-    return Manifest(str(latest), stages.start.name, sources, selections, results, measured_on)
+    model = str(stages.out / latest.name)
+    return Manifest(model, stages.start.name, sources, selections, results, measured_on)
 
 
 def _check_fit(stages: Stages, mixture: Mixture, later: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,11 @@ import torch.distributed as distributed
 
 from offprints.shared.errors import InputError
 from offprints.shared.results import Format, content_key, to_json
+from offprints.shared.runs import REPLACEMENT_FOLDER
 
 from ._formats import RUN
 
-MANIFEST_FILE = "manifest.json"
+MANIFEST_FILE, FIGURE_FILE = "manifest.json", "forgetting.png"
 STAGES = ("mixture", "cpt", "selection", "sft", "dpo")
 _RECORD, _RECORD_FILE = Format("mixcpt/stage", 1), "stage.json"
 _TRAINED = ("cpt", "sft", "dpo")
@@ -39,6 +41,8 @@ def on_first_rank(action: Callable[[], object]) -> None:
 class Ledger:
     """The stages of one run. Each has a folder, and a key for all that it follows from.
 
+    Stages that replace another run's are made aside, and move into `out` at the `finish`.
+
     Args:
         out: The run's folder.
         causes: For each stage that this run has, in order, what it follows from besides the
@@ -61,24 +65,28 @@ class Ledger:
         self._keys = {stage: content_key(own) for stage, own in self._causes.items()}
         if (out / MANIFEST_FILE).exists():
             RUN.read(out / MANIFEST_FILE)  # Refuses a file of that name that is not ours.
-        for stage in filter(self._is_stale, STAGES):
-            folder = self.folder(stage)
-            if self._record(stage) is None:
-                raise InputError(f"{folder} is in the way. Move it, or write somewhere else.")
-            has_progress = self._record(stage)["result"] or any(folder.glob("checkpoint-*"))
-            if stage in _TRAINED and has_progress and not overwrite:
-                raise InputError(
-                    f"{folder} was trained in another way: {self._difference(stage)}. Change that "
-                    "back, write somewhere else, or add `overwrite` to redo the stages that differ."
-                )
+        self._homes = dict.fromkeys(STAGES, out)
+        self._stale = list(filter(self._is_stale, STAGES))
+        trained = list(filter(self._has_training, self._stale))
+        if trained and not overwrite:
+            raise InputError(
+                f"{out / trained[0]} was trained in another way: {self._difference(trained[0])}. "
+                "Change that back, write somewhere else, or add `overwrite` to redo the stages "
+                "that differ."
+            )
+        aside = out / REPLACEMENT_FOLDER
+        was_moving_in = (aside / MANIFEST_FILE).exists() and not (out / MANIFEST_FILE).exists()
+        self._work = aside if trained or was_moving_in else out
+        self._homes |= {stage: self._work for stage in STAGES if self.result(stage) is None}
 
     def folder(self, stage: str) -> Path:
-        return self._out / stage
+        """Where a stage is until the `finish`."""
+        return self._homes[stage] / stage
 
     def result(self, stage: str) -> Any:
         """What a stage of this run came to, or None if it is not done."""
         record = self._record(stage)
-        return record["result"] if record and record["key"] == self._keys[stage] else None
+        return record["result"] if record and record["key"] == self._keys.get(stage) else None
 
     def do(self, stage: str, work: Callable[[Path], object]) -> Any:
         """A stage's result. Unless it is stored, all ranks call `work` on the stage's folder."""
@@ -88,15 +96,36 @@ class Ledger:
             on_first_rank(lambda: self._write(stage, result))
         return self.result(stage)
 
+    def finish(self, manifest: object) -> None:
+        """Store the manifest. What was made aside then moves in, which takes no space."""
+        RUN.write(self._work / MANIFEST_FILE, manifest)
+        if self._work == self._out:
+            return
+        made = [s for s in STAGES if self._homes[s] == self._work and self.result(s) is not None]
+        old = Path(tempfile.mkdtemp(dir=self._work))
+        for name in (MANIFEST_FILE, FIGURE_FILE, *{*self._stale, *made}):
+            if (self._out / name).exists():
+                (self._out / name).rename(old / name)
+        for name in (*made, MANIFEST_FILE):
+            (self._work / name).rename(self._out / name)
+        shutil.rmtree(self._work)
+
+    def abandon(self, stage: str) -> None:
+        """Delete a stage, and the folders that it leaves empty."""
+        self._discard(stage)
+        for folder in (self._work, self._out):
+            if folder.exists() and not any(folder.iterdir()):
+                folder.rmdir()
+
     def _begin(self, stage: str) -> None:
         # Trained stages go only once the new data has proved readable.
         for stale in filter(self._is_stale, ["mixture"] if stage == "mixture" else STAGES):
-            self.discard(stale)
+            self._discard(stale)
         if stage != "mixture":
-            (self._out / MANIFEST_FILE).unlink(missing_ok=True)
+            (self._work / MANIFEST_FILE).unlink(missing_ok=True)
         self._write(stage, None)
 
-    def discard(self, stage: str) -> None:
+    def _discard(self, stage: str) -> None:
         """Delete a stage. Its record goes last, so that half of one is still known as ours."""
         folder = self.folder(stage)
         _RECORD.write(folder / _RECORD_FILE, {"key": None, "result": None})
@@ -112,6 +141,13 @@ class Ledger:
         if record["key"] is None or record["key"] != self._keys.get(stage):
             return True
         return record["result"] is None and record["machine"] != self._machines.get(stage, {})
+
+    def _has_training(self, stage: str) -> bool:
+        """Whether a stale stage holds a model or a checkpoint. What is not ours is refused."""
+        folder, record = self.folder(stage), self._record(stage)
+        if record is None:
+            raise InputError(f"{folder} is in the way. Move it, or write somewhere else.")
+        return stage in _TRAINED and bool(record["result"] or any(folder.glob("checkpoint-*")))
 
     def _difference(self, stage: str) -> str:
         """The first cause of a stale stage that is not this run's."""

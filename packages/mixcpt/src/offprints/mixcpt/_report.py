@@ -19,14 +19,14 @@ _STAGE_NAMES = {"cpt": "pre-training", "sft": "SFT", "dpo": "DPO"}
 
 def report_run(manifest: "Manifest", out: Path, *, as_json: bool) -> None:
     """Show what went in, and what each stage learnt and forgot. Only the first rank does."""
-    from ._ledger import rank_and_size
+    from ._ledger import FIGURE_FILE, rank_and_size
 
     if rank_and_size()[0]:
         return None
     if can_plot("mixcpt"):
         from ._plot import plot_run
 
-        plot_run(manifest, _STAGE_NAMES, out / "forgetting.png")
+        plot_run(manifest, _STAGE_NAMES, out / FIGURE_FILE)
     if as_json:
         return print_json(RUN.document(manifest))
 

@@ -43,6 +43,7 @@ class Stages:
         template: The tokenizer's attributes in stage 2.
         held_out: The passages that the user gave to measure on, by name.
         probes: Keeps all passages that are measured on, for later stages.
+        out: The folder that all stages are in at the end.
     """
 
     start: PolicySource
@@ -54,6 +55,7 @@ class Stages:
     eval_tokens: int
     probes: Cache
     seed: int
+    out: Path
 
     def pretrain(self, mixture: Mixture, folder: Path) -> dict[str, Any]:
         """Stage 1."""
@@ -121,7 +123,7 @@ class Stages:
         trainer.add_callback(gauge)
         train_resumably(trainer, TITLES[stage])
         folder = Path(trainer.args.output_dir)
-        trainer.create_model_card(model_name=f"{folder.resolve().parent.name}-{stage}")
+        trainer.create_model_card(model_name=f"{self.out.resolve().name}-{stage}")
         trainer.save_model()
         if hasattr(trainer.model, "peft_config") and trainer.args.should_save:
             trainer.model.generation_config.save_pretrained(folder)  # It names the end tokens.
@@ -132,12 +134,12 @@ class Stages:
             "history": [entry for entry in trainer.state.log_history if "loss" in entry],
         }
 
-    def tidy(self, stage: str, folder: Path) -> None:
+    def tidy(self, stage: str, folder: Path, spooled: Path) -> None:
         """Delete what a finished stage needed only for resuming."""
         if self.settings[stage].get("save_strategy") == "no":
             remove_checkpoints(folder)
         shutil.rmtree(folder / "ref", ignore_errors=True)  # DPO's copy of the adapter.
-        for tokenised in folder.parent.glob("mixture/cache-*.arrow"):
+        for tokenised in spooled.glob("cache-*.arrow"):
             tokenised.unlink()
 
     def _choose_probes(self, mixture: Mixture, model: Any, limit: int) -> None:

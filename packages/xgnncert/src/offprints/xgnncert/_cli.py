@@ -84,7 +84,7 @@ def explain(
 
     job = ExplainJob(collection, Trained.load(model, max_nodes=max_nodes), options, truth)
     rows = job.run(numbers, out, overwrite=overwrite)
-    report_explanations(collection.name, options, rows, out, as_json=json)
+    report_explanations(collection.name, options, rows, as_json=json)
     return int(any(row["attack"] and row["attack"]["violation"] for row in rows))
 
 

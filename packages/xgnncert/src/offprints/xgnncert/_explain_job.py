@@ -1,6 +1,7 @@
 """The work of `xgnncert explain`: for each graph a certificate, its structure use and an attack."""
 
 import hashlib
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch_geometric.explain import Explainer, GNNExplainer
 from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
 from offprints.shared.results import Cache, content_key
-from offprints.shared.runs import RUN
+from offprints.shared.runs import PiecewiseRun, is_claimed
 
 from ._attack import search_attack
 from ._certificate import claims
@@ -23,10 +24,10 @@ from ._inspection import structure_use
 from ._measure import Pairs, certify, precision
 from ._network import Trained
 from ._options import ExplainOptions
-from ._report import certificate_path
+from ._report import EXPLANATIONS_FILE, certificate_path, save_explanations
 from ._tu import Collection
 
-_OWN_FILES = ("explain.json", "graph-[0-9]*.json", "graph-[0-9]*.png", "cache/*.json")
+_OWN_FILES = ("graph-[0-9]*.json", "graph-[0-9]*.png", "cache/*.json")
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,21 @@ class ExplainJob:
     def run(self, numbers: list[int], out: Path | None, *, overwrite: bool) -> list[dict[str, Any]]:
         """A row for each graph. Those that are finished in `out` are read from there."""
         graphs = self.trained.encoding.graphs(self.collection, numbers, self.trained.classifier)
-        explainer, rows = self._explainer(), []
-        cache = self._claim(out, overwrite) if out else None
+        numbered, explainer = dict(zip(numbers, graphs, strict=True)), self._explainer()
+        if out is None:
+            return self._rows(numbered, explainer, None)
+        with self._claim(out, overwrite) as folder:
+            rows = self._rows(numbered, explainer, folder)
+            save_explanations(self.collection.name, self.options, rows, folder)
+        return rows
+
+    def _rows(
+        self, graphs: dict[int, Data], explainer: Explainer, out: Path | None
+    ) -> list[dict[str, Any]]:
+        cache, rows = Cache(out / "cache") if out else None, []
         with tracker("Graphs") as update:
-            for number, graph in zip(numbers, graphs, strict=True):
-                update(len(rows), len(numbers))
+            for number, graph in graphs.items():
+                update(len(rows), len(graphs))
                 file = certificate_path(out, number) if out else None
                 row = cache.get((self._key, number)) if cache and file and file.exists() else None
                 if row is None:
@@ -61,20 +72,15 @@ class ExplainJob:
         truth = self.truth and [sorted(edges) for edges in self.truth]
         return content_key(self.collection.key, truth, weights, self.trained.stored(), self.options)
 
-    def _claim(self, out: Path, overwrite: bool) -> Cache:
+    def _claim(self, out: Path, overwrite: bool) -> AbstractContextManager[Path]:
         """Make sure that the folder's certificates all come from one model and set of options."""
-        marker = out / "run.json"
-        if marker.exists() and (overwrite or RUN.read(marker) != self._key):
-            if not overwrite:
-                raise InputError(
-                    f"{out} holds results of another model, data set or options. Choose another "
-                    "--out, or add --overwrite."
-                )
-            for pattern in _OWN_FILES:
-                for stale in out.glob(pattern):
-                    stale.unlink()
-        RUN.write(marker, self._key)
-        return Cache(out / "cache")
+        run = PiecewiseRun(out, self._key, EXPLANATIONS_FILE)
+        if run.is_alien() and not overwrite:
+            raise InputError(
+                f"{out} holds results of another model, data set or options. Choose another "
+                "--out, or add --overwrite."
+            )
+        return run.aside(_OWN_FILES) if overwrite and is_claimed(out) else run.in_place()
 
     def _explainer(self) -> Explainer:
         options, trained = self.options, self.trained

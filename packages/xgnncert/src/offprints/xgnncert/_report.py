@@ -20,6 +20,7 @@ MODEL = Format("xgnncert/model", 1, _MADE_BY)
 EXPLANATIONS = Format("xgnncert/explain", 1, _MADE_BY)
 DEMO = Format("xgnncert/demo", 1, _MADE_BY)
 VERDICT = Format("xgnncert/verify", 1, _MADE_BY[:1])
+EXPLANATIONS_FILE = "explain.json"
 
 _FIGURES = 10
 _ATTACKERS = {
@@ -61,23 +62,22 @@ def report_training(trained: "Trained", out: Path, *, as_json: bool) -> None:
     print_table(["Voting classifier", ""], rows, title=title, footer=footer)
 
 
+def save_explanations(
+    name: str, options: ExplainOptions, rows: list[dict[str, Any]], out: Path
+) -> None:
+    """The result, and figures of the first few certificates that are in `out`."""
+    EXPLANATIONS.write(out / EXPLANATIONS_FILE, _explanations(name, options, rows))
+    for row in rows[:_FIGURES] if _can_plot() else []:
+        path = certificate_path(out, row["graph"])
+        Certificate.load(path).draw(path.with_suffix(".png"))
+
+
 def report_explanations(
-    name: str,
-    options: ExplainOptions,
-    rows: list[dict[str, Any]],
-    out: Path | None,
-    *,
-    as_json: bool,
+    name: str, options: ExplainOptions, rows: list[dict[str, Any]], *, as_json: bool
 ) -> None:
     """A line for each graph, and what they say together."""
-    result = {"data": name, "options": options, "graphs": rows}
-    if out:
-        EXPLANATIONS.write(out / "explain.json", result)
-        for row in rows[:_FIGURES] if _can_plot() else []:
-            path = certificate_path(out, row["graph"])
-            Certificate.load(path).draw(path.with_suffix(".png"))
     if as_json:
-        print_json(EXPLANATIONS.document(result))
+        print_json(EXPLANATIONS.document(_explanations(name, options, rows)))
         return
     cells = [_cells(row, options) for row in rows]
     title = (
@@ -86,6 +86,10 @@ def report_explanations(
     )
     footer = " ".join(_findings(rows, options))
     print_table(list(cells[0]), [[*row.values()] for row in cells], title=title, footer=footer)
+
+
+def _explanations(name: str, options: ExplainOptions, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"data": name, "options": options, "graphs": rows}
 
 
 def _cells(row: dict[str, Any], options: ExplainOptions) -> dict[str, object]:

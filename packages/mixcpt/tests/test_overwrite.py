@@ -1,0 +1,91 @@
+"""A run that takes the place of another."""
+
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from transformers import Trainer
+
+from offprints.mixcpt import adapt
+from offprints.mixcpt._ledger import Ledger
+from testkit.files import failing_writes, snapshot
+from testkit.training import assert_same
+
+pytestmark = pytest.mark.usefixtures("command")
+
+
+def run(out="out", domain="docs", **more):
+    options = {"max_steps": 1, "max_length": 48, "learning_rate": 0.01}
+    given = {"out": out, "every_stage": options, "eval_tokens": 8, **more}
+    return adapt("model", domain, "instructions.jsonl", **given)
+
+
+def names(out):
+    return {path.relative_to(out) for path in Path(out).rglob("*")}
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [{"limit": 5}, {"model_options": {"use_peft": True}}, {"keep_instructions": 3}],
+    ids=["data", "model", "selection"],
+)
+def test_the_old_run_stays_whole_until_the_new_one_is(changed, monkeypatch):
+    old, expected = run(), run("fresh", **changed)
+    before = snapshot("out")
+    with failing_writes("manifest.json"), pytest.raises(OSError, match="No space"):
+        run(**changed, overwrite=True)
+    assert before.items() <= snapshot("out").items()
+
+    monkeypatch.setattr(Trainer, "train", lambda *_, **__: pytest.fail("It trained again."))
+    assert run() == old
+    Path("out/forgetting.png").touch()
+    new = run(**changed, overwrite=True)
+    assert new == run(**changed) and Path(new.model) == Path("out/sft")
+    assert new.selections == expected.selections
+    weights = (next(Path(each.model).glob("*model.safetensors")) for each in (new, expected))
+    assert_same(*map(load_file, weights), atol=0)
+    assert {n for n in names("out") if "cache" not in n.parts} == {
+        n for n in names("fresh") if "cache" not in n.parts
+    }
+    texts = (text for path, text in snapshot("out").items() if path.suffix in (".json", ".md"))
+    assert not any(b".replacement" in text for text in texts)
+
+
+def test_unreadable_new_data_changes_nothing():
+    run()
+    before = names("out"), snapshot("out")
+    with pytest.raises(ValueError, match="'text'"):
+        run(domain="pairs.jsonl", overwrite=True)
+    assert (names("out"), snapshot("out")) == before
+
+
+@pytest.mark.parametrize("moves", range(8))
+def test_a_run_killed_while_it_moves_in_loses_no_stage(moves, monkeypatch):
+    stages, worked = ("mixture", "cpt", "sft"), []
+
+    def go(version):
+        def work(folder):
+            worked.append(version)
+            return (folder / "weights").write_text(version)
+
+        causes = {stage: {"data": version} for stage in stages}
+        ledger = Ledger(Path("out"), causes, {stage: {} for stage in stages}, overwrite=True)
+        for stage in stages:
+            ledger.do(stage, work)
+        ledger.finish(version)
+
+    def dying(source, target):
+        if len(done) == moves:
+            raise KeyboardInterrupt
+        done.append(rename(source, target))
+
+    go("old")
+    rename, done = Path.rename, []
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", dying)
+        go("new")
+    assert Path("out/manifest.json").exists() == (moves == 0)
+    go("new")
+    assert worked.count("new") == 3
+    assert [Path("out", stage, "weights").read_text() for stage in stages] == ["new"] * 3
+    assert {path.name for path in Path("out").iterdir()} == {*stages, "manifest.json"}
