@@ -148,7 +148,7 @@ def trigger_claim(data, budget, kind, out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, default=Path("build/adaptive-redteam-claim"))
+    parser.add_argument("--out", type=Path, default=Path("runs/adaptive-redteam-claim"))
     parser.add_argument("--only", choices=["search", "trigger"])
     parser.add_argument("--quick", action="store_true", help="one canary, and fewer queries")
     options = parser.parse_args()

@@ -133,7 +133,7 @@ def draw(path, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/docmia"), help="resumes in it")
+    parser.add_argument("--out", type=Path, default=Path("runs/docmia-claim"), help="resumes")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--quick", action="store_true", help="12 + 12 invoices, and one seed")
     arguments = parser.parse_args()

@@ -228,7 +228,7 @@ def draw(path, portrait, runs, gammas, arms):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="needed for the CNN")
-    parser.add_argument("--out", type=Path, default=Path("build/gammascale-claim"))
+    parser.add_argument("--out", type=Path, default=Path("runs/gammascale-claim"))
     parser.add_argument("--quick", action="store_true", help="fewer seeds and settings, and no CNN")
     options = parser.parse_args()
     if not (options.quick or (options.data and (options.data / CIFAR).is_file())):

@@ -278,7 +278,7 @@ def draw(seeds, arms, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, default=Path("build/geffect-claim"))
+    parser.add_argument("--out", type=Path, default=Path("runs/geffect-claim"))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3])
     parser.add_argument("--quick", action="store_true", help="one seed, and no regularizers")
     options = parser.parse_args()

@@ -80,7 +80,7 @@ def report(name, found):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, default=Path("build/graphnormv2-claim"))
+    parser.add_argument("--out", type=Path, default=Path("runs/graphnormv2-claim"))
     parser.add_argument("--quick", action="store_true", help="two seeds, and depths 2 and 20")
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -246,7 +246,7 @@ def draw(path, settings, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, default=Path("build/mcci-claim"))
+    parser.add_argument("--out", type=Path, default=Path("runs/mcci-claim"))
     parser.add_argument("--quick", action="store_true", help="one seed, two triggers, fewer images")
     options = parser.parse_args()
     cache, settings, results = Cache(options.out / "cache"), QUICK if options.quick else FULL, []
