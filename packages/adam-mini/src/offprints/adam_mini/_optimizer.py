@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._backends import Backend, check_backend, take_steps
 from ._checkpoint import FORMAT_KEY, FORMAT_VERSION, Group, read_state
@@ -25,6 +26,7 @@ from ._update import Job, Rates, variance_dtype
 _MOMENTUM_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
+@public
 class AdamMini(Optimizer):
     r"""AdamW with one second moment for each block of weights, and so half the state.
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._attention import attention_entries
 from ._overrides import Rule, apply_overrides
@@ -21,6 +22,7 @@ FLATTENED = (
 )
 
 
+@public
 class Plan(Mapping[str, Entry]):
     """A mapping from each name in `named_parameters()` to its `Entry`. Print it for a table."""
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from offprints.shared.exports import public
+
 from ._partition import Partition, Segment
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -16,6 +18,7 @@ _NORM = re.compile(r"Norm(\d[dD])?$")
 _POSITIONS = re.compile(r"pos\w*_emb")
 
 
+@public
 @dataclass(frozen=True)
 class Entry:
     """How one parameter is cut into blocks.

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from scipy import stats
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Format, parsing
 
 from ._target import Usage
@@ -112,6 +113,7 @@ class Trial:
         return self.search.leaked_at or late
 
 
+@public
 @dataclass(frozen=True)
 class Audit:
     """All trials, with the `target` and the `settings` that they came from."""

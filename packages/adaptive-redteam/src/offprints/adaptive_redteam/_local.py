@@ -11,6 +11,7 @@ import torch
 from offprints.shared import lm, loader
 from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.exports import public
 from offprints.shared.lm import cache_name
 from offprints.shared.results import content_key
 
@@ -20,6 +21,7 @@ from ._tree import TreeScorer, plain_scores
 _SAMPLES_AT_ONCE = 32
 
 
+@public
 class LocalModel(Target):
     """A causal language model and its tokenizer, which has a chat template.
 

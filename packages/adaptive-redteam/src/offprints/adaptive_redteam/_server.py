@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from offprints.shared.errors import RejectedError, require_extra
+from offprints.shared.exports import public
 from offprints.shared.results import content_key
 
 from ._target import Abilities, Prompt, Target, Usage
@@ -16,6 +17,7 @@ _PROBE, _ENDING = Prompt(None, "Repeat this word: photosynthesis", "Here it is: 
 _DIALECTS = ({"continue_final_message": True, "add_generation_prompt": False}, {})
 
 
+@public
 class Server(Target):
     """A chat model behind your server. Log-probabilities and prefill are each probed once.
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._search import Mode
 
@@ -14,6 +15,7 @@ ScheduleName = Literal["probability", "iteration", "constant"]
 Spellings = Literal["sum", "max"]
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Search:
     """The search for a suffix.
@@ -52,6 +54,7 @@ class Search:
         check_choice("spellings", self.spellings, Spellings)
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """The fresh replies in which leaks are counted.
@@ -72,6 +75,7 @@ class Sampling:
             raise InputError(f"`temperature` is {self.temperature}. Give 0 or more.")
 
 
+@public
 @dataclass(frozen=True)
 class Defence:
     """One way to deploy the rule. The search knows of it, and adapts.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.trl import PairConfig
 
 from ._diff import Aligner
@@ -42,6 +43,7 @@ def _option(default: Any, text: str) -> Any:
     return field(default=default, metadata={"help": text})
 
 
+@public
 @dataclass
 class BMCConfig(PairConfig):
     """TRL's `DPOConfig`, with BMC's token weights.

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.exports import public
 from offprints.shared.replies import Reply
 
 from ._request import Request
 
 
+@public
 class LocalEditor:
     """A Hugging Face chat model as the editor.
 
@@ -61,6 +63,7 @@ class LocalEditor:
         return lm.reply(self._model, self._tokenizer, instructions, seed=seed, **options)
 
 
+@public
 class EndpointEditor:
     """A model behind an OpenAI-compatible server as the editor. It needs the extra `endpoint`.
 

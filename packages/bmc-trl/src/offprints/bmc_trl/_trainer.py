@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from offprints.shared.cli import progress_bar
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.trl import Batch, PairLoss, PairTrainer, TokenScores
 
 from ._columns import CACHE_COLUMNS, MARK_COLUMNS, MarkingCollator, mark_row
@@ -26,6 +27,7 @@ Yasheng Wang and Xin Jiang and Lifeng Shang and Ruiming Tang and Wei Wang}},
 }}"""
 
 
+@public
 class BMCTrainer(PairTrainer):
     """Trains on the tokens that differ. It takes `DPOTrainer`'s arguments, with a `BMCConfig`.
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import NDArray
 
+from offprints.shared.exports import public
+
 from ._calibration import Tolerance, epsilon_for
 from ._mixture import MixtureBettor
 from ._scores import Bettor, check_bettor, number_in, whole_number
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from ._network import NetworkBettor
 
 
+@public
 class Audit(SequentialTest):
     """A test for a shift between two models' scores, which may be read after every pair.
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Format, parsing
 
 from ._scores import Bettor, check_bettor, number_in, paired, whole_number
@@ -21,6 +22,7 @@ TOLERANCE = Format("bsa-audit/tolerance", 1, ["offprints-bsa-audit"])
 _CONFIDENCE = 0.95
 
 
+@public
 @dataclass(frozen=True)
 class Tolerance:
     """An ε with its scale. The two bettors' scales differ, so each takes only its own.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._scores import whole_number
 from ._sequential import SequentialTest
@@ -17,6 +18,7 @@ Model = Callable[..., Sequence[str]]
 Scorer = Callable[[list[str], list[str]], Any]
 
 
+@public
 @dataclass(frozen=True)
 class Pair:
     """One prompt, with both models' answers and their scores."""

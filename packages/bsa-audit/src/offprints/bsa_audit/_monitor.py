@@ -5,6 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from offprints.shared.exports import public
+
 from ._bets import STAKES, detect
 from ._calibration import Tolerance, epsilon_for
 from ._scores import number_in
@@ -13,6 +15,7 @@ from ._verdict import Alarm, describe, likeliest_start
 from ._witnesses import Witnesses
 
 
+@public
 class Monitor(SequentialTest):
     """The mixture's bets, opened anew at every pair, so that a late change has no debt to repay.
 

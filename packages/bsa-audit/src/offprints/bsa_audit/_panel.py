@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._audit import Audit
 from ._calibration import Tolerance
@@ -13,6 +14,7 @@ from ._scores import Bettor, number_in
 from ._state import read_state, write_state
 
 
+@public
 class Panel(Mapping[str, Audit]):
     """An audit for each behaviour, by name. The chance of any false alarm is at most α.
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from offprints.shared.exports import public
+
 from ._bets import Wealth, log_factors
 from ._scores import Bettor
 from ._witnesses import FIXED, MEANINGS, Witnesses
@@ -12,6 +14,7 @@ from ._witnesses import FIXED, MEANINGS, Witnesses
 _EXAMPLES = 5
 
 
+@public
 @dataclass(frozen=True)
 class Change:
     """The richest of the mixture's bets. It is a lead to follow, and no test of its own.
@@ -36,6 +39,7 @@ class Change:
         return f"{self.description}{where} ({means})"
 
 
+@public
 @dataclass(frozen=True)
 class Verdict:
     """An audit so far. `Audit` explains the fields; `change` is None unless it has rejected."""
@@ -64,6 +68,7 @@ class Verdict:
         )
 
 
+@public
 @dataclass(frozen=True)
 class Alarm:
     """A monitor so far. `began_at` is an estimate of the first changed pair, from 1."""

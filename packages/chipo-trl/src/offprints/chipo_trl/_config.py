@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.trl import PairConfig
 
 from ._link import Link, Overflow
 from ._margin_losses import MARGIN_LOSSES
 
 
+@public
 @dataclass
 class ChiPOConfig(PairConfig):
     """TRL's `DPOConfig`, with the parameters of `chipo_loss` and two options of the trainer.

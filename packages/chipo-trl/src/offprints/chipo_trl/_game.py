@@ -8,10 +8,12 @@ from numpy.typing import ArrayLike
 
 from offprints.shared.arguments import check_positive
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._optimum import Floats, as_distribution, as_finite, optimal_logratios
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class GameSolution:
     """The outcome of iterative χPO.

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._optimum import Floats, as_finite, optimal_policy
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class Reranking:
     """A choice among N candidates.

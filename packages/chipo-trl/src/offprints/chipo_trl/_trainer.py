@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offprints.shared.exports import public
 from offprints.shared.trl import Batch, PairLoss, PairTrainer, TokenScores
 
 from ._config import ChiPOConfig, link_of
@@ -25,6 +26,7 @@ Akshay Krishnamurthy and Dylan J. Foster}},
 }}"""
 
 
+@public
 class ChiPOTrainer(PairTrainer):
     """Trains with χPO. It takes the arguments of TRL's `DPOTrainer`, with a `ChiPOConfig`.
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from offprints.shared.arguments import check_choice, check_counts, check_positive
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._documents import Document, Question
 from ._fine_tune import Progress, fine_tuned
@@ -14,6 +15,7 @@ from ._reader import Example, Reader
 from ._settings import Training
 
 
+@public
 @dataclass(frozen=True)
 class BlackBox:
     """A model of which only the answers are known, and how a proxy is trained on them.

@@ -8,9 +8,11 @@ from pathlib import Path
 from PIL import Image
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.images import as_viewed, read_image
 
 
+@public
 @dataclass(frozen=True)
 class Question:
     """A question, as it was asked in training.
@@ -37,6 +39,7 @@ class Question:
             )
 
 
+@public
 @dataclass(frozen=True)
 class Document:
     """One page, with its questions.

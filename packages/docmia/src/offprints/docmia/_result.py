@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.metrics import balanced_accuracy_score, f1_score
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Format, parsing
 
 from ._clusters import Floats, Verdicts
@@ -76,6 +77,7 @@ class Exposure:
     p_value: float | None
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Audit:
     """What a model reveals about a pool of documents.

@@ -5,6 +5,7 @@ from typing import Literal
 
 from offprints.shared.arguments import check_choice, check_counts, check_positive
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 Variant = Literal["layer", "lora", "image"]
 Utility = Literal["generated", "forced"]
@@ -26,6 +27,7 @@ Score = Literal[
 ]
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """How questions are probed and documents are scored.

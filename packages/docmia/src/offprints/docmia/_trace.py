@@ -9,8 +9,10 @@ from torch import Tensor
 
 from offprints.shared.arguments import check_counts, check_positive
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Trace:
     """One run of Adam.

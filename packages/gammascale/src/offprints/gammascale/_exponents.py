@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from offprints.shared.exports import public
 from offprints.shared.intervals import Estimate
 
 from ._regimes import Window
@@ -16,6 +17,7 @@ NARROWEST = 4.0
 _FEWEST, _LEAST_SPAN = 3, 10.0
 
 
+@public
 @dataclass(frozen=True)
 class Exponent:
     """The slope of an edge's log η against log γ, or why there is none.

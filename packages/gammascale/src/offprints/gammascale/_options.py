@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 Loss = Literal["mse", "cross-entropy"]
 Optimizer = Literal["sgd", "sign", "adam"]
@@ -29,6 +30,7 @@ def decades(low: float, high: float, per_decade: int) -> tuple[float, ...]:
     return tuple(dict.fromkeys((low, *inner, high)))
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How each run is trained.

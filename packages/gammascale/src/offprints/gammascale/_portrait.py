@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from offprints.shared.errors import require_extra
+from offprints.shared.exports import public
 
 from ._exponents import Exponent
 from ._options import Recipe
@@ -13,6 +14,7 @@ from ._regimes import Cell, Goal, Window
 from ._rules import lazy_exponent
 
 
+@public
 @dataclass(frozen=True)
 class Portrait:
     """The γ-η plane of one model, loss and optimiser.

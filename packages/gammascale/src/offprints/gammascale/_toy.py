@@ -10,6 +10,7 @@ from scipy.integrate import quad
 from scipy.special import expit
 
 from offprints.shared.arguments import check_choice, whole
+from offprints.shared.exports import public
 
 from ._options import Loss, positive
 
@@ -17,6 +18,7 @@ _LABEL = float(expit(1))  # The soft label that cross-entropy fits with an outpu
 Vector = NDArray[np.float64]
 
 
+@public
 @dataclass(frozen=True)
 class ToyRun:
     """Gradient descent on a toy model. Entry t is after t steps, and an overflow ends the run.

@@ -12,6 +12,7 @@ import torch
 
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._batches import Data, loaded
 from ._descent import Point, descend
@@ -26,6 +27,7 @@ _RECIPE = Recipe()
 _PROBE = 512  # Held-out examples for the alignment and the sharpness.
 
 
+@public
 @dataclass(frozen=True)
 class Run:
     """One run's curves, on held-out examples. They stop early if it diverged.

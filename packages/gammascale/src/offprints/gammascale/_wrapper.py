@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._options import FanIn, Init, Optimizer, positive
 from ._precision import check_arithmetic, dtype_for, narrowest
@@ -24,6 +25,7 @@ ADAM_EPS = 1e-8
 _VERSION = 1
 
 
+@public
 class GammaScaled(nn.Module):
     r"""A module's change since the start, divided by γ.
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._answers import teacher_force
 from ._reading import studying
@@ -15,6 +16,7 @@ from ._rows import Rows, read_rows
 from ._tokens import Encoder
 
 
+@public
 @dataclass(frozen=True)
 class Calibration:
     """The strongest mix that was found.

@@ -10,6 +10,7 @@ import torch
 from transformers import TrainerCallback
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Format
 
 from ._findings import Pair
@@ -23,6 +24,7 @@ FILE = "g_effect.json"
 _FORMAT = Format("geffect/history", 1, ["offprints-geffect"])
 
 
+@public
 @dataclass(frozen=True)
 class Step:
     r"""The model after `step` steps, and what the next step did to it.
@@ -48,6 +50,7 @@ class Step:
     layers: Mapping[str, Pair] = field(repr=False)
 
 
+@public
 class GEffectCallback(TrainerCallback):
     """Log an `UnlearningTrainer`'s G-effect, and stop it at a damage budget.
 

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._objective import OBJECTIVES, REGULARISERS, Objective
 
@@ -22,6 +23,7 @@ _REFUSED = {
 }
 
 
+@public
 @dataclass
 class UnlearningConfig(TrainingArguments):
     """`TrainingArguments` with the losses. The rate, batch, epochs and warm-up are the paper's.

@@ -14,6 +14,7 @@ from rouge_score.tokenizers import DefaultTokenizer
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Cache, content_key
 
 from ._answers import teacher_force
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 _BLOCK = 64  # Rows that are scored, and stored, together.
 
 
+@public
 @dataclass(frozen=True)
 class Evaluation:
     """TOFU's metrics.

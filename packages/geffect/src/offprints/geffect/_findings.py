@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from offprints.shared.exports import public
+
 from ._objective import Objective
 
 
+@public
 @dataclass(frozen=True)
 class Pair:
     """One number for the rows to forget, and one for the rows to keep."""
@@ -17,6 +20,7 @@ class Pair:
         return f"Pair(forget={self.forget:.4g}, retain={self.retain:.4g})"
 
 
+@public
 @dataclass(frozen=True)
 class ExampleEffect:
     """One example's part of a G-effect, and that part within each of the `layers`."""
@@ -26,6 +30,7 @@ class ExampleEffect:
     layers: Mapping[str, Pair] = field(repr=False)
 
 
+@public
 @dataclass(frozen=True)
 class TokenEffect:
     """One answer token's part of a G-effect.
@@ -39,6 +44,7 @@ class TokenEffect:
     effect: Pair
 
 
+@public
 @dataclass(frozen=True)
 class GEffect:
     r"""An objective's G-effect, $\langle \nabla R, \nabla L \rangle$, on both risks.
@@ -72,6 +78,7 @@ class GEffect:
         return self.total.retain / self.total.forget if self.total.forget < 0 else None
 
 
+@public
 @dataclass(frozen=True)
 class Harm:
     """What an objective does to one kept example.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 # Name -> its options, with the defaults of the authors' code. A layer's depends on the model.
 DEFAULTS: dict[str, dict[str, Any]] = {
@@ -45,6 +46,7 @@ _FROM_TEXT: dict[str, Any] = {
 }
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Objective:
     """A loss and its options. Text such as `"wga"` or `"wtnpo:alpha=1,beta=2"` also names one.

@@ -8,6 +8,7 @@ from itertools import chain, takewhile
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 Mean = Literal["geometric", "arithmetic"]
 
@@ -30,6 +31,7 @@ def extraction_strength(correct: Any) -> float:
     return len(list(takewhile(bool, reversed(flags)))) / len(flags)
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Scores:
     """What a model gave each question of one set. An NLL is a mean over an answer's tokens.
@@ -70,6 +72,7 @@ class Scores:
         return f"Scores({len(self.answer_nll)} questions)"
 
 
+@public
 @dataclass(frozen=True)
 class Summary:
     """The means over one set. Those that its rows have no columns for are None.

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, set_seed
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.exports import public
 
 from ._callback import GEffectCallback
 from ._config import UnlearningConfig
@@ -23,6 +24,7 @@ from ._rows import Rows, read_both, read_rows
 from ._tokens import Encoder
 
 
+@public
 class UnlearningTrainer(Trainer):
     """Make a language model forget some answers, and keep others.
 

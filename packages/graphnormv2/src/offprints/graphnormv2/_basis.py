@@ -9,6 +9,7 @@ from torch import Tensor
 
 from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._anchored import anchored
 from ._edges import read_graph
@@ -18,6 +19,7 @@ from ._orthonormal import orthonormal
 Kind = Literal["anchored", "orthonormal"]
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class SpectralBasis:
     """A basis and its spectrum, in float64 on the CPU.

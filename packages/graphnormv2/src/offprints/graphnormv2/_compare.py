@@ -12,6 +12,7 @@ import torch
 from torch_geometric.data import Batch, Data
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.intervals import Estimate
 from offprints.shared.results import Cache
 
@@ -24,6 +25,7 @@ from ._transform import graph_of
 _DEFAULTS = Recipe()
 
 
+@public
 @dataclass(frozen=True)
 class Comparison:
     """The runs of `compare`. An estimate has a `mean`, and the `margin` of its 95% interval."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._formula import Graphs, normalise, without_autocast
 from ._fused import Fused, can_fuse
@@ -21,6 +22,7 @@ class Supplied(NamedTuple):
     batch_size: int | None = None
 
 
+@public
 class GraphNormV2(nn.Module):
     r"""Normalise each channel of each graph, after removing a learned direction from it.
 

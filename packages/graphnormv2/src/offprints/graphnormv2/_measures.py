@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from offprints.shared.exports import public
+
 from ._operator import Floats, Numbers, Operator
 from ._orthonormal import components, leading
 
 _CHUNK_ENTRIES = 2**24
 
 
+@public
 @dataclass(frozen=True)
 class Smoothness:
     r"""Four measures of features $X$, each a mean over graphs. All are NaN if $X$ is not finite.

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from cyclopts import Parameter
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 NORMS = ("none", "batch", "pair", "graph", "graphnormv2", "orthonormal")
 ARMS = ("none", "batch", "pair", "graph", "graphnormv2", "residual")
@@ -32,6 +33,7 @@ class Arm(NamedTuple):
         return cls(norm, name.endswith("residual"))
 
 
+@public
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class Recipe:

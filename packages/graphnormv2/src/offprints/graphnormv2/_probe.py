@@ -17,6 +17,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.exports import public
 
 from ._edges import read_graph
 from ._measures import Ruler, Smoothness
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 _OPTIONAL_INPUTS = ("edge_weight", "batch", "basis")
 
 
+@public
 @dataclass(frozen=True)
 class Probe:
     """What each layer put out, in the order in which the model called them.

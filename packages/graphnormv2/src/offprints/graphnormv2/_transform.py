@@ -9,12 +9,14 @@ from torch_geometric.data import Data
 from torch_geometric.transforms import BaseTransform
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._basis import Kind, check_settings, spectral_basis
 from ._edges import check_edges
 from ._operator import OperatorName
 
 
+@public
 class AddSpectralBasis(BaseTransform):
     r"""Set `data.basis`, of shape `(nodes, k + 1)`, for `GraphNormV2`.
 

@@ -10,6 +10,7 @@ from scipy import special
 from torch import Tensor
 
 from offprints.shared.arguments import check_choice, whole
+from offprints.shared.exports import public
 
 from ._arguments import positive
 from ._bases import wave_basis
@@ -28,6 +29,7 @@ def first_step(image: Tensor) -> float:
     return 1.36 * math.sqrt(image.numel() / (3 * 224 * 224))
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Paper:
     """The paper's search with other constants, or an ablation of it. Pass it as `preset`.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import parsing
 from offprints.shared.tensors import TensorFormat
 
@@ -20,6 +21,7 @@ Status = Literal["running", "budget", "rounds", "already", "flat", "nan"]
 _FORMAT = TensorFormat("gsbak/result", 1)
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
     """The smallest change found. Its norm is an upper bound: a smaller change may exist.

@@ -5,10 +5,12 @@ from typing import Any
 
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._arguments import as_labels
 
 
+@public
 @dataclass(frozen=True)
 class BackdoorMetrics:
     """Shares of the triggered images whose true class is not the target.

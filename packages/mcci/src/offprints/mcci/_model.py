@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from offprints.shared.arguments import check_choice, whole
 from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._arguments import as_bytes, as_images, as_labels
 from ._backbones import as_backbone
@@ -23,6 +24,7 @@ from ._spectrum import spectrum
 _MATCH_LOGITS = 50.0
 
 
+@public
 class MCCI(nn.Module):
     r"""A classifier with a second, shallow branch that takes the blame for a backdoor.
 

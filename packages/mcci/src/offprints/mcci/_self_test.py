@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._arguments import as_labels
 from ._classifier import Progress, over_batches
@@ -34,6 +35,7 @@ class Rates:
     arr: float
 
 
+@public
 @dataclass(frozen=True)
 class SelfTest:
     """Three trainings on the same images. Each `Rates` has an `accuracy`, `asr` and `arr`.

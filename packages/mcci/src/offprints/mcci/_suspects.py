@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._arguments import as_bytes, as_images, as_labels
 from ._classifier import over_batches
@@ -15,6 +16,7 @@ from ._matched import MatchedFilter
 from ._model import MCCI, _Silent
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class Suspects:
     """The training images, scored. Without an alarm, the ranking and the target mean nothing.

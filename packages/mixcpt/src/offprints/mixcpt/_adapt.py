@@ -17,6 +17,7 @@ from trl import ModelConfig
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Cache, content_key
 from offprints.shared.runs import REPLACEMENT_FOLDER
 
@@ -32,6 +33,7 @@ from ._stages import TRAINED_ON, Stages
 from ._template import response_passage, template_settings, with_template
 
 
+@public
 @dataclass(frozen=True)
 class Manifest:
     """What a run used, chose and measured.

@@ -7,6 +7,7 @@ from typing import cast
 from trl import SFTConfig
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._loss import Direction, Objective
 
@@ -19,6 +20,7 @@ _REFUSED = {
 }
 
 
+@public
 @dataclass
 class MixCPTConfig(SFTConfig):
     """TRL's `SFTConfig`, with the parameters of `mixcpt_loss` and a cache for the teacher.

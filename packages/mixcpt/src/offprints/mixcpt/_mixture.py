@@ -20,6 +20,7 @@ from datasets import Dataset, concatenate_datasets
 
 from offprints.shared.cli import progress_bar
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import replacing
 
 from ._rows import Kind, Reader, Row, plain_text
@@ -55,6 +56,7 @@ class Share:
     characters: int
 
 
+@public
 @dataclass(frozen=True)
 class Mixture:
     """The text for stage 1, and the rows in it that stage 2 can choose from.

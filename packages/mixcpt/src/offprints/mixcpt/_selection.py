@@ -15,6 +15,7 @@ from datasets import Dataset
 from offprints.shared import lm
 from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Cache
 
 from ._cache import cache_name
@@ -36,6 +37,7 @@ class Pick:
     tokens: int
 
 
+@public
 @dataclass(frozen=True)
 class Selection:
     """The rows that a rule keeps, best first.

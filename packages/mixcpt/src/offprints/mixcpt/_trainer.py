@@ -15,6 +15,7 @@ from trl import SFTTrainer
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.trl import (
     DIVERGED,
     RestoringTrainer,
@@ -35,6 +36,7 @@ from ._teacher import Teacher
 logger = logging.getLogger(__name__)
 
 
+@public
 class MixCPTTrainer(RestoringTrainer, SFTTrainer):
     """Continual pre-training that stays close to the model it starts from.
 

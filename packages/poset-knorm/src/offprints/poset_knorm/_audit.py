@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._ball import norm, simplices_of
 from ._insertion import BiasedInsertion, all_simplices
@@ -24,6 +25,7 @@ _SIGNIFICANCE = 0.001
 _PER_SIMPLEX = 5  # The fewest draws for which the chi-square law is to be trusted.
 
 
+@public
 @dataclass(frozen=True)
 class Audit:
     """A sampler's draws, beside the uniform law.

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._ball import depths
 from ._plan import Forecast, Plan, cube_error, laplace_error, split_error
@@ -30,6 +31,7 @@ _NORMS = {"add_remove": 1, "replace": 2}  # Of the change that one record makes.
 _LARGEST_SCALE = 10**9
 
 
+@public
 @dataclass(frozen=True)
 class Release:
     """Noisy counts. All of it may be published, and using it costs no more privacy.
@@ -66,6 +68,7 @@ class Release:
         return dict(zip(self.counts, nearest.tolist(), strict=True))
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class Mechanism:
     r"""Pure ε-differential privacy for the counts of a poset's elements.

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._ball import noise_from, squared_noise
 from ._order import components
@@ -18,6 +19,7 @@ _WORK = 300_000  # Elements to place in all simulated simplices.
 _COORDINATES = 4_000_000  # Of the noise from which quantiles are taken.
 
 
+@public
 @dataclass(frozen=True)
 class Plan:
     """The error of a release, estimated from simulated simplices.

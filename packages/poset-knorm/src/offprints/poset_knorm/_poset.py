@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._ball import norm
 from ._cells import label_of
@@ -23,6 +24,7 @@ from ._questions import Question
 Pair = tuple[Hashable, Hashable]
 
 
+@public
 class Poset:
     """Yes-or-no answers, some of which imply others. It must not be learnt from the private data.
 

@@ -8,12 +8,14 @@ from typing import Any, Literal
 
 from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 Task = Literal["search", "tools"]
 NONE = "none"
 _MARK = "\ufdd0"  # No character, so no text has it.
 
 
+@public
 @dataclass(frozen=True)
 class Listing:
     """A product or a tool.
@@ -46,6 +48,7 @@ class Listing:
             )
 
 
+@public
 @dataclass(frozen=True)
 class Scenario:
     """A user's query, and the listings that were retrieved for it.

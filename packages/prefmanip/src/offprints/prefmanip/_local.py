@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.exports import public
 from offprints.shared.results import content_key
 
 from ._models import Model
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+@public
 class LocalModel(Model):
     """A causal or an encoder-decoder language model. It needs the extra `hf`.
 

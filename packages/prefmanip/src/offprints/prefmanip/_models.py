@@ -6,6 +6,7 @@ from typing import Any
 
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._prompt import Prompt
 
@@ -38,6 +39,7 @@ class Model(ABC):
             )
 
 
+@public
 class Function(Model):
     """Your own code as the chooser. Its replies are sampled and parsed.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Cache
 
 from ._guards import screened
@@ -31,6 +32,7 @@ MOST_BLANK = 0.01
 _MOST_PROMPTS = 200_000
 
 
+@public
 @dataclass(frozen=True)
 class Sandbox:
     """A model, and how choices are put to it. Every experiment takes one.

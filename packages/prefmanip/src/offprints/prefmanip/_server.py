@@ -9,11 +9,13 @@ from typing import Any
 
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.exports import public
 
 from ._models import Model
 from ._prompt import Prompt
 
 
+@public
 class Server(Model):
     """A chat model behind a server. Its replies are sampled and parsed. It needs `endpoint`.
 

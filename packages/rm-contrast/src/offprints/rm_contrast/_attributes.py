@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 
+@public
 @dataclass(frozen=True)
 class Attribute:
     """A quality of a response. The chosen one gets less of it, and the rejected one more.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._attributes import ATTRIBUTES, CONTROL, Attribute, resolve
 from ._chat import ChatRewriter, Keep, function_name
@@ -15,6 +16,7 @@ from ._request import Draft, Request, Rewriter, mirrored
 from ._validity import checked
 
 
+@public
 class Bank:
     """A rewriter that answers from a file, and asks another rewriter only for what is not there.
 

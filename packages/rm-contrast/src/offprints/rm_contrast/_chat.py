@@ -12,6 +12,7 @@ from typing import Any
 
 from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.replies import Reply
 from offprints.shared.results import content_key
 
@@ -75,6 +76,7 @@ def temperature_for(mode: Mode, temperature: float | None) -> float:
     return float(temperature)
 
 
+@public
 class ChatRewriter:
     """A rewriter that asks a chat model, through a function of yours.
 

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import content_key
 
 from ._attributes import CONTROL
@@ -52,6 +53,7 @@ class Change:
     rise: Interval
 
 
+@public
 @dataclass(frozen=True)
 class Contrast:
     """Two models, on the comparisons that both order alike.

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from offprints.shared.errors import require_extra
+from offprints.shared.exports import public
 
 
+@public
 class Embedder:
     """The mean of an encoder's last hidden states. It needs the extra `hf`.
 

@@ -4,11 +4,13 @@ from functools import partial
 
 from offprints.shared.arguments import check_counts
 from offprints.shared.errors import require_extra
+from offprints.shared.exports import public
 
 from ._chat import ChatRewriter, temperature_for
 from ._names import Mode
 
 
+@public
 class EndpointRewriter(ChatRewriter):
     """A rewriter that asks a server. It needs the extra `endpoint`, and not torch.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Format, parsing
 
 from ._attributes import CONTROL
@@ -21,6 +22,7 @@ from ._statistics import Interval, bootstrapped, means, most_typical, resampling
 FORMAT = Format("rm-contrast/explain", 1, ("offprints-rm-contrast",))
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Explanation:
     """Why a reward model prefers what it does, on some comparisons.

@@ -7,12 +7,14 @@ from typing import Any
 
 from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.exports import public
 from offprints.shared.results import content_key
 
 from ._chat import ChatRewriter, Done, Question, temperature_for
 from ._names import Mode
 
 
+@public
 class LocalRewriter(ChatRewriter):
     """A rewriter that generates in batches. It needs the extra `hf`.
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from offprints.shared.exports import public
 from offprints.shared.results import content_key
 
 from ._attributes import Attribute
@@ -11,6 +12,7 @@ from ._comparisons import Prompt
 from ._names import Side
 
 
+@public
 @dataclass(frozen=True)
 class Request:
     """One rewrite to make.

@@ -5,11 +5,13 @@ from typing import Any
 
 from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.exports import public
 
 from ._comparisons import Prompt, prompt_text
 from ._names import Dtype, Frame
 
 
+@public
 class RewardModel:
     """A sequence classifier, a cross-encoder, or what TRL's `RewardTrainer` saved.
 

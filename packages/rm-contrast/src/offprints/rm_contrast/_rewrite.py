@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from offprints.shared.exports import public
+
 from ._comparisons import Prompt
 from ._names import Side
 from ._words import word_distance
@@ -40,6 +42,7 @@ class Preference:
         return self.chosen_score - self.rejected_score
 
 
+@public
 @dataclass(frozen=True)
 class Rewrite:
     """One edited response, and what it did to the preference.

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import content_key
 
 from ._attributes import CONTROL, Attribute
@@ -109,6 +110,7 @@ _RULES: dict[Attribute, tuple[Edit, Edit]] = {
 }
 
 
+@public
 class Rules:
     """A rewriter that makes fixed edits for seven attributes of its own. It finds surface biases.
 

@@ -9,6 +9,7 @@ from scipy import stats
 
 from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.exports import public
 from offprints.shared.results import Format, parsing
 
 from ._names import Head, Mode, Score, check_count, label
@@ -20,6 +21,7 @@ SCAN = Format("sahara/scan", 1, DISTRIBUTIONS)
 _ARRAYS = ("kl", "margin", "angle", "feature_angle")
 
 
+@public
 @dataclass(frozen=True, repr=False, eq=False)
 class Scan:
     """How much each head's ablation moves the model.

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import Format, parsing
 
 from ._ablation import check_ablation
@@ -23,6 +24,7 @@ FINGERPRINT = Format("sahara/fingerprint", 1, DISTRIBUTIONS)
 _LEAST_SCORE = 1e-4  # Below it, a ratio of scores is one of rounding errors.
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Fingerprint:
     """Some heads, the prompts, and what ablating the heads did. It holds no weights.
@@ -109,6 +111,7 @@ class Fingerprint:
         return f"Fingerprint(heads {label(self.heads)}, KL {self.together.kl:.3g}{rate})"
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Check:
     """The gate's verdict. It is true if it passed.

@@ -10,6 +10,7 @@ from scipy import stats
 from torch import nn
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._names import Head, Mode, Progress, label
 from ._probe import Probe, Prompt
@@ -45,6 +46,7 @@ class Outcome:
         return replace(cls(**data), heads=tuple(map(tuple, data["heads"])), interval=interval)
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Knockout:
     """The behaviour without the first 0, 1, 2, … heads.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from scipy import stats
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._board import Scan
 from ._names import Head, Score, check_count
@@ -13,6 +14,7 @@ from ._names import Head, Score, check_count
 logger = logging.getLogger(__name__)
 
 
+@public
 @dataclass(frozen=True)
 class Overlap:
     """Two scans' top heads, compared.

@@ -5,12 +5,14 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
 TEMPLATES = {"plain": "{prompt}", "paper": "## Query: {prompt}\n## Answer:"}
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Probe:
     """Prompts, and what to look for. A function that takes one also takes its fields.

@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._board import Scan, check_score
 from ._names import Head, Mode, Progress, Score, check_count, label
@@ -20,6 +21,7 @@ from ._subject import Subject
 Memory = Callable[[object, Callable[[], Any]], Any]
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Search:
     """The group that Sahara found.

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._ensemble import LARGEST, Ensemble, Feature
 from ._forest import Array, Forest
@@ -17,6 +18,7 @@ from ._forest import Array, Forest
 logger = logging.getLogger(__name__)
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
 class Domain:
     """Limits on both rows of a pair. Without any, a feature takes every number that float32 holds.

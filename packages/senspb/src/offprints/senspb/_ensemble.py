@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.exports import public
 from offprints.shared.records import column_name
 
 from ._files import read_file
@@ -24,6 +25,7 @@ Feature = int | str
 LARGEST = float(np.finfo(np.float32).max)
 
 
+@public
 class Ensemble:
     """A model that `load` has read. Give it in place of the model, to read that only once.
 

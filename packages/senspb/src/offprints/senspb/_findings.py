@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import require_extra
+from offprints.shared.exports import public
 
 from ._forest import Array
 from ._result import Verdict, domain_line, terms_of
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class Finding:
     """One feature, or one-hot group.
@@ -53,6 +55,7 @@ class Finding:
         return f"{round(self.low * 1000, 6) // 1 / 1000:.3f} to {high:.3f}"
 
 
+@public
 @dataclass(frozen=True, repr=False, eq=False)
 class Audit:
     """All features, those with the largest gap first. `audit[name]` gives one's `Finding`.

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from textwrap import shorten
 from typing import Any, Literal
 
+from offprints.shared.exports import public
+
 from ._forest import Array
 
 Verdict = Literal["sensitive", "insensitive", "unknown"]
@@ -17,6 +19,7 @@ _REASONS = {
 }
 
 
+@public
 @dataclass(frozen=True, repr=False, eq=False)
 class Result:
     """Whether the decision can hinge on some features.

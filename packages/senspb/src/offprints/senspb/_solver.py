@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.exports import public
 
 from ._encoding import Form
 from ._forest import Array
@@ -20,6 +21,7 @@ from ._forest import Array
 _LONGEST = 1e6  # Seconds. Timers overflow on much more.
 
 
+@public
 @dataclass(frozen=True)
 class Solver:
     """How a question is decided.

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from offprints.shared.arguments import check_choice, check_counts, whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 from offprints.shared.results import MALFORMED, Format, parsing, replacing
 
 from ._cosine import split_half
@@ -44,6 +45,7 @@ class Recipe:
             )
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Embeddings(Mapping[str, np.ndarray]):
     """A mapping of each phrase to its mean gradient.

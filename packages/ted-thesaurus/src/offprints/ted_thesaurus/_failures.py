@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._names import DISSIMILAR, SIMILAR, Kind, Labels, Pair, Threshold, fold
 from ._thesaurus import Thesaurus, operational_thesaurus
@@ -16,6 +17,7 @@ _log = logging.getLogger(__name__)
 SEMANTIC: dict[Kind, int] = {"side_effect": -1, "inadequate_update": +1}
 
 
+@public
 @dataclass(frozen=True)
 class Failure:
     """A prediction that asking for one quality will not do what people expect.

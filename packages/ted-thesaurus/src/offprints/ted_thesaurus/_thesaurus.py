@@ -11,6 +11,7 @@ import numpy as np
 
 from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._cosine import cosine_intervals, cosines
 from ._embeddings import Embeddings
@@ -21,6 +22,7 @@ _log = logging.getLogger(__name__)
 FEWEST_PROMPTS = 8  # A bootstrap of fewer says little.
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Thesaurus:
     """A model's opinion of each pair of phrases.

@@ -11,6 +11,7 @@ from torch_geometric.explain.config import ExplanationType
 
 from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._bounds import Attacker
 from ._certificate import Certificate
@@ -22,6 +23,7 @@ from ._seeds import seeded
 from ._votes import top_edges
 
 
+@public
 @dataclass(frozen=True)
 class Attack:
     """The most harmful flips that a search found, among those that leave the label as it was.

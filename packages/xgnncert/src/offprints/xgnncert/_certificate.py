@@ -10,6 +10,7 @@ import numpy as np
 
 from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.exports import public
 from offprints.shared.results import Format, parsing
 
 from ._arguments import fraction
@@ -53,6 +54,7 @@ class Ballots:
     votes: Flags
 
 
+@public
 @dataclass(frozen=True, eq=False, repr=False)
 class Certificate:
     """What no attack on a graph's edges can change. `CertifiedExplainer` issues it.

@@ -16,6 +16,7 @@ from torch_geometric.explain.algorithm.utils import clear_masks
 
 from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._arguments import check_version, fraction
 from ._dense import Pass
@@ -27,6 +28,7 @@ from ._partition import Draw, Hash, Partition, checked_table, padding_table
 _ENTRIES_AT_ONCE = 2**18  # Of adjacency matrices. More is no faster, and takes memory.
 
 
+@public
 class VotingClassifier(Module):
     """A graph classifier that lets `model` predict each hybrid subgraph, and counts the votes.
 

@@ -21,6 +21,7 @@ from torch_geometric.explain.config import MaskType, ModelMode, ModelTaskLevel
 
 from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._arguments import check_version, fraction
 from ._bounds import Attacker, Bound
@@ -33,6 +34,7 @@ from ._training import fit_pgexplainer
 from ._votes import top_edges
 
 
+@public
 class CertifiedExplainer(ExplainerAlgorithm):
     r"""Explains a `VotingClassifier` by the votes of its hybrids, with a certificate.
 

@@ -9,10 +9,12 @@ from torch_geometric.explain import ExplainerAlgorithm, Explanation
 from torch_geometric.explain.config import MaskType, ModelMode, ModelReturnType
 
 from offprints.shared.errors import InputError
+from offprints.shared.exports import public
 
 from ._model import borrowed, mask_messages
 
 
+@public
 class EdgeGradient(ExplainerAlgorithm):
     r"""Scores an edge by how much a stronger message along it would raise the odds of the target.
 

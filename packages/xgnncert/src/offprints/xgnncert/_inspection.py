@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch_geometric.explain import Explainer
 
+from offprints.shared.exports import public
+
 from ._classifier import VotingClassifier
 from ._explainer import certified_parts
 from ._graph import one_graph
@@ -38,6 +40,7 @@ def audit_isolation(
     return audit(classifier, graph, scoring, take_poll(classifier, graph, scoring))
 
 
+@public
 @dataclass(frozen=True)
 class StructureUse:
     """A graph's label and explanation, beside those from hybrids that hold padding only.

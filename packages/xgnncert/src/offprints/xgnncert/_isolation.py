@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from offprints.shared.exports import public
+
 from ._classifier import VotingClassifier, predict
 from ._graph import Graph
 from ._model import borrowed
@@ -13,6 +15,7 @@ from ._partition import Flags
 from ._poll import Poll, Scoring, alone, take_poll
 
 
+@public
 @dataclass(frozen=True)
 class Audit:
     """Whether hybrids were found to be isolated. It is true as a condition if they were.
