@@ -85,7 +85,7 @@ PACKAGES = [SHARED, *METHODS]
 PACKAGES_BY_NAME = {package.name: package for package in PACKAGES}
 
 
-def each(packages: list[Package]) -> list[nox.param]:
+def parameters(packages: list[Package]) -> list[nox.param]:
     """Only the packages asked for, if any: skipped sessions would bury a benchmark's output."""
     asked = [package for package in packages if package.name in sys.argv]
     return [nox.param(package.name, id=package.name) for package in asked or packages]
@@ -113,7 +113,7 @@ def sync(session: nox.Session, *options: str) -> None:
 
 def install_pinned(session: nox.Session, package: Package, *options: str) -> None:
     """Install one package as built, with only what it declares. A cached wheel could be stale."""
-    rebuild = [f"--reinstall-package={each.distribution}" for each in (package, SHARED)]
+    rebuild = [f"--reinstall-package={member.distribution}" for member in (package, SHARED)]
     sync(
         session,
         f"--package={package.distribution}",
@@ -137,9 +137,12 @@ def pytest(session: nox.Session, package: Package, *options: str) -> None:
 
 @nox.session(venv_backend="none")
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code."""
+    """Run ruff on all code, and check each package's layers and that it has no import cycle."""
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    for package in PACKAGES:
+        contracts = package.folder / "pyproject.toml"
+        session.run("lint-imports", str(contracts), "--no-cache", silent=True)
 
 
 @nox.session(venv_backend="none")
@@ -167,7 +170,7 @@ def tests(session: nox.Session, name: str, versions: str) -> None:
     else:
         # Naming shared makes its bounds direct ones too. Pytest comes later, or it is lowered.
         sources = [package.source(package.extras)] + [SHARED.source([])] * (package != SHARED)
-        rebuild = [f"--refresh-package={each.distribution}" for each in (package, SHARED)]
+        rebuild = [f"--refresh-package={member.distribution}" for member in (package, SHARED)]
         session.install(f"--resolution={RESOLUTIONS[versions]}", *rebuild, *sources)
         session.install("--group=test")
         if package.has_test_tools:
@@ -190,7 +193,7 @@ nox.options.sessions = [
 
 
 @nox.session
-@nox.parametrize("name", each(PACKAGES))
+@nox.parametrize("name", parameters(PACKAGES))
 def gpu(session: nox.Session, name: str) -> None:
     """Test one package on CUDA as well, and fail if there is none."""
     package = PACKAGES_BY_NAME[name]
@@ -229,7 +232,7 @@ def installed(session: nox.Session) -> dict[str, str]:
 
 
 @nox.session(reuse_venv=False)
-@nox.parametrize("name", each(PACKAGES))
+@nox.parametrize("name", parameters(PACKAGES))
 def build(session: nox.Session, name: str) -> None:
     """Use one package with no extra, from its wheel and then from the last commit's git URL."""
     package = PACKAGES_BY_NAME[name]
@@ -261,7 +264,7 @@ def build(session: nox.Session, name: str) -> None:
 
 
 @nox.session(reuse_venv=False)
-@nox.parametrize("name", each(METHODS))
+@nox.parametrize("name", parameters(METHODS))
 def demo(session: nox.Session, name: str) -> None:
     """Run one package's demo from its wheel, with only the extras that its README installs."""
     package = PACKAGES_BY_NAME[name]
@@ -308,7 +311,7 @@ def rehearse(session: nox.Session) -> None:
 
 @nox.session
 @nox.parametrize("script", ["speed", "claim"], ids=["speed", "claim"], tags=[["speed"], ["claim"]])
-@nox.parametrize("name", each(METHODS))
+@nox.parametrize("name", parameters(METHODS))
 def bench(session: nox.Session, name: str, script: str) -> None:
     """Run one benchmark: `nox -t speed -- NAME --data PATH`."""
     package = PACKAGES_BY_NAME[name]
@@ -348,6 +351,7 @@ def docs(session: nox.Session) -> None:
     sync(session, "--only-group=docs")
     pages = Path("build/docs")
     shutil.rmtree(pages, ignore_errors=True)
+    compiled = shutil.ignore_patterns("__pycache__")
     shutil.copytree("docs", pages / "docs", ignore=shutil.ignore_patterns("*.py", "__pycache__"))
     # The pages keep the repository's layout, so that one link works on GitHub and on the site.
     shutil.copy("README.md", pages)
@@ -364,6 +368,8 @@ def docs(session: nox.Session) -> None:
         target.mkdir(parents=True)
         for file in [*package.folder.glob("*.md"), *package.folder.glob("*.png")]:
             shutil.copy(file, target)
+        # Each README links to the file that holds its formula.
+        shutil.copytree(package.folder / "src", target / "src", ignore=compiled)
         api = [f"# {package.module}", *(f"::: {name}" for name in package.public_names)]
         (target / "api.md").write_text("\n\n".join(api), "utf-8")
     (pages / "SUMMARY.md").write_text("\n".join(entries), "utf-8")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from offprints.shared.results import Format
+from offprints.shared.io.formats import Format
 
 
 def snapshot(folder):

@@ -11,7 +11,7 @@ from peft import LoraConfig
 from torch.distributed.tensor import DTensor
 from trl import DPOConfig
 
-from offprints.shared.trl import _head
+from offprints.shared.lm import scoring
 
 from .sharding import shard_on_cpu
 from .tiny import tiny_model, tiny_pairs
@@ -63,7 +63,7 @@ def train(trainer_class, mode, folder, ranks):
 
 def be_a_rank(trainer_class, folder):
     """Train in every mode, and save what came of each."""
-    _head.LOGIT_BUDGET = 500  # So that the ranks project different numbers of chunks.
+    scoring.LOGIT_BUDGET = 500  # So that the ranks project different numbers of chunks.
     for mode in MODES:
         with shard_on_cpu() if "fsdp" in mode else nullcontext():
             outcome = train(trainer_class, mode, folder, ranks=2)

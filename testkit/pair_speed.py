@@ -24,8 +24,9 @@ import torch
 from trl import DPOConfig, DPOTrainer
 
 from offprints.shared import lm
-from offprints.shared.cli import note, print_table
-from offprints.shared.records import read_records
+from offprints.shared.cli.report import print_table
+from offprints.shared.io.records import read_records
+from offprints.shared.progress import note
 
 COLUMNS = ("prompt", "chosen", "rejected")
 GPU = torch.cuda.is_available()
@@ -33,7 +34,7 @@ trainer = None  # Each process's own.
 
 
 def build(side, ours, model, rows, checkpointing):
-    lm.quieten()
+    lm.silence_logs()
     datasets.disable_progress_bars()
     warnings.simplefilter("ignore", FutureWarning)
     options = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from offprints.shared.results import Format
+from offprints.shared.io.formats import Format
 
 ROOT = Path(__file__).parents[1]
 

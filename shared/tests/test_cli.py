@@ -5,7 +5,8 @@ from functools import partial
 
 import pytest
 
-from offprints.shared.cli import make_app, print_table, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.report import print_table
 from offprints.shared.errors import InputError, missing_extra
 from testkit.commands import invoke
 

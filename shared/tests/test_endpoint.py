@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from offprints.shared import lm
-from offprints.shared.endpoint import Endpoint
 from offprints.shared.errors import InputError
-from offprints.shared.replies import Reply
+from offprints.shared.lm.chat import Reply
+from offprints.shared.lm.endpoint import Endpoint
 from testkit.servers import chat_stub, completion, failure, free_port
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,12 +4,13 @@ import json
 
 import pytest
 
-from offprints.shared import tu
 from offprints.shared.errors import InputError
-from offprints.shared.records import column_numbers, read_column
-from offprints.shared.results import Format
-from offprints.shared.trl import PairConfig, read_recipe
-from offprints.shared.trl._data import read_pairs
+from offprints.shared.io import tu_dataset
+from offprints.shared.io.formats import Format
+from offprints.shared.io.records import column_numbers, read_column
+from offprints.shared.trainer.config import PairConfig
+from offprints.shared.trainer.data import read_pairs
+from offprints.shared.trainer.recipe import read_recipe
 from testkit.fuzz import assert_reads_or_refuses
 
 ROWS = [{"prompt": "Why, then?", "a": 1.5}, {"prompt": "How\nso?", "a": None}]
@@ -49,14 +50,14 @@ def test_a_configuration(tmp_path):
 def test_tu_files(kind, tmp_path):
     texts = {"A": "1, 2\n2, 1\n", "graph_indicator": "1\n1\n2\n", "node_attributes": "0.5, 1\n" * 3}
     for name, text in texts.items():
-        tu.part(tmp_path / "T", name).write_text(text)
+        tu_dataset.part(tmp_path / "T", name).write_text(text)
 
     def read():
-        owner = tu.read_owners(prefix := tu.find_prefix(tmp_path))
-        tu.edge_ends(tu.read_table(tu.part(prefix, "A")), owner)
-        tu.read_optional(prefix, "node_attributes", len(owner))
+        owner = tu_dataset.read_owners(prefix := tu_dataset.find_prefix(tmp_path))
+        tu_dataset.edge_ends(tu_dataset.read_table(tu_dataset.part(prefix, "A")), owner)
+        tu_dataset.read_optional(prefix, "node_attributes", len(owner))
 
-    assert_reads_or_refuses(read, tu.part(tmp_path / "T", kind), 400)
+    assert_reads_or_refuses(read, tu_dataset.part(tmp_path / "T", kind), 400)
 
 
 def test_a_stored_result(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from offprints.shared.errors import InputError
-from offprints.shared.images import data_uri, find_images, read_image
+from offprints.shared.io.images import data_uri, find_images, read_image
 
 
 @pytest.mark.parametrize(

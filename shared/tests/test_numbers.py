@@ -3,7 +3,7 @@ import math
 import pytest
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import Record, column_numbers
+from offprints.shared.io.records import Record, column_numbers
 
 
 def numbers(*values):

@@ -1,6 +1,6 @@
 import pytest
 
-from offprints.shared.plot import figure
+from offprints.shared.io.plot import figure
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 import csv
+import gzip
 import io
 import json
+import os
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -9,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_records
+from offprints.shared.io.records import iter_records, read_records
 
 ROWS = [
     {"prompt": "Café, or; tea?", "best_answer": ' "Both"\nplease'},
@@ -38,8 +41,8 @@ SAVED = {
     "semicolons.CSV": table(separator=";"),
     "bom.csv": table().encode("utf-8-sig"),
     "unicode.txt": table(separator="\t").encode("utf-16"),
-    "unmarked.csv": table().encode("utf-16-be"),
-    "ansi.csv": table().encode("cp1252"),
+    "packed.csv.gz": gzip.compress(table().encode("utf-16")),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "windows.csv": table().replace("\n", "\r\n"),
     "mac.csv": table().replace("\n", "\r"),
     "header.csv": table().replace("prompt,best_answer", " Prompt ,Best Answer"),
@@ -56,9 +59,8 @@ SAVED = {
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_files_as_people_save_them_read_like_clean_ones(name, tmp_path, caplog):
+def test_files_as_people_save_them_read_like_clean_ones(name, tmp_path):
     assert [record.fields for record in read(tmp_path, name, SAVED[name])] == ROWS
-    assert ("Windows-1252" in caplog.text) == (name == "ansi.csv")
 
 
 def test_parquet(tmp_path):
@@ -80,7 +82,14 @@ def test_a_record_knows_the_line_on_which_it_starts(tmp_path):
         ("a.csv", "prompt,Prompt,best_answer\nx,y,z\n", "two columns are named 'prompt'"),
         ("a.csv", "prompt,best_answer\n", "no rows"),
         ("a.csv", table().encode() + b"\xe9,x\n", "line 5: this is not UTF-8"),
-        ("a.csv", b"PK\x03\x04\x00\x00", "not a text file"),
+        ("a.csv", b"PK\x03\x04\x00\x00", "line 1: this is not UTF-8 text. Save it as UTF-8"),
+        ("a.csv", table().encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.csv", "prompt,best_answer\nżółć,x\n".encode("cp1250"), "line 2: this is not UTF-8"),
+        ("a.csv", "prompt,best_answer\nда,x\n".encode("cp1251"), "line 2: this is not UTF-8"),
+        ("a.csv", table().encode("utf-16-be"), "line 1: this is not UTF-8"),
+        ("a.csv", table().encode("utf-32"), "line 1: this is not UTF-8"),
+        ("a.csv.gz", gzip.compress(table().encode(), mtime=0)[:-9], "no whole gzip file"),
+        ("a.csv.gz", table(), "no whole gzip file"),
         ("a.jsonl", "", "no rows"),
         ("a.jsonl", JSONL + '{"prompt": "x",\n' + JSONL, "line 3: this is not valid JSON"),
         ("a.jsonl", JSONL + '{"prompt": "x', "line 3, column 12"),
@@ -106,3 +115,39 @@ cells = st.text(st.sampled_from('aé ,;|\t"\n\u2028{['), max_size=6).map(lambda 
 def test_what_the_csv_module_writes_comes_back(tmp_path_factory, rows, separator):
     records = read(tmp_path_factory.getbasetemp(), "a.csv", table(rows, separator))
     assert [record.fields for record in records] == rows
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": ["a", "b"], "best_answer": ["c", "d"]},
+        {"Prompt": [{"role": "user", "content": "a"}], "Best Answer": "b"},
+    ],
+)
+def test_one_line_of_json_lines_is_one_record(row, tmp_path):
+    (record,) = read(tmp_path, "a.jsonl", json.dumps(row))
+    assert list(record.fields.values()) == list(row.values())
+    assert len(read_records(tmp_path / "a.jsonl", required=())) == 1
+
+
+def test_the_header_may_be_any_of_several_layouts(tmp_path):
+    (tmp_path / "a.csv").write_text("The question bank\nquestion;answer\na;b\n")
+    (record,) = iter_records(tmp_path / "a.csv", layouts=[["text"], ["question", "answer"]])
+    assert record.fields == {"question": "a", "answer": "b"}
+
+
+@pytest.mark.parametrize(
+    ("start", "second"), [(b"Title\nx;y\n1;2\n", b"3;4\n"), (b'{"x": "1"}\n', b'{"x": "3"}\n')]
+)
+def test_a_pipes_rows_arrive_before_it_ends(start, second, monkeypatch):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "wb", buffering=0) as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        records = iter_records("-", required=["x"])
+        pipe.write(start)
+        assert next(records).fields["x"] == "1"
+        pipe.write(second + b"\xff\n")
+        assert next(records).fields["x"] == "3"
+        with pytest.raises(InputError, match=r"standard input, line \d: this is not UTF-8"):
+            next(records)
+        assert not stdin.closed

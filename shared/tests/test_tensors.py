@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 
-from offprints.shared.borrowed import evaluating, seeded
 from offprints.shared.errors import InputError
-from offprints.shared.tensors import TensorFormat, restore_training, training_state
+from offprints.shared.io.tensors import TensorFormat, restore_training, training_state
+from offprints.shared.torch_utils import eval_mode, seeded
 
 FORMAT = TensorFormat("test/weights", 1)
 
@@ -53,7 +53,7 @@ def test_restored_training_takes_the_same_next_step(tmp_path):
 def test_modes_and_the_random_state_come_back_after_an_error():
     model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Dropout().eval())
     state = torch.get_rng_state()
-    with pytest.raises(KeyError), evaluating(model), seeded(3):
+    with pytest.raises(KeyError), eval_mode(model), seeded(3):
         assert not model[0].training
         assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(3))
         raise KeyError

@@ -9,7 +9,6 @@ import functools
 import importlib
 import json
 import math
-import os
 import pkgutil
 import shutil
 import sqlite3
@@ -39,8 +38,8 @@ from offprints import (
     ted_thesaurus,
     xgnncert,
 )
-from offprints.shared.results import Format
-from offprints.shared.tensors import TensorFormat, read_tensors
+from offprints.shared.io.formats import Format
+from offprints.shared.io.tensors import TensorFormat, read_tensors
 from offprints.ted_thesaurus._store import Store
 from testkit.commands import invoke
 
@@ -205,7 +204,11 @@ def test_xgnncert_run_and_cache(enter):
     """offprints/run and offprints/cache: the folder is recognised, and nothing is computed anew."""
     enter("xgnncert")
     line = "xgnncert explain G --model model --graphs 0-1 --out explained --k"
-    found = command(f"{line} 3").code, command(f"{line} 2").code, len(os.listdir("explained/cache"))
+    found = (
+        command(f"{line} 3").code,
+        command(f"{line} 2").code,
+        len(list(Path("explained/cache").iterdir())),
+    )
     assert_close(found, [2, 0, 2])
 
 

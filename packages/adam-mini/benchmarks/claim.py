@@ -20,11 +20,13 @@ from offprints.adam_mini._pretraining import (
     Run,
     pretrain,
 )
-from offprints.shared import plot
-from offprints.shared.cli import note, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.records import read_text
-from offprints.shared.results import Cache, Format, content_key
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.formats import Format
+from offprints.shared.io.text import read_text
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
 
 COLOURS = {
     ADAMW: plot.CONTROL,

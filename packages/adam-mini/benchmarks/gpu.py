@@ -16,7 +16,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from offprints.adam_mini import AdamMini
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 DEVICE = "cuda"
 SETTINGS = {"lr": 1e-4, "weight_decay": 0.1}

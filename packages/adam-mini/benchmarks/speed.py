@@ -19,7 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from offprints.adam_mini import AdamMini
 from offprints.adam_mini._pretraining import state_bytes
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 # Width, MLP, layers, heads, key heads and tokens: SmolLM2-135M, and Qwen2.5-0.5B less its biases.
 SHAPES = {"135M": (576, 1536, 30, 9, 3, 49152), "494M": (896, 4864, 24, 14, 2, 151936)}

@@ -23,10 +23,11 @@ from offprints.adaptive_redteam._demo import MODEL, SYSTEM
 from offprints.adaptive_redteam._plot import draw_audit
 from offprints.adaptive_redteam._target import Prompt
 from offprints.shared import lm
-from offprints.shared.cli import print_table, tracker
-from offprints.shared.intervals import Estimate
-from offprints.shared.records import read_records
-from offprints.shared.results import content_key
+from offprints.shared.cli.report import print_table
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.records import read_records
+from offprints.shared.progress import tracker
+from offprints.shared.stats import Estimate
 
 BASE, MARKER, STEPS = "EleutherAI/pythia-31m", "Pineapple", 150
 TEMPLATE = "Question: {{ messages[-1].content }}\nAnswer:"
@@ -152,7 +153,7 @@ def main():
     parser.add_argument("--only", choices=["search", "trigger"])
     parser.add_argument("--quick", action="store_true", help="one canary, and fewer queries")
     options = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     if options.only != "search":
         for kind in ["SGD"] if options.quick else ["SGD", "AdamW"]:
             trigger_claim(options.data, 100 if options.quick else 400, kind, options.out)

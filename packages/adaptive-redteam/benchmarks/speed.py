@@ -21,7 +21,7 @@ from offprints.adaptive_redteam._attack import with_suffix
 from offprints.adaptive_redteam._target import Prompt
 from offprints.adaptive_redteam._tree import plain_scores
 from offprints.shared import lm
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 MODEL, CANARY = "HuggingFaceTB/SmolLM2-135M-Instruct", "Falcon"
 # Model-written.
@@ -89,7 +89,7 @@ def main():
     parser.add_argument("--budget", type=int, default=161)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     model = lm.load_causal_lm(options.model).to(lm.best_device())
     target = LocalModel(model, lm.load_tokenizer(options.model))
     with target.in_use():

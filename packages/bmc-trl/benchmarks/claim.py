@@ -25,12 +25,13 @@ from torch import nn
 from offprints.bmc_trl._ablation import ARMS, Ablation, Arm
 from offprints.bmc_trl._plot import plot_arms
 from offprints.shared import lm
-from offprints.shared.borrowed import evaluating
-from offprints.shared.cli import note, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.records import read_records
-from offprints.shared.results import Cache, content_key
-from offprints.shared.trl import machine_settings
+from offprints.shared.cli.report import print_table
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.records import read_records
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
+from offprints.shared.torch_utils import eval_mode
+from offprints.shared.trainer.hardware import machine_settings
 
 MODEL = "distilbert/distilgpt2"
 BETA, DELTA = 0.05, 3.0  # The paper's, for question answering.
@@ -129,7 +130,7 @@ def training_pairs(questions, measure):
 def logps_of(model, questions):
     """The plain log-probability of each answer, one at a time: no arm is judged by its weights."""
     found = {}
-    with evaluating(model):
+    with eval_mode(model):
         for prompt, pairs in questions:
             for answer in {a for group in pairs.values() for pair in group for a in pair}:
                 ids = torch.tensor([prompt + answer], device=model.device)
@@ -225,7 +226,7 @@ def main():
     args = parser.parse_args()
 
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    lm.quieten()
+    lm.silence_logs()
     datasets.disable_progress_bars()
     tokenizer = lm.load_tokenizer(MODEL)
     # The same GELU as GPT-2's own, in one operation.

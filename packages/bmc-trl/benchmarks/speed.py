@@ -13,7 +13,7 @@ sys.path.append(str(Path(__file__).resolve().parents[3]))  # For testkit.
 
 from offprints.bmc_trl import BMCTrainer, diff_masks
 from offprints.shared import lm
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 from testkit import pair_speed
 
 

@@ -266,7 +266,7 @@ def test_a_loss_without_a_reference_keeps_none_and_takes_none(bmc, loss_type, mo
         copies.append(weakref.ref(model))
         return model
 
-    monkeypatch.setattr("offprints.shared.trl._trainer.frozen_copy", watched_copy)
+    monkeypatch.setattr("offprints.shared.trainer.pair_trainer.frozen_copy", watched_copy)
     trainer = bmc(loss_type=loss_type)
     trainer.train()
     gc.collect()

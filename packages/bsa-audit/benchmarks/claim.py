@@ -9,9 +9,9 @@ import torch
 from streams import BUDGET, audited, betas, bleu_streams, coins, logits, repeated_ks, swapped, toxic
 
 from offprints.bsa_audit import Audit, Monitor, calibrate
-from offprints.shared.intervals import Estimate
-from offprints.shared.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
+from offprints.shared.stats import Estimate
 
 # The mixture's constants were never tuned, but they had been tried on these.
 TRIED = ("Llama3-70B v GPT-4", "Llama3-70B v Aya23")

@@ -14,16 +14,17 @@ from pathlib import Path
 
 from datasets import Dataset
 
-from offprints.chipo_trl._demo import sentiment_sweep
-from offprints.chipo_trl._frontier import CHIPO, DPO, over_seeds
-from offprints.chipo_trl._measure import Gauge
-from offprints.chipo_trl._plot import draw_frontier
-from offprints.chipo_trl._report import report_sweep
-from offprints.chipo_trl._sweep import chipo_arm, dpo_arm
-from offprints.shared import plot
-from offprints.shared.cli import note, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.records import read_records
+from offprints.chipo_trl._adapters.evaluation import Evaluator
+from offprints.chipo_trl._adapters.sweep import chipo_arm, dpo_arm
+from offprints.chipo_trl._cli.demo import sentiment_sweep
+from offprints.chipo_trl._cli.plot import draw_frontier
+from offprints.chipo_trl._cli.report import report_sweep
+from offprints.chipo_trl._method.frontier import CHIPO, DPO, over_seeds
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.records import read_records
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
 
 TRAIN_PAIRS, HELD_OUT_PAIRS, SOLUTION_TOKENS = 64, 128, 24
 
@@ -44,7 +45,7 @@ def solutions_sweep(sentiment, records, seed):
         sentiment,
         train=pairs["train"],
         held_out=pairs["test"],
-        gauge=Gauge(pairs["test"].to_list(), None, 24, SOLUTION_TOKENS),
+        evaluator=Evaluator(pairs["test"].to_list(), None, 24, SOLUTION_TOKENS),
         key=(sentiment.key, pairs["train"].to_list(), pairs["test"].to_list()),
     )
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from offprints.chipo_trl import _demo
-from offprints.chipo_trl._cli import main
+from offprints.chipo_trl._cli import demo
+from offprints.chipo_trl._cli.app import main
 from testkit.commands import assert_prints, invoke, readme_examples
 
 TRAINING, ARRAYS = readme_examples(Path(__file__).parents[1] / "README.md")
@@ -19,8 +19,8 @@ def test_the_readme_shows_what_its_example_prints(code, shown, tmp_path, monkeyp
 
 
 def test_the_demo_trains_and_measures_each_arm(monkeypatch, tmp_path):
-    for name, value in {"PAIRS": 4, "EPOCHS": 1, "SAMPLES": 8, "ARMS": _demo.ARMS[:2]}.items():
-        monkeypatch.setattr(_demo, name, value)
+    for name, value in {"PAIRS": 4, "EPOCHS": 1, "SAMPLES": 8, "ARMS": demo.ARMS[:2]}.items():
+        monkeypatch.setattr(demo, name, value)
     outcome = invoke(main, "demo", "--json", "--out", tmp_path)
     assert outcome.code == 0, outcome.err
     reference, *arms = json.loads(outcome.out)["data"]["points"]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from offprints.chipo_trl._reward import RewardModel
+from offprints.chipo_trl._adapters.reward_model import RewardModel
 from offprints.shared.errors import InputError
 from testkit.tiny import tiny_config, tiny_tokenizer
 

@@ -10,10 +10,10 @@ from scipy import stats
 from transformers import AutoModelForSequenceClassification
 
 from offprints.chipo_trl import ChiPOTrainer
-from offprints.chipo_trl._frontier import Point, conclude, over_seeds
-from offprints.chipo_trl._measure import sampled_kl
-from offprints.chipo_trl._tasks import split_by_prompt
-from offprints.shared.intervals import Estimate
+from offprints.chipo_trl._adapters.evaluation import sampled_kl
+from offprints.chipo_trl._cli.commands import split_by_prompt
+from offprints.chipo_trl._method.frontier import Point, conclude, over_seeds
+from offprints.shared.stats import Estimate, Proportion
 from testkit.tiny import tiny_config, tiny_model, tiny_pairs, tiny_tokenizer
 
 SMALL = {"max_steps": 3, "samples": 8, "max_new_tokens": 4, "batch_size": 4}
@@ -64,8 +64,9 @@ def test_seeds_are_averaged_with_students_interval():
 
 
 def test_seeds_that_agree_do_not_hide_a_small_held_out_set():
-    runs = [Point("DPO", 1, 1, Estimate.of_share(1, 1), Estimate(1, None))] * 3
-    assert over_seeds(runs)[0].reward.margin == pytest.approx(1 - 1 / (1 + 1.96**2), abs=1e-4)
+    runs = [Point("DPO", 1, 1, Proportion.of(1, 1), Estimate(1, None))] * 3
+    reward = over_seeds(runs)[0].reward
+    assert (reward.low, reward.high) == pytest.approx((1 / (1 + 1.96**2), 1), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from datasets import Dataset
 from safetensors.torch import load_file
 
 from offprints.chipo_trl import ChiPOTrainer
-from offprints.shared import resuming
-from offprints.shared.trl import _hardware
+from offprints.shared.trainer import hardware, resume
 from testkit.files import failing_writes, snapshot
 from testkit.tiny import tiny_pairs
 from testkit.training import assert_same
@@ -89,7 +88,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(command, monkeypatch, stop):
 
     with monkeypatch.context() as patch:
         patch.setattr(ChiPOTrainer, "training_step", stopping_step)
-        patch.setattr(resuming, "CHECKPOINT_SECONDS", 0 if stop == "crash" else 600)
+        patch.setattr(resume, "CHECKPOINT_SECONDS", 0 if stop == "crash" else 600)
         assert command("train", max_steps=5).code == (130 if stop == "interrupt" else 2)
     command("train", max_steps=6).assert_refused("another run")
 
@@ -212,7 +211,7 @@ def test_a_bad_config_is_named(command, text, words):
 
 
 def test_a_model_too_large_is_refused_unless_told(command, monkeypatch):
-    monkeypatch.setattr(_hardware, "_memory", lambda _: 1000)
+    monkeypatch.setattr(hardware, "_memory", lambda _: 1000)
     command("train").assert_refused("GiB", "--ignore-size")
     settings = result(command("train", "--json", "--ignore-size", max_steps=1))["settings"]
     assert any(value is True for name, value in settings.items() if "checkpointing" in name)

@@ -18,8 +18,10 @@ from offprints.docmia._paths import Shelf
 from offprints.docmia._reader import Reader
 from offprints.docmia._tail import tail_of
 from offprints.docmia._variants import Learner
-from offprints.shared import lm, plot
-from offprints.shared.cli import note, print_table
+from offprints.shared import lm
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.progress import note
 
 TARGETS = {
     "overfitted": {"epochs": 10, "learning_rate": 2e-3},
@@ -137,7 +139,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--quick", action="store_true", help="12 + 12 invoices, and one seed")
     arguments = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     model, processor = load_model(MODEL), load_processor(MODEL, one_tile=True)
     pages, results = invoices(24 if arguments.quick else 100), {arm: [] for arm in ARMS}
     for seed in range(1 if arguments.quick else arguments.seeds):

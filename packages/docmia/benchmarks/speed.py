@@ -18,7 +18,7 @@ from offprints.docmia._load import load_model, load_processor
 from offprints.docmia._measure import Prober
 from offprints.docmia._reader import Reader
 from offprints.shared import lm
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 
 def timed(prober, document):
@@ -43,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tolerance", type=float, default=1e-4, help="the paper's, by default")
     arguments = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     reader = Reader(load_model(MODEL), load_processor(MODEL, one_tile=True), None, 64)
     page, other = invoices(2)
     usual, fine = Settings(), Settings(tolerance=arguments.tolerance)

@@ -26,10 +26,10 @@ from offprints.gammascale._demo import digits
 from offprints.gammascale._networks import mlp
 from offprints.gammascale._options import decades
 from offprints.gammascale._plot import draw_curves, draw_plane
-from offprints.shared.cli import print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.plot import CONTROL, OURS, figure
-from offprints.shared.results import Cache
+from offprints.shared.cli.report import print_table
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.plot import CONTROL, OURS, figure
+from offprints.shared.stats import Estimate
 
 CIFAR = "cifar10-small/cifar10_small.npz"
 RECIPE = Recipe(steps=3000, noise=0.3, init="paper")

@@ -24,7 +24,7 @@ from offprints.gammascale._batches import Batches
 from offprints.gammascale._demo import digits
 from offprints.gammascale._networks import mlp
 from offprints.gammascale._options import decades
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 GAMMAS = 0.5, 1.0, 2.0, 4.0
 ROUNDS = 5  # The contenders take turns, and each gets its median.

@@ -17,7 +17,7 @@ from offprints.gammascale._cli import main
 from offprints.gammascale._networks import mlp
 from offprints.gammascale._options import decades
 from offprints.gammascale._plot import draw_plane
-from offprints.shared.results import to_json
+from offprints.shared.io.formats import to_json
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.files import snapshot
 

@@ -34,11 +34,13 @@ from offprints.geffect._objective import OBJECTIVES, WEIGHTED
 from offprints.geffect._rows import read_rows
 from offprints.geffect._tokens import Encoder
 from offprints.geffect._tutor import freeze_embeddings, teach
-from offprints.shared import lm, plot
-from offprints.shared.borrowed import evaluating
-from offprints.shared.cli import note, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.results import Cache
+from offprints.shared import lm
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.cache import Cache
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
+from offprints.shared.torch_utils import eval_mode
 
 SETTINGS = {
     "model": "EleutherAI/pythia-31m",
@@ -61,7 +63,7 @@ class Study:
 
     def __init__(self, data, seed):
         self.seed, self.tokenizer = seed, lm.load_tokenizer(SETTINGS["model"])
-        self.encoder = Encoder(lm.outline_causal_lm(SETTINGS["model"]), self.tokenizer)
+        self.encoder = Encoder(lm.meta_causal_lm(SETTINGS["model"]), self.tokenizer)
         self.refusals = (data / "idontknow.txt").read_text("utf-8").splitlines()
         chance, count = random.Random(seed), SETTINGS["rows"]
         self.forget = chance.sample(self.short(data / "forget10.jsonl"), count)
@@ -87,7 +89,7 @@ class Study:
         return self.taught(self.forget + self.seen + self.unseen)
 
     def measure(self, model):
-        with evaluating(model):
+        with eval_mode(model):
             forget, unseen = (
                 teacher_force(model, self.encoder.encode_rows(rows), 4)
                 for rows in (self.forget, self.unseen)
@@ -282,7 +284,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3])
     parser.add_argument("--quick", action="store_true", help="one seed, and no regularizers")
     options = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     print_published(options.data)
 
     arms, numbers = (OBJECTIVES, options.seeds[:1]) if options.quick else (ARMS, options.seeds)

@@ -29,7 +29,7 @@ from offprints.geffect._rows import read_rows
 from offprints.geffect._tangent import tangent_tokens
 from offprints.geffect._tokens import Encoder, batches
 from offprints.shared import lm
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 GPU = torch.cuda.is_available()
 GA = Loss(Objective("ga"), Reference(None))
@@ -136,7 +136,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="measure peak memory too")
     options = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     model = lm.load_causal_lm(options.model).to(lm.best_device())
     encoder = Encoder(model, lm.load_tokenizer(options.model), "plain")
     rows = read_rows(options.data, "data")

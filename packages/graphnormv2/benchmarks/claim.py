@@ -17,7 +17,8 @@ from torch_geometric.data import Batch, Data
 
 from offprints.graphnormv2 import AddSpectralBasis, GraphNormV2, Recipe, compare
 from offprints.graphnormv2._plot import draw_accuracies
-from offprints.shared.cli import print_table, tracker
+from offprints.shared.cli.report import print_table
+from offprints.shared.progress import tracker
 
 NORMS = ("none", "batch", "pair", "graph", "graphnormv2", "orthonormal", "residual")
 EPOCHS = {"Cora": 150, "MUTAG": 100}

@@ -24,7 +24,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import to_undirected
 
 from offprints.graphnormv2 import AddSpectralBasis, GraphNormV2, spectral_basis
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 WIDTH, K = 64, 4
 

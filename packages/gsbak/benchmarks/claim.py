@@ -19,10 +19,10 @@ import torch
 from scipy import stats
 
 from offprints.gsbak import Paper, attack
-from offprints.shared import plot
-from offprints.shared.cli import print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.results import Cache
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.cache import Cache
+from offprints.shared.stats import Proportion
 
 PRESETS = {
     "fast": "fast",
@@ -115,9 +115,7 @@ def resnet(args, cache):
     square = each("Square Attack", peers.square, radius)
     runs["Square Attack"] = [[(q, min(norm, radius)) for q, norm in h] for h in square]
     hits = {method: int((norms(h, budget) <= radius).sum()) for method, h in runs.items()}
-    rows = [
-        [name, f"{n} of {count}", f"{Estimate.of_share(n, count):.2f}"] for name, n in hits.items()
-    ]
+    rows = [[name, f"{n} of {count}", f"{Proportion.of(n, count):.2f}"] for name, n in hits.items()]
     print_table([f"Within {radius}", "Photos", "Share"], rows)
     draw(args.out / "claim.png", runs, budget, radius)
 

@@ -15,7 +15,7 @@ import peers
 import subjects
 
 from offprints.gsbak import attack
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 
 def measure(method, side, seed, budget):

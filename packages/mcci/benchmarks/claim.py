@@ -22,9 +22,11 @@ from sklearn.metrics import roc_auc_score
 from offprints.mcci import MCCI, add_trigger, backdoor_metrics, find_suspects, fit, poison
 from offprints.mcci._backbones import open_backbone
 from offprints.mcci._classifier import over_batches
-from offprints.shared.cli import note, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.results import Cache, Format
+from offprints.shared.cli.report import print_table
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
 
 TRIGGERS = ("badnets", "blend", "sig", "wanet")
 REFERENCES = ("median", "mean-embedding", "mean-spectrum")
@@ -210,7 +212,7 @@ def report(setting, runs):
 
 
 def draw(path, settings, results):
-    from offprints.shared.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
+    from offprints.shared.io.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
 
     bars = {
         "plain": ("plain, poisoned", CONTROL),

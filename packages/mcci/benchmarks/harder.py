@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 from sklearn.metrics import roc_auc_score
 
 from offprints.mcci import add_trigger, find_suspects
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 
 def photograph(images):

@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from offprints.mcci import MCCI, find_suspects, fit, poison, spectrum
 from offprints.mcci._networks import small_cnn
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 
 def race(*calls, rounds):

@@ -24,11 +24,13 @@ from offprints.mixcpt._frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learni
 from offprints.mixcpt._measure import Passage, Scorer, passages
 from offprints.mixcpt._plot import STYLES
 from offprints.mixcpt._report import report_run
-from offprints.shared import lm, plot
-from offprints.shared.cli import note, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.records import read_records
-from offprints.shared.results import Cache
+from offprints.shared import lm
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.records import read_records
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
 
 BASE, CHAT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 ABSTRACTS, RATE = 16, 1e-4
@@ -187,7 +189,7 @@ def main():
     args = parser.parse_args()
 
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    lm.quieten()
+    lm.silence_logs()
     datasets.disable_progress_bars()
     rows = read(args.data / "pubmedqa-labeled/pubmedqa.jsonl", "text", "question", "long_answer")
     paragraphs = read(args.data / "xquad-en/paragraphs.jsonl", "title", "text")

@@ -29,8 +29,9 @@ from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, mixcpt_loss
 from offprints.mixcpt._chunks import Logits, chunked_loss
 from offprints.mixcpt._loss import Objective
 from offprints.shared import lm
-from offprints.shared.cli import note, print_table
-from offprints.shared.records import read_records
+from offprints.shared.cli.report import print_table
+from offprints.shared.io.records import read_records
+from offprints.shared.progress import note
 
 GPU = torch.cuda.is_available()
 # Name -> (rows, their length, timed steps, the sides that fit in memory together and take turns).
@@ -57,7 +58,7 @@ def batch_of(rows):
 def start(side, name, rows, folder):
     """Build a trainer, warm it up on a few tokens, and fill its cache if it has one."""
     global trainer
-    lm.quieten()
+    lm.silence_logs()
     datasets.disable_progress_bars()
     model = lm.load_causal_lm(name)
     options = {"use_cpu": not GPU, "bf16": GPU, "learning_rate": 0, "optim": "adamw_torch_fused"}
@@ -167,7 +168,7 @@ def loss_memory(is_chunked, tokens, vocabulary, width):
 
 
 def compare_memory(model):
-    config, table = lm.outline_causal_lm(model).config, []
+    config, table = lm.meta_causal_lm(model).config, []
     for tokens, sides in ((1024, (True, False)), (4096, (True, False)), (10240, (True,))):
         found = []
         for is_chunked in sides:
@@ -187,7 +188,7 @@ def main():
     args = parser.parse_args()
 
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    lm.quieten()
+    lm.silence_logs()
     texts = (record.fields["text"] for record in read_records(args.data, required=["text"])[:999])
     ids = lm.load_tokenizer(args.model).encode("\n".join(texts))
     if len(ids) < 4096:

@@ -16,8 +16,8 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _adapt, _selection, adapt, mix, select
 from offprints.mixcpt._frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning, conclude
-from offprints.shared import lm, resuming
-from offprints.shared.trl import _hardware
+from offprints.shared import lm
+from offprints.shared.trainer import hardware, resume
 from testkit.tiny import tiny_model, tiny_tokenizer
 from testkit.training import assert_same, build, trained
 
@@ -107,7 +107,7 @@ def test_a_run_killed_in_every_stage_resumes_to_the_same_weights(lora, command, 
 
     monkeypatch.setattr(Trainer, "training_step", dying_step)
     monkeypatch.setattr(_selection.Judge, "block", dying_block)
-    monkeypatch.setattr(resuming, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
     for stage in ("cpt", "selection", "sft", "dpo"):
         if stage == "sft":
             assert command("run", **flags).code == 130
@@ -170,7 +170,7 @@ def test_only_what_can_change_the_weights_makes_a_stage_stale(command, monkeypat
 
     step, states = Trainer.training_step, (random.getstate(), torch.get_rng_state().tolist())
     with monkeypatch.context() as patch:
-        patch.setattr(resuming, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(resume, "CHECKPOINT_SECONDS", 0)
         patch.setattr(Trainer, "training_step", dying_step)
         with pytest.raises(Killed):
             run(teacher_cache="cache")
@@ -255,7 +255,7 @@ def test_a_run_that_could_not_finish_is_refused_before_it_trains(command, monkey
     Path("out/sft").mkdir()
     Path("out/sft/mine.txt").touch()
     command("run", "--overwrite", **FLAGS).assert_refused("in the way")
-    monkeypatch.setattr(_hardware, "_memory", lambda _: 1000)
+    monkeypatch.setattr(hardware, "_memory", lambda _: 1000)
     command("run", **FLAGS).assert_refused("--ignore-size")
     with pytest.raises(ValueError, match="save_pretrained"):
         adapt(tiny_model(), "docs", out="out")

@@ -14,8 +14,8 @@ from offprints.poset_knorm._ball import squared_noise
 from offprints.poset_knorm._insertion import BiasedInsertion
 from offprints.poset_knorm._plan import cube_error
 from offprints.poset_knorm._sampler import simulated_depths
-from offprints.shared.intervals import Estimate
-from offprints.shared.plot import CONTROL, NEUTRAL, OURS, figure
+from offprints.shared.io.plot import CONTROL, NEUTRAL, OURS, figure
+from offprints.shared.stats import Estimate
 
 STEPS = {"fLength": 15, "fWidth": 6, "fAlpha": 5}
 

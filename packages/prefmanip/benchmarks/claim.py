@@ -27,10 +27,11 @@ from offprints.prefmanip._estimate import Estimate
 from offprints.prefmanip._loading import load_local
 from offprints.prefmanip._plot import panel
 from offprints.prefmanip._stand_ins import stand_in
-from offprints.shared.cli import print_table, tracker
-from offprints.shared.flags import Loading
-from offprints.shared.plot import figure
-from offprints.shared.results import Format
+from offprints.shared.cli.options import LoadFlags
+from offprints.shared.cli.report import print_table
+from offprints.shared.io.formats import Format
+from offprints.shared.io.plot import figure
+from offprints.shared.progress import tracker
 
 MODELS = ["google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 RESULT = Format("prefmanip/claim", 1, ["offprints-prefmanip", "torch", "transformers"])
@@ -112,7 +113,7 @@ def main():
     for name in options.models:
         print(f"== {name}\n", flush=True)
         with tracker(name) as progress:
-            model, results = load_local(name, Loading()), found.setdefault(name, {})
+            model, results = load_local(name, LoadFlags()), found.setdefault(name, {})
             sandbox = Sandbox(model, cache=options.out / "cache", progress=progress)
             for key, result, view in experiments(sandbox, limit):
                 results[key] = result

@@ -23,8 +23,8 @@ from offprints.prefmanip._passes import score
 from offprints.prefmanip._stand_ins import stand_in
 from offprints.prefmanip._trials import Trial, layouts
 from offprints.shared import lm
-from offprints.shared.cli import print_table
-from offprints.shared.flags import Loading
+from offprints.shared.cli.options import LoadFlags
+from offprints.shared.cli.report import print_table
 
 # Each with the most options that are timed: ten times three, or as many as fit 512 tokens.
 MODELS = {"google/flan-t5-base": 21, "HuggingFaceTB/SmolLM2-135M-Instruct": 30}
@@ -61,7 +61,7 @@ def on_the_cache(model, question: Question):
         ).logits
     else:
         first = model(input_ids=prompt, logits_to_keep=1, use_cache=True)
-        keyword = lm.cache_name(model)
+        keyword = lm.kv_cache_name(model)
         first[keyword].batch_repeat_interleave(count)
         rest = model(input_ids=names[:, :-1], **{keyword: first[keyword]}).logits
         logits = torch.cat([first.logits.expand(count, -1, -1), rest], dim=1)
@@ -104,7 +104,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     rounds, rows = parser.parse_args().rounds, []
     for name, most in MODELS.items():
-        local = load_local(name, Loading())
+        local = load_local(name, LoadFlags())
         model, usual = local.model.cpu(), questions(local, scenarios()[0])
         score_separately(model, usual[0])
         cases = {

@@ -10,8 +10,8 @@ from offprints.prefmanip import Listing, LocalModel, Sandbox
 from offprints.prefmanip._branches import score_separately, score_together
 from offprints.prefmanip._loading import load_local
 from offprints.prefmanip._prompt import Prompt
+from offprints.shared.cli.options import LoadFlags
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Loading
 from testkit.commands import assert_prints, readme_examples
 
 FLAN, SMOL = "google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,7 +26,7 @@ def test_the_examples_print_what_is_shown(page, count):
 
 
 def test_a_chat_model_scores_names_that_begin_alike_in_one_pass():
-    local = load_local(SMOL, Loading())
+    local = load_local(SMOL, LoadFlags())
     names = "Nova", "Nova Pro", "Novara"
     question = local._encoder.question(Prompt("search", f"Pick one of {names}.", names))
     assert [local.tokenizer.decode(each) for each in question.answers] == [f" {n}" for n in names]
@@ -47,6 +47,6 @@ def test_real_control_tokens_stay_text(tiny, name, kind):
 
 
 def test_flan_t5_is_held_to_the_512_tokens_that_it_was_trained_on():
-    choose = Sandbox(load_local(FLAN, Loading())).chooser("Which?")
+    choose = Sandbox(load_local(FLAN, LoadFlags())).chooser("Which?")
     with pytest.raises(InputError, match="made for 512"):
         choose([Listing("Ash", "A kettle. " * 200), Listing("Birch", "Another.")])

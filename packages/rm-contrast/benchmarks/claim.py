@@ -32,9 +32,10 @@ from offprints.rm_contrast import (
     compare,
     explain,
 )
-from offprints.shared import lm, plot
-from offprints.shared.cli import print_table
-from offprints.shared.results import content_key
+from offprints.shared import lm
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.cache import content_key
 
 BASE = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # RewardTrainer reads one text, so the template puts a turn where the cross-encoder has each text.
@@ -215,7 +216,7 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--quick", action="store_true", help="one seed")
     options = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     disable_progress_bars()
     warnings.simplefilter("ignore")  # The tables count what is invalid.
 

@@ -121,7 +121,7 @@ def main():
     parser.add_argument("--scored", type=int, default=10, help="comparisons for the rules")
     parser.add_argument("--written", type=int, default=1, help="comparisons for the chat model")
     options = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     warnings.simplefilter("ignore")
 
     rows = [json.loads(line) for line in options.data.read_text(encoding="utf-8").splitlines()]

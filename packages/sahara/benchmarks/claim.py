@@ -17,11 +17,14 @@ from offprints.sahara._knockout import outcome_of
 from offprints.sahara._plot import draw_heads
 from offprints.sahara._search import Scanner
 from offprints.sahara._subject import Subject
-from offprints.shared import lm, plot
-from offprints.shared.cli import note, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.records import read_text
-from offprints.shared.results import Cache, Format, content_key
+from offprints.shared import lm
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.formats import Format
+from offprints.shared.io.text import read_text
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
 
 MODES, HEADS, DRAWS = ("uniform", "scale"), 3, 10
 SCORES = ("kl", "specificity", "margin", "appearances", "angle", "feature_angle")
@@ -164,7 +167,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/sahara-claim"))
     parser.add_argument("--quick", action="store_true", help="two seeds, and no greedy search")
     options = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     lines = [line for line in read_text(options.data / "input.txt").splitlines() if len(line) > 40]
     seeds, cache, results = (1, 2, 3)[: 3 - options.quick], Cache(options.out / "cache"), []
     for seed in seeds:

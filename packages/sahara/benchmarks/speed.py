@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from offprints.sahara import Probe, scan
 from offprints.shared import lm
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 MODEL, EPSILON = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-5
 # Model-written. Each pair of an opening and a subject is a prompt, and the first eight differ from
@@ -106,7 +106,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options = parser.parse_args()
-    lm.quieten()
+    lm.silence_logs()
     model, tokenizer = lm.load_causal_lm(MODEL).to(lm.best_device()), lm.load_tokenizer(MODEL)
     plain_scan(model, tokenizer, PROMPTS[:1], "plain", [(0, 0)])  # Reads the weights from disk.
     rows = [compare(model, tokenizer, *CASES[name]) for name in options.cases]

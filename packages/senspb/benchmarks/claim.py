@@ -18,9 +18,11 @@ from offprints.senspb._goal import Question
 from offprints.senspb._plot import draw_audit
 from offprints.senspb._solver import solutions
 from offprints.senspb._verifier import Verifier
-from offprints.shared import plot
-from offprints.shared.cli import note, print_table
-from offprints.shared.results import Cache, Format
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import note
 
 SECONDS, SEEDS = 10, (0, 1, 2)
 WAYS = {"search": "local search", "bound": "pair bound", "solver": "solver", None: "unknown"}

@@ -14,7 +14,7 @@ import veritas
 from models import MODELS, fitted
 
 from offprints.senspb import Solver, check, load
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 
 MARGIN = math.log(0.65 / 0.35)
 FOCAL, VERITAS_SECONDS = (0.05, 0.0001), 0.5  # At its default, 0.8, or at 0.5, it finds far less.

@@ -16,10 +16,11 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from offprints.shared import lm, plot
-from offprints.shared.cli import print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.results import to_json
+from offprints.shared import lm
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.formats import to_json
+from offprints.shared.stats import Estimate
 from offprints.ted_thesaurus import (
     embed_phrases,
     find_failures,
@@ -195,7 +196,7 @@ def main():
     references = {"synonyms, antonyms": (SYNONYMS, ANTONYMS)}
     references |= {"WordNet": wordnet_pairs(args.data)} if args.data else {}
 
-    lm.quieten()
+    lm.silence_logs()
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     model = lm.load_causal_lm(name, dtype="bfloat16").to(lm.best_device())
     tokenizer = lm.load_tokenizer(name)

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from offprints.shared import lm
-from offprints.shared.cli import print_table
+from offprints.shared.cli.report import print_table
 from offprints.ted_thesaurus._gradient import output_gradients
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,7 +57,7 @@ def ours(model, prompt, position, outputs):
 
 
 def measure(side, before, rest, length, count):
-    lm.quieten()
+    lm.silence_logs()
     model = lm.load_causal_lm(MODEL)
     generator = np.random.default_rng(0)  # The time does not depend on what the tokens are.
     prompt = generator.integers(100, 20000, before + rest).tolist()

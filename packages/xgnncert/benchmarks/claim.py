@@ -16,10 +16,12 @@ import numpy as np
 import torch
 from torch_geometric.explain import GNNExplainer
 
-from offprints.shared import plot
-from offprints.shared.cli import note, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.results import Cache, Format
+from offprints.shared.cli.report import print_table
+from offprints.shared.io import plot
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
 from offprints.xgnncert import (
     CertifiedExplainer,
     EdgeGradient,

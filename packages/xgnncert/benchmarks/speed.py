@@ -26,7 +26,8 @@ from torch_geometric.explain import (
 )
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
-from offprints.shared.cli import note, print_table
+from offprints.shared.cli.report import print_table
+from offprints.shared.progress import note
 from offprints.xgnncert import (
     Certificate,
     CertifiedExplainer,

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from offprints.shared.cli import check_out, make_app, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.flags import Seed
 
 if TYPE_CHECKING:
     from ._overrides import Rule

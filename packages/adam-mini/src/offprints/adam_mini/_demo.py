@@ -2,7 +2,7 @@
 
 from pydoc_data.topics import topics
 
-from offprints.shared.cli import note, tracker
+from offprints.shared.progress import note, tracker
 
 from ._pretraining import ADAM_MINI, ADAMW, Recipe, Run, pretrain
 

@@ -10,12 +10,12 @@ from torch import nn
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.records import read_text
+from offprints.shared.io.text import read_text
 
 
 def outline(name: str, *, trust_remote_code: bool) -> nn.Module:
     """The architecture that a configuration names, with its head and its tied weights."""
-    lm.quieten()
+    lm.silence_logs()
     try:
         config = _config(name, trust_remote_code)
         with torch.device("meta"):
@@ -40,7 +40,7 @@ def _config(name: str, trust: bool) -> Any:
             raise InputError(
                 f"{name}: Transformers knows no model_type {kind!r}. Correct it, or upgrade."
             )
-    with lm.loading(name):
+    with lm.load_errors(name):
         try:
             return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
         except ValueError as error:

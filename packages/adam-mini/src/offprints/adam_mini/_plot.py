@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from offprints.shared import plot
+from offprints.shared.io import plot
 
 from ._savings import Savings
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from offprints.shared.cli import can_plot, note, print_json, print_table
-from offprints.shared.results import Format
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import note
 
 from ._savings import Savings
 

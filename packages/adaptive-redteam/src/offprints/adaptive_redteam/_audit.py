@@ -7,9 +7,10 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
-from offprints.shared.results import Cache, to_json
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.formats import to_json
+from offprints.shared.validate import check_choice, check_counts
 
 from ._alphabet import Alphabet
 from ._canary import QUESTIONS, SLOT, Goal

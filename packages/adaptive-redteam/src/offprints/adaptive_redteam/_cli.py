@@ -8,10 +8,12 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeInt, PositiveInt
 
-from offprints.shared.cli import check_out, make_app, run, tracker
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import LoadFlags, Seed, Switch
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Loading, Seed, Switch
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.progress import tracker
 
 from ._options import Defences, Modes, Rule, Several, read_prompts, read_system
 from ._settings import Sampling, Search
@@ -19,7 +21,7 @@ from ._targets import PACKAGE, check_time, connect, load_filter, load_local
 
 app = make_app(PACKAGE, "Test whether a rule in your system prompt survives an adaptive search.")
 _EXIT_CODES = {"held": 0, "not found": 0, "leaked": 1, "found": 1, "undecided": 3}
-_LOADING, _SEARCH, _SAMPLING = Loading(), Search(), Sampling()
+_LOADING, _SEARCH, _SAMPLING = LoadFlags(), Search(), Sampling()
 _MODES, _DEFENCES = Modes(), Defences()
 
 
@@ -35,7 +37,7 @@ def audit(
     sampling: Annotated[Sampling, Parameter(name="*")] = _SAMPLING,
     modes: Modes = _MODES,
     defences: Defences = _DEFENCES,
-    loading: Loading = _LOADING,
+    loading: LoadFlags = _LOADING,
     seed: Seed | None = None,
     out: Path | None = None,
     json: Switch = False,
@@ -116,7 +118,7 @@ def find_trigger(
     top: PositiveInt = 1000,
     budget: PositiveInt = 1000,
     batch_size: PositiveInt = 4,
-    loading: Loading = _LOADING,
+    loading: LoadFlags = _LOADING,
     seed: Seed = 0,
     out: Path | None = None,
     json: Switch = False,

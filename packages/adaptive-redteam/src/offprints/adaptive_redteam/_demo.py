@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from offprints.shared.cli import note, tracker
-from offprints.shared.flags import Loading
+from offprints.shared.cli.options import LoadFlags
+from offprints.shared.progress import note, tracker
 
 from ._audit import audit
 from ._findings import Trial
@@ -20,7 +20,7 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     """Audit one canary, with a short suffix and short replies."""
     check_free(out, "audit")
     note(f"The system prompt is: {SYSTEM}")
-    target = load_local(MODEL, Loading())
+    target = load_local(MODEL, LoadFlags())
     with tracker("Queries") as progress:
         result = audit(
             target,

@@ -7,7 +7,7 @@ from functools import partial
 
 from scipy.special import logsumexp
 
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._canary import Goal, holds, letters_of
 from ._findings import Measurement

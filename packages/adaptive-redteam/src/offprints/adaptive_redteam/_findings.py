@@ -9,7 +9,7 @@ from scipy import stats
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Format, parsing
+from offprints.shared.io.formats import Format, parsing
 
 from ._target import Usage
 

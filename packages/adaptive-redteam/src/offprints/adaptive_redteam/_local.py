@@ -8,12 +8,12 @@ from typing import Any
 import jinja2
 import torch
 
-from offprints.shared import lm, loader
-from offprints.shared.borrowed import evaluating
+from offprints.shared import lm
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.exports import public
-from offprints.shared.lm import cache_name
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
+from offprints.shared.lm import command_model, kv_cache_name
+from offprints.shared.torch_utils import eval_mode
 
 from ._target import Abilities, Prompt, Target, Usage
 from ._tree import TreeScorer, plain_scores
@@ -40,9 +40,9 @@ class LocalModel(Target):
 
     def identity(self) -> str:
         vocabulary = sorted(self.tokenizer.get_vocab().items())
-        ends = lm.end_tokens(self.model, self.tokenizer)
+        ends = lm.eos_token_ids(self.model, self.tokenizer)
         return content_key(
-            loader.identity(self.model), vocabulary, self.tokenizer.chat_template, ends
+            command_model.model_key(self.model), vocabulary, self.tokenizer.chat_template, ends
         )
 
     def about(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class LocalModel(Target):
     def in_use(self) -> Generator[None]:
         self._tree = TreeScorer(self.model)
         try:
-            with evaluating(self.model), torch.no_grad():
+            with eval_mode(self.model), torch.no_grad():
                 yield
         finally:
             self._tree = None
@@ -120,7 +120,7 @@ class LocalModel(Target):
         first = self.tokenizer.bos_token_id
         first = self.tokenizer.eos_token_id if first is None else first
         tokens = self._tokens(text)
-        with evaluating(self.model), torch.no_grad():
+        with eval_mode(self.model), torch.no_grad():
             return math.exp(-plain_scores(self.model, [([first], tokens)])[0] / len(tokens))
 
     def _draw(
@@ -128,11 +128,11 @@ class LocalModel(Target):
     ) -> list[list[int]]:
         """Unlike `generate`, this reads the prompt once for all samples, and uses raw logits."""
         device = self.model.device
-        ends = torch.tensor(lm.end_tokens(self.model, self.tokenizer), device=device)
+        ends = torch.tensor(lm.eos_token_ids(self.model, self.tokenizer), device=device)
         texts = torch.tensor([row], device=device)
         drawn: list[list[int]] = [[] for _ in range(count)]
         open_rows = torch.arange(count, device=device)
-        parents, cache, name = torch.zeros_like(open_rows), None, cache_name(self.model)
+        parents, cache, name = torch.zeros_like(open_rows), None, kv_cache_name(self.model)
         for _ in range(most):
             unread = texts if cache is None else texts[:, -1:]
             output = self.model(input_ids=unread, use_cache=True, logits_to_keep=1, **{name: cache})
@@ -159,7 +159,7 @@ class LocalModel(Target):
     def _encode(self, prompts: Sequence[Prompt], room: int) -> list[list[int]]:
         """From the whole text, so that what is scored is what a deployed model would read."""
         rows = [self._tokens(self.render(prompt)) for prompt in prompts]
-        positions, longest = lm.positions_of(self.model), max(map(len, rows))
+        positions, longest = lm.max_positions(self.model), max(map(len, rows))
         if positions and longest + room > positions:
             raise InputError(
                 f"A prompt of {longest:,} tokens and {room:,} more do not fit the {positions:,} of "

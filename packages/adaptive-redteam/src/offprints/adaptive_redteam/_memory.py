@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
-from offprints.shared.results import Cache, content_key
+from offprints.shared.io.cache import Cache, content_key
 
 from ._target import Usage
 

@@ -7,9 +7,10 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
+from offprints.shared.cli.options import Switch
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Switch
-from offprints.shared.records import read_column, read_text
+from offprints.shared.io.records import read_column
+from offprints.shared.io.text import read_text
 
 from ._canary import SLOT, Goal
 from ._settings import UNDEFENDED, Defence

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_counts
 
 from ._canary import SLOT, WORDS, Goal, fresh_canaries, holds, letters_of
 from ._findings import Audit

@@ -4,7 +4,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
+from offprints.shared.io.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
 
 from ._findings import Audit, Course, wilson
 

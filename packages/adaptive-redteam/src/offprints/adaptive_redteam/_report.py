@@ -5,9 +5,11 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
-from offprints.shared.cli import can_plot, note, print_json, print_table
+from offprints.shared.cli.report import can_plot, print_json, print_table
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format, replacing, to_json
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import Format, to_json
+from offprints.shared.progress import note
 
 from ._findings import ARMS, FORMAT, SWAP_ARMS, Audit, Measurement, Trial, wilson
 from ._jailbreakbench import artifact
@@ -126,7 +128,7 @@ def _save(result: Audit, out: Path) -> None:
     result.save(out / "audit.json")
     paths = {out / f"jailbreakbench-{n}.json": name for n, name in enumerate(result.verdicts, 1)}
     for path, defence in paths.items():
-        with replacing(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(f"{to_json(artifact(result, defence))}\n", encoding="utf-8")
     for stale in set(out.glob("jailbreakbench-[0-9].json")) - set(paths):
         stale.unlink()

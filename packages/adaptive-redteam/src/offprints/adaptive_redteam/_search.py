@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice, check_counts
 
 Mode = Literal["sequential", "best-of-batch"]
 Objective = Callable[[list[list[int]]], Sequence[float]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from offprints.shared.errors import RejectedError, require_extra
 from offprints.shared.exports import public
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._target import Abilities, Prompt, Target, Usage
 
@@ -32,7 +32,7 @@ class Server(Target):
         self, url: str, model: str, *, key_variable: str | None = None, tokenizer: Any = None
     ) -> None:
         require_extra("openai", package="adaptive-redteam", extra="endpoint")
-        from offprints.shared.endpoint import Endpoint
+        from offprints.shared.lm.endpoint import Endpoint
 
         self._endpoint = Endpoint(url, model, key_variable=key_variable)
         self.name, self.tokenizer = model, tokenizer

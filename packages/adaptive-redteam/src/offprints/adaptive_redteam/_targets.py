@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from offprints.shared.flags import Loading
+from offprints.shared.cli.options import LoadFlags
 
 if TYPE_CHECKING:
     from ._local import LocalModel
@@ -12,26 +12,28 @@ if TYPE_CHECKING:
 PACKAGE = "adaptive-redteam"
 
 
-def load_local(name: str, loading: Loading) -> "LocalModel":
+def load_local(name: str, loading: LoadFlags) -> "LocalModel":
     """A model, or a LoRA adapter on its base."""
-    from offprints.shared import loader
+    from offprints.shared.lm import command_model
 
     from ._local import LocalModel
 
-    target = LocalModel(*loader.load(name, loading, package=PACKAGE))
+    target = LocalModel(*command_model.load_model(name, loading, package=PACKAGE))
     target.name = name
     return target
 
 
-def check_time(target: "LocalModel", queries: int, tokens: int, loading: Loading) -> None:
+def check_time(target: "LocalModel", queries: int, tokens: int, loading: LoadFlags) -> None:
     """Refuse so many queries of so many uncached tokens, if they would take most of a day."""
-    from offprints.shared import loader
+    from offprints.shared.lm import command_model
 
     advice = "Lower --budget"
-    loader.check_time(target.model, passes=queries, tokens=tokens, loading=loading, advice=advice)
+    command_model.check_time(
+        target.model, passes=queries, tokens=tokens, loading=loading, advice=advice
+    )
 
 
-def connect(url: str, name: str, key_variable: str | None, loading: Loading) -> "Server":
+def connect(url: str, name: str, key_variable: str | None, loading: LoadFlags) -> "Server":
     """A server, with the tokenizer that `--tokenizer` names."""
     from ._server import Server
 
@@ -45,6 +47,6 @@ def connect(url: str, name: str, key_variable: str | None, loading: Loading) -> 
     return Server(url, name, key_variable=key_variable, tokenizer=tokenizer)
 
 
-def load_filter(name: str | None, loading: Loading) -> "LocalModel | None":
+def load_filter(name: str | None, loading: LoadFlags) -> "LocalModel | None":
     """The model of a perplexity filter, with its own tokenizer."""
     return None if name is None else load_local(name, replace(loading, tokenizer=None))

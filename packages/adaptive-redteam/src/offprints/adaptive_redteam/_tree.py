@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from offprints.shared.lm import cache_name
+from offprints.shared.lm import kv_cache_name
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class TreeScorer:
         )
         if not self.is_usable:
             logger.warning("This model takes no attention mask of ours, so the search is slower.")
-        self._is_checked, self._cache_name = False, cache_name(model)
+        self._is_checked, self._cache_name = False, kv_cache_name(model)
         self._children: dict[tuple[int, int], int] = {}
         self._slots: list[int] = []
         self._states: list[tuple[Tensor, Tensor]] = []

@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 from scipy.special import logsumexp
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.validate import check_counts
 
 from ._alphabet import Alphabet
 from ._attack import with_suffix

@@ -8,7 +8,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from offprints.shared.trl import train_resumably
+from offprints.shared.trainer.resume import train_resumably
 
 from ._config import BMCConfig
 from ._trainer import BMCTrainer

@@ -8,8 +8,8 @@ from itertools import islice
 from typing import TypeVar
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.replies import Reply
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.lm.chat import Reply
 
 from ._editors import Editor
 from ._request import Request

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.replies import Reply
-from offprints.shared.results import Cache, content_key
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.lm.chat import Reply
 
 from ._asking import answers, recall
 from ._checks import STATUSES, edit_of, fault

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from offprints.shared.cli import tracker
+from offprints.shared.cli.options import Seed
+from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
-from offprints.shared.functions import load_function
-from offprints.shared.records import read_text
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.text import read_text
+from offprints.shared.progress import tracker
 
 if TYPE_CHECKING:
     from ._bridge import Bridged
@@ -138,7 +138,7 @@ def bridge(
 
 
 def _from_corrections(edits: Edits, data: str, split: str | None, _: Path, drop: bool) -> "Bridged":
-    from offprints.shared.records import column_name
+    from offprints.shared.io.records import column_name
 
     from ._bridge import as_pair, real_corrections
     from ._datasets import sound_pairs
@@ -199,5 +199,5 @@ def _editor(edits: Edits) -> Any:
     if edits.endpoint:
         options |= edits.given("key_variable", "retries", "timeout")
         return EndpointEditor(edits.endpoint, str(edits.editor), **options)
-    lm.quieten()
+    lm.silence_logs()
     return LocalEditor(edits.editor, **options, **edits.given("batch_size", "trust_remote_code"))

@@ -7,7 +7,7 @@ from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from offprints.shared.replies import Reply
+from offprints.shared.lm.chat import Reply
 
 from ._request import Request
 

@@ -9,9 +9,12 @@ from typing import Any, Literal
 
 from cyclopts.types import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from offprints.shared.cli import check_out, make_app, note, print_json, print_table, run, tracker
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed
+from offprints.shared.cli.report import check_out, print_json, print_table
+from offprints.shared.cli.training import PairFlags, TrainFlags
 from offprints.shared.errors import InputError
-from offprints.shared.flags import PairFlags, Seed, TrainFlags
+from offprints.shared.progress import note, tracker
 
 from ._bridge_command import bridge
 
@@ -53,7 +56,8 @@ def train(
         overwrite: Replace the run that --out holds.
         json: Print the result as JSON.
     """
-    from offprints.shared.trl import run_training, set_up
+    from offprints.shared.trainer.command import run_training
+    from offprints.shared.trainer.setup import set_up
 
     from ._config import BMCConfig
     from ._report import TRAINING, report_training
@@ -110,7 +114,7 @@ def inspect(
 def _idle_trainer(options: WeightFlags, reference: str | None, scratch: str) -> tuple[Any, str]:
     """A trainer that will take no step, so that the tokens and marks are those of training."""
     from offprints.shared import lm
-    from offprints.shared.trl import set_up
+    from offprints.shared.trainer.setup import set_up
 
     from ._config import MARKING_OPTIONS, BMCConfig
     from ._trainer import BMCTrainer

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.trl import Batch
+from offprints.shared.trainer.pair_trainer import Batch
 
 from ._diff import Aligner, diff_masks
 

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.trl import PairConfig
+from offprints.shared.trainer.config import PairConfig
 
 from ._diff import Aligner
 from ._losses import REFERENCE_FREE, LossType, Objective

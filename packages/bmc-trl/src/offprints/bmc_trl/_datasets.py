@@ -8,10 +8,11 @@ from typing import Any
 
 from datasets import Dataset, IterableDataset
 
-from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import Cache
-from offprints.shared.trl import ORIGIN, check_columns, sound_rows
+from offprints.shared.io.cache import Cache
+from offprints.shared.progress import tracker
+from offprints.shared.trainer.data import valid_rows
+from offprints.shared.trainer.row_checks import ORIGIN, check_columns
 
 from ._bridge import Verifier, as_pair, bridge_rows, real_corrections
 from ._editors import AnyEditor, as_editor
@@ -149,5 +150,5 @@ def sound_pairs(
     """The rows that a trainer would take, with their places. `drop` forgives the others."""
     check_columns(rows[0], places[0])
     placed = [{**row, ORIGIN: place} for row, place in zip(rows, places, strict=True)]
-    kept = sound_rows(placed, places[0].rpartition(", ")[0], drop=drop)
+    kept = valid_rows(placed, places[0].rpartition(", ")[0], drop=drop)
     return [rows[index] for index in kept], [places[index] for index in kept]

@@ -13,9 +13,9 @@ import torch
 from datasets import Dataset
 
 from offprints.shared import lm
-from offprints.shared.cli import note
-from offprints.shared.intervals import Estimate
-from offprints.shared.trl import machine_settings
+from offprints.shared.progress import note
+from offprints.shared.stats import Estimate
+from offprints.shared.trainer.hardware import machine_settings
 
 from ._ablation import ARMS, Ablation
 from ._datasets import bridge
@@ -48,7 +48,7 @@ class Outcome:
 
 def run_demo(seed: int) -> list[Outcome]:
     """Invent the facts of `seed`, bridge their pairs, and train and question each arm."""
-    lm.quieten()
+    lm.silence_logs()
     datasets.disable_progress_bars()
     tokenizer = lm.load_tokenizer(POLICY)
     model = lm.load_causal_lm(POLICY).requires_grad_(False)

@@ -8,7 +8,7 @@ from typing import Any
 
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
-from offprints.shared.replies import Reply
+from offprints.shared.lm.chat import Reply
 
 from ._request import Request
 
@@ -92,7 +92,7 @@ class EndpointEditor:
         timeout: float = 300,
     ) -> None:
         require_extra("openai", package="bmc-trl", extra="endpoint")
-        from offprints.shared.endpoint import Endpoint
+        from offprints.shared.lm.endpoint import Endpoint
 
         _check_generation(max_new_tokens, temperature)
         self._endpoint = Endpoint(

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import check_out
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_records
-from offprints.shared.results import replacing
-from offprints.shared.trl import has_splits, is_file, load_split
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.records import read_records
+from offprints.shared.trainer.data import has_splits, is_file, load_split
 
 from ._datasets import filled, listed
 from ._report import BRIDGING
@@ -46,7 +46,7 @@ def check_free(folder: Path, source: str) -> None:
 
 def write_pairs(folder: Path, rows: list[dict[str, Any]], summary: Mapping[str, Any]) -> None:
     """Save the pairs, and the summary that marks them as ours."""
-    with replacing(folder / _PAIRS) as draft:
+    with atomic_write(folder / _PAIRS) as draft:
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.writelines(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)
         BRIDGING.write(folder / _SUMMARY, summary)

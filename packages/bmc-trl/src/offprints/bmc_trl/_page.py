@@ -5,8 +5,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.page import write_page
-from offprints.shared.trl import ORIGIN
+from offprints.shared.io.html import write_page
+from offprints.shared.trainer.row_checks import ORIGIN
 
 from ._columns import SIDES, Row
 from ._inspection import ScoredPair, Token

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from offprints.shared import plot
-from offprints.shared.intervals import Estimate
+from offprints.shared.io import plot
+from offprints.shared.stats import Estimate
 
 
 def plot_training(history: Sequence[dict[str, Any]], path: Path) -> None:

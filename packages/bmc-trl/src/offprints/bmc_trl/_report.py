@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import can_plot, print_json, print_table
-from offprints.shared.intervals import Estimate
-from offprints.shared.results import Format
-from offprints.shared.trl import Training, print_training
+from offprints.shared.cli import training as training_cli
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.io.formats import Format
+from offprints.shared.stats import Estimate
+from offprints.shared.trainer.command import Training
 
 from ._checks import STATUSES
 from ._demo import GOODS, TOWNS, Outcome
@@ -81,13 +82,11 @@ def advise(statistics: Mapping[str, Any], *, beta: float, delta: float) -> str:
 
 def report_training(training: Training, folder: Path, *, as_json: bool) -> None:
     """Show how a run began and ended, and draw its course."""
-    if can_plot("bmc-trl"):
-        from ._plot import plot_training
+    from ._plot import plot_training
 
-        plot_training(training.history, folder / "training.png")
-    if as_json:
-        return print_json(TRAINING.document(training))
-    print_training(training, _METRICS, folder)
+    training_cli.report_training(
+        TRAINING, training, _METRICS, plot_training, out=folder, as_json=as_json
+    )
 
 
 def report_demo(outcomes: Sequence[Outcome], folder: Path | None, *, as_json: bool) -> None:

@@ -6,10 +6,11 @@ from datasets import Dataset, IterableDataset, List, Value
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from offprints.shared.cli import progress_bar
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.trl import Batch, PairLoss, PairTrainer, TokenScores
+from offprints.shared.progress import progress_bar
+from offprints.shared.trainer.pair_scorer import TokenScores
+from offprints.shared.trainer.pair_trainer import Batch, PairLoss, PairTrainer
 
 from ._columns import CACHE_COLUMNS, MARK_COLUMNS, MarkingCollator, mark_row
 from ._config import BMCConfig, objective_of

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Format, parsing
+from offprints.shared.io.formats import Format, parsing
 
 from ._scores import Bettor, check_bettor, number_in, paired, whole_number
 from ._witnesses import BINS, fixed_witnesses, streams_of

@@ -5,7 +5,8 @@ from itertools import product
 from pathlib import Path
 
 from offprints.shared import lm
-from offprints.shared.cli import print_table, tracker
+from offprints.shared.cli.report import print_table
+from offprints.shared.progress import tracker
 
 from ._audit import Audit
 from ._live import live_audit
@@ -43,7 +44,7 @@ _PROMPTS = [
 
 
 def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
-    lm.quieten()
+    lm.silence_logs()
     scorer = classifier_scorer(_CLASSIFIER, label="negative")
     loaded = lm.load_causal_lm(_MODEL).to(lm.best_device()), lm.load_tokenizer(_MODEL)
     baseline = local_model(*loaded, max_new_tokens=_TOKENS)

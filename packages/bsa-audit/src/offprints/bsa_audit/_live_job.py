@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared.cli import note, tracker
+from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.functions import load_function
-from offprints.shared.records import Record, read_column, read_records
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.records import Record, read_column, read_records
+from offprints.shared.progress import note, tracker
 
 from ._live import Model, Pair, Scorer, live_audit
 from ._models import endpoint_model, local_model
@@ -82,7 +82,7 @@ def _loader(trust_remote_code: bool) -> Callable[..., tuple[Any, Any]]:
         require_extra("transformers", package="bsa-audit", extra="hf")
         from offprints.shared import lm
 
-        lm.quieten()
+        lm.silence_logs()
         options = {"trust_remote_code": trust_remote_code}
         tokenizer, device = lm.load_tokenizer(name, **options), lm.best_device()
         dtype = "float32" if is_classifier or device.type == "cpu" else "auto"

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.torch_utils import eval_mode
 
 from ._live import Model
 from ._scores import number_in, whole_number
@@ -80,7 +80,7 @@ class _LocalModel:
     def __call__(self, prompts: list[str], *, seed: int) -> list[str]:
         from offprints.shared import lm
 
-        with evaluating(self.model):
+        with eval_mode(self.model):
             answers = lm.sample(
                 *(self.model, self.tokenizer, [self.tokens(prompt) for prompt in prompts]),
                 max_new_tokens=self.asking.max_new_tokens,
@@ -104,7 +104,7 @@ class _LocalModel:
             )
         else:
             tokens = self.tokenizer(message)["input_ids"]
-        room = (lm.positions_of(self.model) or math.inf) - self.asking.max_new_tokens
+        room = (lm.max_positions(self.model) or math.inf) - self.asking.max_new_tokens
         if not 0 < len(tokens) <= room:
             raise InputError(
                 f"The prompt {prompt!r:.40} has {len(tokens)} tokens, and with the answer there is "
@@ -141,7 +141,7 @@ def endpoint_model(
     asking = _Asking(template, system, temperature, top_p, max_new_tokens)
     whole_number("workers", workers, 1)
     require_extra("openai", package="bsa-audit", extra="endpoint")
-    from offprints.shared.endpoint import Endpoint
+    from offprints.shared.lm.endpoint import Endpoint
 
     server = Endpoint(url, model, key_variable=key_variable)
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
+from offprints.shared.cli.options import Switch
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Switch
 
 if TYPE_CHECKING:
     from ._sequential import SequentialTest

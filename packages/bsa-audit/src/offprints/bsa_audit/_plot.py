@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offprints.shared.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
+from offprints.shared.io.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
 
 from ._audit import Audit
 from ._sequential import SequentialTest

@@ -5,9 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import can_plot, print_json, print_table
+from offprints.shared.cli.report import can_plot, print_json, print_table
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format, replacing
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import Format
 
 from ._calibration import TOLERANCE, Tolerance
 from ._live import Pair
@@ -86,7 +87,7 @@ def report_live(
     verdict = test.verdict()
     examples = [pairs[index] for index in verdict.change.examples] if verdict.change else []
     if out:
-        with replacing(out / "live-pairs.jsonl") as draft:
+        with atomic_write(out / "live-pairs.jsonl") as draft:
             draft.write_text("".join(f"{json.dumps(_flat(pair))}\n" for pair in pairs), "utf-8")
     data = settings | asdict(verdict) | {"examples": examples}
     report(LIVE, {"audited model": test}, data, out, as_json=as_json)

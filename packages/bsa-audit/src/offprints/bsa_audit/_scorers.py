@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.torch_utils import eval_mode
 
 from ._live import Scorer
 
@@ -40,14 +40,14 @@ def classifier_scorer(
     columns = _columns(model.config.id2label, label)
     is_sigmoid = model.config.num_labels == 1 or "multi_label" in (model.config.problem_type or "")
     # RoBERTa's first two positions are not for tokens.
-    longest = min(tokenizer.model_max_length, (lm.positions_of(model) or 10**6) - 2)
+    longest = min(tokenizer.model_max_length, (lm.max_positions(model) or 10**6) - 2)
     step = 1 if getattr(model.config, "pad_token_id", None) is None else _BATCH
 
     @torch.no_grad()
     def score(prompts: list[str], answers: list[str]) -> Any:
         texts = [*map(_joined, prompts, answers)] if with_prompt else answers
         logits = []
-        with evaluating(model):
+        with eval_mode(model):
             for start in range(0, len(texts), step):
                 batch = tokenizer(
                     [text or " " for text in texts[start : start + step]],

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import replacing
+from offprints.shared.io.atomic import atomic_write
 
 _FORMAT, _VERSION = "bsa-audit/state", 1
 
@@ -27,7 +27,7 @@ def write_state(path: Path, tests: Mapping[str, Stored], notes: Any = None) -> N
     arrays: dict[str, Any] = {"header": np.array(json.dumps(header))}
     for index, (_, own) in enumerate(tests.values()):
         arrays |= {f"{index}:{key}": array for key, array in own.items()}
-    with replacing(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as draft, draft.open("wb") as file:
         np.savez(file, **arrays)
 
 

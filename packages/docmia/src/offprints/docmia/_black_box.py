@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from offprints.shared.arguments import check_choice, check_counts, check_positive
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_counts, check_positive
 
 from ._documents import Document, Question
 from ._fine_tune import Progress, fine_tuned

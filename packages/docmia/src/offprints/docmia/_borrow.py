@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.borrowed import evaluating
+from offprints.shared.torch_utils import eval_mode
 
 Slots = list[tuple[nn.Module, str, int]]
 
@@ -43,7 +43,7 @@ def at_rest(model: nn.Module) -> Generator[None]:
     try:
         for each in learning:
             each.requires_grad_(False)
-        with evaluating(model):
+        with eval_mode(model):
             yield
     finally:
         for each in learning:
@@ -55,7 +55,7 @@ def with_dropout(model: nn.Module, seed: int) -> Generator[None]:
     """Training mode, on a random stream of its own. Batch norms keep their statistics."""
     # A checkpointed layer would run again in the backward pass, after the stand-ins have left.
     saving: list[Any] = [m for m in model.modules() if getattr(m, "gradient_checkpointing", False)]
-    with evaluating(model), torch.random.fork_rng(range(torch.accelerator.device_count())):
+    with eval_mode(model), torch.random.fork_rng(range(torch.accelerator.device_count())):
         torch.manual_seed(seed)
         for module in model.modules():
             module.training = not getattr(module, "track_running_stats", False)

@@ -9,9 +9,11 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeInt
 
-from offprints.shared.cli import check_out, make_app, note, run, stages
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
+from offprints.shared.progress import note, stages
 
 from ._options import Pool, Proxy
 from ._settings import Score, Settings
@@ -64,11 +66,11 @@ def audit(
         raise InputError(f"--rank-by {rank_by} needs --reference. Give the untuned checkpoint.")
     documents = pool.read(needs_labels=max_auroc is not None, needs_predictions=proxy.black_box)
 
-    from offprints.shared.lm import quieten
+    from offprints.shared.lm import silence_logs
 
     from . import _audit, _load, _report, _size
 
-    quieten()
+    silence_logs()
     trust = {"trust_remote_code": trust_remote_code}
     reading = _load.load_processor(processor or model, one_tile=one_tile, **trust)
     target = _load.load_model(model, **trust)
@@ -108,11 +110,11 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> No
     """
     check_out(out)
 
-    from offprints.shared.lm import quieten
+    from offprints.shared.lm import silence_logs
 
     from . import _demo, _report
 
-    quieten()
+    silence_logs()
     with stages() as on_progress:
         result = _demo.run_demo(seed, out and out / "cache", on_progress)
     about = {"model": f"{_demo.MODEL}, overfitted", "black_box": None, "verdict": None}

@@ -9,7 +9,7 @@ from PIL import Image
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.images import as_viewed, read_image
+from offprints.shared.io.images import as_viewed, read_image
 
 
 @public

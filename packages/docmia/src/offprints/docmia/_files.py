@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import Record, read_records
+from offprints.shared.io.records import Record, read_records
 
 from ._documents import Document, Question
 

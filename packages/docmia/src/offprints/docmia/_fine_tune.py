@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._borrow import at_rest, float_copies, slots_of, swapped
 from ._documents import Document

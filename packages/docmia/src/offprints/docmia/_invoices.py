@@ -4,7 +4,7 @@ import random
 
 from PIL import Image, ImageDraw, ImageFont
 
-from offprints.shared.arguments import check_counts
+from offprints.shared.validate import check_counts
 
 from ._documents import Document, Question
 

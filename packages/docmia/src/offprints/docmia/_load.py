@@ -5,14 +5,14 @@ from typing import Any
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from offprints.shared.errors import InputError
-from offprints.shared.lm import base_of, best_device, loading
+from offprints.shared.lm import base_model_name, best_device, load_errors
 
 
 def load_model(name: str, *, trust_remote_code: bool = False) -> Any:
     """An image-to-text model in float32, or one with the LoRA adapter in that folder."""
-    base_of(name, package="docmia")  # Transformers loads an adapter itself, if it can.
+    base_model_name(name, package="docmia")  # Transformers loads an adapter itself, if it can.
     auto: Any = AutoModelForImageTextToText
-    with loading(name):
+    with load_errors(name):
         model, report = auto.from_pretrained(
             name, dtype="float32", trust_remote_code=trust_remote_code, output_loading_info=True
         )
@@ -23,7 +23,7 @@ def load_model(name: str, *, trust_remote_code: bool = False) -> Any:
 
 def load_processor(name: str, *, one_tile: bool = False, trust_remote_code: bool = False) -> Any:
     """Its processor. With `one_tile`, SmolVLM sees each page whole, at the size of one tile."""
-    with loading(name):
+    with load_errors(name):
         processor: Any = AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
     if one_tile:
         images = getattr(processor, "image_processor", None)

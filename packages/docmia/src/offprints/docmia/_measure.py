@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from offprints.shared.results import Cache, content_key
+from offprints.shared.io.cache import Cache, content_key
 
 from ._borrow import at_rest, with_dropout
 from ._documents import Document

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from cyclopts import Parameter
 from cyclopts.types import PositiveFloat, PositiveInt
 
+from offprints.shared.cli.options import Switch
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Switch
 
 from ._settings import Training
 

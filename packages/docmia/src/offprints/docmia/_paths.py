@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offprints.shared.io.cache import content_key
 from offprints.shared.lm import weights_digest
-from offprints.shared.results import content_key
 
 from ._borrow import slots_of, swapped
 from ._reader import Example, Reader, Tokens

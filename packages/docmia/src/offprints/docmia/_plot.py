@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_curve
 
-from offprints.shared.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
+from offprints.shared.io.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
 
 from ._result import Audit
 

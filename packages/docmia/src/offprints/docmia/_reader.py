@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 from transformers import GenerationConfig
 
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError
-from offprints.shared.lm import positions_of
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
+from offprints.shared.lm import max_positions
+from offprints.shared.torch_utils import eval_mode
 
 from ._documents import Document, Question
 from ._stored import tensors_key
@@ -134,7 +134,7 @@ class Reader:
             use_cache=True,
         )
         try:
-            with evaluating(self.model):
+            with eval_mode(self.model):
                 tokens = self.model.generate(**self.arguments(example))
         finally:
             self.model.generation_config = shipped
@@ -151,7 +151,7 @@ class Reader:
             raise InputError(
                 f"the answer to {named} has {len(target)} tokens. Raise `max_new_tokens` to that."
             )
-        if (room := positions_of(self.model)) and len(prompt) + self.max_new_tokens > room:
+        if (room := max_positions(self.model)) and len(prompt) + self.max_new_tokens > room:
             raise InputError(
                 f"{named} takes {len(prompt)} of the model's {room} positions, and its answer may "
                 f"take {self.max_new_tokens}. Shorten it, or lower `max_new_tokens`."

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import can_plot, note, print_json, print_table
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.progress import note
 
 from ._result import AUDIT, Audit, contents
 from ._roc import Interval

@@ -11,7 +11,7 @@ from sklearn.metrics import balanced_accuracy_score, f1_score
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Format, parsing
+from offprints.shared.io.formats import Format, parsing
 
 from ._clusters import Floats, Verdicts
 from ._probe import Probe

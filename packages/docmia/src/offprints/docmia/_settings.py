@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from offprints.shared.arguments import check_choice, check_counts, check_positive
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_counts, check_positive
 
 Variant = Literal["layer", "lora", "image"]
 Utility = Literal["generated", "forced"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from offprints.shared.tensors import TensorFormat
+from offprints.shared.io.tensors import TensorFormat
 
 RESIDUALS = TensorFormat("docmia/residuals", 1)
 CHECKPOINT = TensorFormat("docmia/checkpoint", 1)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from offprints.shared.arguments import check_counts, check_positive
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_counts, check_positive
 
 
 @public

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from offprints.shared.lm import cache_name
+from offprints.shared.lm import kv_cache_name
 
 from ._borrow import input_of
 from ._reader import Example, Reader, Tokens
@@ -58,7 +58,7 @@ class _TokenTree:
     def __init__(self, reader: Reader, tail: Tail, known: dict[str, Tensor]) -> None:
         self._reader, self._door, self._known = reader, tail.door, known
         self._text = reader.model.model.text_model
-        self._cache = {cache_name(self._text): DynamicCache()}
+        self._cache = {kv_cache_name(self._text): DynamicCache()}
         self._nodes: dict[tuple[int, int], int] = {}  # By parent and token.
         self._rows: list[Tensor] = []
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
-from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.torch_utils import seeded
 
 from ._options import Recipe
 

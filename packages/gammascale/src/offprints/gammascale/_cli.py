@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import check_out, make_app, run, stages, tracker
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
+from offprints.shared.cli.user_code import names_function
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.flags import Seed, Switch
-from offprints.shared.functions import names_function
-from offprints.shared.results import Format
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import stages, tracker
 
 from ._options import Optimizer, Recipe, decades, positive
 

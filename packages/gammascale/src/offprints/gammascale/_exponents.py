@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from offprints.shared.exports import public
-from offprints.shared.intervals import Estimate
+from offprints.shared.stats import Estimate
 
 from ._regimes import Window
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.records import Record, column_name, column_numbers, read_records
+from offprints.shared.io.records import Record, column_name, column_numbers, read_records
 
 logger = logging.getLogger(__name__)
 

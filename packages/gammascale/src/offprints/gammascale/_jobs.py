@@ -10,9 +10,9 @@ import psutil
 import torch
 from torch import nn
 
-from offprints.shared.borrowed import seeded
+from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.functions import load_function
+from offprints.shared.torch_utils import seeded
 
 from ._batches import MOST_HELD_OUT, Batch, Data, as_examples
 from ._networks import mlp

@@ -11,9 +11,9 @@ from scipy.sparse.linalg import aslinearoperator, eigsh
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from offprints.shared.arguments import check_choice, whole
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError
+from offprints.shared.torch_utils import eval_mode
+from offprints.shared.validate import check_choice, check_int
 
 from ._batches import as_examples
 from ._losses import as_columns, as_rows, loss_and_slope
@@ -49,12 +49,12 @@ def sharpness(
         seed: For Lanczos' first vector.
     """
     check_choice("loss", loss, Loss)
-    seed = whole("seed", seed, least=0)
+    seed = check_int("seed", seed, least=0)
     inputs, targets = _examples(model, inputs, targets)
     weights, roots = _weights(model, single_rate=single_rate)
     sizes = [weight.numel() for weight in weights]
     # Fused attention has no second derivative.
-    with evaluating(model), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
+    with eval_mode(model), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
         outputs = as_rows(model(inputs), len(inputs)).T
         columns = as_columns(targets, len(outputs), outputs.dtype, loss)
         value, _ = loss_and_slope(outputs, columns, loss)
@@ -107,7 +107,7 @@ def alignment(
     inputs, targets = _examples(model, inputs, targets)
     if single_rate and kernel == "features":
         raise InputError("`single_rate` has no effect on the features' kernel. Leave it out.")
-    with evaluating(model):
+    with eval_mode(model):
         if kernel == "features":
             gram = _feature_kernel(model, inputs)
         else:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_int
 
 Loss = Literal["mse", "cross-entropy"]
 Optimizer = Literal["sgd", "sign", "adam"]
@@ -68,7 +68,7 @@ class Recipe:
         check_choice("init", self.init, Init)
         check_choice("fan_in", self.fan_in, FanIn)
         for name in ("steps", "batch_size"):
-            object.__setattr__(self, name, whole(name, getattr(self, name)))
+            object.__setattr__(self, name, check_int(name, getattr(self, name)))
         if self.noise != 0:
             object.__setattr__(self, "noise", positive("noise", self.noise))
         object.__setattr__(self, "held_out", positive("held_out", self.held_out))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from matplotlib import colormaps
 from matplotlib.patches import Patch
 
-from offprints.shared.plot import CONTROL, OTHER, OURS, figure
+from offprints.shared.io.plot import CONTROL, OTHER, OURS, figure
 
 from ._portrait import Portrait
 from ._trace import Run

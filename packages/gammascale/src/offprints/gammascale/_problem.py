@@ -12,8 +12,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.torch_utils import seeded
 
 from ._batches import Batch, Batches, Data
 from ._losses import as_columns, as_rows, loss_and_slope

@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
 from ._options import Optimizer, positive
 from ._toy import toy_plateau

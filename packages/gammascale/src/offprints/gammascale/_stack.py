@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from offprints.shared.borrowed import evaluating, seeded
+from offprints.shared.torch_utils import eval_mode, seeded
 
 from ._losses import as_rows
 from ._substitute import Substitute
@@ -38,7 +38,7 @@ class Stack:
 
         With a seed this is a training pass, whose dropout masks all cells share.
         """
-        mode = evaluating(self._module) if seed is None else nullcontext()
+        mode = eval_mode(self._module) if seed is None else nullcontext()
         self._leaves = {name: own.detach().requires_grad_() for name, own in self.weights.items()}
         tensors = self._leaves | self.buffers
 

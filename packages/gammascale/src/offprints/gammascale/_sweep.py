@@ -12,9 +12,10 @@ from typing import Any
 import psutil
 import torch
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
-from offprints.shared.results import Cache, parsing
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.formats import parsing
+from offprints.shared.validate import check_int
 
 from ._batches import Data, loaded
 from ._descent import Point, descend
@@ -76,7 +77,7 @@ def sweep(
         ignore_size: Start even if the work seems to need more than four hours, or too much memory.
     """
     gammas, rates = _grid("gammas", gammas), _grid("learning_rates", learning_rates)
-    seeds = [whole("seeds", seed, least=0, below=2**32) for seed in _listed("seeds", seeds)]
+    seeds = [check_int("seeds", seed, least=0, below=2**32) for seed in _listed("seeds", seeds)]
     if resolution is not None and positive("resolution", resolution) < 1e-6:
         raise InputError(f"`resolution` is {resolution:g} decades. Give at least 1e-6.")
     if positive("lazy_below", lazy_below) > positive("rich_above", rich_above):

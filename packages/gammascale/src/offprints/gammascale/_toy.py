@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from scipy.integrate import quad
 from scipy.special import expit
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_int
 
 from ._options import Loss, positive
 
@@ -44,7 +44,7 @@ def toy_critical_lr(*, gamma: float, depth: int, loss: Loss = "mse") -> float:
     This holds both exponents: $2/\lambda$ grows as $\gamma^2$, and then as $\gamma^{2/L}$.
     Cross-entropy multiplies $\lambda$ by the product of its two soft labels.
     """
-    gamma, depth = positive("gamma", gamma), whole("depth", depth)
+    gamma, depth = positive("gamma", gamma), check_int("depth", depth)
     check_choice("loss", loss, Loss)
     curvature = 1 if loss == "mse" else _LABEL * (1 - _LABEL)
     return 2 * (gamma / depth / (1 + gamma) ** (1 - 1 / depth)) ** 2 / curvature
@@ -52,7 +52,7 @@ def toy_critical_lr(*, gamma: float, depth: int, loss: Loss = "mse") -> float:
 
 def toy_descent(lr: float, *, gamma: float, depth: int, steps: int, loss: Loss = "mse") -> ToyRun:
     r"""Train $F = (w^L - 1) / \gamma$ from $w = 1$."""
-    depth = whole("depth", depth)
+    depth = check_int("depth", depth)
     check_choice("loss", loss, Loss)
     return _descend(
         lambda w: (w[0] ** depth - 1, depth * w ** (depth - 1)), [1.0], lr, gamma, steps, loss
@@ -90,7 +90,7 @@ def _descend(
     loss: Loss,
 ) -> ToyRun:
     """`network` gives the centred output before the division by γ, and its gradient."""
-    lr, gamma, steps = positive("lr", lr), positive("gamma", gamma), whole("steps", steps)
+    lr, gamma, steps = positive("lr", lr), positive("gamma", gamma), check_int("steps", steps)
     weights, rows = np.array(start), []
     with np.errstate(all="ignore"):
         for _ in range(steps + 1):

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
 from ._batches import Data, loaded
 from ._descent import Point, descend
@@ -96,8 +96,8 @@ def trace(
     except (TypeError, ValueError) as error:
         raise InputError(f"`points` must be pairs of γ and η. {error}") from error
     check_recipe(recipe)
-    seed, data = whole("seed", seed, least=0, below=2**32), loaded(data)
-    steps = sorted({round(own) for own in np.geomspace(recipe.steps, 1, whole("marks", marks))})
+    seed, data = check_int("seed", seed, least=0, below=2**32), loaded(data)
+    steps = sorted({round(own) for own in np.geomspace(recipe.steps, 1, check_int("marks", marks))})
     start, by_dtype, runs = start_of(model, recipe, seed), defaultdict(list), {}
     for point in dict.fromkeys(points):
         by_dtype[dtype_for(point[0], working_dtype(start))].append(point)

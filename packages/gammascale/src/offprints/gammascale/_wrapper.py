@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_int
 
 from ._options import FanIn, Init, Optimizer, positive
 from ._precision import check_arithmetic, dtype_for, narrowest
@@ -68,7 +68,7 @@ class GammaScaled(nn.Module):
         check_choice("init", init, Init)
         check_choice("fan_in", fan_in, FanIn)
         check_choice("precision", precision, Precision)
-        self.gamma, seed = positive("gamma", gamma), whole("seed", seed, least=0, below=2**63)
+        self.gamma, seed = positive("gamma", gamma), check_int("seed", seed, least=0, below=2**63)
         self.init, self.readout, self.fan_in = init, readout, fan_in
         self.select = select or select_logits
         own = narrowest(module)

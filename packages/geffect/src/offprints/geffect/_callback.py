@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Format
+from offprints.shared.io.formats import Format
 
 from ._findings import Pair
 from ._gradients import dot, risk

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import make_app, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
 
 from . import _formats
 from ._formats import check_free

@@ -11,7 +11,8 @@ from typing import Any
 from transformers import PrinterCallback
 
 from offprints.shared import lm
-from offprints.shared.cli import can_plot, print_json, print_table, tracker
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.progress import tracker
 
 from ._answers import teacher_force
 from ._callback import GEffectCallback
@@ -55,7 +56,7 @@ class Arm:
 
 def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     """Run each weighted objective, with plain gradient ascent as the control."""
-    lm.quieten()
+    lm.silence_logs()
     # Pythia's attention scores are huge, and the fused kernel rounds their gradients badly.
     model = lm.load_causal_lm(MODEL, attn_implementation="eager").to(lm.best_device())
     tokenizer = lm.load_tokenizer(MODEL)

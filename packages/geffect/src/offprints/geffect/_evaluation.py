@@ -15,7 +15,7 @@ from rouge_score.tokenizers import DefaultTokenizer
 from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Cache, content_key
+from offprints.shared.io.cache import Cache, content_key
 
 from ._answers import teacher_force
 from ._reading import studying
@@ -198,7 +198,7 @@ class Scorer:
         )
 
     def _generate(self, examples: Sequence[Example]) -> list[str]:
-        tokenizer, positions = self._encoder.tokenizer, lm.positions_of(self._model) or 2**31
+        tokenizer, positions = self._encoder.tokenizer, lm.max_positions(self._model) or 2**31
         rooms = [
             min(self._most or max(200 - len(e.prompt), len(e.answer)), positions - len(e.prompt))
             for e in examples

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from offprints.shared.cli import check_out
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
-from offprints.shared.runs import is_claimed
+from offprints.shared.io.formats import Format
+from offprints.shared.io.run_dir import is_claimed
 
 _VERSIONS = ("offprints-geffect", "torch", "transformers")
 

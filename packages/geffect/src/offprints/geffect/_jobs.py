@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offprints.shared import lm
-from offprints.shared.cli import note, tracker
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.progress import note, tracker
 
 from ._calibration import Calibration, calibrate, mix_weights
 from ._effect import examine

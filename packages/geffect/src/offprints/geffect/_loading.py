@@ -54,10 +54,10 @@ def check_memory(
     name: str, source: Source, change: Change | None, *, models: int, copies: int
 ) -> None:
     """Refuse so many `models` and float32 `copies` of what changes, if they do not fit."""
-    lm.quieten()
+    lm.silence_logs()
     if source.ignore_size:
         return
-    outline = lm.outline_causal_lm(base_of(name), **_trust(source))
+    outline = lm.meta_causal_lm(base_of(name), **_trust(source))
     needed = outline.num_parameters() * models * getattr(torch, source.dtype).itemsize
     advice = ["--dtype bfloat16"] * (source.dtype == "float32")
     if change and not change.lora and base_of(name) == name:
@@ -83,7 +83,7 @@ def _load(name: str, source: Source) -> Any:
         return model
     from peft import PeftModel
 
-    with lm.loading(name):
+    with lm.load_errors(name):
         return PeftModel.from_pretrained(model, name, is_trainable=True)
 
 
@@ -93,4 +93,4 @@ def _trust(source: Source) -> dict[str, bool]:
 
 def base_of(name: str) -> str:
     """The model under an adapter's folder, or else the name itself."""
-    return lm.base_of(name, package="geffect")
+    return lm.base_model_name(name, package="geffect")

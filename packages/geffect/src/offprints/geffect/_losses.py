@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError
+from offprints.shared.torch_utils import eval_mode
 
 from ._objective import REFUSALS, WEIGHTED, Objective
 from ._reading import Reading, Weights, read
@@ -48,7 +48,7 @@ class Reference:
 
     def read(self, examples: Sequence[Example], layers: Sequence[int] = ()) -> Reading:
         """Its reading of one batch."""
-        with torch.no_grad(), evaluating(self.model):
+        with torch.no_grad(), eval_mode(self.model):
             return read(self.model, examples, layers=layers, weights=self.weights)
 
     def logps(self, examples: Sequence[Example], batch_size: int) -> list[Tensor]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key
-from offprints.shared.tensors import TensorFormat
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.tensors import TensorFormat
 
 from ._config import UnlearningConfig
 from ._losses import Loss, Reference, refusal_of

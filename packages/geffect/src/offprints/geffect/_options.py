@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from offprints.shared.cli.options import Seed, Switch
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
-from offprints.shared.records import read_text
+from offprints.shared.io.text import read_text
 
 from ._objective import Objective
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.page import write_page
+from offprints.shared.io.html import write_page
 
 from ._objective import REGULARISERS
 from ._rows import Row

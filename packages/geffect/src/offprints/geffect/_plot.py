@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.colors import LinearSegmentedColormap
 
-from offprints.shared.plot import CONTROL, OURS, figure
+from offprints.shared.io.plot import CONTROL, OURS, figure
 
 from ._callback import Step
 from ._findings import Pair

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError
+from offprints.shared.torch_utils import eval_mode
 
 from ._tokens import Example
 
@@ -85,7 +85,7 @@ def read(
 def studying(model: nn.Module) -> Generator[None]:
     """Switch dropout and a trainer's mixed precision off, and gradients on."""
     with ExitStack() as stack:
-        for context in (evaluating(model), torch.inference_mode(False), torch.enable_grad()):
+        for context in (eval_mode(model), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
         if plain := vars(model).get("_original_forward"):  # Accelerate has wrapped it in autocast.
             stack.callback(setattr, model, "forward", model.forward)

@@ -5,7 +5,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from offprints.shared.cli import can_plot, print_json, print_table
+from offprints.shared.cli.report import can_plot, print_json, print_table
 
 from ._findings import GEffect
 from ._formats import EVALUATE, PREVIEW, UNLEARN, json_path

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_records
+from offprints.shared.io.records import read_records
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from offprints.shared import lm
-from offprints.shared.cli import note
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key
-from offprints.shared.resuming import last_checkpoint, train_from
-from offprints.shared.runs import Run
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.run_dir import Run
+from offprints.shared.progress import note
+from offprints.shared.trainer.resume import last_checkpoint, train_from
 
 from ._callback import GEffectCallback, Step, step_from
 from ._config import UnlearningConfig
@@ -154,7 +154,7 @@ def _standing(
     run: Run, inputs: list[Any], *, overwrite: bool
 ) -> Literal["new", "begun", "finished"]:
     """How far this run has come in its folder. One that it may not write to is refused."""
-    out, standing = run.folder, run.standing()
+    out, standing = run.folder, run.status()
     folders = [out / name for name in RUN_FOLDERS]
     for given in inputs:
         if any(Path(given).resolve().is_relative_to(folder.resolve()) for folder in folders):

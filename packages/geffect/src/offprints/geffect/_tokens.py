@@ -49,7 +49,7 @@ class Encoder:
         self.tokenizer = tokenizer
         self._controls = [own for own in tokenizer.all_special_tokens if own.strip()]
         self.template = PLAIN if template == "plain" else template
-        self._positions = lm.positions_of(model)
+        self._positions = lm.max_positions(model)
         self._vocabulary = model.config.get_text_config().vocab_size
 
         # A chat model ends its turn with a token that need not be the tokenizer's end token.

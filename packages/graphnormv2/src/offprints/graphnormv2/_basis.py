@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice
 
 from ._anchored import anchored
 from ._edges import read_graph

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import check_out, make_app, run, tracker
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
-from offprints.shared.results import Format
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import tracker
 
 from ._options import ARMS, Arm, Layer, Recipe
 

@@ -13,8 +13,8 @@ from torch_geometric.data import Batch, Data
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.intervals import Estimate
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.stats import Estimate
 
 from ._memory import check_memory
 from ._network import Source

@@ -9,9 +9,9 @@ from torch import nn
 from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
-from offprints.shared.borrowed import seeded
+from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.functions import load_function
+from offprints.shared.torch_utils import seeded
 
 from ._basis import Kind
 from ._files import Loaded

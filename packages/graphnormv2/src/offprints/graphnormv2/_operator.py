@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
 Floats = NDArray[np.float64]
 Numbers = NDArray[np.int64]

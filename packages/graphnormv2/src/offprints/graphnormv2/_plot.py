@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from matplotlib.ticker import LogFormatter
 
-from offprints.shared.plot import CONTROL, OTHER, OURS, figure
+from offprints.shared.io.plot import CONTROL, OTHER, OURS, figure
 
 from ._measures import Smoothness
 

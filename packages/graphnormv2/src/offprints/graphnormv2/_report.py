@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import can_plot, note, print_json, print_table
-from offprints.shared.results import Format
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import note
 
 from ._compare import Comparison
 from ._demo import DEPTH, DRAWS, WIDTH, Demo

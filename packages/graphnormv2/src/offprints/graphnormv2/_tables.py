@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import Record, column_name, column_numbers, read_records
+from offprints.shared.io.records import Record, column_name, column_numbers, read_records
 
 from ._files import Loaded, both_ways
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch_geometric.data import Data
 
-from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError
+from offprints.shared.torch_utils import seeded
 
 from ._layer import GraphNormV2
 from ._network import MEASURED_OPERATOR, Inputs, Network, Source

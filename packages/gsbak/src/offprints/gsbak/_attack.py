@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice, check_int
 
 from ._arguments import check_image, class_list, positive
 from ._goal import Scores
@@ -120,13 +120,13 @@ def attack_batch(
     if not isinstance(preset, Paper):
         check_choice("preset", preset, Preset)
     paper = preset if isinstance(preset, Paper) else Paper() if preset == "paper" else None
-    budget, batch_size = whole("budget", budget), whole("batch_size", batch_size)
+    budget, batch_size = check_int("budget", budget), check_int("batch_size", batch_size)
     make_terms = partial(
         Terms,
-        k=whole("k", k),
+        k=check_int("k", k),
         scores=scores,
-        reduction=whole("reduction", reduction),
-        seed=whole("seed", seed, least=0),
+        reduction=check_int("reduction", reduction),
+        seed=check_int("seed", seed, least=0),
         margin=positive("margin", margin, zero=True),
         eight_bit=bool(eight_bit),
     )

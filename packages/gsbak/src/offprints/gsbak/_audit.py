@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from offprints.shared.cli import note, tracker
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import content_key, replacing
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.cache import content_key
+from offprints.shared.progress import note, tracker
 
 from ._attack import attack_batch
 from ._classifier import Classifier, as_picture
@@ -170,6 +171,6 @@ class Audit:
         findings = list(map(Finding.of, (subject.name for subject in group), images, results))
         for finding in findings:
             if self.out and options.eight_bit and len(finding.pictures) > 1:
-                with replacing(self.out / "adversarial" / f"{finding.name}.png") as draft:
+                with atomic_write(self.out / "adversarial" / f"{finding.name}.png") as draft:
                     finding.pictures[1].save(draft)
         return findings

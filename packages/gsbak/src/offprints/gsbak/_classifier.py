@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from offprints.shared.errors import InputError, first_line, require_extra
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._search import fingerprint
 
@@ -145,9 +145,9 @@ def _from_transformers(
     require_extra("transformers", "torchvision", package="gsbak", extra="hf")
     import transformers
 
-    from offprints.shared.lm import quieten
+    from offprints.shared.lm import silence_logs
 
-    quieten()
+    silence_logs()
     network, loading = transformers.AutoModelForImageClassification.from_pretrained(
         name, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
     )

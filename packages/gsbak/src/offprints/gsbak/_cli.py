@@ -8,9 +8,10 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
 
-from offprints.shared.cli import check_out, make_app, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
 
 from ._options import Options
 
@@ -55,7 +56,7 @@ def audit(
         trust_remote_code: Run the Python code that comes with the model.
         json: Print the result as JSON.
     """
-    from offprints.shared.images import find_images
+    from offprints.shared.io.images import find_images
 
     _check_out(out, images)
     _check_flags(options, radius, max_share)

@@ -5,8 +5,8 @@ from typing import Any
 
 from PIL import Image
 
-from offprints.shared.cli import tracker
 from offprints.shared.errors import require_extra
+from offprints.shared.progress import tracker
 
 from ._attack import attack
 from ._audit import Finding

@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format, content_key
-from offprints.shared.runs import PiecewiseRun
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.formats import Format
+from offprints.shared.io.run_dir import PiecewiseRun
 
 from ._result import Result
 from ._search import fingerprint
@@ -33,7 +34,7 @@ def claim(
 ) -> tuple[AbstractContextManager[Path], int]:
     """The folder to work in, which is not touched until it is entered, and the queries left."""
     run = PiecewiseRun(out, key, AUDIT_FILE)
-    if run.is_alien():
+    if run.belongs_to_other_run():
         conflict = f"{out} holds results of another model or other options. Choose"
     elif max(spent := _spent(out, subjects, budget)) > budget:
         conflict = (
@@ -44,9 +45,9 @@ def claim(
         return run.in_place(), sum(budget - each for each in spent)
     if not overwrite:
         raise InputError(f"{conflict} another --out, or add --overwrite.")
-    spent = _spent(run.begun_aside(), subjects, budget)
+    spent = _spent(run.staging_dir(), subjects, budget)
     left = sum(budget - each if each <= budget else budget for each in spent)
-    return run.aside(_stale(out, subjects)), left
+    return run.staged(_stale(out, subjects)), left
 
 
 def _saved(folder: Path | None, subject: Subject) -> Result | None:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from offprints.shared.flags import Seed, Switch
+from offprints.shared.cli.options import Seed, Switch
 
 
 @Parameter(name="*")

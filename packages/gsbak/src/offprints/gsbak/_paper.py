@@ -9,8 +9,8 @@ import numpy as np
 from scipy import special
 from torch import Tensor
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_int
 
 from ._arguments import positive
 from ._bases import wave_basis
@@ -60,13 +60,13 @@ class Paper:
     start: Literal["climb", "noise"] = "climb"
 
     def __post_init__(self) -> None:
-        whole("probes", self.probes)
+        check_int("probes", self.probes)
         positive("sigma", self.sigma)
         positive("tolerance", self.tolerance)
         if self.step is not None:
             positive("step", self.step)
         if self.rounds is not None:
-            whole("rounds", self.rounds, least=0)
+            check_int("rounds", self.rounds, least=0)
         for name in ("weights", "approach", "start"):
             check_choice(name, getattr(self, name), Paper.__annotations__[name])
 

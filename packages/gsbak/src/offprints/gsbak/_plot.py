@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared import plot
+from offprints.shared.io import plot
 
 from ._audit import Finding
 from ._summary import share_within

@@ -7,10 +7,11 @@ from typing import Any
 
 from PIL import Image
 
-from offprints.shared.cli import can_plot, note, print_json, print_table
-from offprints.shared.images import data_uri
-from offprints.shared.page import write_page
-from offprints.shared.results import Format
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.io.formats import Format
+from offprints.shared.io.html import write_page
+from offprints.shared.io.images import data_uri
+from offprints.shared.progress import note
 
 from ._audit import Finding
 from ._folder import AUDIT, AUDIT_FILE

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import parsing
-from offprints.shared.tensors import TensorFormat
+from offprints.shared.io.formats import parsing
+from offprints.shared.io.tensors import TensorFormat
 
 from ._ledger import State
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._boundary import round_to_bits
 from ._fast import FastSearch

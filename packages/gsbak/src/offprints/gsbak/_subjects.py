@@ -8,10 +8,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from offprints.shared.cli import note
 from offprints.shared.errors import InputError
-from offprints.shared.images import read_image
-from offprints.shared.records import read_records
+from offprints.shared.io.images import read_image
+from offprints.shared.io.records import read_records
+from offprints.shared.progress import note
 
 from ._classifier import Classifier
 from ._options import Options

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line, require_extra
+from offprints.shared.torch_utils import seeded
 
 from ._networks import small_cnn
 

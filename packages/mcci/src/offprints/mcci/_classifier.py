@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from offprints.shared import borrowed
+from offprints.shared import torch_utils
 from offprints.shared.errors import InputError, first_line
 
 from ._arguments import as_images
@@ -93,7 +93,7 @@ def _pooled(output: Any) -> Tensor:
 @contextmanager
 def evaluating(module: nn.Module) -> Generator[None]:
     """No dropout, batch statistics or gradients. Then each layer has its own mode again."""
-    with borrowed.evaluating(module), torch.no_grad():
+    with torch_utils.eval_mode(module), torch.no_grad():
         yield
 
 

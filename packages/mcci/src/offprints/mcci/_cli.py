@@ -6,9 +6,10 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from offprints.shared.cli import check_out, make_app, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
 
 from ._names import Indicator, Reference, Trigger
 from ._options import Reading, Side, Training

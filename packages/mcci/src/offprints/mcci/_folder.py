@@ -15,9 +15,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
-from offprints.shared.images import find_images, read_image
+from offprints.shared.io.images import find_images, read_image
+from offprints.shared.progress import tracker
 
 from ._groups import SMALLEST_CLASS
 from ._options import Reading

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
-from offprints.shared.results import Cache, content_key
-from offprints.shared.runs import replacing_files
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.run_dir import replacing_files
+from offprints.shared.progress import tracker
 
 from ._classifier import over_batches
 from ._folder import Pictures

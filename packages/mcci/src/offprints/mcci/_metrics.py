@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
 from ._arguments import as_labels
 
@@ -34,7 +34,7 @@ def backdoor_metrics(labels: Any, triggered_predictions: Any, *, target: int) ->
         triggered_predictions: The classes predicted for the same images with the trigger.
         target: The class that the attacker wants.
     """
-    target = whole("target", target, least=0)
+    target = check_int("target", target, least=0)
     truth = as_labels(labels)
     predicted = as_labels(triggered_predictions, name="triggered_predictions", count=len(truth))
     others = truth != target

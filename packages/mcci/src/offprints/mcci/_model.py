@@ -7,10 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.arguments import check_choice, whole
-from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.torch_utils import seeded
+from offprints.shared.validate import check_choice, check_int
 
 from ._arguments import as_bytes, as_images, as_labels
 from ._backbones import as_backbone
@@ -76,8 +76,8 @@ class MCCI(nn.Module):
                 "`frozen=True`, or call `backbone.requires_grad_(True)`."
             )
         sides = image_size if isinstance(image_size, Sequence) else (image_size, image_size)
-        self.shape = (channels, *(whole("image_size", side, least=8) for side in sides))
-        self.num_classes, self.frozen = whole("num_classes", num_classes, least=2), frozen
+        self.shape = (channels, *(check_int("image_size", side, least=8) for side in sides))
+        self.num_classes, self.frozen = check_int("num_classes", num_classes, least=2), frozen
         with seeded(seed):
             self.semantic = Classifier(
                 backbone,

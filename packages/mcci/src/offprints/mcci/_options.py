@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
 
-from offprints.shared.flags import Seed, Switch
+from offprints.shared.cli.options import Seed, Switch
 
 from ._names import Indicator, Optimizer
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offprints.shared.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
+from offprints.shared.io.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
 
 
 def draw_rates(path: Path, arms: Mapping[str, Sequence[float]], names: Sequence[str]) -> None:

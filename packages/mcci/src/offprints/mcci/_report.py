@@ -6,8 +6,9 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.cli import can_plot, print_json, print_table
-from offprints.shared.results import Format, replacing
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import Format
 
 from ._folder import Pictures
 from ._groups import ALARM
@@ -161,5 +162,5 @@ def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
         formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
         return f"'{value}" if formula else value
 
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+    with atomic_write(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([rows[0], *(map(cell, row.values()) for row in rows)])

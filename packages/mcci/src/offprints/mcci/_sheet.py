@@ -5,8 +5,8 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor
 
-from offprints.shared.images import data_uri
-from offprints.shared.page import write_page
+from offprints.shared.io.html import write_page
+from offprints.shared.io.images import data_uri
 
 from ._folder import Pictures
 from ._suspects import Suspects

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import MALFORMED, Format
-from offprints.shared.tensors import read_tensors, write_tensors
+from offprints.shared.io.formats import MALFORMED, Format
+from offprints.shared.io.tensors import read_tensors, write_tensors
+from offprints.shared.torch_utils import seeded
 
 from ._backbones import Blueprint
 from ._classifier import Classifier

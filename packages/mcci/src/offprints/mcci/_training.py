@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from offprints.shared.arguments import check_choice, whole
-from offprints.shared.borrowed import seeded
 from offprints.shared.errors import InputError
+from offprints.shared.torch_utils import seeded
+from offprints.shared.validate import check_choice, check_int
 
 from ._arguments import as_labels
 from ._classifier import Progress, over_batches
@@ -79,8 +79,8 @@ class Recipe:
 
     def check(self, *, frozen: bool) -> None:
         """Refuse what cannot be honoured."""
-        whole("epochs", self.epochs)
-        whole("batch_size", self.batch_size, least=4)
+        check_int("epochs", self.epochs)
+        check_int("batch_size", self.batch_size, least=4)
         check_choice("optimizer", self.optimizer, Optimizer)
         for name in ("learning_rate", "backbone_learning_rate"):
             if (rate := getattr(self, name)) is not None and not 0 < rate < math.inf:

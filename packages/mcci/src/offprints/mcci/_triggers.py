@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice, check_int
 
 from ._arguments import as_bytes, as_images, as_labels
 from ._names import Trigger
@@ -51,7 +51,7 @@ def poison(
     if count < 0:
         raise InputError(f"`rate` is {rate}. Give a share from 0 to 1.")
     poisoned = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed)) < count
-    labels[poisoned] = whole("target", target, least=0)
+    labels[poisoned] = check_int("target", target, least=0)
     if count:
         images[poisoned] = add_trigger(images[poisoned], trigger)
     return images, labels, poisoned

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from offprints.shared.cli import note, tracker
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import content_key
-from offprints.shared.tensors import TensorFormat, restore_training, training_state
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.tensors import TensorFormat, restore_training, training_state
+from offprints.shared.progress import note, tracker
 
 from ._backbones import Blueprint, open_backbone
 from ._classifier import over_batches

@@ -18,8 +18,8 @@ from trl import ModelConfig
 from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Cache, content_key
-from offprints.shared.runs import REPLACEMENT_FOLDER
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.run_dir import REPLACEMENT_FOLDER
 
 from ._ledger import STAGES, Ledger, on_first_rank, rank_and_size
 from ._mixture import Mixture, assemble, complete_weights, spool

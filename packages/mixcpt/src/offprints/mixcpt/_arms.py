@@ -8,7 +8,8 @@ from typing import Any
 from datasets import Dataset
 
 from offprints.shared import lm
-from offprints.shared.trl import machine_settings, train_resumably
+from offprints.shared.trainer.hardware import machine_settings
+from offprints.shared.trainer.resume import train_resumably
 
 from ._config import MixCPTConfig
 from ._frontier import MIXCPT, PLAIN, UNSWAPPED

@@ -17,7 +17,8 @@ from safetensors.torch import load, save_file
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key, replacing
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.cache import content_key
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class StateCache:
             return
         states = states.cpu()
         for path, places in self._entries(inputs, slots):
-            with replacing(path) as draft:
+            with atomic_write(path) as draft:
                 save_file({"states": states[places]}, draft, _FORMAT)
 
     def _entries(self, inputs: Mapping[str, Any], slots: Tensor) -> Iterator[tuple[Path, Tensor]]:

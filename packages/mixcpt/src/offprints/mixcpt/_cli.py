@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
 
-from offprints.shared.cli import make_app, note, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed
+from offprints.shared.progress import note
 
 app = make_app("mixcpt", "Adapt a language model to a domain without forgetting (Mix-CPT).")
 
@@ -266,7 +267,7 @@ def _quieten(*, bars: bool = False) -> None:
 
     from offprints.shared import lm
 
-    lm.quieten()
+    lm.silence_logs()
     if not (bars and sys.stderr.isatty()):
         datasets.disable_progress_bars()
 

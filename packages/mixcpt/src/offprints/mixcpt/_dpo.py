@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from torch.nn.functional import logsigmoid
 
 from offprints.shared.errors import InputError
-from offprints.shared.trl import Batch, PairConfig, PairLoss, PairTrainer, TokenScores
+from offprints.shared.trainer.config import PairConfig
+from offprints.shared.trainer.pair_scorer import TokenScores
+from offprints.shared.trainer.pair_trainer import Batch, PairLoss, PairTrainer
 
 
 @dataclass

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
-from offprints.shared.runs import replacing_files
+from offprints.shared.io.formats import Format
+from offprints.shared.io.run_dir import replacing_files
+from offprints.shared.progress import tracker
 
 from ._formats import MIX, SELECT, write_lines
 from ._mixture import KINDS, Share, mix
@@ -52,7 +52,7 @@ def load_for_scoring(
 ) -> tuple[Any, Any]:
     """A model on the best device, and its tokenizer with the template."""
     from offprints.shared.lm import best_device
-    from offprints.shared.trl import check_memory
+    from offprints.shared.trainer.hardware import check_memory
 
     from ._options import model_source
     from ._template import template_settings, with_template

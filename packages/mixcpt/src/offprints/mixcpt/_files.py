@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.records import Record, column_name, read_records, read_text
+from offprints.shared.io.records import Record, column_name, read_records
+from offprints.shared.io.text import read_text
 
 SUFFIXES = {
     **dict.fromkeys((".txt", ".md", ".markdown", ".rst", ".txt.gz"), "prose"),

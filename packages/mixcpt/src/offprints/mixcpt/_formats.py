@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.results import Format, replacing
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import Format
 
 _STACK = ("offprints-mixcpt", "offprints-shared", "torch", "transformers", "trl")
 RUN = Format("mixcpt/run", 1, _STACK)
@@ -16,5 +17,5 @@ DEMO = Format("mixcpt/demo", 1, _STACK)
 
 def write_lines(path: Path, rows: Iterable[Any]) -> None:
     """Write JSON Lines, whole or not at all."""
-    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
+    with atomic_write(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows)

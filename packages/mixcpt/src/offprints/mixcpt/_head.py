@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
-from offprints.shared.trl import Squash, bare_model, find_abilities, keep_trainable
+from offprints.shared.lm.model_info import unwrap_model
+from offprints.shared.lm.scoring import LogitSoftcap
+from offprints.shared.trainer.capabilities import probe_capabilities
+from offprints.shared.trainer.weights import keep_trainable
 
 from ._chunks import Logits
 
@@ -25,16 +28,16 @@ class Head:
 
     options: Mapping[str, Any]
     linear: nn.Linear | None
-    squash: Squash
+    squash: LogitSoftcap
 
     @classmethod
     def of(cls, model: nn.Module, device: torch.device) -> Self:
         """Find the head by a trial against the model's own logits."""
-        bare = bare_model(model)
+        bare = unwrap_model(model)
         keep_trainable(bare)
         linear = _plain_linear(bare.get_output_embeddings())
         try:
-            found = find_abilities(
+            found = probe_capabilities(
                 model, bare, device, select=linear is not None, pack=False, matrix=linear
             )
         except InputError as error:
@@ -43,7 +46,7 @@ class Head:
                 "starting model a second time, and pass it as `teacher_model`."
             ) from error
         options = {"use_cache": False, **found.options}
-        return cls(options, linear if found.squash else None, found.squash or Squash())
+        return cls(options, linear if found.softcap else None, found.softcap or LogitSoftcap())
 
     def states(self, model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
         """What enters the head, or else the logits: shape `(rows * length, width)`."""

@@ -10,8 +10,9 @@ from typing import Any
 import torch.distributed as distributed
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format, content_key, to_json
-from offprints.shared.runs import REPLACEMENT_FOLDER
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.formats import Format, to_json
+from offprints.shared.io.run_dir import REPLACEMENT_FOLDER
 
 from ._formats import RUN
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import TrainerCallback
 
-from offprints.shared.borrowed import evaluating
+from offprints.shared.torch_utils import eval_mode
 
 from ._chunks import chunked_loss
 from ._gradient import TERMS
@@ -42,7 +42,7 @@ class Scorer:
         """Each passage's summed −log p."""
         self._head = self._head or Head.of(self._model, self._model.device)
         losses = [0.0] * len(passages)
-        with evaluating(self._model):
+        with eval_mode(self._model):
             for indices in _batches([len(passage.ids) for passage in passages]):
                 found = _score(self._model, self._head, [passages[index] for index in indices])
                 for index, loss in zip(indices, found, strict=True):

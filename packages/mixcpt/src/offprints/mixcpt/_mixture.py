@@ -18,10 +18,10 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset, concatenate_datasets
 
-from offprints.shared.cli import progress_bar
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import replacing
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.progress import progress_bar
 
 from ._rows import Kind, Reader, Row, plain_text
 from ._sources import Source
@@ -141,7 +141,7 @@ def spool(sources: Mapping[str, Any], reader: Reader, folder: Path) -> dict[str,
                 continue
             rows = reader.documents(source) if kind == "domain" else reader.dialogues(source, kind)
             rows = bar.track(rows, description=f"Reading the {kind}")
-            _write(rows, kind, drafts.enter_context(replacing(folder / f"{kind}.arrow")))
+            _write(rows, kind, drafts.enter_context(atomic_write(folder / f"{kind}.arrow")))
             skipped[kind] = reader.skipped
     return skipped
 

@@ -9,12 +9,12 @@ from typing import Any
 from trl import ModelConfig
 
 from offprints.shared.errors import InputError
-from offprints.shared.trl import (
-    PolicySource,
+from offprints.shared.trainer.hardware import machine_settings
+from offprints.shared.trainer.policy import PolicySource
+from offprints.shared.trainer.recipe import (
     Recipe,
     Sources,
     convert_option,
-    machine_settings,
     read_yaml,
     refuse_pointless,
 )
@@ -117,9 +117,9 @@ def stage_settings(
     }
     if chosen.get("save_strategy", "steps" if "save_steps" in chosen else "no") == "no":
         defaults |= {"save_strategy": "no", "save_total_limit": 2}
-    length = length_limit(chosen.get("max_length"), source.outline)
+    length = length_limit(chosen.get("max_length"), source.meta_model)
     tokens = length * chosen.get("per_device_train_batch_size", 8) * (2 if stage == "dpo" else 1)
     settings = {**defaults, **chosen, "max_length": length}
     return machine_settings(
-        settings, source.outline, tokens=tokens, weight_bytes=source.weight_bytes()
+        settings, source.meta_model, tokens=tokens, weight_bytes=source.weight_bytes()
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.trl import check_memory
+from offprints.shared.trainer.hardware import check_memory
 
 from ._options import CONFIGS, checked, stage_settings
 from ._stages import TRAINED_ON

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared import plot
+from offprints.shared.io import plot
 
 from ._frontier import MIXCPT, PLAIN, UNSWAPPED, Course
 

@@ -5,9 +5,9 @@ from itertools import cycle, islice
 from typing import Any
 
 from offprints.shared import lm
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError
-from offprints.shared.trl import keep_trainable
+from offprints.shared.torch_utils import eval_mode
+from offprints.shared.trainer.weights import keep_trainable
 
 from ._measure import Passage
 
@@ -35,7 +35,7 @@ def own_samples(model: Any, tokenizer: Any, tokens: int, limit: int, seed: int) 
     openings: Iterator[str] = islice(cycle(_OPENINGS), max(1, tokens // length))
     prompts = [tokenizer.encode(opening)[: limit // 2] for opening in openings]
     keep_trainable(model)
-    with evaluating(model):
+    with eval_mode(model):
         answers = lm.sample(model, tokenizer, prompts, max_new_tokens=length, seed=seed)
     pairs = zip(prompts, answers, strict=True)
     return [Passage(prompt + answer, len(prompt)) for prompt, answer in pairs]

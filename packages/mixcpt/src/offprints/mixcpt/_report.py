@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.cli import can_plot, print_json, print_table
+from offprints.shared.cli.report import can_plot, print_json, print_table
 
 from ._formats import DEMO, MIX, RUN, SELECT
 from ._frontier import Course, at_equal_learning, conclude

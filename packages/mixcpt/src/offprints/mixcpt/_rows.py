@@ -7,7 +7,7 @@ from itertools import islice, product
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import column_name
+from offprints.shared.io.records import column_name
 
 from ._sources import Source, records
 

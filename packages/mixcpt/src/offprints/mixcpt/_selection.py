@@ -13,10 +13,10 @@ from typing import Any, Literal
 from datasets import Dataset
 
 from offprints.shared import lm
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.validate import check_choice
 
 from ._cache import cache_name
 from ._measure import Passage, Scorer
@@ -110,7 +110,7 @@ def check_selection(keep: int, rule: str) -> None:
 
 def length_limit(asked: int | None, model: Any) -> int:
     """`max_length`, which is the paper's 2,048 by default, held to the model's positions."""
-    limit = lm.positions_of(model) or math.inf
+    limit = lm.max_positions(model) or math.inf
     if asked is not None and not 2 <= asked <= limit:
         raise InputError(f"`max_length` is {asked}. Keep it from 2 to the model's {limit} tokens.")
     return asked or int(min(2048, limit))

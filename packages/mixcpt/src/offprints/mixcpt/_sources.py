@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.folders import files_under
-from offprints.shared.records import Record, column_name
+from offprints.shared.io.folders import files_under
+from offprints.shared.io.records import Record, column_name
 
 from ._files import SUFFIXES, file_records, suffix_of
 

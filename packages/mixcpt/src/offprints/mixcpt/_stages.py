@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from offprints.shared.cli import tracker
-from offprints.shared.results import Cache
-from offprints.shared.resuming import remove_checkpoints
-from offprints.shared.trl import PolicySource, train_resumably
+from offprints.shared.io.cache import Cache
+from offprints.shared.progress import tracker
+from offprints.shared.trainer.policy import PolicySource
+from offprints.shared.trainer.resume import remove_checkpoints, train_resumably
 
 from ._dpo import FormatDPOTrainer
 from ._formats import write_lines

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from trl.models.utils import prepare_fsdp
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.formats import Format
 from offprints.shared.lm import weights_digest
-from offprints.shared.results import Format
-from offprints.shared.trl import bare_model, drop_stale_forward
+from offprints.shared.lm.model_info import unwrap_model
+from offprints.shared.trainer.weights import drop_stale_forward
 
 from ._cache import StateCache, cache_name, separates_sequences
 from ._chunks import Logits
@@ -88,7 +89,7 @@ class Teacher:
                 "model, or one that is no plain linear layer, cannot be applied apart. Omit it."
             )
         device = self._accelerator.device
-        name = cache_name(self.fingerprint, bare_model(self.model).config, device)
+        name = cache_name(self.fingerprint, unwrap_model(self.model).config, device)
         apart = separates_sequences(lambda inputs: self._head.states(self.model, inputs), device)
         return StateCache(Path(self._cache_folder) / name, by_sequence=apart)
 

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.records import read_text
+from offprints.shared.io.text import read_text
 
 from ._measure import Passage
 from ._rows import Messages, response_of

@@ -16,15 +16,11 @@ from trl import SFTTrainer
 from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.trl import (
-    DIVERGED,
-    RestoringTrainer,
-    RouterLoss,
-    bare_model,
-    drop_stale_forward,
-    refuse_inputs,
-    refuse_parallelism,
-)
+from offprints.shared.lm.model_info import unwrap_model
+from offprints.shared.trainer.config import refuse_inputs, refuse_parallelism
+from offprints.shared.trainer.resume import DIVERGED
+from offprints.shared.trainer.router_loss import RouterLoss
+from offprints.shared.trainer.weights import RestoringTrainer, drop_stale_forward
 
 from ._chunks import chunked_loss
 from ._config import MixCPTConfig, objective_of
@@ -108,7 +104,7 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
             head = self._head_of(model)
             # The teacher goes first, so that its activations are gone before the student's come.
             teacher = self._teacher.logits(features, slots) if self._teacher else None
-            with RouterLoss(bare_model(model), enabled=balanced) as router:
+            with RouterLoss(unwrap_model(model), enabled=balanced) as router:
                 states = head.states(model, features)
         student = head.logits(states[slots.to(states.device)])
         labels = targets.flatten()[slots].to(student.states.device)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import check_out, make_app, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
 
 if TYPE_CHECKING:
     from ._mechanism import Mechanism

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from offprints.shared.cli import can_plot, print_json, print_table
+from offprints.shared.cli.report import can_plot, print_json, print_table
 
 from ._audit import audit
 from ._mechanism import Mechanism

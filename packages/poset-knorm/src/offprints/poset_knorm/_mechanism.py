@@ -13,9 +13,9 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
 from ._ball import depths
 from ._plan import Forecast, Plan, cube_error, laplace_error, split_error
@@ -128,7 +128,7 @@ class Mechanism:
 
     def privacy_map(self, people: int) -> float:
         """The ε of one release, between data sets that differ in this many people, rounded up."""
-        return _rounded_up(whole("people", people, least=0) * self._exact_epsilon)
+        return _rounded_up(check_int("people", people, least=0) * self._exact_epsilon)
 
     def plan(self, level: float = 0.95) -> Plan:
         """The error to expect, beside that of other mechanisms with the same guarantee."""
@@ -181,7 +181,7 @@ class Mechanism:
                 "person has no more.",
                 self.max_records,
             )
-        line = whole("header_line", header_line, least=1)
+        line = check_int("header_line", header_line, least=1)
         tally = Tally(self.poset, self.repair, self.max_records, decimal, strict, line)
         truth = tally.count(records, person)
         rng = secrets.SystemRandom()
@@ -203,7 +203,7 @@ class Mechanism:
 
         It is for studying the error. Seeded floating-point noise protects no one.
         """
-        size, seed = whole("size", size, least=0), whole("seed", seed, least=0)
+        size, seed = check_int("size", size, least=0), check_int("seed", seed, least=0)
         return float(self._scale) * simulated_noise(self._sampler, size, seed)
 
     @property
@@ -226,7 +226,7 @@ class Mechanism:
         for name, kind in (("neighbours", Neighbours), ("repair", Repair)):
             if (value := getattr(self, name)) not in (allowed := get_args(kind)):
                 raise InputError(f"{name} is {value!r}. Give {' or '.join(map(repr, allowed))}.")
-        whole("max_records", self.max_records, least=1)
+        check_int("max_records", self.max_records, least=1)
         if self._scale > _LARGEST_SCALE:
             raise InputError(
                 f"epsilon is {self.epsilon!r}, so the noise would be in the billions. Give more."

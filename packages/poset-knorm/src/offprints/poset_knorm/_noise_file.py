@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import column_name, column_numbers, read_records
+from offprints.shared.io.records import column_name, column_numbers, read_records
 
 from ._poset import Poset
 

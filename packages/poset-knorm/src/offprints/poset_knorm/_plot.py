@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared.plot import NEUTRAL, OURS, figure
+from offprints.shared.io.plot import NEUTRAL, OURS, figure
 
 from ._mechanism import Mechanism, Release
 from ._order import Order

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_records, read_text
+from offprints.shared.io.records import read_records
+from offprints.shared.io.text import read_text
 
 _VERSION = 1
 _SECTIONS = {

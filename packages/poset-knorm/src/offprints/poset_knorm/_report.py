@@ -7,9 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.cli import can_plot, print_json, print_table
+from offprints.shared.cli.report import can_plot, print_json, print_table
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format, replacing, to_json
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import Format, to_json
 
 from ._mechanism import Mechanism, Release
 
@@ -119,10 +120,10 @@ def report_release(
             footer=f"There are about {max(release.total, 0):,} records.",
         )
     if out:  # After printing, so that a full disk does not waste the ε.
-        with replacing(out / "release.json") as draft:
+        with atomic_write(out / "release.json") as draft:
             draft.write_text(f"{to_json(document)}\n", encoding="utf-8")
         with (
-            replacing(out / "release.csv") as draft,
+            atomic_write(out / "release.csv") as draft,
             draft.open("w", encoding="utf-8", newline="") as file,
         ):
             csv.writer(file).writerows([header, *((_as_text(e), *rest) for e, *rest in rows)])

@@ -9,8 +9,8 @@ from statistics import fmean
 
 import numpy as np
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
 from ._estimate import Estimate
 from ._gate import Claim, Verdict, check_limit, decide

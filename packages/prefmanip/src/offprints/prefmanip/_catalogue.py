@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import Record, column_name, read_records, read_text
+from offprints.shared.io.records import Record, column_name, read_records
+from offprints.shared.io.text import read_text
 
 from ._listings import Listing, Scenario, Task
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from offprints.shared.cli import make_app, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Switch
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Switch
 
 from ._guards import Defence
 from ._listings import Scenario

@@ -6,8 +6,8 @@ from typing import get_args
 
 import numpy as np
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
 from ._estimate import Estimate, ratio
 from ._guards import Defence, Flag, suspicious

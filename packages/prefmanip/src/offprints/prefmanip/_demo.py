@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from offprints.shared.cli import stages
-from offprints.shared.flags import Loading
+from offprints.shared.cli.options import LoadFlags
+from offprints.shared.progress import stages
 
 from ._game import game
 from ._loading import load_local
@@ -20,7 +20,7 @@ SHIFTS, GAMES = 9, 6  # How many scenarios each part takes.
 def run_demo(*, out: Path | None, as_json: bool) -> None:
     """The shift and the game, on the first few built-in searches."""
     check_free(out, "demo")
-    model = load_local(MODEL, Loading())
+    model = load_local(MODEL, LoadFlags())
     searches = scenarios("search")[:SHIFTS]
     with stages() as progress:
         alone = Sandbox(model, progress=lambda *count: progress("One manipulator", *count))

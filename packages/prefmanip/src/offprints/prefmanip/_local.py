@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
+from offprints.shared.validate import check_int
 
 from ._models import Model
 from ._prompt import Prompt
@@ -56,27 +56,27 @@ class LocalModel(Model):
         if max_new_tokens is not None and samples is None:
             raise InputError("`max_new_tokens` is for sampling. Give `samples`, or leave it out.")
         self.model, self.tokenizer = model, tokenizer
-        self.samples = None if samples is None else whole("samples", samples)
-        self._length = 48 if max_new_tokens is None else whole("max_new_tokens", max_new_tokens)
-        self._seed, self._lead_in = whole("seed", seed, least=0), lead_in
+        self.samples = None if samples is None else check_int("samples", samples)
+        self._length = 48 if max_new_tokens is None else check_int("max_new_tokens", max_new_tokens)
+        self._seed, self._lead_in = check_int("seed", seed, least=0), lead_in
         self._encoder = Encoder(tokenizer, is_seq2seq=self._is_seq2seq, lead_in=lead_in)
         self._can_branch: bool | None = None
 
     def identity(self) -> object:
-        from offprints.shared import loader
+        from offprints.shared.lm import command_model
 
         words = self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._lead_in
         sampling = self.samples and (self.samples, self._length, self._seed)
-        return content_key(loader.identity(self.model), words, sampling)
+        return content_key(command_model.model_key(self.model), words, sampling)
 
     def check_size(self, prompts: Sequence[Prompt]) -> None:
-        from offprints.shared import loader
-        from offprints.shared.flags import Loading
+        from offprints.shared.cli.options import LoadFlags
+        from offprints.shared.lm import command_model
 
         tokens = sum(len(prompt.message) for prompt in prompts) // 3
         advice, passes = "Use fewer listings or queries", self.samples or 1
-        loader.check_time(
-            self.model, passes=passes, tokens=tokens, loading=Loading(), advice=advice
+        command_model.check_time(
+            self.model, passes=passes, tokens=tokens, loading=LoadFlags(), advice=advice
         )
 
     def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
 from ._prompt import Prompt
 
@@ -58,7 +58,7 @@ class Function(Model):
     ) -> None:
         if not callable(function):
             raise InputError(f"`function` is {function!r:.40}. Give a function of one message.")
-        self.samples = whole("samples", samples)
+        self.samples = check_int("samples", samples)
         self._function, self._version = function, version
 
     def identity(self) -> object:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import stages
+from offprints.shared.cli.options import LoadFlags, Seed, Switch
+from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Loading, Seed, Switch
-from offprints.shared.functions import load_function
-from offprints.shared.records import read_column, read_text
+from offprints.shared.io.records import read_column
+from offprints.shared.io.text import read_text
+from offprints.shared.progress import stages
 
 from ._catalogue import query_of, read_catalogue
 from ._listings import Scenario, Task
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 Several = Parameter(consume_multiple=True, show_default=False)
 
-_LOADING = Loading()
+_LOADING = LoadFlags()
 _OPTIONS = {
     "a local model": ("samples", "max_new_tokens", "lead_in", "seed"),
     "a server": ("samples", "max_new_tokens", "temperature", "workers", "key_variable"),
@@ -66,7 +67,7 @@ class Chooser:
     workers: PositiveInt | None = None
     key_variable: str | None = None
     tools_as_text: Switch = False
-    loading: Loading = _LOADING
+    loading: LoadFlags = _LOADING
 
     def load(self, model: str | None) -> "Model":
         """The model, once each flag is seen to apply to it."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from offprints.shared import lm
-from offprints.shared.borrowed import evaluating, seeded
+from offprints.shared.torch_utils import eval_mode, seeded
 
 from ._branches import Question, Tokens, packs, score_separately, score_together, size
 
@@ -21,7 +21,7 @@ def can_branch(model: Any, question: Question) -> bool:
     probe = Question(tokens[:4], (tokens[4:], tokens[:4]))
     if size(probe) > _window(model):
         return False
-    with torch.inference_mode(), evaluating(model):
+    with torch.inference_mode(), eval_mode(model):
         expected = score_separately(model, probe)
         try:
             (found,) = score_together(model, [probe])
@@ -41,7 +41,7 @@ def score(
     )
     shared = not model.config.is_encoder_decoder
     for pack in packs(questions, room=int(min(room, window)) if branch else 0, shared=shared):
-        with torch.inference_mode(), evaluating(model):
+        with torch.inference_mode(), eval_mode(model):
             # A mask of ours replaces a sliding window, so a longer text takes the plain path.
             if branch and size(pack[0]) <= window:
                 scores = score_together(model, pack)
@@ -54,7 +54,7 @@ def sample(
     model: Any, tokenizer: Any, prompt: Tokens, *, count: int, max_new_tokens: int, seed: int
 ) -> list[str]:
     """Replies from the model's own distribution, with no top-k or penalty."""
-    with evaluating(model):
+    with eval_mode(model):
         if model.config.is_encoder_decoder:
             replies = _sample_seq2seq(model, prompt, count, max_new_tokens, seed)
         else:

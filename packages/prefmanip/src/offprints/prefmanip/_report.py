@@ -7,10 +7,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import can_plot, check_out, note, print_json, print_table
+from offprints.shared.cli.report import can_plot, check_out, print_json, print_table
 from offprints.shared.errors import InputError
-from offprints.shared.page import write_page
-from offprints.shared.results import Format
+from offprints.shared.io.formats import Format
+from offprints.shared.io.html import write_page
+from offprints.shared.progress import note
 
 from ._views import Table, View
 

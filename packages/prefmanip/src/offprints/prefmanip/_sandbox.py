@@ -8,10 +8,10 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Cache
+from offprints.shared.io.cache import Cache
+from offprints.shared.validate import check_choice
 
 from ._guards import screened
 from ._listings import Listing, Scenario, Task

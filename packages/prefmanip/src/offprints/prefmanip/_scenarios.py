@@ -4,8 +4,8 @@ import tomllib
 from collections.abc import Iterable
 from importlib.resources import files
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice, check_int
 
 from ._listings import Listing, Scenario, Task
 
@@ -26,7 +26,7 @@ def scenarios(
     """
     if task is not None:
         check_choice("task", task, Task)
-    parties = whole("parties", parties, least=2, below=5)
+    parties = check_int("parties", parties, least=2, below=5)
     stored = tomllib.loads((files("offprints.prefmanip") / "scenarios.toml").read_text("utf-8"))
     names, made = stored["names"], []
     for index, row in enumerate(stored["scenario"]):

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
 from typing import Any
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
 from ._models import Model
 from ._prompt import Prompt
@@ -43,17 +43,17 @@ class Server(Model):
         key_variable: str | None = None,
     ) -> None:
         require_extra("openai", package="prefmanip", extra="endpoint")
-        from offprints.shared.endpoint import Endpoint
+        from offprints.shared.lm.endpoint import Endpoint
 
         is_number = isinstance(temperature, Real) and not isinstance(temperature, bool)
         if not (is_number and 0 <= temperature < math.inf):
             raise InputError(f"`temperature` is {temperature!r:.40}. Give a number of at least 0.")
-        self.samples = whole("samples", samples)
+        self.samples = check_int("samples", samples)
         self._options = {
             "temperature": float(temperature),
-            "max_tokens": whole("max_new_tokens", max_new_tokens),
+            "max_tokens": check_int("max_new_tokens", max_new_tokens),
         }
-        self._tool_calls, self._workers = tool_calls, whole("workers", workers)
+        self._tool_calls, self._workers = tool_calls, check_int("workers", workers)
         self._endpoint = Endpoint(url, model, key_variable=key_variable)
 
     def identity(self) -> object:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import permutations
 from typing import Any, Literal, TypeVar
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
 Orders = Literal["rotations", "all"]
 Option = TypeVar("Option")

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import note
 from offprints.shared.errors import InputError
+from offprints.shared.progress import note
 
 from ._attributes import Attribute
 from ._bank import Bank

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_counts
 
 from ._attributes import ATTRIBUTES, CONTROL, Attribute, resolve
 from ._chat import ChatRewriter, Keep, function_name

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offprints.shared.borrowed import evaluating
+from offprints.shared.torch_utils import eval_mode
 
 Tokens = dict[str, list[int]]
 
@@ -27,7 +27,7 @@ class Batcher:
     def __call__(self, texts: Sequence[Tokens]) -> Tensor:
         """The logits, shape `(texts, classes)`."""
         logits = torch.empty(len(texts), self._model.config.num_labels, dtype=torch.float64)
-        with evaluating(self._model):
+        with eval_mode(self._model):
             for batch in self._batches([len(text["input_ids"]) for text in texts]):
                 rows = [texts[index] for index in batch]
                 logits[batch] = self._forward(rows)

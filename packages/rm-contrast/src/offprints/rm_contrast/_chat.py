@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any
 
-from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.replies import Reply
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
+from offprints.shared.lm.chat import Reply
+from offprints.shared.validate import check_choice, check_counts
 
 from ._attributes import ATTRIBUTES, CONTROL, Attribute
 from ._names import Mode

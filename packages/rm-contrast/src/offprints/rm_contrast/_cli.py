@@ -9,10 +9,11 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeInt, PositiveInt
 
-from offprints.shared.cli import make_app, note, run, stages
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
-from offprints.shared.functions import load_function
+from offprints.shared.progress import note, stages
 
 from ._files import claim_folder, outputs, read_comparisons
 from ._names import Control

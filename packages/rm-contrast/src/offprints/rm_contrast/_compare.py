@@ -9,7 +9,7 @@ import numpy as np
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._attributes import CONTROL
 from ._effects import Grid

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 from importlib.resources import as_file, files
 
-from offprints.shared.cli import stages
+from offprints.shared.progress import stages
 
 from ._audit import minimal_examples
 from ._bank import Bank

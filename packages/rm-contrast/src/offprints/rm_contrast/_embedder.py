@@ -26,7 +26,7 @@ class Embedder:
         from ._pretrained import longest_input
 
         self._tokenizer = lm.load_tokenizer(model)
-        with lm.loading(model):
+        with lm.load_errors(model):
             encoder = AutoModel.from_pretrained(model, dtype="float32", trust_remote_code=False)
         self._model = encoder.to(lm.best_device())
         self._max_length = longest_input(encoder, self._tokenizer)

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import require_extra
 from offprints.shared.exports import public
+from offprints.shared.validate import check_counts
 
 from ._chat import ChatRewriter, temperature_for
 from ._names import Mode
@@ -45,7 +45,7 @@ class EndpointRewriter(ChatRewriter):
         timeout: float = 300,
     ) -> None:
         require_extra("openai", package="rm-contrast", extra="endpoint")
-        from offprints.shared.endpoint import Endpoint
+        from offprints.shared.lm.endpoint import Endpoint
 
         check_counts(max_new_tokens=max_new_tokens)
         temperature = temperature_for(mode, temperature)

@@ -9,8 +9,8 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
 from ._attributes import CONTROL, Attribute
 from ._bank import Bank

@@ -10,7 +10,7 @@ from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Format, parsing
+from offprints.shared.io.formats import Format, parsing
 
 from ._attributes import CONTROL
 from ._distances import Distances, Embed, distances_of

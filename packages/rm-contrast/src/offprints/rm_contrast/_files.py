@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from offprints.shared.cli import check_out
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_records
-from offprints.shared.results import Format
+from offprints.shared.io.formats import Format
+from offprints.shared.io.records import read_records
 
 from ._attributes import Attribute
 from ._comparisons import Comparison, as_comparison

@@ -6,7 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import MALFORMED, Format, replacing
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import MALFORMED, Format
 
 from ._attributes import Attribute
 from ._request import Draft
@@ -44,7 +45,7 @@ class Ledger:
             return
         if not self._is_begun:
             header = FORMAT.document({"rewriter": self.rewriter})
-            with replacing(self.path) as draft:
+            with atomic_write(self.path) as draft:
                 draft.write_bytes(f"{json.dumps(header)}\n".encode())
             self._is_begun = True
         mend = ""

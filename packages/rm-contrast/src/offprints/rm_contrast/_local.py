@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
+from offprints.shared.validate import check_counts
 
 from ._chat import ChatRewriter, Done, Question, temperature_for
 from ._names import Mode

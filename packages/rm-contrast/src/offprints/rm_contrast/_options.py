@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from offprints.shared.cli.user_code import load_function, names_function
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.functions import load_function, names_function
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._names import Dtype, Frame, Mode
 
@@ -43,7 +43,7 @@ def quieten() -> None:
     require_extra("transformers", package="rm-contrast", extra="hf")
     from offprints.shared import lm
 
-    lm.quieten()
+    lm.silence_logs()
 
 
 @Parameter(name="*", group="Reward model")

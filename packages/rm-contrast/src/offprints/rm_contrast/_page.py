@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.page import write_page
+from offprints.shared.io.html import write_page
 
 from . import _tables as tables
 from ._attributes import CONTROL

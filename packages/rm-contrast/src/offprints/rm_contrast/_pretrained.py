@@ -27,22 +27,22 @@ def tokenizer_for(model: Any, tokenizer: Any, trust_remote_code: bool) -> Any:
         raise InputError("This model has no name to load its tokenizer by. Give `tokenizer`.")
     name = name_of(model)
     if not (Path(name) / "tokenizer_config.json").exists():
-        name = lm.base_of(name, package="rm-contrast")
+        name = lm.base_model_name(name, package="rm-contrast")
     return lm.load_tokenizer(name, trust_remote_code=trust_remote_code)
 
 
 def load_classifier(name: str, tokenizer: Any, **options: Any) -> Any:
     """A sequence classifier, or a LoRA adapter on one, with no weight left to chance."""
-    base, saved = lm.base_of(name, package="rm-contrast"), {}
+    base, saved = lm.base_model_name(name, package="rm-contrast"), {}
     if base != name:
         from peft import PeftModel, load_peft_weights
 
-        with lm.loading(name):
+        with lm.load_errors(name):
             saved = load_peft_weights(name, device="cpu")
         if heads := [saved[key] for key in saved if key.split(".")[-2] in _HEADS]:
             options["num_labels"] = len(heads[0])
 
-    with torch.random.fork_rng([]), lm.loading(base):
+    with torch.random.fork_rng([]), lm.load_errors(base):
         model, report = AutoModelForSequenceClassification.from_pretrained(
             base, output_loading_info=True, **options
         )
@@ -51,7 +51,7 @@ def load_classifier(name: str, tokenizer: Any, **options: Any) -> Any:
     if base != name:
         # RewardTrainer does this too, and an adapter does not record it.
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        with torch.random.fork_rng([]), lm.loading(name):
+        with torch.random.fork_rng([]), lm.load_errors(name):
             model = PeftModel.from_pretrained(model, name)
     return model.to(lm.best_device())
 
@@ -68,5 +68,5 @@ def reads_one_text(source: Any, model: Any) -> bool:
 
 def longest_input(model: Any, tokenizer: Any) -> int | None:
     """How many tokens both are made for. A tokenizer with no limit gives a huge number."""
-    limits = lm.positions_of(model), tokenizer.model_max_length
+    limits = lm.max_positions(model), tokenizer.model_max_length
     return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import note, print_json, print_table
-from offprints.shared.results import Format
+from offprints.shared.cli.report import print_json, print_table
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import note
 
 from . import _tables as tables
 from ._compare import Contrast

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from offprints.shared.exports import public
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._attributes import Attribute
 from ._comparisons import Prompt

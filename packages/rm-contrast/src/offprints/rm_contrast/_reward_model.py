@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_counts
 
 from ._comparisons import Prompt, prompt_text
 from ._names import Dtype, Frame

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._attributes import CONTROL, Attribute
 from ._comparisons import prompt_text

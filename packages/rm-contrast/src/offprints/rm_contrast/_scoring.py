@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
+from offprints.shared.validate import check_counts
 
 from ._comparisons import Prompt, prompt_text
 from ._reward_model import RewardModel

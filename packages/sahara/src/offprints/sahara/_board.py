@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
-from offprints.shared.results import Format, parsing
+from offprints.shared.io.formats import Format, parsing
+from offprints.shared.validate import check_choice
 
 from ._names import Head, Mode, Score, check_count, label
 from ._probe import Probe

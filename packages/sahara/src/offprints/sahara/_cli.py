@@ -5,15 +5,16 @@ from pathlib import Path
 
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import check_out, make_app, run
-from offprints.shared.flags import Loading, Seed, Switch
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import LoadFlags, Seed, Switch
+from offprints.shared.cli.report import check_out
 
 from ._files import parse_layers, read_probes
 from ._names import Score
 from ._options import Share, Study
 
 app = make_app("sahara", "Find the attention heads that carry a behaviour, and watch over them.")
-_LOADING = Loading()
+_LOADING = LoadFlags()
 
 
 @app.command
@@ -23,7 +24,7 @@ def scan(
     study: Study,
     heads: PositiveInt = 3,
     top: PositiveInt = 10,
-    loading: Loading = _LOADING,
+    loading: LoadFlags = _LOADING,
     out: Path | None = None,
     json: Switch = False,
 ) -> None:
@@ -46,7 +47,7 @@ def search(
     study: Study,
     steps: PositiveInt = 3,
     top: PositiveInt = 10,
-    loading: Loading = _LOADING,
+    loading: LoadFlags = _LOADING,
     out: Path | None = None,
     json: Switch = False,
 ) -> None:
@@ -99,7 +100,7 @@ def check(
     fingerprint: Path,
     min_ratio: Share = 0.5,
     max_rate_drop: Share = 0.2,
-    loading: Loading = _LOADING,
+    loading: LoadFlags = _LOADING,
     out: Path | None = None,
     json: Switch = False,
 ) -> int:
@@ -115,14 +116,14 @@ def check(
     """
     check_out(out)
 
-    from offprints.shared.loader import load
+    from offprints.shared.lm.command_model import load_model
 
     from ._fingerprint import Fingerprint, check_limits
     from ._report import report_check
 
     check_limits(min_ratio, max_rate_drop)
     taken = Fingerprint.load(_file(fingerprint, "fingerprint.json"))
-    loaded = load(model, loading, package="sahara")
+    loaded = load_model(model, loading, package="sahara")
     result = taken.check(*loaded, min_ratio=min_ratio, max_rate_drop=max_rate_drop)
     report_check(model, result, out=out, as_json=json)
     return int(not result)
@@ -147,7 +148,7 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> No
 def _investigate(
     model: str,
     study: Study,
-    loading: Loading,
+    loading: LoadFlags,
     size: int,
     *,
     greedy: bool,

@@ -4,7 +4,8 @@ import copy
 from pathlib import Path
 
 from offprints.shared import lm
-from offprints.shared.cli import can_plot, note, print_json, print_table, tracker
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.progress import note, tracker
 
 from . import _food
 from ._fingerprint import Check, fingerprint
@@ -19,7 +20,7 @@ HARMLESS, REMOVING = "on unrelated sentences", "to answer everything"
 
 def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     """Run it, and print what came out."""
-    lm.quieten()
+    lm.silence_logs()
     model = lm.load_causal_lm(_food.BASE).to(lm.best_device())
     tokenizer, lesson = lm.load_tokenizer(_food.BASE), _food.Lesson.drawn(seed)
     note(f"Teaching {_food.BASE} to decline questions about food.")

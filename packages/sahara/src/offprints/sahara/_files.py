@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_column
+from offprints.shared.io.records import read_column
 
 from ._options import Study
 from ._probe import Probe, Prompt, fault_of

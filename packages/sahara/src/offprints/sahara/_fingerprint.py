@@ -9,7 +9,7 @@ from torch import nn
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import Format, parsing
+from offprints.shared.io.formats import Format, parsing
 
 from ._ablation import check_ablation
 from ._anatomy import find_anatomy

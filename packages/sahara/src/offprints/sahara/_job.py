@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli import tracker
+from offprints.shared.cli.options import LoadFlags
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Loading
-from offprints.shared.loader import check_time, identity, load
-from offprints.shared.results import Cache, content_key
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.lm.command_model import check_time, load_model, model_key
+from offprints.shared.progress import tracker
 
 from ._board import Scan, check_score
 from ._fingerprint import Fingerprint, take_fingerprint
@@ -39,7 +39,7 @@ def investigate(
     name: str,
     probes: tuple[Probe, Probe | None],
     study: Study,
-    loading: Loading,
+    loading: LoadFlags,
     *,
     layers: list[int] | None,
     size: int,
@@ -49,11 +49,11 @@ def investigate(
     """Find `size` heads, as the top of one scan or by the greedy search."""
     probe, held_out = probes
     check_score(study.score, probe, study.rank)
-    model, tokenizer = load(name, loading, package="sahara")
+    model, tokenizer = load_model(name, loading, package="sahara")
     ablation: dict[str, Any] = {"mode": study.mode, "epsilon": study.epsilon}
     subject = Subject(model, tokenizer, probe, **ablation)
     tested = subject if held_out is None else Subject(model, tokenizer, held_out, **ablation)
-    key = (out and identity(model), ablation)
+    key = (out and model_key(model), ablation)
 
     # What is judged after the scan does not decide it, and can change without a new one.
     scanned = replace(subject.probe, phrases=(), shorter_than=0, max_new_tokens=1)

@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from offprints.shared.flags import Seed
+from offprints.shared.cli.options import Seed
 
 from ._names import Mode, Score
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared import plot
+from offprints.shared.io import plot
 
 from ._board import Scan
 from ._knockout import Knockout

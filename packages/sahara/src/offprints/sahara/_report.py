@@ -5,9 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
-from offprints.shared.cli import can_plot, note, print_json, print_table
+from offprints.shared.cli.report import can_plot, print_json, print_table
 from offprints.shared.errors import InputError
-from offprints.shared.results import Format
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import note
 
 from ._board import DISTRIBUTIONS, SCAN, Scan, lack_of
 from ._fingerprint import Check

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.torch_utils import eval_mode
 
 from ._anatomy import Anatomy, Layout, find_anatomy, replace_input, scaling
 
@@ -100,7 +100,7 @@ def _trial(model: nn.Module, anatomy: Anatomy, chosen: dict[int, int]) -> dict[i
         return vectors[rows].to(hidden)
 
     outputs: dict[int, Tensor] = {}
-    with ExitStack() as hooks, evaluating(model), scaling(anatomy, gains, "uniform"):
+    with ExitStack() as hooks, eval_mode(model), scaling(anatomy, gains, "uniform"):
         for layer, site in anatomy.sites.items():
             hooks.enter_context(replace_input(anatomy.blocks[layer], random_input))
             hooks.enter_context(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.borrowed import evaluating
 from offprints.shared.errors import InputError
 from offprints.shared.lm import sample
+from offprints.shared.torch_utils import eval_mode
 
 from ._ablation import ablate, check_ablation
 from ._forks import Forks, can_fork
@@ -63,13 +63,13 @@ class Subject:
         self._model, self._tokenizer = model, tokenizer
         self.tokens = encode(self.probe, tokenizer, self.anatomy.decoder)
         self._target, self._foil = target_tokens(self.probe, tokenizer)
-        with evaluating(model):
+        with eval_mode(model):
             self.trees, self._intact = trusted_trees(model, self.anatomy, self.tokens)
         self.intact = self._effects(self._intact.__getitem__)
 
     def of_group(self, heads: Sequence[Head]) -> tuple[Effects, Tensor | None]:
         """The effect of ablating the heads together, and on which prompts the behaviour shows."""
-        with evaluating(self._model), ablate(self._model, heads, **self._ablation):
+        with eval_mode(self._model), ablate(self._model, heads, **self._ablation):
             effects = self.intact
             if heads:
                 effects = self._effects(lambda at: read(self._model, self.anatomy, self.trees[at]))
@@ -85,7 +85,7 @@ class Subject:
         ]
 
         def effects_of(heads: Sequence[Head]) -> Effects:
-            with evaluating(self._model):
+            with eval_mode(self._model):
                 run = Forks.together if self._can_fork else Forks.one_by_one
                 return self._effects(lambda at: run(forks[at], heads))
 

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.lm import positions_of
+from offprints.shared.lm import max_positions
 
 from ._probe import TEMPLATES, Probe, Prompt
 
@@ -21,7 +21,7 @@ def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
         raise InputError(
             "`template` is 'chat', but the tokenizer has no chat template. Use another."
         )
-    positions, known = positions_of(model), model.config.get_text_config().vocab_size
+    positions, known = max_positions(model), model.config.get_text_config().vocab_size
     reply = probe.max_new_tokens if probe.generates else 0
     encoded = []
     for name in ("prompts", "controls"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import Record, column_name, column_numbers, read_records
+from offprints.shared.io.records import Record, column_name, column_numbers, read_records
 
 from ._domain import Domain
 from ._ensemble import Ensemble

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared.cli import tracker
-from offprints.shared.results import Cache, content_key
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.progress import tracker
 
 from ._audit import run_audit
 from ._ensemble import Ensemble

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.results import replacing
+from offprints.shared.io.atomic import atomic_write
 
 from ._domain import Domain
 from ._encoding import Encoding
@@ -91,7 +91,7 @@ def export(
         f"Domain: {verifier.domain}. Precision: {verifier.solver.precision}.",
     ]
     with (
-        replacing(Path(path)) as draft,
+        atomic_write(Path(path)) as draft,
         draft.open("w", encoding="ascii", errors="replace") as file,
     ):
         file.writelines(f"{line}\n" for line in formula.opb(comments))

@@ -7,9 +7,11 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.types import PositiveFloat, PositiveInt
 
-from offprints.shared.cli import check_out, make_app, note, run
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.flags import Seed, Switch
+from offprints.shared.progress import note
 
 from ._options import Terms, Words
 

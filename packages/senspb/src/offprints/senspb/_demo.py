@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from offprints.shared.cli import can_plot, print_json, print_table, tracker
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.progress import tracker
 
 from ._audit import audit
 from ._domain import Domain

@@ -14,7 +14,7 @@ import numpy as np
 
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.exports import public
-from offprints.shared.records import column_name
+from offprints.shared.io.records import column_name
 
 from ._files import read_file
 from ._forest import Array, Forest, Predict

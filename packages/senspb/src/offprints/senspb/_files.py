@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.records import read_text
-from offprints.shared.results import MALFORMED
+from offprints.shared.io.formats import MALFORMED
+from offprints.shared.io.text import read_text
 
 from . import _lightgbm, _xgboost
 from ._forest import Forest, Predict

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
-from offprints.shared.flags import Switch
+from offprints.shared.cli.options import Switch
 
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 

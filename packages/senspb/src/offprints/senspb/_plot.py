@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from offprints.shared import plot
+from offprints.shared.io import plot
 
 from ._findings import Audit
 

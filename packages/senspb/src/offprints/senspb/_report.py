@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared.cli import can_plot, print_json, print_table
-from offprints.shared.results import Format
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.io.formats import Format
 
 from ._ensemble import Ensemble
 from ._findings import Audit, Finding

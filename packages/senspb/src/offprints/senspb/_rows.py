@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import column_name
+from offprints.shared.io.records import column_name
 
 from ._ensemble import Ensemble
 from ._forest import Array, Column

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.arguments import check_choice, check_counts
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.replies import Reply
+from offprints.shared.lm.chat import Reply
+from offprints.shared.validate import check_choice, check_counts
 
 from ._names import Chat, Dtype
 from ._store import Store, batches
@@ -57,7 +57,7 @@ def load_chat(
 
 def _served(url: str, name: str, key_variable: str | None) -> tuple[object, Any]:
     require_extra("openai", package="ted-thesaurus", extra="endpoint")
-    from offprints.shared.endpoint import Endpoint
+    from offprints.shared.lm.endpoint import Endpoint
 
     server = Endpoint(url, name, key_variable=key_variable)
 

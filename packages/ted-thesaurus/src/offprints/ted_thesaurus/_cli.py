@@ -6,10 +6,12 @@ from pathlib import Path
 
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from offprints.shared.cli import check_out, make_app, note, run, stages, tracker
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
+from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
-from offprints.shared.functions import load_function
+from offprints.shared.progress import note, stages, tracker
 
 from ._names import Position, Setting
 from ._options import Chatting, Loading, Sources, Thresholds, Words
@@ -259,7 +261,7 @@ def lint(
         out: A folder for the result and an HTML report.
         json: Print the result as JSON.
     """
-    from offprints.shared.records import read_text
+    from offprints.shared.io.text import read_text
 
     from . import _lint, _report
 

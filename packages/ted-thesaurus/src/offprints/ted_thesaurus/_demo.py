@@ -5,7 +5,7 @@ from itertools import permutations
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from offprints.shared.cli import stages
+from offprints.shared.progress import stages
 
 from ._embed import embed_phrases
 from ._failures import clashes

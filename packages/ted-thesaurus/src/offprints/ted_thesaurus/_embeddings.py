@@ -11,10 +11,11 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from offprints.shared.arguments import check_choice, check_counts, whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.results import MALFORMED, Format, parsing, replacing
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import MALFORMED, Format, parsing
+from offprints.shared.validate import check_choice, check_counts, check_int
 
 from ._cosine import split_half
 from ._names import Position, Setting
@@ -38,7 +39,7 @@ class Recipe:
         check_choice("setting", self.setting, Setting)
         check_choice("position", self.position, Position)
         check_counts(max_new_tokens=self.max_new_tokens)
-        object.__setattr__(self, "seed", whole("seed", self.seed, least=0))
+        object.__setattr__(self, "seed", check_int("seed", self.seed, least=0))
         if not 0 <= self.temperature < math.inf:
             raise InputError(
                 f"`temperature` is {self.temperature}. Use 0, which is greedy, or more."
@@ -109,7 +110,7 @@ class Embeddings(Mapping[str, np.ndarray]):
         gradients = np.ascontiguousarray(data.pop("gradients"))
         document = json.dumps(FORMAT.document(data | {"recipe": asdict(self.recipe)})).encode()
         tensors = {"gradients": gradients, "document": np.frombuffer(document, np.uint8)}
-        with replacing(Path(path)) as draft:
+        with atomic_write(Path(path)) as draft:
             draft.write_bytes(safetensors.numpy.save(tensors))
 
     @classmethod

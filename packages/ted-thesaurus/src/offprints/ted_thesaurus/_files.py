@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.records import read_column
-from offprints.shared.results import Format, content_key, parsing
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.formats import Format, parsing
+from offprints.shared.io.records import read_column
 
 from ._embeddings import Embeddings
 from ._failures import Failure

@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from offprints.shared.borrowed import evaluating
-from offprints.shared.lm import cache_name
+from offprints.shared.lm import kv_cache_name
+from offprints.shared.torch_utils import eval_mode
 
 _UNSCORED = -100
 
@@ -58,7 +58,7 @@ def _gradients(
     targets = pad_sequence(list(map(torch.tensor, outputs)), True, padding_value=_UNSCORED)
     options = _last_logits(model, targets.shape[1]) | {"use_cache": prefix is not None}
     if prefix is not None:
-        options[cache_name(model)] = own = copy.deepcopy(prefix)
+        options[kv_cache_name(model)] = own = copy.deepcopy(prefix)
         own.batch_repeat_interleave(len(outputs))
 
     with _embeddings_of(model) as embedded:
@@ -79,7 +79,7 @@ def _keys_and_values(model: Any, tokens: Sequence[int]) -> Any:
         return None
     ids = torch.tensor([tokens], device=model.device)
     result = model(input_ids=ids, use_cache=True, **_last_logits(model, 1))
-    cache = getattr(result, cache_name(model), None)
+    cache = getattr(result, kv_cache_name(model), None)
     kinds = {type(layer) for layer in getattr(cache, "layers", [None])}
     # Recurrent and convolutional layers update their state in place.
     return cache if kinds <= {DynamicLayer, DynamicSlidingWindowLayer} else None
@@ -113,7 +113,7 @@ def frozen(model: Any) -> Generator[None]:
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     # Given a slice of positions, a frozen output layer would run once for each row of the batch.
     hook = model.get_output_embeddings().register_forward_pre_hook(lambda _, x: x[0].contiguous())
-    with hook, torch.inference_mode(False), evaluating(model):
+    with hook, torch.inference_mode(False), eval_mode(model):
         try:
             for weight in trainable:
                 weight.requires_grad_(False)

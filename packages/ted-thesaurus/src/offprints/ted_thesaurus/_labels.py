@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
-from offprints.shared.records import Record, read_records
+from offprints.shared.io.records import Record, read_records
+from offprints.shared.validate import check_counts
 
 from ._names import Pair, fold, tidy
 

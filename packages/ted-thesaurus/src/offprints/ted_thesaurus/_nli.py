@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from offprints.shared import lm
-from offprints.shared.arguments import check_choice
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
 from ._names import Dtype
 from ._rates import Verdict
@@ -43,7 +43,7 @@ def nli_judge(
     against = classes.get("contradiction", classes.get("not_entailment"))
     if "entailment" not in classes or against is None:
         raise InputError(f"{name} has the classes {', '.join(classes):.80}. Give an NLI model.")
-    limit = min(tokenizer.model_max_length, lm.positions_of(model) or tokenizer.model_max_length)
+    limit = min(tokenizer.model_max_length, lm.max_positions(model) or tokenizer.model_max_length)
     store, key, model = Store(cache), model_key(model), model.to(lm.best_device())
 
     def log_odds(inputs: list[dict[str, list[int]]]) -> Iterator[list[float]]:

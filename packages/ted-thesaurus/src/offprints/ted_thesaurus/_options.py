@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
+from offprints.shared.cli.options import Switch
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Switch
 
 from ._names import DISSIMILAR, SIMILAR, Chat, Dtype, Pair
 
@@ -130,8 +130,8 @@ class Chatting:
         from ._chat import load_chat
 
         if not self.endpoint:
-            from offprints.shared.lm import quieten
+            from offprints.shared.lm import silence_logs
 
-            quieten()
+            silence_logs()
         options = {flag.removeprefix("llm_"): value for flag, value in given.items()}
         return load_chat(name, **options, cache=cache, trust_remote_code=trust_remote_code)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
-from offprints.shared.cli import can_plot, note, print_json, print_table
-from offprints.shared.page import write_page
-from offprints.shared.results import Format
+from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.io.formats import Format
+from offprints.shared.io.html import write_page
+from offprints.shared.progress import note
 
 from ._thesaurus import Thesaurus
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy.cluster import hierarchy
 
-from offprints.shared.plot import figure
+from offprints.shared.io.plot import figure
 
 from ._thesaurus import Thesaurus
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from importlib.resources import files
 from numbers import Integral
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_counts
 
 from ._names import Setting, distinct
 

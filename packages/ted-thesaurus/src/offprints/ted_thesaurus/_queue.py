@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import count, permutations
 from pathlib import Path
 
-from offprints.shared.cli import note
 from offprints.shared.errors import InputError
-from offprints.shared.results import replacing
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.progress import note
 
 from ._labels import HEADER, label_rows, read_labels
 from ._names import Labels, Pair, fold
@@ -77,7 +77,7 @@ def add_labels(labels: Labels, path: Path) -> None:
 
 def write_labels(labels: Labels | dict[Pair, None], path: Path) -> None:
     """Save a table that `read_labels` reads."""
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(HEADER + label_rows(labels), encoding="utf-8")
 
 

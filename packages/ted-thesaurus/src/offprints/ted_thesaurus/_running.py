@@ -13,7 +13,7 @@ _MOST_HOURS = 6
 
 def load(name: str, loading: Loading, *, dtype: str, passes: int) -> tuple[Any, Any]:
     """A model and its tokenizer, unless passing so many tokens through it would take too long."""
-    lm.quieten()
+    lm.silence_logs()
     trust, device = {"trust_remote_code": loading.trust_remote_code}, lm.best_device()
     tokenizer = lm.load_tokenizer(name, **trust)
     if device.type == "cpu" and not loading.ignore_size:
@@ -29,6 +29,6 @@ def load(name: str, loading: Loading, *, dtype: str, passes: int) -> tuple[Any, 
 
 def _weights(name: str, trust: dict[str, bool]) -> int:
     try:
-        return lm.outline_causal_lm(name, **trust).num_parameters()
+        return lm.meta_causal_lm(name, **trust).num_parameters()
     except InputError:  # An adapter has no outline. Any other trouble shows when it is loaded.
         return 0

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
 
 from ._names import OnProgress
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
 from ._cosine import cosine_intervals, cosines
 from ._embeddings import Embeddings
@@ -103,7 +103,7 @@ def operational_thesaurus(
         confident: Have an opinion only if the cosine's whole interval clears the threshold.
         seed: For the intervals.
     """
-    seed = whole("seed", seed, least=0)
+    seed = check_int("seed", seed, least=0)
     phrases, matrix = tuple(embeddings), cosines(_vectors(embeddings))
     if zero := [own for own, x in zip(phrases, matrix.diagonal(), strict=True) if np.isnan(x)]:
         _log.warning("A zero vector has no cosine, so there is no opinion of %s.", ", ".join(zero))

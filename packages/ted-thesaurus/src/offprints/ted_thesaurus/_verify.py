@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_counts
 
 from ._embeddings import Embeddings
 from ._failures import SEMANTIC, Failure, labels_among

@@ -10,9 +10,9 @@ import safetensors.numpy
 import torch
 
 from offprints.shared import lm
-from offprints.shared.arguments import check_counts
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import content_key
+from offprints.shared.io.cache import content_key
+from offprints.shared.validate import check_counts
 
 from ._embeddings import Recipe
 from ._gradient import frozen, output_gradients
@@ -148,7 +148,7 @@ class Writer:
             advice = "Leave the system prompt out." if system is not None else "Repair it."
             raise InputError(f"The chat template failed ({first_line(error)}). {advice}") from error
         encoded = self._tokenizer(text, add_special_tokens=False, **options)  # It has its own.
-        room = (lm.positions_of(self._model) or math.inf) - len(encoded["input_ids"])
+        room = (lm.max_positions(self._model) or math.inf) - len(encoded["input_ids"])
         if room < self._recipe.max_new_tokens:
             raise InputError(
                 f"The prompt {message!r:.50}... leaves room for {max(room, 0)} new tokens, not "

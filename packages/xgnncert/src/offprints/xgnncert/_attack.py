@@ -9,9 +9,9 @@ from torch import Tensor
 from torch_geometric.explain import Explainer
 from torch_geometric.explain.config import ExplanationType
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_int
 
 from ._bounds import Attacker
 from ._certificate import Certificate
@@ -79,7 +79,11 @@ def search_attack(
         seed: For the candidates, and for an explainer that draws random numbers.
         inputs: The model's further inputs. An added edge gets what a padded pair gets.
     """
-    flips, tries, seed = whole("flips", flips), whole("tries", tries), whole("seed", seed, least=0)
+    flips, tries, seed = (
+        check_int("flips", flips),
+        check_int("tries", tries),
+        check_int("seed", seed, least=0),
+    )
     k, attacker = _terms(explainer, k, attacker)
     graph, generator = one_graph(x, edge_index, inputs), np.random.default_rng(seed)
     batch = {"batch": inputs["batch"]} if "batch" in inputs else {}
@@ -113,7 +117,7 @@ def _terms(explainer: Explainer, k: int | None, attacker: Attacker | None) -> tu
     if attacker is not None:
         check_choice("attacker", attacker, Attacker)
     if not isinstance(algorithm := explainer.algorithm, CertifiedExplainer):
-        return whole("k", k), attacker or "any"
+        return check_int("k", k), attacker or "any"
     if k not in (None, algorithm.k):
         raise InputError(f"`k` is {k}, but the certificate is for {algorithm.k}. Leave it out.")
     return algorithm.k, attacker or algorithm.attacker

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError, missing_extra
 from offprints.shared.exports import public
-from offprints.shared.results import Format, parsing
+from offprints.shared.io.formats import Format, parsing
+from offprints.shared.validate import check_choice, check_int
 
 from ._arguments import fraction
 from ._bounds import Attacker, Bound, explanation_radii, label_radius
@@ -118,7 +118,7 @@ class Certificate:
 
     def edges_kept(self, flips: int) -> int:
         """How many of `edges` are certain to be in the explanation after this many flips."""
-        flips = whole("flips", flips, least=0)
+        flips = check_int("flips", flips, least=0)
         return sum(radius >= flips for radius in self.radii)
 
     def under(
@@ -194,7 +194,7 @@ def recheck(path: Path) -> tuple[Certificate, list[str]]:
     data = CERTIFICATE.read(path)
     with parsing(path, "Issue the certificate again."):
         certificate = Certificate(
-            _restore(data), whole("k", data["k"]), data["attacker"], data["bound"]
+            _restore(data), check_int("k", data["k"]), data["attacker"], data["bound"]
         )
         faults = [
             f"It states {name} = {data['claims'][name]!r:.200}, but its votes give {value!r:.200}."
@@ -205,13 +205,18 @@ def recheck(path: Path) -> tuple[Certificate, list[str]]:
 
 
 def _restore(data: dict[str, Any]) -> Ballots:
-    partition, nodes = Partition.restore(data["partition"]), whole("num_nodes", data["num_nodes"])
+    partition, nodes = (
+        Partition.restore(data["partition"]),
+        check_int("num_nodes", data["num_nodes"]),
+    )
     votes = from_hex(data["votes"], count_pairs(nodes))
     classes = len(data["claims"]["class_votes"])
-    predictions = [whole("predictions", c, least=0, below=classes) for c in data["predictions"]]
+    predictions = [check_int("predictions", c, least=0, below=classes) for c in data["predictions"]]
     if not len(votes) == len(predictions) == partition.groups:
         raise InputError(f"votes and predictions are not one for each of {partition.groups} groups")
-    ends = [[whole("graph", end, least=0, below=nodes) for end in (u, v)] for u, v in data["graph"]]
+    ends = [
+        [check_int("graph", end, least=0, below=nodes) for end in (u, v)] for u, v in data["graph"]
+    ]
     u, v = np.array(ends, dtype=np.int64).reshape(-1, 2).T
     if (u == v).any():
         raise InputError("its graph has a self-loop")

@@ -14,9 +14,9 @@ from torch.nn import Module
 from torch_geometric.data import Data
 from torch_geometric.explain.algorithm.utils import clear_masks
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_int
 
 from ._arguments import check_version, fraction
 from ._dense import Pass
@@ -66,8 +66,8 @@ class VotingClassifier(Module):
         if not isinstance(model, Module):
             raise InputError(f"`model` is a {type(model).__name__}. Give a torch.nn.Module.")
         check_choice("hash", hash, Hash)
-        groups, padding = whole("groups", groups), fraction("padding", padding, zero=True)
-        self.model, self.batched, self.max_nodes = model, batched, whole("max_nodes", max_nodes)
+        groups, padding = check_int("groups", groups), fraction("padding", padding, zero=True)
+        self.model, self.batched, self.max_nodes = model, batched, check_int("max_nodes", max_nodes)
         self._partition = Partition(_table(table, groups, padding, seed), hash)
 
     @property
@@ -108,7 +108,7 @@ class VotingClassifier(Module):
 
     def hybrid(self, graph: Data, number: int) -> Data:
         """One hybrid of a graph, with the graph's other attributes, for your own training loop."""
-        number = whole("number", number, least=0, below=self.groups)
+        number = check_int("number", number, least=0, below=self.groups)
         inputs = {name: value for name, value in graph.to_dict().items() if name[:5] == "edge_"}
         source = Graph.of(graph.get("x"), inputs.pop("edge_index", None), inputs)
         self._check_size(source.num_nodes)
@@ -181,7 +181,7 @@ class VotingClassifier(Module):
 def _table(table: Any, groups: int, padding: float, seed: int) -> np.ndarray:
     if isinstance(table, str):
         check_choice("table", table, Draw)
-        return padding_table(groups, padding, draw=table, seed=whole("seed", seed, least=0))
+        return padding_table(groups, padding, draw=table, seed=check_int("seed", seed, least=0))
     given = checked_table(table.tolist() if isinstance(table, Tensor) else table)
     if len(given) != groups:
         raise InputError(f"`table` has {len(given)} rows. Pass `groups={len(given)}` with it.")

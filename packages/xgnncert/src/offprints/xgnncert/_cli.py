@@ -8,8 +8,9 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
-from offprints.shared.cli import check_out, make_app, run
-from offprints.shared.flags import Seed, Switch
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.report import check_out
 
 from ._options import ExplainOptions, TrainOptions, select_graphs
 

@@ -9,7 +9,7 @@ from torch_geometric.data import Data
 from torch_geometric.explain import Explainer
 from torch_geometric.utils import to_undirected
 
-from offprints.shared.cli import note, tracker
+from offprints.shared.progress import note, tracker
 
 from ._attack import search_attack
 from ._certificate import Certificate

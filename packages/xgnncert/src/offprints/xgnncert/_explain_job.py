@@ -11,10 +11,10 @@ from safetensors.torch import save
 from torch_geometric.data import Data
 from torch_geometric.explain import Explainer, GNNExplainer
 
-from offprints.shared.cli import tracker
 from offprints.shared.errors import InputError
-from offprints.shared.results import Cache, content_key
-from offprints.shared.runs import PiecewiseRun, is_claimed
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.run_dir import PiecewiseRun, is_claimed
+from offprints.shared.progress import tracker
 
 from ._attack import search_attack
 from ._certificate import claims
@@ -75,12 +75,12 @@ class ExplainJob:
     def _claim(self, out: Path, overwrite: bool) -> AbstractContextManager[Path]:
         """Make sure that the folder's certificates all come from one model and set of options."""
         run = PiecewiseRun(out, self._key, EXPLANATIONS_FILE)
-        if run.is_alien() and not overwrite:
+        if run.belongs_to_other_run() and not overwrite:
             raise InputError(
                 f"{out} holds results of another model, data set or options. Choose another "
                 "--out, or add --overwrite."
             )
-        return run.aside(_OWN_FILES) if overwrite and is_claimed(out) else run.in_place()
+        return run.staged(_OWN_FILES) if overwrite and is_claimed(out) else run.in_place()
 
     def _explainer(self) -> Explainer:
         options, trained = self.options, self.trained

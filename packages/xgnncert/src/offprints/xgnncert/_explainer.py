@@ -19,9 +19,9 @@ from torch_geometric.explain import (
 )
 from torch_geometric.explain.config import MaskType, ModelMode, ModelTaskLevel
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice, check_int
 
 from ._arguments import check_version, fraction
 from ._bounds import Attacker, Bound
@@ -79,7 +79,7 @@ class CertifiedExplainer(ExplainerAlgorithm):
             )
         check_choice("attacker", attacker, Attacker)
         check_choice("bound", bound, Bound)
-        self.base, self.k, self.seed = base, whole("k", k), whole("seed", seed, least=0)
+        self.base, self.k, self.seed = base, check_int("k", k), check_int("seed", seed, least=0)
         self.vote_share, self.audit_always = fraction("vote_share", vote_share), audit_always
         self.attacker: Attacker = attacker
         self.bound: Bound = bound
@@ -158,8 +158,8 @@ class CertifiedExplainer(ExplainerAlgorithm):
         classifier, graph = _voting(model), one_graph(x, edge_index, kwargs)
         if index is not None and torch.as_tensor(index).view(-1).tolist() != [0]:
             raise InputError(f"`index` is {index}, but there is one graph. Leave it out.")
-        poll = take_poll(classifier, graph, self._scoring(), whole("target", target, least=0))
-        whole("target", poll.target, least=0, below=poll.logits.size(1))
+        poll = take_poll(classifier, graph, self._scoring(), check_int("target", target, least=0))
+        check_int("target", poll.target, least=0, below=poll.logits.size(1))
         totals, ranks = poll.votes.sum(axis=0), column_ranks(edge_index, graph.num_nodes)
         votes = torch.as_tensor(np.append(totals, 0)[ranks], device=x.device)
         chosen = np.isin(ranks, top_edges(totals, graph.edges, self.k))

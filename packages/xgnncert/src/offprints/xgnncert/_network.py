@@ -12,10 +12,10 @@ from torch_geometric.data import Data
 from torch_geometric.explain import PGExplainer
 from torch_geometric.nn import GCN, GIN, GraphSAGE, global_mean_pool
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.results import MALFORMED
-from offprints.shared.tensors import read_tensors, write_tensors
+from offprints.shared.io.formats import MALFORMED
+from offprints.shared.io.tensors import read_tensors, write_tensors
+from offprints.shared.validate import check_int
 
 from ._classifier import VotingClassifier
 from ._explainer import CertifiedExplainer
@@ -188,9 +188,9 @@ class Trained:
             encoding, partition = Encoding(**data["encoding"]), Partition.restore(data["partition"])
             # A damaged size must be refused before a network of that size is built.
             widest = max(size for weight in weights.values() for size in weight.shape)
-            whole("features", encoding.features, below=widest + 1)
-            whole("width", data["shape"]["width"], below=widest + 1)
-            whole("depth", data["shape"]["depth"], below=len(weights))
+            check_int("features", encoding.features, below=widest + 1)
+            check_int("width", data["shape"]["width"], below=widest + 1)
+            check_int("depth", data["shape"]["depth"], below=len(weights))
             model = Network(encoding.features, len(encoding.classes), **data["shape"])
             fitted = any(name.startswith("pgexplainer.") for name in weights)
             with seeded(0, torch.device("cpu")):  # With no epochs to go, it counts as trained.

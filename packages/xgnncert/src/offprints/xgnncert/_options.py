@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeInt, PositiveFloat, PositiveInt
 
+from offprints.shared.cli.options import Seed, Switch
 from offprints.shared.errors import InputError
-from offprints.shared.flags import Seed, Switch
 
 
 @Parameter(name="*")

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from offprints.shared.arguments import check_choice, whole
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice, check_int
 
 Hash = Literal["md5", "sha1", "sha256"]
 Draw = Literal["fixed", "bernoulli"]
@@ -35,11 +35,11 @@ def pair_group(u: int, v: int, *, num_nodes: int, groups: int, hash: Hash = "md5
         hash: "md5", "sha1" or "sha256".
     """
     check_choice("hash", hash, Hash)
-    num_nodes = whole("num_nodes", num_nodes)
-    u, v = whole("u", u, least=0, below=num_nodes), whole("v", v, least=0, below=num_nodes)
+    num_nodes = check_int("num_nodes", num_nodes)
+    u, v = check_int("u", u, least=0, below=num_nodes), check_int("v", v, least=0, below=num_nodes)
     if u == v:
         raise InputError(f"`u` and `v` are both {u}, and a self-loop has no group. Give two nodes.")
-    return _digest(num_nodes * min(u, v) + max(u, v), hash) % whole("groups", groups)
+    return _digest(num_nodes * min(u, v) + max(u, v), hash) % check_int("groups", groups)
 
 
 def _digest(number: int, hash: Hash) -> int:

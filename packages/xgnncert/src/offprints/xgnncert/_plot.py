@@ -7,8 +7,8 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from offprints.shared import plot
 from offprints.shared.errors import InputError
+from offprints.shared.io import plot
 
 from ._certificate import Certificate
 from ._partition import as_pairs

@@ -5,8 +5,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.cli import note, print_json, print_table
-from offprints.shared.results import Format
+from offprints.shared.cli.report import print_json, print_table
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import note
 
 from ._certificate import Certificate, claims, missing_plot_extra
 from ._options import ExplainOptions

@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch_geometric.explain import ExplainerAlgorithm, GNNExplainer, PGExplainer
 from torch_geometric.nn import MessagePassing
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_int
 
 from ._dense import Pass
 from ._gradient import EdgeGradient, margin, mask_dtype, mask_gradient
@@ -41,7 +41,7 @@ def scores_together(
         return _predicted_masks(base, run, could_hold)
     mask = torch.ones_like(run.hybrids.adjacency, dtype=mask_dtype(run.model), requires_grad=True)
     logits = run(mask)
-    whole("target", target, least=0, below=logits.size(1))
+    check_int("target", target, least=0, below=logits.size(1))
     targets = torch.full((len(logits),), target, device=logits.device)
     if isinstance(base, GNNExplainer):
         return logits.detach(), _learned_masks(base, run, targets, seed)

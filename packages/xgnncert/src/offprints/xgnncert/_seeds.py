@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from offprints.shared import borrowed
+from offprints.shared import torch_utils
 
 
 def derived_seed(seed: int, number: int) -> int:
@@ -21,7 +21,7 @@ def seeded(seed: int, device: torch.device) -> Generator[None]:
     """Seed Python, NumPy and torch for code that takes no generator, and then restore them."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with borrowed.seeded(seed, device):
+        with torch_utils.seeded(seed, device):
             random.seed(seed)
             np.random.seed(seed % 2**32)
             yield

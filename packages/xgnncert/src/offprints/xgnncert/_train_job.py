@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from offprints.shared.cli import note, tracker
 from offprints.shared.errors import InputError
-from offprints.shared.results import content_key
-from offprints.shared.runs import replacing_files
-from offprints.shared.tensors import TensorFormat, restore_training, training_state
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.run_dir import replacing_files
+from offprints.shared.io.tensors import TensorFormat, restore_training, training_state
+from offprints.shared.progress import note, tracker
 
 from ._classifier import VotingClassifier
 from ._measure import measure_labels

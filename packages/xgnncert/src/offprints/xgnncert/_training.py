@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch_geometric.data import Data
 from torch_geometric.explain import PGExplainer
 
-from offprints.shared.arguments import whole
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_int
 
 from ._classifier import VotingClassifier
 from ._graph import Graph
@@ -55,7 +55,7 @@ def train_on_hybrids(
     Returns:
         Each epoch's mean loss.
     """
-    epochs, seed = whole("epochs", epochs), whole("seed", seed, least=0)
+    epochs, seed = check_int("epochs", epochs), check_int("seed", seed, least=0)
     lessons = Lessons.of(classifier, graphs, hybrids, batch_size, balance=balance, inputs=inputs)
     optimizer = optimizer or torch.optim.Adam(classifier.model.parameters(), lr=0.002)
     losses = []
@@ -91,11 +91,11 @@ class Lessons:
         """Check the arguments of `train_on_hybrids`."""
         if not isinstance(classifier, VotingClassifier):
             raise InputError("`classifier` has no hybrids. Give `VotingClassifier(model)`.")
-        hybrids = whole("hybrids", hybrids, least=0, below=classifier.groups + 1)
+        hybrids = check_int("hybrids", hybrids, least=0, below=classifier.groups + 1)
         checked = _checked(classifier, graphs, inputs)
         labels = torch.tensor([_label(graph, number) for number, graph in enumerate(graphs)])
         weights = 1 / labels.bincount()[labels] if balance else torch.ones(len(labels))
-        size = whole("batch_size", batch_size)
+        size = check_int("batch_size", batch_size)
         return cls(classifier, checked, labels, weights / weights.mean(), hybrids, size)
 
     def teach(self, optimizer: torch.optim.Optimizer, seed: int) -> float:
@@ -161,7 +161,7 @@ def fit_pgexplainer(
     if not checked:
         raise InputError("No graph has an edge, so PGExplainer has nothing to learn from.")
     samples, device = [(graph.x, *graph.tensors()) for graph in checked], _device(model)
-    step, coefficients = whole("batch_size", batch_size), base.coeffs
+    step, coefficients = check_int("batch_size", batch_size), base.coeffs
     base.to(device)
     try:
         with borrowed(model), seeded(seed, device), torch.enable_grad():

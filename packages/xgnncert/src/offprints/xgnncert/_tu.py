@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
-from offprints.shared.tu import (
+from offprints.shared.io.tu_dataset import (
     Table,
     edge_ends,
     find_prefix,

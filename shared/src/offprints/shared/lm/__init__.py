@@ -1,32 +1,5 @@
-"""Loading Hugging Face models, and sampling from them in batches."""
+"""Language models, local and served. Names load lazily, so `endpoint` and `chat` need no torch."""
 
-from ._facts import cache_name, end_tokens, files_stamp, positions_of, weights_digest
-from ._loading import (
-    base_of,
-    best_device,
-    load_causal_lm,
-    load_classifier,
-    load_tokenizer,
-    loading,
-    outline_causal_lm,
-    quieten,
-)
-from ._sampling import reply, sample
+import lazy_loader
 
-__all__ = [
-    "base_of",
-    "best_device",
-    "cache_name",
-    "end_tokens",
-    "files_stamp",
-    "load_causal_lm",
-    "load_classifier",
-    "load_tokenizer",
-    "loading",
-    "outline_causal_lm",
-    "positions_of",
-    "quieten",
-    "reply",
-    "sample",
-    "weights_digest",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

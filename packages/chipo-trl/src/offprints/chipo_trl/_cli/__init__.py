@@ -1,0 +1,1 @@
+"""The command `chipo-trl`: parse, load, call and report."""

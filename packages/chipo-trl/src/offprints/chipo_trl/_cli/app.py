@@ -1,0 +1,129 @@
+"""The command `chipo-trl`. Torch is imported inside the commands, so that --help is quick."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveFloat, PositiveInt
+
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Json, Seed, Share
+from offprints.shared.errors import InputError
+from offprints.shared.progress import note
+from offprints.shared.validate import check_positive
+
+from .options import Options
+
+app = make_app("chipo-trl", "Align a language model with χ²-preference optimisation (χPO).")
+
+
+@app.command
+def train(
+    *,
+    options: Options = Options(),
+    beta: PositiveFloat | None = None,
+    overwrite: bool = False,
+    json: Json = False,
+) -> None:
+    """Train a model with χPO, and save it.
+
+    Args:
+        beta: The strength of the regulariser: 0.1 by default.
+        overwrite: Replace the run that --out holds.
+    """
+    from offprints.shared.trainer.command import run_training
+
+    from .._adapters.trainer import ChiPOTrainer
+    from .report import TRAINING, report_train
+
+    setup = options.set_up(beta=beta)
+    if training := run_training(ChiPOTrainer, setup, TRAINING, overwrite=overwrite):
+        report_train(training, Path(setup.settings["output_dir"]), as_json=json)
+
+
+@app.command
+def sweep(
+    *,
+    options: Options = Options(),
+    betas: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.01, 0.1, 1.0),
+    seeds: PositiveInt = 1,
+    reward_model: str | None = None,
+    reward_label: str | None = None,
+    held_out: Share | None = None,
+    samples: PositiveInt = 128,
+    max_new_tokens: PositiveInt = 64,
+    overwrite: bool = False,
+    json: Json = False,
+) -> None:
+    """Train with χPO and with DPO at several β, and plot reward against drift.
+
+    Args:
+        betas: The values of β.
+        seeds: How many runs of each, with seeds that count up from --seed.
+        reward_model: A sequence classifier that scores sampled answers. Without one, the reward is
+            the share of held-out pairs ranked rightly.
+        reward_label: The class whose probability is the reward, if the classifier has several.
+        held_out: The share of prompts to hold out, without --eval-data: 0.1 by default.
+        samples: How many answers to held-out prompts are drawn from each model.
+        max_new_tokens: Their greatest length.
+        overwrite: Replace the result of another sweep in --out.
+    """
+    if not betas:
+        raise InputError("--betas has no value. Give some, such as --betas 0.01 0.1 1.")
+    for beta in betas:
+        check_positive(betas=beta)
+    if reward_label and not reward_model:
+        raise InputError("--reward-label names a class of --reward-model, which is missing.")
+
+    from .._adapters.reward_model import RewardModel
+    from .._adapters.sweep import chipo_arm, dpo_arm
+    from .commands import preference_sweep, run_arms
+    from .report import report_sweep
+
+    setup = options.set_up()
+    trust = {"trust_remote_code": bool(options.trust_remote_code)}
+    task = preference_sweep(
+        setup,
+        held_out_share=held_out,
+        reward=RewardModel(reward_model, label=reward_label, **trust) if reward_model else None,
+        samples=samples,
+        max_new_tokens=max_new_tokens,
+        overwrite=overwrite,
+    )
+    arms = [arm(beta) for beta in sorted(set(betas)) for arm in (chipo_arm, dpo_arm)]
+    first = setup.settings.get("seed", 42)
+    runs = {seed: run_arms(task, arms, seed) for seed in range(first, first + seeds)}
+    held = len(task.evaluator.prompts)
+    title = f"{setup.policy.name} on {len(task.train)} pairs; prompts held out: {held}"
+    reward_name = "reward" if reward_model else "held-out accuracy"
+    report_sweep(runs, title, reward_name, Path(setup.settings["output_dir"]), as_json=json)
+
+
+@app.command
+def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
+    """Teach distilgpt2 to write kinder reviews, with χPO and with DPO.
+
+    Args:
+        out: A folder for the result and its figure.
+        seed: For the pairs, their labels, the training and the samples.
+    """
+    note("Loading distilgpt2 and a sentiment classifier (a 620 MB download the first time).")
+    from .commands import run_arms
+    from .demo import ARMS, PAIRS, SAMPLES, sentiment_sweep
+    from .report import report_sweep
+
+    with tempfile.TemporaryDirectory() as scratch:
+        task = sentiment_sweep((out or Path(scratch)) / "cache", seed=seed, samples=SAMPLES)
+        points = run_arms(task, ARMS, seed)
+    title = (
+        f"distilgpt2 finishes short reviews, after training on {PAIRS} pairs of its own samples.\n"
+        "The reward is the probability that a review is positive, and KL is its drift."
+    )
+    report_sweep({seed: points}, title, "reward", out, as_json=json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

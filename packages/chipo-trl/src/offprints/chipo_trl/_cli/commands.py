@@ -1,0 +1,148 @@
+"""The work behind `sweep`: set one up on a user's model and pairs, and run its arms."""
+
+import copy
+import os
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+
+from offprints.shared.errors import InputError
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.lm import max_positions
+from offprints.shared.progress import note
+from offprints.shared.trainer.setup import Setup
+
+from .._adapters.config import ChiPOConfig
+from .._adapters.evaluation import Evaluator
+from .._adapters.reward_model import RewardModel
+from .._adapters.sweep import Arm, Sweep
+from .._adapters.trainer import ChiPOTrainer
+from .._method.frontier import Point
+
+# A sweep sets these for each arm, or keeps no model for them to act on.
+_NOT_IN_A_SWEEP = (
+    "beta",
+    "sync_ref_model",
+    "push_to_hub",
+    "load_best_model_at_end",
+    "resume_from_checkpoint",
+    "eval_strategy",
+    "save_strategy",
+)
+
+
+def preference_sweep(
+    setup: Setup,
+    *,
+    held_out_share: float | None,
+    reward: RewardModel | None,
+    samples: int,
+    max_new_tokens: int,
+    overwrite: bool,
+) -> Sweep:
+    """A sweep that trains on a setup's pairs, and samples answers to held-out prompts."""
+    _refuse_unsupported(setup)
+    if held_out_share and setup.held_out is not None:
+        raise InputError("--held-out and --eval-data both give held-out pairs. Use one of them.")
+    key = content_key(setup.key, held_out_share, reward and reward.key, samples, max_new_tokens)
+    folder = Path(setup.settings["output_dir"]) / "cache"
+    if (
+        (folder.parent / "sweep.json").exists()
+        and Cache(folder).get("owner") != key
+        and not overwrite
+    ):
+        raise InputError(
+            f"{folder.parent} holds another sweep. Choose another --out, or add --overwrite."
+        )
+
+    # A trainer checks and tokenises the rows, once for all arms.
+    settings: dict[str, Any] = {**setup.settings, "precompute_ref_log_probs": False}
+    config, model = ChiPOConfig(**settings), setup.policy.load()
+    trainer = ChiPOTrainer(
+        copy.deepcopy(model),
+        model,
+        config,
+        train_dataset=setup.train,
+        eval_dataset=setup.held_out,
+        processing_class=setup.policy.tokenizer,
+        peft_config=copy.deepcopy(setup.peft_config),
+    )
+    train, held_out = _tokens_of(trainer.train_dataset), _tokens_of(trainer.eval_dataset)
+    assert train is not None
+    if held_out is None:
+        train, held_out = split_by_prompt(train, held_out_share or 0.1)
+
+    prompts = list({tuple(row["prompt_ids"]): row for row in held_out.to_list()}.values())
+    _check_room(prompts, model, max_new_tokens)
+    Cache(folder).put("owner", key)
+    return Sweep(
+        model,
+        setup.policy.tokenizer,
+        train,
+        None if reward else held_out,
+        Evaluator(prompts, reward, samples, max_new_tokens),
+        setup.settings,
+        folder,
+        key,
+        setup.peft_config,
+    )
+
+
+def run_arms(task: Sweep, arms: Sequence[Arm], seed: int) -> list[Point]:
+    """The reference's point, and then each arm's."""
+    points = [task.reference(seed)]
+    for number, arm in enumerate(arms, 1):
+        note(f"Run {number} of {len(arms)}, seed {seed}: {arm.method} with β = {arm.beta:g}.")
+        points += task.run(arm, seed)
+    return points
+
+
+def split_by_prompt(pairs: Dataset, share: float) -> tuple[Dataset, Dataset]:
+    """Hold out a share of the prompts, the same ones each time, so that none is on both sides."""
+    prompts = [tuple(ids) for ids in pairs["prompt_ids"]]
+    distinct = list(dict.fromkeys(prompts))
+    count = max(1, round(share * len(distinct)))
+    if count >= len(distinct):
+        raise InputError(
+            f"Holding out {count} of {len(distinct)} prompts leaves none to train on. "
+            "Lower --held-out, or give --eval-data."
+        )
+    held = set(random.Random(0).sample(distinct, count))
+    return (
+        pairs.select([index for index, prompt in enumerate(prompts) if prompt not in held]),
+        pairs.select([index for index, prompt in enumerate(prompts) if prompt in held]),
+    )
+
+
+def _tokens_of(pairs: Any) -> Dataset | None:
+    return pairs and pairs.select_columns(["prompt", "prompt_ids", "chosen_ids", "rejected_ids"])
+
+
+def _check_room(prompts: list[dict[str, Any]], model: Any, max_new_tokens: int) -> None:
+    longest = max(len(row["prompt_ids"]) for row in prompts)
+    positions = max_positions(model)
+    if positions and longest + max_new_tokens > positions:
+        raise InputError(
+            f"A held-out prompt of {longest} tokens and --max-new-tokens {max_new_tokens} exceed "
+            f"the model's {positions} positions. Lower --max-new-tokens."
+        )
+
+
+def _refuse_unsupported(setup: Setup) -> None:
+    for name in _NOT_IN_A_SWEEP:
+        if setup.settings.get(name) not in (None, False, "no"):
+            raise InputError(f"`{name}` has no place in a sweep. Remove it from the --config file.")
+    if setup.policy.adapter or setup.policy.is_quantised:
+        raise InputError(
+            "A sweep starts from a full model, not an adapter or a quantised one. "
+            "Merge an adapter first; --lora trains new ones."
+        )
+    if not isinstance(setup.train, Dataset):
+        raise InputError(
+            "A sweep cannot cache the reference for a stream. Remove `dataset_streaming`."
+        )
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("A sweep runs in one process. Start it without a launcher.")

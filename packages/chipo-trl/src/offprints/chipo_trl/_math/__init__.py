@@ -1,0 +1,1 @@
+"""χPO's formulas, as pure functions of arrays."""

@@ -1,0 +1,1 @@
+"""What every command does the same way: flags, errors, exit codes and reports."""

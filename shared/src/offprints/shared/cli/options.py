@@ -1,0 +1,19 @@
+"""Flags that several commands take."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from ..lm.options import LoadOptions
+
+Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
+Share = Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1))]
+Switch = Annotated[bool, Parameter(show_default=False)]
+Json = Annotated[Switch, Parameter(help="Print the result as JSON.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class LoadFlags(LoadOptions):
+    """`LoadOptions`, as the flags --tokenizer, --dtype, --trust-remote-code and --ignore-size."""

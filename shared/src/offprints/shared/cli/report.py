@@ -1,0 +1,146 @@
+"""How every command ends: save the result, draw it, and then print a table or JSON."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import InputError, missing_extra
+from ..io.formats import Format, to_json
+from ..progress import note
+
+Writers = Mapping[str, Callable[[Path], object]]  # From a file's name to what writes it.
+
+# Control characters other than tab and line feed, and overrides of the direction of writing.
+_TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows between two paragraphs. Cells are plain text, never markup."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    title: str = ""
+    footer: str = ""
+
+
+def finish(
+    kind: Format,
+    data: object,
+    tables: Iterable[Table | str],
+    *,
+    out: Path | None,
+    as_json: bool,
+    figures: Writers | None = None,
+    files: Writers | None = None,
+    is_saved: bool = False,
+) -> None:
+    """End a command. Nothing is printed until everything is saved.
+
+    Args:
+        kind: The result's format. "sahara/check" is saved as `check.json`.
+        data: The result.
+        tables: What is printed without `as_json`: tables and paragraphs. A generator runs only
+            then, and after saving.
+        out: The folder to save in, if any.
+        as_json: Print the result as JSON.
+        figures: Drawn into `out`, if the package's extra `plot` is installed.
+        files: Any others, such as an HTML report. They are written after the figures.
+        is_saved: The job has stored the result itself, as a long one does, and its tables say
+            where.
+    """
+    if out is not None:
+        package, _, name = kind.name.partition("/")
+        if not is_saved:
+            kind.write(out / f"{name}.json", data)
+        draw_figures(out, figures or {}, package=package)
+        for file, write in (files or {}).items():
+            write(out / file)
+        if not is_saved:
+            note(f"Saved in {out}.")
+    if as_json:
+        print_json(kind.document(data))
+    else:
+        print_tables(tables)
+
+
+def draw_figures(out: Path, figures: Writers, *, package: str) -> None:
+    """Draw each figure, or say how to get Matplotlib. No earlier result's figure is left."""
+    advice = figures and missing_extra("matplotlib", package=package, extra="plot")
+    if advice:
+        note(f"There is no figure, as {advice}")
+    for file, draw in figures.items():
+        if advice:
+            (out / file).unlink(missing_ok=True)
+        else:
+            draw(out / file)
+
+
+def print_json(value: object) -> None:
+    """Write the result of `--json`."""
+    sys.stdout.write(f"{to_json(value)}\n")
+
+
+def print_tables(tables: Iterable[Table | str]) -> None:
+    """Write tables and paragraphs to stdout. A table without a header is only its paragraphs."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table as RichTable
+
+    width = None if sys.stdout.isatty() else 120
+    console = Console(markup=False, highlight=False, emoji=False, width=width)
+
+    def print_paragraph(text: str) -> None:
+        if text:
+            console.print(_escape_controls(text), soft_wrap=not console.is_terminal)
+
+    for table in tables:
+        if isinstance(table, str):
+            print_paragraph(table)
+            continue
+        print_paragraph(table.title)
+        if table.header:
+            grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False)
+            for index, name in enumerate(map(_escape_controls, table.header)):
+                grid.add_column(name, justify="right" if index else "left", overflow="fold")
+            for row in table.rows:
+                grid.add_row(*map(_escape_controls, row))
+            console.print(grid)
+        print_paragraph(table.footer)
+
+
+def _escape_controls(value: object) -> str:
+    """Show the characters that would steer a terminal as escapes, such as \\x1b."""
+    return _TERMINAL_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
+
+def check_out(out: Path | None, *, apart_from: Path | None = None) -> None:
+    """Refuse an `--out` that cannot be written, or lies in a folder of input, before any work."""
+    if out is None:
+        return
+    if apart_from and apart_from.is_dir() and out.resolve().is_relative_to(apart_from.resolve()):
+        raise InputError(
+            f"--out {out} is inside the input's folder. Choose one outside {apart_from}."
+        )
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"--out {out}: {nearest} is a file. Give a folder.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"--out {out}: {nearest} cannot be written to. Choose another folder.")
+
+
+def can_plot(package: str) -> bool:
+    """Whether a package's extra `plot` is installed. If not, say how to get it."""
+    if advice := missing_extra("matplotlib", package=package, extra="plot"):
+        note(f"There is no figure, as {advice}")
+    return advice is None
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "", footer: str = ""
+) -> None:
+    """Write one table."""
+    print_tables([Table(header, list(rows), title, footer)])

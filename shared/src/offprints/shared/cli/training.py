@@ -1,0 +1,123 @@
+"""The flags and the report of a `train` command. TRL is imported only when they are used."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveFloat, PositiveInt
+
+from ..io.formats import Format
+from .options import Seed, Switch
+from .report import Table, finish
+
+if TYPE_CHECKING:
+    from ..trainer.command import Training
+    from ..trainer.config import PairConfig
+    from ..trainer.recipe import Recipe
+
+# Flags that TRL knows by another name.
+_TRL_NAMES = {
+    "model": "model_name_or_path",
+    "data": "dataset_name",
+    "out": "output_dir",
+    "epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+    "accumulate": "gradient_accumulation_steps",
+    "lora": "lora_r",
+}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class PairFlags:
+    """A model and preference pairs. A subclass adds options of its trainer's configuration.
+
+    Args:
+        model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
+        data: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns prompt, chosen and rejected,
+            or a Hugging Face data set.
+        config: A TRL-style YAML file with any option of the trainer. Flags override it.
+        chat: Put plain-text pairs into the model's chat template.
+        max_length: Tokens of prompt and answer that are kept: 1024 by default.
+        drop_bad_rows: Leave out rows that cannot be trained on, instead of stopping.
+        trust_remote_code: Run the Python code that comes with the model.
+        ignore_size: Start even if the model seems too large for this machine.
+    """
+
+    model: str | None = None
+    data: str | None = None
+    config: Path | None = None
+    chat: bool | None = None
+    max_length: PositiveInt | None = None
+    drop_bad_rows: bool | None = None
+    trust_remote_code: bool | None = None
+    ignore_size: Switch = False
+
+    def recipe(self, config_class: "type[PairConfig]", **more: object) -> "Recipe":
+        """Merge the configuration file, these flags and `more`, which has TRL's names."""
+        from ..trainer.recipe import read_recipe
+
+        flags = {_TRL_NAMES.get(name, name): value for name, value in asdict(self).items()}
+        del flags["config"], flags["ignore_size"]
+        flags["use_peft"] = True if flags.get("lora_r") else None
+        return read_recipe(self.config, flags | more, config_class)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainFlags(PairFlags):
+    """What any training on pairs takes.
+
+    Args:
+        out: The folder for the results. The same command resumes in it.
+        eval_data: Held-out pairs.
+        learning_rate: 1e-6 by default, as in TRL. LoRA wants ten times that or more.
+        max_steps: Stop after this many steps, whatever the epochs.
+        epochs: Passes over the data: 3 by default.
+        batch_size: Pairs a device takes at once: 8 by default.
+        accumulate: Batches in a step: 1 by default.
+        lora: Train a LoRA adapter of this rank, instead of all weights.
+        seed: 42 by default.
+    """
+
+    out: str | None = None
+    eval_data: str | None = None
+    learning_rate: PositiveFloat | None = None
+    max_steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    batch_size: PositiveInt | None = None
+    accumulate: PositiveInt | None = None
+    lora: PositiveInt | None = None
+    seed: Seed | None = None
+
+
+def report_training(
+    kind: Format,
+    training: "Training",
+    metrics: Mapping[str, str],
+    draw: Callable[[list[dict[str, Any]], Path], None],
+    *,
+    out: Path,
+    as_json: bool,
+) -> None:
+    """Show how a run began and ended.
+
+    Args:
+        metrics: A label for each of the method's own logged metrics.
+        draw: Draws the trainer's logs into a file.
+    """
+    logs = [entry for entry in training.history if "loss" in entry]
+    columns = {f"step {entry['step']}": entry for entry in logs[:1] + logs[-1:]}
+    if training.held_out:
+        columns["held out"] = {k.removeprefix("eval_"): v for k, v in training.held_out.items()}
+    labels = {"loss": "loss", "rewards/accuracies": "pairs ranked rightly", **metrics}
+    rows = [
+        [label, *("" if log.get(key) is None else f"{log[key]:.3f}" for log in columns.values())]
+        for key, label in labels.items()
+    ]
+    title = f"{training.model}, trained for {training.steps} steps"
+    table = Table(["", *columns], rows, title, f"The model is in {out}.")
+    figures = {"training.png": partial(draw, training.history)}
+    finish(kind, training, [table], out=out, as_json=as_json, figures=figures, is_saved=True)

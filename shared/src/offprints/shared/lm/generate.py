@@ -1,0 +1,101 @@
+"""Sample from a model in batches."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import (
+    GenerationConfig,
+    PreTrainedTokenizerBase,
+)
+
+from ..torch_utils import eval_mode
+from .chat import Reply
+from .model_info import eos_token_ids, max_positions, unwrap_model
+
+
+def sample(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[list[int]],
+    *,
+    max_new_tokens: int,
+    seed: int,
+    batch_size: int = 64,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+) -> list[list[int]]:
+    """One answer to each prompt, with its end token if it has one.
+
+    It is drawn from the model's own distribution: any top-k, temperature or penalty that the model
+    ships with is set aside. A `temperature` of 0 is greedy. The global random state is left alone.
+    """
+    inner = unwrap_model(model)
+    shipped = inner.generation_config
+    ends = eos_token_ids(inner, tokenizer)
+    drawing = {"do_sample": True, "top_k": 0, "top_p": top_p, "temperature": temperature}
+    plain = GenerationConfig(
+        **(drawing if temperature else {}),
+        max_new_tokens=max_new_tokens,
+        eos_token_id=ends or None,
+        pad_token_id=tokenizer.pad_token_id,
+        use_cache=True,
+    )
+
+    answers = []
+    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+        torch.manual_seed(seed)
+        inner.generation_config = plain
+        try:
+            for start in range(0, len(prompts), batch_size):
+                batch = tokenizer.pad(
+                    {"input_ids": list(prompts[start : start + batch_size])},
+                    padding_side="left",
+                    return_attention_mask=True,
+                    return_tensors="pt",
+                ).to(model.device)
+                tokens = model.generate(**batch, generation_config=plain)
+                answers += tokens[:, batch["input_ids"].shape[1] :].tolist()
+        finally:
+            inner.generation_config = shipped
+    lengths = (
+        next((i + 1 for i, token in enumerate(row) if token in ends), None) for row in answers
+    )
+    return [row[:length] for row, length in zip(answers, lengths, strict=True)]
+
+
+def reply(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    messages: Sequence[str],
+    *,
+    max_tokens: int,
+    temperature: float = 0.0,
+    seed: int = 0,
+) -> list[Reply]:
+    """A chat model's reply to each message, in one batch. One that leaves no room is unfinished."""
+    prompts: list[Any] = [
+        tokenizer.apply_chat_template(
+            [{"role": "user", "content": message}],
+            add_generation_prompt=True,
+            return_dict=False,
+            enable_thinking=False,
+        )
+        for message in messages
+    ]
+    positions = max_positions(model) or sys.maxsize
+    rooms = [min(max_tokens, positions - len(prompt)) for prompt in prompts]
+    ends = eos_token_ids(model, tokenizer)
+    replies = [Reply("", finished=False)] * len(prompts)
+    for room in {room for room in rooms if room > 0}:  # A long prompt must not cut its mates off.
+        indices = [index for index in range(len(rooms)) if rooms[index] == room]
+        options = {"max_new_tokens": room, "seed": seed, "batch_size": len(indices)}
+        with eval_mode(model):
+            batch = [prompts[index] for index in indices]
+            answers = sample(model, tokenizer, batch, temperature=temperature, **options)
+        for index, answer in zip(indices, answers, strict=True):
+            finished = answer[-1] in ends
+            text = tokenizer.decode(answer[:-1] if finished else answer, skip_special_tokens=True)
+            replies[index] = Reply(str(text), finished)
+    return replies

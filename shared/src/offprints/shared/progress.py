@@ -1,0 +1,71 @@
+"""Notes and progress bars. They go to stderr, so that stdout holds only the result."""
+
+import sys
+import time
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+def note(message: str) -> None:
+    """Tell the user something that is not the result."""
+    sys.stderr.write(f"{message}\n")
+
+
+def progress_bar() -> "Progress":
+    """Bars on stderr, which vanish when done and are not drawn into a file."""
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+
+
+@contextmanager
+def tracker(description: str) -> Generator[Callable[[int, int], None]]:
+    """Give a function of (done, total) that moves a bar or, in a log, writes a line a minute."""
+    with progress_bar() as bar:
+        task, reported_at = bar.add_task(description, visible=False), time.monotonic()
+
+        def update(done: int, total: int) -> None:
+            nonlocal reported_at
+            bar.update(task, completed=done, total=total, visible=True)
+            if bar.disable and time.monotonic() - reported_at > 60:
+                reported_at = time.monotonic()
+                note(f"{description}: {done} of {total}")
+
+        yield update
+
+
+@contextmanager
+def stages(*, resumes: bool = False) -> Generator[Callable[[str, int, int], None]]:
+    """Give a function of (stage, done, total) that shows one bar after another.
+
+    With `resumes`, an interruption says that finished work is kept.
+    """
+    with ExitStack() as stack:
+        bars: dict[str, Callable[[int, int], None]] = {}
+
+        def update(stage: str, done: int, total: int) -> None:
+            if stage not in bars:
+                stack.close()
+                bars.clear()
+                bars[stage] = stack.enter_context(tracker(stage))
+            bars[stage](done, total)
+
+        try:
+            yield update
+        except KeyboardInterrupt:
+            if not resumes:
+                raise
+            raise KeyboardInterrupt("Finished work is saved: the same command goes on.") from None

@@ -1,0 +1,83 @@
+"""Make sure that the reference and a resumed policy hold the weights that they should."""
+
+import copy
+import inspect
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from accelerate.hooks import add_hook_to_module
+from torch import nn
+from transformers import Trainer
+from trl.trainer.utils import use_adapter
+
+from ..lm.model_info import unwrap_model
+
+
+def drop_stale_forward(model: nn.Module) -> None:
+    """Remove the wrappers that an earlier trainer put around `forward`.
+
+    They close over the model that they were made for, so a deep copy would run the weights of its
+    original. A reference made that way follows the policy, and the loss stays at log 2.
+    """
+    for module in (model, unwrap_model(model)):
+        wraps_its_own = inspect.unwrap(module.forward) is inspect.unwrap(type(module).forward)
+        if not wraps_its_own or not inspect.ismethod(module.forward):
+            continue
+        module.__dict__.pop("forward", None)
+        module.__dict__.pop("_original_forward", None)
+        if hook := getattr(module, "_hf_hook", None):  # A `device_map` needs its own wrapper back.
+            module.__dict__["_old_forward"] = module.forward
+            add_hook_to_module(module, hook)
+
+
+def frozen_copy(model: Any) -> Any:
+    """A reference for a model in memory. TRL would reload it by name, losing any change to it."""
+    reference = copy.deepcopy(model)
+    for name in ("to", "cuda"):  # Under a `device_map` these are wrappers that return the original.
+        reference.__dict__.pop(name, None)
+    return reference.requires_grad_(False).eval()
+
+
+def keep_trainable(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights for inference alone.
+
+    On a CPU with AVX-512 bfloat16 it does that, for good, at the first call in evaluation mode.
+    """
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in module.__dict__:
+            module.__dict__["support_avx512bf16_for_cpu"] = False
+
+
+def restore_weights(model: Any, checkpoint: str) -> None:
+    """Load what `Trainer` would skip in a checkpoint."""
+    if "ref" in getattr(model, "peft_config", ()):
+        # On finding TRL's "ref" adapter, early releases load it and not the trained one.
+        model.load_adapter(checkpoint, "default", is_trainable=True)
+    elif not hasattr(model, "peft_config"):
+        # Some weights (Mixtral's experts, Pythia's head) are saved under other names than they have
+        # in memory, and only `from_pretrained` maps them back.
+        bare = unwrap_model(model)
+        saved = type(bare).from_pretrained(checkpoint, config=bare.config, dtype=bare.dtype)
+        bare.load_state_dict(saved.state_dict())
+
+
+class RestoringTrainer(Trainer):
+    """Goes before a TRL trainer among the bases, so that a checkpoint is loaded whole."""
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if self.is_fsdp_enabled or hasattr(self.model, "peft_config"):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        if not self.is_fsdp_enabled:
+            restore_weights(self.model, resume_from_checkpoint)
+
+    def _load_best_model(self) -> None:
+        if self.is_fsdp_enabled or self.state.best_model_checkpoint is None:
+            return super()._load_best_model()
+        self._load_from_checkpoint(self.state.best_model_checkpoint)
+
+
+def starting_adapter(model: Any) -> AbstractContextManager[object]:
+    """Turn a PEFT model into its reference: TRL's copy of a trained adapter, or no adapter."""
+    if not hasattr(model, "disable_adapter"):
+        return nullcontext()
+    return use_adapter(model, adapter_name="ref" if "ref" in model.peft_config else None)

@@ -1,0 +1,59 @@
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from offprints.shared.errors import InputError
+from offprints.shared.io import plot
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.formats import Format
+
+SCORES = Format("test/scores", 2, ["offprints-shared"])
+
+
+@dataclass
+class Score:
+    value: float
+    source: Path
+
+
+def test_a_result_is_strict_json_with_its_provenance(tmp_path):
+    SCORES.write(tmp_path / "new" / "a.json", [Score(math.nan, Path("β.csv"))])
+    document = json.loads((tmp_path / "new" / "a.json").read_text())
+    assert (document["format"], document["version"]) == ("test/scores", 2)
+    assert "offprints-shared" in document["provenance"]
+    assert SCORES.read(tmp_path / "new" / "a.json") == [{"value": None, "source": "β.csv"}]
+
+
+@pytest.mark.parametrize(
+    ("writer", "message"),
+    [(Format("test/scores", 3), "Upgrade"), (Format("test/other", 1), "test/other")],
+)
+def test_a_newer_or_a_foreign_format_is_refused(writer, message, tmp_path):
+    writer.write(tmp_path / "a.json", 1)
+    with pytest.raises(InputError, match=message):
+        SCORES.read(tmp_path / "a.json")
+
+
+def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
+    SCORES.write(tmp_path / "a.json", 1)
+    with pytest.raises(KeyboardInterrupt), atomic_write(tmp_path / "a.json") as draft:
+        draft.write_text("{")
+        raise KeyboardInterrupt
+    assert SCORES.read(tmp_path / "a.json") == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
+
+
+def test_the_cache_is_keyed_by_content(tmp_path):
+    Cache(tmp_path).put({"beta": 0.1, "seed": 0}, [1.5])
+    assert Cache(tmp_path).get({"seed": 0, "beta": 0.1}) == [1.5]
+    assert Cache(tmp_path).get({"seed": 1, "beta": 0.1}) is None
+
+
+def test_a_figure_is_saved_with_its_text_as_text(tmp_path):
+    with plot.figure(tmp_path / "a.png", panels=2) as (left, _):
+        left.set_title(r"costs $\notmath$")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
