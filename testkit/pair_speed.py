@@ -24,7 +24,7 @@ import torch
 from trl import DPOConfig, DPOTrainer
 
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io.records import read_records
 from offprints.shared.progress import note
 
@@ -154,4 +154,4 @@ def print_steps(trainer_class, as_dpo, cases, args):
     table = [compare(name, (trainer_class, as_dpo), args.model, *cases[name]) for name in names]
     header = ["case", "pairs", "batches", "stock s", "ours s", "ratio", "range"]
     if table:
-        print_table([*header, "stock MiB", "ours MiB"], table, title=args.model)
+        print_tables([Table([*header, "stock MiB", "ours MiB"], table, args.model)])

@@ -34,8 +34,8 @@ def files(tmp_path, monkeypatch):
     answers = [{"question": pair["prompt"], "answer": pair["chosen"]} for pair in pairs]
     texts = [{"text": pair["prompt"]} for pair in pairs]
     rows = {"pairs": pairs, "texts": texts, "forget": answers[:8], "retain": answers[8:]}
-    for name, own in rows.items():
-        Path(f"{name}.json").write_text(json.dumps(own))
+    for name, records in rows.items():
+        Path(f"{name}.json").write_text(json.dumps(records))
     # Adam would magnify rounding errors in the smallest gradients.
     Path("sgd.yaml").write_text("optim: sgd\n")
     Path("stages.yaml").write_text("every_stage:\n  optim: sgd\n")

@@ -30,7 +30,7 @@ def test_every_stored_format_is_listed_with_its_version():
     ]
     values = [value for module in modules for value in vars(module).values()]
     values += [inner for value in values if isinstance(value, dict) for inner in value.values()]
-    declared = {(own.name, str(own.version)) for own in values if isinstance(own, Format)}
+    declared = {(kind.name, str(kind.version)) for kind in values if isinstance(kind, Format)}
     rows = re.findall(r"(?m)^\| (.*?) \| (\d+) \|", text("docs/formats.md"))
     listed = {(name, version) for names, version in rows for name in re.findall(r"`(.*?)`", names)}
     assert len(declared) > 50

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from offprints.shared.errors import InputError
-from offprints.shared.io import plot
 from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import Format
@@ -51,9 +50,3 @@ def test_the_cache_is_keyed_by_content(tmp_path):
     Cache(tmp_path).put({"beta": 0.1, "seed": 0}, [1.5])
     assert Cache(tmp_path).get({"seed": 0, "beta": 0.1}) == [1.5]
     assert Cache(tmp_path).get({"seed": 1, "beta": 0.1}) is None
-
-
-def test_a_figure_is_saved_with_its_text_as_text(tmp_path):
-    with plot.figure(tmp_path / "a.png", panels=2) as (left, _):
-        left.set_title(r"costs $\notmath$")
-    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

@@ -7,7 +7,9 @@ from offprints.shared.io.records import Record, column_numbers
 
 
 def numbers(*values):
-    return column_numbers([Record(f"line {n}", {"a": own}) for n, own in enumerate(values, 1)], "a")
+    return column_numbers(
+        [Record(f"line {n}", {"a": value}) for n, value in enumerate(values, 1)], "a"
+    )
 
 
 @pytest.mark.parametrize(

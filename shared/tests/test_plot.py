@@ -13,3 +13,9 @@ def test_logarithmic_axes_have_no_markup_in_their_labels(scale, ends, label, tmp
     labels = [text.get_text() for text in axes.get_yticklabels(which="both")]
     assert label in labels
     assert "$" not in "".join(labels)
+
+
+def test_a_figure_is_saved_with_its_text_as_text(tmp_path):
+    with figure(tmp_path / "a.png", panels=2) as (left, _):
+        left.set_title(r"costs $\notmath$")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")

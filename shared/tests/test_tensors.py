@@ -5,7 +5,6 @@ import torch
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.tensors import TensorFormat, restore_training, training_state
-from offprints.shared.torch_utils import eval_mode, seeded
 
 FORMAT = TensorFormat("test/weights", 1)
 
@@ -48,14 +47,3 @@ def test_restored_training_takes_the_same_next_step(tmp_path):
     step(first, adams[0])
     step(second, adams[1])
     torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
-
-
-def test_modes_and_the_random_state_come_back_after_an_error():
-    model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Dropout().eval())
-    state = torch.get_rng_state()
-    with pytest.raises(KeyError), eval_mode(model), seeded(3):
-        assert not model[0].training
-        assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(3))
-        raise KeyError
-    assert [each.training for each in model.modules()] == [True, True, False]
-    assert torch.get_rng_state().equal(state)

@@ -5,7 +5,13 @@ import numpy as np
 import pytest
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_choice, check_counts, check_int, check_positive
+from offprints.shared.validate import (
+    check_choice,
+    check_counts,
+    check_float,
+    check_int,
+    check_positive,
+)
 
 
 @pytest.mark.parametrize("value", [0, -1, 2.0, True, "3", None, math.nan])
@@ -29,3 +35,10 @@ def test_a_rate_is_finite_and_above_zero(value):
 def test_a_wrong_choice_lists_the_right_ones():
     with pytest.raises(InputError, match=r"`mode` is 'c'\. Use one of a, b"):
         check_choice("mode", "c", Literal["a", "b"])
+
+
+@pytest.mark.parametrize("value", [-0.1, 1, 10**400, math.nan, False])
+def test_a_number_outside_its_bounds_is_told_them(value):
+    assert check_float("share", 0, least=0, below=1) == 0.0
+    with pytest.raises(InputError, match=r"`share` .* number of at least 0 and below 1\."):
+        check_float("share", value, least=0, below=1)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,7 @@ class Table:
 
     path: Path
     values: NDArray[np.float64]
-    lines: list[int]
+    lines: Sequence[int]
 
     def where(self, row: int) -> str:
         """The file and line of a row."""
@@ -46,8 +47,25 @@ class Table:
 def read_table(path: Path) -> Table:
     """Rows of finite numbers. With semicolons or tabs between them, a comma is a decimal mark."""
     text = re.sub('["\u200b\ufeff]', "", read_text(path)).replace("\N{MINUS SIGN}", "-")
-    if re.search(r"\d *[;\t] *[-+.,\d]", text):
+    if (";" in text or "\t" in text) and re.search(r"\d *[;\t] *[-+.,\d]", text):
         text = text.replace(",", ".")
+    table = _read_regular(path, text) or _read_by_lines(path, text)
+    table.refuse(~np.isfinite(table.values).all(axis=1), "Only finite numbers can be used.")
+    return table
+
+
+def _read_regular(path: Path, text: str) -> Table | None:
+    """The usual file, read in bulk: each line has as many numbers, with commas between them."""
+    if not (lines := text.rstrip().split("\n"))[0]:
+        return None
+    try:
+        values = np.loadtxt(lines, delimiter=",", comments=None, ndmin=2)
+    except ValueError:
+        return None
+    return Table(path, values, range(1, len(lines) + 1)) if len(values) == len(lines) else None
+
+
+def _read_by_lines(path: Path, text: str) -> Table:
     rows, lines = [], []
     for number, line in enumerate(text.split("\n"), 1):
         if not (cells := line.rstrip(",; \t\xa0").lstrip()):
@@ -67,9 +85,7 @@ def read_table(path: Path) -> Table:
                 f"{path}, line {number}: found {len(rows[-1])} numbers, but line {lines[0]} has "
                 f"{len(rows[0])}. Give every line the same number."
             )
-    table = Table(path, np.array(rows).reshape(len(rows), -1 if rows else 0), lines)
-    table.refuse(~np.isfinite(table.values).all(axis=1), "Only finite numbers can be used.")
-    return table
+    return Table(path, np.array(rows).reshape(len(rows), -1 if rows else 0), lines)
 
 
 def find_prefix(folder: Path) -> Path:

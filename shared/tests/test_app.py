@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.errors import InputError, missing_extra
 from testkit.commands import invoke
 
@@ -24,7 +24,7 @@ def gate(*, fault: str = "", code: int = 0):
     if fault:
         raise FAULTS[fault]
     logging.getLogger("offprints.shared").warning("mind this")
-    print_table(["name"], [["[bold]:smile:[/]"]])
+    print_tables([Table(["name"], [["[bold]:smile:[/]"]])])
     return code
 
 
@@ -59,7 +59,7 @@ def test_a_missing_extra_names_its_install_command():
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
 def test_output_is_utf8_where_the_locale_has_no_greek(encoding, monkeypatch):
     greek = make_app("shared", "A command that prints χ.")
-    greek.default(lambda: print_table([], [], title="χ"))
+    greek.default(lambda: print_tables(["χ"]))
     monkeypatch.setattr(sys, "stdout", stream := io.TextIOWrapper(io.BytesIO(), encoding))
     with pytest.raises(SystemExit, match="0"):
         run(greek, [])

@@ -1,0 +1,127 @@
+"""The base of the trainers and a `train` command's parts, on DPO's loss, beside TRL."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from trl import DPOConfig, DPOTrainer
+
+from offprints.shared.cli.training import TrainFlags, report_training
+from offprints.shared.errors import InputError
+from offprints.shared.io.formats import Format
+from offprints.shared.trainer.command import run_training
+from offprints.shared.trainer.config import PairConfig
+from offprints.shared.trainer.hardware import check_memory, machine_settings
+from offprints.shared.trainer.pair_trainer import PairLoss, PairTrainer
+from offprints.shared.trainer.setup import set_up
+from offprints.shared.trainer.weights import drop_stale_forward, frozen_copy
+from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
+from testkit.training import assert_same, build, trained
+
+RESULT = Format("test/train", 1)
+
+
+class PlainDPO(PairTrainer):
+    config_class = PairConfig
+
+    def pair_loss(self, policy, inputs):
+        rewards = self.args.beta * self.logratios(policy, inputs)
+        chosen, rejected = rewards.chunk(2)
+        return PairLoss(-F.logsigmoid(chosen - rejected), rewards)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny_model().save_pretrained("model")
+    tiny_tokenizer().save_pretrained("model")
+    Path("pairs.json").write_text(json.dumps(tiny_pairs()))
+
+
+def setup_of(**flags):
+    flags = {"model": "model", "data": "pairs.json", "out": "out", "max_steps": 2, **flags}
+    return set_up(TrainFlags(**flags).recipe(PairConfig), package="test")
+
+
+def test_weights_and_metrics_are_those_of_trl(tmp_path):
+    ours = build(PlainDPO, PairConfig, tiny_model(), tmp_path)
+    stock = build(DPOTrainer, DPOConfig, tiny_model(), tmp_path, given={"ref_model": tiny_model()})
+    assert_same(trained(ours), trained(stock))
+    names = ("loss", "rewards/margins", "rewards/accuracies", "logps/chosen", "entropy")
+    found, expected = ([run.state.log_history[2][name] for name in names] for run in (ours, stock))
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_option_that_cannot_be_honoured_is_refused(tmp_path):
+    with pytest.raises(InputError, match="`use_weighting=True` is not supported"):
+        PairConfig(tmp_path, use_weighting=True)
+
+
+def test_a_copy_runs_its_own_weights_after_an_earlier_trainer_wrapped_the_original(tmp_path):
+    model, ids = tiny_model(), torch.tensor([[3, 4]])
+    build(PlainDPO, PairConfig, model, tmp_path, bf16=True, max_steps=1).train()
+    drop_stale_forward(model)
+    reference = frozen_copy(model)
+    before = copy.deepcopy(reference(ids).logits)
+    torch.nn.init.zeros_(model.lm_head.weight)
+    assert reference(ids).logits.equal(before)
+    assert before.any()
+
+
+def test_a_run_is_trained_once_and_never_replaces_another(folder, capsys, monkeypatch):
+    training = run_training(PlainDPO, setup_of(), RESULT)
+    assert (training.steps, Path("out/model.safetensors").exists()) == (2, True)
+    monkeypatch.setattr(PlainDPO, "pair_loss", None)
+    assert run_training(PlainDPO, setup_of(), RESULT).history == training.history
+    with pytest.raises(InputError, match="holds another run"):
+        run_training(PlainDPO, setup_of(seed=1), RESULT)
+
+    drawn, labels = [], {"rewards/margins": "margin"}
+    draw = lambda *arguments: drawn.append(arguments)  # noqa: E731
+    report_training(RESULT, training, labels, draw, out=Path("out"), as_json=False)
+    assert drawn == [(training.history, Path("out/training.png"))]
+    assert "0.693" in capsys.readouterr().out
+
+
+def test_a_runs_key_follows_its_rows_and_not_its_folder(folder):
+    key = setup_of().key
+    assert setup_of(out="elsewhere").key == key
+    Path("pairs.json").write_text(json.dumps(tiny_pairs(seed=1)))
+    assert setup_of().key != key
+
+
+def test_flags_override_the_configuration_file_and_a_typo_is_named(folder):
+    Path("a.yaml").write_text("learning_rate: 5e-7\nbeta: 0.3\nseed: 1\n")
+    settings = setup_of(config=Path("a.yaml"), seed=2).settings
+    assert [settings[name] for name in ("learning_rate", "beta", "seed")] == [5e-7, 0.3, 2]
+    Path("a.yaml").write_text("learning_rte: 1\n")
+    with pytest.raises(InputError, match="Did you mean 'learning_rate'"):
+        setup_of(config=Path("a.yaml"))
+
+
+def test_lora_is_sized_without_gradients_moments_or_a_reference(folder):
+    size = 4 * tiny_model().num_parameters()
+    assert setup_of().policy.weight_bytes() == 5 * size
+    assert setup_of(lora=2).policy.weight_bytes() == size
+    with pytest.raises(InputError, match="--lora RANK"):
+        check_memory("model", 2**50, {})
+
+
+@pytest.mark.parametrize(("tokens", "recomputes"), [(100, False), (10**12, True)])
+def test_activations_are_recomputed_only_where_memory_may_run_out(tokens, recomputes):
+    settings = machine_settings({"use_cpu": True}, tiny_model(), tokens=tokens)
+    assert [value for name, value in settings.items() if "checkpointing" in name] == [recomputes]
+    assert not settings["bf16"]
+
+
+def test_a_bad_row_is_named_by_its_place_or_dropped_on_request(folder):
+    rows = tiny_pairs(3)
+    rows[1]["rejected"] = " "
+    Path("pairs.json").write_text(json.dumps(rows))
+    with pytest.raises(InputError, match=r"pairs\.json, record 2: 'rejected' is empty"):
+        setup_of()
+    train = setup_of(drop_bad_rows=True, chat=True).train
+    assert [row["prompt"][0]["content"] for row in train] == [rows[0]["prompt"], rows[2]["prompt"]]
