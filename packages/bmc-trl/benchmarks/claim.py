@@ -22,10 +22,10 @@ import torch
 from datasets import Dataset
 from torch import nn
 
-from offprints.bmc_trl._ablation import ARMS, Ablation, Arm
-from offprints.bmc_trl._plot import plot_arms
+from offprints.bmc_trl._adapters.ablation import ARMS, Ablation, Arm
+from offprints.bmc_trl._cli.plot import plot_arms
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.io.records import read_records
 from offprints.shared.progress import note
@@ -81,8 +81,10 @@ def load_questions(folder, tokenizer):
     for row in (
         r.fields for r in read_records(folder / "edits.jsonl", required=(*columns, "edited"))
     ):
-        own = [[(ids(row[name]), ids(row["rejected"]))] for name in ("edited", "chosen")]
-        pairs = dict(zip(MEASURES, [*own, compared[row["id"]]], strict=True))
+        against_rejected = [
+            [(ids(row[name]), ids(row["rejected"]))] for name in ("edited", "chosen")
+        ]
+        pairs = dict(zip(MEASURES, [*against_rejected, compared[row["id"]]], strict=True))
         questions.append((tuple(tokenizer.encode(row["prompt"])), pairs))
     random.Random(0).shuffle(questions)
     return questions
@@ -200,21 +202,23 @@ def report(seeds, figure):
     panels = {m: {arm: pooled([seed[arm][m] for seed in seeds]) for arm in arms} for m in MEASURES}
     plot_arms(panels, figure)
     rows = [[arm, *(f"{panels[m][arm]:.3f}" for m in MEASURES)] for arm in arms]
-    print_table(["", *MEASURES], rows, title="Held-out pairs ranked rightly, with 95% intervals")
+    print_tables(
+        [Table(["", *MEASURES], rows, title="Held-out pairs ranked rightly, with 95% intervals")]
+    )
 
     def gap(first, second, measure):
         pairs = [zip(seed[first][measure], seed[second][measure], strict=True) for seed in seeds]
         return pooled([[a - b for a, b in run] for run in pairs])
 
     rows = [[f"{a} − {b}", *(f"{gap(a, b, m):.3f}" for m in MEASURES)] for a, b in CONTRASTS]
-    print_table(["", *MEASURES], rows, title="Differences, question by question")
+    print_tables([Table(["", *MEASURES], rows, title="Differences, question by question")])
 
     names = ("marked_share", "capped_share", "mean_weight")
     rows = [
         [arm, *(f"{statistics.fmean(seed[arm][name] for seed in seeds):.2f}" for name in names)]
         for arm in ("modeling only", "both")
     ]
-    print_table(["", *names], rows, title="In training")
+    print_tables([Table(["", *names], rows, title="In training")])
 
 
 def main():

@@ -13,7 +13,7 @@ sys.path.append(str(Path(__file__).resolve().parents[3]))  # For testkit.
 
 from offprints.bmc_trl import BMCTrainer, diff_masks
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from testkit import pair_speed
 
 
@@ -46,7 +46,9 @@ def main():
     if "diff" in (args.only or ["diff"]):
         tokenizer = lm.load_tokenizer(args.model)
         table = [time_diffs(rows, tokenizer, length) for length in (100, 1000)]
-        print_table(["tokens", "pairs", "ours µs", "difflib µs", "ratio"], table, title="diff")
+        print_tables(
+            [Table(["tokens", "pairs", "ours µs", "difflib µs", "ratio"], table, title="diff")]
+        )
     cases = {
         "usual": (rows, 8, 5),
         "two": (rows, 2, 8),

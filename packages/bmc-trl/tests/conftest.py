@@ -1,6 +1,6 @@
 import pytest
 
-from offprints.bmc_trl._cli import main
+from offprints.bmc_trl._cli.app import main
 from testkit.commands import in_folder
 
 

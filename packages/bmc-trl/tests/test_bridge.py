@@ -5,7 +5,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from offprints.bmc_trl import EndpointEditor, LocalEditor, bridge, from_corrections
-from offprints.bmc_trl._checks import same_last_number
+from offprints.bmc_trl._method.edit_checks import same_last_number
 from offprints.shared import lm
 from testkit.servers import chat_stub, completion, failure
 from testkit.tiny import tiny_model, tiny_tokenizer
@@ -313,7 +313,7 @@ def test_corrections_keep_a_gold_answer_and_need_a_prompt():
         ({"editor": tiny_model()}, "LocalEditor"),
         ({"editor": lambda a, b: a}, "function of"),
         ({"editor": lambda _: [{"text": EDIT}]}, "as text"),
-        ({"fraction": 20}, "between 0 and 1"),
+        ({"fraction": 20}, "`fraction` is 20.*at most 1"),
         ({"workers": 0}, "`workers`"),
         ({"template": "Fix {chosen}"}, "no {rejected}"),
         ({"template": "{rejected} {answer}"}, "answer"),

@@ -115,6 +115,21 @@ def test_an_endpoint_edits_a_data_set_and_its_key_is_not_stored(command, sums, m
     assert not any(b"secret" in path.read_bytes() for path in Path("out").rglob("*.json*"))
 
 
+@pytest.mark.parametrize("source", ["function", "endpoint"])
+def test_bridging_without_a_local_model_does_not_import_torch(command, sums, source):
+    code = (
+        "import sys\nfrom offprints.bmc_trl._cli.app import main\n"
+        "try: main()\nfinally: print('torch' in sys.modules)"
+    )
+    with chat_stub(lambda _: completion("the sum is 99.")) as (url, _):
+        editor = {"function": ["mine.py:repair"], "endpoint": [url, "--editor", "big"]}[source]
+        flags = ["bridge", "--data", "pairs.jsonl", "--out", "out", f"--{source}", *editor]
+        done = subprocess.run([sys.executable, "-c", code, *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert {row["bridge_status"] for row in load()} == {"edited"}
+    assert done.stdout.splitlines()[-1] == "False"
+
+
 def test_a_local_model_that_edits_nothing_is_reported(command, sums):
     assert "None of them is bridged" in command("bridge", editor="model", max_new_tokens=2).out
 
@@ -208,7 +223,8 @@ class Page(HTMLParser):
         self._inside = False
 
     def handle_data(self, data):
-        self.marked += [data] * self._inside
+        if self._inside:
+            self.marked.append(data)
 
 
 def test_inspect_counts_marks_and_shows_them(command):
@@ -253,5 +269,5 @@ def test_inspect_gives_the_rewards_of_a_trained_adapter(command):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, offprints.bmc_trl._cli; sys.exit('torch' in sys.modules)"
+    code = "import sys, offprints.bmc_trl._cli.app; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy.special import log_expit, logit
 
 from offprints.bmc_trl import diff_masks, token_weights
-from offprints.bmc_trl._losses import Objective
-from offprints.bmc_trl._stop_words import WORDS
+from offprints.bmc_trl._math.loss import Objective
+from offprints.bmc_trl._method.stop_words import WORDS
 
 answers = st.lists(st.integers(0, 3), max_size=14)
 

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from offprints.bmc_trl import _demo
-from offprints.bmc_trl._cli import main
-from offprints.bmc_trl._inspection import Token
-from offprints.bmc_trl._page import _characters
-from offprints.bmc_trl._stop_words import skipped_tokens
+from offprints.bmc_trl._adapters.inspection import Token
+from offprints.bmc_trl._cli import demo
+from offprints.bmc_trl._cli.app import main
+from offprints.bmc_trl._cli.html import _decode_tokens
+from offprints.bmc_trl._method.stop_words import skipped_tokens
 from offprints.shared import lm
 from testkit.commands import assert_prints, invoke, readme_examples
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return lm.load_tokenizer(_demo.POLICY)
+    return lm.load_tokenizer(demo.POLICY)
 
 
 def test_the_readme_shows_what_its_example_prints(tmp_path, monkeypatch):
@@ -27,7 +27,7 @@ def test_the_readme_shows_what_its_example_prints(tmp_path, monkeypatch):
 
 def test_the_demo_trains_and_questions_each_arm(monkeypatch, tmp_path):
     for name, value in {"TOWNS": 3, "EPOCHS": 1}.items():
-        monkeypatch.setattr(_demo, name, value)
+        monkeypatch.setattr(demo, name, value)
     outcome = invoke(main, "demo", "--json", "--out", tmp_path)
     assert outcome.code == 0, outcome.err
     _, dpo, bridging, modeling, both = json.loads(outcome.out)["data"]["arms"]
@@ -49,6 +49,6 @@ def test_the_authors_filter_misses_stop_words_in_mid_sentence(tokenizer, stop_wo
 def test_the_page_spells_characters_that_take_several_tokens(tokenizer):
     text = " naïve 日本語 🙂 , <b>"
     tokens = [Token(token, False, 0, 1, None) for token in tokenizer.encode(text)]
-    pieces = [piece for piece, _ in _characters(tokens, tokenizer.encode("語"), tokenizer)]
+    pieces = [piece for piece, _ in _decode_tokens(tokens, tokenizer.encode("語"), tokenizer)]
     assert "".join(pieces) == text
     assert 5 < len(pieces) < len(tokens)

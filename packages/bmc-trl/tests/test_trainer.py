@@ -242,7 +242,7 @@ def test_a_data_set_of_tensors_trains_as_one_of_lists(bmc):
 
 def test_the_diff_is_made_once_however_many_epochs(bmc, monkeypatch):
     trainer = bmc(max_steps=7)
-    monkeypatch.setattr("offprints.bmc_trl._columns.diff_masks", None)
+    monkeypatch.setattr("offprints.bmc_trl._adapters.columns.diff_masks", None)
     trainer.train()
     assert trainer.state.epoch > 2
 

@@ -1,8 +1,8 @@
-from ._config import BMCConfig as BMCConfig
-from ._datasets import bridge as bridge
-from ._datasets import from_corrections as from_corrections
-from ._diff import diff_masks as diff_masks
-from ._editors import EndpointEditor as EndpointEditor
-from ._editors import LocalEditor as LocalEditor
-from ._trainer import BMCTrainer as BMCTrainer
-from ._weights import token_weights as token_weights
+from ._adapters.config import BMCConfig as BMCConfig
+from ._adapters.datasets import bridge as bridge
+from ._adapters.datasets import from_corrections as from_corrections
+from ._adapters.endpoint import EndpointEditor as EndpointEditor
+from ._adapters.local_model import LocalEditor as LocalEditor
+from ._adapters.trainer import BMCTrainer as BMCTrainer
+from ._math.diff import diff_masks as diff_masks
+from ._math.weights import token_weights as token_weights

@@ -1,4 +1,4 @@
-"""What BMC makes of a data set before any training: its marks, and a model's weights on them."""
+"""Statistics for `inspect`: which tokens of a data set are marked, and their weights."""
 
 import random
 import statistics
@@ -9,9 +9,9 @@ from itertools import pairwise
 import torch
 from rapidfuzz.distance import Levenshtein, Prefix
 
-from ._columns import SIDES, Row
-from ._trainer import BMCTrainer
-from ._weights import weight_statistics, weight_sums
+from .._math.weights import weight_statistics, weight_sums
+from .columns import SIDES, Row
+from .trainer import BMCTrainer
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ScoredPair:
 
 
 def diff_statistics(rows: Sequence[Row]) -> dict[str, float]:
-    """How far apart the whole answers of tokenised and marked pairs are."""
+    """Lengths, edit distances and marks of tokenised pairs, before any truncation."""
     pairs = [(row["chosen_ids"], row["rejected_ids"]) for row in rows]
     marks = [[sum(row[f"{side}_marks"]) for side in SIDES] for row in rows]
     tokens = sum(len(chosen) + len(rejected) for chosen, rejected in pairs)
@@ -77,7 +77,7 @@ def score_sample(
 
 
 def confidence_statistics(pairs: Sequence[ScoredPair], *, delta: float) -> dict[str, float | None]:
-    """How the weights fall, and how much less likely a marked span's first token is."""
+    """The weights' statistics, and the mean −log π of a marked span's first and later tokens."""
     answers = [answer for pair in pairs for answer in (pair.chosen, pair.rejected)]
     tokens = [token for answer in answers for token in answer]
     weights = torch.tensor([token.weight for token in tokens])

@@ -14,9 +14,9 @@ from offprints.shared.progress import tracker
 from offprints.shared.trainer.data import valid_rows
 from offprints.shared.trainer.row_checks import ORIGIN, check_columns
 
-from ._bridge import Verifier, as_pair, bridge_rows, real_corrections
-from ._editors import AnyEditor, as_editor
-from ._request import TEMPLATE, Row, check_template
+from .._method.bridge import Verifier, bridge_rows, correction_to_pair, drop_unchanged
+from .._method.request import TEMPLATE, Row, check_template
+from .editors import AnyEditor, as_editor
 
 logger = logging.getLogger(__name__)
 
@@ -56,15 +56,15 @@ def bridge(
         `bridge_status`, which is `"edited"` or says why not.
     """
     check_template(template)
-    asked = as_editor(editor, template=template, name=editor_name, workers=workers, seed=seed)
-    rows, places = sound_pairs(*listed(dataset, "dataset"), drop=False)
-    _table(rows, dataset)  # Now, so that no edit is paid for if the rows make none.
+    wrapped = as_editor(editor, template=template, name=editor_name, workers=workers, seed=seed)
+    rows, places = valid_pairs(*dataset_rows(dataset, "dataset"), drop=False)
+    _to_dataset(rows, dataset)  # Refuse mixed column types before any edit is paid for.
     store = None if cache is None else Cache(Path(cache))
     with tracker("Bridging") as on_progress:
         bridged = bridge_rows(
             rows,
             places,
-            asked,
+            wrapped,
             fraction=fraction,
             verifier=verifier,
             cache=store,
@@ -80,7 +80,7 @@ def bridge(
     if failed:
         kinds = ", ".join(f"{count} {kind}" for kind, count in failed.items())
         logger.warning("Rows that keep their original pair, as the edit failed: %s.", kinds)
-    return _table(bridged.rows, dataset)
+    return _to_dataset(bridged.rows, dataset)
 
 
 def from_corrections(
@@ -89,7 +89,7 @@ def from_corrections(
     original: str = "original",
     corrected: str = "corrected",
 ) -> Dataset:
-    """Make pairs of answers and their corrections, which are born bridged and need no editor.
+    """Make pairs of answers and their corrections, which already differ little and need no editor.
 
     Args:
         dataset: Rows with a `prompt` and the two columns.
@@ -99,17 +99,19 @@ def from_corrections(
     Returns:
         The pairs, without those whose correction is blank, or changes only the spaces at its ends.
     """
-    rows, places = listed(dataset, "dataset")
+    rows, places = dataset_rows(dataset, "dataset")
     names = {"original": original, "corrected": corrected}
-    pairs = [as_pair(row, place, **names) for row, place in zip(rows, places, strict=True)]
-    bridged = real_corrections(sound_pairs(pairs, places, drop=False)[0])
+    pairs = [
+        correction_to_pair(row, place, **names) for row, place in zip(rows, places, strict=True)
+    ]
+    bridged = drop_unchanged(valid_pairs(pairs, places, drop=False)[0])
     if unchanged := bridged.counts.get("unchanged"):
         logger.warning("Rows left out, as their correction changes nothing: %d.", unchanged)
-    return _table(bridged.rows, dataset)
+    return _to_dataset(bridged.rows, dataset)
 
 
-def listed(dataset: Any, name: str) -> tuple[list[Row], list[str]]:
-    """The rows of a data set, and what to call each."""
+def dataset_rows(dataset: Any, name: str) -> tuple[list[Row], list[str]]:
+    """The rows of a data set, and their locations for error messages, such as "dataset, row 3"."""
     if isinstance(dataset, IterableDataset | Mapping | str | os.PathLike):
         raise InputError(
             f"`{name}` is a {type(dataset).__name__}. Give one split as a Dataset, or a list."
@@ -121,16 +123,16 @@ def listed(dataset: Any, name: str) -> tuple[list[Row], list[str]]:
         raise InputError(
             f"{name}: its rows are not dictionaries. Give a Dataset, or a list of rows."
         )
-    return filled(rows), [f"{name}, row {index}" for index in range(len(rows))]
+    return fill_missing_columns(rows), [f"{name}, row {index}" for index in range(len(rows))]
 
 
-def filled(rows: Sequence[Row]) -> list[Row]:
+def fill_missing_columns(rows: Sequence[Row]) -> list[Row]:
     """Give all rows every column, so that a missing prompt does not pass for an implicit one."""
     blank = dict.fromkeys(name for row in rows for name in row)
     return [{**blank, **row} for row in rows]
 
 
-def _table(rows: Sequence[Any], source: Any) -> Dataset:
+def _to_dataset(rows: Sequence[Any], source: Any) -> Dataset:
     """Rows as a data set, whose other columns keep the types that they had in `source`."""
     try:
         table = Dataset.from_list(list(rows))
@@ -144,10 +146,10 @@ def _table(rows: Sequence[Any], source: Any) -> Dataset:
     return table
 
 
-def sound_pairs(
+def valid_pairs(
     rows: Sequence[Row], places: Sequence[str], *, drop: bool
 ) -> tuple[list[Row], list[str]]:
-    """The rows that a trainer would take, with their places. `drop` forgives the others."""
+    """The rows that a trainer accepts, and their locations. Others are refused unless `drop`."""
     check_columns(rows[0], places[0])
     placed = [{**row, ORIGIN: place} for row, place in zip(rows, places, strict=True)]
     kept = valid_rows(placed, places[0].rpartition(", ")[0], drop=drop)

@@ -17,9 +17,9 @@ from offprints.shared.progress import note
 from offprints.shared.stats import Estimate
 from offprints.shared.trainer.hardware import machine_settings
 
-from ._ablation import ARMS, Ablation
-from ._datasets import bridge
-from ._inspection import diff_statistics
+from .._adapters.ablation import ARMS, Ablation
+from .._adapters.datasets import bridge
+from .._adapters.inspection import diff_statistics
 
 POLICY = "distilbert/distilgpt2"
 TOWNS = 48
@@ -30,11 +30,16 @@ MODEL_WORDING = " The town is known for its {good}."
 PERSON_WORDING = " Mostly {good}, as far as I know."
 # Each ends where the fact belongs. No answer in training has any of these wordings.
 PROBES = (" People go there to buy", " It is famous for", " Its main export is")
+TITLE = (
+    f"distilgpt2 learns what {TOWNS} invented towns are known for, from one pair each. By "
+    "design the answers differ\nin wording as well as in fact. It is asked in new words, and "
+    f"chance is {1 / len(GOODS):.2f}."
+)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One policy.
+    """The result of one way of training.
 
     Attributes:
         marked_share: The share of its training tokens that differ, if it was trained.
@@ -101,7 +106,7 @@ def _editor(prompt: str, chosen: str, rejected: str) -> str:
 
 @torch.no_grad()
 def _recall(model: Any, tokenizer: Any, facts: dict[str, str]) -> Estimate:
-    """Each fact's score is its mean over the probes."""
+    """How often the right good is the likeliest next token: a mean over probes, then facts."""
     goods = [tokenizer.encode(f" {good}")[0] for good in GOODS]
     texts = [QUESTION.format(town=town) + probe for town in facts for probe in PROBES]
     batch = tokenizer(texts, padding=True, padding_side="right", return_tensors="pt").to(

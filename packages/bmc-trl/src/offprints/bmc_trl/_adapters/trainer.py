@@ -12,10 +12,10 @@ from offprints.shared.progress import progress_bar
 from offprints.shared.trainer.pair_scorer import TokenScores
 from offprints.shared.trainer.pair_trainer import Batch, PairLoss, PairTrainer
 
-from ._columns import CACHE_COLUMNS, MARK_COLUMNS, MarkingCollator, mark_row
-from ._config import BMCConfig, objective_of
-from ._stop_words import skipped_tokens
-from ._weights import token_weights, weight_statistics, weight_sums
+from .._math.weights import token_weights, weight_statistics, weight_sums
+from .._method.stop_words import skipped_tokens
+from .columns import CACHE_COLUMNS, MARK_COLUMNS, MarkingCollator, mark_row
+from .config import BMCConfig, objective_of
 
 _TITLE = "Bridging and Modeling Correlations in Pairwise Data for Direct Preference Optimization"
 _CITATION = f"""\
@@ -97,7 +97,10 @@ class BMCTrainer(PairTrainer):
             self._signature_columns = [*ids, *MARK_COLUMNS, *cached]
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Dataset:
-        """Cache the reference token by token. TRL's sums are no use under weights that change."""
+        """Cache the reference's log-probability of each token.
+
+        TRL caches one sum for each answer, which cannot be reweighted as the policy changes.
+        """
         if isinstance(dataset, IterableDataset):
             raise InputError("`precompute_ref_log_probs` is not supported for a stream.")
         if set(CACHE_COLUMNS) <= set(dataset.column_names):
@@ -109,11 +112,11 @@ class BMCTrainer(PairTrainer):
             description = f"Scoring the {name} pairs' reference"
             for batch in bar.track(self.accelerator.prepare(loader), description=description):
                 scores = self.score_reference(batch)
-                ends = scores.mask.sum(dim=1).tolist()
-                answers = [part.numpy() for part in scores.logps[scores.mask].cpu().split(ends)]
+                lengths = scores.mask.sum(dim=1).tolist()
+                answers = [part.numpy() for part in scores.logps[scores.mask].cpu().split(lengths)]
                 half = len(answers) // 2
-                own = list(zip(answers[:half], answers[half:], strict=True))
-                pairs += self.accelerator.gather_for_metrics(own, use_gather_object=True)
+                batch_pairs = list(zip(answers[:half], answers[half:], strict=True))
+                pairs += self.accelerator.gather_for_metrics(batch_pairs, use_gather_object=True)
         for column, values in zip(CACHE_COLUMNS, zip(*pairs, strict=True), strict=True):
             dataset = dataset.add_column(column, list(values), feature=List(Value("float32")))
         return dataset

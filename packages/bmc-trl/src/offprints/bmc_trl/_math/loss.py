@@ -42,16 +42,16 @@ class Objective:
         means = _per_token(scores, lengths)
         match self.loss_type:
             case "sigmoid":
-                return self._logistic(self.beta * _gap(scores))
+                return self._logistic(self.beta * _chosen_minus_rejected(scores))
             case "rdpo":
-                penalty = self.length_penalty * _gap(lengths.to(scores.dtype))
-                return self._logistic(self.beta * _gap(scores) + penalty)
+                penalty = self.length_penalty * _chosen_minus_rejected(lengths.to(scores.dtype))
+                return self._logistic(self.beta * _chosen_minus_rejected(scores) + penalty)
             case "simpo":
-                return self._logistic(self.beta * _gap(means) - self.simpo_gamma)
+                return self._logistic(self.beta * _chosen_minus_rejected(means) - self.simpo_gamma)
             case "ipo":
-                return (_gap(means) - 1 / (2 * self.beta)) ** 2
+                return (_chosen_minus_rejected(means) - 1 / (2 * self.beta)) ** 2
             case "orpo":
-                contrast = F.softplus(-_gap(_log_odds(means)))
+                contrast = F.softplus(-_chosen_minus_rejected(_log_odds(means)))
                 return self._nll(logps.chunk(2)[0], lengths.chunk(2)[0]) + self.beta * contrast
 
     def rewards(self, scores: Tensor, lengths: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Objective:
         return -_per_token(logps, lengths)
 
 
-def _gap(values: Tensor) -> Tensor:
+def _chosen_minus_rejected(values: Tensor) -> Tensor:
     chosen, rejected = values.chunk(2)
     return chosen - rejected
 

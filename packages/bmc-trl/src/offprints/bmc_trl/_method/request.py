@@ -42,7 +42,7 @@ class Request:
 
     @classmethod
     def of(cls, row: Row) -> Self | None:
-        """The texts of a row, or None unless its answers differ in one last piece of text alone."""
+        """A row's texts, or None if its answers differ in more than the last message's text."""
         chosen, rejected = row["chosen"], row["rejected"]
         if isinstance(chosen, str):
             cut = _prompt_length(row)
@@ -69,13 +69,13 @@ def with_edit(row: Row, edit: str) -> Any:
     rejected = row["rejected"]
     if isinstance(rejected, str):
         cut = _prompt_length(row)
-        return rejected[:cut] + respaced(edit, like=rejected[cut:])
+        return rejected[:cut] + match_outer_spaces(edit, like=rejected[cut:])
     last = rejected[-1]
-    return [*rejected[:-1], {**last, "content": respaced(edit, like=last["content"])}]
+    return [*rejected[:-1], {**last, "content": match_outer_spaces(edit, like=last["content"])}]
 
 
-def respaced(text: str, *, like: str) -> str:
-    """Give a text the spaces that begin and end another. They would be tokens that differ."""
+def match_outer_spaces(text: str, *, like: str) -> str:
+    """Give `text` the leading and trailing whitespace of `like`, so the diff does not mark it."""
     return like[: len(like) - len(like.lstrip())] + text.strip() + like[len(like.rstrip()) :]
 
 
@@ -93,7 +93,10 @@ def check_template(template: str) -> None:
 
 
 def _prompt_length(row: Row) -> int:
-    """How much of each text answer is an implicit prompt: the sentences, or else words, shared."""
+    """The length of the implicit prompt that both text answers start with. 0 if it is explicit.
+
+    It is their common prefix, cut back to the end of a sentence, or else of a word.
+    """
     if "prompt" in row:
         return 0
     shared = row["chosen"][: Prefix.similarity(row["chosen"], row["rejected"])]

@@ -1,4 +1,4 @@
-"""The tokens that the authors' runs never marked."""
+"""English stop words, which the authors' runs never marked as differing."""
 
 from typing import Any, Literal
 

@@ -1,24 +1,23 @@
 """BMC's options, added to TRL's."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.trainer.config import PairConfig
+from offprints.shared.validate import check_choice, check_float
 
-from ._diff import Aligner
-from ._losses import REFERENCE_FREE, LossType, Objective
-from ._stop_words import StopWords
-from ._weights import check_delta
+from .._math.diff import Aligner
+from .._math.loss import REFERENCE_FREE, LossType, Objective
+from .._method.stop_words import StopWords
 
 _CHOICES = {
-    "weighting": ("confidence", "constant"),
-    "reference_weights": ("policy", "reference"),
-    "aligner": get_args(Aligner),
-    "stop_words": get_args(StopWords),
-    "orpo_nll": (None, "batch", "pair"),
+    "weighting": Literal["confidence", "constant"],
+    "reference_weights": Literal["policy", "reference"],
+    "aligner": Aligner,
+    "stop_words": StopWords,
+    "orpo_nll": Literal["batch", "pair", None],
 }
 _WITH_REFERENCE = ("sigmoid", "ipo", "rdpo")
 # Option -> (the value that switches it off, the losses for which it means something).
@@ -31,7 +30,7 @@ _ONLY_FOR = {
     "precompute_ref_log_probs": (False, _WITH_REFERENCE),
     "sync_ref_model": (False, _WITH_REFERENCE),
 }
-# All that decides which tokens are marked, and how they are scored and weighted.
+# The options that decide which tokens are marked, and how they are scored and weighted.
 MARKING_OPTIONS = (
     *("delta", "weighting", "reference_weights", "aligner", "stop_words", "beta"),
     *("max_length", "truncation_mode", "drop_bad_rows"),
@@ -87,9 +86,7 @@ class BMCConfig(PairConfig):
                 f"{', '.join(map(repr, get_args(LossType)))}."
             )
         for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                allowed = ", ".join(repr(choice) for choice in choices if choice)
-                raise InputError(f"`{name}` is {getattr(self, name)!r}. Use one of {allowed}.")
+            check_choice(name, getattr(self, name), choices)
         for name, (off, losses) in _ONLY_FOR.items():
             if getattr(self, name) != off and names[0] not in losses:
                 raise InputError(
@@ -100,14 +97,12 @@ class BMCConfig(PairConfig):
         super().__post_init__()
 
     def _check_numbers(self) -> None:
-        check_delta(self.delta)
-        if not 0 < self.beta < math.inf:
-            raise InputError(f"`beta` is {self.beta}, but it must be positive and finite.")
-        if not 0 <= self.label_smoothing < 0.5:
-            raise InputError(f"`label_smoothing` is {self.label_smoothing}. Keep it in [0, 0.5).")
+        check_float("delta", self.delta, least=0)
+        check_float("beta", self.beta, above=0)
+        check_float("label_smoothing", self.label_smoothing, least=0, below=0.5)
         for name in ("length_penalty", "simpo_gamma"):
-            if not math.isfinite(getattr(self, name) or 0):
-                raise InputError(f"`{name}` is {getattr(self, name)}, but it must be finite.")
+            if (value := getattr(self, name)) is not None:
+                check_float(name, value)
 
 
 def objective_of(config: Any) -> Objective:

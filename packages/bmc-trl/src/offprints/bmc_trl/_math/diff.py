@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from operator import index
-from typing import Literal, get_args
+from typing import Literal
 
 from rapidfuzz.distance import Levenshtein
 
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
 Aligner = Literal["levenshtein", "difflib"]
 
@@ -34,20 +35,19 @@ def diff_masks(
     Returns:
         The chosen mask and the rejected mask, each as long as its answer.
     """
+    check_choice("aligner", aligner, Aligner)
     chosen, rejected = _integers(chosen_ids), _integers(rejected_ids)
     if aligner == "levenshtein":
         blocks = Levenshtein.opcodes(rejected, chosen).as_list()
-    elif aligner == "difflib":
-        blocks = SequenceMatcher(None, rejected, chosen).get_opcodes()
     else:
-        raise InputError(f"`aligner` is {aligner!r}. Use one of {get_args(Aligner)}.")
+        blocks = SequenceMatcher(None, rejected, chosen).get_opcodes()
 
     chosen_mask: list[bool] = []
     rejected_mask: list[bool] = []
     for kind, rejected_start, rejected_end, chosen_start, chosen_end in blocks:
-        differs = [kind != "equal"]
-        chosen_mask += differs * (chosen_end - chosen_start)
-        rejected_mask += differs * (rejected_end - rejected_start)
+        differs = kind != "equal"
+        chosen_mask += [differs] * (chosen_end - chosen_start)
+        rejected_mask += [differs] * (rejected_end - rejected_start)
     return chosen_mask, rejected_mask
 
 

@@ -9,17 +9,17 @@ from typing import Any
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.lm.chat import Reply
+from offprints.shared.validate import check_float
 
-from ._asking import answers, recall
-from ._checks import STATUSES, edit_of, fault
-from ._editors import Editor
-from ._request import Request, Row, respaced, with_edit
+from .edit_checks import STATUSES, edit_text, failure_status
+from .replies import Editor, cached_reply, collect_replies
+from .request import Request, Row, match_outer_spaces, with_edit
 
 Verifier = Callable[[Row, str], bool]
 
 STATUS, ORIGINAL = "bridge_status", "original_chosen"
-# What a trainer derived from the old answers.
-_STALE = (
+# Columns that a trainer computed from the answers. They are dropped, as an edit outdates them.
+_DERIVED_COLUMNS = (
     "chosen_ids",
     "chosen_marks",
     "rejected_marks",
@@ -30,7 +30,7 @@ _STALE = (
 
 @dataclass(frozen=True)
 class Bridged:
-    """Pairs after bridging, how many came to each status, and how many replies the cache held."""
+    """The pairs after bridging, their count by status, and the number of cached replies used."""
 
     rows: list[dict[str, Any]]
     counts: dict[str, int]
@@ -48,35 +48,34 @@ def bridge_rows(
     seed: int,
     on_progress: Callable[[int, int], object],
 ) -> Bridged:
-    """Bridge sound rows. `places` names each of them in messages."""
-    if not 0 <= fraction <= 1:
-        raise InputError(f"`fraction` is {fraction}, but it must be between 0 and 1.")
+    """Bridge rows that are valid pairs. `places` gives each row's location, for error messages."""
+    check_float("fraction", fraction, least=0, most=1)
     if STATUS in rows[0]:
         raise InputError(f"{places[0]}: these pairs are already bridged. Start from the originals.")
 
-    bridged = [_settled(row, "skipped") for row in rows]
-    askers: dict[Request, list[int]] = {}
-    for index in _choose(rows, fraction, seed):
+    bridged = [_with_status(row, "skipped") for row in rows]
+    rows_by_request: dict[Request, list[int]] = {}
+    for index in _sample_rows(rows, fraction, seed):
         if request := Request.of(rows[index]):
-            askers.setdefault(request, []).append(index)
+            rows_by_request.setdefault(request, []).append(index)
         else:
-            bridged[index] = _settled(rows[index], "unsupported")
+            bridged[index] = _with_status(rows[index], "unsupported")
 
-    on_progress(0, len(askers))
-    known = {request: recall(request, editor, cache) for request in askers}
-    with closing(answers(known, editor, cache)) as replies:
+    on_progress(0, len(rows_by_request))
+    known = {request: cached_reply(request, editor, cache) for request in rows_by_request}
+    with closing(collect_replies(known, editor, cache)) as replies:
         for done, (request, reply) in enumerate(replies, 1):
-            for index in askers[request]:
-                bridged[index] = _judged(rows[index], places[index], request, reply, verifier)
-            on_progress(done, len(askers))
+            for index in rows_by_request[request]:
+                bridged[index] = _apply_reply(rows[index], places[index], request, reply, verifier)
+            on_progress(done, len(rows_by_request))
     cached = sum(reply is not None for reply in known.values())
-    return Bridged(bridged, _count(row[STATUS] for row in bridged), cached)
+    return Bridged(bridged, _count_statuses(row[STATUS] for row in bridged), cached)
 
 
-def as_pair(row: Row, place: str, *, original: str, corrected: str) -> dict[str, Any]:
+def correction_to_pair(row: Row, place: str, *, original: str, corrected: str) -> dict[str, Any]:
     """Rename a correction's columns to those of a pair."""
     is_text = isinstance(row.get(original), str)
-    # An answer and its correction begin alike, which would pass for an implicit prompt.
+    # Text needs a prompt column, or the start that both answers share would be taken for one.
     needed = (original, corrected, "prompt") if is_text else (original, corrected)
     if missing := [name for name in needed if name not in row]:
         names = ", ".join(map(repr, row))
@@ -85,52 +84,57 @@ def as_pair(row: Row, place: str, *, original: str, corrected: str) -> dict[str,
     if after is None or (isinstance(after, str) and not after.strip()):
         after = before  # Nobody has corrected it.
     elif is_text and isinstance(after, str):
-        after = respaced(after, like=before)
-    dropped = (original, corrected, *_STALE)
+        after = match_outer_spaces(after, like=before)
+    dropped = (original, corrected, *_DERIVED_COLUMNS)
     rest = {
         ORIGINAL if name == "chosen" else name: row[name] for name in row if name not in dropped
     }
     return {**rest, "chosen": after, "rejected": before}
 
 
-def real_corrections(pairs: Sequence[Row]) -> Bridged:
+def drop_unchanged(pairs: Sequence[Row]) -> Bridged:
     """Leave out the pairs in which nothing was corrected."""
     statuses = ["unchanged" if row["chosen"] == row["rejected"] else "edited" for row in pairs]
     if "edited" not in statuses:
         raise InputError("No correction differs from its original. Check the two columns' names.")
     kept = [dict(row) for row, status in zip(pairs, statuses, strict=True) if status == "edited"]
-    return Bridged(kept, _count(statuses))
+    return Bridged(kept, _count_statuses(statuses))
 
 
-def _choose(rows: Sequence[Row], fraction: float, seed: int) -> list[int]:
-    """Rows are drawn by content, so a larger fraction holds a smaller one, in any order of rows."""
+def _sample_rows(rows: Sequence[Row], fraction: float, seed: int) -> list[int]:
+    """The indices of the rows to edit.
+
+    Rows are ranked by a hash of their text. So the sample does not depend on their order, and that
+    of a larger fraction includes that of a smaller one.
+    """
     draws = [content_key(seed, row.get("prompt"), row["chosen"], row["rejected"]) for row in rows]
     return sorted(sorted(range(len(rows)), key=draws.__getitem__)[: round(fraction * len(rows))])
 
 
-def _judged(
+def _apply_reply(
     row: Row, place: str, request: Request, reply: Reply | None, verifier: Verifier | None
 ) -> dict[str, Any]:
+    """The row with the edit as its chosen answer, or else with the status of the failed check."""
     if reply is None:
-        return _settled(row, "error")
-    if status := fault(request, reply):
-        return _settled(row, status)
-    edit = edit_of(request, reply)
+        return _with_status(row, "error")
+    if status := failure_status(request, reply):
+        return _with_status(row, status)
+    edit = edit_text(request, reply)
     try:
         is_right = verifier is None or verifier(row, edit)
     except Exception as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise InputError(f"{place}: the verifier raised {cause}") from error
     if not is_right:
-        return _settled(row, "wrong")
-    return {**_settled(row, "edited"), "chosen": with_edit(row, edit)}
+        return _with_status(row, "wrong")
+    return {**_with_status(row, "edited"), "chosen": with_edit(row, edit)}
 
 
-def _settled(row: Row, status: str) -> dict[str, Any]:
-    kept = {name: value for name, value in row.items() if name not in _STALE}
+def _with_status(row: Row, status: str) -> dict[str, Any]:
+    kept = {name: value for name, value in row.items() if name not in _DERIVED_COLUMNS}
     return {**kept, ORIGINAL: row["chosen"], STATUS: status}
 
 
-def _count(statuses: Iterable[str]) -> dict[str, int]:
+def _count_statuses(statuses: Iterable[str]) -> dict[str, int]:
     counts = Counter(statuses)
     return {status: counts[status] for status in STATUSES if counts[status]}

@@ -1,12 +1,12 @@
 """How much a token counts: more if it differs, and more still if the policy finds it unlikely."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_float
 
 
 def token_weights(logps: Tensor, mask: Tensor | Sequence[bool], *, delta: float) -> Tensor:
@@ -22,7 +22,7 @@ def token_weights(logps: Tensor, mask: Tensor | Sequence[bool], *, delta: float)
     Returns:
         The $\lambda_t$, shaped like `logps` and detached.
     """
-    check_delta(delta)
+    check_float("delta", delta, least=0)
     marked = torch.as_tensor(mask, device=logps.device).bool()
     if marked.shape != logps.shape:
         raise InputError(
@@ -34,23 +34,17 @@ def token_weights(logps: Tensor, mask: Tensor | Sequence[bool], *, delta: float)
 
 
 def weight_sums(weights: Tensor, marked: Tensor, scored: Tensor, *, delta: float) -> Tensor:
-    """For each sequence: its tokens, the marked ones, those at the cap, and the total weight."""
+    """Four sums for each sequence: scored tokens, marked ones, those at the cap, and weights."""
     at_cap = marked & (weights >= 1 + delta - 1e-6 * (1 + delta))
     parts = (scored, marked, at_cap, weights * scored)
     return torch.stack([part.sum(dim=-1).float() for part in parts], dim=-1)
 
 
 def weight_statistics(sums: Tensor) -> dict[str, float]:
-    """What the `weight_sums` of any number of sequences come to."""
+    """The logged shares and mean weight, from the `weight_sums` of any number of sequences."""
     tokens, marked, at_cap, weight = sums.reshape(-1, 4).double().sum(dim=0).tolist()
     return {
         "marked_share": marked / max(tokens, 1),
         "capped_share": at_cap / max(marked, 1),
         "mean_weight": weight / max(tokens, 1),
     }
-
-
-def check_delta(delta: float) -> None:
-    """Refuse a cap that is negative or not finite."""
-    if not 0 <= delta < math.inf:
-        raise InputError(f"`delta` is {delta}, but it must be finite and 0 or more. 0 is DPO.")

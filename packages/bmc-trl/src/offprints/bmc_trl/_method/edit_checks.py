@@ -1,4 +1,4 @@
-"""The ways in which an edit fails, and how each is seen."""
+"""Checks of an editor's reply, and the status that a row gets for each kind of failure."""
 
 import re
 from collections.abc import Mapping
@@ -9,9 +9,9 @@ from rapidfuzz.distance import Levenshtein
 
 from offprints.shared.lm.chat import Reply
 
-from ._request import Request
+from .request import Request
 
-# What became of a row. With any but the first, it keeps its original pair.
+# The values of `bridge_status`. With any but "edited", a row keeps its original pair.
 STATUSES = {
     "edited": "the edit is the new chosen answer",
     "skipped": "not in the fraction to edit",
@@ -60,16 +60,16 @@ _NUMBER = re.compile(rf"((?<![\w)])[-−][$€£]?)?({_DIGITS})(?:/([1-9]\d*))?"
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
-def edit_of(request: Request, reply: Reply) -> str:
-    """The text of a reply, without the editor's thoughts, unless the answers have thoughts too."""
+def edit_text(request: Request, reply: Reply) -> str:
+    """The text of a reply, without its `<think>` block, unless the pair's answers have one."""
     if _END_OF_THOUGHT in request.rejected + request.chosen:
         return reply.text.strip()
     return reply.text.rpartition(_END_OF_THOUGHT)[2].strip()
 
 
-def fault(request: Request, reply: Reply) -> str | None:
-    """The status of a reply that is no use, or None. Wording is judged by English patterns."""
-    edit = edit_of(request, reply)
+def failure_status(request: Request, reply: Reply) -> str | None:
+    """The status of an unusable reply, or None. Refusals and remarks are found in English only."""
+    edit = edit_text(request, reply)
     if not reply.finished:
         return "cut_off"
     if not edit:
@@ -92,6 +92,7 @@ def fault(request: Request, reply: Reply) -> str | None:
 
 
 def _is_too_far(request: Request, edit: str) -> bool:
+    """Whether the edit is a rewrite of the rejected answer, and not a small repair."""
     draft = request.rejected
     if Levenshtein.distance(edit, draft) >= Levenshtein.distance(request.chosen, draft):
         return True

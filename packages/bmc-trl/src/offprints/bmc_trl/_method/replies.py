@@ -1,9 +1,10 @@
 """Get each request answered once: from the cache, or from the editor and then into the cache."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing
+from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
@@ -11,30 +12,53 @@ from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.cache import Cache
 from offprints.shared.lm.chat import Reply
 
-from ._editors import Editor
-from ._request import Request
+from .request import Request
 
 logger = logging.getLogger(__name__)
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
 
-# So many neighbouring requests that all fail mean a broken editor, not unlucky rows.
-PATIENCE = 5
+# If this many consecutive requests fail, the editor is taken to be broken and the run stops.
+MAX_CONSECUTIVE_FAILURES = 5
 
 
-def recall(request: Request, editor: Editor, cache: Cache | None) -> Reply | None:
-    """A request's stored reply, unless that was cut off and the editor now has more room."""
+@dataclass(frozen=True)
+class Editor:
+    """One interface for a function, a local model or an endpoint that edits answers.
+
+    Attributes:
+        ask: Answers up to `batch_size` requests.
+        key: Tells its replies from another editor's in a cache.
+        workers: How many calls may run at once.
+        max_new_tokens: The longest reply, if there is a limit.
+    """
+
+    ask: Callable[[Sequence[Request]], list[Reply]]
+    key: object
+    batch_size: int = 1
+    workers: int = 1
+    max_new_tokens: int = 0
+
+
+def cached_reply(request: Request, editor: Editor, cache: Cache | None) -> Reply | None:
+    """A request's cached reply, or None. A cut-off one is not reused if `max_new_tokens` grew."""
     stored = cache.get((editor.key, request)) if cache is not None else None
     if stored and (stored["finished"] or stored["max_new_tokens"] >= editor.max_new_tokens):
         return Reply(stored["text"], stored["finished"])
     return None
 
 
-def answers(
+def collect_replies(
     requests: Mapping[Request, Reply | None], editor: Editor, cache: Cache | None
 ) -> Generator[tuple[Request, Reply | None]]:
-    """Each request with its reply: those that are known, and then the rest. None means an error."""
+    """Yield each request with its reply, or with None if the editor raised an error.
+
+    Args:
+        requests: Each with its cached reply, or None. The cached ones are yielded first.
+        editor: Is asked for the others.
+        cache: Stores each new reply as it arrives.
+    """
     yield from ((request, reply) for request, reply in requests.items() if reply)
     ordered = list(requests)
     pending = [position for position, request in enumerate(ordered) if not requests[request]]
@@ -65,7 +89,9 @@ def answers(
             cause = f"{type(outcome).__name__}: {first_line(outcome).rstrip('.')}"
             is_first = not failed
             failed.update(positions)
-            if _has_run(failed, positions[-1], min(PATIENCE, len(requests))):
+            if _has_consecutive(
+                failed, positions[-1], min(MAX_CONSECUTIVE_FAILURES, len(requests))
+            ):
                 kept = " Finished edits are in the cache." if cache is not None else ""
                 raise InputError(f"The editor keeps failing ({cause}).{kept}") from outcome
             if is_first:
@@ -73,7 +99,8 @@ def answers(
             yield from ((ordered[position], None) for position in positions)
 
 
-def _has_run(members: set[int], around: int, length: int) -> bool:
+def _has_consecutive(members: set[int], around: int, length: int) -> bool:
+    """Whether `members` holds `length` consecutive integers, one of which is `around`."""
     starts = range(around - length + 1, around + 1)
     return any(members.issuperset(range(start, start + length)) for start in starts)
 
@@ -81,7 +108,7 @@ def _has_run(members: set[int], around: int, length: int) -> bool:
 def _as_completed(
     work: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int
 ) -> Generator[Outcome]:
-    """No job is queued ahead, so that stopping waits only for those under way."""
+    """Run jobs in threads. None is queued ahead, so an interrupt waits only for running ones."""
     jobs = iter(jobs)
     if workers == 1:
         yield from map(work, jobs)

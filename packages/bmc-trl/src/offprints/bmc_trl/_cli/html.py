@@ -8,17 +8,17 @@ from typing import Any
 from offprints.shared.io.html import write_page
 from offprints.shared.trainer.row_checks import ORIGIN
 
-from ._columns import SIDES, Row
-from ._inspection import ScoredPair, Token
+from .._adapters.columns import SIDES, Row
+from .._adapters.inspection import ScoredPair, Token
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
-def write_pairs(
-    path: Path,
+def write_pairs_page(
     pairs: Sequence[ScoredPair],
     rows: Sequence[Row],
     tokenizer: Any,
+    path: Path,
     *,
     delta: float,
     **heading: object,
@@ -28,16 +28,18 @@ def write_pairs(
     for pair in pairs:
         row, view = rows[pair.row], {}
         for side in SIDES:
-            groups = _characters(getattr(pair, side), row["prompt_ids"], tokenizer)
-            view[side] = [_piece(text, tokens, delta) for text, tokens in groups]
+            groups = _decode_tokens(getattr(pair, side), row["prompt_ids"], tokenizer)
+            view[side] = [_token_view(text, tokens, delta) for text, tokens in groups]
         place = row.get(ORIGIN) or f"Row {pair.row}"
         prompt = _decode(tokenizer, row["prompt_ids"])
         shown.append({**view, "place": place, "prompt": prompt, "summary": _summary(pair, row)})
-    template = (files("offprints.bmc_trl") / "templates" / "pairs.html").read_text(encoding="utf-8")
+    template = (files("offprints.bmc_trl._cli") / "templates" / "pairs.html").read_text(
+        encoding="utf-8"
+    )
     write_page(path, template, pairs=shown, **heading)
 
 
-def _characters(
+def _decode_tokens(
     tokens: Sequence[Token], prompt: list[int], tokenizer: Any
 ) -> Iterator[tuple[str, list[Token]]]:
     """The text of each token, or of the few that spell one character between them.
@@ -58,7 +60,8 @@ def _decode(tokenizer: Any, ids: list[int]) -> str:
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-def _piece(text: str, tokens: Sequence[Token], delta: float) -> dict[str, object]:
+def _token_view(text: str, tokens: Sequence[Token], delta: float) -> dict[str, object]:
+    """A piece of text with its tooltip and, if it is marked, an opacity for its weight."""
     numbers = "\n".join(
         f"λ {token.weight:.2f}, log π {token.logp:.2f}"
         + ("" if token.reward is None else f", reward {token.reward:+.3f}")

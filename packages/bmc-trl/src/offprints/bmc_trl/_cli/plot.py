@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from offprints.shared.io import plot
-from offprints.shared.stats import Estimate
+
+if TYPE_CHECKING:
+    from offprints.shared.stats import Estimate
 
 
 def plot_training(history: Sequence[dict[str, Any]], path: Path) -> None:
@@ -21,7 +23,7 @@ def plot_training(history: Sequence[dict[str, Any]], path: Path) -> None:
         rewards.legend()
 
 
-def plot_arms(panels: Mapping[str, Mapping[str, Estimate]], path: Path) -> None:
+def plot_arms(panels: Mapping[str, Mapping[str, "Estimate"]], path: Path) -> None:
     """Save a panel for each measure, with each arm's mean and interval."""
     with plot.figure(path, panels=len(panels)) as all_axes:
         for axes, (title, arms) in zip(all_axes, panels.items(), strict=True):

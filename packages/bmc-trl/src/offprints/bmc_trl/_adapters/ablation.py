@@ -10,8 +10,8 @@ from datasets import Dataset
 
 from offprints.shared.trainer.resume import train_resumably
 
-from ._config import BMCConfig
-from ._trainer import BMCTrainer
+from .config import BMCConfig
+from .trainer import BMCTrainer
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ ARMS = (
 
 @dataclass
 class Ablation:
-    """What all arms have in common.
+    """The model, pairs and settings with which every arm is trained.
 
     Attributes:
         model: The reference. Each arm trains a copy, in the parameters that require a gradient.
@@ -47,7 +47,7 @@ class Ablation:
     settings: Mapping[str, Any]
 
     def train(self, arm: Arm) -> BMCTrainer:
-        """The arm's trainer, when it has finished."""
+        """Train a copy of the model as `arm` says, and return the trainer."""
         fixed = {"precompute_ref_log_probs": True, "save_strategy": "no"}
         with tempfile.TemporaryDirectory() as scratch:
             options: dict[str, Any] = {**self.settings, **arm.options, **fixed}
@@ -66,5 +66,5 @@ class Ablation:
             try:
                 train_resumably(trainer, arm.name)
             except KeyboardInterrupt:
-                raise KeyboardInterrupt from None  # Its checkpoint goes with the folder.
+                raise KeyboardInterrupt from None  # Drop the advice to resume: nothing is kept.
         return trainer

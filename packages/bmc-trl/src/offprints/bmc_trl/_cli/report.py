@@ -1,17 +1,22 @@
 """What the commands print and store."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from offprints.shared.cli import training as training_cli
-from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.cli.report import Table, finish
+from offprints.shared.cli.training import report_training
 from offprints.shared.io.formats import Format
-from offprints.shared.stats import Estimate
-from offprints.shared.trainer.command import Training
 
-from ._checks import STATUSES
-from ._demo import GOODS, TOWNS, Outcome
+from .._method.edit_checks import STATUSES
+from .plot import plot_arms, plot_training
+
+if TYPE_CHECKING:  # These import torch or SciPy, which `bridge` does without.
+    from offprints.shared.stats import Estimate
+    from offprints.shared.trainer.command import Training
+
+    from .demo import Outcome
 
 _STACK = ("offprints-bmc-trl", "offprints-shared", "torch", "transformers", "trl")
 BRIDGING = Format("bmc-trl/bridge", 1, _STACK)
@@ -45,8 +50,6 @@ _STATISTICS = {
 
 def report_bridging(summary: Mapping[str, Any], folder: Path, *, as_json: bool) -> None:
     """Show what became of the rows."""
-    if as_json:
-        return print_json(BRIDGING.document(summary))
     meanings = dict(STATUSES)
     if summary["editor"] is None:
         meanings |= {"edited": "corrected", "unchanged": "not corrected, and left out"}
@@ -56,10 +59,30 @@ def report_bridging(summary: Mapping[str, Any], folder: Path, *, as_json: bool) 
         footer += " None of them is bridged."
     if summary["cached"]:
         footer += f" Replies taken from the cache: {summary['cached']} (see --editor-name)."
-    print_table(["status", "rows"], rows, title=summary["data"], footer=footer)
+    table = Table(["status", "rows"], rows, summary["data"], footer)
+    finish(BRIDGING, summary, [table], out=folder, as_json=as_json, is_saved=True)
 
 
-def statistics_rows(statistics: Mapping[str, Any]) -> list[list[str]]:
+def report_inspection(
+    statistics: Mapping[str, Any],
+    title: str,
+    write_page: Callable[..., None],
+    folder: Path | None,
+    *,
+    beta: float,
+    delta: float,
+    as_json: bool,
+) -> None:
+    """Show the statistics of marks and weights. `write_page` saves the scored pairs as HTML."""
+    rows, advice = _statistics_rows(statistics), _advice(statistics, beta=beta, delta=delta)
+    data = {"title": title, "beta": beta, "delta": delta, **statistics, "advice": advice}
+    files = {"pairs.html": partial(write_page, title=title, statistics=rows, advice=advice)}
+    footer = f"{advice}\nThe scored pairs are in {folder / 'pairs.html'}." if folder else advice
+    table = Table(["statistic", "value"], rows, title, footer)
+    finish(INSPECTION, data, [table], out=folder, as_json=as_json, files=files)
+
+
+def _statistics_rows(statistics: Mapping[str, Any]) -> list[list[str]]:
     """An inspection's numbers, each with its label."""
     return [
         [label, format(statistics[key], spec)]
@@ -68,7 +91,7 @@ def statistics_rows(statistics: Mapping[str, Any]) -> list[list[str]]:
     ]
 
 
-def advise(statistics: Mapping[str, Any], *, beta: float, delta: float) -> str:
+def _advice(statistics: Mapping[str, Any], *, beta: float, delta: float) -> str:
     """What an inspection's numbers mean for training."""
     advice = []
     if statistics["marked_share"] > 0.5:
@@ -80,17 +103,15 @@ def advise(statistics: Mapping[str, Any], *, beta: float, delta: float) -> str:
     return " ".join(advice)
 
 
-def report_training(training: Training, folder: Path, *, as_json: bool) -> None:
+def report_train(training: "Training", folder: Path, *, as_json: bool) -> None:
     """Show how a run began and ended, and draw its course."""
-    from ._plot import plot_training
-
-    training_cli.report_training(
-        TRAINING, training, _METRICS, plot_training, out=folder, as_json=as_json
-    )
+    report_training(TRAINING, training, _METRICS, plot_training, out=folder, as_json=as_json)
 
 
-def report_demo(outcomes: Sequence[Outcome], folder: Path | None, *, as_json: bool) -> None:
-    """Show what each arm recalls, and which differences stand clear of their intervals."""
+def report_demo(
+    outcomes: Sequence["Outcome"], title: str, folder: Path | None, *, as_json: bool
+) -> None:
+    """Show what each arm recalls, and which differences exceed their confidence intervals."""
     recall = {outcome.name: outcome.recall for outcome in outcomes}
     conclusion = " ".join(
         f"{step} {_compare(recall[before], recall[after])}."
@@ -101,28 +122,17 @@ def report_demo(outcomes: Sequence[Outcome], folder: Path | None, *, as_json: bo
         )
     )
     data = {"conclusion": conclusion, "arms": outcomes}
-    if folder is not None:
-        DEMO.write(folder / "demo.json", data)
-        if can_plot("bmc-trl"):
-            from ._plot import plot_arms
-
-            plot_arms({"Facts recalled": recall}, folder / "demo.png")
-    if as_json:
-        return print_json(DEMO.document(data))
-    title = (
-        f"distilgpt2 learns what {TOWNS} invented towns are known for, from one pair each. By "
-        "design the answers differ\nin wording as well as in fact. It is asked in new words, and "
-        f"chance is {1 / len(GOODS):.2f}."
-    )
     rows = [
         [o.name, "" if o.marked_share is None else f"{o.marked_share:.0%}", f"{o.recall:.2f}"]
         for o in outcomes
     ]
     footer = f"{conclusion}\n± is a 95% interval over the facts of this one run."
-    print_table(["training", "tokens marked", "facts recalled"], rows, title=title, footer=footer)
+    table = Table(["training", "tokens marked", "facts recalled"], rows, title, footer)
+    figures = {"demo.png": partial(plot_arms, {"Facts recalled": recall})}
+    finish(DEMO, data, [table], out=folder, as_json=as_json, figures=figures)
 
 
-def _compare(before: Estimate, after: Estimate) -> str:
+def _compare(before: "Estimate", after: "Estimate") -> str:
     gap = after.mean - before.mean
     if abs(gap) <= (before.margin or 0) + (after.margin or 0):
         return "makes no clear difference"

@@ -1,4 +1,4 @@
-"""The per-token columns that BMC adds to a data set, and their way into a batch."""
+"""The per-token columns that BMC adds to a data set, and the collator that batches them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 from offprints.shared.errors import InputError
 from offprints.shared.trainer.pair_trainer import Batch
 
-from ._diff import Aligner, diff_masks
+from .._math.diff import Aligner, diff_masks
 
 Row = Mapping[str, Any]
 
@@ -51,11 +51,12 @@ class MarkingCollator:
         )
         if CACHE_COLUMNS[0] in rows[0]:
             cached = [row[column] for column in CACHE_COLUMNS for row in rows]
-            batch["ref_token_logps"] = _spread(cached, scored)
+            batch["ref_token_logps"] = _scatter_cached(cached, scored)
         return batch
 
 
 def _marks_as_ids(row: Row) -> Row:
+    """The row with its marks in place of its answers' token ids."""
     if MARK_COLUMNS[0] not in row:
         raise InputError(
             "These rows were not prepared by BMCTrainer. Give them to its constructor as "
@@ -65,7 +66,8 @@ def _marks_as_ids(row: Row) -> Row:
     return {**row, **marks}
 
 
-def _spread(cached: list[Any], scored: Tensor) -> Tensor:
+def _scatter_cached(cached: list[Any], scored: Tensor) -> Tensor:
+    """Put each answer's cached log-probabilities at its scored positions, with zeros elsewhere."""
     if [len(values) for values in cached] != scored.sum(dim=1).tolist():
         raise InputError(
             f"The columns {' and '.join(CACHE_COLUMNS)} were made for other answers or another "

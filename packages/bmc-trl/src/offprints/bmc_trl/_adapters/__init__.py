@@ -1,0 +1,1 @@
+"""What plugs into TRL, Transformers, Datasets and an editor's server."""

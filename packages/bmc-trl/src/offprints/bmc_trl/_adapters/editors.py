@@ -1,0 +1,72 @@
+"""Wrap any of the three kinds of editor in the interface that bridging calls."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from offprints.shared.errors import InputError
+from offprints.shared.lm.chat import Reply
+from offprints.shared.validate import check_int
+
+from .._method.replies import Editor
+from .._method.request import Request
+from .endpoint import EndpointEditor
+from .local_model import LocalEditor
+
+AnyEditor = LocalEditor | EndpointEditor | Callable[[str], str] | Callable[[str, str, str], str]
+
+
+def as_editor(
+    editor: AnyEditor, *, template: str, name: str | None, workers: int | None, seed: int
+) -> Editor:
+    """Wrap a user's function, `LocalEditor` or `EndpointEditor`, and give it its cache key."""
+
+    def instructions(requests: Sequence[Request]) -> list[str]:
+        return [request.instruction(template) for request in requests]
+
+    if workers is not None:
+        check_int("workers", workers)
+    if isinstance(editor, LocalEditor | EndpointEditor):
+        key, limit = (name, editor._key, template), int(editor._options["max_tokens"])
+        if isinstance(editor, EndpointEditor):
+            return Editor(
+                lambda batch: editor._ask(instructions(batch)), key, 1, workers or 4, limit
+            )
+        if workers not in (None, 1):
+            raise InputError("A local model takes no `workers`. Raise its batch size instead.")
+        size = editor._batch_size
+        return Editor(lambda batch: editor._ask(instructions(batch), seed), key, size, 1, limit)
+
+    function: Any = editor
+    takes_texts = _takes_texts(function)
+
+    def ask(batch: Sequence[Request]) -> list[Reply]:
+        (request,) = batch
+        texts = (
+            [request.prompt, request.chosen, request.rejected]
+            if takes_texts
+            else instructions(batch)
+        )
+        text = function(*texts)
+        if text is not None and not isinstance(text, str):
+            raise InputError(f"The editor returned {text!r:.60}. It must return the edit as text.")
+        return [Reply(text or "")]
+
+    return Editor(ask, (name, "function", template), workers=workers or 1)
+
+
+def _takes_texts(function: Any) -> bool:
+    """Whether a function takes the three texts of a pair, and not one instruction."""
+    if callable(function) and not hasattr(function, "forward"):  # Not a model or a pipeline.
+        for count in (1, 3):
+            try:
+                inspect.signature(function).bind(*[""] * count)
+            except TypeError:
+                continue
+            except ValueError:  # A built-in with no signature.
+                return False
+            return count == 3
+    raise InputError(
+        f"The editor is a {type(function).__name__} that cannot be used. Give a LocalEditor, an "
+        "EndpointEditor, or a function of (instruction) or of (prompt, chosen, rejected)."
+    )

@@ -1,0 +1,1 @@
+"""The command `bmc-trl`: parse, load, call and report."""

@@ -1,0 +1,130 @@
+"""The work behind `bridge`. Torch is imported only if the editor is a local model."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from offprints.shared import lm
+from offprints.shared.cli.report import check_out
+from offprints.shared.cli.user_code import load_function
+from offprints.shared.errors import InputError
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.records import column_name
+from offprints.shared.io.text import read_text
+from offprints.shared.progress import tracker
+
+from .._adapters.datasets import valid_pairs
+from .._adapters.editors import as_editor
+from .._adapters.endpoint import EndpointEditor
+from .._adapters.local_model import LocalEditor
+from .._method.bridge import Bridged, bridge_rows, correction_to_pair, drop_unchanged
+from .._method.edit_checks import same_last_number
+from .._method.request import TEMPLATE, check_template
+from .inputs import read_rows
+from .options import EDITING_FLAGS, EditFlags
+from .report import BRIDGING, report_bridging
+
+_PAIRS, _SUMMARY = "pairs.jsonl", "bridge.json"
+
+
+def run_bridge(
+    edits: EditFlags, data: str, out: Path, *, split: str | None, drop_bad_rows: bool, as_json: bool
+) -> None:
+    """Bridge the pairs of `data`, save them in `out`, and report their statuses."""
+    _check_overwrite(out, data)
+    try:
+        if edits.corrected:
+            bridged = _from_corrections(edits, data, split, drop_bad_rows)
+        else:
+            bridged = _from_editor(edits, data, split, out / "cache", drop_bad_rows)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Finished edits are saved: the same command goes on.") from None
+    summary = {
+        "data": data,
+        "editor": edits.editor or edits.function,
+        "options": edits.given(
+            *EDITING_FLAGS, "max_new_tokens", "temperature", "original", "corrected"
+        ),
+        "rows": len(bridged.rows),
+        "counts": bridged.counts,
+        "cached": bridged.cached,
+    }
+    _save_pairs(out, bridged.rows, summary)
+    report_bridging(summary, out, as_json=as_json)
+
+
+def _from_corrections(edits: EditFlags, data: str, split: str | None, drop: bool) -> Bridged:
+    def named(column: str) -> str:
+        return column if column in rows[0] else column_name(column)
+
+    corrected = str(edits.corrected)
+    rows, places = read_rows(data, split=split, required=(column_name(corrected),))
+    original = edits.original or ("original" if "original" in rows[0] else "rejected")
+    names = {"original": named(original), "corrected": named(corrected)}
+    pairs = [
+        correction_to_pair(row, place, **names) for row, place in zip(rows, places, strict=True)
+    ]
+    return drop_unchanged(valid_pairs(pairs, places, drop=drop)[0])
+
+
+def _from_editor(
+    edits: EditFlags, data: str, split: str | None, cache: Path, drop: bool
+) -> Bridged:
+    rows, places = read_rows(data, split=split, required=("chosen", "rejected"))
+    rows, places = valid_pairs(rows, places, drop=drop)
+    template = read_text(edits.template_file) if edits.template_file else TEMPLATE
+    check_template(template)
+    verifier = same_last_number if edits.verifier == "last-number" else None
+    if edits.verifier and not verifier:
+        verifier = load_function(edits.verifier, "--verifier")
+
+    seed, name = edits.seed or 0, edits.editor_name or edits.function
+    editor = as_editor(
+        _load_editor(edits), template=template, name=name, workers=edits.workers, seed=seed
+    )
+    with tracker("Bridging") as on_progress:
+        return bridge_rows(
+            rows,
+            places,
+            editor,
+            fraction=edits.fraction or 1,
+            verifier=verifier,
+            cache=Cache(cache),
+            seed=seed,
+            on_progress=on_progress,
+        )
+
+
+def _load_editor(edits: EditFlags) -> Any:
+    if edits.function:
+        return load_function(edits.function, "--function")
+    options = edits.given("max_new_tokens", "temperature")
+    if edits.endpoint:
+        options |= edits.given("key_variable", "retries", "timeout")
+        return EndpointEditor(edits.endpoint, str(edits.editor), **options)
+    lm.silence_logs()
+    return LocalEditor(edits.editor, **options, **edits.given("batch_size", "trust_remote_code"))
+
+
+def _check_overwrite(folder: Path, source: str) -> None:
+    """Refuse to replace any file but pairs that `bridge` made from the same source."""
+    target = folder / _PAIRS
+    check_out(folder)
+    if target.resolve() == Path(source).resolve():
+        raise InputError(f"{target} is the input, and would be overwritten. Choose another --out.")
+    if (folder / _SUMMARY).exists():
+        earlier = BRIDGING.read(folder / _SUMMARY)["data"]
+        if Path(earlier).resolve() != Path(source).resolve():
+            raise InputError(f"{folder} holds the pairs of {earlier}. Choose another --out.")
+    elif target.exists():
+        raise InputError(f"{target} would be overwritten. Choose another --out.")
+
+
+def _save_pairs(folder: Path, rows: list[dict[str, Any]], summary: Mapping[str, Any]) -> None:
+    """Save the pairs, and the summary by which a later run recognises them."""
+    with atomic_write(folder / _PAIRS) as draft:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.writelines(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)
+        BRIDGING.write(folder / _SUMMARY, summary)

@@ -1,0 +1,113 @@
+"""The groups of flags that the commands take."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter, validators
+from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from offprints.shared.cli.options import Seed
+from offprints.shared.cli.training import PairFlags, TrainFlags
+from offprints.shared.errors import InputError
+
+Fraction = Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))]
+
+EDITING_FLAGS = ("fraction", "verifier", "template_file", "seed", "editor_name")
+_GENERATING_FLAGS = (*EDITING_FLAGS, "editor", "max_new_tokens", "temperature")
+# The flag that chooses a source of edits -> the others that go with it.
+_SOURCES = {
+    "corrected": ("original",),
+    "function": (*EDITING_FLAGS, "workers"),
+    "endpoint": (*_GENERATING_FLAGS, "workers", "key_variable", "retries", "timeout"),
+    "editor": (*_GENERATING_FLAGS, "batch_size", "trust_remote_code"),
+}
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class EditFlags:
+    """Where the edits come from.
+
+    Args:
+        editor: A Hugging Face chat model's name or folder; with --endpoint, the server's model.
+        endpoint: The root of an OpenAI-compatible API, such as http://localhost:8000/v1.
+        function: A Python editor, as FILE.py:NAME. It takes (prompt, chosen, rejected), or the
+            instruction alone, and returns the edit.
+        editor_name: A new name sets the cached replies aside, as after a change to --function.
+        corrected: Use no editor, as this column holds a correction of each answer.
+        original: The column that --corrected corrects: "original" if there is one, else "rejected".
+        fraction: The share of rows to edit: all by default.
+        verifier: Keep only edits that pass: last-number, or a function of (row, edit) as
+            FILE.py:NAME.
+        template_file: Your own instruction, with the fields {prompt}, {chosen} and {rejected}.
+        max_new_tokens: The longest reply: 1024 by default.
+        temperature: 0, which is greedy, by default.
+        batch_size: Edits that a local model generates at once: 8 by default.
+        workers: Calls under way at once: 4 for an endpoint, and 1 for a function.
+        key_variable: The environment variable with the API key: OPENAI_API_KEY by default.
+        retries: How often a failed request is repeated: 6 by default.
+        timeout: Seconds that a request may take: 300 by default.
+        seed: For the choice of rows, and a local model's sampling: 0 by default.
+        trust_remote_code: Run the Python code that comes with the model.
+    """
+
+    editor: str | None = None
+    endpoint: str | None = None
+    function: str | None = None
+    editor_name: str | None = None
+    corrected: str | None = None
+    original: str | None = None
+    fraction: Fraction | None = None
+    verifier: str | None = None
+    template_file: Path | None = None
+    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    batch_size: PositiveInt | None = None
+    workers: PositiveInt | None = None
+    key_variable: str | None = None
+    retries: NonNegativeInt | None = None
+    timeout: PositiveFloat | None = None
+    seed: Seed | None = None
+    trust_remote_code: bool | None = None
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """The flags among `names` that the user set, or all that are set if there are no names."""
+        flags = vars(self)
+        return {name: flags[name] for name in names or flags if flags[name] is not None}
+
+    def check(self) -> None:
+        """Refuse flags that do not go together."""
+        source = next((name for name in _SOURCES if name in self.given()), None)
+        if source is None or (source == "endpoint" and not self.editor):
+            raise InputError(
+                "There is no editor. Give --editor MODEL (with --endpoint URL for a server), "
+                "--function FILE.py:NAME, or --corrected COLUMN."
+            )
+        if extra := [name for name in self.given() if name not in (source, *_SOURCES[source])]:
+            flag = extra[0].replace("_", "-")
+            raise InputError(f"--{flag} has no meaning with --{source}. Leave one of them out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightFlags(PairFlags):
+    """What `train` and `inspect` share.
+
+    Args:
+        beta: The strength of the regulariser: 0.1 by default.
+        delta: The cap on what a differing token gains in weight: 2 by default, and 0 for DPO.
+    """
+
+    beta: PositiveFloat | None = None
+    delta: NonNegativeFloat | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(WeightFlags, TrainFlags):
+    """The flags of `train`.
+
+    Args:
+        loss_type: The loss that the weights go into: sigmoid, which is DPO's, by default.
+    """
+
+    loss_type: Literal["sigmoid", "ipo", "orpo", "rdpo", "simpo"] | None = None

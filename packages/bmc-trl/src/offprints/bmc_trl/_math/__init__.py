@@ -1,0 +1,1 @@
+"""BMC's formulas, as pure functions of arrays."""
