@@ -202,6 +202,8 @@ def is_exact(
             if they are needed.
     """
     is_finite = expected.isfinite()  # Some models rule tokens out with -inf.
+    if not is_finite.any():
+        return False
 
     def error(values: Tensor) -> float:
         return (values[is_finite] - expected[is_finite]).abs().mean().item()
