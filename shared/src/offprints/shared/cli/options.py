@@ -11,6 +11,12 @@ Seed = Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**32))]
 Share = Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1))]
 Switch = Annotated[bool, Parameter(show_default=False)]
 Json = Annotated[Switch, Parameter(help="Print the result as JSON.")]
+TrustRemoteCode = Annotated[
+    Switch, Parameter(help="Run the Python code that comes with the model.")
+]
+IgnoreSize = Annotated[
+    Switch, Parameter(help="Start even if the work seems too large for this machine.")
+]
 
 
 @Parameter(name="*")

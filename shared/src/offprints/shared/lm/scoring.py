@@ -39,7 +39,8 @@ class Selection:
 
     def logits(self, output: Any) -> Tensor:
         """The logits at the positions, `(n, vocabulary)`, from the forward pass's output."""
-        return self.pick(output.logits) if self.hidden is None else output.logits[0]
+        # The backward pass of `logits[0]` would allocate a second tensor of their size.
+        return self.pick(output.logits) if self.hidden is None else output.logits.squeeze(0)
 
 
 @contextmanager
