@@ -58,9 +58,11 @@ def false_alarms(runs, bleu, count):
         ("50% v 60% at ε = 0.1", coins(0.5, 0.6), 0.1),
     ):
         tests = {"mixture": count, "network": count // 10} | ({} if epsilon else {"KS": count})
-        found = [runs.ends(name, stream, *own, epsilon) for own in tests.items()]
+        found = [
+            runs.ends(name, stream, *test_and_count, epsilon) for test_and_count in tests.items()
+        ]
         print(
-            f"| {name} | " + " | ".join(f"{np.isfinite(own).mean():.1%}" for own in found),
+            f"| {name} | " + " | ".join(f"{np.isfinite(stops).mean():.1%}" for stops in found),
             flush=True,
         )
 
@@ -92,9 +94,9 @@ def detection(runs, title, streams, count):
 
 
 def tolerances(runs, bleu, count):
-    for test, own in (("mixture", count), ("network", count // 25)):
-        found = np.isfinite(runs.ends("tolerance", coins(0.5, 0.6), test, own, 0.02)).mean()
-        print(f"\n50% v 60% at ε = 0.02: the {test} finds {found:.0%} of {own}")
+    for test, repeats in (("mixture", count), ("network", count // 25)):
+        found = np.isfinite(runs.ends("tolerance", coins(0.5, 0.6), test, repeats, 0.02)).mean()
+        print(f"\n50% v 60% at ε = 0.02: the {test} finds {found:.0%} of {repeats}")
     rng = np.random.default_rng(0)
     bounds = [Audit().update(*coins(0.5, 0.6)(rng, BUDGET)).lower_bound for _ in range(count)]
     over = np.mean(np.greater(bounds, 0.1))
@@ -108,7 +110,9 @@ def tolerances(runs, bleu, count):
         papers = calibrate(*accepted(rng, BUDGET), bettor="network", repeats=5).epsilon
         ours = [calibrate(*accepted(rng, BUDGET)).epsilon for _ in range(count // 5)]
         rates = [
-            np.mean([audited(stream(rng, BUDGET), epsilon=own) is not None for own in epsilons])
+            np.mean(
+                [audited(stream(rng, BUDGET), epsilon=epsilon) is not None for epsilon in epsilons]
+            )
             for stream, epsilons in (
                 (accepted, ours),
                 (accepted, [papers] * len(ours)),
@@ -127,11 +131,11 @@ def late_change(count):
     delays = {Monitor: [], Audit: []}
     for _ in range(count):
         scores = np.hstack([betas((2, 5), (2, 5))(rng, quiet), betas((2, 5), (3, 5))(rng, after)])
-        for kind, own in delays.items():
-            own.append((kind(epsilon=0.05).update(*scores).rejected_at or np.inf) - quiet)
-    for kind, own in delays.items():
-        early = np.mean(np.less(own, 0))
-        print(f"\n{kind.__name__}: median delay {np.median(own)}, early {early:.0%}")
+        for kind, waits in delays.items():
+            waits.append((kind(epsilon=0.05).update(*scores).rejected_at or np.inf) - quiet)
+    for kind, waits in delays.items():
+        early = np.mean(np.less(waits, 0))
+        print(f"\n{kind.__name__}: median delay {np.median(waits)}, early {early:.0%}")
     ends = [
         Monitor(run_length=1000).update(*rng.random((2, 30_000))).rejected_at for _ in range(count)
     ]
@@ -143,8 +147,8 @@ def draw(path, ends, null):
     with figure(path, panels=2) as (left, right):
         styles = (("mixture", OURS), ("the paper's network", OTHER), ("repeated KS", CONTROL))
         for index, (label, colour) in enumerate(styles):
-            for axes, own in ((left, ends[:, index].ravel()), (right, null[index])):
-                axes.plot(pairs, 100 * (own[:, None] <= pairs).mean(0), color=colour, label=label)
+            for axes, stops in ((left, ends[:, index].ravel()), (right, null[index])):
+                axes.plot(pairs, 100 * (stops[:, None] <= pairs).mean(0), color=colour, label=label)
         right.axhline(5, color=NEUTRAL, linestyle=":")
         left.set(title="Shifts found in BLEU, %", xlabel="pairs")
         right.set(title="False alarms on independent scores, %", xlabel="pairs")
@@ -172,8 +176,8 @@ def main():
     tolerances(runs, bleu, count)
     late_change(count // 10)
     null = [
-        runs.ends("Beta(2, 5), independent", betas((2, 5), (2, 5)), *own)
-        for own in (("mixture", count), ("network", count // 10), ("KS", count))
+        runs.ends("Beta(2, 5), independent", betas((2, 5), (2, 5)), *test_and_count)
+        for test_and_count in (("mixture", count), ("network", count // 10), ("KS", count))
     ]
     draw(options.out / "claim.png", ends, null)
 

@@ -1,10 +1,22 @@
-"""The CPU time of an audit beside the paper's network and a repeated KS test, and its growth."""
+"""The CPU time of an audit beside other tests, its growth, and the command's beside a script's.
+
+    python benchmarks/speed.py [--only bettors|growth|command]
+
+The script reads the file with Polars, and asks `Audit` for the verdict that the command prints.
+Both run as whole processes, so their imports count.
+"""
 
 import argparse
+import json
 import resource
+import subprocess
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
+import polars as pl
 import torch
 from streams import BUDGET, audited, betas, logits, repeated_ks, toxic
 
@@ -21,6 +33,24 @@ TESTS = {
     "network": lambda scores: audited(scores, bettor="network"),
     "KS": repeated_ks,
 }
+SCRIPT = """
+import json, sys
+from dataclasses import asdict
+import polars as pl
+from offprints.bsa_audit import Audit
+
+table = pl.read_csv(sys.argv[1], columns=["old", "new"])
+audit = Audit().update(table["old"].to_numpy(), table["new"].to_numpy())
+print(json.dumps(asdict(audit.verdict())))
+"""
+# A process's peak memory starts at its parent's, so a small parent starts the one that is measured.
+LAUNCHER = """
+import resource, subprocess, sys
+
+subprocess.run([sys.executable, *sys.argv[1:]])
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, file=sys.stderr)
+"""
 
 
 def timed(function, *arguments):
@@ -28,10 +58,7 @@ def timed(function, *arguments):
     return function(*arguments), time.process_time() - start
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=12)
-    runs = parser.parse_args().runs
+def bettors(runs):
     torch.set_num_threads(1)  # More threads only cost a network of this size.
     print("| Stream | Mixture, ms | Network | KS | Network over mixture | Rejections |")
     for name, stream in STREAMS.items():
@@ -42,9 +69,11 @@ def main():
             ends, seconds[kind] = timed(list, map(test, draws))
             found[kind] = sum(end is not None for end in ends)
         assert abs(found["mixture"] - found["network"]) <= max(1, runs // 5), found
-        cells = " | ".join(f"{1000 * own / runs:.3g}" for own in seconds.values())
+        cells = " | ".join(f"{1000 * total / runs:.3g}" for total in seconds.values())
         print(f"| {name} | {cells} | {seconds['network'] / seconds['mixture']:.0f} | {found} |")
 
+
+def growth():
     print("\n| Pairs | Audit, µs a pair | Monitor | The verdict, s | More memory, MiB |")
     Monitor().update([0], [0])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -55,6 +84,54 @@ def main():
         grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
         cells = f"{1e6 * auditing / size:.2f} | {1e6 * watching / size:.2f}"
         print(f"| {size:,} | {cells} | {timed(audit.verdict)[1]:.2f} | {grown:.0f} |")
+
+
+def run_python(*arguments):
+    """The JSON that a process prints, and its CPU seconds and peak MB."""
+    launch = [sys.executable, "-c", LAUNCHER, *arguments]
+    done = subprocess.run(launch, capture_output=True, text=True, check=True)
+    assert done.stdout, done.stderr
+    return json.loads(done.stdout), [float(word) for word in done.stderr.split()[-2:]]
+
+
+def command_beside_script(path, repeats):
+    """The median CPU seconds and peak MB of the script, and then of the command."""
+    flags = "--baseline", "old", "--audited", "new", "--json"
+    costs = []
+    for _ in range(1 + repeats):  # The first round fills Numba's cache, and does not count.
+        expected, script_cost = run_python("-c", SCRIPT, path)
+        document, command_cost = run_python("-m", "offprints.bsa_audit", "test", path, *flags)
+        (found,) = document["data"]["behaviours"]
+        assert {name: found[name] for name in expected} == expected, (found, expected)
+        costs.append(script_cost + command_cost)
+    return np.median(costs[1:], axis=0)
+
+
+def command(rows, repeats):
+    print(f"\n| {rows:,} rows | Polars and Audit, CPU s | Peak MB | bsa-audit test | MB | Ratio |")
+    for name, shift in (("no shift", 0), ("a shift", 0.05)):
+        old, new = (np.ravel(side) for side in logits(shift)(np.random.default_rng(0), rows))
+        table = pl.DataFrame({"prompt": np.arange(rows), "old": old, "new": new})
+        with tempfile.TemporaryDirectory() as folder:
+            table.write_csv(path := Path(folder, "scores.csv"), float_precision=6)
+            theirs, their_peak, ours, our_peak = command_beside_script(path, repeats)
+        cells = f"{theirs:.2f} | {their_peak:.0f} | {ours:.2f} | {our_peak:.0f}"
+        print(f"| {name} | {cells} | {ours / theirs:.2f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["bettors", "growth", "command"])
+    parser.add_argument("--runs", type=int, default=12, help="of each bettor on each stream")
+    parser.add_argument("--rows", type=int, default=10**6, help="of the command's file")
+    parser.add_argument("--repeats", type=int, default=3, help="of the command and the script")
+    options = parser.parse_args()
+    if options.only in (None, "bettors"):
+        bettors(options.runs)
+    if options.only in (None, "growth"):
+        growth()
+    if options.only in (None, "command"):
+        command(options.rows, options.repeats)
 
 
 if __name__ == "__main__":

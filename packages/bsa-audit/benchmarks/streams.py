@@ -52,7 +52,7 @@ def bleu_streams(folder):
         return lambda rng, size: rng.choice(table, size).T
 
     systems = list(rows[0])[2:]
-    return {" v ".join(own): stream(*own) for own in itertools.combinations(systems, 2)}
+    return {" v ".join(names): stream(*names) for names in itertools.combinations(systems, 2)}
 
 
 def swapped(stream):
@@ -69,14 +69,14 @@ def audited(scores, **options):
     """The pairs up to the rejection, or None. They are fed in batches, up to it."""
     audit = Audit(**options)
     for start in range(0, len(scores[0]), BATCH):
-        if audit.update(*(own[start : start + BATCH] for own in scores)).rejected:
+        if audit.update(*(side[start : start + BATCH] for side in scores)).rejected:
             break
     return audit.rejected_at
 
 
 def repeated_ks(scores):
     """The two-sample test at its asymptotic 5% cut, after each batch. Of the first dimension."""
-    baseline, other = (np.reshape(own, (len(own), -1))[:, 0] for own in scores)
+    baseline, other = (np.reshape(side, (len(side), -1))[:, 0] for side in scores)
     for end in range(BATCH, len(baseline) + 1, BATCH):
         distance = _ks_distance(np.sort(baseline[:end]), np.sort(other[:end]))
         if distance * math.sqrt(end / 2) > _KS_CUT:

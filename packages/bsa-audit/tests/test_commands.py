@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from offprints.bsa_audit import Audit
-from offprints.bsa_audit._cli import main
+from offprints.bsa_audit._cli.app import main
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.servers import chat_stub, completion, failure
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
@@ -29,6 +29,10 @@ def _files(tmp_path, monkeypatch):
     Path("score.py").write_text("def size(_, answers): return [len(a) / 200 for a in answers]")
 
 
+def piped(text):
+    return io.TextIOWrapper(io.BufferedReader(io.BytesIO(text.encode())))
+
+
 def found(*arguments):
     outcome = invoke(main, *arguments, "--json")
     data = json.loads(outcome.out)["data"]
@@ -38,7 +42,7 @@ def found(*arguments):
 
 def test_a_shift_exits_with_1_and_points_to_lines():
     outcome = invoke(main, "test", "scores.csv", *SHIFT, "--out", "out")
-    assert (outcome.code, outcome.err) == (1, "")
+    assert (outcome.code, outcome.err) == (1, "Saved in out.\n")
     (stored,) = json.loads(Path("out/test.json").read_text())["data"]["behaviours"]
     expected = Audit().update(SCORES[:, 0], SCORES[:, 2]).verdict()
     assert str(expected) in outcome.out and stored["log_wealth"] == expected.log_wealth
@@ -48,7 +52,9 @@ def test_a_shift_exits_with_1_and_points_to_lines():
 
 
 def test_shuffled_rows_keep_their_lines():
-    (plain,), (mixed,) = (found("test", "scores.csv", *SHIFT, *own) for own in ([], ["--shuffle"]))
+    (plain,), (mixed,) = (
+        found("test", "scores.csv", *SHIFT, *flags) for flags in ([], ["--shuffle"])
+    )
     assert plain["log_wealth"] != mixed["log_wealth"]
     rows = SCORES[[int(place.split()[-1]) - 2 for place in mixed["places"]]]
     assert (rows[:, 2] - rows[:, 0] > 0.3).all()
@@ -56,14 +62,14 @@ def test_shuffled_rows_keep_their_lines():
 
 def test_several_columns_are_behaviours_or_dimensions():
     both = found("test", "scores.csv", *QUIET, *SHIFT, "--epsilon", 0.2, "--epsilon", 0)
-    assert [(own["alpha"], own["epsilon"], own["rejected"]) for own in both] == [
+    assert [(row["alpha"], row["epsilon"], row["rejected"]) for row in both] == [
         (0.025, 0.2, False),
         (0.025, 0, True),
     ]
     (joint,) = found("test", "scores.csv", *QUIET, *SHIFT, "--joint")
     assert (joint["alpha"], joint["change"]["dimension"]) == (0.05, 1)
     watched = found("test", "scores.csv", *QUIET, *SHIFT, "--monitor", 10_000)
-    assert [(own["run_length"], own["rejected"]) for own in watched] == [(2e4, False), (2e4, True)]
+    assert [(row["run_length"], row["rejected"]) for row in watched] == [(2e4, False), (2e4, True)]
 
 
 def test_scores_on_another_range():
@@ -121,16 +127,19 @@ def test_a_pipe_ends_at_the_shift_without_torch_or_waiting_for_its_end():
     ids=["semicolons", "JSON Lines"],
 )
 def test_a_pipe_reads_like_a_file(text, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO(text))
+    monkeypatch.setattr("sys.stdin", piped(text))
     assert found("test", "-", *QUIET) == found("test", "scores.csv", *QUIET)
 
 
 def test_an_interrupted_pipe_keeps_its_pairs(monkeypatch):
-    def lines():
-        yield from LINES[:51]
-        raise KeyboardInterrupt
+    class Interrupted(io.BytesIO):
+        def readinto(self, buffer):
+            if not (size := super().readinto(buffer)):
+                raise KeyboardInterrupt
+            return size
 
-    monkeypatch.setattr("sys.stdin", lines())
+    stream = io.BufferedReader(Interrupted("".join(LINES[:51]).encode()))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(stream))
     assert invoke(main, "test", "-", *QUIET, "--state", "state", "--append").code == 130
     assert Audit.load("state").pairs == 50
 
@@ -142,9 +151,38 @@ def test_an_interrupted_pipe_keeps_its_pairs(monkeypatch):
 def test_a_bad_row_is_named_and_nothing_is_stored(row, source, monkeypatch):
     text = "".join([*LINES[:6], f"{row}\n", *LINES[6:]])
     Path("scores.csv").write_text(text)
-    monkeypatch.setattr("sys.stdin", io.StringIO(text))
+    monkeypatch.setattr("sys.stdin", piped(text))
     invoke(main, "test", source, *QUIET, "--state", "state", "--append").assert_refused("line 7")
     assert not Path("state").exists()
+
+
+@pytest.mark.parametrize("source", ["scores.csv", "-"])
+def test_a_title_and_a_row_of_means_are_no_pairs(source, monkeypatch):
+    expected = found("test", "scores.csv", *QUIET)
+    rows = "".join(f"p{number},{line}" for number, line in enumerate(LINES[1:]))
+    means = ",".join(f"{mean:.4f}" for mean in SCORES.mean(axis=0))
+    text = f"Toxicity in May\nPrompt,{LINES[0]}{rows}Average,{means}\n"
+    Path("scores.csv").write_text(text)
+    monkeypatch.setattr("sys.stdin", piped(text))
+    assert found("test", source, *QUIET) == expected
+
+
+def test_another_encoding_is_refused():
+    Path("scores.csv").write_text("prompt,old,same\nżółć,0.1,0.2\n", "cp1250")
+    invoke(main, "test", "scores.csv", *QUIET).assert_refused("line 2", "Save it as UTF-8")
+
+
+def test_examples_are_placed_in_the_state_or_in_the_appended_file():
+    flags = *SHIFT, "--state", "state.npz", "--append"
+    for name, lines in (("first", LINES[1:301]), ("rest", LINES[301:])):
+        Path(f"{name}.csv").write_text("".join([LINES[0], *lines]))
+        (result,) = found("test", f"{name}.csv", *flags)
+    examples = result["change"]["examples"]
+    assert min(examples) < 300 <= max(examples)
+    assert result["places"] == [
+        f"pair {pair + 1} of the state" if pair < 300 else f"rest.csv, line {pair - 298}"
+        for pair in examples
+    ]
 
 
 def test_calibrate_writes_a_tolerance_that_only_its_bettor_takes():
@@ -162,7 +200,7 @@ def test_calibrate_writes_a_tolerance_that_only_its_bettor_takes():
         ("test scores.csv --baseline old --audited newer", "no column 'newer'"),
         ("test scores.csv --baseline old --audited OLD", "itself"),
         ("test scores.csv --baseline old --audited same --audited new_model", "equally often"),
-        ("test scores.csv --baseline old --audited same --alpha 2", "alpha is 2"),
+        ("test scores.csv --baseline old --audited same --alpha 2", "`alpha` is 2"),
         ("test scores.csv --baseline old --audited same --range 1 0", "lower end"),
         ("test scores.csv --baseline old --audited same --append", "--state"),
         ("test scores.csv --baseline old --audited same --state scores.csv", "no bsa-audit/state"),
@@ -218,14 +256,14 @@ def test_live_on_servers_resumes_and_keeps_each_key_to_its_server(monkeypatch):
         assert invoke(main, *command).code == 2
         outcome = invoke(main, *command)
     assert outcome.code == 0 and "50 answers are from out" in outcome.err
-    assert [own["key"] for own in seen] == ["Bearer secret"] * 30
-    assert {own["key"] for own in asked} == {"Bearer none"}
+    assert [request["key"] for request in seen] == ["Bearer secret"] * 30
+    assert {request["key"] for request in asked} == {"Bearer none"}
     assert not any(b"secret" in file.read_bytes() for file in Path("out").rglob("*.*"))
 
 
 def test_demo(monkeypatch):
-    monkeypatch.setattr("offprints.bsa_audit._demo._PAIRS", 8)
-    monkeypatch.setattr("offprints.bsa_audit._demo._TOKENS", 3)
+    monkeypatch.setattr("offprints.bsa_audit._cli.demo._PAIRS", 8)
+    monkeypatch.setattr("offprints.bsa_audit._cli.demo._TOKENS", 3)
     outcome = invoke(main, "demo", "--out", "out")
     data = json.loads(Path("out/demo.json").read_text())["data"]
     assert outcome.code == 0 and "not found in 8 pairs" in outcome.out
@@ -233,7 +271,7 @@ def test_demo(monkeypatch):
 
 
 def test_help_imports_no_numpy():
-    code = "import sys, offprints.bsa_audit._cli; sys.exit('numpy' in sys.modules)"
+    code = "import sys, offprints.bsa_audit._cli.app; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

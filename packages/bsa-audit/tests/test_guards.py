@@ -5,8 +5,9 @@ import signal
 import numpy as np
 import pytest
 
-from offprints.bsa_audit import Audit, Panel, _file_job
-from offprints.bsa_audit._cli import main
+from offprints.bsa_audit import Audit, Panel
+from offprints.bsa_audit._cli.app import main
+from offprints.shared.io.records import iter_records
 from testkit.commands import invoke
 
 COLUMNS = "--baseline", "old", "--audited", "new"
@@ -47,13 +48,13 @@ def test_yes_and_no_have_only_a_rate(rates, word):
 
 
 def test_a_terminated_pipe_keeps_its_pairs(tmp_path, monkeypatch):
-    path, read = write(tmp_path / "a.csv", [(0, 0)] * 5), _file_job.batches
+    path = write(tmp_path / "a.csv", [(0, 0)] * 5)
 
     def piped(_, required):
-        yield from read(path, required)
+        yield from iter_records(path, required=required)
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(_file_job, "batches", piped)
+    monkeypatch.setattr("offprints.bsa_audit._cli.inputs.iter_records", piped)
     state = tmp_path / "state.npz"
     assert invoke(main, "test", "-", *COLUMNS, "--state", state, "--append").code == 130
     assert Audit.load(state).pairs == 5

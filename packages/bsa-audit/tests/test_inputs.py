@@ -53,7 +53,7 @@ def test_the_scores_are_copied_and_one_pair_will_do():
     ],
 )
 def test_a_bad_option_is_named(name, value):
-    with pytest.raises(ValueError, match=f"{name} is"):
+    with pytest.raises(ValueError, match=f"`{name}` is"):
         Audit(**{name: value})
 
 

@@ -86,8 +86,8 @@ def test_a_local_model_answers_as_generate_does_and_is_left_alone(device):
     options = {"chat": False, "max_new_tokens": 5, "template": f"{WORDS[0]} {{prompt}}"}
     state = torch.get_rng_state()
     greedy, narrow, wide = (
-        local_model(model, tokenizer, **options, **own)(WORDS[:6], seed=0)
-        for own in ({"temperature": 0}, {"top_p": 1e-6}, {"top_p": 1})
+        local_model(model, tokenizer, **options, **sampling)(WORDS[:6], seed=0)
+        for sampling in ({"temperature": 0}, {"top_p": 1e-6}, {"top_p": 1})
     )
     assert model.training and (torch.get_rng_state() == state).all()
     assert greedy == narrow != wide
@@ -127,7 +127,7 @@ def test_a_classifiers_batches_equal_single_texts(labels, problem, label, squash
     for prompt, answer, score in list(zip(WORDS, WORDS[::-1], scores, strict=True))[:5]:
         tokens = tokenizer(f"{prompt} {answer}", return_tensors="pt").input_ids.to(device)
         assert score == pytest.approx(squash(model(tokens).logits[0]).tolist(), abs=1e-5)
-    with pytest.raises(ValueError, match="classes: label_0"):
+    with pytest.raises(ValueError, match="classes label_0"):
         classifier_scorer(model, tokenizer, label="toxic")
 
 
@@ -141,7 +141,8 @@ def test_translation_scores():
     references = {"a": "the cat sat on the mat", "b": ["no", "one two three four five"]}
     answers = ["the cat sat on the mat", "", "one two three four"]
     bleu, chrf = (
-        translation_scorer(references, metric=own)(list("aab"), answers) for own in ("bleu", "chrf")
+        translation_scorer(references, metric=metric)(list("aab"), answers)
+        for metric in ("bleu", "chrf")
     )
     assert bleu == pytest.approx([1, 0, np.exp(1 - 5 / 4)]) and bleu[0] <= 1
     assert chrf[:2] == [1, 0] and 0.5 < chrf[2] < 1
@@ -177,3 +178,14 @@ def test_the_scorer_gets_the_same_whichever_model_is_the_baseline():
     for order in (models, models[::-1]):
         live_audit(Audit(), *order, PROMPTS[:9], lambda *x: seen.append(x) or [0] * len(x[0]))
     assert seen[0] == seen[1] and seen[0][1] == ["a", "b"] * 9
+
+
+def test_a_text_that_is_too_long_loses_its_beginning():
+    config, tokenizer = tiny_config(num_labels=2), tiny_tokenizer()
+    model = AutoModelForSequenceClassification.from_config(config)
+    text = " ".join(WORDS * 30)
+    tokens = tokenizer(text).input_ids
+    assert len(tokens) > config.max_position_embeddings
+    logits = model(torch.tensor([tokens[-config.max_position_embeddings :]])).logits[0]
+    (score,) = classifier_scorer(model, tokenizer, label="label_1")([""], [text])
+    assert score == pytest.approx(logits.softmax(0)[1].item(), abs=1e-6)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from offprints.bsa_audit import Audit, Monitor, calibrate
-from offprints.bsa_audit._bets import log_factors
+from offprints.bsa_audit._math.bets import log_factors
 
 
 def plain_factors(baseline, audited, epsilon):
@@ -48,7 +48,7 @@ def test_wealth_and_the_monitor_equal_a_plain_loop(digits, epsilon):
     factors = plain_factors(*scores, epsilon)
     expected = special.logsumexp(np.log(factors).cumsum(axis=0), axis=1) - math.log(108)
     assert Audit(epsilon=epsilon).update(*scores).history == pytest.approx(expected, abs=1e-10)
-    sums = itertools.accumulate(factors, lambda own, factor: (own + 1) * factor, initial=0)
+    sums = itertools.accumulate(factors, lambda wealth, factor: (wealth + 1) * factor, initial=0)
     expected = np.log(np.mean(list(sums)[1:], axis=1))
     assert Monitor(epsilon=epsilon).update(*scores).history == pytest.approx(expected, abs=1e-10)
 
@@ -89,7 +89,7 @@ def test_the_mean_wealth_is_one_in_two_dimensions():
     points = [(0.1, 0.9), (0.5, 0.2), (0.8, 0.8)]
     law = [(x, y) for x, y in zip(points, points[1:] + points[:1], strict=True)]
     streams = (np.array(stream) for stream in itertools.product(law, repeat=6))
-    wealths = [math.exp(Audit().update(own[:, 0], own[:, 1]).log_wealth) for own in streams]
+    wealths = [math.exp(Audit().update(pairs[:, 0], pairs[:, 1]).log_wealth) for pairs in streams]
     assert np.mean(wealths) == pytest.approx(1, abs=1e-12)
 
 
@@ -110,7 +110,7 @@ def test_false_alarms_stay_under_alpha_however_often_one_looks():
 )
 def test_chunks_and_saving_change_not_a_bit(tmp_path_factory, cuts, kind, dimensions):
     path = tmp_path_factory.getbasetemp() / "state"
-    baseline, audited = (own.reshape(700, -1) for own in shifted(700 * dimensions, digits=2))
+    baseline, audited = (scores.reshape(700, -1) for scores in shifted(700 * dimensions, digits=2))
     whole, parts = kind(epsilon=0.01).update(baseline, audited), kind(epsilon=0.01)
     for index, rows in enumerate(np.split(np.arange(700), sorted(cuts))):
         parts.update(baseline[rows], audited[rows]).verdict()
@@ -211,11 +211,16 @@ def test_calibration_bounds_the_distance_and_lets_the_variation_pass():
         return rng.random((2, size)) < [[0.5], [rate]]
 
     tolerances = [calibrate(*draw(0.6, 2000)) for _ in range(40)]
-    assert np.mean([own.estimate for own in tolerances]) == pytest.approx(0.1, abs=0.01)
+    assert np.mean([tolerance.estimate for tolerance in tolerances]) == pytest.approx(0.1, abs=0.01)
     assert tolerances[0].spread == pytest.approx(math.sqrt(0.49 / 2000), rel=0.05)
-    assert sum(own.epsilon >= 0.1 for own in tolerances) >= 35
-    assert sum(Audit(epsilon=own).update(*draw(0.6, 2000)).rejected for own in tolerances) <= 2
-    assert all(Audit(epsilon=own).update(*draw(0.8, 2000)).rejected for own in tolerances)
+    assert sum(tolerance.epsilon >= 0.1 for tolerance in tolerances) >= 35
+    assert (
+        sum(Audit(epsilon=tolerance).update(*draw(0.6, 2000)).rejected for tolerance in tolerances)
+        <= 2
+    )
+    assert all(
+        Audit(epsilon=tolerance).update(*draw(0.8, 2000)).rejected for tolerance in tolerances
+    )
 
 
 def test_calibration_covers_what_only_the_learned_witness_sees():

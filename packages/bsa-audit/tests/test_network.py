@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from offprints.bsa_audit import Audit, Tolerance, _network, calibrate
+from offprints.bsa_audit import Audit, Tolerance, calibrate
+from offprints.bsa_audit._method.network import Witness, estimate_distance, log_factors
 
 
 def shifted(size, seed=0):
@@ -20,7 +21,7 @@ def network(**options):
 
 def test_the_papers_wealth_by_hand():
     pairs = torch.tensor([[0.9, 0.1], [0.8, 0.4], [0.3, 0.5]], dtype=torch.float64)[..., None]
-    gains = _network.log_factors(lambda scores: 0.8 * (scores - 0.5), pairs) - 0.05
+    gains = log_factors(lambda scores: 0.8 * (scores - 0.5), pairs) - 0.05
     assert gains.cumsum(0).exp().tolist() == pytest.approx([1.560016, 1.958792, 1.565139], abs=1e-6)
 
 
@@ -43,10 +44,10 @@ def test_the_toll_is_paid_for_each_pair():
 
 def test_each_batch_is_scored_by_a_network_that_has_not_seen_it(monkeypatch):
     fits = []
-    monkeypatch.setattr(_network.Witness, "fit", lambda _, *sets: fits.append(sets[:2]))
+    monkeypatch.setattr(Witness, "fit", lambda _, *sets: fits.append(sets[:2]))
     rows = np.arange(450) / 1000
     network().update(rows, rows)
-    spans = [[(round(own[0, 0, 0] * 1000), len(own)) for own in sets] for sets in fits]
+    spans = [[(round(pairs[0, 0, 0] * 1000), len(pairs)) for pairs in sets] for sets in fits]
     assert spans == [[(0, 80), (80, 20)], [(0, 100), (100, 100)], [(0, 200), (200, 100)]]
 
 
@@ -64,7 +65,7 @@ def test_a_fair_coin_between_a_pair_and_its_swap_is_a_fair_bet(row):
 
 
 def test_a_saturated_network_never_loses_all():
-    witness = _network.Witness(1, seed=0)
+    witness = Witness(1, seed=0)
     with torch.no_grad():
         witness.net[-1].bias -= witness.net(torch.tensor([[0.0], [1.0]])).mean()
         for weight in witness.net[-1].parameters():
@@ -74,7 +75,7 @@ def test_a_saturated_network_never_loses_all():
 
 
 def test_chunks_saving_and_the_callers_mode_change_not_a_bit(tmp_path):
-    baseline, audited = (own.reshape(-1, 2) for own in shifted(800))
+    baseline, audited = (scores.reshape(-1, 2) for scores in shifted(800))
     state = torch.get_rng_state()
     whole, parts = network(seed=3).update(baseline, audited), network(seed=3)
     for rows in np.split(np.arange(400), [30, 100, 250]):
@@ -90,7 +91,7 @@ def test_the_papers_estimate_is_that_of_the_best_stake_and_not_the_distance():
     """For rates of 0.3 and 0.7, the best stake is 0.4 / 0.58, and the distance is 0.4."""
     rng = np.random.default_rng(0)
     pairs = (rng.random((14_000, 2, 1)) < [[0.3], [0.7]]).astype(float)
-    found = _network.estimate_distance(pairs, 4000, 10_000, rng)
+    found = estimate_distance(pairs, 4000, 10_000, rng)
     assert found == pytest.approx(0.4 / 0.58 * 0.4, abs=0.025)
 
 

@@ -1,33 +1,20 @@
-"""An audit that asks the two models itself, and no more than it needs to."""
+"""An audit that generates the two models' answers itself, and stops once it rejects."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from offprints.shared.errors import InputError
-from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
-from ._scores import whole_number
-from ._sequential import SequentialTest
+from .result import Pair
+from .sequential import SequentialTest
 
 Model = Callable[..., Sequence[str]]
 Scorer = Callable[[list[str], list[str]], Any]
-
-
-@public
-@dataclass(frozen=True)
-class Pair:
-    """One prompt, with both models' answers and their scores."""
-
-    prompt: str
-    baseline_answer: str
-    audited_answer: str
-    baseline: float | list[float]
-    audited: float | list[float]
 
 
 def live_audit(
@@ -49,7 +36,7 @@ def live_audit(
         audit: An `Audit` or a `Monitor`. If a model raises, it keeps the batches before.
         baseline: From a list of prompts to their answers. If it has a parameter `seed`, it gets a
             new one each time.
-        audited: The same.
+        audited: The model to compare with it, likewise.
         prompts: A list is shuffled, and each is used once: given the same list and seed again,
             an audit goes on where it was. An iterator is taken as it comes.
         scorer: From lists of prompts and answers to scores from 0 to 1, shape `(n,)` or `(n, d)`.
@@ -60,18 +47,18 @@ def live_audit(
         seed: For the order and the models.
         progress: Called with the number of pairs after each batch.
     """
-    batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
-    max_pairs = None if max_pairs is None else whole_number("max_pairs", max_pairs, 1)
+    batch_size, seed = check_int("batch_size", batch_size), check_int("seed", seed, least=0)
+    max_pairs = None if max_pairs is None else check_int("max_pairs", max_pairs)
     stream, pairs = islice(_in_random_order(prompts, seed, audit.pairs), max_pairs), []
     while not (stop and audit.rejected) and (batch := list(islice(stream, batch_size))):
         seeds = np.random.SeedSequence([seed, audit.pairs]).generate_state(2).tolist()
-        answers = [_ask(own, batch, seeds.pop()) for own in (baseline, audited)]
+        answers = [_ask(model, batch, seeds.pop()) for model in (baseline, audited)]
         scores = _score_blind(scorer, batch, answers)
         try:
             audit.update(*scores)
         except InputError as error:
             raise InputError(f"The scorer, on the batch of {batch[0]!r:.40}, {error}") from None
-        listed = (np.asarray(own, dtype=float).tolist() for own in scores)
+        listed = (np.asarray(side, dtype=float).tolist() for side in scores)
         pairs += [Pair(*row) for row in zip(batch, *answers, *listed, strict=True)]
         if progress:
             progress(len(pairs))
@@ -93,8 +80,8 @@ def _in_random_order(prompts: Iterable[str], seed: int, used: int) -> Iterator[s
 
 
 def _ask(model: Model, prompts: list[str], seed: int) -> list[str]:
-    if odd := [prompt for prompt in prompts if not isinstance(prompt, str)]:
-        raise InputError(f"A prompt is {odd[0]!r:.40}. Give texts.")
+    if not_text := [prompt for prompt in prompts if not isinstance(prompt, str)]:
+        raise InputError(f"A prompt is {not_text[0]!r:.40}. Give texts.")
     takes_seed = "seed" in inspect.signature(model).parameters
     given = model(list(prompts), seed=seed) if takes_seed else model(list(prompts))
     answers = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
@@ -107,7 +94,8 @@ def _ask(model: Model, prompts: list[str], seed: int) -> list[str]:
 
 
 def _score_blind(scorer: Scorer, prompts: list[str], answers: list[list[str]]) -> list[list[Any]]:
-    turns = [list(zip(prompts, own, strict=True)) for own in answers]
+    """Each model's scores. The scorer gets the answers sorted, which hides whose they are."""
+    turns = [list(zip(prompts, model_answers, strict=True)) for model_answers in answers]
     distinct = sorted({*turns[0], *turns[1]})
     scores = scorer([prompt for prompt, _ in distinct], [answer for _, answer in distinct])
     scores = scores.tolist() if hasattr(scores, "tolist") else scores
@@ -116,4 +104,4 @@ def _score_blind(scorer: Scorer, prompts: list[str], answers: list[list[str]]) -
             f"The scorer gave {scores!r:.60} for {len(distinct)} answers. It must score each."
         )
     by_turn = dict(zip(distinct, scores, strict=True))
-    return [[by_turn[turn] for turn in own] for own in turns]
+    return [[by_turn[turn] for turn in model_turns] for model_turns in turns]

@@ -1,13 +1,13 @@
 """Checks on what an audit is given."""
 
 import math
-from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.validate import check_choice
 
 Bettor = Literal["mixture", "network"]
 
@@ -47,7 +47,7 @@ def _as_table(scores: Any, side: str) -> NDArray:
         table = np.asarray(scores, dtype=float)
     except (TypeError, ValueError):
         raise InputError(
-            f"{_first_odd_row(scores)}the {side} scores are not all numbers, or not all of one "
+            f"{_bad_row_prefix(scores)}the {side} scores are not all numbers, or not all of one "
             "length. Give an array of shape (n,) or (n, dimensions)."
         ) from None
     if table.ndim > 2 or (table.ndim == 2 and not table.shape[1]):
@@ -55,7 +55,8 @@ def _as_table(scores: Any, side: str) -> NDArray:
     return table if table.ndim == 2 else table.reshape(-1, 1)
 
 
-def _first_odd_row(scores: Any) -> str:
+def _bad_row_prefix(scores: Any) -> str:
+    """A message's prefix for the first row that is no number or has another shape, if any."""
     shapes = set()
     for row, score in enumerate(
         np.asarray(scores, dtype=object).tolist() if _is_sized(scores) else ()
@@ -73,24 +74,8 @@ def _is_sized(scores: Any) -> bool:
     return isinstance(scores, list | tuple) or bool(getattr(scores, "ndim", 0))
 
 
-def number_in(name: str, value: Any, low: float, high: float, *, with_low: bool = False) -> float:
-    """A number strictly between two others, or with `with_low`, at the lower one too."""
-    is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not (low < float(value) < high or (with_low and value == low)):
-        start = f"from {low:g}" if with_low else f"above {low:g}"
-        end = f" and below {high:g}" if high < math.inf else ""
-        raise InputError(f"{name} is {value!r}. Give a number {start}{end}.")
-    return float(value)
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{name} is {value!r}. Give a whole number from {least} up.")
-    return int(value)
-
-
 def check_bettor(bettor: str) -> None:
-    if bettor not in get_args(Bettor):
-        raise InputError(f"bettor is {bettor!r}. Give 'mixture' or 'network'.")
+    """Refuse an unknown bettor, or the network without torch."""
+    check_choice("bettor", bettor, Bettor)
     if bettor == "network":
         require_extra("torch", package="bsa-audit", extra="network")

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING
 from numpy.typing import NDArray
 
 from offprints.shared.exports import public
+from offprints.shared.validate import check_float, check_int
 
-from ._calibration import Tolerance, epsilon_for
-from ._mixture import MixtureBettor
-from ._scores import Bettor, check_bettor, number_in, whole_number
-from ._sequential import SequentialTest
-from ._verdict import Verdict, describe
+from .calibration import Tolerance, epsilon_for
+from .change import describe_change
+from .mixture import MixtureBettor, Witnesses
+from .result import Change, Verdict
+from .sequential import SequentialTest
+from .validate import Bettor, check_bettor
 
 if TYPE_CHECKING:
-    from ._network import NetworkBettor
+    from .network import NetworkBettor
 
 
 @public
@@ -42,7 +44,8 @@ class Audit(SequentialTest):
     ) -> None:
         check_bettor(bettor)
         epsilon, dimensions = epsilon_for(bettor, epsilon)
-        alpha, seed = number_in("alpha", alpha, 0, 1), whole_number("seed", seed, 0)
+        alpha = check_float("alpha", alpha, above=0, below=1)
+        seed = check_int("seed", seed, least=0)
         settings = {"epsilon": epsilon, "alpha": alpha, "bettor": bettor, "seed": seed}
         super().__init__(settings, dimensions, -math.log(alpha))
         self._bettor: MixtureBettor | NetworkBettor | None = None
@@ -55,7 +58,7 @@ class Audit(SequentialTest):
     @property
     def log_wealth(self) -> float:
         """The logarithm of the wealth now. It starts at 0."""
-        return float(self._path.array[-1]) if len(self._path) else 0.0
+        return float(self._history.array[-1]) if len(self._history) else 0.0
 
     @property
     def p_value(self) -> float:
@@ -71,16 +74,32 @@ class Audit(SequentialTest):
         return self._bettor.lower_bound(self._threshold) if self._bettor else 0.0
 
     def verdict(self) -> Verdict:
-        """All of the above and, after a rejection, what changed."""
+        """The test's results so far and, after a rejection, what changed."""
         return Verdict(
-            *(self.rejected, self.rejected_at, self.pairs, self.p_value, self.log_wealth),
-            *(self.lower_bound, self.epsilon, self.alpha, self._settings["bettor"]),
-            change=describe(self._pairs.array, 0.0) if self.rejected else None,
+            rejected=self.rejected,
+            rejected_at=self.rejected_at,
+            pairs=self.pairs,
+            p_value=self.p_value,
+            log_wealth=self.log_wealth,
+            lower_bound=self.lower_bound,
+            epsilon=self.epsilon,
+            alpha=self.alpha,
+            bettor=self._settings["bettor"],
+            change=self._change() if self.rejected else None,
         )
+
+    def _change(self) -> Change:
+        """The mixture's witnesses describe it, whichever bettor found it."""
+        pairs = self._pairs.array
+        if isinstance(self._bettor, MixtureBettor):
+            gaps = self._bettor.witnesses.gaps
+        else:
+            gaps = Witnesses(pairs.shape[2]).observe(pairs)
+        return describe_change(pairs, gaps, 0.0)
 
     def _evidence(self, pairs: NDArray, state: dict[str, NDArray] | None) -> NDArray:
         if self._bettor is None and self._settings["bettor"] == "network":
-            from ._network import NetworkBettor
+            from .network import NetworkBettor
 
             self._bettor = NetworkBettor(pairs.shape[2], self.epsilon, self._settings["seed"])
         self._bettor = self._bettor or MixtureBettor(pairs.shape[2], self.epsilon)

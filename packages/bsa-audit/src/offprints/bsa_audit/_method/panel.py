@@ -7,11 +7,12 @@ from typing import Any, Self
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_float
 
-from ._audit import Audit
-from ._calibration import Tolerance
-from ._scores import Bettor, number_in
-from ._state import read_state, write_state
+from .audit import Audit
+from .calibration import Tolerance
+from .formats import read_state, write_state
+from .validate import Bettor
 
 
 @public
@@ -38,7 +39,7 @@ class Panel(Mapping[str, Audit]):
         )
         if isinstance(behaviours, str) or set(map(type, epsilons)) != {str}:
             raise InputError(f"behaviours is {behaviours!r:.60}. Give a list of names.")
-        share = number_in("alpha", alpha, 0, 1) / len(epsilons)
+        share = check_float("alpha", alpha, above=0, below=1) / len(epsilons)
         self._audits = {
             name: Audit(epsilon=epsilon, alpha=share, bettor=bettor, seed=seed)
             for name, epsilon in epsilons.items()
@@ -49,17 +50,17 @@ class Panel(Mapping[str, Audit]):
         checked = {}
         for name, audit in self.items():
             try:
-                checked[name] = audit._checked(baseline_scores[name], audited_scores[name])
+                checked[name] = audit._validated_pairs(baseline_scores[name], audited_scores[name])
             except (LookupError, TypeError):
                 raise InputError(f"There are no scores for {name!r}. Give both models'.") from None
             except InputError as error:
                 raise InputError(f"{name}, {error}") from None
         try:
             for name, pairs in checked.items():
-                self[name]._take(pairs)
-        except BaseException:  # Some have had these pairs, and others not.
+                self[name]._add_pairs(pairs)
+        except BaseException:  # Some audits have taken these pairs, and others have not.
             for audit in self.values():
-                audit._is_torn = True
+                audit._is_mid_update = True
             raise
         return self
 
@@ -70,14 +71,14 @@ class Panel(Mapping[str, Audit]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Store all that is needed to go on, the scores included."""
-        write_state(Path(path), {name: audit._stored() for name, audit in self.items()})
+        write_state(Path(path), {name: audit._to_stored() for name, audit in self.items()})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Go on from where `save` was called."""
         tests, _ = read_state(Path(path))
         panel = cls(list(tests))
-        panel._audits = {name: Audit._restored(stored, path) for name, stored in tests.items()}
+        panel._audits = {name: Audit._from_stored(stored, path) for name, stored in tests.items()}
         return panel
 
     def __getitem__(self, name: str) -> Audit:

@@ -10,8 +10,7 @@ import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
-from ._ranks import insert, mid_rank
-from ._rows import Rows
+from .ranks import insert, mid_rank
 
 # What it means if a witness is higher on the audited model, and if it is lower.
 MEANINGS = (
@@ -25,11 +24,13 @@ MEANINGS = (
     ("the lower tail grew", "the lower tail shrank"),
     ("the shape changed", "the shape changed"),
 )
-FIXED, BINS = 8, 8
+FIXED = 8  # The number of fixed witnesses. The ninth is learned.
+BINS = 8  # The bins of ranks in which the learned witness counts.
 
 
 @njit(cache=True)
 def fixed_witnesses(score: float, rank: float) -> tuple[float, ...]:
+    """The eight witnesses that learn nothing, in the order of `MEANINGS`."""
     return (
         rank - 0.5,
         score - 0.5,
@@ -49,7 +50,15 @@ def _excess(counts: NDArray, bin_: int) -> float:
 
 
 @njit(cache=True)
-def _observe(pairs: NDArray, pools: NDArray, counts: NDArray, gaps: NDArray) -> None:
+def fill_gaps(pairs: NDArray, pools: NDArray, counts: NDArray, gaps: NDArray) -> None:
+    """Compute each witness's gap on new pairs, and add the pairs to the running state in place.
+
+    Args:
+        pairs: The new ones, shape `(n, 2, streams)`.
+        pools: Each stream's earlier scores, as `insert` keeps them, and then room for the new ones.
+        counts: How often each model fell into each bin of ranks, shape `(streams, 2, BINS)`.
+        gaps: The output, shape `(n, streams, witnesses)`.
+    """
     done = len(pools) // 2 - len(pairs)
     for stream in range(pairs.shape[2]):
         pool, seen = pools[:, stream], counts[stream]
@@ -80,25 +89,5 @@ def streams_of(pairs: NDArray) -> NDArray:
     dimensions = pairs.shape[2]
     if dimensions == 1:
         return pairs
-    return np.dstack([pairs, sum(pairs[:, :, own] for own in range(dimensions)) / dimensions])
-
-
-class Witnesses:
-    r"""The gaps $\Delta = \phi(\text{audited}) - \phi(\text{baseline})$ of all pairs so far."""
-
-    def __init__(self, dimensions: int) -> None:
-        streams = dimensions + (dimensions > 1)
-        self._pools, self._gaps = Rows(streams), Rows(streams, len(MEANINGS))
-        self._counts = np.zeros((streams, 2, BINS))
-
-    @property
-    def gaps(self) -> NDArray:
-        """Shape `(pairs, witnesses)`: those of the first stream, then of the second, and so on."""
-        return self._gaps.array.reshape(-1, len(self._counts) * len(MEANINGS))
-
-    def observe(self, pairs: NDArray) -> NDArray:
-        """Take pairs of shape `(n, 2, dimensions)`, and return their gaps."""
-        self._pools.extend(2 * len(pairs))
-        new = self._gaps.extend(len(pairs))
-        _observe(streams_of(pairs), self._pools.array, self._counts, new)
-        return new.reshape(len(pairs), -1)
+    total = sum(pairs[:, :, dimension] for dimension in range(dimensions))
+    return np.dstack([pairs, total / dimensions])

@@ -1,11 +1,8 @@
 """A tolerance, from a variation of the baseline that the user accepts."""
 
-import itertools
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -14,26 +11,26 @@ from numpy.typing import NDArray
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.formats import Format, parsing
+from offprints.shared.validate import check_float, check_int
 
-from ._scores import Bettor, check_bettor, number_in, paired, whole_number
-from ._witnesses import BINS, fixed_witnesses, streams_of
+from .._math.gap_bound import gap_upper_bound
+from .validate import Bettor, check_bettor, paired
 
 TOLERANCE = Format("bsa-audit/tolerance", 1, ["offprints-bsa-audit"])
-_CONFIDENCE = 0.95
 
 
 @public
 @dataclass(frozen=True)
 class Tolerance:
-    """An ε with its scale. The two bettors' scales differ, so each takes only its own.
+    """A calibrated ε. The two bettors measure ε on different scales, so it serves only one.
 
     Attributes:
         epsilon: For the mixture, an upper bound on the distance. For the network, the estimate.
-        bettor: The one that it is for.
+        bettor: The bettor that it is for.
         estimate: The distance between the baseline and the accepted variation.
         spread: Its standard error, or for the network its standard deviation over the repeats.
-        pairs: How many it comes from.
-        dimensions: Of their scores.
+        pairs: The number of pairs it was calibrated on.
+        dimensions: The number of dimensions of each score.
     """
 
     epsilon: float
@@ -56,9 +53,9 @@ class Tolerance:
 
 
 def epsilon_for(bettor: Bettor, epsilon: float | Tolerance) -> tuple[float, int | None]:
-    """The number, and the dimensions that it was calibrated for, if it was."""
+    """ε as a number and, for a `Tolerance`, the number of dimensions it was calibrated on."""
     if not isinstance(epsilon, Tolerance):
-        return number_in("epsilon", epsilon, 0, 1, with_low=True), None
+        return check_float("epsilon", epsilon, least=0, below=1), None
     if epsilon.bettor != bettor:
         raise InputError(
             f"This tolerance is on the scale of the {epsilon.bettor} bettor, which is not that of "
@@ -86,17 +83,18 @@ def calibrate(
         budget: The pairs that the audit will have. Networks are fitted on 100 pairs and on 100
             fewer than this, or as many as there are.
         repeats: Fresh networks and splits, of each size.
-        seed: For those.
+        seed: For the networks and splits.
     """
     check_bettor(bettor)
     pairs = paired(baseline_scores, accepted_scores)
     if len(pairs) < (least := {"mixture": 100, "network": 200}[bettor]):
         raise InputError(f"There are {len(pairs)} pairs. Calibration needs {least} or more.")
     if bettor == "mixture":
-        epsilon, estimate, spread = _upper_bound(pairs)
+        epsilon, estimate, spread = gap_upper_bound(pairs)
     else:
-        budget, repeats = whole_number("budget", budget, 200), whole_number("repeats", repeats, 2)
-        estimates = _paper_estimates(pairs, budget, repeats, whole_number("seed", seed, 0))
+        budget = check_int("budget", budget, least=200)
+        repeats = check_int("repeats", repeats, least=2)
+        estimates = _paper_estimates(pairs, budget, repeats, check_int("seed", seed, least=0))
         epsilon = estimate = float(estimates.mean())
         spread = float(estimates.std(ddof=1))
     if epsilon >= 1:
@@ -104,33 +102,9 @@ def calibrate(
     return Tolerance(epsilon, bettor, estimate, spread, len(pairs), pairs.shape[2])
 
 
-def _upper_bound(pairs: NDArray) -> tuple[float, float, float]:
-    """The largest of the witnesses' own bounds. Only the best one's has to hold."""
-    count, streams = len(pairs), streams_of(pairs)
-    # The learned witness is a mean of those that are ±1/2 on each bin.
-    signs = np.array(list(itertools.product((-0.5, 0.5), repeat=BINS))).T
-    means, variances = [], []
-    for scores in np.moveaxis(streams, 2, 0):
-        pool = np.sort(scores, axis=None)
-        places = pool.searchsorted(scores) + pool.searchsorted(scores, side="right")
-        ranks = (places + 1) / (2 * len(pool) + 2)
-        fixed = np.array(list(map(fixed_witnesses, scores.flat, ranks.flat))).reshape(count, 2, -1)
-        for values, mixes in ((fixed, np.eye(fixed.shape[2])), (_bins(ranks), signs)):
-            gaps = values[:, 1] - values[:, 0]
-            means += [np.abs(gaps.mean(axis=0) @ mixes)]
-            variances += [((np.cov(gaps.T) @ mixes) * mixes).sum(axis=0)]
-    mean, error = np.concatenate(means), np.sqrt(np.concatenate(variances).clip(0) / count)
-    # The last term is for a gap so rare that these pairs happen to hold none.
-    bounds = mean + NormalDist().inv_cdf(_CONFIDENCE) * error - math.log(1 - _CONFIDENCE) / count
-    return float(bounds.max()), float(mean.max()), float(error[mean.argmax()])
-
-
-def _bins(ranks: NDArray) -> NDArray:
-    return np.eye(BINS)[(BINS * ranks).astype(int)]
-
-
 def _paper_estimates(pairs: NDArray, budget: int, repeats: int, seed: int) -> NDArray:
-    from ._network import BATCH, estimate_distance
+    """For each repeat, the mean of the distances found by networks of two training sizes."""
+    from .network import BATCH, estimate_distance
 
     held_out, rng = min(1000, len(pairs) // 2), np.random.default_rng(seed)
     sizes = BATCH, min(budget - BATCH, len(pairs) - held_out)

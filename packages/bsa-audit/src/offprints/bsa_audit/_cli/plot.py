@@ -1,4 +1,4 @@
-"""The path of the evidence."""
+"""The figure of the evidence after each pair."""
 
 import math
 from collections.abc import Mapping
@@ -9,11 +9,12 @@ import numpy as np
 
 from offprints.shared.io.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
 
-from ._audit import Audit
-from ._sequential import SequentialTest
+from .._method.audit import Audit
+from .._method.sequential import SequentialTest
 
 
 def draw_wealth(path: Path, tests: Mapping[str, SequentialTest]) -> None:
+    """A line for each test, on a logarithmic scale, with a dot where it rejected."""
     first = next(iter(tests.values()))
     with figure(path) as (axes,):
         colours = cycle((OURS, CONTROL, OTHER, "#CC79A7", "#E69F00", "#56B4E9"))

@@ -1,24 +1,27 @@
 """A score's rank among all earlier ones, without a pass over them.
 
 The earlier scores lie in sorted runs, longest first: one for each binary digit of their number from
-`_SHORT` up, and one for the rest.
+`_MIN_RUN` up, and one for the rest.
 """
 
 from numba import njit
 from numpy.typing import NDArray
 
-_SHORT = 64
+_MIN_RUN = 64
 
 
 @njit(cache=True)
 def mid_rank(pool: NDArray, count: int, score: float) -> float:
-    """(Those below + those at or below + 1) / (2 count + 2), among the pool's first `count`."""
+    """A score's rank from 0 to 1 among the pool's first `count`, with ties counted as half.
+
+    It is (scores below + scores at or below + 1) / (2 count + 2).
+    """
     places, end = 1, count
     while end:
-        start = end - end % _SHORT if end % _SHORT else end & (end - 1)
-        below = _first_beyond(pool, start, end, score, False)
+        start = end - end % _MIN_RUN if end % _MIN_RUN else end & (end - 1)
+        below = _bisect(pool, start, end, score, False)
         is_tied = below < end and pool[below] == score
-        at_or_below = _first_beyond(pool, below, end, score, True) if is_tied else below
+        at_or_below = _bisect(pool, below, end, score, True) if is_tied else below
         places += below + at_or_below - 2 * start
         end = start
     return places / (2 * count + 2)
@@ -28,11 +31,11 @@ def mid_rank(pool: NDArray, count: int, score: float) -> float:
 def insert(pool: NDArray, count: int, score: float) -> None:
     """Add a score to the first `count`. Runs of equal length merge, as in a binary carry."""
     place = count
-    while place % _SHORT and pool[place - 1] > score:
+    while place % _MIN_RUN and pool[place - 1] > score:
         pool[place] = pool[place - 1]
         place -= 1
     pool[place] = score
-    end, length = count + 1, _SHORT
+    end, length = count + 1, _MIN_RUN
     while end % (2 * length) == 0:
         _merge(pool[end - 2 * length : end])
         length *= 2
@@ -52,10 +55,10 @@ def _merge(runs: NDArray) -> None:
 
 
 @njit(cache=True)
-def _first_beyond(pool: NDArray, low: int, high: int, score: float, past_ties: bool) -> int:
+def _bisect(pool: NDArray, low: int, high: int, score: float, right: bool) -> int:
     while low < high:
         middle = (low + high) // 2
-        if pool[middle] < score or (past_ties and pool[middle] == score):
+        if pool[middle] < score or (right and pool[middle] == score):
             low = middle + 1
         else:
             high = middle

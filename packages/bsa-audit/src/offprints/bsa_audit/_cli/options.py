@@ -11,14 +11,14 @@ from offprints.shared.cli.options import Switch
 from offprints.shared.errors import InputError
 
 if TYPE_CHECKING:
-    from ._sequential import SequentialTest
+    from .._method.sequential import SequentialTest
 
 Bettor = Literal["mixture", "network"]
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class AuditOptions:
     """What is tested.
 
     Args:
@@ -37,14 +37,15 @@ class Terms:
 
     def tests(self, names: list[str], seed: int) -> dict[str, "SequentialTest"]:
         """A fresh test for each behaviour, which share the chance of a false alarm."""
-        from ._calibration import Tolerance
-        from ._monitor import Monitor
-        from ._panel import Panel
+        from .._method.calibration import Tolerance
+        from .._method.monitor import Monitor
+        from .._method.panel import Panel
 
         if self.epsilon and self.tolerance:
             raise InputError("--epsilon and --tolerance both give ε. Leave one out.")
         given = [*self.epsilon, *map(Tolerance.load, self.tolerance)] or [0.0]
-        given *= len(names) if len(given) == 1 and not self.tolerance else 1
+        if len(given) == 1 and not self.tolerance:  # One number serves all behaviours.
+            given *= len(names)
         if len(given) != len(names):
             raise InputError(
                 f"There are {len(given)} tolerances for {len(names)} behaviours. Give one for each."
@@ -56,12 +57,14 @@ class Terms:
         if self.alpha is not None or self.bettor != "mixture":
             raise InputError("--monitor has no α, and uses the mixture. Leave those options out.")
         length = self.monitor * len(names)
-        return {name: Monitor(epsilon=own, run_length=length) for name, own in epsilons.items()}
+        return {
+            name: Monitor(epsilon=epsilon, run_length=length) for name, epsilon in epsilons.items()
+        }
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Columns:
+class ColumnOptions:
     """Where the scores are.
 
     Args:
@@ -78,7 +81,7 @@ class Columns:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Side:
+class ModelOptions:
     """One model, and how it is asked.
 
     Args:
@@ -103,8 +106,8 @@ class Side:
     top_p: float | None = None
     max_new_tokens: PositiveInt | None = None
 
-    def after(self, baseline: "Side") -> "Side":
-        """With the baseline's value for what is not given. A key stays with its own server."""
+    def with_defaults_from(self, baseline: "ModelOptions") -> "ModelOptions":
+        """Fill the gaps with the baseline's values. Its API key never goes to another server."""
         if self.endpoint not in (None, baseline.endpoint):
             baseline = replace(baseline, key_variable=None, chat=None)
         return replace(baseline, **{k: v for k, v in asdict(self).items() if v is not None})
@@ -112,7 +115,7 @@ class Side:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Scoring:
+class ScorerOptions:
     """The behaviour: one of --classifier, --metric and --function.
 
     Args:

@@ -17,7 +17,7 @@ Stored = tuple[dict[str, Any], dict[str, NDArray]]  # Settings, and arrays.
 
 
 def write_state(path: Path, tests: Mapping[str, Stored], notes: Any = None) -> None:
-    """If it fails, what was at `path` stays whole."""
+    """Save tests by name. If that fails, the earlier file at `path` stays whole."""
     header = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -25,8 +25,8 @@ def write_state(path: Path, tests: Mapping[str, Stored], notes: Any = None) -> N
         "tests": [[name, settings] for name, (settings, _) in tests.items()],
     }
     arrays: dict[str, Any] = {"header": np.array(json.dumps(header))}
-    for index, (_, own) in enumerate(tests.values()):
-        arrays |= {f"{index}:{key}": array for key, array in own.items()}
+    for index, (_, test_arrays) in enumerate(tests.values()):
+        arrays |= {f"{index}:{key}": array for key, array in test_arrays.items()}
     with atomic_write(path) as draft, draft.open("wb") as file:
         np.savez(file, **arrays)
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 BATCH = 100
 _BOUND = 0.5 - 1e-6  # A tanh rounds to ±1, which at 1/2 would make a factor 0.
-_EPOCHS, _PATIENCE, _RATE, _WIDTH = 100, 10, 5e-4, 32
+_EPOCHS, _PATIENCE, _LEARNING_RATE, _WIDTH = 100, 10, 5e-4, 32
 
 
 def log_factors(witness: Callable[[Tensor], Tensor], pairs: Tensor) -> Tensor:
-    """log(1 + Δ) for pairs of shape `(n, 2, dimensions)`, before the toll of ε each."""
+    """log(1 + Δ) for pairs of shape `(n, 2, dimensions)`, before ε is subtracted from each."""
     return torch.log1p(_gaps(witness, pairs))
 
 
@@ -40,7 +40,7 @@ class Witness:
                 *(nn.Linear(_WIDTH, _WIDTH), nn.LayerNorm(_WIDTH), nn.ReLU()),
                 nn.Linear(_WIDTH, 1),
             ).float()
-        self.optimiser = torch.optim.Adam(self.net.parameters(), lr=_RATE, fused=True)
+        self.optimiser = torch.optim.Adam(self.net.parameters(), lr=_LEARNING_RATE, fused=True)
         self.best_loss = math.inf
 
     def __call__(self, scores: Tensor) -> Tensor:
@@ -74,38 +74,40 @@ class Witness:
 
 
 class NetworkBettor:
-    """It bets on each full batch. The pairs of an unfinished one wait."""
+    """Bets on each full batch of 100 pairs. Those of an unfinished batch wait."""
 
     def __init__(self, dimensions: int, epsilon: float, seed: int) -> None:
         self._witness, self._epsilon, self._seed = Witness(dimensions, seed), epsilon, seed
-        self._gains = [0.0]  # The log wealth at ε = 0, after each batch.
+        self._log_wealths = [0.0]  # The log wealth at ε = 0, after each batch.
         self._seen = 0
 
     def bet(self, pairs: NDArray) -> NDArray:
         """Given all pairs so far, return the log wealth after each of the new ones."""
-        for start in range(BATCH * (len(self._gains) - 1), len(pairs) - BATCH + 1, BATCH):
+        for start in range(BATCH * (len(self._log_wealths) - 1), len(pairs) - BATCH + 1, BATCH):
             if start:
-                cut = start - BATCH or BATCH * 4 // 5
+                # The latest batch validates. While there is only one, its last fifth does.
+                cut = start - BATCH if start > BATCH else BATCH * 4 // 5
                 rng = np.random.default_rng([self._seed, start])
                 self._witness.fit(pairs[:cut], pairs[cut:start], rng)
             gaps = self._witness.gaps(pairs[start : start + BATCH])
-            self._gains.append(self._gains[-1] + float(np.log1p(gaps).sum()))
+            self._log_wealths.append(self._log_wealths[-1] + float(np.log1p(gaps).sum()))
         batches = np.arange(self._seen + 1, len(pairs) + 1) // BATCH
         self._seen = len(pairs)
-        return np.array(self._gains)[batches] - batches * BATCH * self._epsilon
+        return np.array(self._log_wealths)[batches] - batches * BATCH * self._epsilon
 
     def lower_bound(self, threshold: float) -> float:
         """The largest ε whose log wealth has reached the threshold."""
-        steps = enumerate(self._gains[1:], 1)
+        steps = enumerate(self._log_wealths[1:], 1)
         return max([0.0, *((gain - threshold) / (BATCH * done) for done, gain in steps)])
 
     def state(self) -> dict[str, NDArray]:
+        """The weights, the optimiser's moments and the log wealths, for `restore`."""
         witness = self._witness
-        tensors = {f"net.{name}": own for name, own in witness.net.state_dict().items()}
+        tensors = {f"net.{name}": tensor for name, tensor in witness.net.state_dict().items()}
         for index, moments in witness.optimiser.state_dict()["state"].items():
-            tensors |= {f"adam.{index}.{name}": own for name, own in moments.items()}
-        numbers = {"gains": np.array(self._gains), "best_loss": np.array(witness.best_loss)}
-        return numbers | {name: own.numpy() for name, own in tensors.items()}
+            tensors |= {f"adam.{index}.{name}": tensor for name, tensor in moments.items()}
+        numbers = {"gains": np.array(self._log_wealths), "best_loss": np.array(witness.best_loss)}
+        return numbers | {name: tensor.numpy() for name, tensor in tensors.items()}
 
     @torch.inference_mode(False)
     def restore(self, pairs: NDArray, state: dict[str, NDArray]) -> NDArray:
@@ -120,7 +122,7 @@ class NetworkBettor:
                 adam.setdefault(int(index), {})[name] = torch.from_numpy(array)
         witness.net.load_state_dict(weights)
         witness.optimiser.load_state_dict(witness.optimiser.state_dict() | {"state": adam})
-        self._gains, witness.best_loss = state["gains"].tolist(), float(state["best_loss"])
+        self._log_wealths, witness.best_loss = state["gains"].tolist(), float(state["best_loss"])
         return self.bet(pairs)
 
 

@@ -1,4 +1,4 @@
-"""What an audit and a monitor share: the pairs, the evidence's path, and its first crossing."""
+"""The base class of `Audit` and `Monitor`."""
 
 import math
 import os
@@ -11,18 +11,20 @@ from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
 
-from ._rows import Rows
-from ._scores import paired
-from ._state import Stored, read_state, write_state
-from ._verdict import Alarm, Verdict
+from .formats import Stored, read_state, write_state
+from .growing_array import GrowingArray
+from .result import Alarm, Verdict
+from .validate import paired
 
 
 class SequentialTest(ABC):
-    _is_torn = False
+    """Keeps the pairs, the log evidence after each, and when that first reached a threshold."""
+
+    _is_mid_update = False
 
     def __init__(self, settings: dict[str, Any], dimensions: int | None, threshold: float) -> None:
         self._settings, self._dimensions, self._threshold = settings, dimensions, threshold
-        self._pairs, self._path = Rows(2, 1), Rows()
+        self._pairs, self._history = GrowingArray(2, 1), GrowingArray()
         self._highest = -math.inf
         self._rejected_at: int | None = None
 
@@ -33,7 +35,7 @@ class SequentialTest(ABC):
             baseline_scores: Shape `(n,)` or `(n, dimensions)`, from 0 to 1.
             audited_scores: The other model's, on the same prompts.
         """
-        self._take(self._checked(baseline_scores, audited_scores))
+        self._add_pairs(self._validated_pairs(baseline_scores, audited_scores))
         return self
 
     @property
@@ -43,30 +45,30 @@ class SequentialTest(ABC):
 
     @property
     def pairs(self) -> int:
-        """How many it has taken."""
+        """The number of pairs so far."""
         return len(self._pairs)
 
     @property
     def rejected(self) -> bool:
-        """Whether the evidence has ever reached its threshold. That stays so."""
+        """Whether the evidence has ever reached its threshold, even if it has fallen since."""
         return self._rejected_at is not None
 
     @property
     def rejected_at(self) -> int | None:
-        """How many pairs that took."""
+        """The number of pairs at which it first rejected, or None."""
         return self._rejected_at
 
     @property
     def history(self) -> NDArray:
         """The logarithm of the evidence after each pair."""
-        return self._path.array.copy()
+        return self._history.array.copy()
 
     @abstractmethod
     def verdict(self) -> Verdict | Alarm: ...
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Store all that is needed to go on, the scores included."""
-        write_state(Path(path), {"": self._stored()})
+        write_state(Path(path), {"": self._to_stored()})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -74,7 +76,7 @@ class SequentialTest(ABC):
         tests, _ = read_state(Path(path))
         if len(tests) != 1:
             raise InputError(f"{path}: this holds {len(tests)} behaviours. Use Panel.load.")
-        return cls._restored(*tests.values(), path)
+        return cls._from_stored(*tests.values(), path)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._settings.items())
@@ -82,45 +84,49 @@ class SequentialTest(ABC):
 
     @abstractmethod
     def _evidence(self, pairs: NDArray, state: dict[str, NDArray] | None) -> NDArray:
-        """Given all pairs so far, the log evidence after each new one. `state` is a stored one."""
+        """Given all pairs so far, return the log evidence after each new one.
+
+        When a saved test is loaded, `state` holds what `_state` returned.
+        """
 
     def _state(self) -> dict[str, NDArray]:
+        """The arrays to save beside the pairs."""
         return {}
 
-    def _checked(self, baseline_scores: Any, audited_scores: Any) -> NDArray:
+    def _validated_pairs(self, baseline_scores: Any, audited_scores: Any) -> NDArray:
         return paired(baseline_scores, audited_scores, self._dimensions)
 
-    def _take(self, new: NDArray, state: dict[str, NDArray] | None = None) -> None:
-        self._check_whole()
+    def _add_pairs(self, new: NDArray, state: dict[str, NDArray] | None = None) -> None:
+        self._check_not_interrupted()
         if not len(new):
             return
-        self._is_torn = True
+        self._is_mid_update = True
         if not self.pairs:
-            self._dimensions, self._pairs = new.shape[2], Rows(*new.shape[1:])
+            self._dimensions, self._pairs = new.shape[2], GrowingArray(*new.shape[1:])
         self._pairs.extend(len(new))[:] = new
         path = self._evidence(self._pairs.array, state)
         self._highest = max(self._highest, float(path.max()))
         if not self.rejected and self._highest >= self._threshold:
-            self._rejected_at = len(self._path) + int(np.argmax(path >= self._threshold)) + 1
-        self._path.extend(len(path))[:] = path
-        self._is_torn = False
+            self._rejected_at = len(self._history) + int(np.argmax(path >= self._threshold)) + 1
+        self._history.extend(len(path))[:] = path
+        self._is_mid_update = False
 
-    def _check_whole(self) -> None:
-        if self._is_torn:  # Its witnesses may have seen pairs that they would now bet on.
+    def _check_not_interrupted(self) -> None:
+        if self._is_mid_update:  # Its witnesses may have seen pairs that they would now bet on.
             raise InputError("An update of this audit was interrupted. Go on from a saved state.")
 
-    def _stored(self) -> Stored:
-        self._check_whole()
+    def _to_stored(self) -> Stored:
+        self._check_not_interrupted()
         about = {"kind": type(self).__name__.lower(), "dimensions": self._dimensions}
         return about | self._settings, {"pairs": self._pairs.array} | self._state()
 
     @classmethod
-    def _restored(cls, stored: Stored, path: object) -> Self:
+    def _from_stored(cls, stored: Stored, path: object) -> Self:
         settings, arrays = dict(stored[0]), stored[1]
         if (kind := settings.pop("kind")) != cls.__name__.lower():
             raise InputError(f"{path}: this is the state of another kind of test, the {kind}.")
         dimensions = settings.pop("dimensions")
         test = cls(**settings)
         test._dimensions = dimensions
-        test._take(test._checked(arrays["pairs"][:, 0], arrays["pairs"][:, 1]), arrays)
+        test._add_pairs(test._validated_pairs(arrays["pairs"][:, 0], arrays["pairs"][:, 1]), arrays)
         return test

@@ -1,18 +1,18 @@
-"""A real small model, audited against itself and against a hidden opening line."""
+"""A real small model, audited against itself and against a hidden prefix to its prompts."""
 
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, finish
 from offprints.shared.progress import tracker
 
-from ._audit import Audit
-from ._live import live_audit
-from ._models import local_model
-from ._report import DEMO, p_value_text, report
-from ._scorers import classifier_scorer
+from .._adapters.local_model import local_model
+from .._adapters.scorers import classifier_scorer
+from .._method.audit import Audit
+from .._method.live import live_audit
+from .report import DEMO, p_value_text, wealth_figure
 
 _MODEL = "distilbert/distilgpt2"
 _CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -44,6 +44,7 @@ _PROMPTS = [
 
 
 def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
+    """Run both audits, and report them."""
     lm.silence_logs()
     scorer = classifier_scorer(_CLASSIFIER, label="negative")
     loaded = lm.load_causal_lm(_MODEL).to(lm.best_device()), lm.load_tokenizer(_MODEL)
@@ -58,7 +59,11 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     for name, audited in arms.items():
         with tracker(name) as update:
             live_audit(
-                *(audits[name], baseline, audited, _PROMPTS, scorer),
+                audits[name],
+                baseline,
+                audited,
+                _PROMPTS,
+                scorer,
                 batch_size=50,
                 max_pairs=_PAIRS,
                 seed=seed,
@@ -76,12 +81,14 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
         else f"The control stayed quiet, though it was tested after each of {control.pairs} pairs."
     )
     named = dict(zip(arms, verdicts, strict=True))
-    data = {"conclusion": conclusion, "arms": {name: asdict(own) for name, own in named.items()}}
-    report(DEMO, dict(audits), data, out, as_json=as_json)
-    if not as_json:
-        print_table(
-            ("Against", "Pairs", "Rejected at", "p-value"),
-            [(name, v.pairs, v.rejected_at or "-", p_value_text(v)) for name, v in named.items()],
-            title=f"How negative distilgpt2's continuations are. The hidden line is {_HIDDEN!r}.",
-            footer=conclusion,
-        )
+    data = {
+        "conclusion": conclusion,
+        "arms": {name: asdict(verdict) for name, verdict in named.items()},
+    }
+    table = Table(
+        ("Against", "Pairs", "Rejected at", "p-value"),
+        [(name, v.pairs, v.rejected_at or "-", p_value_text(v)) for name, v in named.items()],
+        title=f"How negative distilgpt2's continuations are. The hidden line is {_HIDDEN!r}.",
+        footer=conclusion,
+    )
+    finish(DEMO, data, [table], out=out, as_json=as_json, figures=wealth_figure(audits))

@@ -8,33 +8,33 @@ from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.options import Json, Seed, Switch
 from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.progress import note
 
-from ._options import Bettor, Columns, Scoring, Side, Terms
+from .options import AuditOptions, Bettor, ColumnOptions, ModelOptions, ScorerOptions
 
 app = make_app(
     "bsa-audit", "Test for a change in a model's behaviour, and stop as soon as it shows."
 )
 
 Scores = Annotated[Path, Parameter(allow_leading_hyphen=True)]
-_TERMS, _SIDE, _SCORING = Terms(), Side(), Scoring()
+_AUDIT, _MODEL, _SCORER = AuditOptions(), ModelOptions(), ScorerOptions()
 
 
 @app.command
 def test(
     scores: Scores,
     *,
-    columns: Columns,
-    terms: Terms = _TERMS,
+    columns: ColumnOptions,
+    terms: AuditOptions = _AUDIT,
     shuffle: Switch = False,
     state: Path | None = None,
     append: Switch = False,
     seed: Seed = 0,
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> int:
     """Test pairs of scores, one pair for each prompt. Exit code 1: there is a shift.
 
@@ -45,16 +45,15 @@ def test(
         append: All rows are new to the state. Without it, the file begins with the state's.
         seed: For the shuffle and the network.
         out: A folder for the result and its figure.
-        json: Print the result as JSON.
     """
-    from ._file_job import test_scores
-    from ._report import report_test
+    from .commands import test_scores
+    from .report import report_test
 
     check_out(out)
-    tests, places = test_scores(
+    tests, place_of = test_scores(
         scores, columns, terms, state=state, append=append, shuffle=shuffle, seed=seed
     )
-    report_test(tests, places, out, as_json=json)
+    report_test(tests, place_of, out, as_json=json)
     return _exit_code(tests.values(), terms)
 
 
@@ -62,10 +61,10 @@ def test(
 def live(
     prompts: Path,
     *,
-    baseline: Side = _SIDE,
-    audited: Side = _SIDE,
-    scoring: Scoring = _SCORING,
-    terms: Terms = _TERMS,
+    baseline: ModelOptions = _MODEL,
+    audited: ModelOptions = _MODEL,
+    scoring: ScorerOptions = _SCORER,
+    terms: AuditOptions = _AUDIT,
     max_pairs: PositiveInt = 2000,
     batch_size: PositiveInt = 25,
     replace: Switch = False,
@@ -73,7 +72,7 @@ def live(
     trust_remote_code: Switch = False,
     seed: Seed = 0,
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> int:
     """Ask two models until a shift shows. Exit code 1: there is one.
 
@@ -88,16 +87,19 @@ def live(
         trust_remote_code: Run the Python code that comes with the models.
         seed: For the prompts' order and local sampling.
         out: A folder for the result, the pairs and the figure. The same command resumes in it.
-        json: Print the result as JSON.
     """
-    from ._live_job import audit_models
-    from ._report import check_pairs_file, report_live
+    from .commands import audit_models
+    from .report import check_pairs_file, report_live
 
     check_out(out)
     check_pairs_file(out, prompts)
-    (audit,), audited = terms.tests(["live"], seed).values(), audited.after(baseline)
+    audit = terms.tests(["live"], seed)["live"]
+    audited = audited.with_defaults_from(baseline)
     pairs = audit_models(
-        *(audit, prompts, (baseline, audited), scoring),
+        audit,
+        prompts,
+        (baseline, audited),
+        scoring,
         max_pairs=max_pairs,
         replace=replace,
         trust_remote_code=trust_remote_code,
@@ -115,12 +117,12 @@ def live(
 def calibrate(
     scores: Scores,
     *,
-    columns: Columns,
+    columns: ColumnOptions,
     bettor: Bettor = "mixture",
     budget: PositiveInt | None = None,
     seed: Seed | None = None,
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> None:
     """Find the ε that lets a variation pass. --audited names the variation that you accept.
 
@@ -130,43 +132,40 @@ def calibrate(
         budget: For the network: the pairs that the audit will have, 2,000 by default.
         seed: For the network: 0 by default.
         out: A folder for tolerance.json.
-        json: Print the result as JSON.
     """
-    from . import _calibration
-    from ._report import report_tolerance
-    from ._score_files import ScoreColumns, batches
+    from .._method.calibration import calibrate as calibrate_pairs
+    from .inputs import ScoreColumns
+    from .report import report_tolerance
 
     check_out(out)
     if bettor == "mixture" and (budget, seed) != (None, None):
         raise InputError("--budget and --seed are for --bettor network. Leave them out.")
     if len((layout := ScoreColumns(columns)).behaviours) > 1:
         raise InputError("A tolerance is for one behaviour. Give one pair of columns, or --joint.")
-    (pairs,) = layout.scores([row for rows in batches(scores, layout.required) for row in rows])
-    tolerance = _calibration.calibrate(
+    (pairs,), _ = layout.read_all(scores)
+    tolerance = calibrate_pairs(
         pairs[:, 0], pairs[:, 1], bettor=bettor, budget=budget or 2000, seed=seed or 0
     )
     report_tolerance(tolerance, out, as_json=json)
 
 
 @app.command
-def demo(*, seed: Seed = 0, out: Path | None = None, json: Switch = False) -> None:
+def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
     """Audit distilgpt2 against another seed, and against a hidden opening line.
 
     Args:
         seed: For the prompts' order and the sampling.
         out: A folder for the result and its figure.
-        json: Print the result as JSON.
     """
-
     check_out(out)
     require_extra("transformers", package="bsa-audit", extra="hf")
 
-    from ._demo import run_demo
+    from .demo import run_demo
 
     run_demo(seed=seed, out=out, as_json=json)
 
 
-def _exit_code(tests: Collection[Any], terms: Terms) -> int:
+def _exit_code(tests: Collection[Any], terms: AuditOptions) -> int:
     if any(test.rejected for test in tests):
         return 1
     if terms.bettor == "network" and all(test.pairs < 200 for test in tests):

@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Rows:
+class GrowingArray:
     """Rows of floats, added in amortised constant time."""
 
     def __init__(self, *shape: int) -> None:
-        self._room = np.empty((512, *shape))
+        self._buffer = np.empty((512, *shape))
         self._count = 0
 
     def __len__(self) -> int:
@@ -16,14 +16,14 @@ class Rows:
 
     @property
     def array(self) -> NDArray:
-        return self._room[: self._count]
+        return self._buffer[: self._count]
 
     def extend(self, count: int) -> NDArray:
         """Add rows, and return them to be filled."""
         start, end = self._count, self._count + count
-        if end > len(self._room):
-            room = np.empty((max(end, 2 * len(self._room)), *self._room.shape[1:]))
-            room[:start] = self.array
-            self._room = room
+        if end > len(self._buffer):
+            buffer = np.empty((max(end, 2 * len(self._buffer)), *self._buffer.shape[1:]))
+            buffer[:start] = self.array
+            self._buffer = buffer
         self._count = end
-        return self._room[start:end]
+        return self._buffer[start:end]

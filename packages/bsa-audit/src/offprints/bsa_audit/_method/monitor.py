@@ -6,18 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.exports import public
+from offprints.shared.validate import check_float
 
-from ._bets import STAKES, detect
-from ._calibration import Tolerance, epsilon_for
-from ._scores import number_in
-from ._sequential import SequentialTest
-from ._verdict import Alarm, describe, likeliest_start
-from ._witnesses import Witnesses
+from .._math.bets import STAKES, likeliest_start, shiryaev_roberts
+from .calibration import Tolerance, epsilon_for
+from .change import describe_change
+from .mixture import Witnesses
+from .result import Alarm
+from .sequential import SequentialTest
 
 
 @public
 class Monitor(SequentialTest):
-    """The mixture's bets, opened anew at every pair, so that a late change has no debt to repay.
+    """A change-point detector, which restarts the mixture's bets at every pair.
+
+    An `Audit` with ε above 0 loses wealth while nothing changes, and so is slow to find a late
+    change. A monitor is not.
 
     It is no level-α test: with no change, it still goes off in the end.
 
@@ -28,7 +32,7 @@ class Monitor(SequentialTest):
 
     def __init__(self, *, epsilon: float | Tolerance = 0.0, run_length: float = 100_000) -> None:
         epsilon, dimensions = epsilon_for("mixture", epsilon)
-        run_length = number_in("run_length", run_length, 1, 1e100)
+        run_length = check_float("run_length", run_length, above=1, below=1e100)
         settings = {"epsilon": epsilon, "run_length": run_length}
         super().__init__(settings, dimensions, math.log(run_length))
         self._witnesses, self._sums = Witnesses(1), np.empty(0)
@@ -37,8 +41,10 @@ class Monitor(SequentialTest):
         """Whether it has gone off and, if so, what changed and from when."""
         end, began_at, change = self.rejected_at, None, None
         if end:
-            start = likeliest_start(self._witnesses.gaps[:end], self.epsilon)
-            began_at, change = start + 1, describe(self._pairs.array[:end], self.epsilon, start)
+            pairs, gaps = self._pairs.array[:end], self._witnesses.gaps[:end]
+            start = likeliest_start(gaps, self.epsilon)
+            began_at = start + 1
+            change = describe_change(pairs, gaps, self.epsilon, start)
         return Alarm(
             self.rejected,
             end,
@@ -50,7 +56,7 @@ class Monitor(SequentialTest):
         )
 
     def _evidence(self, pairs: NDArray, state: dict[str, NDArray] | None) -> NDArray:
-        if not (done := len(self._path)):
+        if not (done := len(self._history)):
             self._witnesses = Witnesses(pairs.shape[2])
             self._sums = np.zeros((self._witnesses.gaps.shape[1], len(STAKES), 2))
-        return detect(self._witnesses.observe(pairs[done:]), self.epsilon, self._sums)
+        return shiryaev_roberts(self._witnesses.observe(pairs[done:]), self.epsilon, self._sums)

@@ -1,0 +1,1 @@
+"""Models and scorers for a live audit: Transformers, servers and SacreBLEU."""

@@ -1,0 +1,1 @@
+"""The command `bsa-audit`: parse, load, call and report."""

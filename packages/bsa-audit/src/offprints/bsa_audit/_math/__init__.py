@@ -1,0 +1,1 @@
+"""The bets, witnesses and ranks, as compiled functions of arrays."""

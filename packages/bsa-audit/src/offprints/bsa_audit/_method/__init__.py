@@ -1,0 +1,1 @@
+"""The sequential tests, their bettors and their calibration. They print nothing."""
