@@ -19,13 +19,13 @@ from pathlib import Path
 import datasets
 
 from offprints.mixcpt import adapt
-from offprints.mixcpt._arms import LOSSES, MODEL, Task
-from offprints.mixcpt._frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning
-from offprints.mixcpt._measure import Passage, Scorer, passages
-from offprints.mixcpt._plot import STYLES
-from offprints.mixcpt._report import report_run
+from offprints.mixcpt._adapters.scoring import Passage, Scorer, passages
+from offprints.mixcpt._cli.plot import STYLES
+from offprints.mixcpt._cli.report import report_run
+from offprints.mixcpt._method.arms import LOSSES, MODEL, Task
+from offprints.mixcpt._method.frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.records import read_records
@@ -101,13 +101,15 @@ def print_frontier(runs):
         ]
         for name in levels[0]
     ]
-    start, end = (Estimate.of([each["domain"] for each in part]).mean for part in (starts, ours))
+    start, end = (
+        Estimate.of([reading["domain"] for reading in part]).mean for part in (starts, ours)
+    )
     title = (
         f"Changes in nats a token, where the domain loss has fallen from {start:.2f} to {end:.2f}"
     )
     header = ["", "steps", "general", "conclusions", "general − Mix-CPT's", "conclusions − its"]
     footer = f"± is a 95% interval over {len(runs)} seeds." if len(runs) > 1 else "One seed."
-    print_table(header, rows, title=title, footer=footer)
+    print_tables([Table(header, rows, title=title, footer=footer)])
 
 
 def plot_frontier(runs, path):
@@ -177,7 +179,7 @@ def print_format(manifest, rows, out):
         [stage, *(f"{loss:.2f}" for loss in Scorer(lm.load_causal_lm(name)).means(texts).values())]
         for stage, name in models.items()
     ]
-    print_table(["after", *texts], table, title=f"Loss on {len(rows)} held-out chats")
+    print_tables([Table(["after", *texts], table, title=f"Loss on {len(rows)} held-out chats")])
 
 
 def main():

@@ -26,10 +26,10 @@ import torch
 from trl import SFTConfig, SFTTrainer
 
 from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, mixcpt_loss
-from offprints.mixcpt._chunks import Logits, chunked_loss
-from offprints.mixcpt._loss import Objective
+from offprints.mixcpt._math.chunked import LazyLogits, chunked_loss
+from offprints.mixcpt._math.loss import Objective
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io.records import read_records
 from offprints.shared.progress import note
 
@@ -103,7 +103,7 @@ def peak_bytes():
 
 def fresh_process():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["offprints.mixcpt._trainer"])
+    context.set_forkserver_preload(["offprints.mixcpt._adapters.trainer"])
     return ProcessPoolExecutor(1, context)
 
 
@@ -134,7 +134,7 @@ def compare_steps(model, ids, count, length, repeats, groups):
             check(f"{side}: the {key}", last[side][key], last[twin][key])
     table = []
     for side, taken in steps.items():
-        seconds, stock = ([each["seconds"] for each in part] for part in (taken, steps["stock"]))
+        seconds, stock = ([step["seconds"] for step in part] for part in (taken, steps["stock"]))
         ratios = [mine / theirs for mine, theirs in zip(seconds, stock, strict=True)]
         table.append(
             [
@@ -146,7 +146,9 @@ def compare_steps(model, ids, count, length, repeats, groups):
             ]
         )
     header = ["", "seconds", "times stock", "range", "peak GiB"]
-    print_table(header, table, title=f"{model}: {count} × {length} tokens, steps: {repeats}")
+    print_tables(
+        [Table(header, table, title=f"{model}: {count} × {length} tokens, steps: {repeats}")]
+    )
 
 
 def loss_memory(is_chunked, tokens, vocabulary, width):
@@ -156,10 +158,10 @@ def loss_memory(is_chunked, tokens, vocabulary, width):
         states, teacher_states = (torch.randn(tokens, width).mul_(0.1) for _ in range(2))
         head, teacher_head = (torch.randn(vocabulary, width) for _ in range(2))
         labels = torch.randint(vocabulary, (tokens,))
-    student = Logits(states.requires_grad_(), head.requires_grad_())
+    student = LazyLogits(states.requires_grad_(), head.requires_grad_())
     before = peak_bytes()
     if is_chunked:
-        teacher = Logits(teacher_states, teacher_head)
+        teacher = LazyLogits(teacher_states, teacher_head)
         loss = chunked_loss(student, teacher, labels, Objective())[0] / tokens
     else:
         loss = mixcpt_loss(states @ head.T, teacher_states @ teacher_head.T, labels)
@@ -177,7 +179,9 @@ def compare_memory(model):
                 found.append(process.submit(loss_memory, is_chunked, *sizes).result())
         check("the chunked loss", found[0][0], found[-1][0])
         table.append([tokens, *(f"{added:.0f}" for _, added in found)])
-    print_table(["tokens", "chunked", "dense"], table, title="MiB for the loss and its gradients")
+    print_tables(
+        [Table(["tokens", "chunked", "dense"], table, title="MiB for the loss and its gradients")]
+    )
 
 
 def main():

@@ -4,7 +4,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from offprints.mixcpt._cli import main
+from offprints.mixcpt._cli.app import main
 from testkit.commands import in_folder
 from testkit.tiny import tiny_pairs
 

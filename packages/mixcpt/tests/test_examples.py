@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
-from offprints.mixcpt import _arms, _demo
-from offprints.mixcpt._cli import main
-from offprints.mixcpt._frontier import MIXCPT, PLAIN, UNSWAPPED
+from offprints.mixcpt._cli import demo
+from offprints.mixcpt._cli.app import main
+from offprints.mixcpt._method import arms
+from offprints.mixcpt._method.frontier import MIXCPT, PLAIN, UNSWAPPED
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.tiny import tiny_model, tiny_tokenizer
 
@@ -19,9 +20,9 @@ def test_the_readme_shows_what_its_example_prints(tmp_path, monkeypatch):
 def test_the_demo_trains_each_arm_and_reads_them_at_equal_learning(monkeypatch, tmp_path):
     for part in (tiny_model("gpt2", n_positions=256), tiny_tokenizer()):
         part.save_pretrained(tmp_path / "model")
-    for module in (_demo, _arms):
+    for module in (demo, arms):
         monkeypatch.setattr(module, "MODEL", str(tmp_path / "model"))
-    monkeypatch.setattr(_demo, "EPOCHS", dict.fromkeys(_demo.EPOCHS, 1))
+    monkeypatch.setattr(demo, "EPOCHS", dict.fromkeys(demo.EPOCHS, 1))
     outcome = invoke(main, "demo", "--out", tmp_path)
     assert outcome.code == 0, outcome.err
     result = json.loads((tmp_path / "demo.json").read_text())["data"]

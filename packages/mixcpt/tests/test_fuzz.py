@@ -4,15 +4,13 @@ import json
 
 import pytest
 
-from offprints.mixcpt import _files
-from offprints.mixcpt._options import read_sections
-from offprints.mixcpt._rows import Reader
+from offprints.mixcpt._adapters.rows import Reader
+from offprints.mixcpt._method.settings import read_sections
 from testkit.fuzz import assert_reads_or_refuses
 
 TURNS = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
 
 
-@pytest.mark.parametrize("limit", [2**24, 0], ids=["whole", "streamed"])
 @pytest.mark.parametrize(
     "row",
     [
@@ -23,8 +21,7 @@ TURNS = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "
     ],
     ids=lambda row: next(iter(row)),
 )
-def test_dialogues(row, limit, tmp_path, monkeypatch):
-    monkeypatch.setattr(_files, "WHOLE_BYTES", limit)
+def test_dialogues(row, tmp_path):
     (path := tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
     assert_reads_or_refuses(lambda: list(Reader().dialogues(str(path))), path)
 

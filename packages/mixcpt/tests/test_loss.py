@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from scipy import special
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offprints.mixcpt import _chunks, mixcpt_loss
-from offprints.mixcpt._chunks import Logits, chunked_loss
-from offprints.mixcpt._gradient import TERMS
-from offprints.mixcpt._loss import Objective, swapped
+from offprints.mixcpt import mixcpt_loss
+from offprints.mixcpt._math import chunked
+from offprints.mixcpt._math.chunked import LazyLogits, chunked_loss
+from offprints.mixcpt._math.gradient import TERMS
+from offprints.mixcpt._math.loss import Objective, swap_logits
+from offprints.shared.lm.scoring import LogitSoftcap
 
 TEACHER = torch.tensor([[2.0, 1, 0, -1]], dtype=torch.float64)
 OBJECTIVES = st.builds(
@@ -98,14 +100,14 @@ def test_both_losses_and_the_logged_terms_match_scipy(objective, seed):
     mean = np.mean([alpha * t["ntp_loss"] + (1 - alpha) * t["lssd_loss"] for t in expected])
     assert mixcpt_loss(student, teacher, labels, **vars(objective)).item() == pytest.approx(mean)
 
-    total, terms = chunked_loss(Logits(student), Logits(teacher), labels, objective)
+    total, terms = chunked_loss(LazyLogits(student), LazyLogits(teacher), labels, objective)
     assert total.item() / 5 == pytest.approx(mean)
     assert terms.numpy() == pytest.approx(np.array([[t[name] for name in TERMS] for t in expected]))
 
 
 def test_the_swap_is_a_permutation_that_puts_the_label_first():
     teacher, labels = draw(50, 7), labels_for(50, 7)
-    before, after = teacher.clone(), swapped(teacher, labels)
+    before, after = teacher.clone(), swap_logits(teacher, labels)
     assert teacher.equal(before)
     assert after.sort().values.equal(teacher.sort().values)
     assert after.argmax(dim=-1).equal(labels)
@@ -114,7 +116,7 @@ def test_the_swap_is_a_permutation_that_puts_the_label_first():
 
 def test_a_label_that_ties_with_the_best_guess_changes_nothing():
     teacher = torch.tensor([[3.0, 1, 3]])
-    assert swapped(teacher, torch.tensor([2])).equal(teacher)
+    assert swap_logits(teacher, torch.tensor([2])).equal(teacher)
 
 
 def test_the_loss_does_not_start_at_zero():
@@ -152,7 +154,7 @@ def test_tokens_that_are_ruled_out_change_nothing(direction):
     wide = [torch.nn.functional.pad(part, (0, 2), value=-math.inf) for part in (student, teacher)]
     for found in (
         mixcpt_loss(*wide, labels, **vars(objective)),
-        chunked_loss(*map(Logits, wide), labels, objective)[0] / 6,
+        chunked_loss(*map(LazyLogits, wide), labels, objective)[0] / 6,
     ):
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(torch.autograd.grad(found, wide[0])[0], gradient)
@@ -194,25 +196,33 @@ def test_any_chunks_give_the_dense_loss_and_gradients(device, objective, chunk, 
     shapes = [(9, 3), (11, 3), (11,), (9, 5), (11, 5)]
     parts = [draw(*s, seed=i, device=device).requires_grad_() for i, s in enumerate(shapes)]
     states, weight, bias, teacher_states, teacher_weight = parts
-    labels, own = labels_for(9, 11).to(device), parts[: 2 + biased]
+    labels, trained = labels_for(9, 11).to(device), parts[: 2 + biased]
     logits = 0.7 * (states @ weight.T + (bias if biased else 0))
     logits = logits if cap is None else cap * torch.tanh(logits / cap)
     dense = mixcpt_loss(logits, 2 * teacher_states @ teacher_weight.T, labels, **vars(objective))
 
-    student = Logits(states, weight, bias if biased else None, 0.7, cap)
-    teacher = Logits(teacher_states, teacher_weight, scale=2) if objective.alpha < 1 else None
+    student = LazyLogits(states, weight, bias if biased else None, LogitSoftcap(0.7, cap))
+    teacher = (
+        LazyLogits(teacher_states, teacher_weight, None, LogitSoftcap(2))
+        if objective.alpha < 1
+        else None
+    )
     with pytest.MonkeyPatch.context() as patch:
         for name in ("CPU_BUDGET", "ACCELERATOR_BUDGET"):
-            patch.setattr(_chunks, name, (11 * chunk, 11 * block))
-        chunked = chunked_loss(student, teacher, labels, objective)[0] / 9
-    torch.testing.assert_close(chunked, dense)
-    torch.testing.assert_close(torch.autograd.grad(chunked, own), torch.autograd.grad(dense, own))
+            patch.setattr(chunked, name, (11 * chunk, 11 * block))
+        loss = chunked_loss(student, teacher, labels, objective)[0] / 9
+    torch.testing.assert_close(loss, dense)
+    torch.testing.assert_close(
+        torch.autograd.grad(loss, trained), torch.autograd.grad(dense, trained)
+    )
 
 
 def test_a_float16_sum_over_many_tokens_does_not_overflow():
     states = torch.full((400, 2), 300.0, dtype=torch.float16)
     weight = torch.zeros(4, 2, requires_grad=True)
-    chunked_loss(Logits(states, weight), None, torch.zeros(400).long(), Objective(1))[0].backward()
+    chunked_loss(LazyLogits(states, weight), None, torch.zeros(400).long(), Objective(1))[
+        0
+    ].backward()
     assert weight.grad[:, 0].tolist() == pytest.approx([-90_000, 30_000, 30_000, 30_000], rel=1e-3)
 
 
@@ -226,10 +236,10 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_no_tensor_grows_with_tokens_times_vocabulary(monkeypatch):
-    monkeypatch.setattr(_chunks, "CPU_BUDGET", (10_000, 10_000))
+    monkeypatch.setattr(chunked, "CPU_BUDGET", (10_000, 10_000))
     sizes = []
     for tokens in (20, 200):
-        logits = Logits(draw(tokens, 2).requires_grad_(), draw(1000, 2).requires_grad_())
+        logits = LazyLogits(draw(tokens, 2).requires_grad_(), draw(1000, 2).requires_grad_())
         with LargestTensor() as largest:
             chunked_loss(logits, logits, labels_for(tokens, 1000), Objective())[0].backward()
         sizes.append(largest.size)

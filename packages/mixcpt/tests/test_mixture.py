@@ -8,7 +8,7 @@ import datasets
 import pytest
 from datasets import Dataset, DatasetDict
 
-from offprints.mixcpt import _files, _mixture, mix
+from offprints.mixcpt import mix
 
 DOCUMENTS = [{"text": f"document {number}"} for number in range(8)]
 INSTRUCTIONS = [{"prompt": f"ask {number}", "completion": f"say {number}"} for number in range(8)]
@@ -99,9 +99,7 @@ def test_preferences_may_be_whole_conversations():
     assert mixture.preferences[0]["prompt"] == [{"role": "system", "content": "s"}, *history]
 
 
-@pytest.mark.parametrize("limit", [2**24, 0], ids=["whole", "streamed"])
-def test_every_kind_of_file_gives_the_same_documents(limit, monkeypatch, caplog):
-    monkeypatch.setattr(_files, "WHOLE_BYTES", limit)
+def test_every_kind_of_file_gives_the_same_documents(caplog):
     Path("texts/deep").mkdir(parents=True)
     for number, row in enumerate(DOCUMENTS):
         name = ["texts/{}.md", "texts/deep/{}.TXT"][number % 2].format(number)
@@ -124,6 +122,17 @@ def test_every_kind_of_file_gives_the_same_documents(limit, monkeypatch, caplog)
     assert "scan.pdf" in caplog.text
 
 
+def test_compressed_files_may_be_utf_16():
+    for name, text in {"a.txt.gz": "żółć", "a.jsonl.gz": '{"text": "żółć"}'}.items():
+        Path(name).write_bytes(gzip.compress(text.encode("utf-16")))
+        assert texts(mix(name)) == ["żółć"]
+
+
+def test_a_row_of_totals_is_no_document():
+    Path("a.csv").write_text("text,words\none two,2\nthree four five,3\nTotal,5\n")
+    assert texts(mix("a.csv")) == ["one two", "three four five"]
+
+
 def test_a_hub_data_set_is_streamed_and_can_be_cut_short(monkeypatch):
     def endless(name, config, *, split, streaming):
         assert (name, config, split, streaming) == ("owner/corpus", "en", "valid", True)
@@ -135,15 +144,14 @@ def test_a_hub_data_set_is_streamed_and_can_be_cut_short(monkeypatch):
 
 
 def test_a_very_long_file_is_cut_at_blank_lines_and_loses_nothing(monkeypatch):
-    monkeypatch.setattr(_files, "PIECE_CHARACTERS", 20)
+    monkeypatch.setattr("offprints.mixcpt._adapters.files.PIECE_CHARACTERS", 20)
     paragraphs = [f"paragraph {number}\nhas two lines" for number in range(5)]
     Path("book.txt").write_text("\n\n".join(paragraphs))
     assert texts(mix("book.txt")) == paragraphs
 
 
 def test_the_corpus_is_never_held_in_memory(monkeypatch):
-    monkeypatch.setattr(_files, "WHOLE_BYTES", 2**16)
-    monkeypatch.setattr(_mixture, "BATCH_CHARACTERS", 2**16)
+    monkeypatch.setattr("offprints.mixcpt._method.mixture.BATCH_CHARACTERS", 2**16)
     Path("large.jsonl").write_text(lines([{"text": "word " * 4000}] * 400))
     mix(DOCUMENTS)  # Whatever is imported late is not counted.
     tracemalloc.start()
@@ -196,9 +204,11 @@ def test_a_bad_row_is_named_or_dropped(kind, row, words, caplog):
         ({"domain": "empty"}, "no file here"),
         ({"domain": "empty.jsonl"}, "needs the columns text"),
         ({"domain": "cut.jsonl.gz"}, "no whole gzip"),
-        ({"domain": "bad.jsonl.gz"}, "line 2: this is not valid JSON"),
+        ({"domain": "bad.jsonl.gz"}, "line 2, column 2: this is not valid JSON"),
+        ({"domain": "twice.jsonl.gz"}, "line 1: the key 'text' is there twice"),
+        ({"domain": "polish.txt"}, "line 2: .*Save it as UTF-8"),
         ({"weights": {"preferences": 2}}, "weight for 'preferences'"),
-        ({"weights": {"domain": 0}}, "positive"),
+        ({"weights": {"domain": 0}}, "is 0. Give a finite number above 0"),
     ],
 )
 def test_bad_sources_are_refused(arguments, words):
@@ -206,6 +216,8 @@ def test_bad_sources_are_refused(arguments, words):
     Path("empty.jsonl").touch()
     Path("cut.jsonl.gz").write_bytes(gzip.compress(lines(DOCUMENTS).encode())[:-9])
     Path("bad.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}\n{"text'))
+    Path("twice.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a", "text": "b"}'))
+    Path("polish.txt").write_text("Tytul\nZażółć gęślą jaźń", encoding="cp1250")
     with pytest.raises(ValueError, match=words):
         mix(**{"domain": DOCUMENTS, **arguments})
 

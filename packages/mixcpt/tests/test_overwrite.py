@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import Trainer
 
 from offprints.mixcpt import adapt
-from offprints.mixcpt._ledger import Ledger
+from offprints.mixcpt._method.stage_store import StageStore
 from testkit.files import failing_writes, snapshot
 from testkit.training import assert_same
 
@@ -42,7 +42,9 @@ def test_the_old_run_stays_whole_until_the_new_one_is(changed, monkeypatch):
     new = run(**changed, overwrite=True)
     assert new == run(**changed) and Path(new.model) == Path("out/sft")
     assert new.selections == expected.selections
-    weights = (next(Path(each.model).glob("*model.safetensors")) for each in (new, expected))
+    weights = (
+        next(Path(manifest.model).glob("*model.safetensors")) for manifest in (new, expected)
+    )
     assert_same(*map(load_file, weights), atol=0)
     assert {n for n in names("out") if "cache" not in n.parts} == {
         n for n in names("fresh") if "cache" not in n.parts
@@ -68,11 +70,13 @@ def test_a_run_killed_while_it_moves_in_loses_no_stage(moves, monkeypatch):
             worked.append(version)
             return (folder / "weights").write_text(version)
 
-        causes = {stage: {"data": version} for stage in stages}
-        ledger = Ledger(Path("out"), causes, {stage: {} for stage in stages}, overwrite=True)
+        dependencies = {stage: {"data": version} for stage in stages}
+        store = StageStore(
+            Path("out"), dependencies, {stage: {} for stage in stages}, overwrite=True
+        )
         for stage in stages:
-            ledger.do(stage, work)
-        ledger.finish(version)
+            store.run(stage, work)
+        store.finish(version)
 
     def dying(source, target):
         if len(done) == moves:

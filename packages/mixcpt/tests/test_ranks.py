@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 import testkit
-from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _selection, _stages, adapt
+from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, adapt
+from offprints.mixcpt._method import selection, stages
 from testkit.pair_ranks import LORA, shard_on_cpu
 from testkit.servers import free_port
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
@@ -107,7 +108,7 @@ def test_two_ranks_make_the_same_three_stage_run(folder):
 
 def be_a_rank(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    _selection.BLOCK_ROWS = _stages.BLOCK_ROWS = 3  # So that both ranks have rows to score.
+    selection.BLOCK_ROWS = stages.BLOCK_ROWS = 3  # So that both ranks have rows to score.
     run(folder, "two", ranks=2, keep_instructions=4)
     run(folder, "two", ranks=2, overwrite=True)
     for mode in MODES:

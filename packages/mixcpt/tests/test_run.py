@@ -6,6 +6,7 @@ import os
 import random
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,13 +15,15 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Trainer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _adapt, _selection, adapt, mix, select
-from offprints.mixcpt._frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning, conclude
+from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, adapt, mix, select
+from offprints.mixcpt._method import pipeline, selection
+from offprints.mixcpt._method.frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning, conclude
 from offprints.shared import lm
 from offprints.shared.trainer import hardware, resume
 from testkit.tiny import tiny_model, tiny_tokenizer
 from testkit.training import assert_same, build, trained
 
+FIRST_OF_TWO = SimpleNamespace(num_processes=2, is_main_process=True)
 SOURCES = {"domain": "docs", "instructions": "instructions.jsonl", "preferences": "pairs.jsonl"}
 FLAGS = {"model": "model", **SOURCES, "max_length": 48, "batch_size": 4, "eval_tokens": 16}
 SGD = {"optim": "sgd", "learning_rate": 0.2, "lr_scheduler_type": "constant", "max_grad_norm": 0}
@@ -83,12 +86,12 @@ def test_a_run_killed_in_every_stage_resumes_to_the_same_weights(lora, command, 
     tiny_model("gpt2", initializer_range=0.1).save_pretrained("model")  # It has dropout.
     Path("run.yaml").write_text("every_stage:\n  learning_rate: 1e-2\n  max_steps: 3\n")
     flags = {**FLAGS, "lora": lora, "config": "run.yaml"}
-    monkeypatch.setattr(_selection, "BLOCK_ROWS", 6)
-    monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
+    monkeypatch.setattr(selection, "BLOCK_ROWS", 6)
+    monkeypatch.setattr("offprints.mixcpt._cli.report.plot_run", lambda *_: None)
     whole = result(command("run", "--json", **flags, out="whole"))
     assert whole["stages"]["dpo"]["history"][0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
-    step, block, steps, blocks = Trainer.training_step, _selection.Judge.block, [], []
+    step, block, steps, blocks = Trainer.training_step, selection.Selector.score_block, [], []
 
     def dying_step(self, *args, **kwargs):
         steps.append((Path(self.args.output_dir).name, self.state.global_step))
@@ -106,7 +109,7 @@ def test_a_run_killed_in_every_stage_resumes_to_the_same_weights(lora, command, 
         return block(*arguments)
 
     monkeypatch.setattr(Trainer, "training_step", dying_step)
-    monkeypatch.setattr(_selection.Judge, "block", dying_block)
+    monkeypatch.setattr(selection.Selector, "score_block", dying_block)
     monkeypatch.setattr(resume, "CHECKPOINT_SECONDS", 0)
     for stage in ("cpt", "selection", "sft", "dpo"):
         if stage == "sft":
@@ -135,7 +138,7 @@ def test_a_base_model_is_taught_a_template_and_only_changed_stages_are_redone(co
     assert "no chat template" in outcome.err and Path("out/forgetting.png").exists()
     assert "### Assistant" in AutoTokenizer.from_pretrained("out/sft").chat_template
 
-    monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
+    monkeypatch.setattr("offprints.mixcpt._cli.report.plot_run", lambda *_: None)
     stamp = Path("out/cpt/model.safetensors").stat().st_mtime_ns
     other = {**flags, "rule": "random"}
     assert (
@@ -174,12 +177,12 @@ def test_only_what_can_change_the_weights_makes_a_stage_stale(command, monkeypat
         patch.setattr(Trainer, "training_step", dying_step)
         with pytest.raises(Killed):
             run(teacher_cache="cache")
-        patch.setattr(_adapt, "rank_and_size", lambda: (0, 2))
+        patch.setattr(pipeline, "PartialState", lambda: FIRST_OF_TWO)
         with pytest.raises(ValueError, match="the number of processes was 1, and is now 2"):
             run()
     os.utime("model/model.safetensors", (0, 0))
     manifest = run(ddp_timeout=9)
-    monkeypatch.setattr(_adapt, "rank_and_size", lambda: (0, 2))
+    monkeypatch.setattr(pipeline, "PartialState", lambda: FIRST_OF_TWO)
     assert run() == manifest and manifest.sources["domain"]["rows"] == 5
     assert states == (random.getstate(), torch.get_rng_state().tolist())
     with pytest.raises(ValueError, match=r"cpt's alpha was not set, and is now 0\.3"):
@@ -190,7 +193,7 @@ def test_an_adapter_keeps_its_bases_revision_and_its_end_token(command, monkeypa
     chat, loaded, load = tiny_tokenizer(), [], lm.load_causal_lm
     chat.eos_token = "?"
     chat.save_pretrained("chat")
-    monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
+    monkeypatch.setattr("offprints.mixcpt._cli.report.plot_run", lambda *_: None)
     monkeypatch.setattr(lm, "load_causal_lm", lambda *a, **k: loaded.append(k) or load(*a, **k))
     Path("run.yaml").write_text(
         "model_options: {model_revision: old}\ncpt: {packing: false}\n"
@@ -204,7 +207,7 @@ def test_an_adapter_keeps_its_bases_revision_and_its_end_token(command, monkeypa
 
 
 def test_flags_override_the_configuration(command, monkeypatch):
-    monkeypatch.setattr("offprints.mixcpt._report.can_plot", lambda _: False)
+    monkeypatch.setattr("offprints.mixcpt._cli.report.plot_run", lambda *_: None)
     Path("run.yaml").write_text(
         "every_stage: {max_steps: 1, weight_decay: 0.3}\n"
         "cpt: {alpha: 0.9, kl_direction: forward, weight_decay: 0,\n"
@@ -236,8 +239,12 @@ def test_flags_override_the_configuration(command, monkeypatch):
         ({}, "dpo: {loss_type: ipo}", ["sigmoid"]),
         ({}, "model_options: {lora_r: 4}", ["use_peft"]),
         ({}, "cpt: {packing_strategy: nope}", ["nope", "wrapped"]),
-        ({"batch_size": None}, "dpo: {per_device_train_batch_size: 0}", ["1 or more"]),
-        ({"weights": "domain=1e13"}, None, ["10,000"]),
+        (
+            {"batch_size": None},
+            "dpo: {per_device_train_batch_size: 0}",
+            ["batch_size` is 0", "at least 1"],
+        ),
+        ({"weights": "domain=1e13"}, None, ["at most 10000"]),
         ({"instructions": None, "preferences": None, "rule": "random"}, None, ["for stage 2"]),
         ({"preferences": None}, "dpo: {beta: 1}", ["no preferences"]),
     ],

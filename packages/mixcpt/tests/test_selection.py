@@ -6,8 +6,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from offprints.mixcpt import _measure, _selection, select
-from offprints.mixcpt._template import template_settings, with_template
+from offprints.mixcpt import select
+from offprints.mixcpt._adapters import scoring
+from offprints.mixcpt._adapters.template import template_settings, with_template
+from offprints.mixcpt._method import selection
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
 
 PAIRS = tiny_pairs(9, answer=(1, 20))
@@ -35,8 +37,8 @@ def expected_scores(model, rule):
 def test_scores_are_the_models_own_losses_in_any_batches(
     rule, highest, batch_tokens, device, monkeypatch
 ):
-    monkeypatch.setattr(_measure, "BATCH_TOKENS", batch_tokens)
-    monkeypatch.setattr(_selection, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(scoring, "BATCH_TOKENS", batch_tokens)
+    monkeypatch.setattr(selection, "BLOCK_ROWS", 4)
     model = tiny_model("gemma").to(device)
     scores = expected_scores(model, rule)
     best = sorted(range(9), key=scores.__getitem__, reverse=highest)[:5]

@@ -11,7 +11,8 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import SFTConfig, SFTTrainer
 
-from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, _cache, _chunks, mixcpt_loss
+from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, mixcpt_loss
+from offprints.mixcpt._math import chunked
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
 from testkit.training import assert_same, build, checkpointing, trained, weights
 
@@ -38,8 +39,8 @@ class DenseTrainer(SFTTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         labels = inputs.pop("labels")[:, 1:].flatten()
         student, teacher = (
-            each(**inputs, use_cache=False).logits[:, :-1].flatten(0, 1)
-            for each in (model, self.teacher)
+            network(**inputs, use_cache=False).logits[:, :-1].flatten(0, 1)
+            for network in (model, self.teacher)
         )
         mean = mixcpt_loss(student, teacher, labels, **self.objective)
         return mean * (labels != -100).sum() / num_items_in_batch
@@ -61,7 +62,7 @@ def count_forwards(model):
 
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch):
-    monkeypatch.setattr(_chunks, "CPU_BUDGET", (1500, 900))
+    monkeypatch.setattr(chunked, "CPU_BUDGET", (1500, 900))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_alpha_one_gives_the_weights_of_stock_sft(name, options, device, tmp_pat
     # Not the entropy, which early TRL takes over unlabelled positions too.
     for key in ("loss", "mean_token_accuracy", "num_tokens"):
         if "gradient_accumulation_steps" not in options:  # TRL's are then means of means.
-            first, second = (each.state.log_history[1][key] for each in (trainer, stock))
+            first, second = (run.state.log_history[1][key] for run in (trainer, stock))
             assert first == pytest.approx(second, abs=1e-4), key
 
 
@@ -251,7 +252,7 @@ def test_the_cache_survives_another_teacher_damage_and_a_full_disk(tmp_path, mon
     for file in files:
         file.write_bytes(file.read_bytes()[:-8])
     sizes = [file.stat().st_size for file in files]
-    monkeypatch.setattr(_cache.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     assert_same(trained(ours(tiny_model(), tmp_path, teacher_cache=cache)), expected)
     assert "nearly full" in caplog.text
     assert [file.stat().st_size for file in files] == sizes

@@ -1,0 +1,1 @@
+"""What plugs into TRL and Transformers, and the readers of users' data."""

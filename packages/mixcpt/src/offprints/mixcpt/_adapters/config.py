@@ -1,0 +1,67 @@
+"""Mix-CPT's options, added to TRL's."""
+
+import os
+from dataclasses import dataclass, field
+from typing import cast
+
+from trl import SFTConfig
+
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+
+from .._math.loss import Direction, Objective
+
+# Option -> (the value that switches it off, why no other is honoured).
+_REFUSED = {
+    "loss_type": ("nll", "the loss is Mix-CPT's, and it is always chunked"),
+    "label_smoothing_factor": (0.0, "the teacher is what smooths the labels"),
+    "use_liger_kernel": (False, "Liger replaces the head, which the loss needs"),
+    "deepspeed": (None, "DeepSpeed is untested; use DDP or FSDP2"),
+}
+
+
+@public
+@dataclass
+class MixCPTConfig(SFTConfig):
+    """TRL's `SFTConfig`, with the parameters of `mixcpt_loss` and a cache for the teacher.
+
+    Args:
+        alpha: The weight of next-token prediction. One is plain training, and needs no teacher.
+        kl_direction: `"reverse"` or `"forward"`.
+        temperature: That of the distillation.
+        swap: False distils from the teacher as it is.
+        teacher_cache: A folder for the teacher's last hidden states. In later epochs and later
+            runs on the same text, only its head is computed.
+    """
+
+    alpha: float = field(
+        default=0.5, metadata={"help": "Weight of next-token prediction; 1 is plain training."}
+    )
+    kl_direction: str = field(
+        default="reverse", metadata={"help": "The divergence's direction: reverse or forward."}
+    )
+    temperature: float = field(default=1.0, metadata={"help": "Temperature of the distillation."})
+    swap: bool = field(
+        default=True, metadata={"help": "Swap the teacher's best guess with the true token."}
+    )
+    teacher_cache: str | None = field(
+        default=None, metadata={"help": "A folder for the teacher's last hidden states."}
+    )
+    loss_type: str = field(default="nll", metadata={"help": "Only nll is supported."})
+
+    def __post_init__(self) -> None:
+        objective_of(self)
+        if self.teacher_cache is not None:
+            self.teacher_cache = os.fspath(self.teacher_cache)
+        for name, (off, reason) in _REFUSED.items():
+            if (value := getattr(self, name, off)) != off:
+                raise InputError(f"`{name}={value!r}` is not supported: {reason}. Leave it out.")
+        if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+            raise InputError("DeepSpeed is not supported. Launch with DDP or FSDP2.")
+        super().__post_init__()
+
+
+def objective_of(config: MixCPTConfig) -> Objective:
+    """The loss that a configuration describes."""
+    direction = cast(Direction, config.kl_direction)
+    return Objective(config.alpha, direction, config.temperature, config.swap)

@@ -1,0 +1,48 @@
+"""Which files are read, and the rows of one. A text file is a document, or several if long."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from offprints.shared.errors import InputError
+from offprints.shared.io.records import Record, iter_records
+from offprints.shared.io.records.record import Layouts
+from offprints.shared.io.text import TextReader, open_text
+
+TEXT_SUFFIXES = (".txt", ".md", ".markdown", ".rst", ".txt.gz")
+TABLE_SUFFIXES = (
+    *(".jsonl", ".ndjson", ".jsonl.gz", ".json.gz", ".json"),
+    *(".csv", ".tsv", ".tab", ".parquet"),
+)
+SUFFIXES = TEXT_SUFFIXES + TABLE_SUFFIXES
+PIECE_CHARACTERS = 2**17  # A tokenizer needs a hundred times the memory of the text it is given.
+
+
+def suffix_of(path: Path) -> str:
+    """A file's suffix in lower case, with the one before it if it is compressed."""
+    return "".join(path.suffixes[-2 if path.suffix.lower() == ".gz" else -1 :]).lower()
+
+
+def file_records(path: Path, layouts: Layouts, text_column: str | None) -> Iterator[Record]:
+    """Stream the rows of a file. The other arguments are those of `source_records`."""
+    if suffix_of(path) not in SUFFIXES:
+        raise InputError(f"{path}: this kind of file is not read. Use {', '.join(SUFFIXES)}.")
+    if text_column and suffix_of(path) in TEXT_SUFFIXES:
+        with open_text(path) as file:
+            for line, text in _split_text(file):
+                yield Record(f"{path}, line {line}", {text_column: text})
+    else:
+        yield from iter_records(path, layouts=layouts)
+
+
+def _split_text(file: TextReader) -> Iterator[tuple[int, str]]:
+    """Each piece of a text, after its first line's number. Cuts are at blank lines if possible."""
+    start, lines, size = 1, [], 0
+    while line := file.readline(PIECE_CHARACTERS):
+        lines.append(line)
+        size += len(line)
+        if size >= PIECE_CHARACTERS * (1 if line.isspace() else 2):
+            text = "".join(lines)
+            yield start, text.strip("\n")
+            start, lines, size = start + text.count("\n"), [], 0
+    if lines or start == 1:
+        yield start, "".join(lines).strip("\n")

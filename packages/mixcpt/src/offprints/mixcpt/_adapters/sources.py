@@ -1,0 +1,169 @@
+"""Rows from files, folders, data sets on the Hub and objects in memory, one at a time."""
+
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.io.folders import files_under
+from offprints.shared.io.records import Record, column_name
+
+from .files import SUFFIXES, TABLE_SUFFIXES, file_records, suffix_of
+
+logger = logging.getLogger(__name__)
+
+# A path or a Hub name; rows with named values; or a list of any of these.
+Source = str | os.PathLike[str] | Iterable[Any]
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([^:]*))?(?::([^:]+))?")
+
+
+def source_records(
+    source: Source, name: str, *, layouts: Sequence[Sequence[str]], text_column: str | None = None
+) -> Iterator[Record]:
+    """Each row of a source, with its location for error messages.
+
+    Args:
+        source: See `Source`.
+        name: What to call rows that are in memory.
+        layouts: The sets of columns that would do, by which a table's header is found.
+        text_column: The column that a text file's content goes into, if text files are documents.
+    """
+    for number, item in enumerate(_items(source)):
+        if isinstance(item, str | os.PathLike):
+            yield from _path_records(os.fspath(item), layouts, text_column)
+        elif isinstance(item, Mapping):
+            yield _record(f"{name}, row {number}", item)
+        elif isinstance(item, Iterable) and not isinstance(item, bytes):
+            yield from source_records(
+                item, f"{name}[{number}]", layouts=layouts, text_column=text_column
+            )
+        else:
+            raise InputError(f"{name}, row {number}: {item!r:.40} is no path and no dictionary.")
+
+
+def named_paths(source: Source | None) -> list[Path]:
+    """The files and folders that a source names."""
+    named = source if isinstance(source, list | tuple) else [source]
+    return [Path(item) for item in named if isinstance(item, str | os.PathLike)]
+
+
+def check_no_overlap(out: Path, owned: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Refuse an input that holds `out`, or that lies in one of the `owned` paths to be written."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Give a folder for the output.")
+    owned = [path.resolve() for path in owned]
+    for path in inputs:
+        place = path.resolve()
+        if out.resolve().is_relative_to(place) or any(map(place.is_relative_to, owned)):
+            raise InputError(f"{path} is read, and {out} overlaps it. Write somewhere else.")
+
+
+def source_digest(source: Source | None, name: str, limit: int | None) -> str:
+    """A hash of a source's content. For a data set on the Hub, only its name is hashed."""
+    if isinstance(source, Iterator):
+        raise InputError(f"`{name}` can be read only once. Give a list, a data set or a path.")
+    digest, rows = hashlib.sha256(), 0
+    for item in () if source is None else _items(source):
+        if isinstance(item, Mapping) or not isinstance(item, str | os.PathLike | Iterable):
+            digest.update(ascii(_to_builtins(item) if isinstance(item, Mapping) else item).encode())
+            if (rows := rows + 1) == limit:
+                break
+        elif not isinstance(item, str | os.PathLike):
+            digest.update(source_digest(item, name, limit).encode())
+        elif not os.path.exists(item):  # noqa: PTH110 - a long text makes `Path.exists` raise.
+            digest.update(ascii(os.fspath(item)).encode())
+        else:
+            for path in _files_in(Path(item)):
+                if suffix_of(path) in SUFFIXES or path.name == "state.json":
+                    with path.open("rb") as file:
+                        digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _items(source: Any) -> Iterable[Any]:
+    if isinstance(source, str | os.PathLike):
+        return [source]
+    if isinstance(source, Mapping):
+        raise InputError(
+            f"Found a dictionary with the keys {', '.join(map(repr, source)):.80}, where rows "
+            'belong. Give one split, such as `data["train"]`, or a list of rows.'
+        )
+    return source.to_dict("records") if hasattr(source, "iloc") else source  # A DataFrame.
+
+
+def _path_records(
+    place: str, layouts: Sequence[Sequence[str]], text_column: str | None
+) -> Iterator[Record]:
+    """The rows of a file, a folder, a saved data set, or a data set on the Hub."""
+    path = Path(place)
+    if not place or not os.path.exists(place):  # noqa: PTH110
+        yield from _hub_records(place)
+    elif not path.is_dir():
+        yield from file_records(path, layouts, text_column)
+    elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        yield from _saved_records(path)
+    else:
+        files = _files_in(path)
+        known = SUFFIXES if text_column else TABLE_SUFFIXES
+        readable = [file for file in files if suffix_of(file) in known]
+        if not readable:
+            raise InputError(f"{path}: there is no file here that ends in {', '.join(known)}.")
+        if others := sorted(set(files) - set(readable)):
+            logger.warning("Files that are not read: %d. The first is %s.", len(others), others[0])
+        for file in readable:
+            yield from file_records(file, layouts, text_column)
+
+
+def _files_in(path: Path) -> list[Path]:
+    """A file, or all below a folder that are not hidden."""
+    return [file for file in files_under(path) if file.is_file()] if path.is_dir() else [path]
+
+
+def _saved_records(folder: Path) -> Iterator[Record]:
+    from datasets import Dataset
+
+    split = folder if (folder / "state.json").exists() else folder / "train"
+    if not split.exists():
+        raise InputError(f"{folder}: there is no split 'train'. Give the folder of a split.")
+    for number, row in enumerate(Dataset.load_from_disk(str(split)).with_format(None)):
+        yield _record(f"{split}, row {number}", row)
+
+
+def _hub_records(place: str) -> Iterator[Record]:
+    match = _HUB_NAME.fullmatch(place)
+    if not match or suffix_of(Path(place)) in SUFFIXES or Path(place).parent.is_dir():
+        hint = ' A text in memory is given as {"text": ...}.' if len(place.split()) > 3 else ""
+        raise InputError(f"{place[:200]!r}: there is no such file or folder. Check the path.{hint}")
+    import datasets
+
+    name, config, split = match.groups()
+    try:
+        rows = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{place} is no file or folder, and cannot be loaded from the Hugging Face Hub: "
+            f"{first_line(error).rstrip('.')}. A data set is given as OWNER/NAME:CONFIG:SPLIT."
+        ) from error
+    for number, row in enumerate(rows):
+        yield _record(f"{place}, row {number}", row)
+
+
+def _record(where: str, row: Any) -> Record:
+    return Record(
+        where, {column_name(str(name)): field for name, field in _to_builtins(row).items()}
+    )
+
+
+def _to_builtins(value: Any) -> Any:
+    """The value with its NumPy arrays, as pandas has them, and its tuples turned into lists."""
+    if isinstance(value, Mapping):
+        return {name: _to_builtins(field) for name, field in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return (
+        [_to_builtins(element) for element in value] if isinstance(value, list | tuple) else value
+    )

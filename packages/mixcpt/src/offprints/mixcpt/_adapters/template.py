@@ -1,0 +1,115 @@
+"""The chat template that stage 2 teaches, and the tokens of a dialogue under it."""
+
+import logging
+import os
+from collections.abc import Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.io.text import read_text
+
+from .rows import Messages, response_of
+from .scoring import Passage
+
+logger = logging.getLogger(__name__)
+
+# For a base model. It needs no new token, so an adapter can learn it too.
+PLAIN = (
+    "{% for message in messages %}"
+    "{{ '### ' + message['role'] | capitalize + '\\n' + message['content'] }}"
+    "{{ eos_token if message['role'] == 'assistant' else '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '### Assistant\\n' }}{% endif %}"
+)
+_TRIAL_CHAT = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
+
+
+def template_settings(tokenizer: Any, source: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The attributes that give a tokenizer its template, and the token that ends a turn.
+
+    Args:
+        tokenizer: The model's.
+        source: A Jinja file, or the name of a model whose template to take. By default the
+            tokenizer keeps its own, or gets a plain one.
+    """
+    settings = {"chat_template": tokenizer.chat_template, "eos_token": tokenizer.eos_token}
+    if source is not None and Path(source).suffix in (".jinja", ".j2"):
+        settings["chat_template"] = read_text(Path(source))
+    elif source is not None:
+        settings = _template_of_model(os.fspath(source), tokenizer)
+    elif not tokenizer.chat_template:
+        logger.warning(
+            "The model has no chat template, so a plain one is used: '### User', '### Assistant'. "
+            "`chat_template` gives another."
+        )
+        has_start = tokenizer.bos_token and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        settings["chat_template"] = ("{{ bos_token }}" if has_start else "") + PLAIN
+
+    template = settings["chat_template"]
+    chosen = {"chat_template": template} if isinstance(template, str) else {}
+    try:
+        text = tokenizer.apply_chat_template(_TRIAL_CHAT, tokenize=False, **chosen)
+    except TemplateError as error:
+        raise InputError(f"{source}: this template fails ({first_line(error)}).") from error
+    if not all(turn["content"] in text for turn in _TRIAL_CHAT):
+        raise InputError(f"{source}: this is no chat template, as it leaves the messages out.")
+    return settings
+
+
+def _template_of_model(name: str, tokenizer: Any) -> dict[str, Any]:
+    """Another model's template and end token, if `tokenizer` has all the tokens they need."""
+    other: Any = lm.load_tokenizer(name)
+    if not other.chat_template:
+        raise InputError(f"{name} has no chat template. Name a chat model, or a .jinja file.")
+    text, known = other.apply_chat_template(_TRIAL_CHAT, tokenize=False), tokenizer.get_vocab()
+    needed = [token for token in other.get_added_vocab() if token in text] + [other.eos_token]
+    if missing := [token for token in needed if token not in known]:
+        raise InputError(
+            f"The template of {name} needs the token {missing[0]!r}, which the model lacks. Use "
+            "that of its own chat model, or leave `chat_template` out."
+        )
+    return {"chat_template": other.chat_template, "eos_token": other.eos_token}
+
+
+def with_template(tokenizer: Any, settings: Mapping[str, Any]) -> Any:
+    """Set the result of `template_settings` on a tokenizer, in place, and return it."""
+    for name, value in settings.items():
+        setattr(tokenizer, name, value)
+    return tokenizer
+
+
+def response_passage(row: Mapping[str, Any], tokenizer: Any, max_length: int) -> Passage | None:
+    """A response after its templated query. None if the template or `max_length` refuses the row.
+
+    The tokens that close a turn are not scored: the model has not been taught them yet.
+    """
+
+    def render(turns: Messages, **options: bool) -> str:
+        return tokenizer.apply_chat_template(turns, tokenize=False, **options)
+
+    response = response_of(row)
+    try:
+        query = render(row["prompt"], add_generation_prompt=True)
+        dialogues = [
+            render(row["prompt"] + side) for side in (response, row.get("rejected")) if side
+        ]
+    except TemplateError:
+        return None
+    texts = [query, query + response[0]["content"], *dialogues]
+    query_ids, ids, *others = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    # The query's last token may merge with the response's first.
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(query_ids, ids, strict=False))
+    start = max(1, len(list(same)))
+    fits = max(map(len, [ids, *others])) <= max_length
+    return Passage(ids, start) if fits and start < len(ids) else None
+
+
+def without_query(passage: Passage, tokenizer: Any) -> Passage:
+    """The same scored tokens with no query. A start token lets the first one be scored too."""
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    return Passage([start, *passage.ids[passage.start :]])

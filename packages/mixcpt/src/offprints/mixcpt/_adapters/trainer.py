@@ -1,0 +1,234 @@
+"""`SFTTrainer` with logit swap self-distillation as its loss."""
+
+import inspect
+import logging
+import math
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import set_seed
+from trl import SFTTrainer
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+from offprints.shared.lm.model_info import unwrap_model
+from offprints.shared.trainer.config import refuse_inputs, refuse_parallelism
+from offprints.shared.trainer.resume import DIVERGED
+from offprints.shared.trainer.router_loss import RouterLoss
+from offprints.shared.trainer.weights import RestoringTrainer, drop_stale_forward
+
+from .._math.chunked import chunked_loss
+from .._math.loss import IGNORED
+from .config import MixCPTConfig, objective_of
+from .head import LMHead
+from .teacher import Teacher
+from .token_log import TokenLog
+
+logger = logging.getLogger(__name__)
+
+
+@public
+class MixCPTTrainer(RestoringTrainer, SFTTrainer):
+    """Continual pre-training that stays close to the model it starts from.
+
+    It takes the arguments of TRL's `SFTTrainer`, with a `MixCPTConfig` as `args`.
+
+    Args:
+        teacher_model: A model with the same vocabulary, or its name. By default it is `model` as
+            it is now, and only the weights that will be trained are copied for it.
+    """
+
+    args: Any  # A MixCPTConfig.
+    model: Any
+    _name = "MixCPT"
+    _tag_names = ["trl", "sft", "mixcpt"]  # noqa: RUF012
+    loss_is_scaled_for_ga = True
+
+    def __init__(
+        self, model: Any, args: Any = None, *more: Any, teacher_model: Any = None, **options: Any
+    ) -> None:
+        if args is None:
+            name = model if isinstance(model, str) else model.config.name_or_path
+            args = MixCPTConfig(f"{name.split('/')[-1]}-{self._name}")
+        elif not isinstance(args, MixCPTConfig):
+            raise TypeError(
+                f"`args` is a {type(args).__name__}. Use a MixCPTConfig, which takes the options "
+                "of SFTConfig."
+            )
+        given = inspect.signature(SFTTrainer).bind(model, args, *more, **options).arguments
+        refuse_inputs(model, given.get("peft_config"), given.get("train_dataset"))
+        if given.get("compute_loss_func") is not None:
+            raise InputError("`compute_loss_func` would replace Mix-CPT's loss. Leave it out.")
+        for module in (model, teacher_model):
+            if isinstance(module, nn.Module):
+                drop_stale_forward(module)
+
+        set_seed(args.seed)  # Early TRL draws a new adapter before it seeds.
+        super().__init__(model, args, *more, **options)
+        refuse_parallelism(self.accelerator, args.n_gpu)
+        self._warn_of_truncation(given["train_dataset"])
+        self.model_accepts_loss_kwargs = True  # So that `Trainer` counts a whole step's tokens.
+
+        self._objective = objective_of(args)
+        self._head: LMHead | None = None
+        self._teacher = None
+        if args.alpha < 1:
+            teacher = self._load_teacher(teacher_model)
+            self._teacher = Teacher(teacher, self.model, self.accelerator, args.teacher_cache)
+        self._token_log = TokenLog(self.accelerator, has_teacher=args.alpha < 1)
+
+    @property
+    def teacher_model(self) -> nn.Module | None:
+        """The frozen teacher. With α = 1 there is none."""
+        return self._teacher.model if self._teacher else None
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """A micro-batch's share of the mean loss over all the tokens of a step."""
+        features = {name: value for name, value in inputs.items() if name != "labels"}
+        targets = nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)
+        positions = (targets.flatten() != IGNORED).nonzero()[:, 0]
+        has_router_loss = getattr(self, "aux_loss_enabled", False)
+
+        with self.accelerator.autocast():
+            head = self._head_of(model)
+            # The teacher goes first, so that its activations are gone before the student's come.
+            teacher = self._teacher.logits(features, positions) if self._teacher else None
+            with RouterLoss(unwrap_model(model), enabled=has_router_loss) as router:
+                states = head.states(model, features, positions)
+        student = head.logits(states)
+        labels = targets.flatten()[positions].to(student.states.device)
+        total, terms = chunked_loss(student, teacher, labels, self._objective)
+
+        self._log_terms(terms.to(positions.device), positions, features)
+        loss = self._normalise(total.to(positions.device), len(positions), num_items_in_batch)
+        if has_router_loss:
+            loss = loss + self._router_loss(router, features, num_items_in_batch)
+        if not return_outputs:
+            return loss
+        with torch.no_grad():  # Only `compute_metrics` and `predict` ask, and they want all logits.
+            return loss, model(**{**features, **head.options})
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> Any:
+        if not prediction_loss_only:
+            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+        with torch.no_grad():  # Early TRL would ask for the logits, only to drop them.
+            return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
+
+    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
+        """Add the loss's terms under each data set's own prefix, which TRL's metrics lack."""
+        self._token_log.pop_means("eval")
+        output: Any = super().evaluation_loop(*arguments, **options)
+        prefix = options.get("metric_key_prefix", "eval")
+        for name, value in self._token_log.pop_means("eval").items():
+            output.metrics[f"{prefix}_{name}"] = value
+        return output
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self._token_log.pop_means("train"), num_tokens=self._total_train_tokens)
+        super().log(logs, start_time)
+
+    def _head_of(self, model: nn.Module) -> LMHead:
+        if self._head is None:
+            self._head = LMHead.of(model, self.accelerator.device)
+            if self._head.linear is None:
+                logger.warning(
+                    "The model is compiled, or its head is no plain linear layer, so all of a "
+                    "batch's logits are held at once. The results are the same."
+                )
+        return self._head
+
+    def _normalise(self, total: Tensor, tokens: int, step_tokens: Any) -> Tensor:
+        """Divide a summed loss by the whole step's tokens if they are known, else the batch's."""
+        if step_tokens is None:
+            return total / max(tokens, 1)
+        # The count is over all ranks, and their gradients will be averaged.
+        ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+        return total * ranks / torch.as_tensor(step_tokens).clamp(min=1)
+
+    def _router_loss(self, router: RouterLoss, features: Mapping, step_tokens: Any) -> Tensor:
+        attention_mask = features.get("attention_mask", torch.ones_like(features["input_ids"]))
+        loss = router.loss(attention_mask.flatten().nonzero()[:, 0])
+        self._metrics[self._mode]["aux_loss"].append(
+            self.accelerator.reduce(loss.detach(), "mean").item()
+        )
+        declared = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        steps = (
+            1 if step_tokens is None else getattr(self, "current_gradient_accumulation_steps", 1)
+        )
+        return loss * getattr(self, "router_aux_loss_coef", declared) / steps
+
+    def _log_terms(self, terms: Tensor, positions: Tensor, features: Mapping) -> None:
+        attention_mask = features.get("attention_mask", torch.ones_like(features["input_ids"]))
+        tokens, loss = self._token_log.add(
+            self._mode, terms, positions, attention_mask, is_flat=self.padding_free
+        )
+        if self._mode == "train":
+            self._total_train_tokens += tokens
+        # In fp16 an overflow only skips the step. Elsewhere it would go into the weights unnoticed.
+        if not math.isfinite(loss) and not self.args.fp16:
+            raise InputError(DIVERGED.format(step=self.state.global_step))
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _load_teacher(self, teacher: Any) -> Any:
+        if isinstance(teacher, str | Path):
+            trust = getattr(self.args, "trust_remote_code", False)
+            teacher = lm.load_causal_lm(
+                str(teacher), dtype=self.model.dtype, trust_remote_code=trust
+            )
+        if teacher is not None:
+            theirs, ours = (m.config.get_text_config().vocab_size for m in (teacher, self.model))
+            if theirs != ours:
+                raise InputError(
+                    f"The teacher has {theirs} tokens in its vocabulary and the model {ours}. Use "
+                    "a teacher with the model's tokenizer, and resize its embeddings alike."
+                )
+        return teacher
+
+    def _warn_of_truncation(self, dataset: Any) -> None:
+        """TRL's defaults drop the end of a long document, and say nothing."""
+        args = self.args
+        if args.max_length is None or (args.packing and args.packing_strategy != "bfd"):
+            return
+        tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
+
+        def tokens_of(row: dict[str, Any]) -> Any:
+            text = row.get(args.dataset_text_field)
+            return row.get("input_ids", tokenizer.tokenize(text) if isinstance(text, str) else ())
+
+        lengths = (len(tokens_of(row)) for row in islice(dataset, 100))
+        if longer := next((length for length in lengths if length > args.max_length), None):
+            logger.warning(
+                "A document of %d tokens is cut to `max_length` (%d), and others may be. To train "
+                'on all of the text, set `packing=True, packing_strategy="wrapped"`.',
+                longer,
+                args.max_length,
+            )
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._teacher and self.args.should_save:
+            folder = Path(self._get_output_dir(trial=trial))
+            self._teacher.save_fingerprint(folder / f"checkpoint-{self.state.global_step}")
+        super()._save_checkpoint(model, trial)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        # Of the ways in which `Trainer` resumes, this is the step that all of them take.
+        if checkpoint and self._teacher:
+            self._teacher.check_fingerprint(Path(checkpoint))
+        super()._load_optimizer_and_scheduler(checkpoint)

@@ -1,0 +1,1 @@
+"""The command `mixcpt`: parse, load, call and report."""

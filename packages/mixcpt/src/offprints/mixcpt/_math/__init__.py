@@ -1,0 +1,1 @@
+"""Mix-CPT's loss and its gradient, as pure functions of arrays."""

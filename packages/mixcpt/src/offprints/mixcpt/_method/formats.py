@@ -1,0 +1,23 @@
+"""What the commands store."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import Format
+
+_STACK = ("offprints-mixcpt", "offprints-shared", "torch", "transformers", "trl")
+RUN = Format("mixcpt/run", 1, _STACK)
+MIX = Format("mixcpt/mix", 1, _STACK[:2])
+SELECT = Format("mixcpt/select", 1, _STACK)
+DEMO = Format("mixcpt/demo", 1, _STACK)
+
+MANIFEST_FILE, FIGURE_FILE = "manifest.json", "forgetting.png"
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+    """Write JSON Lines, whole or not at all."""
+    with atomic_write(path) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows)

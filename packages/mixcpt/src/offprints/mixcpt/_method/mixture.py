@@ -1,0 +1,188 @@
+"""The knowledge mixture: documents, instructions and preferences as one stream of plain text.
+
+The rows pass through memory a few at a time into Arrow files. Only their indices are shuffled
+and repeated.
+"""
+
+import atexit
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset, concatenate_datasets
+
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.progress import progress_bar
+from offprints.shared.validate import check_float
+
+from .._adapters.rows import Kind, Reader, Row, plain_text
+from .._adapters.sources import Source
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+BATCH_CHARACTERS = 2**22
+_FORMAT = {"format": "mixcpt/rows", "version": "1"}
+_MESSAGES = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
+_DIALOGUE_COLUMNS = {
+    "domain": (),
+    "instructions": ("prompt", "completion"),
+    "preferences": ("prompt", "chosen", "rejected"),
+}
+
+
+@dataclass(frozen=True)
+class Share:
+    """One source's part in a mixture.
+
+    Attributes:
+        rows: How many valid rows it has.
+        skipped: How many others: blank documents, and bad rows if those are dropped.
+        weight: How often each row is used, on average.
+        samples: How many texts it puts into the mixture.
+        characters: Their summed length.
+    """
+
+    rows: int
+    skipped: int
+    weight: float
+    samples: int
+    characters: int
+
+
+@public
+@dataclass(frozen=True)
+class Mixture:
+    """The text for stage 1, and the rows in it that stage 2 can choose from.
+
+    Attributes:
+        dataset: The shuffled samples, as `text` and `source`. The trainer ends each with the
+            tokenizer's end token.
+        instructions: Those that are in the mixture, as `prompt` and `completion` in TRL's
+            conversational form, with their `origin`. None if there are none.
+        preferences: The same, as `prompt`, `chosen` and `rejected`.
+        shares: For each source, its `rows`, how many were `skipped`, its `weight`, and its
+            `samples` and their `characters`.
+    """
+
+    dataset: Dataset = field(repr=False)
+    instructions: Dataset | None = field(repr=False)
+    preferences: Dataset | None = field(repr=False)
+    shares: dict[str, Share]
+
+
+def mix(
+    domain: Source,
+    instructions: Source | None = None,
+    preferences: Source | None = None,
+    *,
+    weights: Mapping[str, float] | None = None,
+    seed: int = 0,
+    text_column: str = "text",
+    limit: int | None = None,
+    drop_bad_rows: bool = False,
+    folder: str | os.PathLike[str] | None = None,
+) -> Mixture:
+    """Shuffle domain documents together with general dialogues that have lost their template.
+
+    A source is a file, a folder, a Hub data set as `"OWNER/NAME:CONFIG:SPLIT"`, a `Dataset` or any
+    other iterable of dictionaries, or a list of these. None has to fit in memory.
+
+    Args:
+        domain: The documents.
+        instructions: Queries with responses.
+        preferences: Queries with a chosen and a rejected response. Only the first is mixed in.
+        weights: How often each row of `"domain"`, `"instructions"` or `"preferences"` is used:
+            2 is twice, and 0.25 a random quarter. By default each is used once.
+        seed: For the order, and for the rows that a fraction picks.
+        text_column: The column that holds a document.
+        limit: Read no more than this many rows of each source.
+        drop_bad_rows: Leave out, with a warning, rows that cannot be used. By default the first
+            one is an error.
+        folder: Where the rows are kept. By default, in a temporary folder until Python exits.
+    """
+    sources = {"domain": domain, "instructions": instructions, "preferences": preferences}
+    reader = Reader(text_column=text_column, limit=limit, drop_bad_rows=drop_bad_rows)
+    weights = complete_weights(weights, sources)
+    if folder is None:
+        folder = tempfile.mkdtemp(prefix="mixcpt-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    skipped = copy_to_arrow(sources, reader, Path(folder))
+    return assemble(Path(folder), skipped, weights, seed)
+
+
+def complete_weights(
+    weights: Mapping[str, float] | None, sources: Mapping[str, Any]
+) -> dict[str, float]:
+    """A weight for each source that is given."""
+    given = [name for name in KINDS if sources[name] is not None]
+    if "domain" not in given:
+        raise InputError("`domain` is None. Give the documents to learn from.")
+    for name, weight in (weights or {}).items():
+        if name not in given:
+            raise InputError(f"There is a weight for {name!r}, but only {', '.join(given)} to mix.")
+        check_float(f"weights[{name!r}]", weight, above=0, most=10_000)
+    return {name: float((weights or {}).get(name, 1)) for name in given}
+
+
+def copy_to_arrow(sources: Mapping[str, Any], reader: Reader, folder: Path) -> dict[str, int]:
+    """Copy each source's rows into `folder`, all or none, and count those that were skipped."""
+    skipped = {}
+    with ExitStack() as drafts, progress_bar() as bar:
+        for kind in KINDS:
+            if (source := sources[kind]) is None:
+                continue
+            rows = reader.documents(source) if kind == "domain" else reader.dialogues(source, kind)
+            rows = bar.track(rows, description=f"Reading the {kind}")
+            _write(rows, kind, drafts.enter_context(atomic_write(folder / f"{kind}.arrow")))
+            skipped[kind] = reader.skipped
+    return skipped
+
+
+def assemble(
+    folder: Path, skipped: Mapping[str, int], weights: Mapping[str, float], seed: int
+) -> Mixture:
+    """Repeat or subsample by weight, and shuffle, the rows that `copy_to_arrow` wrote."""
+    texts, picks, shares, dialogues, offset = [], [], {}, {}, 0
+    for kind, weight in weights.items():
+        rows = Dataset.from_file(str(folder / f"{kind}.arrow"))
+        picked = _pick(len(rows), weight, np.random.default_rng([seed, KINDS.index(kind)]))
+        size = int(rows.data.column("characters").to_numpy()[picked].sum())
+        shares[kind] = Share(len(rows), skipped[kind], weight, len(picked), size)
+        texts.append(rows.select_columns(["text", "source"]))
+        picks.append(picked + offset)
+        offset += len(rows)
+        if columns := _DIALOGUE_COLUMNS[kind]:
+            dialogues[kind] = rows.select_columns(["origin", *columns]).select(np.unique(picked))
+    order = np.random.default_rng([seed, len(KINDS)]).permutation(np.concatenate(picks))
+    dataset = concatenate_datasets(texts).select(order)
+    return Mixture(dataset, dialogues.get("instructions"), dialogues.get("preferences"), shares)
+
+
+def _pick(count: int, weight: float, generator: np.random.Generator) -> np.ndarray:
+    """`weight * count` row indices, whose numbers of repeats differ by at most one."""
+    return np.resize(generator.permutation(count), max(1, round(weight * count)))
+
+
+def _write(rows: Iterable[Row], kind: Kind, path: Path) -> None:
+    columns = dict.fromkeys(("origin", "source", "text"), pa.string()) | {"characters": pa.int64()}
+    columns |= dict.fromkeys(_DIALOGUE_COLUMNS[kind], _MESSAGES)
+    schema = pa.schema(columns, metadata=_FORMAT)
+    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
+        batch, size = [], 0
+        for row in rows:
+            text = row["text"] if kind == "domain" else plain_text(row)
+            batch.append({**row, "source": kind, "text": text, "characters": len(text)})
+            size += len(text)
+            if size > BATCH_CHARACTERS:
+                writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
+                batch, size = [], 0
+        if batch:
+            writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))

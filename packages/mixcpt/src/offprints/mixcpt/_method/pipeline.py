@@ -1,0 +1,280 @@
+"""All of Mix-CPT in one resumable call: mixture, continual pre-training, selection, SFT and DPO."""
+
+import copy
+import hashlib
+import os
+import random
+from collections.abc import Generator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import PartialState
+from trl import ModelConfig
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.run_dir import REPLACEMENT_FOLDER
+from offprints.shared.validate import check_choice, check_counts, check_int
+
+from .._adapters.load import model_source
+from .._adapters.rows import Reader
+from .._adapters.sources import Source, check_no_overlap, named_paths, source_digest
+from .._adapters.template import response_passage, template_settings, with_template
+from .eval_texts import first_passages
+from .mixture import Mixture, assemble, complete_weights, copy_to_arrow
+from .selection import Rule, no_dialogue_fits
+from .settings import (
+    TRAINED_ON,
+    Options,
+    check_options,
+    complete_settings,
+    options_in_key,
+    stage_options,
+)
+from .stage_store import STAGES, StageStore, on_main_process
+from .stages import Stages
+
+
+@public
+@dataclass(frozen=True)
+class Manifest:
+    """What a run used, chose and measured.
+
+    Attributes:
+        model: The folder of the finished model or adapter.
+        start: The model that the run started from.
+        sources: For each, the fields of a mixture's share, and its `tokens` in one epoch.
+        selections: For the instructions and the preferences, the fields of a `Selection`.
+        stages: For `"cpt"`, `"sft"` and `"dpo"`: `steps`, `settings`, the trainer's `history`, and
+            `readings` of the `domain` and `general` loss.
+        measured_on: In words, the two texts of those readings.
+    """
+
+    model: str
+    start: str
+    sources: dict[str, dict[str, Any]]
+    selections: dict[str, dict[str, Any]] = field(repr=False)
+    stages: dict[str, dict[str, Any]] = field(repr=False)
+    measured_on: dict[str, str]
+
+
+@contextmanager
+def _restoring_rng_state() -> Generator[None]:
+    """Restore the global random states of Python, NumPy and torch, which every trainer seeds."""
+    python, numpy = random.getstate(), np.random.get_state()
+    # Forking a GPU's generator would start every GPU in every process.
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@_restoring_rng_state()
+def adapt(
+    model: str | os.PathLike[str],
+    domain: Source,
+    instructions: Source | None = None,
+    preferences: Source | None = None,
+    *,
+    out: str | os.PathLike[str],
+    weights: Mapping[str, float] | None = None,
+    rule: Rule = "perplexity",
+    keep_instructions: int = 10_000,
+    keep_preferences: int = 5_000,
+    chat_template: str | os.PathLike[str] | None = None,
+    eval_domain: Source | None = None,
+    eval_general: Source | None = None,
+    eval_tokens: int = 4096,
+    model_options: Options = None,
+    every_stage: Options = None,
+    cpt: Options = None,
+    sft: Options = None,
+    dpo: Options = None,
+    seed: int = 0,
+    text_column: str = "text",
+    limit: int | None = None,
+    drop_bad_rows: bool = False,
+    trust_remote_code: bool = False,
+    ignore_size: bool = False,
+    overwrite: bool = False,
+) -> Manifest:
+    """Teach a model a domain from plain text, and then the chat format from rows that it has seen.
+
+    The same call goes on from where it was stopped. Without instructions there is no SFT, and
+    without preferences no DPO. The sources, `weights`, `text_column`, `limit` and
+    `drop_bad_rows` are as in `mix`.
+
+    Args:
+        model: A model's name, or a folder with a model or a LoRA adapter.
+        out: The folder for each stage's model and for `manifest.json`.
+        rule: As in `select`.
+        keep_instructions: How many rows SFT is given, at most.
+        keep_preferences: The same for DPO.
+        chat_template: A `.jinja` file, or a model whose template to teach. By default it is the
+            model's own, or a plain one if it has none.
+        eval_domain: Documents that show learning. By default, some of those that are trained on.
+        eval_general: Documents that show forgetting. By default, the starting model's own samples.
+        eval_tokens: About how many tokens of each are measured.
+        model_options: Options of TRL's `ModelConfig`, such as `use_peft` and `dtype`.
+        every_stage: Options that all three trainers get, unless their own say otherwise.
+        cpt: Options of `MixCPTConfig` for stage 1.
+        sft: The same for SFT, where α is 1.
+        dpo: Options of TRL's `DPOConfig`.
+        seed: For the mixture and for training.
+        trust_remote_code: Run the Python code that comes with the model.
+        ignore_size: Start even if the model seems too large for this machine.
+        overwrite: Replace the stages in `out` that were trained in another way. They stay
+            until the new run is whole.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            "`model` must be a name or a folder, as a run resumes from files. Save the model and "
+            "its tokenizer with save_pretrained, or use MixCPTTrainer."
+        )
+    sources = {"domain": domain, "instructions": instructions, "preferences": preferences}
+    given = {"domain": eval_domain, "general": eval_general}
+    keep = {"instructions": keep_instructions, "preferences": keep_preferences}
+    reader_options = {"text_column": text_column, "limit": limit, "drop_bad_rows": drop_bad_rows}
+    weights, reader, out = complete_weights(weights, sources), Reader(**reader_options), Path(out)
+    check_choice("rule", rule, Rule)
+    check_counts(keep_instructions=keep_instructions, keep_preferences=keep_preferences)
+    check_int("eval_tokens", eval_tokens)
+    options = stage_options(every_stage, {"cpt": cpt, "sft": sft, "dpo": dpo}, weights)
+    if len(options) == 1 and (chat_template is not None or rule != "perplexity"):
+        raise InputError(
+            "`chat_template` and `rule` are for stage 2. Give it instructions or preferences, or "
+            "leave them out."
+        )
+    loading = check_options(model_options, ModelConfig, "model_options")
+
+    start = model_source(os.fspath(model), loading, trust=trust_remote_code)
+    settings = complete_settings(options, start, loading, out, seed=seed, ignore_size=ignore_size)
+    template = template_settings(start.tokenizer, chat_template) if len(options) > 1 else {}
+    length = settings["cpt"]["max_length"]
+    held_out = {
+        name: first_passages(
+            (row["text"] for row in reader.documents(source, f"eval_{name}")),
+            *(start.tokenizer, eval_tokens, length),
+        )
+        for name, source in given.items()
+        if source is not None
+    }
+
+    inputs = [path for source in (start.names, *sources.values()) for path in named_paths(source)]
+    check_no_overlap(out, [out / name for name in (*STAGES, REPLACEMENT_FOLDER)], inputs)
+    # A hash is wrapped in a list, so that a message says that it "changed" and does not show it.
+    dependencies = {
+        "mixture": {
+            **{
+                f"the {name}": [source_digest(source, name, limit)]
+                for name, source in sources.items()
+            },
+            **reader_options,
+        },
+        "cpt": {
+            "the model": [_model_digest(name) for name in start.names],
+            "the text to measure on": [content_key(held_out)],
+            **{"weights": weights, "seed": seed, "eval_tokens": eval_tokens},
+            **options_in_key(loading, "model_options"),
+            **options_in_key(options["cpt"], "cpt"),
+        },
+        "selection": {
+            **{"rule": rule, "the chat template": [content_key(template)]},
+            **{f"keep_{name}": count for name, count in keep.items()},
+            **{
+                f"the length in {stage}": config["max_length"] for stage, config in settings.items()
+            },
+        },
+        **{
+            stage: options_in_key(options[stage], stage) for stage in TRAINED_ON if stage in options
+        },
+    }
+    ranks = {"the number of processes": PartialState().num_processes}
+    machines = {
+        stage: ranks | {name: bool(config.get(name)) for name in ("bf16", "fp16")}
+        for stage, config in settings.items()
+    }
+    store = StageStore(out, dependencies, machines, overwrite=overwrite)
+
+    skipped = _copy_sources(store, sources, reader)
+    mixture = assemble(store.folder("mixture"), skipped, weights, seed)
+    stages = Stages(
+        *(start, loading, trust_remote_code, settings, template, held_out, eval_tokens),
+        eval_cache=Cache(store.folder("cpt") / "cache"),
+        seed=seed,
+        out=out,
+    )
+    manifest = _run_stages(stages, store, mixture, rule, keep)
+    on_main_process(lambda: store.finish(manifest))
+    return manifest
+
+
+def _model_digest(name: str) -> str:
+    """A hash of the content of a model's files. For a model on the Hub, of its name."""
+    hashes = {}
+    for file, *_ in lm.files_stamp(name):
+        with (Path(name) / file).open("rb") as stream:
+            hashes[file] = hashlib.file_digest(stream, "sha256").hexdigest()
+    return content_key(hashes or name)
+
+
+def _copy_sources(store: StageStore, sources: Mapping[str, Any], reader: Reader) -> dict[str, int]:
+    """Run the stage "mixture", which copies the rows to Arrow files, and count skipped rows."""
+
+    def work(folder: Path) -> dict[str, int] | None:
+        try:
+            if PartialState().is_main_process:
+                return copy_to_arrow(sources, reader, folder)
+            return None
+        except InputError:
+            store.abandon("mixture")
+            raise
+
+    return store.run("mixture", work)
+
+
+def _run_stages(
+    stages: Stages, store: StageStore, mixture: Mixture, rule: Rule, keep: Mapping[str, int]
+) -> Manifest:
+    format_stages = [stage for stage in TRAINED_ON if stage in stages.settings]
+    _check_fit(stages, mixture, format_stages)
+    results, latest, mixture_folder = {}, store.folder("cpt"), store.folder("mixture")
+    results["cpt"] = store.run("cpt", partial(stages.pretrain, mixture))
+    on_main_process(partial(stages.clean_up, "cpt", latest, mixture_folder))
+
+    select_rows = partial(stages.select_rows, mixture, latest, rule, keep)
+    selections = store.run("selection", select_rows) if format_stages else {}
+    for stage in format_stages:
+        align = partial(stages.align, stage, latest, store.folder("selection"))
+        results[stage], latest = store.run(stage, align), store.folder(stage)
+        on_main_process(partial(stages.clean_up, stage, latest, mixture_folder))
+
+    tokens = results["cpt"].pop("tokens")
+    sources = {name: {**asdict(s), "tokens": tokens[name]} for name, s in mixture.shares.items()}
+    measured_on = {
+        "domain": "your domain text" if "domain" in stages.held_out else "training text",
+        "general": "your general text"
+        if "general" in stages.held_out
+        else "the model's own samples",
+    }
+    model = str(stages.out / latest.name)
+    return Manifest(model, stages.start.name, sources, selections, results, measured_on)
+
+
+def _check_fit(stages: Stages, mixture: Mixture, format_stages: list[str]) -> None:
+    """Find out before stage 1 whether stage 2 will have a row to train on."""
+    tokenizer = with_template(copy.deepcopy(stages.start.tokenizer), stages.template)
+    for stage in format_stages:
+        rows, length = getattr(mixture, TRAINED_ON[stage]), stages.settings[stage]["max_length"]
+        if not any(response_passage(row, tokenizer, length) for row in rows):
+            raise no_dialogue_fits(length)
