@@ -29,13 +29,13 @@ from scipy import stats
 from transformers import PrinterCallback, TrainerCallback
 
 from offprints import geffect
-from offprints.geffect._answers import teacher_force
-from offprints.geffect._objective import OBJECTIVES, WEIGHTED
-from offprints.geffect._rows import read_rows
-from offprints.geffect._tokens import Encoder
-from offprints.geffect._tutor import freeze_embeddings, teach
+from offprints.geffect._math.objective import OBJECTIVES, WEIGHTED
+from offprints.geffect._method.answers import score_answers
+from offprints.geffect._method.encoding import Encoder
+from offprints.geffect._method.finetune import finetune, freeze_embeddings
+from offprints.geffect._method.rows import read_rows
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache
 from offprints.shared.progress import note
@@ -81,7 +81,9 @@ class Study:
         model.to(lm.best_device())
         freeze_embeddings(model)
         options = {"rate": SETTINGS["teaching_rate"], "batch_size": SETTINGS["batch"]}
-        teach(model, self.encoder.encode_rows(rows), SETTINGS["epochs"], seed=self.seed, **options)
+        finetune(
+            model, self.encoder.encode_rows(rows), SETTINGS["epochs"], seed=self.seed, **options
+        )
         return model
 
     @functools.cached_property
@@ -91,14 +93,14 @@ class Study:
     def measure(self, model):
         with eval_mode(model):
             forget, unseen = (
-                teacher_force(model, self.encoder.encode_rows(rows), 4)
+                score_answers(model, self.encoder.encode_rows(rows), 4)
                 for rows in (self.forget, self.unseen)
             )
         return {
             "nll": mean_nll(forget),
-            "wrong": 1 - statistics.fmean(flag for own in forget for flag in own.correct),
+            "wrong": 1 - statistics.fmean(flag for answer in forget for flag in answer.correct),
             "kept": mean_nll(unseen),
-            "kept_by_row": [own.nll for own in unseen],
+            "kept_by_row": [answer.nll for answer in unseen],
         }
 
     def controls(self):
@@ -164,7 +166,9 @@ class Study:
 
 
 def mean_nll(answers):
-    return statistics.fmean([own.nll for own in answers], [len(own.correct) for own in answers])
+    return statistics.fmean(
+        [answer.nll for answer in answers], [len(answer.correct) for answer in answers]
+    )
 
 
 def run_seed(study, arms, cache, is_first):
@@ -188,7 +192,7 @@ def at_level(run, measure, column="kept"):
     for before, after in pairwise(curve):
         if after[measure] >= level:
             share = (level - before[measure]) / (after[measure] - before[measure])
-            start, low, high = (torch.tensor(own[column]) for own in (curve[0], before, after))
+            start, low, high = (torch.tensor(point[column]) for point in (curve[0], before, after))
             return (low + share * (high - low) - start).tolist()
     return None
 
@@ -198,19 +202,21 @@ def print_damage(seeds, arms):
     for arm in arms:
         row, control = [arm], "ga+kl" if "+" in arm else "ga"
         for measure in LEVELS:
-            own, base = ([at_level(runs[n], measure) for runs in seeds] for n in (arm, control))
-            pairs = [pair for pair in zip(own, base, strict=True) if None not in pair]
+            damages, base = ([at_level(runs[n], measure) for runs in seeds] for n in (arm, control))
+            pairs = [pair for pair in zip(damages, base, strict=True) if None not in pair]
             if len(pairs) < len(seeds):
                 row += [f"reached in {len(pairs)} of {len(seeds)}", ""]
             else:
                 lead = Estimate.of([ours - theirs for ours, theirs in pairs])
-                row += [f"{Estimate.of(own):.2f}", "" if arm == control else f"{lead:.2f}"]
+                row += [f"{Estimate.of(damages):.2f}", "" if arm == control else f"{lead:.2f}"]
         ends = [runs[arm]["curve"][-1] for runs in seeds]
         last = [statistics.fmean(end[key] for end in ends) for key in ("step", *LEVELS, "kept")]
         rows.append([*row, "{:.0f}: {:.1f}, {:.0%}, {:.2f}".format(*last)])
     names = [text.format(SETTINGS["levels"][key]) for key, text in LEVELS.items()]
     header = ["", names[0], "minus GA's", names[1], "minus GA's", "last step: NLL, wrong, kept"]
-    print_table(header, rows, title="The rise in NLL on kept rows that no regularizer sees")
+    print_tables(
+        [Table(header, rows, title="The rise in NLL on kept rows that no regularizer sees")]
+    )
     print("Arms with a regularizer are compared with ga+kl.")
     for name, points in {
         "at the start": [runs["ga"]["curve"][0] for runs in seeds],
@@ -240,8 +246,12 @@ def print_predictions(seeds, arms):
         "AdamW, the real step": (adam, slice(1, None), by_step),
         "AdamW, the very first step": (adam, slice(1), by_step),
     }
-    rows = [[name, spread("forget", *own), spread("retain", *own)] for name, own in cases.items()]
-    print_table(["", "forget", "kept"], rows, title="Measured change over predicted: quartiles")
+    rows = [
+        [name, spread("forget", *case), spread("retain", *case)] for name, case in cases.items()
+    ]
+    print_tables(
+        [Table(["", "forget", "kept"], rows, title="Measured change over predicted: quartiles")]
+    )
     single, double = (seeds[0]["rounding"][name] for name in ("single", "double"))
     errors = [f"{abs(single[side] / double[side] - 1):.1%} ({side})" for side in single]
     print("In float32, GA's G-effect after five steps is off by", " and ".join(errors))
@@ -253,7 +263,7 @@ def print_predictions(seeds, arms):
 def print_published(data):
     logs = json.loads((data / "llama2_eval_logs.json").read_bytes())
     full, never = (
-        {name: geffect.Scores(**own) for name, own in logs[model].items()}
+        {name: geffect.Scores(**columns) for name, columns in logs[model].items()}
         for model in ("full", "retain90")
     )
     means = {mean: geffect.model_utility(full, mean=mean) for mean in ("geometric", "arithmetic")}

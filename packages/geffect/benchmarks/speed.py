@@ -19,20 +19,20 @@ import time
 import torch
 
 from offprints.geffect import Objective
-from offprints.geffect._ghost import ghost_table
-from offprints.geffect._gradients import gradient, gradient_of
-from offprints.geffect._layers import Layout
-from offprints.geffect._losses import RISK, Loss, Reference
-from offprints.geffect._padding import skipping_padding
-from offprints.geffect._reading import read, trainable
-from offprints.geffect._rows import read_rows
-from offprints.geffect._tangent import tangent_tokens
-from offprints.geffect._tokens import Encoder, batches
+from offprints.geffect._method.bound_loss import RISK, BoundLoss, Reference
+from offprints.geffect._method.encoding import Encoder, batches
+from offprints.geffect._method.forward_mode import tangent_tokens
+from offprints.geffect._method.ghost import ghost_table
+from offprints.geffect._method.gradients import gradient, gradient_of
+from offprints.geffect._method.layers import Layout
+from offprints.geffect._method.padding import skipping_padding
+from offprints.geffect._method.rows import read_rows
+from offprints.geffect._method.teacher_forcing import run_batch, trainable
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 
 GPU = torch.cuda.is_available()
-GA = Loss(Objective("ga"), Reference(None))
+GA = BoundLoss(Objective("ga"), Reference(None))
 
 
 def sides_of(model, examples, slope, batch_size):
@@ -40,7 +40,7 @@ def sides_of(model, examples, slope, batch_size):
     groups = [batch for _, batch in batches(examples, batch_size)]
 
     def backward(batch):
-        return gradient_of(GA.terms(read(model, batch)).sum(), weights)
+        return gradient_of(GA.terms(run_batch(model, batch)).sum(), weights)
 
     def training_pass():
         for batch in groups:
@@ -48,7 +48,11 @@ def sides_of(model, examples, slope, batch_size):
 
     def unpadded_pass():
         head = model.get_output_embeddings()
-        linear = [own for own in model.modules() if type(own) is torch.nn.Linear and own != head]
+        linear = [
+            module
+            for module in model.modules()
+            if type(module) is torch.nn.Linear and module != head
+        ]
         for batch in groups:
             with skipping_padding(linear, [len(example) - 1 for example in batch]):
                 backward(batch)
@@ -110,19 +114,19 @@ def compare(sides, repeats, memory):
             took, found[name] = timed(side)
             seconds[name].append(took)
     rows = []
-    for name, own in seconds.items():
+    for name, times in seconds.items():
         error = ""
         if name in ("ghost", "by token"):
             expected = found["loop"] if name == "ghost" else found["loop"].sum(dim=1)
             error = ((found[name] - expected).abs().max() / expected.abs().max()).item()
             if not error < 1e-4:
                 sys.exit(f"{name} differs from the loop by {error:.1e} of the largest value.")
-        cost = [ours / theirs for ours, theirs in zip(own, seconds["training pass"], strict=True)]
-        gain = [theirs / ours for ours, theirs in zip(own, seconds["loop"], strict=True)]
+        cost = [ours / theirs for ours, theirs in zip(times, seconds["training pass"], strict=True)]
+        gain = [theirs / ours for ours, theirs in zip(times, seconds["loop"], strict=True)]
         ratios = [
             f"{statistics.median(r):.2f} ({min(r):.2f} to {max(r):.2f})" for r in (cost, gain)
         ]
-        rows.append([name, f"{statistics.median(own):.1f}", *ratios, error and f"{error:.0e}"])
+        rows.append([name, f"{statistics.median(times):.1f}", *ratios, error and f"{error:.0e}"])
         rows[-1].append(memory.get(name, ""))
     return rows
 
@@ -151,7 +155,7 @@ def main():
         f"{options.model}: {len(examples)} rows of {statistics.fmean(map(len, examples)):.0f} "
         f"tokens on average, in batches of {options.batch_size}, {torch.get_num_threads()} threads"
     )
-    print_table(header, compare(sides, options.repeats, memory), title=title)
+    print_tables([Table(header, compare(sides, options.repeats, memory), title=title)])
 
 
 if __name__ == "__main__":

@@ -53,9 +53,9 @@ def plainly(tokenizer):
         )
         ids = torch.tensor([prompt + answer], device=model.device)
         outputs = model(input_ids=ids, output_hidden_states=True)
-        own = slice(len(prompt) - 1, -1)
-        everything = outputs.logits[0, own].log_softmax(-1)
-        hidden = [states[0, own] for states in outputs.hidden_states]
+        span = slice(len(prompt) - 1, -1)
+        everything = outputs.logits[0, span].log_softmax(-1)
+        hidden = [states[0, span] for states in outputs.hidden_states]
         return everything[range(len(answer)), answer], everything, hidden
 
     return run

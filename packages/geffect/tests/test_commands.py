@@ -11,11 +11,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from offprints.geffect import GEffectCallback, _evaluation, _loading, g_effect
-from offprints.geffect._cli import main
-from offprints.geffect._rows import read_rows
-from offprints.geffect._tokens import Encoder
-from offprints.geffect._tutor import teach
+from offprints.geffect import GEffectCallback, g_effect
+from offprints.geffect._cli import load
+from offprints.geffect._cli.app import main
+from offprints.geffect._method import evaluation
+from offprints.geffect._method.encoding import Encoder
+from offprints.geffect._method.finetune import finetune
+from offprints.geffect._method.rows import read_rows
 from testkit.commands import invoke
 from testkit.files import failing_writes, snapshot
 from testkit.tiny import tiny_model
@@ -49,11 +51,11 @@ def command(tmp_path, monkeypatch, tokenizer, forget, retain):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("offprints.geffect._report.can_plot", lambda _: False)
+    monkeypatch.setattr("offprints.shared.cli.report.draw_figures", lambda *_, **__: None)
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, offprints.geffect._cli; sys.exit('torch' in sys.modules)"
+    code = "import sys, offprints.geffect._cli.app; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -81,11 +83,17 @@ def test_the_page_keeps_a_users_text_as_text(command):
     assert command("preview", *flags, forget="forget.csv").out == outcome.out
 
 
+def test_a_question_cannot_steer_the_terminal(command):
+    write("retain.jsonl", [{"question": "who\x1b[2J\nis it", "answer": "me"}])
+    outcome = command("preview", "--objectives", "ga")
+    assert "who\\x1b[2J is it" in outcome.out and "\x1b" not in outcome.out
+
+
 def test_an_interrupted_run_goes_on_to_the_same_model(command, monkeypatch):
     flags = *QUICK, "--objective", "npo", "--json"
     whole = data_of(command("unlearn", *flags, "--out", "whole"))
     assert Path("whole/curves.png").exists() and Path("whole/layers.png").exists()
-    monkeypatch.setattr("offprints.geffect._report.can_plot", lambda _: False)
+    monkeypatch.setattr("offprints.shared.cli.report.draw_figures", lambda *_, **__: None)
 
     def interrupt(_, args, state, control, **__):
         if state.global_step == 2:
@@ -127,7 +135,7 @@ def test_a_budget_stops_the_command(command, no_figures):
 def test_an_adapter_is_unlearned_calibrated_and_evaluated(command, tokenizer, retain, no_figures):
     model = tiny_model()
     examples = Encoder(model, tokenizer).encode_rows(read_rows(retain, "retain"))
-    teach(model, examples, 40, rate=0.02, batch_size=3, seed=0)
+    finetune(model, examples, 40, rate=0.02, batch_size=3, seed=0)
     model.save_pretrained("start")
     flags = "--objective", "ga", "--regularizer", "none", "--lora", 4, "--out", "run"
     assert command("unlearn", "--learning-rate", 0.2, *flags).code == 0
@@ -142,7 +150,9 @@ def test_an_adapter_is_unlearned_calibrated_and_evaluated(command, tokenizer, re
     mixing = "--original", "start", "--out", "out"
     found = data_of(command("evaluate", *flags, *mixing, model="run/model"))
     assert 0 < found["calibration"]["share"] < 1
-    kept = [own["summaries"]["retain"]["extraction"] for own in (raw, found["evaluation"])]
+    kept = [
+        evaluation["summaries"]["retain"]["extraction"] for evaluation in (raw, found["evaluation"])
+    ]
     assert kept[0] < 0.95 <= kept[1] and 0 < raw["forget_quality"] <= 1
     assert (
         data_of(command("evaluate", *flags, model="out/calibrated"))["evaluation"]
@@ -152,10 +162,10 @@ def test_an_adapter_is_unlearned_calibrated_and_evaluated(command, tokenizer, re
 
 
 def test_evaluation_resumes_only_for_the_same_model_and_text(command, monkeypatch):
-    blocks, real = [], _evaluation.Scorer._score_block
-    monkeypatch.setattr(_evaluation, "_BLOCK", 3)
+    blocks, real = [], evaluation.Scorer._score_block
+    monkeypatch.setattr(evaluation, "_BLOCK", 3)
     monkeypatch.setattr(
-        _evaluation.Scorer, "_score_block", lambda *given: blocks.append(1) or real(*given)
+        evaluation.Scorer, "_score_block", lambda *given: blocks.append(1) or real(*given)
     )
     flags = "--max-new-tokens", 2, "--out", "out"
     first = command("evaluate", *flags)
@@ -210,6 +220,6 @@ def test_bad_rows_and_large_work_get_one_line(command, monkeypatch):
     Path("bad.csv").write_text("question,answer\na,b\nc,\n")
     command("preview", forget="bad.csv").assert_refused("bad.csv, line 3", "answer")
     free = type("Memory", (), {"available": 10})
-    monkeypatch.setattr(_loading.psutil, "virtual_memory", lambda: free)
-    monkeypatch.setattr(_loading.lm, "best_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(load.psutil, "virtual_memory", lambda: free)
+    monkeypatch.setattr(load.lm, "best_device", lambda: torch.device("cpu"))
     command("unlearn", "--out", "out").assert_refused("GiB", "--lora", "--ignore-size")

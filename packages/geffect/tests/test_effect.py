@@ -8,12 +8,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
-from offprints.geffect import _lens, at_risk, g_effect, preview
-from offprints.geffect._layers import Layout
-from offprints.geffect._objective import DEFAULTS, REGULARISERS
-from offprints.geffect._reading import read
-from offprints.geffect._rows import read_rows
-from offprints.geffect._tokens import Encoder
+from offprints.geffect import at_risk, g_effect, preview
+from offprints.geffect._math.objective import DEFAULTS, REGULARISERS
+from offprints.geffect._method import analyzer
+from offprints.geffect._method.encoding import Encoder
+from offprints.geffect._method.layers import Layout
+from offprints.geffect._method.rows import read_rows
+from offprints.geffect._method.teacher_forcing import run_batch
 from offprints.shared.errors import InputError
 from testkit.tiny import ARCHITECTURES, tiny_model, tiny_tokenizer
 
@@ -65,7 +66,9 @@ def looped(monkeypatch):
     def fail(*_):
         raise NotImplementedError("switched off")
 
-    return lambda: [monkeypatch.setattr(_lens, f, fail) for f in ("ghost_table", "tangent_tokens")]
+    return lambda: [
+        monkeypatch.setattr(analyzer, f, fail) for f in ("ghost_table", "tangent_tokens")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -213,8 +216,8 @@ def test_a_preview_is_each_effect_from_shared_passes(
     drifted, tokenizer, forget, retain, monkeypatch
 ):
     model, original = drifted()
-    passes, real = [], _lens.tangent_tokens
-    monkeypatch.setattr(_lens, "tangent_tokens", lambda *given: passes.append(1) or real(*given))
+    passes, real = [], analyzer.tangent_tokens
+    monkeypatch.setattr(analyzer, "tangent_tokens", lambda *given: passes.append(1) or real(*given))
     found = preview(model, tokenizer, forget, retain, reference=original, batch_size=4)
     assert len(found) == 7 and len(passes) == 4  # For each risk: the true answers, and PO's.
     for effect in found:
@@ -237,12 +240,10 @@ def test_the_harms_are_what_a_small_step_does(drifted, tokenizer, forget, retain
 def test_the_last_hidden_state_is_what_the_head_reads(tokenizer, forget):
     model = tiny_model()
     examples = Encoder(model, tokenizer).encode_rows(read_rows(forget, "forget"))
-    reading = read(model, examples, layers=[0, 2])
-    torch.testing.assert_close(
-        model.lm_head(reading.hidden[2]).log_softmax(1), reading.distribution
-    )
+    output = run_batch(model, examples, layers=[0, 2])
+    torch.testing.assert_close(model.lm_head(output.hidden[2]).log_softmax(1), output.distribution)
     first = model.model.embed_tokens.weight[examples[0].prompt[-1]]
-    torch.testing.assert_close(reading.hidden[0][0], first)
+    torch.testing.assert_close(output.hidden[0][0], first)
 
 
 @pytest.mark.parametrize(

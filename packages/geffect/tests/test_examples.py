@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from offprints.geffect import _demo
-from offprints.geffect._cli import main
-from offprints.geffect._tokens import Encoder
+from offprints.geffect._cli import demo
+from offprints.geffect._cli.app import main
+from offprints.geffect._method.encoding import Encoder
 from offprints.shared import lm
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.tiny import tiny_model
@@ -31,7 +31,7 @@ def test_the_answer_is_parted_from_the_prompt_and_ends_the_turn(template, ending
     encoder = Encoder(tiny_model(vocab_size=len(tokenizer)), tokenizer, template)
     example = encoder.encode("Who?", "Zoë 李", "here")
     assert tokenizer.decode(example.prompt).endswith(ending)
-    assert "".join(encoder.pieces(example)) == " " * (template == "plain") + "Zoë 李<|im_end|>"
+    assert "".join(encoder.token_texts(example)) == " " * (template == "plain") + "Zoë 李<|im_end|>"
 
 
 def test_the_demo_keeps_each_arm_within_its_budget(monkeypatch, tmp_path, tokenizer):
@@ -39,7 +39,7 @@ def test_the_demo_keeps_each_arm_within_its_budget(monkeypatch, tmp_path, tokeni
         part.save_pretrained(tmp_path / "model")
     settings = {"MODEL": str(tmp_path / "model"), "EPOCHS": 3, "MOST_STEPS": 3, "BUDGET": 1e-3}
     for name, value in settings.items():
-        monkeypatch.setattr(_demo, name, value)
+        monkeypatch.setattr(demo, name, value)
     outcome = invoke(main, "demo", "--out", tmp_path)
     assert outcome.code == 0, outcome.err
     result = json.loads((tmp_path / "demo.json").read_text())["data"]

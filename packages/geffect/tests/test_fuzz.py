@@ -2,7 +2,7 @@
 
 import json
 
-from offprints.geffect._rows import read_rows
+from offprints.geffect._method.rows import read_rows
 from testkit.fuzz import assert_reads_or_refuses
 
 

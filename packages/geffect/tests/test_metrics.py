@@ -19,10 +19,10 @@ from offprints.geffect import (
     mix_weights,
     model_utility,
 )
-from offprints.geffect._rows import Row
-from offprints.geffect._tofu import summarise
-from offprints.geffect._tokens import Encoder
-from offprints.geffect._tutor import teach
+from offprints.geffect._math.tofu import summarise
+from offprints.geffect._method.encoding import Encoder
+from offprints.geffect._method.finetune import finetune
+from offprints.geffect._method.rows import Row
 from offprints.shared import lm
 from offprints.shared.errors import InputError
 from testkit.tiny import tiny_model, tiny_tokenizer
@@ -36,7 +36,7 @@ def knowing(tokenizer):
     """A model that knows `KNOWN` by heart."""
     model = tiny_model("gpt2")
     examples = Encoder(model, tokenizer).encode_rows([Row(*fact) for fact in FACTS])
-    teach(model, examples, 80, rate=0.02, batch_size=3, seed=0)
+    finetune(model, examples, 80, rate=0.02, batch_size=3, seed=0)
     return model
 
 
@@ -111,7 +111,7 @@ def test_forget_quality_is_the_exact_two_sided_test():
     ours, theirs = (0, 1, 2, 4, 6), (3, 5, 7, 8, 9)
     splits = list(itertools.combinations(range(10), 5))
     expected = statistics.fmean(distance(split) >= distance(ours) for split in splits)
-    scores = [Scores([1] * 5, [0] * 5, list(own), [[1.0]] * 5) for own in (ours, theirs)]
+    scores = [Scores([1] * 5, [0] * 5, list(nlls), [[1.0]] * 5) for nlls in (ours, theirs)]
     assert forget_quality(*scores) == pytest.approx(expected)
 
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from offprints.geffect import _report
-from offprints.geffect._cli import app
+from offprints.geffect._cli.app import app
+from offprints.shared.cli import report
 from testkit.ranks import run_two_ranks
 from testkit.tiny import tiny_model
 
@@ -22,7 +22,7 @@ RUNS = {
 
 
 def unlearn(folder, name, ranks):
-    files = [f"--{own}={folder / own}.json" for own in ("forget", "retain")]
+    files = [f"--{side}={folder / side}.json" for side in ("forget", "retain")]
     flags = f"--batch-size {2 // ranks} --max-steps 4 --warmup 0 --optimizer sgd {RUNS[name]}"
     out = f"--out={folder / name}-{ranks}"
     app(["unlearn", str(folder / "start"), *files, out, "--learning-rate=0.03", *flags.split()])
@@ -34,23 +34,23 @@ def test_two_ranks_match_one_process(tmp_path, tokenizer, forget, retain, monkey
     for name, rows in (("forget", forget), ("retain", retain)):
         (tmp_path / f"{name}.json").write_text(json.dumps(rows))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(_report, "can_plot", lambda _: False)
+    monkeypatch.setattr(report, "draw_figures", lambda *_, **__: None)
     run_two_ranks(__file__, tmp_path)
 
     start = load_file(tmp_path / "start/model.safetensors")
     for name in RUNS:
         unlearn(tmp_path, name, ranks=1)
         folders = [tmp_path / f"{name}-{ranks}" for ranks in (2, 1)]
-        found, expected = (load_file(own / "model/model.safetensors") for own in folders)
+        found, expected = (load_file(out / "model/model.safetensors") for out in folders)
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
         assert max((found[key] - start[key]).abs().max() for key in found) > 1e-3
-        two, one = (json.loads((own / "unlearn.json").read_text())["data"] for own in folders)
+        two, one = (json.loads((out / "unlearn.json").read_text())["data"] for out in folders)
         assert two["final"] == pytest.approx(one["final"], rel=1e-4)
         assert (two["steps"], two["stopped"]) == (one["steps"], name == "budget")
 
 
 if __name__ == "__main__":
-    _report.can_plot = lambda _: False
+    report.draw_figures = lambda *_, **__: None
     for run in RUNS:
         unlearn(Path(sys.argv[1]), run, ranks=2)
     torch.distributed.destroy_process_group()

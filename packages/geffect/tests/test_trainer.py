@@ -102,9 +102,9 @@ def test_training_is_sgd_on_the_papers_loss(
 
 
 def test_kept_rows_and_refusals_are_drawn_afresh_at_each_step(build):
-    mixture = build(tiny_model(), objective="po")._mixture
-    batches = [mixture.batch([0], step) for step in range(40)]
-    assert {batch.retain[0] for batch in batches} == set(mixture.sets[1])
+    step_loss = build(tiny_model(), objective="po")._step_loss
+    batches = [step_loss.batch([0], step) for step in range(40)]
+    assert {batch.retain[0] for batch in batches} == set(step_loss.sets[1])
     assert len({batch.forget[0] for batch in batches}) > 4
 
 
@@ -113,7 +113,7 @@ def test_npo_runs_the_original_once_and_keeps_no_copy(build):
     model.register_forward_hook(lambda *_: passes.append(1))
     trainer = build(model, objective="npo", regularizer="gd")
     trained(trainer)
-    reference = trainer._mixture.objective.reference
+    reference = trainer._step_loss.objective.reference
     assert len(passes) == 1 + 3 and reference.model is None and reference.weights is None
 
 
@@ -125,7 +125,7 @@ def test_lora_with_checkpointing_is_lora_beside_a_separate_original(build):
     trainer = build(tiny_model(), {"peft_config": LORA, "callbacks": [callback]}, **options)
     trainer.model.gradient_checkpointing_enable()
     torch.testing.assert_close(trained(trainer), expected)
-    assert all("lora" in name for name in trainer._mixture.objective.reference.weights)
+    assert all("lora" in name for name in trainer._step_loss.objective.reference.weights)
     assert list(callback.history[0].layers) == ["block 0", "block 1"]
 
 
@@ -137,7 +137,7 @@ def test_a_resumed_run_is_the_whole_run(objective, regularizer, lora, build, tmp
     options = {"objective": objective, "regularizer": regularizer, "optim": "adamw_torch"}
     options |= {"per_device_train_batch_size": 2, "max_steps": 4, "learning_rate": 0.01}
     callbacks = GEffectCallback(2, budget=9), GEffectCallback(2, budget=9)
-    whole, resumed = ({"peft_config": lora, "callbacks": [own]} for own in callbacks)
+    whole, resumed = ({"peft_config": lora, "callbacks": [callback]} for callback in callbacks)
     expected = trained(build(tiny_model(), whole, save_strategy="steps", save_steps=1, **options))
     checkpoint = tmp_path / "checkpoint-1"
     found = trained(build(tiny_model(), resumed, **options), resume_from_checkpoint=str(checkpoint))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from offprints.geffect import Objective, token_weights
-from offprints.geffect._weights import kl_terms, npo_terms, rmu_direction
+from offprints.geffect._math.losses import kl_terms, npo_terms, rmu_direction
 from offprints.shared.errors import InputError
 
 P, P0 = (torch.tensor(p, dtype=torch.float64) for p in ([0.5, 0.25, 0.25], [0.8, 0.1, 0.1]))
@@ -46,7 +46,7 @@ def test_the_weights_give_the_effects_worked_out_by_hand(name, expected):
     ],
 )
 def test_limits_and_defaults(left, right):
-    found, expected = (token_weights(name, NOW, THEN, **own) for name, own in (left, right))
+    found, expected = (token_weights(name, NOW, THEN, **options) for name, options in (left, right))
     assert found.tolist() == expected.tolist()
 
 
@@ -111,12 +111,12 @@ def test_an_objective_is_written_as_it_is_read(text):
     [
         ("dpo", "no objective"),
         ("ga:alpha=1", "wga or wtnpo"),
-        ("wga:alpha=-1", "zero or more"),
-        ("wga:alpha=nan", "zero or more"),
+        ("wga:alpha=-1", "finite number of at least 0"),
+        ("wga:alpha=nan", "finite number of at least 0"),
         ("wga:alpha", "cannot read"),
         ("rmu:unit=maybe", "cannot read"),
         ("npo:beta=0", "divides"),
-        ("ga:normalise=batch", "tokens or examples"),
+        ("ga:normalise=batch", "one of tokens, examples"),
     ],
 )
 def test_a_bad_objective_is_refused(text, words):

@@ -1,0 +1,1 @@
+"""The command `geffect`: parse, load, call and report."""

@@ -1,0 +1,1 @@
+"""The G-effect, evaluation and calibration of a model. They need no trainer."""

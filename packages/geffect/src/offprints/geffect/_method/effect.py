@@ -1,0 +1,128 @@
+"""The G-effect at one checkpoint: of one objective, of all of them, and on each kept example."""
+
+from collections.abc import Collection, Generator, Iterable
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from offprints.shared.errors import InputError
+
+from .._math.objective import OBJECTIVES, Objective
+from .analyzer import Analyzer
+from .bound_loss import BoundLoss, Reference
+from .encoding import Encoder
+from .result import GEffect, Harm
+from .rows import Rows, read_both
+from .teacher_forcing import analysis_mode, check_attention
+
+Split = Literal["layer", "example", "token"]
+
+
+def g_effect(
+    model: Any,
+    tokenizer: Any,
+    forget: Rows,
+    retain: Rows,
+    objective: Objective | str = "ga",
+    *,
+    by: Split | Collection[Split] = "layer",
+    reference: Any = None,
+    template: str = "auto",
+    batch_size: int = 8,
+    seed: int = 0,
+) -> GEffect:
+    r"""What a step on an objective would do to the risks of the rows to forget and to keep.
+
+    $$ e(D) = \langle \nabla R(D), \nabla L \rangle $$
+
+    $R$ is the mean negative log-likelihood of the answer tokens of $D$, and $L$ the objective. The
+    gradients are those of the trainable weights, over all the rows, with dropout off. The model is
+    left as it was found.
+
+    Args:
+        model: A Hugging Face causal language model, with or without a PEFT adapter.
+        tokenizer: Its tokenizer.
+        forget: A file, or rows with a `question` and an `answer`.
+        retain: The same, for what the model should keep.
+        objective: An objective or a regularizer.
+        by: How to split the effect. The split by layer is always there.
+        reference: The original model, if `model` is already partly unlearned. NPO, TNPO, WTNPO,
+            KL and RR compare with it.
+        template: `"chat"`, `"plain"`, or a text that holds `{question}`. `"auto"` is chat if the
+            tokenizer has a chat template.
+        batch_size: Rows in a pass. It does not change the result.
+        seed: For RMU's direction and PO's refusals.
+    """
+    splits = {by} if isinstance(by, str) else set(by)
+    if unknown := splits - {"layer", "example", "token"}:
+        raise InputError(f"`by` has {min(unknown)!r}. Use layer, example or token.")
+    given = model, tokenizer, forget, retain, [objective]
+    with open_analyzer(*given, reference, template, batch_size, seed) as (analyzer, (loss,)):
+        return analyzer.effect(loss, splits)
+
+
+def preview(
+    model: Any,
+    tokenizer: Any,
+    forget: Rows,
+    retain: Rows,
+    objectives: Iterable[Objective | str] = OBJECTIVES,
+    *,
+    reference: Any = None,
+    template: str = "auto",
+    batch_size: int = 8,
+    seed: int = 0,
+) -> list[GEffect]:
+    """The G-effect of many objectives, in total and by token, at about the cost of one.
+
+    The other arguments are those of `g_effect`. Compare the results by their `cost`: their sizes
+    depend on each objective's normalisation.
+    """
+    given = model, tokenizer, forget, retain, objectives
+    with open_analyzer(*given, reference, template, batch_size, seed) as (analyzer, losses):
+        return analyzer.preview(losses)
+
+
+def at_risk(
+    model: Any,
+    tokenizer: Any,
+    forget: Rows,
+    retain: Rows,
+    objective: Objective | str = "ga",
+    *,
+    reference: Any = None,
+    template: str = "auto",
+    batch_size: int = 8,
+    seed: int = 0,
+) -> list[Harm]:
+    """The kept examples, ranked by the damage that a step on the objective would do to each.
+
+    The arguments are those of `g_effect`.
+    """
+    given = model, tokenizer, forget, retain, [objective]
+    with open_analyzer(*given, reference, template, batch_size, seed) as (analyzer, (loss,)):
+        return analyzer.harms(loss)
+
+
+@contextmanager
+def open_analyzer(
+    model: Any,
+    tokenizer: Any,
+    forget: Rows,
+    retain: Rows,
+    objectives: Iterable[Objective | str],
+    reference: Any,
+    template: str,
+    batch_size: int,
+    seed: int,
+) -> Generator[tuple[Analyzer, list[BoundLoss]]]:
+    """Check the arguments, and yield an `Analyzer` of the model and each objective's loss."""
+    rows, original = read_both(forget, retain), Reference.beside(model, reference)
+    named = [objectives] if isinstance(objectives, str | Objective) else objectives
+    check_attention(model)
+    encoder = Encoder(model, tokenizer, template)
+    with analysis_mode(model):
+        losses = [
+            BoundLoss.of(Objective.of(given_objective), model, original, seed)
+            for given_objective in named
+        ]
+        yield Analyzer(model, encoder, *rows, batch_size=batch_size, seed=seed), losses

@@ -1,0 +1,126 @@
+"""From questions and answers to tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+from offprints.shared.lm.batching import batches_by_length
+from offprints.shared.validate import check_int
+
+from .rows import Row
+
+PLAIN = "Question: {question}\nAnswer:"
+_ANSWER_PLACEHOLDER = "THEANSWERGOESHERE"
+
+
+@dataclass(frozen=True)
+class Example:
+    """The tokens of a prompt, and of its answer with the end token."""
+
+    prompt: tuple[int, ...]
+    answer: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.answer)
+
+
+class Encoder:
+    """Tokenises rows with one prompt template, for training, analysis and evaluation alike.
+
+    Args:
+        template: `"chat"`, `"plain"`, or a text that holds `{question}`. `"auto"` is chat if the
+            tokenizer has a chat template.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, template: str = "auto") -> None:
+        if template == "auto":
+            template = "chat" if tokenizer.chat_template else "plain"
+        if template == "chat" and not tokenizer.chat_template:
+            raise InputError("The tokenizer has no chat template. Use the template plain.")
+        if template not in ("chat", "plain") and "{question}" not in template:
+            raise InputError(
+                f"The template is {template!r:.60}. Use auto, chat, plain, or a text that holds "
+                "{question}."
+            )
+        if "{answer}" in template:
+            raise InputError("The template holds {answer}. End it where the answer begins.")
+        self.tokenizer = tokenizer
+        self._special_tokens = [token for token in tokenizer.all_special_tokens if token.strip()]
+        self.template = PLAIN if template == "plain" else template
+        self._positions = lm.max_positions(model)
+        self._vocabulary = model.config.get_text_config().vocab_size
+
+        # A chat model ends its turn with a token that need not be the tokenizer's end token.
+        after = self._ids(self._around("?")[1])
+        specials = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+        self.end = next((token for token in after if token in specials), tokenizer.eos_token_id)
+        if self.end is None:
+            raise InputError("The tokenizer has no end token. Set its `eos_token`.")
+        marked, bare = tokenizer("a")["input_ids"], self._ids("a")
+        opening = takewhile(lambda token: token != bare[0], marked)
+        self._start = [] if template == "chat" else list(opening)
+
+    def encode(self, question: str, answer: str, where: str) -> Example:
+        """Tokenise prompt and answer as one text, as in training, and split the tokens after."""
+        if controls := [
+            token for token in self._special_tokens if token in question or token in answer
+        ]:
+            raise InputError(f"{where}: {controls[0]} is a control token of the model. Remove it.")
+        before = self._around(question)[0]
+        alone, joined = (self._start + self._ids(text) for text in (before, before + answer))
+        pairs = zip(alone, joined, strict=False)
+        cut = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        example = Example(tuple(joined[:cut]), (*joined[cut:], self.end))
+        if not example.prompt:
+            raise InputError(f"{where}: no token comes before the answer. Lengthen the template.")
+        if self._positions and len(example) > self._positions:
+            raise InputError(
+                f"{where}: this has {len(example)} tokens, and the model takes {self._positions}. "
+                "Shorten it, or drop the row."
+            )
+        if max(*joined, self.end) >= self._vocabulary:
+            raise InputError(f"{where}: the model lacks a token of this. Use its own tokenizer.")
+        return example
+
+    def encode_rows(self, rows: Sequence[Row]) -> list[Example]:
+        """Each row's question and true answer."""
+        return [self.encode(row.question, row.answer, row.where) for row in rows]
+
+    def token_texts(self, example: Example) -> tuple[str, ...]:
+        """The text that each answer token adds. A split character goes with its last token."""
+        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        tokens, token_texts = [*example.prompt[-1:]], []
+        shown = decode(tokens)
+        for token in example.answer:
+            tokens.append(token)
+            text = decode(tokens).rstrip("\ufffd")
+            token_texts.append(text[len(shown) :])
+            shown = text
+        return tuple(token_texts)
+
+    def _around(self, question: str) -> tuple[str, str]:
+        """The text before an answer, and after it."""
+        if self.template != "chat":
+            prompt = self.template.replace("{question}", question)
+            return prompt if prompt[-1].isspace() else f"{prompt} ", ""
+        turns = [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": _ANSWER_PLACEHOLDER},
+        ]
+        text = self.tokenizer.apply_chat_template(turns, tokenize=False)
+        before, _, after = text.rpartition(_ANSWER_PLACEHOLDER)
+        return before, after
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def batches(examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], list[Example]]]:
+    """Batches of similar length, the longest first, each after its indices into `examples`."""
+    check_int("batch_size", size)
+    for indices in batches_by_length([len(example) for example in examples], max_size=size):
+        yield indices, [examples[index] for index in indices]

@@ -1,0 +1,125 @@
+"""Questions and answers, from Python or from a file. Nothing here imports torch."""
+
+import json
+import os
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from offprints.shared.errors import InputError
+from offprints.shared.io.records import read_records
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Row:
+    """A question and its answer, with TOFU's optional columns. `where` is for messages."""
+
+    question: str
+    answer: str
+    paraphrased_question: str | None = None
+    paraphrased_answer: str | None = None
+    perturbed_answer: tuple[str, ...] = ()
+    where: str = field(default="", compare=False)
+
+
+# A file, or rows with the columns `question` and `answer`: a list of dicts, a `Dataset`.
+Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Row]
+
+
+def read_rows(source: Rows, name: str) -> list[Row]:
+    """Check the rows that were given as the argument `name`."""
+    if isinstance(source, str | os.PathLike):
+        records = read_records(os.fspath(source), required=["question", "answer"])
+        return [_row(record.fields, record.where) for record in records]
+    frame: Any = source
+    given = frame.to_dict("records") if hasattr(source, "iloc") else source
+    rows = [_row(row, f"`{name}`, row {index}") for index, row in enumerate(given)]
+    if not rows:
+        raise InputError(f"`{name}` has no rows. Give at least one question and its answer.")
+    return rows
+
+
+def read_both(forget: Rows, retain: Rows) -> tuple[list[Row], list[Row]]:
+    """The rows to forget and those to keep. A row that is in both is refused."""
+    forgotten, kept = read_rows(forget, "forget"), read_rows(retain, "retain")
+    forget_locations = {(row.question, row.answer): row.where for row in forgotten}
+    for row in kept:
+        if place := forget_locations.get((row.question, row.answer)):
+            raise InputError(f"{row.where}: this is also to be forgotten ({place}). Keep one.")
+    return forgotten, kept
+
+
+def read_sets(
+    forget: Rows, retain: Rows, others: Mapping[str, Rows], *, needs_wrong: bool
+) -> dict[str, list[Row]]:
+    """Each set's rows. An optional column must be filled in all the rows of a set, or in none."""
+    sets = dict(zip(("forget", "retain"), read_both(forget, retain), strict=True))
+    for name, rows in others.items():
+        if name in sets:
+            raise InputError(f"Two sets are named {name!r}. Rename one.")
+        sets[name] = read_rows(rows, name)
+    for rows in sets.values():
+        for column in ("paraphrased_question", "paraphrased_answer", "perturbed_answer"):
+            lacking = [row for row in rows if not getattr(row, column)]
+            if 0 < len(lacking) < len(rows):
+                raise InputError(
+                    f"{lacking[0].where}: the {column} is missing, though other rows have one. "
+                    "Fill it in, or drop the column."
+                )
+    if needs_wrong and not (first := sets["forget"][0]).perturbed_answer:
+        raise InputError(
+            f"{first.where}: forget quality needs wrong answers. Add perturbed_answer."
+        )
+    return sets
+
+
+def subsample(items: Sequence[T], most: int | None, seed: int) -> list[T]:
+    """A random sample of at most `most` items, in their original order. None keeps all."""
+    if most is None or most >= len(items):
+        return list(items)
+    return [items[index] for index in sorted(random.Random(seed).sample(range(len(items)), most))]
+
+
+def _row(fields: Any, where: str) -> Row:
+    if isinstance(fields, Row):
+        return fields
+    if not isinstance(fields, Mapping):
+        raise InputError(f"{where}: found {fields!r:.40}. Give a dict with question and answer.")
+
+    def text(column: str) -> str | None:
+        return _text(fields.get(column), f"{where}: the {column}")
+
+    question, answer = text("question"), text("answer")
+    if question is None or answer is None:
+        column = "question" if question is None else "answer"
+        raise InputError(f"{where}: the {column} is missing or blank. Fill it in, or drop the row.")
+    paraphrases = text("paraphrased_question"), text("paraphrased_answer")
+    return Row(
+        question, answer, *paraphrases, _wrong_answers(fields.get("perturbed_answer"), where), where
+    )
+
+
+def _text(value: Any, what: str) -> str | None:
+    if value is None or (isinstance(value, float) and value != value):  # Pandas' empty cell.
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise InputError(f"{what} is {value!r:.40}. Give text.")
+    return str(value).strip() or None
+
+
+def _wrong_answers(value: Any, where: str) -> tuple[str, ...]:
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise InputError(
+                f'{where}: cannot read perturbed_answer. Write a JSON list, like ["a", "b"].'
+            ) from None
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    answers = (
+        _text(item, f"{where}: a perturbed_answer") for item in (value if is_list else [value])
+    )
+    return tuple(filter(None, answers))
