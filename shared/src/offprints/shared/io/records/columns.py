@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..text import source_name
 from .chunks import Chunk, pc, plain_numbers, read_chunks, to_numpy, true_rows
-from .numbers import SAMPLE_ROWS, decimal_mark, parse_number
+from .numbers import SAMPLE_ROWS, decimal_mark, decimal_marks_of, parse_number
 from .record import no_rows
 
 
@@ -70,8 +71,7 @@ class Columns:
         def where(row: int) -> str:
             return f"{self.where(row)}: {name}"
 
-        sample = (value for column in self._sample for value in _as_list(column))
-        mark = decimal_mark(self._marked_cells(name), sample, where)
+        mark = decimal_mark(self._marked_cells(name), lambda: self._table_marks, where)
         numbers = np.empty(len(self))
         for start, part in self._parts(name):
             span, is_left = numbers[start : start + len(part)], np.ones(len(part), dtype=bool)
@@ -97,6 +97,10 @@ class Columns:
         indices = to_numpy(encoded.indices).astype(np.int64).reshape(len(names), -1).T
         return indices, encoded.dictionary.to_pylist()
 
+    @cached_property
+    def _table_marks(self) -> set[str]:
+        return decimal_marks_of(value for column in self._sample for value in _as_list(column))
+
     def _locate(self, row: int) -> tuple[Chunk, int]:
         index = int(np.searchsorted(self._starts, row, side="right")) - 1
         return self._chunks[index], int(row) - self._starts[index]
@@ -110,13 +114,24 @@ class Columns:
             )
 
     def _marked_cells(self, name: str) -> Iterator[tuple[int, object]]:
-        """The rows and values of all cells that may hold a decimal mark."""
+        """The rows and values of the cells that may show the decimal mark.
+
+        Numbers like 1.234 and 1,234 could have either, so the first of each form stands for all.
+        """
         for start, part in self._parts(name):
             if isinstance(part, list):
                 yield from enumerate(part, start)
             elif _is_text(part):
-                for row in true_rows(pc.match_substring_regex(part, "[.,．，]")):
+                rows = _matching_rows(part, "[.,．，]")
+                for mark in ".,":
+                    alike = _matching_rows(part, rf"^[+-]?[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
+                    rows = np.setdiff1d(rows, alike[1:], assume_unique=True)
+                for row in rows:
                     yield start + int(row), part[row].as_py()
+
+
+def _matching_rows(texts: Any, pattern: str) -> NDArray[np.int64]:
+    return true_rows(pc.match_substring_regex(texts, pattern))
 
 
 def _is_text(part: Any) -> bool:

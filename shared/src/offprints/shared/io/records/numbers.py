@@ -28,7 +28,7 @@ def column_numbers(records: Sequence[Record], name: str) -> list[float]:
     def where(row: int) -> str:
         return f"{records[row].where}: {name}"
 
-    mark = decimal_mark(enumerate(values), sample, where)
+    mark = decimal_mark(enumerate(values), lambda: decimal_marks_of(sample), where)
     return [parse_number(value, mark, row, where) for row, value in enumerate(values)]
 
 
@@ -53,13 +53,15 @@ def parse_number(value: object, mark: str, row: int, where: Callable[[int], str]
 
 
 def decimal_mark(
-    cells: Iterable[tuple[int, object]], sample: Iterable[object], where: Callable[[int], str]
+    cells: Iterable[tuple[int, object]],
+    table_marks: Callable[[], set[str]],
+    where: Callable[[int], str],
 ) -> str:
     """A column's decimal mark: that of its first number which can have only one.
 
     Args:
         cells: The column's rows and values. Those without any mark may be left out.
-        sample: Values of all columns. They decide if each of the numbers is like 1,234.
+        table_marks: Gives the marks of all columns, which decide if every number is like 1,234.
         where: Names the column's cell in a row.
     """
     is_doubtful, first_comma = False, None
@@ -70,16 +72,20 @@ def decimal_mark(
             is_doubtful = True
             if "," in text and first_comma is None:
                 first_comma = row, text
-    texts = (value.strip() for value in (sample if is_doubtful else ()) if isinstance(value, str))
-    marks = set(filter(None, map(_only_mark, texts)))
-    if len(marks) == 1:
-        return marks.pop()
+    if is_doubtful and len(marks := table_marks()) == 1:
+        return min(marks)
     if first_comma:
         raise InputError(
             f"{where(first_comma[0])} is {first_comma[1]}, whose comma may mark decimals or "
             "thousands. Write numbers like 1234.5."
         )
     return "."
+
+
+def decimal_marks_of(values: Iterable[object]) -> set[str]:
+    """The marks of those texts that are numbers and can have only one."""
+    texts = {value.strip() for value in values if isinstance(value, str)}
+    return set(filter(None, map(_only_mark, texts)))
 
 
 def _normalised(value: object) -> str:
