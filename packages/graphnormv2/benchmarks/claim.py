@@ -16,8 +16,8 @@ from sets import load
 from torch_geometric.data import Batch, Data
 
 from offprints.graphnormv2 import AddSpectralBasis, GraphNormV2, Recipe, compare
-from offprints.graphnormv2._plot import draw_accuracies
-from offprints.shared.cli.report import print_table
+from offprints.graphnormv2._cli.plot import draw_accuracies
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.progress import tracker
 
 NORMS = ("none", "batch", "pair", "graph", "graphnormv2", "orthonormal", "residual")
@@ -39,9 +39,9 @@ def renumbering(molecules):
         first, second = (
             [
                 norm(graph.x, basis=graph.basis)
-                for graph in AddSpectralBasis(kind=kind).apply_all(own)
+                for graph in AddSpectralBasis(kind=kind).apply_all(data_set)
             ]
-            for own in (graphs, twins)
+            for data_set in (graphs, twins)
         )
         errors = [
             (a[order] - b).abs().max() for a, b, order in zip(first, second, orders, strict=True)
@@ -58,7 +58,7 @@ def report(name, found):
         ]
         return "" if None in values else f"{statistics.median(values):.3g}"
 
-    print_table(
+    table = Table(
         ["norm", *(f"depth {depth}" for depth in depths), "share", "departure", "best epoch"],
         [
             [norm, *(f"{found.accuracy(norm, depth):.3f}" for depth in depths)]
@@ -68,7 +68,8 @@ def report(name, found):
         title=f"{name}: test accuracy with 95% intervals, and medians at depth {last}",
         footer=f"Runs that diverged: {sum(run.diverged for run in found.runs)}.",
     )
-    print_table(
+    print_tables([table])
+    table = Table(
         ["graphnormv2 minus", *(f"depth {depth}" for depth in depths)],
         [
             [norm, *(f"{found.lead('graphnormv2', norm, depth):.3f}" for depth in depths)]
@@ -76,6 +77,7 @@ def report(name, found):
             if norm != "graphnormv2"
         ],
     )
+    print_tables([table])
 
 
 def main():
@@ -86,11 +88,12 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     cora, molecules = load(options.data)
-    print_table(
+    table = Table(
         ["basis", "graphs that change", "largest change"],
-        renumbering(molecules),
+        list(renumbering(molecules)),
         title=f"Renumbering the nodes of MUTAG's {len(molecules)} graphs",
     )
+    print_tables([table])
     comparisons = {}
     for name, data in {"Cora": cora, "MUTAG": Batch.from_data_list(molecules)}.items():
         with tracker(name) as progress:

@@ -9,7 +9,8 @@ from torch_geometric.loader import DataLoader
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import to_dense_adj
 
-from offprints.graphnormv2 import AddSpectralBasis, _anchored, _blocks, spectral_basis
+from offprints.graphnormv2 import AddSpectralBasis, spectral_basis
+from offprints.graphnormv2._math import anchored, blocks
 from offprints.shared.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -36,7 +37,7 @@ def test_the_columns_and_spectrum_of_a_path_of_three(zoo):
 def test_anchored_columns_are_projections_of_the_constant(
     zoo, slow, monkeypatch, operator, dense_nodes
 ):
-    monkeypatch.setattr(_blocks, "DENSE_NODES", dense_nodes)
+    monkeypatch.setattr(blocks, "DENSE_NODES", dense_nodes)
     graphs = zoo.awkward()
     for graph in AddSpectralBasis(operator=operator).apply_all(graphs):
         assert_close(graph.basis, slow.anchored(slow.operator(graph, operator), 4))
@@ -62,7 +63,7 @@ def test_lanczos_waits_for_a_negative_eigenvalue_that_is_slow_to_show():
 
 
 def test_lanczos_that_runs_out_of_steps_warns_and_still_centres(zoo, monkeypatch, caplog):
-    monkeypatch.setattr(_anchored, "MAX_STEPS", 40)
+    monkeypatch.setattr(anchored, "MAX_STEPS", 40)
     graph = zoo.path(400)
     basis = solve(graph).basis
     assert "too close to part in 40 steps" in caplog.text
@@ -130,7 +131,7 @@ def test_an_eigenvalue_of_many_components_is_one_column_or_goes_to_the_largest(z
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_graph_by_graph_in_a_list_and_in_an_unsorted_batch_agree(zoo, monkeypatch, kind):
-    monkeypatch.setattr(_blocks, "_STACK_ENTRIES", 400)  # Several stacks of one size.
+    monkeypatch.setattr(blocks, "_STACK_ENTRIES", 400)  # Several stacks of one size.
     add, graphs = AddSpectralBasis(kind=kind), [zoo.random(10, 30) for _ in range(9)]
     expected = torch.cat([add(graph).basis for graph in graphs])
     data = next(iter(DataLoader(add.apply_all(graphs), batch_size=9)))
@@ -148,8 +149,8 @@ def test_weights_self_loops_and_repeated_edges_follow_gcnconv(zoo, slow):
     edges, weights = gcn_norm(edges, weights, 5)
     expected = slow.anchored(to_dense_adj(edges, edge_attr=weights)[0].numpy(), 4)
     assert_close(AddSpectralBasis()(graph).basis, expected)
-    own = Data(edge_index=edges, mine=1e-12 * weights[:, None], num_nodes=5)
-    assert_close(AddSpectralBasis(operator="adjacency", weight="mine")(own).basis, expected)
+    custom = Data(edge_index=edges, mine=1e-12 * weights[:, None], num_nodes=5)
+    assert_close(AddSpectralBasis(operator="adjacency", weight="mine")(custom).basis, expected)
     assert_close(AddSpectralBasis(weight=None)(graph).basis, solve(graph).basis)
 
 
@@ -194,7 +195,7 @@ def test_bad_graphs_and_settings_name_their_fix(zoo):
     add, graph = AddSpectralBasis(), zoo.path(3)
     edges = graph.edge_index
     mistakes = {
-        "k is -1": lambda: AddSpectralBasis(-1),
+        "`k` is -1": lambda: AddSpectralBasis(-1),
         "gcn, adjacency, mean": lambda: AddSpectralBasis(operator="gin"),
         "anchored, orthonormal": lambda: AddSpectralBasis(kind="paper"),
         "to_homogeneous": lambda: add(HeteroData()),

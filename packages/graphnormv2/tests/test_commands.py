@@ -11,11 +11,11 @@ from torch_geometric.data import Data
 from torch_geometric.io import read_tu_data
 from torch_geometric.nn import GCN
 
-from offprints.graphnormv2 import _demo, probe
-from offprints.graphnormv2._cli import main
-from offprints.graphnormv2._jobs import as_data
-from offprints.graphnormv2._tables import read_tables
-from offprints.graphnormv2._tu import read_folder
+from offprints.graphnormv2 import probe
+from offprints.graphnormv2._cli import demo
+from offprints.graphnormv2._cli.app import main
+from offprints.graphnormv2._cli.commands import as_data
+from offprints.graphnormv2._cli.inputs import read_folder, read_tables
 from testkit.commands import assert_prints, invoke, readme_examples
 
 PACKAGE = Path(__file__).parents[1]
@@ -109,6 +109,27 @@ def test_tables_as_a_spreadsheet_saves_them(caplog):
     assert "line 5: this edge runs one way" in caplog.text
 
 
+def test_a_row_of_totals_is_no_node():
+    expected = tables()
+    Path("nodes.csv").write_text(f"{NODES}Total,200,10.25,,\n")
+    Path("edges.csv").write_text(f"{EDGES}Total,,8.75\n")
+    data = tables()
+    assert torch.equal(data.x, expected.x) and weighted(data) == weighted(expected)
+
+
+def test_spellings_of_a_name_are_one_node_and_repeats_one_edge(caplog):
+    rows = "3,é\ne\u0301,3.0\n 3,3\n10,3\n3,10\n10,3\n"
+    Path("edges.csv").write_text(f"source,target\n{rows}", "utf-8")
+    graph = read_tables(Path("edges.csv"), None, ())
+    assert graph.nodes == 3 and not caplog.text  # The self-loop is no one-way edge.
+    assert sorted(graph.edges.T.tolist()) == [[0, 1], [1, 0], [1, 1], [1, 2], [2, 1]]
+
+
+def test_another_encoding_is_refused():
+    Path("edges.csv").write_text(EDGES.replace("flo", "Łucja"), "cp1250")
+    invoke(main, "probe", "edges.csv").assert_refused("line 7", "Save it as UTF-8")
+
+
 def test_a_probe_shows_what_a_norm_prevents():
     flags = "probe", "toy", "--depth", 100, "--width", 4, "--activation", "none"
     for norm in ("none", "batch"):  # Statistics over all graphs keep no single one from collapsing.
@@ -131,9 +152,11 @@ def test_a_probe_of_the_users_model_is_the_one_from_python():
     torch.manual_seed(3)
     expected = probe(GCN(2, 4, 3), Data(data.x, data.edge_index, edge_weight=data.edge_weight))
     found = result("probe", *TABLES, "--model", "net.py:build", "--seed", 3)["layers"]
-    assert [own["mu"] for own in found] == pytest.approx([own.mu for own in expected.measures])
+    assert [layer["mu"] for layer in found] == pytest.approx(
+        [layer.mu for layer in expected.measures]
+    )
     found = result("probe", "toy", "--model", "net.py:normed", "--layers", "norms.0", "norms.1")
-    assert [own["name"] for own in found["layers"]] == ["norms.0", "norms.1"]
+    assert [layer["name"] for layer in found["layers"]] == ["norms.0", "norms.1"]
     assert not Path("__pycache__").exists()
 
 
@@ -155,7 +178,7 @@ def test_compare_resumes_and_writes_only_to_out(data):
 
 
 def test_the_demo_concludes_from_its_run(monkeypatch):
-    monkeypatch.setattr(_demo, "DRAWS", 1)
+    monkeypatch.setattr(demo, "DRAWS", 1)
     outcome = invoke(main, "demo", "--out", "out")
     assert "dominant eigenvector with 'none'." in outcome.out
     assert "full rank of 8 with 'residual', 'graphnormv2+residual'." in outcome.out
@@ -230,7 +253,7 @@ def test_a_bad_file_gets_one_line(file, old, new, words):
         ("probe toy --width 1000000", "--ignore-size"),
         ("compare toy --norms batch --alpha 0.5", "--alpha has no effect"),
         ("compare toy --norms batch -k 2", "--k has no effect"),
-        ("compare toy --dropout 1", "dropout is 1"),
+        ("compare toy --dropout 1", "`dropout` is 1"),
         ("compare toy --device abacus", "--device abacus"),
     ],
 )
@@ -243,7 +266,7 @@ def test_bad_options_get_one_line(arguments, words):
 
 def test_help_does_not_import_torch():
     code = (
-        "import atexit, sys; from offprints.graphnormv2._cli import main; "
+        "import atexit, sys; from offprints.graphnormv2._cli.app import main; "
         "atexit.register(lambda: print({'torch', 'numpy'} & set(sys.modules))); "
         "main(['compare', '--help'])"
     )

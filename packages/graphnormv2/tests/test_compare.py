@@ -9,10 +9,11 @@ from torch_geometric.data import Batch
 from torch_geometric.datasets import KarateClub
 from torch_geometric.nn import GCNConv, GINConv
 
-from offprints.graphnormv2 import Recipe, _compare, _training, compare
-from offprints.graphnormv2._network import Block, Network, Source
-from offprints.graphnormv2._options import NORMS, Arm
-from offprints.graphnormv2._sparse import SparseMatrix
+from offprints.graphnormv2 import Recipe, compare
+from offprints.graphnormv2._adapters import trainer
+from offprints.graphnormv2._adapters.network import Block, GraphSource, Network
+from offprints.graphnormv2._adapters.sparse import SparseMatrix
+from offprints.graphnormv2._method.config import NORMS, Arm
 from offprints.shared.errors import InputError
 
 QUICK = Recipe(epochs=3, width=8)
@@ -53,16 +54,18 @@ def test_blocks_are_pygs_layers_and_the_papers_residual(zoo, scrambled, float64)
             conv = GCNConv(3, 3)
             conv.lin.weight.data, conv.bias.data = block.first.T, block.bias
         else:
-            conv = GINConv(lambda h, own=block: (h @ own.first + own.bias).relu() @ own.second)
+            conv = GINConv(
+                lambda h, block=block: (h @ block.first + block.bias).relu() @ block.second
+            )
         expected = (0.8 * conv(graph.x, graph.edge_index) + 0.2 * initial @ block.skip).relu()
-        assert_close(block(graph.x, initial, Source(graph, recipe).inputs(arm)), expected)
+        assert_close(block(graph.x, initial, GraphSource(graph, recipe).inputs(arm)), expected)
 
 
 @pytest.mark.parametrize("layer", ["gcn", "gin", "gat"])
 @pytest.mark.parametrize("norm", NORMS)
 def test_a_graphs_logits_do_not_depend_on_its_batch(zoo, float64, layer, norm):
     recipe, arm = Recipe(layer=layer, width=4), Arm.named(norm)
-    source = Source(Batch.from_data_list([zoo.tree(nodes) for nodes in (5, 9, 7, 8)]), recipe)
+    source = GraphSource(Batch.from_data_list([zoo.tree(nodes) for nodes in (5, 9, 7, 8)]), recipe)
     network = Network(source, arm, 2, recipe, classes=2).eval()
     expected = network(source.inputs(arm))[0]
     for chosen in ([1, 3], [2]):
@@ -102,10 +105,10 @@ def test_test_labels_do_not_reach_the_training_or_the_choice_of_epoch(club):
 
 def test_a_split_parts_each_class_and_leaves_out_the_unlabelled(club):
     club.y = torch.tensor([0] * 20 + [1] * 10 + [-1] * 4)
-    parts = _training.split(club, 0)
+    parts = trainer.split(club, 0)
     assert [club.y[part].bincount().tolist() for part in parts] == [[12, 6], [4, 2], [4, 2]]
     assert sorted(np.concatenate(parts)) == list(range(30))
-    assert (parts[2] != _training.split(club, 1)[2]).any()
+    assert (parts[2] != trainer.split(club, 1)[2]).any()
 
 
 def test_a_lead_is_paired_by_seed(club):
@@ -126,7 +129,10 @@ def test_divergence_is_reported(club):
 
 def test_the_cache_resumes_and_knows_its_data_and_recipe(club, tmp_path, monkeypatch):
     trained = []
-    monkeypatch.setattr(_compare, "train", lambda *a: trained.append(a) or _training.train(*a))
+    monkeypatch.setattr(
+        "offprints.graphnormv2._adapters.compare.train",
+        lambda *a: trained.append(a) or trainer.train(*a),
+    )
     options = {"norms": ["none"], "depths": [1], "cache": tmp_path}
     first = compare(club, seeds=[0], recipe=QUICK, **options)
     assert compare(club, seeds=[0, 1], recipe=QUICK, **options).runs[0] == first.runs[0]
@@ -139,7 +145,7 @@ def test_the_cache_resumes_and_knows_its_data_and_recipe(club, tmp_path, monkeyp
 
 def test_what_cannot_be_trained_is_refused(club):
     everyone = torch.ones(34, dtype=torch.bool)
-    masks = dict.fromkeys(_training.MASKS, everyone)
+    masks = dict.fromkeys(trainer.MASKS, everyone)
     mistakes = {
         "no norm 'layer'": ({}, {"norms": ["layer"]}),
         "depth of 1 or more": ({}, {"depths": [0]}),
@@ -158,20 +164,20 @@ def test_what_cannot_be_trained_is_refused(club):
     for message, (changes, options) in mistakes.items():
         with pytest.raises(InputError, match=message):
             compare(club.clone().update(changes), **options)
-    with pytest.raises(InputError, match="dropout is 1"):
+    with pytest.raises(InputError, match="`dropout` is 1"):
         Recipe(dropout=1)
 
 
 def test_the_best_validation_epoch_is_reported(club, monkeypatch):
     accuracies = iter([0.3, 0.31, 0.9, 0.91, 0.1, 0.11])  # Validation, then test if it is the best.
-    monkeypatch.setattr(_training, "_CHECK_EVERY", 1)
-    monkeypatch.setattr(_training, "_merit", lambda *_: (next(accuracies), 0.0))
+    monkeypatch.setattr(trainer, "_CHECK_EVERY", 1)
+    monkeypatch.setattr(trainer, "_score", lambda *_: (next(accuracies), 0.0))
     (run,) = compare(club, norms=["none"], depths=[1], seeds=[0], recipe=QUICK).runs
     assert (run.epoch, run.accuracy) == (2, 0.91)
 
 
 def test_tau_gets_no_weight_decay(club):
-    network = Network(Source(club, QUICK), Arm.named("graphnormv2"), 1, QUICK)
-    decayed, spared = _training._adam(network, Recipe(weight_decay=0.1)).param_groups
+    network = Network(GraphSource(club, QUICK), Arm.named("graphnormv2"), 1, QUICK)
+    decayed, spared = trainer._adam(network, Recipe(weight_decay=0.1)).param_groups
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
     assert network.blocks[0].norm.tau in set(spared["params"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from offprints.graphnormv2._tables import read_tables
+from offprints.graphnormv2._cli.inputs import read_tables
 from testkit.fuzz import assert_reads_or_refuses
 
 

@@ -126,7 +126,9 @@ def test_batch_vectors_may_be_unsorted_and_have_empty_graphs(zoo, scrambled, flo
     order, expected = torch.randperm(data.num_nodes), norm(data.x, data.batch, basis=data.basis)
     y = norm(data.x[order], 2 * data.batch[order] + 1, 40, basis=data.basis[order])
     assert_close(y, expected[order])
-    assert all(each.isfinite().all() for each in torch.autograd.grad(y.sum(), [*norm.parameters()]))
+    assert all(
+        gradient.isfinite().all() for gradient in torch.autograd.grad(y.sum(), [*norm.parameters()])
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -144,7 +146,9 @@ def test_one_node_or_a_constant_channel_gives_the_bias_and_finite_gradients(zoo,
     norm.bias.data.normal_()
     y = norm(x, basis=ADD(zoo.path(nodes)).basis)
     assert_close(y, norm.bias.expand(nodes, 3))
-    assert all(each.isfinite().all() for each in torch.autograd.grad(y.sum(), [x, norm.tau]))
+    assert all(
+        gradient.isfinite().all() for gradient in torch.autograd.grad(y.sum(), [x, norm.tau])
+    )
 
 
 @pytest.mark.parametrize("operator", ["gcn", "adjacency", "mean"])
@@ -221,8 +225,8 @@ def test_mistakes_in_the_call_name_their_fix(zoo):
         r"AddSpectralBasis\(k=2\)": lambda: GraphNormV2(3, k=2)(data.x, basis=data.basis),
         r"\(nodes, 3\)": lambda: norm(data.x[:, :2], basis=data.basis),
         "each of the 6 nodes": lambda: norm(data.x, torch.zeros(2).long(), basis=data.basis),
-        "in_channels=-1": lambda: GraphNormV2(-1),
-        "scale is 'std'": lambda: GraphNormV2(3, scale="std"),
+        "`in_channels` is -1": lambda: GraphNormV2(-1),
+        "`scale` is 'std'": lambda: GraphNormV2(3, scale="std"),
     }
     for message, mistake in mistakes.items():
         with pytest.raises(InputError, match=message):

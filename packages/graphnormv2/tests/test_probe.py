@@ -69,8 +69,8 @@ def test_a_probe_measures_each_message_passing_layer(zoo, device):
     second = model.convs[1](first.relu(), graph.edge_index, graph.edge_weight)
     found = probe(model, graph)
     assert found.layers == ("convs.0", "convs.1")
-    for own, x in zip(found.measures, (first, second), strict=True):
-        assert astuple(own) == pytest.approx(astuple(smoothness(x, graph)))
+    for measure, x in zip(found.measures, (first, second), strict=True):
+        assert astuple(measure) == pytest.approx(astuple(smoothness(x, graph)))
     assert repr(found).splitlines()[2].startswith(f"convs.1{found.measures[1].mu:10.2e}")
 
 
@@ -141,7 +141,7 @@ def test_nan_is_named(zoo, caplog, tmp_path):
     graph, model = zoo.karate(), gnn.GCN(3, 4, 3)
     model.convs[1].bias.data[0] = torch.nan
     found = probe(model, graph)
-    assert [math.isnan(own.rank) for own in found.measures] == [False, True, True]
+    assert [math.isnan(measure.rank) for measure in found.measures] == [False, True, True]
     assert "convs.1 holds NaN" in caplog.text
     found.draw(tmp_path / "probe.png")
     assert (tmp_path / "probe.png").read_bytes().startswith(b"\x89PNG")

@@ -56,8 +56,8 @@ def test_plain_layers_collapse_at_the_rate_of_the_second_eigenvalue(club):
 def test_an_initial_residual_keeps_the_distance_and_the_rank(club):
     features = club.run(lambda x: 0.8 * club.a @ x @ orthogonal() + 0.2 * club.start @ orthogonal())
     found = [club.measure(x) for x in features[::5]]
-    assert min(own.mu for own in found) > 0.05
-    assert {own.rank for own in found} == {WIDTH}
+    assert min(measure.mu for measure in found) > 0.05
+    assert {measure.rank for measure in found} == {WIDTH}
 
 
 def test_a_residual_cannot_save_features_that_start_collapsed(club):

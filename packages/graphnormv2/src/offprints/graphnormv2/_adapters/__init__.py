@@ -1,0 +1,1 @@
+"""What plugs into PyTorch Geometric: the transform, model hooks and the training of networks."""

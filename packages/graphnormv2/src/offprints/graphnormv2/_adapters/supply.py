@@ -1,0 +1,106 @@
+"""Bring the basis to layers whose model calls them with the features alone."""
+
+import inspect
+from collections.abc import Generator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+from offprints.shared.errors import InputError
+
+from .._method.layer import GraphNormV2, SuppliedInputs
+
+_SEVERAL = (
+    "One basis cannot serve several graphs. In `forward`, run each within `supply_basis(self, "
+    "data.basis, data.batch)`."
+)
+
+
+@contextmanager
+def supply_basis(
+    model: nn.Module, basis: Tensor, batch: Tensor | None = None, batch_size: int | None = None
+) -> Generator[None]:
+    """Within this block, the model's `GraphNormV2` layers use these where a call leaves them out.
+
+    With gradient checkpointing, keep `backward()` inside the block too.
+    """
+    if not graphnormv2_layers(model):
+        raise InputError("The model has no GraphNormV2 layer. Call `swap_norms(model)` first.")
+    before = _supply(model, SuppliedInputs(basis, batch, batch_size))
+    try:
+        yield
+    finally:
+        _restore(before)
+
+
+def graphnormv2_layers(model: nn.Module) -> list[GraphNormV2]:
+    """A model's `GraphNormV2` layers."""
+    return [module for module in model.modules() if isinstance(module, GraphNormV2)]
+
+
+def accept_basis(model: Any) -> None:
+    """Let a model be called with `basis=`, or with a `Data` that has one."""
+    if not hasattr(model, "_previously_supplied"):
+        model._previously_supplied = []
+        model.register_forward_pre_hook(_SupplyHook(model), with_kwargs=True)
+        model.register_forward_hook(_restore_hook, always_call=True)
+
+
+class _SupplyHook:
+    """A forward pre-hook that hands a call's basis and batch to the model's layers.
+
+    It removes the keywords that `forward` does not take. It holds no module, so that copies and
+    pickles of the model work.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        parameters = inspect.signature(model.forward).parameters
+        takes_any = any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+        )
+        self.names = list(parameters)
+        self.extra_keywords = {"basis"} if takes_any else set(SuppliedInputs._fields)
+        self.extra_keywords -= set(parameters)
+
+    def __call__(
+        self, model: Any, args: tuple, kwargs: dict[str, Any]
+    ) -> tuple[tuple, dict[str, Any]]:
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        basis, batch = given.get("basis"), given.get("batch")
+        graphs = {
+            id(value): value for value in (*args, *kwargs.values()) if isinstance(value, Data)
+        }
+        if len(graphs) > 1:  # Which of them a layer is called on cannot be known here.
+            if basis is not None:
+                raise InputError(_SEVERAL)
+            graphs = {}
+        for data in graphs.values():
+            basis = getattr(data, "basis", None) if basis is None else basis
+            batch = batch if isinstance(batch, Tensor) else data.batch
+        if basis is not None:
+            model._previously_supplied = _supply(
+                model, SuppliedInputs(basis, batch, given.get("batch_size"))
+            )
+        return args, {
+            name: value for name, value in kwargs.items() if name not in self.extra_keywords
+        }
+
+
+def _restore_hook(model: Any, _args: tuple, _output: object) -> None:
+    _restore(model._previously_supplied)
+    model._previously_supplied = []
+
+
+def _supply(model: nn.Module, supplied: SuppliedInputs) -> list[tuple[GraphNormV2, SuppliedInputs]]:
+    """Set each layer's fallback inputs, and return the earlier ones for `_restore`."""
+    before = [(layer, layer._supplied) for layer in graphnormv2_layers(model)]
+    for layer, _ in before:
+        layer._supplied = supplied
+    return before
+
+
+def _restore(before: list[tuple[GraphNormV2, SuppliedInputs]]) -> None:
+    for layer, supplied in before:
+        layer._supplied = supplied

@@ -1,0 +1,1 @@
+"""The command `graphnormv2`: parse, load, call and report."""
