@@ -9,11 +9,11 @@ import pandas as pd
 from posets import nhis, opendp_laplace, random_dag
 
 from offprints.poset_knorm import Mechanism, Poset, audit
-from offprints.poset_knorm._audit import worst_loss_found
-from offprints.poset_knorm._ball import squared_noise
-from offprints.poset_knorm._insertion import BiasedInsertion
-from offprints.poset_knorm._plan import cube_error
-from offprints.poset_knorm._sampler import simulated_depths
+from offprints.poset_knorm._math.ball import squared_noise
+from offprints.poset_knorm._math.baselines import cube_error
+from offprints.poset_knorm._method.audit import worst_loss_found
+from offprints.poset_knorm._method.insertion import BiasedInsertion
+from offprints.poset_knorm._method.sampler import simulated_depths
 from offprints.shared.io.plot import CONTROL, NEUTRAL, OURS, figure
 from offprints.shared.stats import Estimate
 
@@ -49,13 +49,16 @@ def random_dags(graphs):
     curves = {}
     for size in range(5, 41, 5):
         mechanisms = [Mechanism(random_dag(size, seed), epsilon=1) for seed in range(graphs)]
-        samplers = [(own._sampler, BiasedInsertion(own.poset._order)) for own in mechanisms]
+        samplers = [
+            (mechanism._sampler, BiasedInsertion(mechanism.poset._order))
+            for mechanism in mechanisms
+        ]
         curves[size] = [
-            Estimate.of([ratio_to_cube(own, 500, seed) for seed, own in enumerate(kind)])
+            Estimate.of([ratio_to_cube(sampler, 500, seed) for seed, sampler in enumerate(kind)])
             for kind in zip(*samplers, strict=True)
         ]
-        methods = ", ".join(sorted({own.method for own in mechanisms}))
-        dropped = sum(len(own.dropped) for own in mechanisms)
+        methods = ", ".join(sorted({mechanism.method for mechanism in mechanisms}))
+        dropped = sum(len(mechanism.dropped) for mechanism in mechanisms)
         print("| {} | {:.3f} | {:.3f} | {} | {} |".format(size, *curves[size], methods, dropped))
     return curves
 
@@ -76,15 +79,15 @@ def real_data(folder, releases):
         return noisy[:, ::-1].cumsum(axis=1)[:, ::-1].ravel()
 
     arms = {
-        "this mechanism": [list(own.counts.values()) for own in ours],
-        "the same, made consistent": [list(own.consistent().values()) for own in ours],
+        "this mechanism": [list(release.counts.values()) for release in ours],
+        "the same, made consistent": [list(release.consistent().values()) for release in ours],
         "OpenDP's Laplace on three histograms": [from_histograms() for _ in ours],
         "OpenDP's Laplace on the counts": [on_counts(truth.tolist()) for _ in ours],
     }
     print(f"\n| {len(table):,} rows, {releases:,} releases | Squared error |")
     for name, counts in arms.items():
         print(f"| {name} | {Estimate.of(((counts - truth) ** 2).sum(axis=1).tolist()):,.0f} |")
-    ends = np.array([list(own.intervals().values()) for own in ours])
+    ends = np.array([list(release.intervals().values()) for release in ours])
     held = Estimate.of(((ends[..., 0] <= truth) & (truth <= ends[..., 1])).mean(axis=1).tolist())
     print(f"95% intervals held {held:.3f}. Planned: {mechanism.plan().squared_errors}")
 

@@ -15,7 +15,7 @@ import pandas as pd
 from posets import chain, grid, nhis, opendp_laplace, random_dag, survey
 
 from offprints.poset_knorm import Mechanism
-from offprints.poset_knorm._insertion import BiasedInsertion
+from offprints.poset_knorm._method.insertion import BiasedInsertion
 
 OURS = """
 from offprints.poset_knorm import Mechanism, Poset
@@ -26,7 +26,7 @@ READERS = {
     "ours": OURS.format(1, None),
     "ours, ten rows a person": OURS.format(10, "'id'"),
     "pandas, in chunks": "import pandas; chunks = pandas.read_csv('rows.csv', chunksize=50_000)\n"
-    "counts = sum(own.iloc[:, 1:].sum() for own in chunks).tolist()",
+    "counts = sum(chunk.iloc[:, 1:].sum() for chunk in chunks).tolist()",
 }
 REPORT = """
 peak = next(line for line in open("/proc/self/status") if "VmHWM" in line)
@@ -45,11 +45,11 @@ def medians(functions, repeats):
     """Milliseconds, with the functions taking turns."""
     times = [[] for _ in functions]
     for _ in range(repeats):
-        for own, function in zip(times, functions, strict=True):
+        for milliseconds, function in zip(times, functions, strict=True):
             start = time.perf_counter()
             function()
-            own.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(own) for own in times]
+            milliseconds.append(1000 * (time.perf_counter() - start))
+    return [statistics.median(milliseconds) for milliseconds in times]
 
 
 def time_releases(name, poset):
@@ -69,7 +69,7 @@ def time_releases(name, poset):
         ],
         repeats=7 if len(poset) > 300 else 31,
     )
-    cells = " | ".join(f"{own:.3g}" for own in times)
+    cells = " | ".join(f"{median:.3g}" for median in times)
     print(f"| {name} | {len(poset)} | {mechanism.method} | {built:.2f} | {cells} |", flush=True)
 
 

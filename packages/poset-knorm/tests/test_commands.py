@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from offprints.poset_knorm import Mechanism, Poset
-from offprints.poset_knorm._cli import main
+from offprints.poset_knorm._cli.app import main
 from testkit.commands import assert_prints, invoke, readme_examples
 
 PACKAGE = Path(__file__).parents[1]
@@ -22,7 +22,7 @@ RELEASE = ("release", "poset.json", "rows.csv", "--epsilon", 0.5, "--person", "i
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("offprints.poset_knorm._plan._WORK", 3000)
+    monkeypatch.setattr("offprints.poset_knorm._method.plan._WORK", 3000)
     poset = {"elements": ["smokes", "daily", "=vapes"], "implies": [["daily", "smokes"]]}
     Path("poset.json").write_text(json.dumps(poset))
     Path("rows.csv").write_text(HEADER + ROWS)
@@ -31,7 +31,7 @@ def _files(tmp_path, monkeypatch):
 def test_plan_reads_no_data():
     Path("rows.csv").unlink()
     outcome = invoke(main, "plan", "poset.json", "--epsilon", 1, "--out", "out")
-    assert (outcome.code, outcome.err) == (0, "")
+    assert (outcome.code, outcome.err) == (0, "Saved in out.\n")
     assert "Laplace" in outcome.out and "better" not in outcome.out
     data = json.loads(Path("out/plan.json").read_text())["data"]
     assert data["squared_errors"]["poset"] == pytest.approx(55 / 4, rel=0.05)
@@ -61,7 +61,8 @@ def test_release_stores_what_it_prints(seeded):
 NEIGHBOURS = {
     "valid": b"z,1,1,1\n",
     "invalid": b"z,0,1,0\n",
-    "unreadable": b"z,maybe,\xff\0,1e999\n",
+    "unreadable": b"z,maybe,\xef\xbf\xbd\0,1e999\n",
+    "totals": b"Total,3959,1320,0\n",
     "too many cells": b"z,1,1,1,1\n",
     "open quote": b'z,"1,1,1\n',
     "many rows": b"z,1,1,1\n" * 500,
@@ -79,7 +80,9 @@ def everything_out(out):
 @pytest.mark.parametrize("row", NEIGHBOURS)
 def test_neighbours_differ_only_through_the_noisy_counts(row, monkeypatch):
     """If the noise makes up for the added person, not one byte of any output differs."""
-    monkeypatch.setattr("offprints.poset_knorm._mechanism.rounded_noise", lambda *_: [3, -2, 5, 7])
+    monkeypatch.setattr(
+        "offprints.poset_knorm._method.mechanism.rounded_noise", lambda *_: [3, -2, 5, 7]
+    )
     before = everything_out("before")
     assert not re.search("7,?919|3,?959|1,?320", str(before[:2]))
     Path("rows.csv").write_bytes(HEADER.encode() + NEIGHBOURS[row] + ROWS.encode())
@@ -90,7 +93,7 @@ def test_neighbours_differ_only_through_the_noisy_counts(row, monkeypatch):
         "unreadable": [0, 0, 0, 1],
     }
     noise = np.subtract([3, -2, 5, 7], added.get(row, 0)).tolist()
-    monkeypatch.setattr("offprints.poset_knorm._mechanism.rounded_noise", lambda *_: noise)
+    monkeypatch.setattr("offprints.poset_knorm._method.mechanism.rounded_noise", lambda *_: noise)
     assert everything_out("after") == before
     assert "created" not in before[1].out
 
@@ -118,6 +121,16 @@ def test_a_file_without_a_header_shows_no_cell():
     assert "secret" not in outcome.err
 
 
+def test_another_encoding_is_refused_without_a_cell_or_a_line():
+    outcomes = []
+    for rows in (f"secrète,1,0,0\n{ROWS}", f"{ROWS}secrète,1,0,0\n"):
+        Path("rows.csv").write_text(HEADER + rows, "cp1252")
+        outcomes.append(invoke(main, *RELEASE))
+    assert outcomes[0] == outcomes[1]
+    assert outcomes[0].err == "error: rows.csv: this is not UTF-8 text. Save it as UTF-8.\n"
+    assert "0xe8" not in invoke(main, *RELEASE, "--debug").err
+
+
 def test_strict_is_the_way_to_see_a_bad_row():
     Path("rows.csv").write_text(f"{HEADER}z,0,1,0\n")
     invoke(main, *RELEASE, "--strict").assert_refused("rows.csv, line 2", "'daily' without")
@@ -126,9 +139,9 @@ def test_strict_is_the_way_to_see_a_bad_row():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("plan poset.json --epsilon 0", "epsilon is 0"),
-        ("plan poset.json --epsilon nan", "epsilon is nan"),
-        ("plan poset.json --epsilon -1", "epsilon is -1"),
+        ("plan poset.json --epsilon 0", "`epsilon` is 0"),
+        ("plan poset.json --epsilon nan", "`epsilon` is nan"),
+        ("plan poset.json --epsilon -1", "`epsilon` is -1"),
         ("plan poset.json", "--epsilon"),
         ("plan poset.json --epsilon 1 --out rows.csv", "is a file"),
         ("plan rows.csv --epsilon 1", "no column 'element'"),
@@ -178,16 +191,16 @@ def test_audit_reads_another_programs_noise():
 
 
 def test_demo(monkeypatch):
-    monkeypatch.setattr("offprints.poset_knorm._demo._RELEASES", 400)
+    monkeypatch.setattr("offprints.poset_knorm._cli.demo._RELEASES", 400)
     outcome = invoke(main, "demo", "--out", "out")
     data = json.loads(Path("out/demo.json").read_text())["data"]
     assert outcome.code == 0 and data["conclusion"] in outcome.out
     assert data["measured"] == pytest.approx(data["planned"], rel=0.3)
-    assert [own["biased"] for own in data["audits"]] == [False, True]
+    assert [audit["biased"] for audit in data["audits"]] == [False, True]
 
 
 def test_help_imports_no_numpy():
-    code = "import sys, offprints.poset_knorm._cli; sys.exit('numpy' in sys.modules)"
+    code = "import sys, offprints.poset_knorm._cli.app; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from scipy import optimize, spatial, stats
 
-from offprints.poset_knorm import Mechanism, Poset, _rounding
-from offprints.poset_knorm._ball import depths, noise_from, simplices_of
-from offprints.poset_knorm._insertion import all_simplices
-from offprints.poset_knorm._isotonic import nearest_consistent
-from offprints.poset_knorm._rounding import _binary_place, _exponential, rounded_noise
+from offprints.poset_knorm import Mechanism, Poset
+from offprints.poset_knorm._math import rounding
+from offprints.poset_knorm._math.ball import depths, noise_in_simplex, simplices_of
+from offprints.poset_knorm._math.isotonic import nearest_consistent
+from offprints.poset_knorm._math.rounding import _binary_place, _exponential, rounded_noise
+from offprints.poset_knorm._method.insertion import all_simplices
 
 
 def vertices(poset, oracle):
@@ -49,7 +50,7 @@ def test_the_simplices_fill_the_ball(oracle):
 def test_noise_lies_in_its_simplex_with_the_sum_of_its_exponentials_as_norm(small):
     simplices = list(all_simplices(small._order))
     exponentials = np.random.default_rng(0).exponential(size=(len(simplices), len(small) + 2))
-    noise = noise_from(depths(small._order, simplices), exponentials)
+    noise = noise_in_simplex(depths(small._order, simplices), exponentials)
     assert simplices_of(small._order, noise[:, :-1]) == simplices
     lengths = np.array([[len(first)] for first, _ in simplices])
     lasts = np.take_along_axis(exponentials, lengths, axis=1)[:, 0], exponentials[:, -1]
@@ -109,10 +110,10 @@ def test_rounding_is_that_of_the_exponentials_which_it_uncovers(small, places, m
         def uncover(place, _, turns=itertools.cycle(hidden)):  # noqa: B008
             return math.floor(next(turns) * 2**place)
 
-        monkeypatch.setattr(_rounding, "_exponential", uncover)
-        monkeypatch.setattr(_rounding, "_binary_place", lambda *given: uncover(*given) % 2)
+        monkeypatch.setattr(rounding, "_exponential", uncover)
+        monkeypatch.setattr(rounding, "_binary_place", lambda *given: uncover(*given) % 2)
         depth = depths(small._order, [simplex])
-        ideal = noise_from(depth, np.array([hidden], dtype=object))[0]
+        ideal = noise_in_simplex(depth, np.array([hidden], dtype=object))[0]
         assert rounded_noise(depth, scale, rng, places) == [round(scale * y) for y in ideal]
 
 

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offprints.poset_knorm import Mechanism, Poset
-from offprints.poset_knorm._cells import as_person
+from offprints.poset_knorm._adapters.cells import as_person
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -154,8 +154,6 @@ CLEAN = "smokes,daily,heavy\n1,1,0\n1,0,0\n0,0,0\n1,1,1\n"
 FILES = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
-    "UTF-32": CLEAN.encode("utf-32"),
     "Windows": CLEAN.replace("\n", "\r\n") + "\x1a",
     "Mac": CLEAN.replace("\n", "\r").strip(),
     "semicolons": CLEAN.replace(",", ";").replace("1", "1,0"),
@@ -172,10 +170,46 @@ def test_files_as_people_save_them(name, file):
     assert counts(file(FILES[name]), strict=True) == [3, 2, 1, 4]
 
 
-def test_one_rows_encoding_does_not_change_anothers(file):
-    poset = Poset.from_taxonomy({"chèvre": None}, column="kind")
-    text = "kind\nchèvre\n".encode() + "chèvre\n".encode("cp1252") + b"\x81\xff\0\n"
-    assert counts(file(text), poset) == [2, 3]
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", ["chevre", "chèvre"])
+def test_another_encoding_is_refused_and_spends_nothing(encoding, name, file):
+    mechanism = Mechanism(Poset.from_taxonomy({"chèvre": None}, column="kind"), epsilon=1)
+    path = file("kind\n" + f"{name}\n" * 5000 + "chèvre\n", encoding)
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        mechanism.release(path)
+    assert mechanism.spent == 0
+
+
+def test_a_nul_in_a_valid_file_stops_nothing(file):
+    assert counts(file(CLEAN.replace("1,0,0", "1,\0,0"))) == [3, 2, 1, 4]
+
+
+WITH_IDS = "id,smokes,daily,heavy\na,1,1,0\nb,1,0,0\nc,0,0,0\nd,1,1,1\n"
+
+
+@pytest.mark.parametrize("person", [None, "id"])
+@pytest.mark.parametrize(
+    "row", ["Total,3,2,1", '"Grand total:",3,,', "MITTELWERT,0.75,0.5,0.25", ",Sum,2,1", "Avg,75%"]
+)
+def test_a_row_of_totals_is_no_record_wherever_it_stands(row, person, file):
+    for text in (f"{WITH_IDS}{row}\n", WITH_IDS.replace("a,1", f"{row}\na,1")):
+        assert counts(file(text), person=person) == [3, 2, 1, 4]
+        with pytest.raises(ValueError, match="looks like totals"):
+            counts(file(text), person=person, strict=True)
+
+
+def test_an_answer_that_is_spelt_like_a_label_counts(file):
+    path = file("health,smokes,daily,heavy\naverage,1,1,0\ngood,1,0,0\n")
+    health = Poset.from_taxonomy({"average": None, "good": None}, column="health")
+    assert counts(path, Poset.join(health, SURVEY), strict=True) == [1, 1, 2, 1, 0, 2]
+    assert counts(path) == [2, 1, 0, 2]
+    with pytest.raises(ValueError, match=r"line 2: it looks like totals"):
+        counts(path, strict=True)
+
+
+def test_a_sum_of_numbers_is_known_by_its_label_in_place_of_an_id(file):
+    path, ages = file("id,age\na,30\nb,40\nTotal,70\n"), Poset.from_thresholds({"age": [35]})
+    assert counts(path, ages, person="id") == [1, 2]
 
 
 def test_a_stray_quote_does_not_swallow_the_rows_below(file):
@@ -209,7 +243,7 @@ def assert_within_the_ball(read, others, added, repair):
     together = [next(extra if at in places else remaining) for at in range(len(together))]
     options = {"person": "id", "max_records": 2, "repair": repair}
     before, after, alone = (
-        counts(read(own), MIXED, **options) for own in (others, together, added)
+        counts(read(group), MIXED, **options) for group in (others, together, added)
     )
     *change, total = difference = np.subtract(after, before)
     assert difference.tolist() == alone
@@ -220,7 +254,7 @@ def assert_within_the_ball(read, others, added, repair):
 @given(people(ANY), st.sampled_from(["close", "clear"]))
 def test_a_person_in_memory_adds_only_their_own_valid_records(rows, repair):
     assert_within_the_ball(
-        lambda own: [dict(zip(COLUMNS, r, strict=True)) for r in own], *rows, repair
+        lambda group: [dict(zip(COLUMNS, r, strict=True)) for r in group], *rows, repair
     )
 
 
@@ -231,9 +265,9 @@ def test_a_person_in_a_file_adds_only_their_own_valid_records(
 ):
     path = tmp_path_factory.getbasetemp() / "neighbour.csv"
 
-    def written(own):
+    def written(group):
         csv.writer(text := io.StringIO(), delimiter=separator, quoting=quoting).writerows(
-            [COLUMNS, *own]
+            [COLUMNS, *group]
         )
         path.write_bytes(text.getvalue().encode())
         return path
@@ -284,7 +318,7 @@ def test_a_wrong_layout_is_named_and_spends_nothing(records, person, words):
 
 
 def test_a_file_is_never_held_whole(file, monkeypatch):
-    monkeypatch.setattr("offprints.poset_knorm._batch._CELLS", 3000)
+    monkeypatch.setattr("offprints.poset_knorm._adapters.batch._CELLS", 3000)
 
     def peak(rows):
         path = file('smokes,daily,heavy\n1,"0,0\n' + "1,0,0\n" * rows)
@@ -310,7 +344,7 @@ def test_a_gap_in_an_arrow_or_polars_column_changes_no_other_cell():
 
 def test_a_float32_reaches_its_own_threshold():
     poset, values = Poset.from_thresholds({"x": [0.7, 0.9]}), np.float32([0.7, 0.9])
-    for records in ({"x": values}, pa.table({"x": values}), [{"x": own} for own in values]):
+    for records in ({"x": values}, pa.table({"x": values}), [{"x": value} for value in values]):
         assert counts(records, poset) == [2, 1, 2]
 
 

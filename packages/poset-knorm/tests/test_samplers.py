@@ -12,10 +12,10 @@ import pytest
 from scipy import stats
 
 from offprints.poset_knorm import Mechanism, Poset, audit
-from offprints.poset_knorm._ball import depths, squared_noise
-from offprints.poset_knorm._decomposition import Decomposition
-from offprints.poset_knorm._insertion import BiasedInsertion, Rejection, all_simplices
-from offprints.poset_knorm._states import StateCounts
+from offprints.poset_knorm._math.ball import depths, squared_noise
+from offprints.poset_knorm._method.decomposition import Decomposition
+from offprints.poset_knorm._method.insertion import BiasedInsertion, Rejection, all_simplices
+from offprints.poset_knorm._method.state_counting import StateCounts
 
 
 def states(order, by_size=False):
@@ -42,7 +42,7 @@ def test_insertion_fails_the_same_test(small, oracle):
 def test_state_counting_is_uniform_given_the_length_of_a(size, oracle):
     fence = Poset(range(5), [(0, 1), (2, 1), (2, 3), (4, 3)])
     sampler = states(fence._order, by_size=True)
-    simplices = [own for own in oracle.simplices(fence) if len(own[0]) == size]
+    simplices = [simplex for simplex in oracle.simplices(fence) if len(simplex[0]) == size]
     assert p_value(lambda rng: sampler.draw(rng, size), simplices) > 1e-4
 
 
@@ -53,7 +53,7 @@ def test_counts_equal_enumeration(seed, oracle):
     by_size = Counter(len(first) for first, _ in simplices)
     assert Decomposition(poset._order).simplices == len(simplices)
     assert states(poset._order, True).counts == [by_size[k] for k in range(len(poset) + 1)]
-    assert sorted(tuple(map(tuple, own)) for own in all_simplices(poset._order)) == sorted(
+    assert sorted(tuple(map(tuple, simplex)) for simplex in all_simplices(poset._order)) == sorted(
         simplices
     )
 
@@ -131,8 +131,12 @@ def test_the_poset_alone_chooses_the_sampler(oracle, caplog):
     wide = oracle.random_poset(22, seed=1, density=0.13)
     posets = Poset(range(15), oracle.nhis), oracle.grid(4), wide
     mechanisms = [Mechanism(poset, epsilon=1) for poset in posets]
-    assert [own.method for own in mechanisms] == ["series-parallel", "state counting", "rejection"]
-    assert not any(own.dropped for own in mechanisms)
+    assert [mechanism.method for mechanism in mechanisms] == [
+        "series-parallel",
+        "state counting",
+        "rejection",
+    ]
+    assert not any(mechanism.dropped for mechanism in mechanisms)
     assert not caplog.text
 
 

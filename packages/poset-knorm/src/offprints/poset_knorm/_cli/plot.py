@@ -8,10 +8,10 @@ import numpy as np
 
 from offprints.shared.io.plot import NEUTRAL, OURS, figure
 
-from ._mechanism import Mechanism, Release
-from ._order import Order
-from ._plan import Plan
-from ._poset import Poset
+from .._math.order import Order
+from .._method.mechanism import Mechanism, Release
+from .._method.plan import Plan
+from .._method.poset import Poset
 
 _MOST_LABELS = 60
 
@@ -45,15 +45,15 @@ def draw_plan(path: Path, mechanism: Mechanism, plan: Plan) -> None:
 def _diagram(
     axes: Any, order: Order, heights: Any, low: Any, high: Any, labels: Sequence[str]
 ) -> None:
-    across = _across(order)
-    width = across.max() + 1
+    x = _x_positions(order)
+    width = x.max() + 1
     depth = max(group.bit_count() for group in order.above)
     axes.figure.set_size_inches(np.clip(2 + width, 7, 24), np.clip(depth / 3, 5, 12))
     for lower, upper in order.covers:
-        axes.plot(across[[lower, upper]], heights[[lower, upper]], color="#BBBBBB", linewidth=1)
-    axes.vlines(across, low, high, color=OURS, zorder=3)
-    axes.plot(across, heights, "o", color=OURS, markersize=3.5)
-    for label, place in zip(labels, zip(across, heights, strict=True), strict=True):
+        axes.plot(x[[lower, upper]], heights[[lower, upper]], color="#BBBBBB", linewidth=1)
+    axes.vlines(x, low, high, color=OURS, zorder=3)
+    axes.plot(x, heights, "o", color=OURS, markersize=3.5)
+    for label, place in zip(labels, zip(x, heights, strict=True), strict=True):
         if len(labels) <= _MOST_LABELS:
             style = {"fontsize": 8, "color": NEUTRAL, "rotation": 20, "rotation_mode": "anchor"}
             axes.annotate(label, place, (5, 0), textcoords="offset points", **style)
@@ -62,17 +62,17 @@ def _diagram(
     axes.spines["bottom"].set_visible(False)
 
 
-def _across(order: Order) -> Any:
-    """The lowest elements side by side, depth first, and each other one over those below it."""
-    across, placed = np.full(len(order), np.nan), 0
+def _x_positions(order: Order) -> Any:
+    """Lay out a diagram: minimal elements side by side, and the others over those below them."""
+    x, placed = np.full(len(order), np.nan), 0
     waiting, seen = [v for v in reversed(range(len(order))) if not order.above[v]], set()
     while waiting:
         if (element := waiting.pop()) not in seen:
             seen.add(element)
             waiting += reversed(order.covered[element])
             if not order.covered[element]:
-                across[element], placed = placed, placed + 1
-    # Elements as far from the top, over the same ones, would hide one another.
+                x[element], placed = placed, placed + 1
+    # Elements on one level with the same ones below them would overlap, so they are moved apart.
     from_top = [0] * len(order)
     for lower, upper in reversed(order.covers):
         from_top[lower] = max(from_top[lower], from_top[upper] + 1)
@@ -80,8 +80,8 @@ def _across(order: Order) -> Any:
     for element in order.upward:
         lowers, row = list(order.covered[element]), taken.setdefault(from_top[element], [])
         if lowers:
-            across[element] = across[lowers].mean()
-        while any(abs(across[element] - other) < 0.99 for other in row):
-            across[element] += 0.5
-        row.append(across[element])
-    return across
+            x[element] = x[lowers].mean()
+        while any(abs(x[element] - other) < 0.99 for other in row):
+            x[element] += 0.5
+        row.append(x[element])
+    return x

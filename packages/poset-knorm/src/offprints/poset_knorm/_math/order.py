@@ -3,10 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
+from typing import Literal
+
+from numpy.typing import NDArray
 
 # The paper's extended bipartition (A, B): two lists that share out the elements, each list in an
 # order that never puts an element before one below it. It names one simplex of the poset ball.
 Simplex = tuple[list[int], list[int]]
+Repair = Literal["close", "clear"]
 
 
 def members_of(group: int) -> Iterator[int]:
@@ -37,9 +41,9 @@ class Order:
     """The order, in the forms that the algorithms read.
 
     Attributes:
-        upward: The elements, each after all that lie below it.
+        upward: The elements in topological order, each after all that lie below it.
         below: For each element, the set of those strictly below it.
-        above: The same upwards.
+        above: For each element, the set of those strictly above it.
         covered: For each element, those directly below it in the Hasse diagram.
     """
 
@@ -73,10 +77,12 @@ class Order:
 
     @property
     def everything(self) -> int:
+        """The set of all elements."""
         return (1 << len(self)) - 1
 
     @property
     def comparable(self) -> list[int]:
+        """For each element, the set of those above or below it."""
         return [below | above for below, above in zip(self.below, self.above, strict=True)]
 
     @property
@@ -89,3 +95,22 @@ class Order:
         number = {element: index for index, element in enumerate(members_of(group))}
         pairs = [(number[u], number[v]) for v in number for u in self.covered[v]]
         return Order.of(len(number), pairs)
+
+
+def repair_records(order: Order, answers: NDArray, repair: Repair) -> NDArray:
+    """Make each record respect the order, by its own answers alone.
+
+    Args:
+        order: The poset.
+        answers: Booleans, shape `(n, rows)`.
+        repair: For a yes to u without the v that it implies: "close" says yes to v, and "clear"
+            says no to u.
+    """
+    answers = answers.copy()
+    if repair == "close":
+        for lower, upper in order.covers:
+            answers[upper] |= answers[lower]
+    else:
+        for lower, upper in reversed(order.covers):
+            answers[lower] &= answers[upper]
+    return answers

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from random import Random
 
-from ._order import Order, Simplex
+from .._math.order import Order, Simplex
 
 
 def _open_slots(entries: Sequence[int], below: int) -> int:
@@ -31,7 +31,7 @@ def _slots(simplex: Simplex, below: int) -> tuple[int, int]:
 
 
 def all_simplices(order: Order) -> Iterator[Simplex]:
-    """Each simplex once."""
+    """Enumerate the simplices of the poset ball."""
     unfinished: list[Simplex] = [([], [])]
     while unfinished:
         first, second = simplex = unfinished.pop()
@@ -69,7 +69,7 @@ class BiasedInsertion:
         return simplex
 
     def odds(self, simplex: Simplex) -> int:
-        """One over the chance of drawing it."""
+        """One over the chance of drawing this simplex."""
         first, second = simplex[0].copy(), simplex[1].copy()
         odds = 1
         for element in reversed(self._sequence):
@@ -95,7 +95,9 @@ class Rejection:
             sorted(range(len(order)), key=lambda v: down * below[v] - up * above[v])
             for down, up in ((1, 0), (1, 1), (0, 1))
         )
-        plans = ([(v, done + 2 - below[v]) for done, v in enumerate(own)] for own in sequences)
+        plans = (
+            [(v, done + 2 - below[v]) for done, v in enumerate(sequence)] for sequence in sequences
+        )
         self._steps = min(plans, key=lambda steps: math.prod(most for _, most in steps))
         self.cost = self._insertions_per_draw()
 

@@ -4,23 +4,34 @@ import csv
 import math
 import tempfile
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.cli.report import Table, draw_figures, finish
 from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
-from offprints.shared.io.formats import Format, to_json
+from offprints.shared.io.formats import Format
 
-from ._mechanism import Mechanism, Release
+from .._method.mechanism import Mechanism, Release
+from .plot import draw_plan, draw_release
 
 if TYPE_CHECKING:
-    from ._audit import Audit
+    from .._method.audit import Audit
 
-PLAN, RELEASE, AUDIT, DEMO = (
-    Format(f"poset-knorm/{name}", 1, ["offprints-poset-knorm"])
-    for name in ("plan", "release", "audit", "demo")
-)
+
+class _UndatedFormat(Format):
+    """Has no time stamp, as the time at which a release ended would tell how many rows it read."""
+
+    def document(self, data: object) -> dict[str, Any]:
+        document = super().document(data)
+        del document["provenance"]["created"]
+        return document
+
+
+_STACK = ["offprints-poset-knorm"]
+PLAN, AUDIT, DEMO = (Format(f"poset-knorm/{name}", 1, _STACK) for name in ("plan", "audit", "demo"))
+RELEASE = _UndatedFormat("poset-knorm/release", 1, _STACK)
 MECHANISMS = {
     "poset": "This mechanism",
     "split": "ε split over the unrelated parts",
@@ -48,18 +59,11 @@ def _guarantee(mechanism: Mechanism) -> str:
 
 
 def report_plan(mechanism: Mechanism, level: float, out: Path | None, *, as_json: bool) -> None:
+    """Show each count's margin, and the error beside other mechanisms."""
     plan, count = mechanism.plan(level), len(mechanism.poset)
     data = _terms(mechanism) | asdict(plan)
-    if out:
-        PLAN.write(out / "plan.json", data)
-        if can_plot("poset-knorm"):
-            from ._plot import draw_plan
-
-            draw_plan(out / "plan.png", mechanism, plan)
-    if as_json:
-        return print_json(PLAN.document(data))
     margins = [*plan.margins.items(), ("(all records)", plan.total_margin)]
-    print_table(
+    margin_table = Table(
         ("Answer", f"{level * 100:g}% within"),
         [(name, f"± {margin:,}") for name, margin in margins],
         title=_guarantee(mechanism),
@@ -67,7 +71,7 @@ def report_plan(mechanism: Mechanism, level: float, out: Path | None, *, as_json
     errors, ours = plan.squared_errors, plan.squared_errors["poset"]
     best = min(errors, key=errors.__getitem__)
     is_better = errors[best] < ours - 3 * plan.standard_error
-    print_table(
+    error_table = Table(
         ("Same guarantee", "Typical error of a count", "Squared error, times ours"),
         [
             (MECHANISMS[name], f"{math.sqrt(error / count):,.1f}", f"{error / ours:.2f}")
@@ -76,6 +80,8 @@ def report_plan(mechanism: Mechanism, level: float, out: Path | None, *, as_json
         ],
         footer=f"{MECHANISMS[best]} would do better here." if is_better else "",
     )
+    figures = {"plan.png": partial(draw_plan, mechanism=mechanism, plan=plan)}
+    finish(PLAN, data, [margin_table, error_table], out=out, as_json=as_json, figures=figures)
 
 
 def prepare_release(mechanism: Mechanism, level: float, out: Path | None) -> None:
@@ -101,36 +107,29 @@ def report_release(
     *,
     as_json: bool,
 ) -> None:
-    """Nothing but `release` comes from the data."""
+    """Show and save the noisy counts. Nothing but `release` comes from the private data."""
     intervals, consistent = release.intervals(level), release.consistent()
     header = ("element", "count", "low", "high", "consistent")
     rows = [(e, count, *intervals[e], consistent[e]) for e, count in release.counts.items()]
     counts = [dict(zip(header, row, strict=True)) for row in rows]
-    document = RELEASE.document(
-        _terms(mechanism) | reading | {"level": level, "total": release.total, "counts": counts}
+    data = _terms(mechanism) | reading | {"level": level, "total": release.total, "counts": counts}
+    table = Table(
+        ("Answer", "Count", f"{level * 100:g}% interval", "Consistent"),
+        [(e, f"{n:,}", f"{low:,} to {high:,}", f"{c:,}") for e, n, low, high, c in rows],
+        title=_guarantee(mechanism),
+        footer=f"There are about {max(release.total, 0):,} records.",
     )
-    del document["provenance"]["created"]  # When it ended would tell how many rows were read.
-    if as_json:
-        print_json(document)
-    else:
-        print_table(
-            ("Answer", "Count", f"{level * 100:g}% interval", "Consistent"),
-            [(e, f"{n:,}", f"{low:,} to {high:,}", f"{c:,}") for e, n, low, high, c in rows],
-            title=_guarantee(mechanism),
-            footer=f"There are about {max(release.total, 0):,} records.",
-        )
-    if out:  # After printing, so that a full disk does not waste the ε.
-        with atomic_write(out / "release.json") as draft:
-            draft.write_text(f"{to_json(document)}\n", encoding="utf-8")
+    # Unlike other results, a release is printed before it is saved, or a full disk would waste ε.
+    finish(RELEASE, data, [table], out=None, as_json=as_json)
+    if out:
+        RELEASE.write(out / "release.json", data)
         with (
             atomic_write(out / "release.csv") as draft,
             draft.open("w", encoding="utf-8", newline="") as file,
         ):
             csv.writer(file).writerows([header, *((_as_text(e), *rest) for e, *rest in rows)])
-        if can_plot("poset-knorm"):
-            from ._plot import draw_release
-
-            draw_release(out / "release.png", mechanism.poset, release, level)
+        draw = partial(draw_release, poset=mechanism.poset, release=release, level=level)
+        draw_figures(out, {"release.png": draw}, package="poset-knorm")
 
 
 def _as_text(name: object) -> object:
@@ -143,11 +142,8 @@ def p_value_text(audit: "Audit") -> str:
 
 
 def report_audit(audit: "Audit", epsilon: float, out: Path | None, *, as_json: bool) -> None:
+    """Show a sampler's test for bias."""
     data = asdict(audit) | {"epsilon": epsilon if audit.privacy_loss else None}
-    if out:
-        AUDIT.write(out / "audit.json", data)
-    if as_json:
-        return print_json(AUDIT.document(data))
     rows = [
         ("Simplices", f"{audit.simplices:,}"),
         ("Draws", f"{audit.draws:,}"),
@@ -160,4 +156,5 @@ def report_audit(audit: "Audit", epsilon: float, out: Path | None, *, as_json: b
             (f"Privacy loss at ε = {epsilon:g}", "{:.3f} to {:.3f}".format(*audit.privacy_loss)),
         ]
     verdict = "Biased: its noise is not ε-private." if audit.biased else "No bias was found."
-    print_table(("Sampler", audit.sampler), rows, footer=verdict)
+    table = Table(("Sampler", audit.sampler), rows, footer=verdict)
+    finish(AUDIT, data, [table], out=out, as_json=as_json)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._cells import as_labels, as_number, is_missing
+from .cells import as_labels, as_number, is_missing
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ def answer(
     if any(question.labels is None for question in questions):
         numbers, unreadable = _numbers(cells, decimals)
     if known := frozenset().union(*(question.labels or () for question in questions)):
-        labels = _each(as_labels, cells)
-        for row, own in enumerate(labels):
-            if not own <= known and not is_missing(cells[row]):
+        labels = _map_cells(as_labels, cells)
+        for row, cell_labels in enumerate(labels):
+            if not cell_labels <= known and not is_missing(cells[row]):
                 unreadable[row] = True
     for question in questions:
         if question.labels is not None:
@@ -56,12 +56,12 @@ def _numbers(cells: Any, decimals: str) -> tuple[NDArray, NDArray]:
             return (cells.astype(str) if is_narrow else cells).astype(float), np.zeros(
                 len(cells), dtype=bool
             )
-    found = _each(partial(as_number, decimals=decimals), cells)
-    unreadable = [own is None for own in found] if None in found else np.zeros(len(found))
+    found = _map_cells(partial(as_number, decimals=decimals), cells)
+    unreadable = [number is None for number in found] if None in found else np.zeros(len(found))
     return np.array(found, dtype=float), np.array(unreadable, dtype=bool)
 
 
-def _each(read: Callable[[Any], Any], cells: Any) -> list[Any]:
+def _map_cells(read: Callable[[Any], Any], cells: Any) -> list[Any]:
     """Read every cell, but each text only once."""
     if set(map(type, cells)) != {str}:
         return list(map(read, cells))

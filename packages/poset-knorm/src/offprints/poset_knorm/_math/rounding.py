@@ -1,8 +1,8 @@
 """Noise that is rounded exactly, with no floating-point number on the way.
 
 Each exponential is known to some binary places, and gets more until every coordinate's nearest
-integer is certain. So the result is the ideal mechanism's, rounded. The coins are those of Canonne,
-Kamath and Steinke, "The Discrete Gaussian for Differential Privacy" (2020).
+integer is certain. So the result is the ideal mechanism's, rounded. The Bernoulli draws are those
+of Canonne, Kamath and Steinke, "The Discrete Gaussian for Differential Privacy" (2020).
 """
 
 import math
@@ -12,7 +12,7 @@ from random import Random
 import numpy as np
 from numpy.typing import NDArray
 
-from ._ball import noise_from
+from .ball import noise_in_simplex
 
 
 def rounded_noise(
@@ -30,7 +30,7 @@ def rounded_noise(
     added, subtracted = depth[:, 0].astype(object)
     known = [_exponential(places, rng) for _ in range(len(added) + 1)]
     while True:
-        centre = noise_from(depth, np.array([known], dtype=object))[0]
+        centre = noise_in_simplex(depth, np.array([known], dtype=object))[0]
         unit = scale.denominator << places
         # Each exponential lies less than one last place above what is known of it.
         low, high = (
@@ -46,23 +46,23 @@ def rounded_noise(
 def _exponential(places: int, rng: Random) -> int:
     """⌊2^places E⌋, for E exponential with mean 1."""
     fraction = rng.getrandbits(places)
-    while not _survives(fraction, 1 << places, rng):
+    while not _bernoulli_exp(fraction, 1 << places, rng):
         fraction = rng.getrandbits(places)
     whole = 0
-    while _survives(1, 1, rng):
+    while _bernoulli_exp(1, 1, rng):
         whole += 1
     return whole << places | fraction
 
 
 def _binary_place(place: int, rng: Random) -> int:
-    """That place of an exponential. It is 1 with the chance 1 / (1 + exp(2^-place))."""
+    """An exponential's bit at this place. It is 1 with the chance 1 / (1 + exp(2^-place))."""
     while rng.getrandbits(1):
-        if _survives(1, 1 << place, rng):
+        if _bernoulli_exp(1, 1 << place, rng):
             return 1
     return 0
 
 
-def _survives(numerator: int, denominator: int, rng: Random) -> bool:
+def _bernoulli_exp(numerator: int, denominator: int, rng: Random) -> bool:
     """True with the chance exp(-numerator / denominator), for a ratio of at most 1."""
     term = 1
     while rng.randrange(denominator * term) < numerator:

@@ -10,9 +10,9 @@ import numpy as np
 
 from offprints.shared.errors import InputError
 
-from ._batch import Batch, batch_rows, find_columns
-from ._cells import plain
-from ._table import table_batches
+from .batch import Batch, batch_rows, find_columns
+from .cells import normalise_name
+from .private_csv import table_batches
 
 
 def batches(
@@ -55,12 +55,16 @@ def _from_columns(table: Any, names: Sequence[Hashable]) -> Iterator[Batch]:
     else:
         header = list(table.column_names if hasattr(type(table), "column_names") else table.columns)
     columns = [table[header[place]] for place in find_columns(names, header, "records")]
-    if not all(hasattr(own, "__len__") and not isinstance(own, str | Mapping) for own in columns):
+    if not all(
+        hasattr(column, "__len__") and not isinstance(column, str | Mapping) for column in columns
+    ):
         raise InputError("A mapping of records needs a list of cells under each name.")
     if len(set(map(len, columns))) > 1:
         raise InputError("The columns of the records differ in length. Make them equally long.")
     # A list stays one: NumPy would pick one type for all its cells.
-    columns = [_as_array(own) if hasattr(own, "__array__") else list(own) for own in columns]
+    columns = [
+        _as_array(column) if hasattr(column, "__array__") else list(column) for column in columns
+    ]
     rows, step = range(len(columns[0])), batch_rows(len(names))
     for start in rows[::step]:
         cells = [column[start : start + step] for column in columns]
@@ -108,8 +112,10 @@ def _cells_of(row: Any, names: Sequence[Hashable]) -> list[Any] | None:
     if isinstance(row, Mapping):
         if all(name in row for name in names):
             return [row[name] for name in names]
-        loose = {plain(key): cell for key, cell in row.items() if isinstance(key, str)}
-        return [row[name] if name in row else loose.get(plain(str(name))) for name in names]
+        loose = {normalise_name(key): cell for key, cell in row.items() if isinstance(key, str)}
+        return [
+            row[name] if name in row else loose.get(normalise_name(str(name))) for name in names
+        ]
     if isinstance(row, np.ndarray):
         row = row.tolist()
     return list(row) if isinstance(row, list | tuple) and len(row) == len(names) else None

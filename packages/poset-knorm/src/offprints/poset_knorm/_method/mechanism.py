@@ -7,22 +7,23 @@ from collections.abc import Hashable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 from decimal import Decimal
 from fractions import Fraction
-from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_int
+from offprints.shared.validate import check_choice, check_int, check_positive
 
-from ._ball import depths
-from ._plan import Forecast, Plan, cube_error, laplace_error, split_error
-from ._poset import Pair, Poset
-from ._rounding import rounded_noise
-from ._sampler import Choice, ExactSampler, exact_sampler, simulated_noise
-from ._tally import Repair, Tally
+from .._math.ball import depths
+from .._math.baselines import cube_error, laplace_error
+from .._math.order import Repair
+from .._math.rounding import rounded_noise
+from .plan import NoiseForecast, Plan, split_error
+from .poset import Pair, Poset
+from .sampler import ExactSampler, SamplerName, exact_sampler, simulated_noise
+from .tally import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ class Release:
 
     def consistent(self) -> dict[Hashable, int]:
         """The nearest counts that are not negative, and never above one that they imply."""
-        from ._isotonic import nearest_consistent  # SciPy is slow to import.
+        from .._math.isotonic import nearest_consistent  # SciPy is slow to import.
 
         values = np.array(list(self.counts.values()))
         nearest = nearest_consistent(values, self._mechanism.poset._order.covers)
@@ -98,20 +99,20 @@ class Mechanism:
     neighbours: Neighbours = "add_remove"
     max_records: int = 1
     repair: Repair = "close"
-    sampler: InitVar[Choice] = "auto"
+    sampler: InitVar[SamplerName] = "auto"
     method: str = field(init=False)
     dropped: tuple[Pair, ...] = field(init=False, repr=False)
     _sampler: ExactSampler = field(init=False, repr=False)
-    _forecast: Forecast = field(init=False, repr=False)
-    _ledger: list[Fraction] = field(init=False, repr=False, default_factory=list)
+    _forecast: NoiseForecast = field(init=False, repr=False)
+    _spent_epsilons: list[Fraction] = field(init=False, repr=False, default_factory=list)
 
-    def __post_init__(self, sampler: Choice) -> None:
+    def __post_init__(self, sampler: SamplerName) -> None:
         self._check()
         exact, names = exact_sampler(self.poset._order, sampler), self.poset.elements
         lost = [(u, v) for u, v in self.poset._order.covers if not exact.order.below[v] >> u & 1]
         dropped = tuple((names[u], names[v]) for u, v in sorted(lost))
         vars(self).update(
-            method=exact.name, dropped=dropped, _sampler=exact, _forecast=Forecast(exact)
+            method=exact.name, dropped=dropped, _sampler=exact, _forecast=NoiseForecast(exact)
         )
         if dropped:
             logger.warning(
@@ -124,7 +125,7 @@ class Mechanism:
     @property
     def spent(self) -> float:
         """The ε of all releases by this object so far."""
-        return _rounded_up(sum(self._ledger, Fraction()))
+        return _rounded_up(sum(self._spent_epsilons, Fraction()))
 
     def privacy_map(self, people: int) -> float:
         """The ε of one release, between data sets that differ in this many people, rounded up."""
@@ -146,7 +147,7 @@ class Mechanism:
             level,
             dict(zip(self.poset.elements, margins, strict=True)),
             total_margin,
-            {name: factor * own for name, own in errors.items() if own is not None},
+            {name: factor * value for name, value in errors.items() if value is not None},
             factor * norm**2 * uncertainty,
         )
 
@@ -164,7 +165,8 @@ class Mechanism:
         Args:
             records: A DataFrame, the path of a CSV file, a mapping of columns, an array, or an
                 iterable of DataFrames or of rows. A row is a mapping, a set of the yes-or-no
-                columns that are yes, or a list of cells. What cannot be read counts as no.
+                columns that are yes, or a list of cells. What cannot be read counts as no. A file
+                that is not UTF-8, or UTF-16 with a byte order mark, is refused.
             person: The column that says whose each row is, or the ids themselves. A person's first
                 `max_records` rows are kept. Without it, ε protects any `max_records` rows.
             decimal: The decimal mark of numbers such as 1.234 and 1,234. Without it a point is
@@ -187,8 +189,8 @@ class Mechanism:
         rng = secrets.SystemRandom()
         depth = depths(self._sampler.order, [self._sampler.draw(rng)])
         noise = rounded_noise(depth, self._scale, rng)
-        *counts, total = (count + own for count, own in zip(truth, noise, strict=True))
-        self._ledger.append(self._exact_epsilon)
+        *counts, total = (count + offset for count, offset in zip(truth, noise, strict=True))
+        self._spent_epsilons.append(self._exact_epsilon)
         return Release(
             dict(zip(self.poset.elements, counts, strict=True)),
             total,
@@ -220,16 +222,15 @@ class Mechanism:
     def _check(self) -> None:
         if not isinstance(self.poset, Poset):
             raise InputError(f"poset is a {type(self.poset).__name__}. Give a Poset.")
-        is_number = isinstance(self.epsilon, Real | Decimal) and not isinstance(self.epsilon, bool)
-        if not is_number or not 0 < float(self.epsilon) < math.inf:
-            raise InputError(f"epsilon is {self.epsilon!r}. Give a finite number above 0.")
-        for name, kind in (("neighbours", Neighbours), ("repair", Repair)):
-            if (value := getattr(self, name)) not in (allowed := get_args(kind)):
-                raise InputError(f"{name} is {value!r}. Give {' or '.join(map(repr, allowed))}.")
+        check_positive(
+            epsilon=float(self.epsilon) if isinstance(self.epsilon, Decimal) else self.epsilon
+        )
+        check_choice("neighbours", self.neighbours, Neighbours)
+        check_choice("repair", self.repair, Repair)
         check_int("max_records", self.max_records, least=1)
         if self._scale > _LARGEST_SCALE:
             raise InputError(
-                f"epsilon is {self.epsilon!r}, so the noise would be in the billions. Give more."
+                f"`epsilon` is {self.epsilon!r}, so the noise would be in the billions. Give more."
             )
 
 

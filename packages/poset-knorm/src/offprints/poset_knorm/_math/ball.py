@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ._order import Order, Simplex
+from .order import Order, Simplex
 
 
 def norm(order: Order, points: NDArray, root: NDArray | None = None) -> NDArray:
@@ -74,7 +74,7 @@ def depths(order: Order, simplices: Sequence[Simplex]) -> NDArray:
     return found.transpose(1, 2, 0)
 
 
-def noise_from(depth: NDArray, exponentials: NDArray) -> NDArray:
+def noise_in_simplex(depth: NDArray, exponentials: NDArray) -> NDArray:
     r"""K-norm noise at $\varepsilon = 1$, given its simplex.
 
     $$ y_v = (E_1 + \dots + E_{a_v}) - (E'_1 + \dots + E'_{b_v}) $$

@@ -1,19 +1,19 @@
 """Some rows of the private data, and the matching of its columns by name."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from offprints.shared.errors import InputError
 
-from ._cells import plain
+from .cells import normalise_name
 
 _CELLS = 200_000  # In memory at once.
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows, as columns.
+    """Some consecutive rows, held by column.
 
     Attributes:
         columns: The cells under each name that was asked for.
@@ -21,6 +21,8 @@ class Batch:
         counted_as: What those numbers are: "row", or "survey.csv, line".
         broken: The rows whose cells cannot be told apart. They are left out.
         decimals: The marks that are decimal in 1.234 and 1,234, unless the user says otherwise.
+        labelled: The rows of a file that have the form of totals: a label such as "Total", and then
+            only numbers. Each has the name of its label's column, or None if that is not read.
     """
 
     columns: dict[Hashable, Any]
@@ -28,9 +30,11 @@ class Batch:
     counted_as: str = "row"
     broken: Sequence[int] = ()
     decimals: str = "."
+    labelled: Mapping[int, Hashable] = field(default_factory=dict)
 
 
 def batch_rows(width: int) -> int:
+    """How many rows of this width make a batch."""
     return max(1000, _CELLS // width)
 
 
@@ -38,12 +42,12 @@ def find_columns(names: Sequence[Hashable], header: Sequence[Hashable], where: s
     """Each name's place in the header. The error shows no cell, as a header may be missing."""
     exact: dict[Hashable, list[int]] = {}
     loose: dict[str, list[int]] = {}
-    for place, own in enumerate(header):
-        exact.setdefault(own, []).append(place)
-        loose.setdefault(plain(str(own)), []).append(place)
+    for place, title in enumerate(header):
+        exact.setdefault(title, []).append(place)
+        loose.setdefault(normalise_name(str(title)), []).append(place)
     places = []
     for name in names:
-        found = exact.get(name) or loose.get(plain(str(name)), [])
+        found = exact.get(name) or loose.get(normalise_name(str(name)), [])
         if not found:
             raise InputError(
                 f"{where}: there is no column {name!r}. Add or rename it, or correct the name."

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from offprints.shared.errors import InputError
 from offprints.shared.io.records import column_name, column_numbers, read_records
 
-from ._poset import Poset
+from .._method.poset import Poset
 
 
 def read_noise(path: Path, poset: Poset) -> NDArray:

@@ -1,24 +1,27 @@
 """Stream a private CSV file.
 
-A usual reader guesses the encoding and the decimal mark from all rows, and stops at a bad one. Both
-would let one person's row change what becomes of the others. Here the header settles how the file
-is read, and each row stands alone.
+The shared reader finds the decimal mark and rows of totals from all rows, and stops at a bad one.
+Either would let one person's row change what becomes of the others. Here the header settles how the
+file is read, and each row stands alone.
 """
 
 import codecs
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Generator, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress, islice
 from pathlib import Path
 from typing import TextIO
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.records.totals import LABEL, NUMBER
 
-from ._batch import Batch, batch_rows, find_columns
-from ._cells import plain
+from .batch import Batch, batch_rows, find_columns
+from .cells import normalise_name
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_LABEL_OR_BLANK = re.compile(rf"\s*(?:{LABEL}[\s:.]*)?", re.IGNORECASE)
+_NUMBER = re.compile(NUMBER)
 
 
 class _Dialect:
@@ -47,12 +50,15 @@ def table_batches(
     """The named columns of a file, a batch at a time."""
     with _open(path) as file:
         dialect, header, line = _read_header(file, names, header_line)
+        if "\0" in "".join(header):  # UTF-16 without its mark, or UTF-32. The header is public.
+            raise _not_utf8(path)
         try:
             places = find_columns(names, header, f"{path}, line {line}")
         except InputError as error:
             raise InputError(f"{error} Below a title, give the header's line.") from None
         if len(header) == 1 and decimal == ",":
             dialect = _Dialect(";")
+        name_at = dict(zip(places, names, strict=True))
         rows = _rows(file, dialect, header, line)
         while batch := list(islice(rows, batch_rows(len(header)))):
             blank = [""] * len(header)
@@ -63,37 +69,56 @@ def table_batches(
                 counted_as=f"{path}, line",
                 broken=[index for index, (_, cells) in enumerate(batch) if cells is None],
                 decimals="." if dialect.separator == "," else ".,",
+                labelled={row: name_at.get(place) for row, place in _totals_labels(columns)},
             )
 
 
-def _open(path: Path) -> TextIO:
+@contextmanager
+def _open(path: Path) -> Generator[TextIO]:
+    """Open a file as UTF-8, or as UTF-16 if it has a byte order mark.
+
+    `open_text` would leak: it refuses a NUL, which one person can put into a valid file, and its
+    error names the line.
+    """
     if not path.is_file():
         raise InputError(f"{path}: there is no such file. Check the path.")
     if path.suffix.lower() not in _SUFFIXES:
         raise InputError(f"{path}: records are read from CSV or TSV. Save them as one of those.")
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return path.open(encoding="utf-32", errors="replace")
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return path.open(encoding="utf-16", errors="replace")
-    if start[:2].count(0) == 1:  # UTF-16 without its mark.
-        return path.open(encoding="utf-16-le" if start[0] else "utf-16-be", errors="replace")
-    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+    with path.open("rb") as raw:
+        is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    try:
+        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
+            yield file
+    except UnicodeError:  # It holds private bytes, so no traceback may show it.
+        raise _not_utf8(path) from None
 
 
-def _mended(text: str) -> str:
-    """What is not UTF-8 is taken for Windows-1252, which is Excel's plain CSV."""
-    if text.isascii() or not _NOT_UTF8.search(text):
-        return text
-    return text.encode(errors="surrogateescape").decode("cp1252", errors="replace")
+def _not_utf8(path: Path) -> InputError:
+    return InputError(f"{path}: this is not UTF-8 text. Save it as UTF-8.")
+
+
+def _totals_labels(columns: Sequence[Sequence[str]]) -> Iterator[tuple[int, int]]:
+    """The row and column of each label like "Total" that starts a row, before only numbers."""
+    # The first cell rules out nearly all rows, so the others are read only where it does not.
+    for row in compress(range(len(columns[0])), map(_LABEL_OR_BLANK.fullmatch, columns[0])):
+        filled = ((place, cells[row]) for place, cells in enumerate(columns) if cells[row].strip())
+        place, first = next(filled, (0, ""))
+        if first and _LABEL_OR_BLANK.fullmatch(first) and all(_is_wordless(c) for _, c in filled):
+            yield row, place
+
+
+def _is_wordless(cell: str) -> bool:
+    return not any(map(str.isalpha, cell)) or bool(_NUMBER.fullmatch(cell))
 
 
 def _read_header(
     file: TextIO, names: Sequence[Hashable], first_line: int
 ) -> tuple[_Dialect, list[str], int]:
-    """The first row from that line on. Searching further could take a private row for it."""
-    wanted = {plain(str(name)) for name in names}
+    """The dialect, the header and its last line. It is the first row from `first_line` on.
+
+    Searching further could take a private row for the header.
+    """
+    wanted = {normalise_name(str(name)) for name in names}
     dialects = [_Dialect(separator) for separator in ",\t;|"]
     line, number = "", 0
     for number, line in enumerate(iter(file.readline, ""), 1):
@@ -101,12 +126,15 @@ def _read_header(
             break
     else:
         line = ""
-    if opened := [own for own in dialects if own.unfinished(line) and own.separator in line]:
+    if opened := [
+        dialect for dialect in dialects if dialect.unfinished(line) and dialect.separator in line
+    ]:
         rest = _rest_of_row(file, opened[0])
         line, number = line + "".join(rest), number + len(rest)
-    readings = [(dialect, dialect.split(_mended(line))) for dialect in dialects]
+    readings = [(dialect, dialect.split(line)) for dialect in dialects]
     dialect, cells = max(
-        readings, key=lambda own: (len(wanted & set(map(plain, own[1]))), len(own[1]))
+        readings,
+        key=lambda reading: (len(wanted & set(map(normalise_name, reading[1]))), len(reading[1])),
     )
     return dialect, [cell.strip() for cell in cells], number
 
@@ -115,7 +143,7 @@ def _rows(
     file: TextIO, dialect: _Dialect, header: list[str], number: int
 ) -> Iterator[tuple[int, list[str] | None]]:
     """Each row's first line, and its cells. A broken row has None."""
-    width, names = len(header), list(map(plain, header))
+    width, names = len(header), list(map(normalise_name, header))
     for line in iter(file.readline, ""):
         start = number = number + 1
         if '"' in line and not dialect.whole(line):
@@ -125,10 +153,10 @@ def _rows(
             line, number = line + "".join(rest), number + len(rest)
         if not line.strip(dialect.filler):
             continue
-        cells = dialect.split(_mended(line))
+        cells = dialect.split(line)
         if len(cells) > width and any(map(str.strip, cells[width:])):
             yield start, None
-        elif cells[0].lstrip("\ufeff") != header[0] or list(map(plain, cells)) != names:
+        elif cells[0].lstrip("\ufeff") != header[0] or list(map(normalise_name, cells)) != names:
             yield start, cells + [""] * (width - len(cells))  # Joined files repeat their header.
 
 

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from random import Random
-from typing import Literal, Protocol, get_args
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
 
-from ._ball import depths, noise_from
-from ._decomposition import Decomposition
-from ._insertion import Rejection
-from ._order import Order, Simplex
+from .._math.ball import depths, noise_in_simplex
+from .._math.order import Order, Simplex
+from .decomposition import Decomposition
+from .insertion import Rejection
 
-Choice = Literal["auto", "counting", "rejection"]
+SamplerName = Literal["auto", "counting", "rejection"]
 ExactSampler = Decomposition | Rejection
 
 # Insertions for one draw by rejection. A million take about a second.
@@ -28,10 +29,9 @@ class Sampler(Protocol):
     def draw(self, rng: Random) -> Simplex: ...
 
 
-def exact_sampler(order: Order, choice: Choice = "auto") -> ExactSampler:
+def exact_sampler(order: Order, choice: SamplerName = "auto") -> ExactSampler:
     """Counting if it can be done, or else rejection, or else counting with fewer relations."""
-    if choice not in get_args(Choice):
-        raise InputError(f"sampler is {choice!r}. Give 'auto', 'counting' or 'rejection'.")
+    check_choice("sampler", choice, SamplerName)
     if choice == "rejection":
         if (rejection := Rejection(order)).cost > _HIGHEST_COST:
             raise InputError(
@@ -58,7 +58,7 @@ def simulated_noise(sampler: Sampler, size: int, seed: int) -> NDArray:
     """Noise at ε = 1 in floating point, shape `(size, n)`. It must never be added to counts."""
     rng, count = np.random.default_rng(seed), len(sampler.order)
     batches = [
-        noise_from(depth, rng.standard_exponential((depth.shape[1], count + 2)))[:, :-1]
+        noise_in_simplex(depth, rng.standard_exponential((depth.shape[1], count + 2)))[:, :-1]
         for depth in simulated_depths(sampler, size, seed)
     ]
     return np.concatenate([np.empty((0, count)), *batches])

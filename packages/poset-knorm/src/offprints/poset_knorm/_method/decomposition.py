@@ -8,12 +8,12 @@ splits neither way is counted by its states.
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from itertools import accumulate, chain, repeat
 from random import Random
 
-from ._convolution import Convolution
-from ._order import Order, Simplex, components, members_of
-from ._states import StateCounts, TooManyStates
+from .._math.order import Order, Simplex, components, members_of
+from .convolution import Convolution
+from .state_counting import StateCounts, TooManyStates
 
 BUDGET = 2_000_000  # Steps of state counting for one part: about a second.
 _PIECES_PER_BUDGET = 40  # A part that was cut may be cut many times more, so its tries are short.
@@ -21,8 +21,21 @@ _PIECES_PER_BUDGET = 40  # A part that was cut may be cut many times more, so it
 
 @dataclass
 class _Part:
+    """A node of the series-parallel decomposition tree.
+
+    Attributes:
+        group: The set of its elements.
+        by_size: Whether its |A| is drawn first, as it must be inside a parallel part.
+        budget: The most steps of state counting for it.
+        children: The indices of its parts.
+        parallel: Whether those are in parallel, and not in series.
+        states: Its counts by states, if it has several elements and splits neither way.
+        counts: The number of its simplices for each |A|.
+        shares: Draws how its |A| is divided among the children.
+    """
+
     group: int
-    by_size: bool  # Whether its |A| is drawn before it. In series with all else, it is not.
+    by_size: bool
     budget: int
     children: range = range(0)
     parallel: bool = False
@@ -58,7 +71,7 @@ class Decomposition:
 
     @property
     def simplices(self) -> int:
-        """How many there are."""
+        """The number of simplices of the poset ball."""
         free = [part for part in self._parts if not part.by_size]
         return math.prod(sum(part.counts) for part in free if part.parallel or not part.children)
 
@@ -111,7 +124,7 @@ class Decomposition:
                     groups, budget, part.parallel = _cut(part.group, comparable), short_budget, True
                     cuts.append(groups)
             part.children = range(len(self._parts), len(self._parts) + len(groups))
-            self._parts += [_Part(own, part.by_size or part.parallel, budget) for own in groups]
+            self._parts += [_Part(group, part.by_size or part.parallel, budget) for group in groups]
         return cuts
 
     def _count(self, part: _Part) -> None:
@@ -141,21 +154,30 @@ def _times_binomials(counts: list[int]) -> list[int]:
 
 
 def _interleave(lists: tuple[list[int], ...], rng: Random) -> list[int]:
-    turns = [source for own in lists for source in [iter(own)] * len(own)]
+    """A uniformly random merge that keeps each list's order."""
+    turns = []
+    for entries in lists:
+        turns += repeat(iter(entries), len(entries))
     rng.shuffle(turns)
     return [next(source) for source in turns]
 
 
 def _cut(group: int, comparable: list[int]) -> list[int]:
-    """The most related element with all its relatives, which split in series, and the rest."""
+    """Cut a set in two: its best-connected element with all comparable to it, and the rest.
+
+    The first of the two then splits in series.
+    """
     families = (comparable[element] & group | 1 << element for element in members_of(group))
     family = max(families, key=int.bit_count)
     return [family, group ^ family]
 
 
 def _without(order: Order, cuts: list[list[int]]) -> Order:
+    """The order without the relations between the two sets of each cut."""
     below = list(order.below)
     for one, other in cuts:
         for element in members_of(one | other):
             below[element] &= ~(other if one >> element & 1 else one)
-    return Order.of(len(order), ((u, v) for v, own in enumerate(below) for u in members_of(own)))
+    return Order.of(
+        len(order), ((u, v) for v, lowers in enumerate(below) for u in members_of(lowers))
+    )

@@ -1,4 +1,4 @@
-"""What one cell says. Nothing here raises, or looks at another cell: either would leak."""
+"""Read one private cell. Nothing here raises, or looks at another cell: either would leak."""
 
 import math
 import re
@@ -23,12 +23,13 @@ _FORMS = {
 }
 
 
-def plain(text: str) -> str:
+def normalise_name(text: str) -> str:
     """A name without its case, spacing and Unicode form."""
     return "_".join(unicodedata.normalize("NFKC", text).lstrip("\ufeff").lower().split())
 
 
 def is_missing(cell: Any) -> bool:
+    """Whether a cell is empty, None, NaN or a word such as "n/a"."""
     if isinstance(cell, str):
         return cell.strip().lower() in _MISSING
     try:
@@ -88,13 +89,13 @@ def as_labels(cell: Any) -> set[str]:
 def label_of(value: Any) -> str:
     """A label as it is matched. The code 3 is the same in a column of floats."""
     if isinstance(value, str):
-        return plain(value)
+        return normalise_name(value)
     number = as_number(value)
     return "" if number is None or math.isnan(number) else f"{number:.15g}"
 
 
 def as_person(cell: Any) -> Hashable | None:
-    """Whose row it is, or None if that is not known."""
+    """The id of the person whose row it is, or None if the cell names no one."""
     if is_missing(cell):
         return None
     if isinstance(cell, str):

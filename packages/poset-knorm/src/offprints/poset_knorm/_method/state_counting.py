@@ -7,7 +7,7 @@ entries. Lists that agree in that are one shape, and a state is the shapes of A 
 import math
 from random import Random
 
-from ._order import Order, Simplex, members_of
+from .._math.order import Order, Simplex, members_of
 
 _Shape = tuple[int, ...]
 # By the number of a shape: its next number if the element goes to the other list, and if it takes
@@ -21,13 +21,13 @@ class TooManyStates(Exception):
 
 
 class StateCounts:
-    """The simplices of some of a poset's elements.
+    """Counts and draws the simplices of a part of a poset, by dynamic programming.
 
     Args:
         order: The poset.
         group: The set of those elements.
         by_size: Whether to count, and draw, for each |A| apart.
-        budget: The most steps to take. It is no time, so that the poset alone decides.
+        budget: The most steps to take. A time limit would make the sampler depend on the machine.
     """
 
     def __init__(self, order: Order, group: int, *, by_size: bool, budget: int) -> None:
@@ -53,8 +53,8 @@ class StateCounts:
         ticket = rng.randrange(self._ways_with(self._ways[0][state], size))
         for element, moves, ways in zip(self._sequence, self._moves, self._ways[1:], strict=True):
             (first_passed, first_slots), (second_passed, second_slots) = (moves[s] for s in state)
-            choices = [(0, back, (own, second_passed)) for back, own in enumerate(first_slots)]
-            choices += [(1, back, (first_passed, own)) for back, own in enumerate(second_slots)]
+            choices = [(0, back, (shape, second_passed)) for back, shape in enumerate(first_slots)]
+            choices += [(1, back, (first_passed, shape)) for back, shape in enumerate(second_slots)]
             for side, back, state in choices:
                 share = self._ways_with(ways[state], size - len(simplex[0]) - (side == 0))
                 if ticket < share:
@@ -84,8 +84,8 @@ class StateCounts:
             for first, second in layers[-1]:
                 first_passed, first_slots = moves[first]
                 second_passed, second_slots = moves[second]
-                states.update([(own, second_passed) for own in first_slots])
-                states.update([(first_passed, own) for own in second_slots])
+                states.update([(shape, second_passed) for shape in first_slots])
+                states.update([(first_passed, shape) for shape in second_slots])
                 budget -= (len(first_slots) + len(second_slots)) * (1 + per_state)
                 if budget < 0:
                     raise TooManyStates
@@ -99,8 +99,8 @@ class StateCounts:
             for first, second in states:
                 first_passed, first_slots = moves[first]
                 second_passed, second_slots = moves[second]
-                into_first = sum([later[own, second_passed] for own in first_slots])
-                into_second = sum([later[first_passed, own] for own in second_slots])
+                into_first = sum([later[shape, second_passed] for shape in first_slots])
+                into_second = sum([later[first_passed, shape] for shape in second_slots])
                 now[first, second] = (into_first << self._digit) + into_second
             ways.append(now)
         return ways[::-1]
@@ -114,7 +114,7 @@ def _moves(
 
     def number(barred: list[int]) -> int:
         # An entry that nothing may go before any more is forgotten.
-        shape = tuple([own & to_come for own in barred if to_come & ~own])
+        shape = tuple([group & to_come for group in barred if to_come & ~group])
         return numbers.setdefault(shape, len(numbers))
 
     moves = []
@@ -123,6 +123,6 @@ def _moves(
         for slot in reversed(range(len(barred))):
             if barred[slot] >> element & 1:
                 break
-            slots.append(number([own | above for own in barred[: slot + 1]] + barred[slot:-1]))
+            slots.append(number([group | above for group in barred[: slot + 1]] + barred[slot:-1]))
         moves.append((number(barred[:-1]), slots))
     return moves, list(numbers)

@@ -31,7 +31,9 @@ def read_sections(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         sections = (
-            tomllib.loads(text) if suffix == ".toml" else json.loads(text, object_pairs_hook=_once)
+            tomllib.loads(text)
+            if suffix == ".toml"
+            else json.loads(text, object_pairs_hook=_unique_keys)
         )
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: this is not valid {suffix[1:].upper()} ({error}).") from error
@@ -47,7 +49,7 @@ def read_sections(path: Path) -> dict[str, Any]:
     return sections
 
 
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = {}
     for key, value in pairs:
         if key in found:

@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 
-from ._ball import norm
-from ._cells import label_of
-from ._order import Order, members_of
-from ._poset_file import read_sections
-from ._questions import Question
+from .._adapters.cells import label_of
+from .._adapters.poset_file import read_sections
+from .._adapters.questions import Question
+from .._math.ball import norm
+from .._math.order import Order, members_of
 
 Pair = tuple[Hashable, Hashable]
 
@@ -37,8 +37,12 @@ class Poset:
         self._elements = tuple(_listed(elements, "elements"))
         if not self._elements:
             raise InputError("A poset needs at least one element.")
-        if odd := [element for element in self._elements if not isinstance(element, Hashable)]:
-            raise InputError(f"{odd[0]!r:.40} is no name for an element. Use text or a number.")
+        if unhashable := [
+            element for element in self._elements if not isinstance(element, Hashable)
+        ]:
+            raise InputError(
+                f"{unhashable[0]!r:.40} is no name for an element. Use text or a number."
+            )
         if any(isinstance(name, str) and not name.strip() for name in self._elements):
             raise InputError("An element's name is empty. Name it, or leave it out.")
         if twice := [name for name, count in Counter(self._elements).items() if count > 1]:
@@ -56,10 +60,12 @@ class Poset:
         if not isinstance(gates, Mapping):
             raise InputError("Skip logic is a mapping from each question to its gate.")
         names, pairs = [], []
-        for question, own in gates.items():
-            own = [] if own is None else own if isinstance(own, list | tuple) else [own]
-            names += [*own, question]
-            pairs += [(question, gate) for gate in own]
+        for question, given in gates.items():
+            required = given
+            if not isinstance(given, list | tuple):
+                required = [] if given is None else [given]
+            names += [*required, question]
+            pairs += [(question, gate) for gate in required]
         return cls([name for at, name in enumerate(names) if name not in names[:at]], pairs)
 
     @classmethod
@@ -76,12 +82,12 @@ class Poset:
         for parent, children in branches:  # It grows on the way.
             for child in children if isinstance(children, list | tuple) else [children]:
                 entries = child.items() if isinstance(child, Mapping) else [(child, None)]
-                for name, own in entries if child is not None else ():
+                for name, subtree in entries if child is not None else ():
                     if not isinstance(name, Hashable):
                         raise InputError(f"{name!r:.40} is no name for a category. Use text.")
                     names[name] = None
                     pairs += [] if parent is None else [(name, parent)]
-                    branches.append((name, own))
+                    branches.append((name, subtree))
         poset = cls(names, pairs)
         if column is not None:
             labels = [label_of(name) for name in poset.elements]
@@ -97,8 +103,8 @@ class Poset:
             ]
             under = ([spellings[u] for u in members_of(below)] for below in poset._order.below)
             poset._questions = tuple(
-                Question(column, labels=frozenset(own.union(*others)))
-                for own, others in zip(spellings, under, strict=True)
+                Question(column, labels=frozenset(spelt.union(*others)))
+                for spelt, others in zip(spellings, under, strict=True)
             )
         return poset
 

@@ -13,12 +13,13 @@ from scipy import stats
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int, check_positive
 
-from ._ball import norm, simplices_of
-from ._insertion import BiasedInsertion, all_simplices
-from ._poset import Poset
-from ._sampler import exact_sampler, simulated_noise
-from ._tally import repaired
+from .._math.ball import norm, simplices_of
+from .._math.order import repair_records
+from .insertion import BiasedInsertion, all_simplices
+from .poset import Poset
+from .sampler import exact_sampler, simulated_noise
 
 Name = Literal["auto", "counting", "rejection", "insertion"]
 _SIGNIFICANCE = 0.001
@@ -28,18 +29,19 @@ _PER_SIMPLEX = 5  # The fewest draws for which the chi-square law is to be trust
 @public
 @dataclass(frozen=True)
 class Audit:
-    """A sampler's draws, beside the uniform law.
+    """A sampler's draws, compared with the uniform distribution on the simplices.
 
     Attributes:
         sampler: Its name.
         simplices: How many the poset ball has.
-        draws: How many were tested.
+        draws: How many draws were tested.
         p_value: Of the chi-square test over all simplices.
         biased: Whether that is under 0.001, or the exact chances differ.
-        total_variation: From the uniform law. Only insertion has this and the next two.
+        total_variation: The distance from the uniform distribution. This and the next two are None
+            unless the sampler is "insertion".
         ratio: Of the largest chance to the smallest.
-        privacy_loss: What is spent in place of ε: at least the first, which was found at a pair of
-            outputs, and at most the second.
+        privacy_loss: A lower and an upper bound on what is spent in place of ε. The lower one was
+            found at a pair of outputs.
     """
 
     sampler: str
@@ -71,33 +73,37 @@ def audit(
         seed: For the draws.
     """
     order = poset._order
-    if not 0 < epsilon < math.inf:
-        raise InputError(f"epsilon is {epsilon!r}. Give a finite number above 0.")
-    if not isinstance(draws, int | np.integer):
-        raise InputError(f"draws is {draws!r}. Give a whole number.")
-    given = None if isinstance(sampler, str) else _checked(sampler, len(poset))
+    check_positive(epsilon=epsilon)
+    check_int("draws", draws, least=0)
+    given = None if isinstance(sampler, str) else _checked_noise(sampler, len(poset))
     draws = draws if given is None else len(given)
-    most = max(draws // _PER_SIMPLEX, 0)
+    most = draws // _PER_SIMPLEX
     # A poset has 2^n simplices or more.
-    count = most + 1 if len(order) > most.bit_length() else _count(poset, most + 1)
+    count = most + 1 if len(order) > most.bit_length() else _count_simplices(poset, most + 1)
     if count > most:
         raise InputError(
             f"This poset has over {most:,} simplices, too many for {draws:,} draws. Audit a part "
             "of it, or give more draws."
         )
     if given is not None:
-        return _tested("given noise", poset, given, count)
+        return _chi_square_audit("given noise", poset, given, count)
     if sampler != "insertion":
         exact = exact_sampler(order, sampler)  # ty: ignore[invalid-argument-type]
-        return _tested(exact.name, poset, simulated_noise(exact, draws, seed), count)
+        return _chi_square_audit(exact.name, poset, simulated_noise(exact, draws, seed), count)
 
     insertion = BiasedInsertion(order)
     odds = Counter(map(insertion.odds, all_simplices(order)))
-    distance = sum(n * abs(Fraction(1, own) - Fraction(1, count)) for own, n in odds.items()) / 2
+    distance = (
+        sum(
+            n * abs(Fraction(1, simplex_odds) - Fraction(1, count))
+            for simplex_odds, n in odds.items()
+        )
+        / 2
+    )
     ratio = max(odds) / min(odds)
     most_lost = epsilon + math.log(ratio)
     return replace(
-        _tested("insertion", poset, simulated_noise(insertion, draws, seed), count),
+        _chi_square_audit("insertion", poset, simulated_noise(insertion, draws, seed), count),
         biased=len(odds) > 1,
         total_variation=float(distance),
         ratio=ratio,
@@ -113,7 +119,7 @@ def worst_loss_found(insertion: BiasedInsertion, epsilon: float, seed: int) -> f
     order, rng, size = insertion.order, np.random.default_rng(seed), 10_000
     # Any point is possible at any ε, and a shift by one record changes the simplex at these scales.
     noise = simulated_noise(insertion, size, seed) * 2 ** rng.uniform(-4, 1, (size, 1))
-    records = repaired(order, rng.random((len(order), size)) < rng.random(size), "close").T
+    records = repair_records(order, rng.random((len(order), size)) < rng.random(size), "close").T
 
     def log_density(points: NDArray) -> NDArray:
         odds = [math.log(insertion.odds(simplex)) for simplex in simplices_of(order, points)]
@@ -122,17 +128,17 @@ def worst_loss_found(insertion: BiasedInsertion, epsilon: float, seed: int) -> f
     return float(np.abs(log_density(noise) - log_density(noise + records)).max())
 
 
-def _count(poset: Poset, most: int) -> int:
+def _count_simplices(poset: Poset, most: int) -> int:
     return sum(1 for _ in islice(all_simplices(poset._order), most))
 
 
-def _tested(name: str, poset: Poset, noise: NDArray, count: int) -> Audit:
+def _chi_square_audit(name: str, poset: Poset, noise: NDArray, count: int) -> Audit:
     seen = Counter((tuple(a), tuple(b)) for a, b in simplices_of(poset._order, noise))
     p_value = float(stats.chisquare([*seen.values(), *[0] * (count - len(seen))]).pvalue)
     return Audit(name, count, len(noise), p_value, biased=p_value < _SIGNIFICANCE)
 
 
-def _checked(given: ArrayLike, width: int) -> NDArray:
+def _checked_noise(given: ArrayLike, width: int) -> NDArray:
     noise = np.asarray(given, dtype=float)
     if noise.ndim != 2 or noise.shape[1] != width or not np.isfinite(noise).all():
         raise InputError(

@@ -19,17 +19,18 @@ def nearest_consistent(values: NDArray, pairs: list[tuple[int, int]]) -> NDArray
     """
     edges = np.array(pairs, dtype=int).reshape(-1, 2)
     low, high = np.zeros_like(values), np.full_like(values, max(values.max(), 0))
-    while (open_ := low < high).any():
+    while (is_undecided := low < high).any():
         middle = (low + high + 1) // 2
         # Elements that an earlier round has parted are in order already.
         edges = edges[low[edges[:, 0]] == low[edges[:, 1]]]
-        reaches = _heaviest_up_set(np.where(open_, values - middle + 0.5, 0), edges)
-        low = np.where(open_ & reaches, middle, low)
-        high = np.where(open_ & ~reaches, middle - 1, high)
+        reaches = _heaviest_up_set(np.where(is_undecided, values - middle + 0.5, 0), edges)
+        low = np.where(is_undecided & reaches, middle, low)
+        high = np.where(is_undecided & ~reaches, middle - 1, high)
     return low
 
 
 def _heaviest_up_set(weights: NDArray, edges: NDArray) -> NDArray:
+    """The mask of the upward-closed set with the largest total weight."""
     rows = np.repeat(np.arange(len(edges)), 2)
     signs = np.tile([1.0, -1.0], len(edges))
     matrix = sparse.csr_array((signs, (rows, edges.ravel())), shape=(len(edges), len(weights)))

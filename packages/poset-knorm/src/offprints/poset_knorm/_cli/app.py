@@ -1,67 +1,32 @@
 """The command `poset-knorm`. NumPy is imported inside the commands, so that --help is quick."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Literal
 
-from cyclopts import Parameter, validators
 from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.options import Json, Seed, Switch
 from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
 
-if TYPE_CHECKING:
-    from ._mechanism import Mechanism
+from .options import PrivacyOptions
 
 app = make_app("poset-knorm", "Release private counts of answers that imply one another.")
 
 
-@Parameter(name="*")
-@dataclass(frozen=True, kw_only=True)
-class Terms:
-    """The guarantee, and how the error is stated.
-
-    Args:
-        epsilon: What one release spends.
-        neighbours: Hide whether a person is in the data, or with twice the noise, what they said.
-        max_records: The rows that are kept of each person.
-        sampler: An exact sampler. With auto, relations are dropped if none is quick.
-        level: The chance that an interval holds the true count.
-    """
-
-    epsilon: float
-    neighbours: Literal["add_remove", "replace"] = "add_remove"
-    max_records: PositiveInt = 1
-    sampler: Literal["auto", "counting", "rejection"] = "auto"
-    level: Annotated[float, Parameter(validator=validators.Number(gte=0.5, lte=0.999))] = 0.95
-
-    def mechanism(self, poset: Path, repair: Literal["close", "clear"] = "close") -> "Mechanism":
-        from ._mechanism import Mechanism
-        from ._poset import Poset
-
-        return Mechanism(
-            Poset.load(poset),
-            epsilon=self.epsilon,
-            neighbours=self.neighbours,
-            max_records=self.max_records,
-            repair=repair,
-            sampler=self.sampler,
-        )
-
-
 @app.command
-def plan(poset: Path, *, terms: Terms, out: Path | None = None, json: Switch = False) -> None:
+def plan(
+    poset: Path, *, terms: PrivacyOptions, out: Path | None = None, json: Json = False
+) -> None:
     """Show the error to expect, beside other mechanisms. No data is read and no ε is spent.
 
     Args:
         poset: A TOML, JSON or CSV file with the answers and what they imply.
         out: A folder for the plan and its diagram.
-        json: Print the result as JSON.
     """
-    from ._report import report_plan
+    from .report import report_plan
 
     check_out(out)
     report_plan(terms.mechanism(poset), terms.level, out, as_json=json)
@@ -72,29 +37,28 @@ def release(
     poset: Path,
     records: Path,
     *,
-    terms: Terms,
+    terms: PrivacyOptions,
     person: str | None = None,
     repair: Literal["close", "clear"] = "close",
     decimal: Literal[".", ","] | None = None,
     header_line: int = 1,
     strict: Switch = False,
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> None:
     """Count the records and add noise. Each run spends ε again.
 
     Args:
         poset: A TOML, JSON or CSV file with the answers and what they imply.
-        records: The private CSV or TSV file. What cannot be read in it silently counts as no.
+        records: The private CSV or TSV file, in UTF-8. An unreadable cell silently counts as no.
         person: The column that says whose each row is.
         repair: For a row with u but not the v that it implies: close says yes to v, clear no to u.
         decimal: The decimal mark, if the file has numbers such as 1.234 for thousands.
         header_line: Where the header is, if a title stands above it.
         strict: Stop at a row that would be repaired or left out. That message is NOT private.
         out: A folder for the counts and their diagram. A release in it is never replaced.
-        json: Print the result as JSON.
     """
-    from ._report import prepare_release, report_release
+    from .report import prepare_release, report_release
 
     check_out(out)
     mechanism = terms.mechanism(poset, repair)
@@ -116,7 +80,7 @@ def audit(
     epsilon: float | None = None,
     seed: Seed | None = None,
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> int:
     """Test whether a sampler is uniform on a small poset. Exit code 1: it is biased.
 
@@ -128,12 +92,11 @@ def audit(
         epsilon: For insertion's privacy loss: 1 by default.
         seed: For the draws: 0 by default.
         out: A folder for the result.
-        json: Print the result as JSON.
     """
-    from . import _audit
-    from ._noise_file import read_noise
-    from ._poset import Poset
-    from ._report import report_audit
+    from .._method.audit import audit as audit_sampler
+    from .._method.poset import Poset
+    from .inputs import read_noise
+    from .report import report_audit
 
     check_out(out)
     options = {"draws": draws, "epsilon": epsilon, "seed": seed}
@@ -144,21 +107,20 @@ def audit(
         raise InputError("--epsilon only matters to --sampler insertion. Leave it out.")
     loaded = Poset.load(poset)
     source = read_noise(noise, loaded) if noise else sampler or "auto"
-    found = _audit.audit(loaded, source, **options)  # ty: ignore[invalid-argument-type]
+    found = audit_sampler(loaded, source, **options)  # ty: ignore[invalid-argument-type]
     report_audit(found, epsilon or 1.0, out, as_json=json)
     return int(found.biased)
 
 
 @app.command
-def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> None:
+def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Release a made-up survey beside other mechanisms, and audit our sampler and the paper's.
 
     Args:
         out: A folder for the result and its diagram.
         seed: For the made-up people, the controls and the audits. A release takes none.
-        json: Print the result as JSON.
     """
-    from ._demo import run_demo
+    from .demo import run_demo
 
     check_out(out)
     run_demo(seed=seed, out=out, as_json=json)

@@ -1,0 +1,1 @@
+"""The command `poset-knorm`: parse, load, call and report."""

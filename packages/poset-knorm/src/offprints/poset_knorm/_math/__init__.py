@@ -1,0 +1,1 @@
+"""The order, the poset ball and its noise, as functions of arrays and integers."""

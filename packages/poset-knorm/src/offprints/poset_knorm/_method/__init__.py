@@ -1,0 +1,1 @@
+"""The samplers, the mechanism and its audit. They print nothing."""
