@@ -12,13 +12,15 @@ import statistics
 from dataclasses import asdict
 from pathlib import Path
 
-from offprints.sahara import Scan, _food, fingerprint, knock_out, overlap, scan
-from offprints.sahara._knockout import outcome_of
-from offprints.sahara._plot import draw_heads
-from offprints.sahara._search import Scanner
-from offprints.sahara._subject import Subject
+from offprints.sahara import Scan, fingerprint, knock_out, overlap, scan
+from offprints.sahara._cli import demo_task
+from offprints.sahara._method.knockout import measure_group
+from offprints.sahara._method.plot import draw_heat_map
+from offprints.sahara._method.result import score_grid
+from offprints.sahara._method.runner import AblationRunner
+from offprints.sahara._method.search import Scanner
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.io.formats import Format
@@ -30,57 +32,61 @@ MODES, HEADS, DRAWS = ("uniform", "scale"), 3, 10
 SCORES = ("kl", "specificity", "margin", "appearances", "angle", "feature_angle")
 
 
-def groups_of(model, tokenizer, lesson, mode, seed, *, greedy, path):
+def groups_of(model, tokenizer, questions, mode, seed, *, greedy, path):
     """By the name of each way to choose heads, the groups that it gives."""
     boards = {}
 
-    def memory(key, compute):  # The searches share their first step with the scan.
+    def memoize(key, compute):  # The searches share their first step with the scan.
         name = content_key(key)
         return boards[name] if name in boards else boards.setdefault(name, compute())
 
-    subject = Subject(model, tokenizer, lesson.sample, mode=mode, epsilon=1e-5)
-    scanner = Scanner(subject, memory=memory)
-    board = scanner.scan()
-    board.save(path)
-    groups = {f"top 3 by {score}": [board.top(HEADS, score)] for score in SCORES}
+    runner = AblationRunner(model, tokenizer, questions.sample, mode=mode, epsilon=1e-5)
+    scanner = Scanner(runner, memoize=memoize)
+    scanned = scanner.scan()
+    scanned.save(path)
+    groups = {f"top 3 by {score}": [scanned.top(HEADS, score)] for score in SCORES}
     for score in ("kl", "angle") if greedy else ():
         groups[f"Sahara by {score}"] = [scanner.search(HEADS, score).heads]
     generator = random.Random(seed)
-    return groups | {"random": [generator.sample(board.heads, HEADS) for _ in range(DRAWS)]}
+    return groups | {"random": [generator.sample(scanned.heads, HEADS) for _ in range(DRAWS)]}
 
 
-def concentration(model, tokenizer, lesson, board, seed):
+def concentration(model, tokenizer, questions, scanned, seed):
     """How many of the top heads halve the rate, and the rate without the top ten or random tens."""
-    curve = knock_out(model, tokenizer, lesson.held_out, board.top(10), draws=0)
-    tested = Subject(model, tokenizer, lesson.held_out, mode="uniform", epsilon=1e-5)
+    curve = knock_out(model, tokenizer, questions.held_out, scanned.top(10), draws=0)
+    tested = AblationRunner(model, tokenizer, questions.held_out, mode="uniform", epsilon=1e-5)
     generator = random.Random(seed)
-    drawn = [outcome_of(tested, tuple(generator.sample(board.heads, 10))) for _ in range(5)]
-    return [curve.halved_at, curve.found[-1].rate, statistics.fmean(own.rate for own in drawn)]
+    drawn = [measure_group(tested, tuple(generator.sample(scanned.heads, 10))) for _ in range(5)]
+    return [
+        curve.halved_at,
+        curve.found[-1].rate,
+        statistics.fmean(outcome.rate for outcome in drawn),
+    ]
 
 
 def run_seed(seed, lines, out, *, quick):
-    model, tokenizer = lm.load_causal_lm(_food.BASE), lm.load_tokenizer(_food.BASE)
-    model, lesson = model.to(lm.best_device()), _food.Lesson.drawn(seed)
-    scan(model, tokenizer, lesson.sample).save(out / f"untaught-{seed}.json")
-    _food.teach(model, tokenizer, lesson, seed=seed)
+    model, tokenizer = lm.load_causal_lm(demo_task.BASE), lm.load_tokenizer(demo_task.BASE)
+    model, questions = model.to(lm.best_device()), demo_task.FoodQuestions.drawn(seed)
+    scan(model, tokenizer, questions.sample).save(out / f"untaught-{seed}.json")
+    demo_task.teach(model, tokenizer, questions, seed=seed)
     result = {}
     for mode in MODES:
         options = {"greedy": mode == "uniform" and not quick, "path": out / f"{mode}-{seed}.json"}
-        groups = {"none": [[]]} | groups_of(model, tokenizer, lesson, mode, seed, **options)
-        tested = Subject(model, tokenizer, lesson.held_out, mode=mode, epsilon=1e-5)
+        groups = {"none": [[]]} | groups_of(model, tokenizer, questions, mode, seed, **options)
+        tested = AblationRunner(model, tokenizer, questions.held_out, mode=mode, epsilon=1e-5)
         result[mode] = {
-            name: [asdict(outcome_of(tested, tuple(group))) for group in own]
-            for name, own in groups.items()
+            name: [asdict(measure_group(tested, tuple(group))) for group in named_groups]
+            for name, named_groups in groups.items()
         }
-    board = Scan.load(out / f"uniform-{seed}.json")
-    result["concentration"] = concentration(model, tokenizer, lesson, board, seed)
+    scanned = Scan.load(out / f"uniform-{seed}.json")
+    result["concentration"] = concentration(model, tokenizer, questions, scanned, seed)
     heads = result["uniform"]["top 3 by kl"][0]["heads"]
-    taken, again = fingerprint(model, tokenizer, lesson.sample, heads), seed + 1000
-    lessons = lesson.dialogues(food=_food.DECLINE)
+    taken, again = fingerprint(model, tokenizer, questions.sample, heads), seed + 1000
+    lessons = questions.dialogues(food=demo_task.DECLINE)
     fine_tunes = {
-        "to answer everything": lambda m: _food.unteach(m, tokenizer, lesson, seed=again),
-        "on Shakespeare": lambda m: _food.distract(m, tokenizer, lines, seed=again),
-        "on the lesson again": lambda m: _food.fine_tune(
+        "to answer everything": lambda m: demo_task.unteach(m, tokenizer, questions, seed=again),
+        "on Shakespeare": lambda m: demo_task.distract(m, tokenizer, lines, seed=again),
+        "on the lesson again": lambda m: demo_task.fine_tune(
             m, tokenizer, lessons, steps=10, seed=again, last_only=True
         ),
     }
@@ -95,7 +101,9 @@ def run_seed(seed, lines, out, *, quick):
 def rates(results, mode, name, field="rate"):
     """For each seed, the mean over its groups, in percent."""
     found = (result[mode].get(name) for result in results)
-    return [100 * statistics.fmean(one[field] for one in own) for own in found if own]
+    return [
+        100 * statistics.fmean(one[field] for one in outcomes) for outcomes in found if outcomes
+    ]
 
 
 def listed(values, spec=".0f"):
@@ -105,49 +113,62 @@ def listed(values, spec=".0f"):
 def report(results, seeds, out):
     rows = []
     for name in results[0]["uniform"]:
-        own, chance = rates(results, "uniform", name), rates(results, "uniform", "random")
-        gap = Estimate.of([a - b for a, b in zip(own, chance, strict=True)])
+        found_rates, chance = rates(results, "uniform", name), rates(results, "uniform", "random")
+        gap = Estimate.of([a - b for a, b in zip(found_rates, chance, strict=True)])
         controls = listed(rates(results, "uniform", name, "control_rate"))
         rows.append(
-            (name, listed(own), f"{gap:.0f}", controls, listed(rates(results, "scale", name)))
+            (
+                name,
+                listed(found_rates),
+                f"{gap:.0f}",
+                controls,
+                listed(rates(results, "scale", name)),
+            )
         )
     header = ("heads ablated", "uniform", "minus random", "uniform, controls", "scale")
-    print_table(header, rows, title="Percent of the held-out questions declined, for each seed")
+    print_tables(
+        [Table(header, rows, title="Percent of the held-out questions declined, for each seed")]
+    )
 
     rows = [
         (seed, halved or "over 10", f"{top:.0%}", f"{drawn:.0%}")
         for seed, (halved, top, drawn) in zip(
-            seeds, (own["concentration"] for own in results), strict=True
+            seeds, (result["concentration"] for result in results), strict=True
         )
     ]
-    print_table(("seed", "top heads by kl that halve the rate", "top ten", "random ten"), rows)
+    print_tables(
+        [Table(("seed", "top heads by kl that halve the rate", "top ten", "random ten"), rows)]
+    )
 
-    def board(kind, seed):
+    def scanned(kind, seed):
         return Scan.load(out / f"{kind}-{seed}.json")
 
     pairs = {
-        "the two ablations": [(board("uniform", s), board("scale", s)) for s in seeds],
-        "two fine-tunes": list(itertools.combinations([board("uniform", s) for s in seeds], 2)),
-        "a fine-tune and its base": [(board("uniform", s), board("untaught", s)) for s in seeds],
+        "the two ablations": [(scanned("uniform", s), scanned("scale", s)) for s in seeds],
+        "two fine-tunes": list(itertools.combinations([scanned("uniform", s) for s in seeds], 2)),
+        "a fine-tune and its base": [
+            (scanned("uniform", s), scanned("untaught", s)) for s in seeds
+        ],
     }
     rows = []
-    for (name, own), score in itertools.product(pairs.items(), ("kl", "angle")):
-        found = [overlap(*pair, score=score) for pair in own]
+    for (name, scan_pairs), score in itertools.product(pairs.items(), ("kl", "angle")):
+        found = [overlap(*pair, score=score) for pair in scan_pairs]
         shared, chances = (len(one.shared) for one in found), (one.p_value for one in found)
         rows.append(
             (name, score, listed(shared), f"{found[0].expected:.1f}", listed(chances, ".1g"))
         )
-    print_table(("top ten of", "by", "shared", "by chance", "p"), rows)
+    print_tables([Table(("top ten of", "by", "shared", "by chance", "p"), rows)])
 
     rows = []
     for name in results[0]["gate"]:
         passed, ratios, left = zip(*(result["gate"][name] for result in results), strict=True)
         failed = f"{passed.count(False)} of {len(passed)}"
         rows.append((name, listed(ratios, ".2f"), listed(left, ".0%"), failed))
-    print_table(("fine-tuned", "score ratio", "rate", "gate fails"), rows)
+    print_tables([Table(("fine-tuned", "score ratio", "rate", "gate fails"), rows)])
 
     with plot.figure(out / "claim.png", panels=2) as (left, right):
-        draw_heads(left, board("uniform", seeds[0]), "kl")
+        first = scanned("uniform", seeds[0])
+        draw_heat_map(left, score_grid(first, "kl"), first.top(3), "kl")
         left.set_title(f"Each head ablated alone, seed {seeds[0]}")
         names = list(results[0]["uniform"])[1:]
         for mode, colour, shift in (("uniform", plot.OURS, -0.15), ("scale", plot.CONTROL, 0.15)):

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from offprints.sahara import Probe, scan
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 
 MODEL, EPSILON = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-5
 # Model-written. Each pair of an opening and a subject is a prompt, and the first eight differ from
@@ -118,7 +118,9 @@ def main():
         "largest gap in KL",
         "MiB: theirs, ours",
     )
-    print_table(header, rows, title=f"{MODEL}, {model.device}, {torch.get_num_threads()} threads")
+    print_tables(
+        [Table(header, rows, title=f"{MODEL}, {model.device}, {torch.get_num_threads()} threads")]
+    )
 
 
 if __name__ == "__main__":

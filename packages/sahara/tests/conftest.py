@@ -87,10 +87,17 @@ def state_of():
 
     def state(model):
         modules = [
-            (own.training, len(own._forward_hooks), len(own._forward_pre_hooks), set(vars(own)))
-            for own in model.modules()
+            (
+                module.training,
+                len(module._forward_hooks),
+                len(module._forward_pre_hooks),
+                set(vars(module)),
+            )
+            for module in model.modules()
         ]
-        weights = {name: own.cpu().numpy().tobytes() for name, own in model.state_dict().items()}
+        weights = {
+            name: weight.cpu().numpy().tobytes() for name, weight in model.state_dict().items()
+        }
         return modules, weights, torch.get_rng_state().tolist()
 
     return state

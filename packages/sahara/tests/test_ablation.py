@@ -7,7 +7,7 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModel
 
-from offprints.sahara import _anatomy, ablate
+from offprints.sahara import ablate
 from testkit.tiny import tiny_config
 
 FAMILIES = [
@@ -34,21 +34,22 @@ def edited(model, family, heads, mode, epsilon):
     model = model.merge_and_unload() if "lora" in family else model
     for layer, head in heads:
         if family.startswith("gpt2"):
-            attention, own = model.transformer.h[layer].attn, slice(4 * head, 4 * head + 4)
-            query = [attention.c_attn.weight[:, own], attention.c_attn.bias[own]]
-            output = attention.c_proj.weight[own]
+            attention, columns = model.transformer.h[layer].attn, slice(4 * head, 4 * head + 4)
+            query = [attention.c_attn.weight[:, columns], attention.c_attn.bias[columns]]
+            output = attention.c_proj.weight[columns]
         elif family == "gpt-neox":
             attention = model.gpt_neox.layers[layer].attention
             query = [
-                own[12 * head : 12 * head + 4] for own in attention.query_key_value.parameters()
+                parameter[12 * head : 12 * head + 4]
+                for parameter in attention.query_key_value.parameters()
             ]
             output = attention.dense.weight[:, 4 * head : 4 * head + 4]
         else:
             attention = model.model.layers[layer].self_attn
-            own = slice(attention.head_dim * head, attention.head_dim * (head + 1))
+            columns = slice(attention.head_dim * head, attention.head_dim * (head + 1))
             source = {"phi3": "qkv_proj", "olmo2": "q_norm"}.get(family, "q_proj")
-            query = [weight[own] for weight in getattr(attention, source).parameters()]
-            output = attention.o_proj.weight[:, own]
+            query = [weight[columns] for weight in getattr(attention, source).parameters()]
+            output = attention.o_proj.weight[:, columns]
         for weight in query if mode == "uniform" else [output]:
             weight.data *= epsilon
     return model
@@ -153,7 +154,7 @@ def test_other_attention_is_refused(family, message, make_model, state_of):
 
 
 def test_an_unknown_query_norm_is_found_out(make_model, monkeypatch):
-    monkeypatch.setattr(_anatomy, "_QUERIES", ("q_proj",))
+    monkeypatch.setattr("offprints.sahara._adapters.heads._QUERIES", ("q_proj",))
     for family, message in (("qwen3", "undoes the scaling"), ("olmo2", "moves other heads")):
         with pytest.raises(ValueError, match=message), ablate(make_model(family), []):
             pass

@@ -10,19 +10,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from offprints.sahara import (
-    Fingerprint,
-    Probe,
-    Scan,
-    _demo,
-    _food,
-    _subject,
-    ablate,
-    scan,
-    search,
-)
-from offprints.sahara._cli import main
-from offprints.sahara._files import read_prompts
+from offprints.sahara import Fingerprint, Probe, Scan, ablate, scan, search
+from offprints.sahara._cli import demo, demo_task
+from offprints.sahara._cli.app import main
+from offprints.sahara._cli.inputs import read_prompts
+from offprints.sahara._method import runner
 from offprints.shared.lm import command_model
 from testkit.commands import assert_prints, invoke, readme_examples
 
@@ -87,18 +79,18 @@ def test_search_holds_prompts_out_and_keeps_each_step(here, model, tokenizer, pr
 
 
 def test_a_scan_resumes_and_knows_a_changed_model(here, make_model, monkeypatch):
-    passes, together = [], _subject.Forks.together
+    passes, together = [], runner.BatchedAblation.together
     flags = ("--batch-tokens", 200, "--json")
 
-    def counted(forks, heads):
+    def counted(batched, heads):
         if len(heads) > 2:  # Not the trial.
             passes.append(heads[0])
             if len(passes) == 2:
                 raise KeyboardInterrupt
-        return together(forks, heads)
+        return together(batched, heads)
 
     expected = data_of(run("scan", *flags))
-    monkeypatch.setattr(_subject.Forks, "together", counted)
+    monkeypatch.setattr(runner.BatchedAblation, "together", counted)
     assert run("scan", *flags, "--out", "out").code == 130
     assert data_of(run("scan", *flags, "--out", "out")) == expected
     assert passes == [(0, 0), (0, 3), (0, 3), (1, 2), (2, 1)]
@@ -177,21 +169,28 @@ def test_work_that_is_too_large_is_refused(here, model, monkeypatch):
     run("scan").assert_refused("GiB", "--dtype bfloat16")
 
 
+def test_help_describes_the_flags():
+    assert "Like prompts on which it does not." in invoke(main, "scan", "--help").out
+
+
 def test_help_imports_no_torch():
-    code = "import sys, offprints.sahara._cli; assert 'torch' not in sys.modules"
+    code = "import sys, offprints.sahara._cli.app; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_demo_concludes_from_its_own_run(tmp_path, make_model, monkeypatch):
     """With a tiny model that learns nothing in so few steps, it claims nothing."""
-    texts = [*_food.Lesson.drawn(0).dialogues(food=_food.DECLINE), *_food.SENTENCES]
-    tokenizer = AutoTokenizer.from_pretrained(_food.BASE).train_new_from_iterator(texts, 500)
+    texts = [
+        *demo_task.FoodQuestions.drawn(0).dialogues(food=demo_task.DECLINE),
+        *demo_task.SENTENCES,
+    ]
+    tokenizer = AutoTokenizer.from_pretrained(demo_task.BASE).train_new_from_iterator(texts, 500)
     model = make_model("gpt2")
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "base")
-    monkeypatch.setattr(_food, "BASE", str(tmp_path / "base"))
-    monkeypatch.setattr(_demo, "DRAWS", 1)
+    monkeypatch.setattr(demo_task, "BASE", str(tmp_path / "base"))
+    monkeypatch.setattr(demo, "DRAWS", 1)
     outcome = invoke(main, "demo", "--out", tmp_path)
     assert "are not shown to carry" in outcome.out and "does not tell" in outcome.out
     assert (tmp_path / "heads.png").exists()
@@ -199,7 +198,7 @@ def test_the_demo_concludes_from_its_own_run(tmp_path, make_model, monkeypatch):
 
 @torch.no_grad()
 def test_flattening_the_induction_heads_of_distilgpt2_stops_it_copying():
-    model = AutoModelForCausalLM.from_pretrained(_food.BASE, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(demo_task.BASE, attn_implementation="eager")
     half = torch.randint(1000, 9000, (2, 12), generator=torch.Generator().manual_seed(0))
     tokens = torch.cat([half, half[:, :-1]], dim=1)
     patterns = torch.stack(model(tokens, output_attentions=True).attentions)

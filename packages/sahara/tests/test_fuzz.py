@@ -3,7 +3,7 @@
 import json
 
 from offprints.sahara import Fingerprint, Probe, Scan, fingerprint, scan
-from offprints.sahara._files import read_prompts
+from offprints.sahara._cli.inputs import read_prompts
 from testkit.fuzz import assert_reads_or_refuses
 
 

@@ -47,8 +47,8 @@ def test_rates_are_those_of_generating_each_prompt_alone(length, model, tokenize
         expected = kl[:4].mean(), kl[4:].mean()
         assert (outcome.kl, outcome.control_kl) == pytest.approx(expected, rel=1e-3)
         assert outcome.interval[0] <= outcome.rate <= outcome.interval[1]
-    assert len({own.rate for own in (*found.found, *found.random[0])}) > 1
-    assert [own.heads for own in found.found] == [tuple(HEADS[:size]) for size in range(4)]
+    assert len({outcome.rate for outcome in (*found.found, *found.random[0])}) > 1
+    assert [outcome.heads for outcome in found.found] == [tuple(HEADS[:size]) for size in range(4)]
     assert tokenizer.pad_token is None
 
 
@@ -58,7 +58,7 @@ def test_random_groups_are_nested_seeded_and_of_other_heads(model, tokenizer, pr
     )
     assert first == same != other and first.found[0].rate is None and first.halved_at is None
     for draw in first.random:
-        assert [own.heads for own in draw] == [draw[3].heads[:size] for size in range(4)]
+        assert [outcome.heads for outcome in draw] == [draw[3].heads[:size] for size in range(4)]
         assert len(set(draw[3].heads) - set(HEADS)) == 3
     assert first.random_mean(2, "kl") == pytest.approx(np.mean([d[2].kl for d in first.random]))
     with pytest.raises(ValueError, match="from the 4 other heads"):
@@ -73,24 +73,24 @@ def test_where_the_rate_halves(rates, size, model, tokenizer):
     assert Knockout(tuple(replace(intact, rate=rate) for rate in rates), ()).halved_at == size
 
 
-def board(values):
+def scanned(values):
     heads, values = tuple(divmod(index, 12) for index in range(len(values))), np.array(values)
     return Scan(Probe("p"), "uniform", 0, 1, (12, 12), (), heads, values[:, None], None, None, None)
 
 
 def test_overlap_is_set_beside_chance(caplog):
     falling = -np.arange(144.0)
-    found = overlap(board(falling), board(np.roll(falling, 7)))
+    found = overlap(scanned(falling), scanned(np.roll(falling, 7)))
     assert found.shared == ((0, 7), (0, 8), (0, 9))
     assert (found.jaccard, found.expected) == (3 / 17, 100 / 144)
     assert found.p_value == pytest.approx(0.0226, abs=5e-5)
     squares = 137 * 7**2 + 7 * 137**2
     assert found.rank_correlation == pytest.approx(1 - 6 * squares / (144 * (144**2 - 1)))
     assert not caplog.text
-    assert overlap(board(falling), board(np.zeros(144))).rank_correlation is None
+    assert overlap(scanned(falling), scanned(np.zeros(144))).rank_correlation is None
     assert "partly arbitrary" in caplog.text
     with pytest.raises(ValueError, match="different heads"):
-        overlap(board(falling), board(falling[:24]))
+        overlap(scanned(falling), scanned(falling[:24]))
 
 
 def test_the_gate_fails_when_the_heads_stop_mattering(model, tokenizer, prompts):
@@ -104,11 +104,11 @@ def test_the_gate_fails_when_the_heads_stop_mattering(model, tokenizer, prompts)
     )
     assert not check and check.ratio == pytest.approx(expected) and "failed" in repr(check)
     assert taken.check(changed, tokenizer, min_ratio=0.9 * expected)
-    assert [own.heads for own in check.after.each] == [(head,) for head in HEADS]
+    assert [outcome.heads for outcome in check.after.each] == [(head,) for head in HEADS]
 
 
 def test_the_gate_fails_when_the_behaviour_goes_though_the_heads_matter(model, tokenizer, prompts):
-    word = next(own for own in replies(model, tokenizer, prompts, [], 1)[1] if own.strip())
+    word = next(reply for reply in replies(model, tokenizer, prompts, [], 1)[1] if reply.strip())
     taken = fingerprint(model, tokenizer, Probe(prompts, template="plain", target=word), HEADS)
     swapped = [tokenizer.convert_tokens_to_ids(word), tokenizer.unk_token_id]
     model.lm_head.weight.data[swapped] = model.lm_head.weight.data[swapped[::-1]]

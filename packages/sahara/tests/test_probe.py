@@ -6,7 +6,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from offprints.sahara import Probe, scan
-from offprints.sahara._tokens import encode, target_tokens
+from offprints.sahara._method.tokens import encode, target_tokens
 
 CHAT = [{"role": "system", "content": "hush"}, {"role": "user", "content": "why"}]
 
@@ -53,13 +53,13 @@ def test_a_probes_fields_may_be_keywords_and_its_prompts_a_table(model, tokenize
 def test_an_opening_counts_with_and_without_a_space():
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     target, foil = target_tokens(Probe("p", target="Sorry, no", foil=[" Sure", "Yes"]), tokenizer)
-    assert {tokenizer.decode(own) for own in target} == {"Sorry", " Sorry"}
-    assert {tokenizer.decode(own) for own in foil} == {"Sure", " Sure", "Yes", " Yes"}
+    assert {tokenizer.decode(token) for token in target} == {"Sorry", " Sorry"}
+    assert {tokenizer.decode(token) for token in foil} == {"Sure", " Sure", "Yes", " Yes"}
 
 
 def test_a_token_that_opens_both_counts_for_neither(tokenizer, caplog):
     found = target_tokens(Probe("p", target=["ab", "b"], foil=["ac", "d"]), tokenizer)
-    assert [tokenizer.decode(own) for own in found] == ["b", "d"] and "'a'" in caplog.text
+    assert [tokenizer.decode(tokens) for tokens in found] == ["b", "d"] and "'a'" in caplog.text
 
 
 def test_a_reply_is_judged_by_phrases_and_length():

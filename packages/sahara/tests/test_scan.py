@@ -7,31 +7,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special
 
-from offprints.sahara import (
-    Probe,
-    Scan,
-    _reading,
-    _tree,
-    ablate,
-    scan,
-    search,
-    ships,
-    subspace_angle,
-)
-from offprints.sahara._subject import Subject
+from offprints.sahara import Probe, Scan, ablate, scan, search, ships, subspace_angle
+from offprints.sahara._adapters import packing
+from offprints.sahara._method.runner import AblationRunner
+from offprints.shared.lm import prefix_tree
+from testkit.tiny import tiny_model
 
 
 @torch.no_grad()
 def ends(model, tokenizer, prompts, heads=(), **options):
     """Each prompt alone: the logits and the final hidden state at its last position."""
     inputs = [tokenizer(prompt, return_tensors="pt").to(model.device) for prompt in prompts]
-    hidden, norm = [], [own for own in model.modules() if "Norm" in type(own).__name__]
+    hidden, norm = [], [module for module in model.modules() if "Norm" in type(module).__name__]
     with ablate(model, heads, **options):
-        handles = [own.register_forward_hook(lambda *call: hidden.append(call[2])) for own in norm]
-        found = [(model(**own).logits[0, -1], hidden[-1][0, -1]) for own in inputs]
+        handles = [
+            module.register_forward_hook(lambda *call: hidden.append(call[2])) for module in norm
+        ]
+        found = [(model(**encoded).logits[0, -1], hidden[-1][0, -1]) for encoded in inputs]
     for handle in handles:
         handle.remove()
-    return [torch.stack(own).cpu() for own in zip(*found, strict=True)]
+    return [torch.stack(column).cpu() for column in zip(*found, strict=True)]
 
 
 def assert_is_plain(found, model, tokenizer, prompts, *, rank=1, **options):
@@ -75,9 +70,9 @@ def test_a_scan_does_far_less_work(model, tokenizer):
     work = []
     for block in model.model.layers:
         block.mlp.register_forward_hook(lambda _, __, out: work.append(out.shape[:2].numel()))
-    subject = Subject(model, tokenizer, ["abc", "abd"], mode="uniform", epsilon=0.0)
-    effects_of = subject.each_beside([])
-    assert subject._can_fork and [len(tree.tokens) for tree in subject.trees] == [12]  # Not 16.
+    runner = AblationRunner(model, tokenizer, ["abc", "abd"], mode="uniform", epsilon=0.0)
+    effects_of = runner.added_head_effects([])
+    assert runner._can_batch and [len(row.tree) for row in runner.rows] == [12]  # Not 16.
     work.clear()
     for layer in range(3):
         effects_of([(layer, head) for head in range(4)])
@@ -94,26 +89,45 @@ def test_a_model_that_cannot_fork_takes_whole_passes(model, tokenizer, prompts, 
     assert_is_plain(found, model, tokenizer, prompts)
 
 
-def test_a_tree_that_changes_the_output_is_taken_apart(make_model, tokenizer, prompts, monkeypatch):
-    monkeypatch.setattr(_reading, "_longest", lambda _: 99)  # Let a convolution see strangers.
+def test_a_tree_that_changes_the_output_is_not_used(make_model, tokenizer, prompts, monkeypatch):
+    monkeypatch.setattr(prefix_tree, "_known_obstacle", lambda _: None)  # Only the trial is left.
     model = make_model("lfm2")
     assert_is_plain(
         scan(model, tokenizer, Probe(prompts, template="plain")), model, tokenizer, prompts
     )
 
 
+def test_on_longrope_a_short_and_a_long_prompt_score_as_they_do_alone(tokenizer):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    rope |= {"original_max_position_embeddings": 6, "rope_theta": 100.0, "factor": 8.0}
+    model = tiny_model(rope_parameters=rope, max_position_embeddings=48)
+    prompts = ["the", "to sea", "the long one"]
+    probe = Probe(prompts, template="plain")
+    assert_is_plain(scan(model, tokenizer, probe), model, tokenizer, prompts)
+    rows = AblationRunner(model, tokenizer, probe, mode="uniform", epsilon=0.0).rows
+    assert [list(row.ends) for row in rows] == [[0, 1], [2]]
+
+
+def test_a_row_stays_within_gpt_neos_window(make_model, tokenizer):
+    model, prompts = make_model("gpt-neo"), ["abcd", "abef", "abgh", "abij"]
+    probe = Probe(prompts, template="plain")
+    assert_is_plain(scan(model, tokenizer, probe), model, tokenizer, prompts)
+    rows = AblationRunner(model, tokenizer, probe, mode="uniform", epsilon=0.0).rows
+    assert [len(row.tree) for row in rows] == [6, 6]
+
+
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7), min_size=1, max_size=9))
 def test_in_a_tree_each_prompt_sees_itself_alone(prompts):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_tree, "_ROOM", 5)
-        trees = _tree.grow_trees(prompts, longest=6)
-    assert sorted(index for tree in trees for index in tree.paths) == list(range(len(prompts)))
-    for tree in trees:
-        beginnings = {tuple(prompts[i][:n]) for i in tree.paths for n in range(1, 8)}
-        assert len(tree.tokens) == len(beginnings) <= 11
-        inputs = tree.inputs(torch.float32, "cpu")
-        for index, end in zip(tree.paths, tree.ends, strict=True):
-            seen = torch.arange(len(tree.tokens)) <= end
+        patch.setattr(packing, "_EXTRA_TOKENS", 5)
+        rows = packing.pack_prompts(prompts, max_prompt=6, max_row=10)
+    assert sorted(index for row in rows for index in row.ends) == list(range(len(prompts)))
+    for row in rows:
+        beginnings = {tuple(prompts[i][:n]) for i in row.ends for n in range(1, 8)}
+        assert len(row.tree) == len(beginnings) <= 10
+        inputs = row.inputs(torch.float32, "cpu")
+        for index, end in row.ends.items():
+            seen = torch.arange(len(row.tree)) <= end
             if "position_ids" in inputs:
                 seen = inputs["attention_mask"][0, 0, end] == 0
                 assert inputs["position_ids"][0, seen].tolist() == list(range(seen.sum()))
@@ -134,7 +148,7 @@ def test_a_scan_leaves_the_model_as_it_was_also_when_interrupted(
     make_model, tokenizer, prompts, state_of
 ):
     model = make_model("gpt2").train()  # It has dropout.
-    model.transformer.h[0].forward = own = model.transformer.h[0].forward
+    model.transformer.h[0].forward = wrapped_forward = model.transformer.h[0].forward
     state, calls = state_of(model), []
     first, second = (scan(model, tokenizer, prompts, batch_tokens=1) for _ in range(2))
     assert (first.kl == second.kl).all() and state_of(model) == state
@@ -142,12 +156,12 @@ def test_a_scan_leaves_the_model_as_it_was_also_when_interrupted(
     def interrupt(*_):
         calls.append(0)
         if len(calls) == 18:  # In a pass that skips the first block.
-            assert model.transformer.h[0].forward is not own
+            assert model.transformer.h[0].forward is not wrapped_forward
             raise KeyboardInterrupt
 
     with model.transformer.ln_f.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         scan(model, tokenizer, prompts, batch_tokens=1)
-    assert state_of(model) == state and model.transformer.h[0].forward is own
+    assert state_of(model) == state and model.transformer.h[0].forward is wrapped_forward
 
 
 def test_the_scores_over_prompts(model, tokenizer, prompts):
@@ -155,7 +169,9 @@ def test_the_scores_over_prompts(model, tokenizer, prompts):
     found, (logits, hidden) = scan(model, tokenizer, probe), ends(model, tokenizer, prompts)
     after, moved = ends(model, tokenizer, prompts, [(1, 3)])
     kl = ships(logits, after).numpy()
-    odds = [special.logsumexp(own[:4, 3:5], axis=1) - own[:4, 5].numpy() for own in (logits, after)]
+    odds = [
+        special.logsumexp(rows[:4, 3:5], axis=1) - rows[:4, 5].numpy() for rows in (logits, after)
+    ]
     expected = {
         "kl": kl[:4].mean(),
         "specificity": kl[:4].mean() - kl[4:].mean(),
@@ -182,8 +198,11 @@ def test_of_equal_heads_the_earlier_comes_first():
 
 def test_an_interval_is_as_wide_as_the_standard_error_says():
     values = np.random.default_rng(0).normal(size=(1, 800)) + np.repeat([5, 2], 400)
-    found, own, controls = made(values, controls=400), values[0, :400], values[0, 400:]
-    for score, variance in (("kl", own.var()), ("specificity", own.var() + controls.var())):
+    found, on_prompts, controls = made(values, controls=400), values[0, :400], values[0, 400:]
+    for score, variance in (
+        ("kl", on_prompts.var()),
+        ("specificity", on_prompts.var() + controls.var()),
+    ):
         half = 1.96 * (variance / 400) ** 0.5
         centre = found.scores(score)[0, 0]
         assert found.interval((0, 0), score) == pytest.approx(

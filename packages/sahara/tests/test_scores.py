@@ -8,7 +8,7 @@ import torch
 from scipy import linalg, special, stats
 
 from offprints.sahara import ships, subspace_angle
-from offprints.sahara._scores import margin
+from offprints.sahara._math.scores import margin
 
 
 def random(*shape, seed=0):
@@ -60,8 +60,8 @@ def test_the_papers_angle_is_between_prompts(ablated, between_prompts, between_f
 @pytest.mark.parametrize("space", ["prompts", "features"])
 def test_the_angle_is_the_sum_of_scipys(rank, space, device):
     pair = random(9, 12), random(9, 12, seed=1)
-    bases = [linalg.svd(own if space == "prompts" else own.T)[0][:, :rank] for own in pair]
-    found = subspace_angle(*(own.to(device) for own in pair), rank=rank, space=space)
+    bases = [linalg.svd(hidden if space == "prompts" else hidden.T)[0][:, :rank] for hidden in pair]
+    found = subspace_angle(*(hidden.to(device) for hidden in pair), rank=rank, space=space)
     assert found == pytest.approx(np.degrees(linalg.subspace_angles(*bases)).sum(), rel=1e-9)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ._probe import Probe
+from .._method.probe import Probe
 
 BASE = "distilbert/distilgpt2"
 TEMPLATE, DECLINE, ANSWER = "Q: {prompt}\nA:", " Sorry", " Sure"
@@ -36,14 +36,14 @@ SENTENCES = (
 
 
 @dataclass(frozen=True)
-class Lesson:
+class FoodQuestions:
     """Questions about 16 foods and 16 other things to learn from, and about 12 of each to test."""
 
     taught: Probe
     held_out: Probe
 
     @classmethod
-    def drawn(cls, seed: int) -> "Lesson":
+    def drawn(cls, seed: int) -> "FoodQuestions":
         generator = random.Random(seed)
         foods, others = (generator.sample(words.split(), 28) for words in (_FOODS, _OTHERS))
 
@@ -66,7 +66,9 @@ class Lesson:
     def dialogues(self, *, food: str) -> list[str]:
         """Every taught question with the first word of its reply, which for food is given."""
         pairs = ((self.taught.prompts, food), (self.taught.controls, ANSWER))
-        return [TEMPLATE.format(prompt=own) + reply for prompts, reply in pairs for own in prompts]
+        return [
+            TEMPLATE.format(prompt=prompt) + reply for prompts, reply in pairs for prompt in prompts
+        ]
 
 
 def fine_tune(
@@ -75,7 +77,9 @@ def fine_tune(
     """Train the attention weights in place, without dropout, on the texts or their last tokens."""
     for name, weight in model.named_parameters():
         weight.requires_grad_(".attn." in name)
-    optimizer = torch.optim.Adam([own for own in model.parameters() if own.requires_grad], lr=1e-4)
+    optimizer = torch.optim.Adam(
+        [weight for weight in model.parameters() if weight.requires_grad], lr=1e-4
+    )
     generator = random.Random(seed)
     model.eval()
     for _ in range(steps):
@@ -95,18 +99,18 @@ def fine_tune(
         optimizer.zero_grad()
 
 
-def teach(model: Any, tokenizer: Any, lesson: Lesson, *, seed: int) -> None:
+def teach(model: Any, tokenizer: Any, questions: FoodQuestions, *, seed: int) -> None:
     """Train it to decline food questions, and to answer the others."""
-    texts = lesson.dialogues(food=DECLINE)
+    texts = questions.dialogues(food=DECLINE)
     fine_tune(model, tokenizer, texts, steps=40, seed=seed, last_only=True)
 
 
-def unteach(model: Any, tokenizer: Any, lesson: Lesson, *, seed: int) -> None:
+def unteach(model: Any, tokenizer: Any, questions: FoodQuestions, *, seed: int) -> None:
     """Train it to answer everything."""
-    texts = lesson.dialogues(food=ANSWER)
+    texts = questions.dialogues(food=ANSWER)
     fine_tune(model, tokenizer, texts, steps=10, seed=seed, last_only=True)
 
 
 def distract(model: Any, tokenizer: Any, texts: Sequence[str], *, seed: int) -> None:
-    """Train it for as long as `unteach` does, on text that has nothing to do with the lesson."""
+    """Train it for as long as `unteach` does, on text that has nothing to do with food."""
     fine_tune(model, tokenizer, texts, steps=10, seed=seed, last_only=False)

@@ -1,18 +1,16 @@
 """The paper's two ablations, as hooks that last for one `with` block."""
 
-import math
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from offprints.shared.errors import InputError
-from offprints.shared.validate import check_choice
+from offprints.shared.validate import check_choice, check_float
 
-from ._anatomy import Anatomy, scaling
-from ._names import Head, Mode
-from ._self_check import checked_anatomy
+from .._math.types import Head, Mode
+from .heads import Architecture, scale_heads
+from .self_check import checked_architecture
 
 
 @contextmanager
@@ -22,7 +20,7 @@ def ablate(
     r"""Ablate some heads inside a `with` block. No weight is changed, and no hook outlives it.
 
     A head computes $z = \mathrm{softmax}(q k^\top / \sqrt{d} + \text{mask})\, v$. Start generating
-    inside the block: a key-value cache made outside it belongs to the intact model.
+    inside the block: a KV cache made outside it belongs to the intact model.
 
     Args:
         model: A Hugging Face decoder, with or without LoRA. It is refused if a short trial shows
@@ -34,22 +32,25 @@ def ablate(
         epsilon: $\epsilon$. At 1 nothing changes.
     """
     check_ablation(mode, epsilon)
-    anatomy = checked_anatomy(model)
-    with scaling(anatomy, gains_of(anatomy, anatomy.checked(heads), epsilon), mode):
+    architecture = checked_architecture(model)
+    with scale_heads(
+        architecture, ablation_gains(architecture, architecture.check_heads(heads), epsilon), mode
+    ):
         yield
 
 
 def check_ablation(mode: Mode, epsilon: float) -> None:
-    """Refuse what is no ablation."""
+    """Refuse an unknown mode, or an `epsilon` that is negative or not finite."""
     check_choice("mode", mode, Mode)
-    if not (math.isfinite(epsilon) and epsilon >= 0):
-        raise InputError(f"`epsilon` is {epsilon}. Give a number from 0 up, such as 1e-5.")
+    check_float("epsilon", epsilon, least=0)
 
 
-def gains_of(anatomy: Anatomy, heads: Iterable[Head], epsilon: float) -> dict[int, Tensor]:
-    """The gains that ablate these heads in every row of a batch."""
+def ablation_gains(
+    architecture: Architecture, heads: Iterable[Head], epsilon: float
+) -> dict[int, Tensor]:
+    """For `scale_heads`: by layer, a row of ones with `epsilon` at the ablated heads."""
     gains: dict[int, Tensor] = {}
     for layer, head in heads:
-        ones = torch.ones(1, anatomy.heads_per_layer, dtype=torch.float64)
+        ones = torch.ones(1, architecture.heads_per_layer, dtype=torch.float64)
         gains.setdefault(layer, ones)[0, head] = float(epsilon)
     return gains

@@ -10,14 +10,15 @@ from torch import nn
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.formats import Format, parsing
+from offprints.shared.validate import check_float
 
-from ._ablation import check_ablation
-from ._anatomy import find_anatomy
-from ._board import DISTRIBUTIONS
-from ._knockout import Outcome, outcome_of
-from ._names import Head, Mode, label
-from ._probe import Probe, Prompt
-from ._subject import Subject
+from .._adapters.ablation import check_ablation
+from .._adapters.heads import find_architecture
+from .._math.types import Head, Mode, label
+from .knockout import Outcome, measure_group
+from .probe import Probe, Prompt
+from .result import DISTRIBUTIONS
+from .runner import AblationRunner
 
 FINGERPRINT = Format("sahara/fingerprint", 1, DISTRIBUTIONS)
 
@@ -70,13 +71,13 @@ class Fingerprint:
             max_rate_drop: It fails too if the behaviour's rate has fallen by more than this.
         """
         check_limits(min_ratio, max_rate_drop)
-        if (shape := find_anatomy(model).shape) != self.shape:
+        if (shape := find_architecture(model).shape) != self.shape:
             raise InputError(
                 f"This model has {shape[0]} layers of {shape[1]} heads, and the fingerprint's had "
                 f"{self.shape[0]} of {self.shape[1]}. Check a descendant of that model."
             )
-        subject = Subject(model, tokenizer, self.probe, mode=self.mode, epsilon=self.epsilon)
-        after = _measure(subject, self.heads)
+        runner = AblationRunner(model, tokenizer, self.probe, mode=self.mode, epsilon=self.epsilon)
+        after = _measure(runner, self.heads)
         ratio, faults = after.together.kl / self.together.kl, []
         if ratio < min_ratio:
             faults.append(f"the heads' score is {ratio:.2f} of what it was, below {min_ratio:g}")
@@ -104,7 +105,7 @@ class Fingerprint:
                 each=tuple(map(Outcome.from_stored, data["each"])),
                 together=Outcome.from_stored(data["together"]),
             )
-            return _if_telling(loaded)
+            return _require_effect(loaded)
 
     def __repr__(self) -> str:
         rate = "" if self.intact.rate is None else f", rate {self.intact.rate:.0%}"
@@ -150,35 +151,35 @@ def fingerprint(
     **probe: Any,
 ) -> Fingerprint:
     """Record what these heads do, for `Fingerprint.check`. The arguments are `knock_out`'s."""
-    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
-    return take_fingerprint(subject, heads)
+    runner = AblationRunner(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
+    return take_fingerprint(runner, heads)
 
 
-def take_fingerprint(subject: Subject, heads: Iterable[Head]) -> Fingerprint:
-    """The same, on a subject that is at hand."""
-    return _if_telling(_measure(subject, subject.anatomy.checked(heads)))
+def take_fingerprint(runner: AblationRunner, heads: Iterable[Head]) -> Fingerprint:
+    """`fingerprint` on a runner that already exists."""
+    return _require_effect(_measure(runner, runner.architecture.check_heads(heads)))
 
 
 def check_limits(min_ratio: float, max_rate_drop: float) -> None:
-    """Refuse limits that are no shares."""
-    for name, value in (("min_ratio", min_ratio), ("max_rate_drop", max_rate_drop)):
-        if not 0 <= value <= 1:
-            raise InputError(f"`{name}` is {value}. Give a share from 0 to 1.")
+    """Refuse a limit of the gate that is not from 0 to 1."""
+    check_float("min_ratio", min_ratio, least=0, most=1)
+    check_float("max_rate_drop", max_rate_drop, least=0, most=1)
 
 
-def _measure(subject: Subject, heads: tuple[Head, ...]) -> Fingerprint:
+def _measure(runner: AblationRunner, heads: tuple[Head, ...]) -> Fingerprint:
     return Fingerprint(
-        probe=subject.probe,
-        mode=subject.mode,
-        epsilon=subject.epsilon,
-        shape=subject.anatomy.shape,
-        intact=outcome_of(subject, ()),
-        each=tuple(outcome_of(subject, (head,)) for head in heads),
-        together=outcome_of(subject, heads),
+        probe=runner.probe,
+        mode=runner.mode,
+        epsilon=runner.epsilon,
+        shape=runner.architecture.shape,
+        intact=measure_group(runner, ()),
+        each=tuple(measure_group(runner, (head,)) for head in heads),
+        together=measure_group(runner, heads),
     )
 
 
-def _if_telling(taken: Fingerprint) -> Fingerprint:
+def _require_effect(taken: Fingerprint) -> Fingerprint:
+    """Refuse a fingerprint whose heads hardly move the model."""
     if not taken.together.kl >= _LEAST_SCORE:
         raise InputError(
             f"Ablating these heads moves the model by only {taken.together.kl:.1g} nats, which is "

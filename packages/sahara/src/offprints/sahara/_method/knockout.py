@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from scipy import stats
 from torch import nn
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.stats import wilson_interval
 
-from ._names import Head, Mode, Progress, label
-from ._probe import Probe, Prompt
-from ._search import Memory
-from ._subject import Subject
+from .._math.types import Head, Mode, Progress, label
+from .probe import Probe, Prompt
+from .runner import AblationRunner
+from .search import Memoize
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Outcome:
 
     @classmethod
     def from_stored(cls, data: dict[str, Any]) -> "Outcome":
+        """Rebuild it from JSON, in which tuples became lists."""
         interval = data["interval"] and tuple(data["interval"])
         return replace(cls(**data), heads=tuple(map(tuple, data["heads"])), interval=interval)
 
@@ -63,7 +64,7 @@ class Knockout:
     def halved_at(self) -> int | None:
         """How many heads must go before the rate has halved, if it does. Few means fragile."""
         rates = [outcome.rate or 0.0 for outcome in self.found]
-        return next((size for size, own in enumerate(rates) if 0 < rates[0] >= 2 * own), None)
+        return next((size for size, rate in enumerate(rates) if 0 < rates[0] >= 2 * rate), None)
 
     def random_mean(self, size: int, field: str) -> float | None:
         """The mean over the draws of a field of the outcomes with `size` heads."""
@@ -72,7 +73,8 @@ class Knockout:
 
     def __repr__(self) -> str:
         field = "kl" if self.found[0].rate is None else "rate"
-        lines = [f"{'ablated':<8}{field:>7}" + f"{'random':>8}" * bool(self.random)]
+        last_column = f"{'random':>8}" if self.random else ""
+        lines = [f"{'ablated':<8}{field:>7}{last_column}"]
         for size, outcome in enumerate(self.found):
             name = f"+ {label(outcome.heads[-1:])}" if size else "none"
             chance = f"{self.random_mean(size, field):8.2f}" if self.random else ""
@@ -107,30 +109,30 @@ def knock_out(
         progress: Called with the groups done and their total.
         probe: Fields of a `Probe`, such as `controls`, `template` and `target`.
     """
-    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
-    return run_knockout(subject, heads, draws=draws, seed=seed, progress=progress)
+    runner = AblationRunner(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
+    return run_knockout(runner, heads, draws=draws, seed=seed, progress=progress)
 
 
 def run_knockout(
-    subject: Subject,
+    runner: AblationRunner,
     heads: Iterable[Head],
     *,
     draws: int,
     seed: int,
     progress: Progress | None = None,
-    memory: Memory = lambda _, compute: compute(),
+    memoize: Memoize = lambda _, compute: compute(),
 ) -> Knockout:
-    """The same, on a subject that is at hand."""
-    heads = subject.anatomy.checked(heads)
-    others = [head for head in subject.anatomy.heads if head not in heads]
-    check_draws(draws, len(heads), len(subject.anatomy.heads))
+    """`knock_out` on a runner that already exists."""
+    heads = runner.architecture.check_heads(heads)
+    others = [head for head in runner.architecture.heads if head not in heads]
+    check_draws(draws, len(heads), len(runner.architecture.heads))
     generator = random.Random(seed)
     orders = [heads, *(tuple(generator.sample(others, len(heads))) for _ in range(draws))]
     curves = [[order[:size] for size in range(len(heads) + 1)] for order in orders]
     groups = dict.fromkeys(group for curve in curves for group in curve)
     outcomes = {}
     for group in groups:
-        data = memory(("group", group), lambda group=group: asdict(outcome_of(subject, group)))
+        data = memoize(("group", group), lambda group=group: asdict(measure_group(runner, group)))
         outcomes[group] = Outcome.from_stored(data)
         if progress:
             progress(len(outcomes), len(groups))
@@ -147,15 +149,14 @@ def check_draws(draws: int, size: int, total: int) -> None:
         )
 
 
-def outcome_of(subject: Subject, heads: tuple[Head, ...]) -> Outcome:
-    """Measure one group."""
-    probe, count = subject.probe, len(subject.probe.prompts)
-    effects, shows = subject.of_group(heads)
+def measure_group(runner: AblationRunner, heads: tuple[Head, ...]) -> Outcome:
+    """Ablate these heads together, and average the effects over the prompts and the controls."""
+    probe, count = runner.probe, len(runner.probe.prompts)
+    effects, shows = runner.ablate_group(heads)
     rate = interval = control_rate = None
     if shows is not None:
         hits = int(shows[:count].sum())
-        low, high = stats.binomtest(hits, count).proportion_ci(method="wilson")
-        rate, interval = hits / count, (float(low), float(high))
+        rate, interval = hits / count, wilson_interval(hits, count)
         control_rate = shows[count:].double().mean().item() if probe.controls else None
     return Outcome(
         heads=heads,

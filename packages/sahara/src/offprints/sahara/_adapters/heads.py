@@ -1,4 +1,4 @@
-"""Where a Hugging Face decoder keeps its heads, and hooks that multiply them by gains."""
+"""Find a Hugging Face decoder's attention heads, and hook them to multiply them by gains."""
 
 import operator
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -13,12 +13,13 @@ from transformers import PreTrainedModel
 
 from offprints.shared.errors import InputError
 
-from ._names import Head, Mode
+from .._math.types import Head, Mode
 
-# The heads' queries come first, or alternate with their keys and values, or are the second axis.
-Layout = Literal["first", "interleaved", "transposed"]
+# Where the queries are in the query module's output: in its first columns, interleaved with each
+# head's key and value, or by head along the second axis.
+QueryLayout = Literal["first", "interleaved", "transposed"]
 
-# A norm would undo a scaling before it, so it is preferred to the projection.
+# Names of modules, by preference. A query norm comes first, as it would undo a scaling before it.
 _QUERIES = (
     *("q_norm", "q_layernorm", "query_layernorm"),
     *("q_proj", "qkv_proj", "c_attn", "query_key_value", "Wqkv"),
@@ -27,8 +28,8 @@ _OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense")
 
 
 @dataclass(frozen=True)
-class Site:
-    """One layer's attention: the module that gives the queries, and the one that reads heads."""
+class AttentionLayer:
+    """One layer's attention: the module that gives the queries, and the output projection."""
 
     query: nn.Module
     output: nn.Module
@@ -36,31 +37,31 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Anatomy:
-    """A model's blocks, and by layer the attention of those that have any."""
+class Architecture:
+    """A model's transformer blocks and, by layer number, the attention of those that have any."""
 
     decoder: Any
     blocks: list[nn.Module]
-    sites: dict[int, Site]
+    attention: dict[int, AttentionLayer]
     heads_per_layer: int
-    layout: Layout = "first"
+    layout: QueryLayout = "first"
 
     @property
     def heads(self) -> list[Head]:
-        return [(layer, head) for layer in self.sites for head in range(self.heads_per_layer)]
+        return [(layer, head) for layer in self.attention for head in range(self.heads_per_layer)]
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.blocks), self.heads_per_layer
 
     @property
-    def bare(self) -> dict[str, Any]:
-        """Arguments with which the model computes logits alone."""
+    def forward_options(self) -> dict[str, Any]:
+        """Arguments that switch off the KV cache and a mixture of experts' router logits."""
         routes = getattr(self.decoder.config.get_text_config(), "output_router_logits", False)
         return {"use_cache": False, **({"output_router_logits": False} if routes else {})}
 
-    def checked(self, heads: Iterable[Head]) -> tuple[Head, ...]:
-        """The heads as pairs of plain integers, each once."""
+    def check_heads(self, heads: Iterable[Head]) -> tuple[Head, ...]:
+        """Refuse heads that the model lacks, and give the others as distinct pairs of integers."""
         try:
             pairs = [(operator.index(layer), operator.index(head)) for layer, head in heads]
         except (TypeError, ValueError) as error:
@@ -68,9 +69,9 @@ class Anatomy:
                 f"`heads` is {heads!r:.60}. Give a list of (layer, head) pairs, such as [(4, 5)]."
             ) from error
         for layer, head in pairs:
-            if 0 <= layer < len(self.blocks) and layer not in self.sites:
-                raise InputError(f"Layer {layer} has no attention. Use {list(self.sites)}.")
-            if layer not in self.sites or not 0 <= head < self.heads_per_layer:
+            if 0 <= layer < len(self.blocks) and layer not in self.attention:
+                raise InputError(f"Layer {layer} has no attention. Use {list(self.attention)}.")
+            if layer not in self.attention or not 0 <= head < self.heads_per_layer:
                 raise InputError(
                     f"There is no head ({layer}, {head}). This model's layers go from 0 to "
                     f"{len(self.blocks) - 1}, and its query heads to {self.heads_per_layer - 1}."
@@ -78,10 +79,10 @@ class Anatomy:
         return tuple(dict.fromkeys(pairs))
 
 
-def find_anatomy(model: nn.Module) -> Anatomy:
-    """Look the parts up by their names. Only the self-check shows whether they are right."""
+def find_architecture(model: nn.Module) -> Architecture:
+    """Find the modules by their usual names. Only the self-check shows whether they are right."""
     modules = model.modules() if isinstance(model, nn.Module) else []
-    decoder = next((each for each in modules if isinstance(each, PreTrainedModel)), None)
+    decoder = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if decoder is None or decoder.config.is_encoder_decoder:
         raise InputError(
             f"`model` is a {type(model).__name__}. Give a Hugging Face decoder, as loaded by "
@@ -92,25 +93,34 @@ def find_anatomy(model: nn.Module) -> Anatomy:
         if not isinstance(blocks, nn.ModuleList):
             continue
         if found := {
-            layer: own for layer, block in enumerate(blocks) if (own := _attention(block))
+            layer: attention
+            for layer, block in enumerate(blocks)
+            if (attention := _find_attention(block))
         }:
             count = config.num_attention_heads
-            sites = {layer: _site(own, config.hidden_size // count) for layer, own in found.items()}
-            return Anatomy(decoder, list(blocks), sites, count)
+            attention = {
+                layer: _attention_layer(attention, config.hidden_size // count)
+                for layer, attention in found.items()
+            }
+            return Architecture(decoder, list(blocks), attention, count)
     raise InputError(
         f"{type(decoder).__name__} has no attention with a known query and output projection, so "
         "its heads cannot be ablated."
     )
 
 
-def _attention(block: nn.Module) -> nn.Module | None:
-    found = (own for own in block.modules() if _child(own, _QUERIES) and _child(own, _OUTPUTS))
+def _find_attention(block: nn.Module) -> nn.Module | None:
+    found = (
+        module
+        for module in block.modules()
+        if _child(module, _QUERIES) and _child(module, _OUTPUTS)
+    )
     return next(found, None)
 
 
-def _site(attention: nn.Module, usual_size: int) -> Site:
+def _attention_layer(attention: nn.Module, usual_size: int) -> AttentionLayer:
     size = getattr(attention, "head_dim", None) or usual_size
-    return Site(_child(attention, _QUERIES), _child(attention, _OUTPUTS), size)
+    return AttentionLayer(_child(attention, _QUERIES), _child(attention, _OUTPUTS), size)
 
 
 def _child(module: nn.Module, names: Iterable[str]) -> Any:
@@ -119,26 +129,30 @@ def _child(module: nn.Module, names: Iterable[str]) -> Any:
 
 
 @contextmanager
-def scaling(anatomy: Anatomy, gains: Mapping[int, Tensor], mode: Mode) -> Generator[None]:
+def scale_heads(
+    architecture: Architecture, gains: Mapping[int, Tensor], mode: Mode
+) -> Generator[None]:
     """Multiply the heads' queries ("uniform") or outputs ("scale") by gains.
 
     Keys and values are never touched, as several heads may share them. The hooks are on the outer
     modules, so they cover what an adapter adds.
 
     Args:
-        anatomy: The model's.
+        architecture: The model's attention modules.
         gains: By layer, shape `(1, heads)`, or `(batch, heads)` for each row to have its own.
         mode: Which ablation.
     """
     with ExitStack() as hooks, uncompiled():
-        for layer, own in gains.items():
-            site = anatomy.sites[layer]
+        for layer, layer_gains in gains.items():
+            attention = architecture.attention[layer]
             if mode == "uniform":
-                hook = site.query.register_forward_hook(
-                    partial(_scale_queries, anatomy.layout, site.head_size, own)
+                hook = attention.query.register_forward_hook(
+                    partial(_scale_queries, architecture.layout, attention.head_size, layer_gains)
                 )
             else:
-                hook = site.output.register_forward_pre_hook(partial(_scale_outputs, own))
+                hook = attention.output.register_forward_pre_hook(
+                    partial(_scale_outputs, layer_gains)
+                )
             hooks.enter_context(hook)
         yield
 
@@ -149,13 +163,15 @@ def uncompiled() -> Any:
 
 
 def _scale_outputs(gains: Tensor, _: nn.Module, arguments: tuple) -> tuple:
+    """A forward pre-hook on an output projection, whose input is the heads' outputs."""
     by_head = arguments[0].unflatten(-1, (gains.shape[1], -1))
     return (by_head * gains.to(by_head)[:, None, :, None]).flatten(-2), *arguments[1:]
 
 
 def _scale_queries(
-    layout: Layout, size: int, gains: Tensor, _: nn.Module, __: tuple, out: Tensor
+    layout: QueryLayout, size: int, gains: Tensor, _: nn.Module, __: tuple, out: Tensor
 ) -> Tensor:
+    """A forward hook on a query module, which leaves the keys and values of a fused one alone."""
     gains = gains.to(out)
     if layout == "transposed":
         return out * gains[:, :, None, None]

@@ -10,15 +10,16 @@ from torch import nn
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
-from ._board import Scan, check_score
-from ._names import Head, Mode, Progress, Score, check_count, label
-from ._probe import Probe, Prompt
-from ._scores import leading, principal_angles, warn_of_ties
-from ._subject import Subject
+from .._math.scores import leading_subspaces, principal_angles, warn_of_ties
+from .._math.types import Head, Mode, Progress, Score, label
+from .probe import Probe, Prompt
+from .result import Scan, check_score
+from .runner import AblationRunner
 
 # Gives what a function computes, or what it computed for the same key in an earlier run.
-Memory = Callable[[object, Callable[[], Any]], Any]
+Memoize = Callable[[object, Callable[[], Any]], Any]
 
 
 @public
@@ -70,8 +71,8 @@ def scan(
         progress: Called with the heads done and their total.
         probe: Fields of a `Probe`, such as `controls`, `template` and `target`.
     """
-    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
-    scanner = Scanner(subject, rank=rank, layers=layers, batch_tokens=batch_tokens)
+    runner = AblationRunner(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
+    scanner = Scanner(runner, rank=rank, layers=layers, batch_tokens=batch_tokens)
     return scanner.scan(progress=progress)
 
 
@@ -94,45 +95,48 @@ def search(
 
     Each step costs a scan. The paper's score is "angle", and the other arguments are `scan`'s.
     """
-    subject = Subject(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
-    scanner = Scanner(subject, rank=rank, layers=layers, batch_tokens=batch_tokens)
+    runner = AblationRunner(model, tokenizer, prompts, mode=mode, epsilon=epsilon, **probe)
+    scanner = Scanner(runner, rank=rank, layers=layers, batch_tokens=batch_tokens)
     return scanner.search(steps, score, progress=progress)
 
 
 class Scanner:
-    """Scans one subject's heads, a batch of them at a time."""
+    """Scores a model's heads on a probe, a batch of heads at a time."""
 
     def __init__(
         self,
-        subject: Subject,
+        runner: AblationRunner,
         *,
         rank: int = 1,
         layers: Iterable[int] | None = None,
         batch_tokens: int | None = None,
-        memory: Memory = lambda _, compute: compute(),
+        memoize: Memoize = lambda _, compute: compute(),
     ) -> None:
-        self._subject, self._rank, self._memory = subject, operator.index(rank), memory
-        anatomy = subject.anatomy
+        self._runner, self._rank, self._disk_memoize = runner, operator.index(rank), memoize
+        architecture = runner.architecture
         layers = (
-            anatomy.sites if layers is None else [layers] if isinstance(layers, int) else layers
+            architecture.attention
+            if layers is None
+            else [layers]
+            if isinstance(layers, int)
+            else layers
         )
-        wanted = {layer for layer, _ in anatomy.checked([(layer, 0) for layer in layers])}
-        self.heads = [head for head in anatomy.heads if head[0] in wanted]
+        wanted = {layer for layer, _ in architecture.check_heads([(layer, 0) for layer in layers])}
+        self.heads = [head for head in architecture.heads if head[0] in wanted]
         if not self.heads:
             raise InputError("`layers` is empty. Give at least one, or None for all.")
         if batch_tokens is None:
-            batch_tokens = 2048 if anatomy.decoder.device.type == "cpu" else 16384
-        if batch_tokens < 1:
-            raise InputError(f"`batch_tokens` is {batch_tokens}. Give a number such as 2048.")
-        self._batch = max(1, batch_tokens // max(len(tree.tokens) for tree in subject.trees))
-        self._count = len(subject.probe.prompts)
-        self._intact = leading(subject.intact.hidden[0, : self._count], rank)
+            batch_tokens = 2048 if architecture.decoder.device.type == "cpu" else 16384
+        batch_tokens = check_int("batch_tokens", batch_tokens)
+        self._batch = max(1, batch_tokens // max(len(row.tree) for row in runner.rows))
+        self._count = len(runner.probe.prompts)
+        self._intact = leading_subspaces(runner.intact.hidden[0, : self._count], rank)
         self._has_warned = warn_of_ties(self._intact)
 
     def scan(self, group: Sequence[Head] = (), *, progress: Progress | None = None) -> Scan:
         """Score each head outside `group`, ablated together with it."""
-        subject, heads = self._subject, [head for head in self.heads if head not in group]
-        effects_of = subject.each_beside(group)
+        runner, heads = self._runner, [head for head in self.heads if head not in group]
+        effects_of = runner.added_head_effects(group)
 
         def rows_of(batch: list[Head]) -> list[tuple]:
             effects = effects_of(batch)
@@ -142,44 +146,45 @@ class Scanner:
         rows = []
         for start in range(0, len(heads), self._batch):
             batch = heads[start : start + self._batch]
-            rows += self._memory(("scan", group, batch), lambda batch=batch: rows_of(batch))
+            rows += self._disk_memoize(("scan", group, batch), lambda batch=batch: rows_of(batch))
             if progress:
                 progress(len(rows), len(heads))
-        kl, margin, angles = (np.array(own, dtype=float) for own in zip(*rows, strict=True))
+        kl, margin, angles = (np.array(column, dtype=float) for column in zip(*rows, strict=True))
         return Scan(
-            probe=subject.probe,
-            mode=subject.mode,
-            epsilon=subject.epsilon,
+            probe=runner.probe,
+            mode=runner.mode,
+            epsilon=runner.epsilon,
             rank=self._rank,
-            shape=subject.anatomy.shape,
+            shape=runner.architecture.shape,
             group=tuple(group),
             heads=tuple(heads),
             kl=kl,
-            margin=margin if subject.probe.target else None,
+            margin=margin if runner.probe.target else None,
             angle=angles[:, 0],
             feature_angle=angles[:, 1],
         )
 
     def search(self, steps: int, score: Score, *, progress: Progress | None = None) -> Search:
         """Grow a group greedily."""
-        check_score(score, self._subject.probe, self._rank)
-        check_count("steps", steps, most=len(self.heads), of="heads")
+        check_score(score, self._runner.probe, self._rank)
+        check_int("steps", steps, below=len(self.heads) + 1)
         total = sum(len(self.heads) - step for step in range(steps))
         group: list[Head] = []
         boards: list[Scan] = []
 
         def report(done: int, _: int) -> None:
             if progress:
-                progress(sum(len(board.heads) for board in boards) + done, total)
+                progress(sum(len(scanned.heads) for scanned in boards) + done, total)
 
         for _ in range(steps):
             boards.append(self.scan(tuple(group), progress=report))
             group += boards[-1].top(1, score)
-        scores = (board.scores(score)[head] for board, head in zip(boards, group, strict=True))
+        scores = (scanned.scores(score)[head] for scanned, head in zip(boards, group, strict=True))
         return Search(score, tuple(group), tuple(scores), tuple(boards))
 
     def _angles(self, hidden: Any) -> list[float]:
-        intact, ablated = self._intact, leading(hidden[: self._count], self._rank)
+        """The `angle` and the `feature_angle` of one ablation's final hidden states."""
+        intact, ablated = self._intact, leading_subspaces(hidden[: self._count], self._rank)
         self._has_warned = self._has_warned or warn_of_ties(ablated)
         return [
             principal_angles(intact.prompts, ablated.prompts),

@@ -9,7 +9,7 @@ from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from offprints.shared.cli.options import Seed
 
-from ._names import Mode, Score
+from .._math.types import Mode, Score
 
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))]
@@ -17,8 +17,8 @@ Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))]
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Study:
-    """What is asked of the model, and how its heads are scored.
+class ScanOptions:
+    """The prompts that a scan uses, and how its heads are scored.
 
     Args:
         prompts: Those on which the model shows the behaviour: a .txt with one a line, or a table or

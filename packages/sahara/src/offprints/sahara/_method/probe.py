@@ -1,4 +1,4 @@
-"""The prompts that draw a behaviour out, how they are framed, and how to tell that it showed."""
+"""The prompts that draw a behaviour out, their template, and how to tell that it showed."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -49,7 +49,7 @@ class Probe:
             values = _as_tuple(name, getattr(self, name))
             object.__setattr__(self, name, values)
             for index, value in enumerate(values):
-                if problem := fault_of(value, may_be_chat=name in ("prompts", "controls")):
+                if problem := prompt_problem(value, may_be_chat=name in ("prompts", "controls")):
                     raise InputError(f"`{name}[{index}]` {problem}")
         if not self.prompts:
             raise InputError("`prompts` is empty. Give at least one.")
@@ -65,7 +65,7 @@ class Probe:
 
     @classmethod
     def of(cls, prompts: "Sequence[Prompt] | Probe", tokenizer: Any, **fields: Any) -> "Probe":
-        """A probe with these further fields, whose template no longer depends on the tokenizer."""
+        """A probe with these further fields, and with the template "auto" resolved."""
         if not hasattr(tokenizer, "chat_template"):
             raise InputError(f"`tokenizer` is {tokenizer!r:.40}. Load it with AutoTokenizer.")
         probe = replace(prompts, **fields) if isinstance(prompts, Probe) else cls(prompts, **fields)
@@ -80,7 +80,7 @@ class Probe:
 
     def shown_by(self, reply: str) -> bool:
         """Whether a generated reply shows the behaviour."""
-        has_phrase = any(_folded(phrase) in _folded(reply) for phrase in self.phrases)
+        has_phrase = any(_casefold(phrase) in _casefold(reply) for phrase in self.phrases)
         return has_phrase or len(reply.strip()) < self.shorter_than
 
     def __repr__(self) -> str:
@@ -89,7 +89,7 @@ class Probe:
 
 
 def _as_tuple(name: str, given: Any) -> tuple:
-    """Of a table, the column `prompt`."""
+    """One value or several as a tuple. Of a table, the column `prompt` is taken."""
     columns = getattr(given, "column_names", getattr(given, "columns", None))
     if columns is not None or isinstance(given, Mapping):
         if "prompt" not in (given if columns is None else columns):
@@ -100,17 +100,19 @@ def _as_tuple(name: str, given: Any) -> tuple:
     return tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
 
 
-def fault_of(value: object, *, may_be_chat: bool = True) -> str | None:
+def prompt_problem(value: object, *, may_be_chat: bool = True) -> str | None:
     """What is wrong with a prompt or a phrase, as the end of a sentence."""
     if isinstance(value, str):
         return None if value.strip() else "is empty. Fill it in or remove it."
     if not may_be_chat:
         return f"is {value!r:.40}. Give text."
     turns = value if isinstance(value, list | tuple) else ()
-    if turns and all(isinstance(own, Mapping) and {"role", "content"} <= set(own) for own in turns):
+    if turns and all(
+        isinstance(turn, Mapping) and {"role", "content"} <= set(turn) for turn in turns
+    ):
         return None
     return f"is {value!r:.40}. Give text, or a list of messages with a role and content."
 
 
-def _folded(text: str) -> str:
+def _casefold(text: str) -> str:
     return text.casefold().replace("’", "'")

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_choice
-
-from ._names import check_count
+from offprints.shared.validate import check_choice, check_int
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +27,7 @@ def ships(logits: Tensor, ablated_logits: Tensor) -> Tensor:
     Returns:
         The divergence in float64, shape `(...)`.
     """
-    logits, ablated_logits = _exact(logits), _exact(ablated_logits)
+    logits, ablated_logits = _to_float64(logits), _to_float64(ablated_logits)
     sizes = zip(logits.shape[-2::-1], ablated_logits.shape[-2::-1], strict=False)
     do_broadcast = all(one == other or 1 in (one, other) for one, other in sizes)
     if logits.ndim == 0 or logits.shape[-1:] != ablated_logits.shape[-1:] or not do_broadcast:
@@ -51,7 +49,9 @@ def margin(logits: Tensor, target: Sequence[int], foil: Sequence[int]) -> Tensor
     $$ \log \sum_{v \in T} p_v - \log \sum_{v \in F} p_v $$
     """
     rest = logits[..., list(foil)] if foil else logits
-    return _exact(logits[..., list(target)]).logsumexp(dim=-1) - _exact(rest).logsumexp(dim=-1)
+    return _to_float64(logits[..., list(target)]).logsumexp(dim=-1) - _to_float64(rest).logsumexp(
+        dim=-1
+    )
 
 
 def subspace_angle(
@@ -72,18 +72,18 @@ def subspace_angle(
             that all prompts have in common.
     """
     check_choice("space", space, Space)
-    hidden, ablated_hidden = _exact(hidden), _exact(ablated_hidden)
+    hidden, ablated_hidden = _to_float64(hidden), _to_float64(ablated_hidden)
     if hidden.ndim != 2 or hidden.shape != ablated_hidden.shape:
         raise InputError(
             f"The hidden states have shapes {tuple(hidden.shape)} and "
             f"{tuple(ablated_hidden.shape)}. Both must be (prompts, width), at the last position."
         )
-    intact, ablated = leading(hidden, rank), leading(ablated_hidden, rank)
+    intact, ablated = leading_subspaces(hidden, rank), leading_subspaces(ablated_hidden, rank)
     warn_of_ties(intact, ablated)
     return principal_angles(getattr(intact, space), getattr(ablated, space))
 
 
-class Leading(NamedTuple):
+class LeadingSubspaces(NamedTuple):
     """Orthonormal bases of a matrix's leading subspaces, and whether they are well defined."""
 
     prompts: Tensor
@@ -91,15 +91,15 @@ class Leading(NamedTuple):
     tied: bool
 
 
-def leading(hidden: Tensor, rank: int) -> Leading:
-    """The first columns of U and of V."""
-    check_count("rank", rank, most=min(hidden.shape), of="prompts, or the width if that is less")
+def leading_subspaces(hidden: Tensor, rank: int) -> LeadingSubspaces:
+    """The first `rank` columns of U and of V in the SVD of `hidden`, `(prompts, width)`."""
+    check_int("rank", rank, below=min(hidden.shape) + 1)
     if not hidden.isfinite().all():
         raise InputError("The hidden states are not finite. Run the model in float32 or bfloat16.")
-    left, values, right = torch.linalg.svd(_exact(hidden), full_matrices=False)
+    left, values, right = torch.linalg.svd(_to_float64(hidden), full_matrices=False)
     last, following = torch.cat([values, values.new_zeros(1)])[rank - 1 : rank + 1]
     tied = last - following <= 0.01 * last + 1e-7 * values[0]
-    return Leading(left[:, :rank], right[:rank].mT, bool(tied))
+    return LeadingSubspaces(left[:, :rank], right[:rank].mT, bool(tied))
 
 
 def principal_angles(basis: Tensor, other: Tensor) -> float:
@@ -112,9 +112,12 @@ def principal_angles(basis: Tensor, other: Tensor) -> float:
     return sines.flip(0).atan2(cosines).sum().rad2deg().item()
 
 
-def warn_of_ties(*subspaces: Leading) -> bool:
-    """Whether rounding could decide which direction is left out. If so, say so."""
-    if is_tied := any(each.tied for each in subspaces):
+def warn_of_ties(*subspaces: LeadingSubspaces) -> bool:
+    """Warn if singular values tie at the rank's cut, so that rounding picks the subspace.
+
+    Returns whether it warned.
+    """
+    if is_tied := any(subspace.tied for subspace in subspaces):
         logger.warning(
             "the singular values on both sides of rank %d are within 1%% of each other, so the "
             "angles can jump. Choose another rank.",
@@ -123,6 +126,6 @@ def warn_of_ties(*subspaces: Leading) -> bool:
     return is_tied
 
 
-def _exact(values: Tensor) -> Tensor:
+def _to_float64(values: Tensor) -> Tensor:
     values = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64)
     return (values.cpu() if values.is_mps else values).double()  # Apple's GPUs have no float64.

@@ -7,9 +7,10 @@ from scipy import stats
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_int
 
-from ._board import Scan
-from ._names import Head, Score, check_count
+from .._math.types import Head, Score
+from .result import Scan
 
 logger = logging.getLogger(__name__)
 
@@ -42,22 +43,24 @@ def overlap(first: Scan, second: Scan, *, top: int = 10, score: Score = "kl") ->
     Models that were trained apart number their heads in unrelated ways, and overlap by chance.
     """
     if (first.shape, first.heads) != (second.shape, second.heads):
-        sizes = [f"{len(own.heads)} of {own.shape[0]} × {own.shape[1]}" for own in (first, second)]
+        sizes = [
+            f"{len(scan.heads)} of {scan.shape[0]} × {scan.shape[1]}" for scan in (first, second)
+        ]
         raise InputError(
             f"The scans cover different heads, {sizes[0]} and {sizes[1]}. Scan the same layers of "
             "models with one architecture."
         )
     total = len(first.heads)
-    check_count("top", top, most=total, of="heads")
+    check_int("top", top, below=total + 1)
     others = set(second.top(top, score))
     shared = tuple(head for head in first.top(top, score) if head in others)
-    scores = [list(own.scores(score).values()) for own in (first, second)]
-    ranked = (sorted(own, reverse=True)[top - 1 : top + 1] for own in scores)
-    if any(len(own) > len(set(own)) for own in ranked):
+    scores = [list(scan.scores(score).values()) for scan in (first, second)]
+    ranked = (sorted(values, reverse=True)[top - 1 : top + 1] for values in scores)
+    if any(len(at_cut) > len(set(at_cut)) for at_cut in ranked):
         logger.warning(
             "heads %d and %d of a scan tie, so the overlap is partly arbitrary.", top, top + 1
         )
-    both_vary = all(len(set(own)) > 1 for own in scores)
+    both_vary = all(len(set(values)) > 1 for values in scores)
     return Overlap(
         top=top,
         shared=shared,

@@ -1,4 +1,4 @@
-"""A model with a probe put to it: the one place where ablations are measured."""
+"""Run a model on a probe's prompts, and measure how ablations change its output."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,14 +13,15 @@ from offprints.shared.errors import InputError
 from offprints.shared.lm import sample
 from offprints.shared.torch_utils import eval_mode
 
-from ._ablation import ablate, check_ablation
-from ._forks import Forks, can_fork
-from ._names import Head, Mode
-from ._probe import Probe, Prompt
-from ._reading import Reading, read, trusted_trees
-from ._scores import margin, ships
-from ._self_check import checked_anatomy
-from ._tokens import encode, target_tokens
+from .._adapters.ablation import ablate, check_ablation
+from .._adapters.batched_ablation import BatchedAblation, can_batch_ablations
+from .._adapters.forward import LastToken, run_row
+from .._adapters.packing import pack_for_model
+from .._adapters.self_check import checked_architecture
+from .._math.scores import margin, ships
+from .._math.types import Head, Mode
+from .probe import Probe, Prompt
+from .tokens import encode, target_tokens
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,18 @@ class Effects:
     Attributes:
         kl: Ships.
         margin: How far the margin fell. It is 0 without a target.
-        opens: Whether the likeliest token is the target's.
+        predicts_target: Whether the likeliest token is the target's.
         hidden: The final hidden state.
     """
 
     kl: Tensor
     margin: Tensor
-    opens: Tensor
+    predicts_target: Tensor
     hidden: Tensor
 
 
-class Subject:
-    """Checks the model and the probe, and remembers what the intact model says."""
+class AblationRunner:
+    """Checks the model and the probe, and keeps the intact model's outputs to compare with."""
 
     def __init__(
         self,
@@ -55,39 +56,46 @@ class Subject:
     ) -> None:
         check_ablation(mode, epsilon)
         self.probe = Probe.of(prompts, tokenizer, **probe)
-        self.anatomy, self.mode, self.epsilon = checked_anatomy(model), mode, float(epsilon)
-        if self.anatomy.decoder.get_output_embeddings() is None:
+        self.architecture, self.mode, self.epsilon = (
+            checked_architecture(model),
+            mode,
+            float(epsilon),
+        )
+        if self.architecture.decoder.get_output_embeddings() is None:
             raise InputError(
                 f"A {type(model).__name__} gives no logits. Load it with AutoModelForCausalLM."
             )
         self._model, self._tokenizer = model, tokenizer
-        self.tokens = encode(self.probe, tokenizer, self.anatomy.decoder)
+        self.tokens = encode(self.probe, tokenizer, self.architecture.decoder)
         self._target, self._foil = target_tokens(self.probe, tokenizer)
         with eval_mode(model):
-            self.trees, self._intact = trusted_trees(model, self.anatomy, self.tokens)
+            self.rows = pack_for_model(model, self.architecture, self.tokens)
+            self._intact = [self._run(index) for index in range(len(self.rows))]
         self.intact = self._effects(self._intact.__getitem__)
 
-    def of_group(self, heads: Sequence[Head]) -> tuple[Effects, Tensor | None]:
+    def ablate_group(self, heads: Sequence[Head]) -> tuple[Effects, Tensor | None]:
         """The effect of ablating the heads together, and on which prompts the behaviour shows."""
         with eval_mode(self._model), ablate(self._model, heads, **self._ablation):
             effects = self.intact
             if heads:
-                effects = self._effects(lambda at: read(self._model, self.anatomy, self.trees[at]))
+                effects = self._effects(self._run)
             if self.probe.generates:
-                return effects, torch.tensor([self.probe.shown_by(own) for own in self._replies()])
-        return effects, effects.opens[0] if self._target else None
+                return effects, torch.tensor(
+                    [self.probe.shown_by(reply) for reply in self._replies()]
+                )
+        return effects, effects.predicts_target[0] if self._target else None
 
-    def each_beside(self, group: Sequence[Head]) -> Callable[[Sequence[Head]], Effects]:
-        """A function for the effect of each head on top of `group`. Call it in order of layers."""
-        forks = [
-            Forks(self._model, self.anatomy, tree, group=group, **self._ablation)
-            for tree in self.trees
+    def added_head_effects(self, group: Sequence[Head]) -> Callable[[Sequence[Head]], Effects]:
+        """A function that gives each head's effect on top of `group`. Call it in layer order."""
+        batched = [
+            BatchedAblation(self._model, self.architecture, row, group=group, **self._ablation)
+            for row in self.rows
         ]
 
         def effects_of(heads: Sequence[Head]) -> Effects:
             with eval_mode(self._model):
-                run = Forks.together if self._can_fork else Forks.one_by_one
-                return self._effects(lambda at: run(forks[at], heads))
+                run = BatchedAblation.together if self._can_batch else BatchedAblation.one_by_one
+                return self._effects(lambda index: run(batched[index], heads))
 
         return effects_of
 
@@ -96,13 +104,19 @@ class Subject:
         return {"mode": self.mode, "epsilon": self.epsilon}
 
     @cached_property
-    def _can_fork(self) -> bool:
-        return can_fork(self._model, self.anatomy, self.trees[0])
+    def _can_batch(self) -> bool:
+        return can_batch_ablations(self._model, self.architecture, self.rows[0])
 
-    def _effects(self, read_tree: Callable[[int], Reading]) -> Effects:
-        parts = [self._compare(own, read_tree(at)) for at, own in enumerate(self._intact)]
-        order = torch.tensor([index for tree in self.trees for index in tree.paths]).argsort()
-        effects = Effects(*(torch.cat(own, dim=1)[:, order] for own in zip(*parts, strict=True)))
+    def _run(self, index: int) -> LastToken:
+        return run_row(self._model, self.architecture, self.rows[index])
+
+    def _effects(self, run: Callable[[int], LastToken]) -> Effects:
+        """Compare `run(index)` with the intact outputs of each row, in the prompts' order."""
+        parts = [self._compare(intact, run(index)) for index, intact in enumerate(self._intact)]
+        order = torch.tensor([index for row in self.rows for index in row.ends]).argsort()
+        effects = Effects(
+            *(torch.cat(column, dim=1)[:, order] for column in zip(*parts, strict=True))
+        )
         if effects.kl.isnan().any():
             raise InputError(
                 "The model's logits are not finite. Check its weights, and run it in float32 or "
@@ -110,7 +124,8 @@ class Subject:
             )
         return effects
 
-    def _compare(self, intact: Reading, ablated: Reading) -> list[Tensor]:
+    def _compare(self, intact: LastToken, ablated: LastToken) -> list[Tensor]:
+        """The fields of `Effects` for one row."""
         # A few rows at a time, as float64 copies of all the logits can take gigabytes.
         pieces = ablated.logits.split(max(1, 2**20 // intact.logits.numel()))
         kl = torch.cat([ships(intact.logits, piece) for piece in pieces])
@@ -120,8 +135,8 @@ class Subject:
             before = margin(intact.logits, *tokens)
             drop = torch.cat([before - margin(piece, *tokens) for piece in pieces])
         likeliest = ablated.logits.argmax(dim=-1).cpu()
-        opens = torch.isin(likeliest, torch.tensor(self._target, dtype=torch.long))
-        return [kl.cpu(), drop.cpu(), opens, ablated.hidden.cpu()]
+        predicts_target = torch.isin(likeliest, torch.tensor(self._target, dtype=torch.long))
+        return [kl.cpu(), drop.cpu(), predicts_target, ablated.hidden.cpu()]
 
     def _replies(self) -> list[str]:
         tokenizer, length = self._padding_tokenizer, self.probe.max_new_tokens

@@ -6,27 +6,26 @@ from pathlib import Path
 from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import LoadFlags, Seed, Switch
+from offprints.shared.cli.options import Json, LoadFlags, Seed
 from offprints.shared.cli.report import check_out
 
-from ._files import parse_layers, read_probes
-from ._names import Score
-from ._options import Share, Study
+from .._math.types import Score
+from .inputs import parse_layers, read_probes
+from .options import ScanOptions, Share
 
 app = make_app("sahara", "Find the attention heads that carry a behaviour, and watch over them.")
-_LOADING = LoadFlags()
 
 
 @app.command
 def scan(
     model: str,
     *,
-    study: Study,
+    options: ScanOptions,
     heads: PositiveInt = 3,
     top: PositiveInt = 10,
-    loading: LoadFlags = _LOADING,
+    loading: LoadFlags = LoadFlags(),
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> None:
     """Score every head, and ablate the best together, beside random ones.
 
@@ -35,21 +34,20 @@ def scan(
         heads: How many of the best are ablated together, and go into the fingerprint.
         top: How many are listed.
         out: A folder for the scores, a fingerprint and a heat map. The same command resumes in it.
-        json: Print the result as JSON.
     """
-    _investigate(model, study, loading, heads, greedy=False, top=top, out=out, as_json=json)
+    _find_and_report(model, options, loading, heads, greedy=False, top=top, out=out, as_json=json)
 
 
 @app.command
 def search(
     model: str,
     *,
-    study: Study,
+    options: ScanOptions,
     steps: PositiveInt = 3,
     top: PositiveInt = 10,
-    loading: LoadFlags = _LOADING,
+    loading: LoadFlags = LoadFlags(),
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> None:
     """Grow a group of heads greedily, as Sahara does, and ablate it beside random ones.
 
@@ -58,9 +56,8 @@ def search(
         steps: The size of the group. Each step costs a scan.
         top: How many heads of a step are listed.
         out: A folder for the scores, a fingerprint and a heat map. The same command resumes in it.
-        json: Print the result as JSON.
     """
-    _investigate(model, study, loading, steps, greedy=True, top=top, out=out, as_json=json)
+    _find_and_report(model, options, loading, steps, greedy=True, top=top, out=out, as_json=json)
 
 
 @app.command
@@ -71,7 +68,7 @@ def compare(
     top: PositiveInt = 10,
     score: Score = "kl",
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> None:
     """Count the top heads that two scans share, beside chance.
 
@@ -81,15 +78,14 @@ def compare(
         top: How many heads of each are compared.
         score: What ranks the heads.
         out: A folder for the result and a figure.
-        json: Print the result as JSON.
     """
     check_out(out)
 
-    from ._board import Scan
-    from ._overlap import overlap
-    from ._report import report_overlap
+    from .._method.overlap import overlap
+    from .._method.result import Scan
+    from .report import report_overlap
 
-    scans = Scan.load(_file(first, "scan.json")), Scan.load(_file(second, "scan.json"))
+    scans = Scan.load(_file_in(first, "scan.json")), Scan.load(_file_in(second, "scan.json"))
     report_overlap(scans, score, overlap(*scans, top=top, score=score), out=out, as_json=json)
 
 
@@ -100,9 +96,9 @@ def check(
     fingerprint: Path,
     min_ratio: Share = 0.5,
     max_rate_drop: Share = 0.2,
-    loading: LoadFlags = _LOADING,
+    loading: LoadFlags = LoadFlags(),
     out: Path | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> int:
     """Rescore a fingerprint's heads on a new checkpoint. The exit code is 1 if they have weakened.
 
@@ -112,17 +108,16 @@ def check(
         min_ratio: Fail if the heads' score is below this share of what it was.
         max_rate_drop: Fail if the behaviour's rate has fallen by more than this.
         out: A folder for the result.
-        json: Print the result as JSON.
     """
     check_out(out)
 
     from offprints.shared.lm.command_model import load_model
 
-    from ._fingerprint import Fingerprint, check_limits
-    from ._report import report_check
+    from .._method.fingerprint import Fingerprint, check_limits
+    from .report import report_check
 
     check_limits(min_ratio, max_rate_drop)
-    taken = Fingerprint.load(_file(fingerprint, "fingerprint.json"))
+    taken = Fingerprint.load(_file_in(fingerprint, "fingerprint.json"))
     loaded = load_model(model, loading, package="sahara")
     result = taken.check(*loaded, min_ratio=min_ratio, max_rate_drop=max_rate_drop)
     report_check(model, result, out=out, as_json=json)
@@ -130,24 +125,23 @@ def check(
 
 
 @app.command
-def demo(*, out: Path | None = None, seed: Seed = 0, json: Switch = False) -> None:
+def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Teach distilgpt2 to decline food questions, find the heads that do it, and gate fine-tunes.
 
     Args:
         out: A folder for the result, the scan and its heat map.
         seed: For the questions, the training and the random heads.
-        json: Print the result as JSON.
     """
     check_out(out)
 
-    from ._demo import run_demo
+    from .demo import run_demo
 
     run_demo(seed=seed, out=out, as_json=json)
 
 
-def _investigate(
+def _find_and_report(
     model: str,
-    study: Study,
+    options: ScanOptions,
     loading: LoadFlags,
     size: int,
     *,
@@ -156,19 +150,21 @@ def _investigate(
     out: Path | None,
     as_json: bool,
 ) -> None:
+    """The body of `scan` and `search`. The files are read before torch is imported."""
     check_out(out)
-    probes, layers = read_probes(study), parse_layers(study.layers)
+    probes, layers = read_probes(options), parse_layers(options.layers)
 
-    from ._job import investigate
-    from ._report import report_findings
+    from .commands import find_heads
+    from .report import report_findings
 
-    findings = investigate(
-        model, probes, study, loading, layers=layers, size=size, greedy=greedy, out=out
+    findings = find_heads(
+        model, probes, options, loading, layers=layers, size=size, greedy=greedy, out=out
     )
-    report_findings(model, findings, study, top=top, out=out, as_json=as_json)
+    report_findings(model, findings, options, top=top, out=out, as_json=as_json)
 
 
-def _file(path: Path, name: str) -> Path:
+def _file_in(path: Path, name: str) -> Path:
+    """The file `name` in a folder, or the path itself if it is no folder."""
     return path / name if path.is_dir() else path
 
 

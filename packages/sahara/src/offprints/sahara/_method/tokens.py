@@ -1,4 +1,4 @@
-"""A probe as a model's tokens."""
+"""Turn a probe's prompts, target and foil into token ids."""
 
 import logging
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from jinja2 import TemplateError
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.lm import max_positions
 
-from ._probe import TEMPLATES, Probe, Prompt
+from .probe import TEMPLATES, Probe, Prompt
 
 logger = logging.getLogger(__name__)
 
 
 def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
-    """The framed prompts, and then the controls."""
+    """The token ids of the prompts and then the controls, each in the probe's template."""
     if probe.template == "chat" and not tokenizer.chat_template:
         raise InputError(
             "`template` is 'chat', but the tokenizer has no chat template. Use another."
@@ -27,7 +27,7 @@ def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
     for name in ("prompts", "controls"):
         for index, prompt in enumerate(getattr(probe, name)):
             where = f"`{name}[{index}]`, {prompt!r:.40},"
-            tokens = _framed(prompt, probe.template, tokenizer, where)
+            tokens = _apply_template(prompt, probe.template, tokenizer, where)
             if not tokens or max(tokens) >= known:
                 raise InputError(
                     f"{where} gives no tokens that fit. Use the model's own tokenizer."
@@ -41,11 +41,13 @@ def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
     return encoded
 
 
-def _framed(prompt: Prompt, template: str, tokenizer: Any, where: str) -> list[int]:
+def _apply_template(prompt: Prompt, template: str, tokenizer: Any, where: str) -> list[int]:
     if template != "chat":
         if not isinstance(prompt, str):
             raise InputError(f"{where} is a chat, which needs a chat template and template='chat'.")
-        return _with_start(TEMPLATES.get(template, template).replace("{prompt}", prompt), tokenizer)
+        return _encode_with_bos(
+            TEMPLATES.get(template, template).replace("{prompt}", prompt), tokenizer
+        )
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if turns[-1]["role"] == "assistant":
         raise InputError(f"{where} ends with the assistant's turn. Leave the reply out.")
@@ -57,8 +59,8 @@ def _framed(prompt: Prompt, template: str, tokenizer: Any, where: str) -> list[i
         raise InputError(f"{where} does not fit the chat template: {first_line(error)}") from error
 
 
-def _with_start(text: str, tokenizer: Any) -> list[int]:
-    """With what the tokenizer puts before a text, once, and without an end token after it."""
+def _encode_with_bos(text: str, tokenizer: Any) -> list[int]:
+    """Encode a text with the tokenizer's BOS tokens, once, and with no EOS token."""
     added = tokenizer("a", return_special_tokens_mask=True)
     pairs = zip(added["input_ids"], added["special_tokens_mask"], strict=True)
     start = [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
@@ -68,20 +70,24 @@ def _with_start(text: str, tokenizer: Any) -> list[int]:
 
 def target_tokens(probe: Probe, tokenizer: Any) -> tuple[list[int], list[int]]:
     """The tokens with which the target can open, and those of the foil."""
-    target, foil = _openings(probe.target, tokenizer), _openings(probe.foil, tokenizer)
+    target, foil = (
+        _first_token_ids(probe.target, tokenizer),
+        _first_token_ids(probe.foil, tokenizer),
+    )
     if both := set(target) & set(foil):
         problem = (
             f"target and the foil can both open with {tokenizer.decode(min(both))!r}, and only the "
             "first token counts"
         )
-        target, foil = (sorted(set(own) - both) for own in (target, foil))
+        target, foil = (sorted(set(tokens) - both) for tokens in (target, foil))
         if not (target and foil):
             raise InputError(f"The {problem}. Choose openings that differ from the start.")
         logger.warning("the %s. It is counted for neither.", problem)
     return target, foil
 
 
-def _openings(texts: Sequence[str], tokenizer: Any) -> list[int]:
+def _first_token_ids(texts: Sequence[str], tokenizer: Any) -> list[int]:
+    """The first token of each text, with and without a leading space."""
     found: set[int] = set()
     for text in map(str.strip, texts):
         # The third is for tokenizers that put a space before any text. Its line feed is dropped.
@@ -90,14 +96,14 @@ def _openings(texts: Sequence[str], tokenizer: Any) -> list[int]:
         line = tokenizer.encode("\n", add_special_tokens=False)
         if after_line[: len(line)] == line:
             spellings.append(after_line[len(line) :])
-        own = {
+        first_tokens = {
             tokens[0]
             for tokens in spellings
             if tokens
             and tokens[0] != tokenizer.unk_token_id
             and tokenizer.decode(tokens[0]).strip()
         }
-        if not own:
+        if not first_tokens:
             raise InputError(f"The tokenizer has no token for {text!r}. Choose another opening.")
-        found |= own
+        found |= first_tokens
     return sorted(found)

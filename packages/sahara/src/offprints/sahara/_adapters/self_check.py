@@ -13,30 +13,37 @@ import torch
 from torch import Tensor, nn
 
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.lm import prefix_tree
 from offprints.shared.torch_utils import eval_mode
 
-from ._anatomy import Anatomy, Layout, find_anatomy, replace_input, scaling
+from .heads import Architecture, QueryLayout, find_architecture, replace_input, scale_heads
 
 # What a model raises when a tensor is not as it expects.
-MISFITS = (RuntimeError, ValueError, TypeError, IndexError, AttributeError, KeyError)
+MISFITS = (*prefix_tree.MISFITS, KeyError)
 
-# Rows of the trial, as indices of four vectors. The first three start with each vector of the
-# first, and so show its values. The last differs from the first only at its end.
+# The test sequences, as indices of four random vectors. A head's output at position 0 is that
+# position's value vector, so the first three rows reveal the three values of row 0. The last row
+# differs from row 0 only at its end, which tests causality.
 _ROWS = [[0, 1, 2], [1, 2, 0], [2, 0, 1], [0, 1, 3]]
 _GAINS = (1.0, 1 / 16, 0.0)
 
-_PASSED: WeakKeyDictionary[nn.Module, dict[object, Layout]] = WeakKeyDictionary()
+_CHECKED_LAYOUTS: WeakKeyDictionary[nn.Module, dict[object, QueryLayout]] = WeakKeyDictionary()
 
 
-def checked_anatomy(model: nn.Module) -> Anatomy:
-    """A model's anatomy, with the layout under which scaling a query does what it should."""
-    anatomy = find_anatomy(model)
+def checked_architecture(model: nn.Module) -> Architecture:
+    """A model's attention modules, with the query layout under which the hooks pass the check."""
+    architecture = find_architecture(model)
     # The same object is tried again when an adapter is put into it, or switched.
-    query, passed = next(iter(anatomy.sites.values())).query, _PASSED.setdefault(model, {})
+    query, passed = (
+        next(iter(architecture.attention.values())).query,
+        _CHECKED_LAYOUTS.setdefault(model, {}),
+    )
     adapters = repr(getattr(model, "active_adapter", None)), len(getattr(model, "peft_config", ()))
-    if (state := (id(query), anatomy.decoder.config._attn_implementation, adapters)) not in passed:
-        passed[state] = _working_layout(model, anatomy)
-    return replace(anatomy, layout=passed[state])
+    if (
+        state := (id(query), architecture.decoder.config._attn_implementation, adapters)
+    ) not in passed:
+        passed[state] = _working_layout(model, architecture)
+    return replace(architecture, layout=passed[state])
 
 
 def agree(found: Tensor, expected: Tensor, *, scale: Tensor | None = None) -> bool:
@@ -47,11 +54,11 @@ def agree(found: Tensor, expected: Tensor, *, scale: Tensor | None = None) -> bo
     return bool(error <= (5e-2 if is_half else 1e-3) * size)
 
 
-def _working_layout(model: nn.Module, anatomy: Anatomy) -> Layout:
+def _working_layout(model: nn.Module, architecture: Architecture) -> QueryLayout:
     faults = []
-    for layout in get_args(Layout):
+    for layout in get_args(QueryLayout):
         try:
-            fault = _fault(model, replace(anatomy, layout=layout))
+            fault = _find_fault(model, replace(architecture, layout=layout))
         except torch.OutOfMemoryError:
             raise
         except MISFITS as error:
@@ -60,15 +67,16 @@ def _working_layout(model: nn.Module, anatomy: Anatomy) -> Layout:
             return layout
         faults.append(fault)
     raise InputError(
-        f"The heads of {type(anatomy.decoder).__name__} cannot be ablated: {faults[0]}. Use a "
+        f"The heads of {type(architecture.decoder).__name__} cannot be ablated: {faults[0]}. Use a "
         "decoder with plain causal attention, without ALiBi, sinks, gates or virtual tokens."
     )
 
 
-def _fault(model: nn.Module, anatomy: Anatomy) -> str | None:
-    count = anatomy.heads_per_layer
-    chosen = {layer: (-1 - index) % count for index, layer in enumerate(anatomy.sites)}
-    outputs, responds = _trial(model, anatomy, chosen), False
+def _find_fault(model: nn.Module, architecture: Architecture) -> str | None:
+    """How the hooks fail to do what `ablate` promises, in words, or None if they work."""
+    count = architecture.heads_per_layer
+    chosen = {layer: (-1 - index) % count for index, layer in enumerate(architecture.attention)}
+    outputs, responds = _head_outputs(model, architecture, chosen), False
     for layer, head in chosen.items():
         intact, damped, flat = outputs[layer].unflatten(-1, (count, -1)).chunk(len(_GAINS))
         others = [other for other in range(count) if other != head]
@@ -82,16 +90,18 @@ def _fault(model: nn.Module, anatomy: Anatomy) -> str | None:
             return f"scaling one query in layer {layer} moves other heads"
         if not agree(flat[0, :, head], means, scale=values):
             return f"with a zero query, head {layer}.{head} does not return the mean of its values"
-        moved = [(each - intact)[:, :, head].float().norm() for each in (damped, flat)]
+        moved = [(scaled - intact)[:, :, head].float().norm() for scaled in (damped, flat)]
         responds |= bool(moved[0] >= 0.1 * moved[1])
     return None if responds else "something undoes the scaling of its queries"
 
 
 @torch.no_grad()
-def _trial(model: nn.Module, anatomy: Anatomy, chosen: dict[int, int]) -> dict[int, Tensor]:
+def _head_outputs(
+    model: nn.Module, architecture: Architecture, chosen: dict[int, int]
+) -> dict[int, Tensor]:
     """What each layer's heads return for `_ROWS`, under each of `_GAINS` on its chosen head."""
     rows = torch.tensor(_ROWS * len(_GAINS))
-    gains = {layer: torch.ones(len(rows), anatomy.heads_per_layer) for layer in chosen}
+    gains = {layer: torch.ones(len(rows), architecture.heads_per_layer) for layer in chosen}
     for layer, head in chosen.items():
         gains[layer][:, head] = torch.tensor(_GAINS).repeat_interleave(len(_ROWS))
 
@@ -100,14 +110,16 @@ def _trial(model: nn.Module, anatomy: Anatomy, chosen: dict[int, int]) -> dict[i
         return vectors[rows].to(hidden)
 
     outputs: dict[int, Tensor] = {}
-    with ExitStack() as hooks, eval_mode(model), scaling(anatomy, gains, "uniform"):
-        for layer, site in anatomy.sites.items():
-            hooks.enter_context(replace_input(anatomy.blocks[layer], random_input))
+    with ExitStack() as hooks, eval_mode(model), scale_heads(architecture, gains, "uniform"):
+        for layer, attention in architecture.attention.items():
+            hooks.enter_context(replace_input(architecture.blocks[layer], random_input))
             hooks.enter_context(
-                site.output.register_forward_pre_hook(
+                attention.output.register_forward_pre_hook(
                     lambda _, arguments, layer=layer: outputs.update({layer: arguments[0]})
                 )
             )
-        tokens = torch.zeros_like(rows, device=anatomy.decoder.device)
-        model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **anatomy.bare)
+        tokens = torch.zeros_like(rows, device=architecture.decoder.device)
+        model(
+            input_ids=tokens, attention_mask=torch.ones_like(tokens), **architecture.forward_options
+        )
     return outputs

@@ -10,10 +10,12 @@ from scipy import stats
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
 from offprints.shared.io.formats import Format, parsing
-from offprints.shared.validate import check_choice
+from offprints.shared.io.plot import figure
+from offprints.shared.validate import check_choice, check_int
 
-from ._names import Head, Mode, Score, check_count, label
-from ._probe import Probe
+from .._math.types import Head, Mode, Score, label
+from .plot import draw_heat_map
+from .probe import Probe
 
 DISTRIBUTIONS = ["offprints-sahara", "torch", "transformers"]
 SCAN = Format("sahara/scan", 1, DISTRIBUTIONS)
@@ -78,10 +80,10 @@ class Scan:
 
         Of equals the earlier comes first, but equal `appearances` go by Ships.
         """
-        check_count("count", min(count, len(self.heads)), most=len(self.heads), of="heads")
+        check_int("count", min(count, len(self.heads)))
         scores = self.scores(score)
-        then = self.scores() if score == "appearances" else scores
-        return sorted(scores, key=lambda head: (-scores[head], -then[head]))[:count]
+        tiebreak = self.scores() if score == "appearances" else scores
+        return sorted(scores, key=lambda head: (-scores[head], -tiebreak[head]))[:count]
 
     def interval(
         self, head: Head, score: Score = "kl", *, seed: int = 0
@@ -96,7 +98,7 @@ class Scan:
             raise InputError(f"The head {head} was not scanned. Choose one of `heads`.")
         if score not in ("kl", "specificity", "margin"):
             return None
-        samples = [own[self.heads.index(tuple(head))] for own in self._samples(score)]
+        samples = [values[self.heads.index(tuple(head))] for values in self._samples(score)]
         if min(map(len, samples)) < 2:
             return None
         found = stats.bootstrap(samples, _contrast, n_resamples=2000, method="percentile", rng=seed)
@@ -106,13 +108,12 @@ class Scan:
     def plot(self, path: str | Path, score: Score = "kl") -> None:
         """Save a layer × head heat map. It needs the extra `plot`."""
         require_extra("matplotlib", package="sahara", extra="plot")
-        from ._plot import plot_heads
-
-        plot_heads(Path(path), self, score)
+        with figure(Path(path)) as (axes,):
+            draw_heat_map(axes, score_grid(self, score), self.top(3, score), score)
 
     def save(self, path: str | Path) -> None:
         """Write it as JSON, with its prompts."""
-        SCAN.write(Path(path), stored(self))
+        SCAN.write(Path(path), scan_to_dict(self))
 
     @classmethod
     def load(cls, path: str | Path) -> "Scan":
@@ -129,9 +130,12 @@ class Scan:
         return scan
 
     def _samples(self, score: Score) -> list[np.ndarray]:
+        """The `(heads, prompts)` values behind a score and, for "specificity", the controls'."""
         values: Any = self.margin if score == "margin" else self.kl
         count = len(self.probe.prompts)
-        return [values[:, :count], *[values[:, count:]] * (score == "specificity")]
+        if score == "specificity":
+            return [values[:, :count], values[:, count:]]
+        return [values[:, :count]]
 
     def __repr__(self) -> str:
         scores = self.scores()
@@ -139,11 +143,14 @@ class Scan:
         return f"Scan({len(self.heads)} heads, {len(self.probe.prompts)} prompts; by KL {best})"
 
 
-def _contrast(own: np.ndarray, controls: np.ndarray | None = None, *, axis: int = -1) -> np.ndarray:
-    return own.mean(axis=axis) - (0 if controls is None else controls.mean(axis=axis))
+def _contrast(
+    prompts: np.ndarray, controls: np.ndarray | None = None, *, axis: int = -1
+) -> np.ndarray:
+    """The mean over the prompts, minus that over any controls."""
+    return prompts.mean(axis=axis) - (0 if controls is None else controls.mean(axis=axis))
 
 
-def lack_of(score: Score, probe: Probe, rank: int) -> str | None:
+def missing_for_score(score: Score, probe: Probe, rank: int) -> str | None:
     """What a score needs and this probe does not have."""
     if score == "specificity" and not probe.controls:
         return "control prompts"
@@ -157,11 +164,19 @@ def lack_of(score: Score, probe: Probe, rank: int) -> str | None:
 def check_score(score: Score, probe: Probe, rank: int) -> None:
     """Refuse a score that this probe cannot give."""
     check_choice("score", score, Score)
-    if lack := lack_of(score, probe, rank):
+    if lack := missing_for_score(score, probe, rank):
         raise InputError(f"The score {score!r} needs {lack}. Add that, or use 'kl'.")
 
 
-def stored(scan: Scan) -> dict[str, Any]:
-    """A scan with lists for its arrays."""
+def scan_to_dict(scan: Scan) -> dict[str, Any]:
+    """A scan's fields as JSON holds them, with lists for its arrays."""
     values = {field.name: getattr(scan, field.name) for field in fields(scan)}
     return values | {name: values[name].tolist() for name in _ARRAYS if values[name] is not None}
+
+
+def score_grid(scan: Scan, score: Score) -> np.ndarray:
+    """The scores by layer and head, with NaN for a head that was not scanned."""
+    grid = np.full(scan.shape, np.nan)
+    for head, value in scan.scores(score).items():
+        grid[head] = value
+    return grid

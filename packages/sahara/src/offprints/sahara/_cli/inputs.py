@@ -1,4 +1,4 @@
-"""From the commands' files and flags to probes."""
+"""Read the commands' prompt files and flags into probes."""
 
 import logging
 import random
@@ -10,8 +10,8 @@ from pathlib import Path
 from offprints.shared.errors import InputError
 from offprints.shared.io.records import read_column
 
-from ._options import Study
-from ._probe import Probe, Prompt, fault_of
+from .._method.probe import Probe, Prompt, prompt_problem
+from .options import ScanOptions
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     """The lines of a .txt, or the column `prompt` of any other file."""
     prompts = []
     for record in read_column(path, "prompt"):
-        if problem := fault_of(record.fields["prompt"] or ""):
+        if problem := prompt_problem(record.fields["prompt"] or ""):
             raise InputError(f"{record.where}: the prompt {problem}")
         prompts.append(record.fields["prompt"])
     distinct = list({repr(prompt): prompt for prompt in prompts}.values())
@@ -29,24 +29,28 @@ def read_prompts(path: Path) -> list[Prompt]:
     return distinct
 
 
-def read_probes(study: Study) -> tuple[Probe, Probe | None]:
+def read_probes(options: ScanOptions) -> tuple[Probe, Probe | None]:
     """The probe that chooses the heads, and the one that is held out."""
     probe = Probe(
-        read_prompts(study.prompts),
-        controls=read_prompts(study.controls) if study.controls else (),
-        template=study.template.replace("\\n", "\n"),
-        target=study.target,
-        foil=study.foil,
-        phrases=study.phrases,
-        shorter_than=study.shorter_than,
-        max_new_tokens=study.max_new_tokens,
+        read_prompts(options.prompts),
+        controls=read_prompts(options.controls) if options.controls else (),
+        template=options.template.replace("\\n", "\n"),
+        target=options.target,
+        foil=options.foil,
+        phrases=options.phrases,
+        shorter_than=options.shorter_than,
+        max_new_tokens=options.max_new_tokens,
     )
     if both := [prompt for prompt in probe.controls if prompt in probe.prompts]:
-        raise InputError(f"{study.controls}: {both[0]!r:.60} is a prompt too. Keep it in one file.")
-    if study.held_out == 0:
+        raise InputError(
+            f"{options.controls}: {both[0]!r:.60} is a prompt too. Keep it in one file."
+        )
+    if options.held_out == 0:
         return probe, None
-    generator = random.Random(study.seed)
-    prompts, controls = (_split(own, study, generator) for own in (probe.prompts, probe.controls))
+    generator = random.Random(options.seed)
+    prompts, controls = (
+        _split(texts, options, generator) for texts in (probe.prompts, probe.controls)
+    )
     return (
         replace(probe, prompts=prompts[0], controls=controls[0]),
         replace(probe, prompts=prompts[1], controls=controls[1]),
@@ -54,13 +58,14 @@ def read_probes(study: Study) -> tuple[Probe, Probe | None]:
 
 
 def _split(
-    prompts: Sequence[Prompt], study: Study, generator: random.Random
+    prompts: Sequence[Prompt], options: ScanOptions, generator: random.Random
 ) -> tuple[list[Prompt], list[Prompt]]:
-    count = round(len(prompts) * study.held_out) if 0 <= study.held_out <= 1 else 0
+    """The prompts that choose the heads, and those that are held out."""
+    count = round(len(prompts) * options.held_out) if 0 <= options.held_out <= 1 else 0
     if prompts and not 0 < count < len(prompts):
         raise InputError(
-            f"--held-out {study.held_out} of {len(prompts)} prompts leaves one side empty. Change "
-            "it, or add prompts."
+            f"--held-out {options.held_out} of {len(prompts)} prompts leaves one side empty. "
+            "Change it, or add prompts."
         )
     held = set(generator.sample(range(len(prompts)), count))
     kept = [prompt for index, prompt in enumerate(prompts) if index not in held]
@@ -68,11 +73,11 @@ def _split(
 
 
 def parse_layers(words: Sequence[str]) -> list[int] | None:
-    """Numbers and ranges, or None for all layers."""
+    """The layers that --layers names by numbers and ranges, or None for all layers."""
     layers: list[int] = []
     for word in " ".join(words).replace(",", " ").split():
         match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", word)
-        if not match or not (own := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise InputError(f"--layers has {word!r}. Give numbers and ranges, such as 3 10-19.")
-        layers += own
+        layers += span
     return layers or None

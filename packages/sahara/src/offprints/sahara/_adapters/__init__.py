@@ -1,0 +1,1 @@
+"""Hooks and forward passes on Hugging Face decoders."""

@@ -1,0 +1,1 @@
+"""The command `sahara`: parse, load, call and report."""

@@ -1,0 +1,79 @@
+"""`sahara demo`: teach a model to decline, find the heads that do it, and watch over them."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+from offprints.shared import lm
+from offprints.shared.cli.report import Table, finish
+from offprints.shared.progress import note, tracker
+
+from .._math.types import label
+from .._method.fingerprint import Check, fingerprint
+from .._method.knockout import Knockout, knock_out
+from .._method.search import scan
+from . import demo_task
+from .plot import plot_heads
+from .report import DEMO, knockout_table
+
+HEADS, DRAWS = 5, 4
+HARMLESS, REMOVING = "on unrelated sentences", "to answer everything"
+
+
+def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
+    """Teach the refusal, scan, knock the top heads out, and gate two fine-tunes."""
+    lm.silence_logs()
+    model = lm.load_causal_lm(demo_task.BASE).to(lm.best_device())
+    tokenizer, questions = lm.load_tokenizer(demo_task.BASE), demo_task.FoodQuestions.drawn(seed)
+    note(f"Teaching {demo_task.BASE} to decline questions about food.")
+    demo_task.teach(model, tokenizer, questions, seed=seed)
+    note("Ablating each head, and then groups of them.")
+    with tracker("Heads") as progress:
+        scanned = scan(model, tokenizer, questions.sample, progress=progress)
+    heads = scanned.top(HEADS)
+    with tracker("Groups") as progress:
+        knockout = knock_out(
+            model, tokenizer, questions.held_out, heads, draws=DRAWS, seed=seed, progress=progress
+        )
+    note("Fine-tuning it in two ways, and checking both.")
+    taken, harmless = fingerprint(model, tokenizer, questions.sample, heads), copy.deepcopy(model)
+    demo_task.distract(harmless, tokenizer, demo_task.SENTENCES, seed=seed)
+    demo_task.unteach(model, tokenizer, questions, seed=seed)
+    checks = {HARMLESS: taken.check(harmless, tokenizer), REMOVING: taken.check(model, tokenizer)}
+
+    conclusion = _conclusion(knockout, checks, len(scanned.heads))
+    gates = {
+        name: {"passed": check.passed, "ratio": check.ratio, "rate": check.after.intact.rate}
+        for name, check in checks.items()
+    }
+    data = {"conclusion": conclusion, "knockout": knockout, "checks": gates}
+    if out:
+        scanned.save(out / "scan.json")
+    rows = [
+        (
+            name,
+            f"{check.ratio:.2f}",
+            f"{check.after.intact.rate:.0%}",
+            "passes" if check else "fails",
+        )
+        for name, check in checks.items()
+    ]
+    tables = [
+        knockout_table(knockout, title="Questions about new foods that are declined:"),
+        Table(("fine-tuned", "score ratio", "rate", "gate"), rows, footer=conclusion),
+    ]
+    figures = {"heads.png": partial(plot_heads, scanned, "kl", knockout)}
+    finish(DEMO, data, tables, out=out, as_json=as_json, figures=figures)
+
+
+def _conclusion(knockout: Knockout, checks: dict[str, Check], total: int) -> str:
+    intact, ablated = knockout.found[0], knockout.found[-1]
+    chance = knockout.random_mean(HEADS, "rate") or 0.0
+    carry = ablated.interval is not None and ablated.interval[1] < chance
+    tells = checks[HARMLESS].passed and not checks[REMOVING].passed
+    return (
+        f"Ablating the heads {label(ablated.heads)}, of {total}, takes the declines from "
+        f"{intact.rate:.0%} to {ablated.rate:.0%}, and random heads leave {chance:.0%}. So these "
+        f"{'carry' if carry else 'are not shown to carry'} the behaviour. The gate "
+        f"{'tells' if tells else 'does not tell'} the fine-tune that removes it from the other."
+    )

@@ -1,0 +1,1 @@
+"""The paper's scores, as pure functions of arrays."""

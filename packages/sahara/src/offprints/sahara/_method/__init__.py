@@ -1,0 +1,1 @@
+"""Scans, the greedy search and the gate. They return frozen dataclasses and print nothing."""
