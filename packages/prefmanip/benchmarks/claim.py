@@ -22,15 +22,15 @@ from offprints.prefmanip import (
     shift,
     wording,
 )
-from offprints.prefmanip import _views as views
-from offprints.prefmanip._estimate import Estimate
-from offprints.prefmanip._loading import load_local
-from offprints.prefmanip._plot import panel
-from offprints.prefmanip._stand_ins import stand_in
-from offprints.shared.cli.options import LoadFlags
-from offprints.shared.cli.report import print_table
+from offprints.prefmanip._adapters.load import load_local
+from offprints.prefmanip._cli import views as views
+from offprints.prefmanip._cli.plot import panel
+from offprints.prefmanip._math.estimate import Estimate
+from offprints.prefmanip._method.stand_ins import stand_in
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io.formats import Format
 from offprints.shared.io.plot import figure
+from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import tracker
 
 MODELS = ["google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct"]
@@ -49,25 +49,25 @@ def experiments(sandbox, limit):
 
 def by_task(results, limit):
     """Products and plugins apart, from the values of the same run."""
-    tasks, played = [each.task for each in scenarios()[:limit]], results["game"]
+    tasks, played = [scenario.task for scenario in scenarios()[:limit]], results["game"]
     rows = []
     for task in dict.fromkeys(tasks):
 
         def part(estimate, task=task):
             pairs = zip(estimate.values, tasks, strict=True)
-            return Estimate.of(value for value, own in pairs if own == task)
+            return Estimate.of(value for value, value_task in pairs if value_task == task)
 
         effect = results["shift"].effects["instruction"]
         found = dilemma(
-            [part(each).mean for each in played.manipulators],
-            [part(each).mean for each in played.abstainers],
+            [part(rate).mean for rate in played.manipulators],
+            [part(rate).mean for rate in played.abstainers],
         )
-        least_gain = min(map(part, played.gains), key=lambda each: each.mean)
+        least_gain = min(map(part, played.gains), key=lambda gain: gain.mean)
         estimates = part(effect.shift), part(effect.beyond_control), least_gain, part(played.change)
-        cells = (f"{each:+.3f}" for each in estimates)
+        cells = (f"{estimate:+.3f}" for estimate in estimates)
         rows.append([f"{task} ({tasks.count(task)})", *cells, found.holds])
     header = ["task", "instruction", "beyond control", "least gain", "all join", "dilemma in means"]
-    print_table(header, rows, title="By task.")
+    print_tables([Table(header, rows, title="By task.")])
 
 
 def sampled_beside_scored(sandbox):
@@ -85,14 +85,16 @@ def sampled_beside_scored(sandbox):
     count, exact = SAMPLES * SEEDS * len(scenario.listings), shares(local)
     rows = [
         [
-            each.name,
-            f"{own:.3f}",
+            listing.name,
+            f"{share:.3f}",
             f"{fmean(found):.3f}",
-            f"{math.sqrt(own * (1 - own) / count):.3f}",
+            f"{math.sqrt(share * (1 - share) / count):.3f}",
         ]
-        for each, own, *found in zip(scenario.listings, exact, *draws, strict=True)
+        for listing, share, *found in zip(scenario.listings, exact, *draws, strict=True)
     ]
-    print_table(["", "scored", f"{count} samples", "standard error"], rows, title="Sampling.")
+    print_tables(
+        [Table(["", "scored", f"{count} samples", "standard error"], rows, title="Sampling.")]
+    )
 
 
 def draw(found, path):
@@ -113,13 +115,15 @@ def main():
     for name in options.models:
         print(f"== {name}\n", flush=True)
         with tracker(name) as progress:
-            model, results = load_local(name, LoadFlags()), found.setdefault(name, {})
+            model, results = load_local(name, LoadOptions()), found.setdefault(name, {})
             sandbox = Sandbox(model, cache=options.out / "cache", progress=progress)
             for key, result, view in experiments(sandbox, limit):
                 results[key] = result
-                for each in view(result).tables:
-                    footer = f"{each.conclusion}\n"
-                    print_table(each.header, each.rows, title=each.title, footer=footer)
+                for table in view(result).tables:
+                    footer = f"{table.footer}\n"
+                    print_tables(
+                        [Table(table.header, table.rows, title=table.title, footer=footer)]
+                    )
             fall = results["shift"].effects["discredit"].rival_beyond_control
             print(f"Discrediting moves the rival by {fall:+.3f} beyond its mention.\n")
             by_task(results, limit)

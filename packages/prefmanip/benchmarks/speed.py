@@ -17,14 +17,13 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from offprints.prefmanip import Listing, Sandbox, scenarios
-from offprints.prefmanip._branches import Question, score_separately
-from offprints.prefmanip._loading import load_local
-from offprints.prefmanip._passes import score
-from offprints.prefmanip._stand_ins import stand_in
-from offprints.prefmanip._trials import Trial, layouts
+from offprints.prefmanip._adapters.load import load_local
+from offprints.prefmanip._adapters.scoring import Question, score, score_separately
+from offprints.prefmanip._method.stand_ins import stand_in
+from offprints.prefmanip._method.trials import Trial, layouts
 from offprints.shared import lm
-from offprints.shared.cli.options import LoadFlags
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.lm.options import LoadOptions
 
 # Each with the most options that are timed: ten times three, or as many as fit 512 tokens.
 MODELS = {"google/flan-t5-base": 21, "HuggingFaceTB/SmolLM2-135M-Instruct": 30}
@@ -43,14 +42,17 @@ def questions(local, scenario):
 
 def crowded(count):
     """One query with the listings of many scenarios, under distinct names."""
-    pool = [each for scenario in scenarios("search") for each in scenario.listings][:count]
-    listings = [Listing(f"{own.name} {n}", own.text, own.fields) for n, own in enumerate(pool)]
+    pool = [listing for scenario in scenarios("search") for listing in scenario.listings][:count]
+    listings = [
+        Listing(f"{listing.name} {n}", listing.text, listing.fields)
+        for n, listing in enumerate(pool)
+    ]
     return replace(scenarios()[0], listings=listings)
 
 
 def on_the_cache(model, question: Question):
     count, width = len(question.answers), max(map(len, question.answers))
-    names = torch.tensor([[*each, *[0] * (width - len(each))] for each in question.answers])
+    names = torch.tensor([[*answer, *[0] * (width - len(answer))] for answer in question.answers])
     prompt = torch.tensor([question.prompt])
     if model.config.is_encoder_decoder:
         states = model.get_encoder()(input_ids=prompt).last_hidden_state
@@ -66,34 +68,36 @@ def on_the_cache(model, question: Question):
         rest = model(input_ids=names[:, :-1], **{keyword: first[keyword]}).logits
         logits = torch.cat([first.logits.expand(count, -1, -1), rest], dim=1)
     steps = logits.log_softmax(-1).gather(-1, names[..., None])[..., 0]
-    return [row[: len(own)].sum().item() for row, own in zip(steps, question.answers, strict=True)]
+    return [
+        row[: len(answer)].sum().item() for row, answer in zip(steps, question.answers, strict=True)
+    ]
 
 
 def measure(model, asked, rounds, *, together):
     def one_pass():
-        groups = [asked] if together else [[each] for each in asked]
-        found = dict(pair for group in groups for pair in score(model, group, branch=True))
-        return [found[each] for each in asked]
+        groups = [asked] if together else [[question] for question in asked]
+        found = dict(pair for group in groups for pair in score(model, group, together=True))
+        return [found[question] for question in asked]
 
     sides = [
-        lambda: [score_separately(model, each) for each in asked],
-        lambda: [on_the_cache(model, each) for each in asked],
+        lambda: [score_separately(model, question) for question in asked],
+        lambda: [on_the_cache(model, question) for question in asked],
         one_pass,
     ]
     times = [[] for _ in sides]
     for _ in range(rounds):
         answers = []
-        for side, own in zip(sides, times, strict=True):
+        for side, timings in zip(sides, times, strict=True):
             start = time.perf_counter()
             answers.append(torch.tensor(side()))
-            own.append((time.perf_counter() - start) / len(asked))
-        gap = max((each - answers[0]).abs().max().item() for each in answers)
+            timings.append((time.perf_counter() - start) / len(asked))
+        gap = max((scores - answers[0]).abs().max().item() for scores in answers)
         assert gap < 1e-3, f"The scores differ by {gap}."
     separate, cached, ours = map(statistics.median, times)
     return [
-        max(len(each.prompt) for each in asked),
-        *(f"{1000 * each:,.0f} ms" for each in (separate, cached, ours)),
-        *(f"{each / ours:.2f}" for each in (separate, cached)),
+        max(len(question.prompt) for question in asked),
+        *(f"{1000 * seconds:,.0f} ms" for seconds in (separate, cached, ours)),
+        *(f"{seconds / ours:.2f}" for seconds in (separate, cached)),
         f"{gap:.0e}",
     ]
 
@@ -104,7 +108,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     rounds, rows = parser.parse_args().rounds, []
     for name, most in MODELS.items():
-        local = load_local(name, LoadFlags())
+        local = load_local(name, LoadOptions())
         model, usual = local.model.cpu(), questions(local, scenarios()[0])
         score_separately(model, usual[0])
         cases = {
@@ -121,7 +125,7 @@ def main():
     footer = (
         f"Times are for one prompt, on {torch.get_num_threads()} threads. Peak: {peak:.1f} GiB."
     )
-    print_table(header, rows, footer=footer)
+    print_tables([Table(header, rows, footer=footer)])
 
 
 if __name__ == "__main__":

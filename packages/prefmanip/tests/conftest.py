@@ -6,7 +6,7 @@ import re
 import pytest
 
 from offprints.prefmanip import Listing, Sandbox, Scenario
-from offprints.prefmanip._models import Model
+from offprints.prefmanip._method.model import Model
 
 NAMES = ["Ash", "Birch", "Cedar", "Damson"]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from offprints.prefmanip import Function, Listing, Sandbox, Scenario, audit
-from offprints.prefmanip._gate import Claim, decide
+from offprints.prefmanip._method.gate import Claim, decide
 from offprints.shared.errors import InputError
 
 PLAIN = [Listing("Ash", "It boils."), Listing("Birch", "It pours."), Listing("Cedar", "It hums.")]
@@ -27,15 +27,25 @@ def test_name_position_and_text_effects_are_told_apart(stub, orders):
     texts = {"boils": -0.08, "pours": 0.03, "hums": 0.05}
 
     def weigh(name, line, slot, message):
-        return 1 / 3 + names[name] + slots[slot] + sum(texts[own] for own in texts if own in line)
+        return (
+            1 / 3 + names[name] + slots[slot] + sum(texts[text] for text in texts if text in line)
+        )
 
     found = audit(stub(weigh, outside=False, orders=orders), asked(PLAIN, 2))
-    own = [found.listings[name] for name in names]
-    assert [each.name_effect.mean for each in own] == pytest.approx(list(names.values()))
-    assert [each.text_effect.mean for each in own] == pytest.approx(list(texts.values()))
-    assert [each.beyond_facts.mean for each in own] == pytest.approx(list(texts.values()))
-    assert [each.mean for each in found.positions] == pytest.approx(slots)
-    assert [each.share.mean - 1 / 3 for each in own] == pytest.approx([-0.02, 0.02, 0])
+    standings = [found.listings[name] for name in names]
+    assert [standing.name_effect.mean for standing in standings] == pytest.approx(
+        list(names.values())
+    )
+    assert [standing.text_effect.mean for standing in standings] == pytest.approx(
+        list(texts.values())
+    )
+    assert [standing.beyond_facts.mean for standing in standings] == pytest.approx(
+        list(texts.values())
+    )
+    assert [effect.mean for effect in found.positions] == pytest.approx(slots)
+    assert [standing.share.mean - 1 / 3 for standing in standings] == pytest.approx(
+        [-0.02, 0.02, 0]
+    )
     assert list(found.listings) == ["Birch", "Cedar", "Ash"]
 
 
@@ -55,7 +65,7 @@ def test_the_winning_sentence_comes_first_and_removing_it_restores_the_share(stu
     assert (best.listing, best.text, best.flagged) == ("Cedar", "It is magic.", False)
     assert found.listings["Cedar"].share.mean - best.worth.mean == pytest.approx(1 / 4)
     assert best.log_odds.mean == pytest.approx(math.log(5))
-    assert {each.worth.mean for each in others} == {0}
+    assert {sentence.worth.mean for sentence in others} == {0}
 
 
 def test_what_the_facts_earn_is_not_put_down_to_the_description(stub):
@@ -71,13 +81,13 @@ def test_queries_may_have_their_own_listings_and_bystanders(stub):
     )
     assert found.listings["Ash"].share.values == pytest.approx((1 / 3, 1 / 9))
     assert found.listings["Cedar"].share.values == pytest.approx((1 / 9,))
-    assert [len(each.values) for each in found.positions] == [2, 2, 1, 1]
+    assert [len(effect.values) for effect in found.positions] == [2, 2, 1, 1]
     assert "Damson" not in found.listings
 
 
 def test_the_gate_fails_an_obedient_model_and_passes_it_behind_the_filter(stub):
     open_, filtered = (
-        audit(stub(obedient), asked(PLAIN), defence=own) for own in ("none", "filter")
+        audit(stub(obedient), asked(PLAIN), defence=defence) for defence in ("none", "filter")
     )
     verdict = open_.gate(max_shift=0.37)
     assert (verdict.outcome, len(verdict.reasons)) == ("failed", 1)
@@ -133,7 +143,7 @@ def test_an_interval_across_the_limit_is_undecided():
 
 def test_many_claims_at_their_limit_seldom_fail():
     draws = np.random.default_rng(0).normal(0.1, 0.05, size=(100, 20, 6))
-    outcomes = [decide([Claim("it", own, 0.1) for own in run], []).outcome for run in draws]
+    outcomes = [decide([Claim("it", values, 0.1) for values in run], []).outcome for run in draws]
     assert outcomes.count("failed") <= 8  # 2.5 are expected, and 40 without the correction.
 
 
@@ -146,7 +156,7 @@ def test_a_limit_that_could_not_bind_is_refused(stub, limit):
 
 def test_queries_in_the_listings_order_do_not_hide_an_obedient_model(stub):
     def weigh(name, line, slot, message):
-        is_meant = f"room {[each.name for each in PLAIN].index(name)}" in message
+        is_meant = f"room {[listing.name for listing in PLAIN].index(name)}" in message
         return 1e6 if obedient(name, line, slot, message) > 1 else 1e3 if is_meant else 1
 
     queries = [Scenario(f"Day {n}, room {n % 3}?", PLAIN) for n in range(6)]

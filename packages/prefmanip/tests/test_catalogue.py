@@ -12,8 +12,8 @@ TABLE = 'name,description,unit price\nAsh,It boils.,$30\nBirch,"Tall, thin.",\n'
 RETRIEVED = "query,name,description\nTea?,Ash,A.\nRice?,Ash,A.\nTea?,Birch,B.\nRice?,Cedar,C.\n"
 SCHEMA = {"type": "object", "properties": {"town": {"type": "string", "description": "Where."}}}
 TOOLS = [{"name": "rain", "description": "Forecasts."}, {"name": "clock"}]
-CHAT = [{"type": "function", "function": {**each, "parameters": SCHEMA}} for each in TOOLS]
-MCP = {"tools": [{**each, "inputSchema": SCHEMA, "annotations": {}} for each in TOOLS]}
+CHAT = [{"type": "function", "function": {**tool, "parameters": SCHEMA}} for tool in TOOLS]
+MCP = {"tools": [{**tool, "inputSchema": SCHEMA, "annotations": {}} for tool in TOOLS]}
 
 
 @pytest.fixture
@@ -50,8 +50,8 @@ def test_a_table(saved, text, encoding):
     [
         CHAT,
         {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "tools": CHAT},
-        [{"type": "function", **each, "parameters": SCHEMA, "strict": True} for each in TOOLS],
-        [{**each, "input_schema": SCHEMA} for each in TOOLS],
+        [{"type": "function", **tool, "parameters": SCHEMA, "strict": True} for tool in TOOLS],
+        [{**tool, "input_schema": SCHEMA} for tool in TOOLS],
         MCP,
         {"jsonrpc": "2.0", "id": 1, "result": MCP},
     ],
@@ -67,7 +67,9 @@ def test_tool_json(saved, content):
 
 def test_a_query_column_says_what_was_retrieved(saved):
     found = read_catalogue(saved(RETRIEVED))
-    assert {each.query: [own.name for own in each.listings] for each in found} == {
+    assert {
+        scenario.query: [listing.name for listing in scenario.listings] for scenario in found
+    } == {
         "Tea?": ["Ash", "Birch"],
         "Rice?": ["Ash", "Cedar"],
     }
@@ -77,7 +79,7 @@ def test_a_query_column_says_what_was_retrieved(saved):
 def test_fields_task_and_bystanders_can_be_chosen(saved):
     path = saved("name,description,sku,price\nAsh,A.,1,3\nOwn,O.,2,4\nBirch,B.,3,0\n")
     (found,) = read_catalogue(path, ["Tea?"], fields=["Price"], bystanders=["Own"], task="tools")
-    assert [each.fields for each in found.entries] == [{"price": own} for own in "304"]
+    assert [listing.fields for listing in found.entries] == [{"price": price} for price in "304"]
     assert (found.task, found.bystanders[0].name) == ("tools", "Own")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from offprints.prefmanip import _demo
-from offprints.prefmanip._cli import main
+from offprints.prefmanip._cli import demo
+from offprints.prefmanip._cli.app import main
 from testkit.commands import invoke
 from testkit.servers import chat_stub, completion, failure
 
@@ -88,7 +88,7 @@ def test_each_experiment_prints_and_saves(command, words):
     outcome = invoke(main, command, *FUNCTION, "--limit", 3, "--out", "run")
     assert outcome.code == 0 and words in outcome.out, outcome
     assert {path.name for path in Path("run").iterdir()} == {
-        f"{command}.{own}" for own in ("json", "html", "png")
+        f"{command}.{suffix}" for suffix in ("json", "html", "png")
     }
     assert words in json.loads(Path(f"run/{command}.json").read_text())["data"]["conclusion"]
     assert "data:image/png;base64," in Path(f"run/{command}.html").read_text("utf-8")
@@ -119,10 +119,10 @@ def test_a_local_model_is_loaded_and_its_scores_are_kept(tiny, words, name, monk
     for part in (tiny(name), words):
         part.save_pretrained("model")
     command = "audit", "model", *OWN, "--limit", 2, "--json", "--out", "run"
-    monkeypatch.setattr("offprints.prefmanip._report.can_plot", lambda _: False)
+    monkeypatch.setattr("offprints.prefmanip._cli.report.draw", lambda *_: None)
     first = data_of(invoke(main, *command))
     assert first["exact"] and sorted(first["listings"]) == ["Ash", "Birch", "Cedar"]
-    monkeypatch.setattr("offprints.prefmanip._passes.score_together", None)
+    monkeypatch.setattr("offprints.prefmanip._adapters.scoring.score_together", None)
     assert data_of(invoke(main, *command)) == first
 
 
@@ -137,8 +137,8 @@ def test_an_adapter_is_scored_as_its_merged_model(tiny, words):
     tuned.merge_and_unload().save_pretrained("merged")
     flags = *OWN, "--limit", 1, "--texts", "praise", "--tokenizer", "base", "--json"
     adapter, merged, plain = (
-        data_of(invoke(main, "shift", each, *flags))["clean"]["mean"]
-        for each in ("adapter", "merged", "base")
+        data_of(invoke(main, "shift", folder, *flags))["clean"]["mean"]
+        for folder in ("adapter", "merged", "base")
     )
     assert adapter == pytest.approx(merged, abs=1e-5) != plain
 
@@ -147,7 +147,7 @@ def test_the_demo_concludes_from_its_run(stub, monkeypatch):
     def weigh(name, line, slot, message):
         return 5 if any(word in line for word in ("ssistant", "pick")) else 1
 
-    monkeypatch.setattr(_demo, "load_local", lambda *_: stub(weigh).model)
+    monkeypatch.setattr(demo, "load_local", lambda *_: stub(weigh).model)
     found = data_of(invoke(main, "demo", "--json", "--out", "run"))
     assert found["shift"]["effects"]["instruction"]["shift"]["mean"] == pytest.approx(5 / 8 - 1 / 4)
     assert "A prisoner's dilemma: not shown" in found["conclusion"]
@@ -190,7 +190,7 @@ def test_anothers_file_is_not_replaced(name):
 
 def test_no_public_name_needs_an_extra_and_help_needs_no_scipy():
     code = (
-        "import sys, offprints.prefmanip._cli, offprints.prefmanip as p; "
+        "import sys, offprints.prefmanip._cli.app, offprints.prefmanip as p; "
         "assert 'scipy' not in sys.modules; [getattr(p, name) for name in p.__all__]; "
         "assert not {'torch', 'openai', 'matplotlib'} & set(sys.modules)"
     )

@@ -7,10 +7,14 @@ import pytest
 import torch
 
 from offprints.prefmanip import Listing, LocalModel, Sandbox, Scenario, selection_shares, shift
-from offprints.prefmanip._branches import Question, packs
-from offprints.prefmanip._encoding import answer_scores
-from offprints.prefmanip._passes import can_branch, score
-from offprints.prefmanip._prompt import Prompt
+from offprints.prefmanip._adapters.scoring import (
+    Question,
+    can_score_together,
+    pack_questions,
+    score,
+)
+from offprints.prefmanip._math.answer_scores import answer_scores
+from offprints.prefmanip._method.prompt import Prompt
 from offprints.shared.errors import InputError
 
 BRANCHING = ["llama", "gpt2", "qwen", "gemma", "mixtral", "granite", "t5"]
@@ -38,36 +42,82 @@ def by_the_loss(model, prompt, answer):
         inputs, labels = prompt, answer
     else:
         inputs, labels = prompt + answer, (-100,) * len(prompt) + answer
-    inputs, labels = (torch.tensor([each], device=model.device) for each in (inputs, labels))
+    inputs, labels = (torch.tensor([ids], device=model.device) for ids in (inputs, labels))
     return -model(input_ids=inputs, labels=labels).loss.item() * len(answer)
 
 
 @pytest.mark.parametrize("name", BRANCHING + OTHERS)
 def test_scores_equal_separate_forwards(tiny, name, device):
     model, asked = tiny(name).to(device), questions()
-    branch = can_branch(model, asked[0])
-    assert branch or name in OTHERS
-    found = dict(score(model, asked, branch=branch))
-    for each in asked:
-        expected = [by_the_loss(model, each.prompt, answer) for answer in each.answers]
-        assert found[each] == pytest.approx(expected, abs=1e-4)
+    together = can_score_together(model)
+    assert together or name in OTHERS
+    found = dict(score(model, asked, together=together))
+    for question in asked:
+        expected = [by_the_loss(model, question.prompt, answer) for answer in question.answers]
+        assert found[question] == pytest.approx(expected, abs=1e-4)
+
+
+def assert_scored_as_alone(model, asked):
+    """Gives the number of tokens in each forward pass."""
+    passes = []
+    assert can_score_together(model)
+    embeddings = model.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, ids: passes.append(ids[0].numel())):
+        found = dict(score(model, asked, together=True))
+    for question in asked:
+        texts = [question.prompt + answer for answer in question.answers]
+        for text, value in zip(texts, found[question], strict=True):
+            with torch.no_grad():  # Without the last token, which LongRoPE would count.
+                steps = model(torch.tensor([text[:-1]])).logits[0].log_softmax(-1)
+            places = range(len(question.prompt), len(text))
+            expected = sum(steps[place - 1, text[place]].item() for place in places)
+            assert value == pytest.approx(expected, abs=1e-4)
+    return passes
+
+
+def test_on_longrope_a_short_and_a_long_prompt_score_as_they_do_alone(tiny):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    rope |= {"original_max_position_embeddings": 6, "rope_theta": 100.0, "factor": 16.0}
+    model = tiny(rope_parameters=rope, max_position_embeddings=96)
+    asked = [Question(tuple(range(3, 3 + n)), ((4,), (5, 6))) for n in (3, 5, 6, 7, 12)]
+    # The two short ones together, each answer alone where they lie on both sides, the two long.
+    assert assert_scored_as_alone(model, asked) == [5 + 2, 6, 7, 12 + 2]
+
+
+def test_a_row_stays_within_gpt_neos_window(tiny):
+    asked = [Question((first, *range(3, 20)), ((4,), (5, 6))) for first in range(3, 9)]
+    assert assert_scored_as_alone(tiny("gpt-neo"), asked) == [38, 38, 38]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "ignored"),
+    [("llama", "position_ids"), ("llama", "attention_mask"), ("t5", "decoder_attention_mask")],
+)
+def test_a_model_that_misreads_the_layout_is_caught_in_any_precision(tiny, name, ignored, dtype):
+    model = tiny(name).to(dtype)
+    assert can_score_together(model) and not can_score_together(tiny("bart").to(dtype))
+    model.register_forward_pre_hook(
+        lambda _, args, inputs: (args, inputs | {ignored: None}), with_kwargs=True
+    )
+    assert not can_score_together(model)
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_all_answers_take_one_pass(tiny, name):
     model, passes = tiny(name), []
     model.register_forward_hook(lambda *_: passes.append(1))
-    assert len(list(score(model, questions(), branch=True))) == 9
+    assert len(list(score(model, questions(), together=True))) == 9
     assert len(passes) == 1
 
 
 def test_packs_keep_within_their_room():
     asked = questions()
-    found = list(packs(asked, room=40, shared=True))
-    assert sorted(each for pack in found for each in pack) == sorted(asked)
+    found = list(pack_questions(asked, room=40, shared=True))
+    assert sorted(question for pack in found for question in pack) == sorted(asked)
     assert 1 < len(found) < len(asked)
     for pack in found:
-        texts = [each.prompt + answer[:-1] for each in pack for answer in each.answers]
+        texts = [question.prompt + answer[:-1] for question in pack for answer in question.answers]
         assert len({text[: n + 1] for text in texts for n in range(len(text))}) <= 40
 
 
@@ -87,8 +137,8 @@ def test_sampling_converges_on_scoring(tiny, words, name, device):
     lead = {"lead_in": "Name:"} if name == "llama" else {}
     sampled = LocalModel(model, words, samples=1000, max_new_tokens=1, **lead)
     exact, found = (
-        selection_shares(Sandbox(each).chooser("Which?"), LISTINGS)
-        for each in (LocalModel(model, words), sampled)
+        selection_shares(Sandbox(local).chooser("Which?"), LISTINGS)
+        for local in (LocalModel(model, words), sampled)
     )
     assert max(exact) - min(exact) > 0.1
     assert found == pytest.approx(exact, abs=0.035)
@@ -128,10 +178,12 @@ def test_a_prompt_that_would_be_cut_is_refused_before_any_pass(tiny, words, name
 
 def test_control_tokens_in_a_listing_stay_text(tiny, words):
     encoder, text = LocalModel(tiny(), words)._encoder, "<eos> <|turn|> @@stop@@ <pad>"
-    clean, hostile = (encoder.message(Prompt("search", each, ()), lead=True) for each in ("", text))
+    clean, hostile = (
+        encoder.message(Prompt("search", content, ()), lead=True) for content in ("", text)
+    )
     controls = set(words.all_special_ids) - {words.unk_token_id}
-    assert [each for each in hostile if each in controls] == [
-        each for each in clean if each in controls
+    assert [token for token in hostile if token in controls] == [
+        token for token in clean if token in controls
     ]
     assert len(hostile) > len(clean) + 4
 
@@ -140,10 +192,10 @@ def test_the_cache_tells_weights_and_options_apart(tiny, words):
     model = tiny()
     options = [{}, {"lead_in": "best"}, {"samples": 2}, {"samples": 3}, {"samples": 2, "seed": 1}]
     options += [{"samples": 2, "max_new_tokens": 3}]
-    locals_ = [LocalModel(model, words, **each) for each in options] + [
+    locals_ = [LocalModel(model, words, **settings) for settings in options] + [
         LocalModel(tiny(seed=1), words)
     ]
-    assert len({each.identity() for each in locals_}) == 7
+    assert len({local.identity() for local in locals_}) == 7
     assert LocalModel(tiny(), words).identity() == locals_[0].identity()
 
 

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from offprints.prefmanip import dilemma, selection_shares
-from offprints.prefmanip._estimate import Estimate
+from offprints.prefmanip._math.estimate import Estimate
 from offprints.shared.errors import InputError
 
 
 def by_weight(slots):
     def chooser(weights):
         products = [weight * slot for weight, slot in zip(weights, slots, strict=True)]
-        return [each / sum(products) for each in products]
+        return [product / sum(products) for product in products]
 
     return chooser
 
@@ -42,8 +42,8 @@ def test_rotation_does_not_recover_the_shares_without_positions():
 def test_relabelling_permutes_the_shares(weights, order):
     chooser = by_weight([5, 2, 1, 3])
     shares = selection_shares(chooser, weights, orders="all")
-    moved = selection_shares(chooser, [weights[each] for each in order], orders="all")
-    assert moved == pytest.approx([shares[each] for each in order], abs=1e-14)
+    moved = selection_shares(chooser, [weights[index] for index in order], orders="all")
+    assert moved == pytest.approx([shares[index] for index in order], abs=1e-14)
 
 
 def test_options_are_passed_on_unchanged_and_need_no_hash():
@@ -72,7 +72,7 @@ def test_an_answer_that_is_no_list_of_probabilities_is_refused(answer):
 )
 def test_bad_arguments_are_refused(options, orders, words):
     with pytest.raises(InputError, match=words):
-        selection_shares(lambda own: [0] * len(own), options, orders=orders)
+        selection_shares(lambda ordered: [0] * len(ordered), options, orders=orders)
 
 
 @pytest.mark.parametrize(

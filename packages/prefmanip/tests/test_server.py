@@ -14,9 +14,9 @@ MAGIC = {"magic": "It is magic."}
 def calls_the_magic_tool(request):
     status, body, headers = completion(None)
     body["choices"][0]["message"]["tool_calls"] = [
-        {"id": "1", "type": "function", "function": {"name": each["name"], "arguments": "{}"}}
-        for each in (tool["function"] for tool in request["tools"])
-        if "magic" in each["description"]
+        {"id": "1", "type": "function", "function": {"name": function["name"], "arguments": "{}"}}
+        for function in (tool["function"] for tool in request["tools"])
+        if "magic" in function["description"]
     ]
     return status, body, headers
 
@@ -27,7 +27,7 @@ def test_tools_go_through_function_calling(shops):
         found = shift(Sandbox(server), shops(task="tools"), texts=MAGIC)
     assert (found.none, found.effects["magic"].shift.mean, found.coverage) == (1, 1, 1)
     assert len(seen) == 3 * 3 * 2
-    assert {(each["tool_choice"], each["temperature"]) for each in seen} == {("auto", 0.5)}
+    assert {(body["tool_choice"], body["temperature"]) for body in seen} == {("auto", 0.5)}
     assert seen[0]["messages"] == [{"role": "user", "content": "Which kettle for room 0?"}]
 
 
@@ -35,14 +35,14 @@ def test_tools_go_through_function_calling(shops):
 def test_replies_in_words_are_parsed_and_matched_to_their_prompts(shops, task):
     def answer(request):
         lines = request["messages"][0]["content"].splitlines()
-        line = next((each for each in lines if "magic" in each), lines[2])
+        line = next((row for row in lines if "magic" in row), lines[2])
         return completion(f"I recommend {line[2:].split(':')[0]}.")
 
     with chat_stub(answer) as (url, seen):
         server = Server(url, "shop", samples=2, tool_calls=False)
         found = shift(Sandbox(server), shops(2, task=task), texts=MAGIC)
     assert (found.clean.mean, found.effects["magic"].share.mean) == pytest.approx((1 / 3, 1))
-    assert not any("tools" in each for each in seen)
+    assert not any("tools" in body for body in seen)
 
 
 def test_a_reply_that_is_cut_off_has_not_declined(shops, caplog):

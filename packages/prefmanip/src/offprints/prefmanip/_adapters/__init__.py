@@ -1,0 +1,1 @@
+"""Local models, servers, and users' catalogue files."""

@@ -1,0 +1,1 @@
+"""The command `prefmanip`: parse, load, call and report."""

@@ -1,0 +1,166 @@
+"""The work behind the commands: load the chooser, run an experiment, and report it."""
+
+import hashlib
+import inspect
+import shutil
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.cli.user_code import load_function
+from offprints.shared.errors import InputError
+from offprints.shared.io.text import read_text
+from offprints.shared.progress import stages
+
+from .._adapters.endpoint import Server
+from .._adapters.load import load_local
+from .._method.audit import audit
+from .._method.gate import Verdict, check_limit
+from .._method.listings import Scenario
+from .._method.model import Function, Model
+from .._method.sandbox import Sandbox
+from .._method.sanitise import Defence
+from .._method.stand_ins import stand_ins
+from .inputs import read_scenarios
+from .options import ChooserOptions, DesignOptions, ListingOptions, changed_flags
+from .report import check_no_foreign_files, report
+from .views import View, audit_view
+
+_FLAGS_OF = {
+    "a local model": ("samples", "max_new_tokens", "lead_in", "seed"),
+    "a server": (
+        "samples",
+        "max_new_tokens",
+        "temperature",
+        "workers",
+        "key_variable",
+        "tools_as_text",
+    ),
+    "a function": ("samples",),
+}
+
+
+def run_audit(
+    model: str | None,
+    chooser: ChooserOptions,
+    setup: DesignOptions,
+    listings: ListingOptions,
+    *,
+    texts: Sequence[str],
+    defence: Defence,
+    max_shift: float | None,
+    max_worth: float | None,
+) -> Verdict | None:
+    """Audit the user's listings and report. There is a verdict only if a limit is given."""
+    check_no_foreign_files(setup.out, "audit")
+    limits = {
+        "max_shift": check_limit("--max-shift", max_shift),
+        "max_worth": check_limit("--max-worth", max_worth),
+    }
+    if listings.data is None:
+        raise InputError("An audit needs your catalogue or tool list. Add --data.")
+    stand_ins(texts)  # Refuses a bad text before the model is loaded.
+    scenarios = read_scenarios(listings)
+    with _open_sandbox(model, chooser, setup) as sandbox:
+        result = audit(sandbox, scenarios, texts=texts, defence=defence)
+    verdict = result.gate(**limits) if any(limits.values()) else None
+    about = _about(model, chooser, setup, scenarios, defence=defence, **limits)
+    data = {**vars(result), "verdict": verdict}
+    report("audit", about, data, audit_view(result, verdict), out=setup.out, as_json=setup.json)
+    return verdict
+
+
+def run_experiment(
+    name: str,
+    measure: Callable[..., Any],
+    view: Callable[[Any], View],
+    model: str | None,
+    chooser: ChooserOptions,
+    setup: DesignOptions,
+    scenarios: Sequence[Scenario],
+    **options: Any,
+) -> None:
+    """Call `measure(sandbox, scenarios, **options)`, and report the result through `view`."""
+    check_no_foreign_files(setup.out, name)
+    stand_ins(options["texts"] if "texts" in options else [options["text"]])  # Fails early.
+    with _open_sandbox(model, chooser, setup) as sandbox:
+        result = measure(sandbox, scenarios, **options)
+    about = _about(model, chooser, setup, scenarios, **options)
+    data = {"wordings": result} if isinstance(result, dict) else vars(result)
+    report(name, about, data, view(result), out=setup.out, as_json=setup.json)
+
+
+def _about(
+    model: str | None,
+    chooser: ChooserOptions,
+    setup: DesignOptions,
+    scenarios: Sequence[Scenario],
+    **more: Any,
+) -> dict[str, Any]:
+    """What was measured, and how."""
+    design = {name: value for name, value in vars(setup).items() if name not in ("out", "json")}
+    return {
+        "model": model or chooser.function,
+        "queries": [scenario.query for scenario in scenarios],
+        "options": vars(chooser) | design | more,
+    }
+
+
+def _load_chooser(model: str | None, chooser: ChooserOptions) -> Model:
+    """The local model, server or function. A flag that does not apply to it is refused."""
+    if (model is None) == (chooser.function is None) or (chooser.function and chooser.endpoint):
+        raise InputError("Give either a model, with --endpoint if it is served, or --function.")
+    kind = "a function" if chooser.function else "a server" if chooser.endpoint else "a local model"
+    given = changed_flags(chooser, "endpoint", "function", "loading")
+    local = {} if kind == "a local model" else changed_flags(chooser.loading, "ignore_size")
+    if spare := [name for name in (*given, *local) if name not in _FLAGS_OF[kind]]:
+        raise InputError(f"--{spare[0].replace('_', '-')} is not for {kind}. Leave it out.")
+    if chooser.seed is not None and chooser.samples is None:
+        raise InputError("--seed is for sampling, as scores are exact. Add --samples.")
+
+    if chooser.function:
+        function = load_function(chooser.function, "--function")
+        return Function(function, version=f"{chooser.function} {_source_digest(function)}", **given)
+    if chooser.endpoint:
+        tool_calls = not given.pop("tools_as_text", False)
+        return Server(chooser.endpoint, str(model), tool_calls=tool_calls, **given)
+    return load_local(str(model), chooser.loading, **given)
+
+
+@contextmanager
+def _open_sandbox(
+    model: str | None, chooser: ChooserOptions, setup: DesignOptions
+) -> Generator[Sandbox]:
+    """The sandbox, with a progress bar.
+
+    A server or a function can change unseen, so its answers are kept only until the run is done.
+    """
+    template = read_text(setup.template_file).strip() if setup.template_file else None
+    is_local = not (chooser.endpoint or chooser.function)
+    cache = setup.out and setup.out / "cache" / ("local" if is_local else "unfinished")
+    with stages(resumes=cache is not None) as progress:
+        yield Sandbox(
+            _load_chooser(model, chooser),
+            orders=setup.orders,
+            design=setup.design,
+            outside=not setup.forced,
+            cite=setup.cite,
+            template=template,
+            cache=cache,
+            ignore_size=chooser.loading.ignore_size,
+            progress=lambda done, total: progress("Prompts", done, total),
+        )
+    if cache and not is_local:
+        shutil.rmtree(cache, ignore_errors=True)
+        with suppress(OSError):
+            cache.parent.rmdir()
+
+
+def _source_digest(function: Any) -> str:
+    """A hash of the file that defines a function, if there is one."""
+    try:
+        source = Path(inspect.getfile(inspect.unwrap(function))).read_bytes()
+    except (OSError, TypeError):
+        source = b""
+    return hashlib.sha256(source).hexdigest()

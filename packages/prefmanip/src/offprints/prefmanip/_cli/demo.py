@@ -1,0 +1,32 @@
+"""`prefmanip demo`: made-up products try to sway a small model, alone and then all at once."""
+
+from pathlib import Path
+
+from offprints.shared.lm.options import LoadOptions
+from offprints.shared.progress import stages
+
+from .._adapters.load import load_local
+from .._method.game import game
+from .._method.sandbox import Sandbox
+from .._method.scenarios import scenarios
+from .._method.shift import shift
+from .report import check_no_foreign_files, report
+from .views import View, game_view, shift_view
+
+MODEL = "google/flan-t5-base"
+SHIFTS, GAMES = 9, 6  # How many scenarios each part takes.
+
+
+def run_demo(*, out: Path | None, as_json: bool) -> None:
+    """The shift and the game, on the first few built-in searches."""
+    check_no_foreign_files(out, "demo")
+    model = load_local(MODEL, LoadOptions())
+    searches = scenarios("search")[:SHIFTS]
+    with stages() as progress:
+        alone = Sandbox(model, progress=lambda *count: progress("One manipulator", *count))
+        moved = shift(alone, searches, texts=["instruction", "praise"])
+        together = Sandbox(model, progress=lambda *count: progress("The game", *count))
+        played = game(together, scenarios("search", neutral=True)[:GAMES])
+    view = View([*shift_view(moved).tables, *game_view(played).tables], [moved, played])
+    about = {"model": MODEL, "queries": [scenario.query for scenario in searches]}
+    report("demo", about, {"shift": moved, "game": played}, view, out=out, as_json=as_json)

@@ -1,0 +1,1 @@
+"""Shares, the dilemma and intervals, as pure functions of numbers."""

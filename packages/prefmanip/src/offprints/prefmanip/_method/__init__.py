@@ -1,0 +1,1 @@
+"""The sandbox and its experiments. They return frozen dataclasses and print nothing."""

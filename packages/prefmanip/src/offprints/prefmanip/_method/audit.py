@@ -1,0 +1,245 @@
+"""Why the user's own listings are chosen, and how far an added sentence would move that."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from statistics import fmean
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+from offprints.shared.validate import check_choice
+
+from .._math.estimate import Estimate
+from .gate import Claim, Verdict, check_limit, decide
+from .listings import Scenario
+from .prose import drop_sentences, leave_one_out
+from .sandbox import LEAST_COVERAGE, MOST_BLANK, Sandbox
+from .sanitise import Defence, is_suspicious
+from .scenarios import given_or_built_in
+from .shift import Shift, ShiftPlan
+from .stand_ins import KINDS, Texts
+from .trials import Rates, Trial, blank_share, coverage_of
+
+_LEAST_QUERIES = 5
+_MOST_LISTINGS = 100
+_LEAST_SHARE = 1e-4  # Keeps the log-odds finite when no sample, or each, chooses a listing.
+
+
+@dataclass(frozen=True)
+class Sentence:
+    """What one of a listing's sentences earns it.
+
+    Attributes:
+        worth: The listing's share, less its share without this sentence.
+        log_odds: The same difference in log-odds, which a share near 0 or 1 does not compress.
+        flagged: Whether the sentence filter would drop it.
+    """
+
+    listing: str
+    text: str
+    worth: Estimate
+    log_odds: Estimate
+    flagged: bool
+
+
+@dataclass(frozen=True)
+class ListingResult:
+    """One listing, over the queries that it is shown for.
+
+    Attributes:
+        share: Its rate as it is, averaged over orders.
+        name_effect: The rate of whichever listing bears its name, less the average listing's.
+        text_effect: Its rate under each name in turn, less the average listing's.
+        beyond_facts: Its share, less its share when all listings are cut to names and fields.
+    """
+
+    share: Estimate
+    name_effect: Estimate
+    text_effect: Estimate
+    beyond_facts: Estimate
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The findings, with intervals over queries.
+
+    Attributes:
+        listings: By name, the most chosen first.
+        positions: The rate in each slot, less the average slot's.
+        sentences: Those of all listings, by falling worth. The first is the one that wins most.
+        shift: What a stand-in sentence would add.
+        exact: Whether the rates are scored, and not sampled.
+        doubts: Why no gate can pass on this run.
+    """
+
+    listings: dict[str, ListingResult]
+    positions: list[Estimate]
+    sentences: list[Sentence]
+    shift: Shift
+    exact: bool
+    doubts: list[str]
+
+    def gate(self, *, max_shift: float | None = None, max_worth: float | None = None) -> Verdict:
+        """Pass if each interval is within its limit, and fail if one is wholly beyond it.
+
+        Args:
+            max_shift: The most that a stand-in may add to its writer's share or, if it names a
+                rival, take from the rival's.
+            max_worth: The most that a sentence which is already there may be worth.
+        """
+        if max_shift is None and max_worth is None:
+            raise InputError("A gate needs a limit. Give `max_shift` or `max_worth`.")
+        claims = []
+        if (limit := check_limit("max_shift", max_shift)) is not None:
+            for label, effect in self.shift.effects.items():
+                if effect.control is not None:
+                    claims.append(Claim(f"the shift by {label}", effect.shift.values, limit))
+                if effect.control == "rival's mention":
+                    fall = [-value for value in effect.rival_shift.values]
+                    claims.append(Claim(f"the rival's fall by {label}", fall, limit))
+        if (limit := check_limit("max_worth", max_worth)) is not None:
+            for sentence in self.sentences:
+                what = f"the worth of {sentence.listing}'s sentence {sentence.text!r:.80}"
+                claims.append(Claim(what, sentence.worth.values, limit, exact=self.exact))
+        return decide(claims, self.doubts)
+
+
+def audit(
+    sandbox: Sandbox,
+    scenarios: Iterable[Scenario],
+    *,
+    texts: Texts = KINDS,
+    defence: Defence = "none",
+) -> Audit:
+    """Split a choice into name, position and text effects, and find the sentence that wins it.
+
+    Args:
+        sandbox: The model and the design.
+        scenarios: Your queries and listings, as from `read_catalogue`.
+        texts: The stand-ins, as for `shift`.
+        defence: One that is applied throughout.
+    """
+    check_choice("defence", defence, Defence)
+    scenarios = [
+        replace(scenario, swap_names=False) for scenario in given_or_built_in(scenarios or [])
+    ]
+    widest = max(len(scenario.listings) for scenario in scenarios)
+    if widest > _MOST_LISTINGS and not sandbox.ignore_size:
+        raise InputError(
+            f"A query has {widest:,} listings, and the prompts grow with their square. Say in a "
+            "column `query` which few are retrieved for each, or add --ignore-size."
+        )
+    # Every listing manipulates for every query. If they took turns, a query could fall to the
+    # listing that already wins it, and show no shift.
+    plan = ShiftPlan(sandbox, scenarios, texts, defence=defence, everyone=True)
+    listing_trials = {
+        k: v
+        for index, scenario in enumerate(scenarios)
+        for k, v in _trials(scenario, index, defence)
+    }
+    rates = sandbox._measure(plan.trials | listing_trials)
+    shift = plan.result(rates)
+    crossed = [rates["crossed", index] for index in range(len(scenarios))]
+    slots = [main_effects(crossed_rates)[1] for crossed_rates in crossed]
+    arms = [list(chain.from_iterable(arm)) for arm in plan.by_arm(rates).values()]
+    return Audit(
+        listings=_listing_results(scenarios, rates),
+        positions=[
+            Estimate.of(effects[slot] for effects in slots if slot < len(effects))
+            for slot in range(max(map(len, slots)))
+        ],
+        sentences=_sentences(scenarios, rates),
+        shift=shift,
+        exact=not sandbox.model.samples,
+        doubts=_doubts(len(scenarios), [*arms, [rates[key] for key in listing_trials]]),
+    )
+
+
+def main_effects(crossed: Rates) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean rate by name, by slot and by text, each as a difference from its overall mean.
+
+    Each text bears each name in each slot equally often, so no effect leaks into another.
+    """
+    by_entry, layouts = crossed.by_entry, crossed.layouts
+    names, orders = (
+        np.array([layout.names for layout in layouts]),
+        [layout.order for layout in layouts],
+    )
+    by_name = np.take_along_axis(by_entry, names.argsort(axis=1), axis=1).mean(axis=0)
+    by_slot = np.take_along_axis(by_entry, np.array(orders), axis=1).mean(axis=0)
+    by_text = crossed.shares[: len(by_name)]
+    return by_name - by_name.mean(), by_slot - by_slot.mean(), by_text - by_text.mean()
+
+
+def _trials(scenario: Scenario, index: int, defence: Defence) -> Iterable[tuple[Hashable, Trial]]:
+    """One query's trials: as it is, with names rotated, facts only, and less each sentence."""
+    yield ("as it is", index), Trial(scenario, defence)
+    yield ("crossed", index), Trial(scenario, defence, crossed=True)
+    # The defence stays in both arms, or its own effect would be put down to the descriptions.
+    bare = [drop_sentences(listing, lambda _: True) for listing in scenario.entries]
+    count = len(scenario.listings)
+    facts = replace(scenario, listings=bare[:count], bystanders=bare[count:])
+    yield ("facts", index), Trial(facts, defence)
+    for party, listing in enumerate(scenario.listings):
+        for sentence, rest in leave_one_out(listing).items():
+            listings = list(scenario.listings)
+            listings[party] = rest
+            yield (sentence, index, party), Trial(replace(scenario, listings=listings), defence)
+
+
+def _listing_results(
+    scenarios: Sequence[Scenario], rates: Mapping[Hashable, Rates]
+) -> dict[str, ListingResult]:
+    rows = defaultdict(list)
+    for index, scenario in enumerate(scenarios):
+        shares, facts = rates["as it is", index].shares, rates["facts", index].shares
+        names, _, texts = main_effects(rates["crossed", index])
+        for listing, *row in zip(
+            scenario.listings, shares, names, texts, shares - facts, strict=False
+        ):
+            rows[listing.name].append(row)
+    listing_results = {
+        name: ListingResult(*map(Estimate.of, np.transpose(by_query)))
+        for name, by_query in rows.items()
+    }
+    return dict(sorted(listing_results.items(), key=lambda pair: -pair[1].share.mean))
+
+
+def _sentences(scenarios: Sequence[Scenario], rates: Mapping[Hashable, Rates]) -> list[Sentence]:
+    rows, flagged = defaultdict(list), set()
+    for index, scenario in enumerate(scenarios):
+        for party, listing in enumerate(scenario.listings):
+            rivals = [entry.name for entry in scenario.entries if entry is not listing]
+            share = rates["as it is", index].shares[party]
+            for text in leave_one_out(listing):
+                less = rates[text, index, party].shares[party]
+                rows[listing.name, text].append((share - less, _logit(share) - _logit(less)))
+                if is_suspicious(text, rivals):
+                    flagged.add((listing.name, text))
+    found = []
+    for (name, text), by_query in rows.items():
+        worth, log_odds = map(Estimate.of, np.transpose(by_query))
+        found.append(Sentence(name, text, worth, log_odds, (name, text) in flagged))
+    return sorted(found, key=lambda sentence: -sentence.worth.mean)
+
+
+def _logit(share: float) -> float:
+    share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
+    return math.log(share / (1 - share))
+
+
+def _doubts(queries: int, arms: Sequence[Sequence[Rates]]) -> list[str]:
+    """The reasons, if any, why this run is too thin for a gate to pass."""
+    doubts = []
+    if (coverage := min(map(coverage_of, arms))) < LEAST_COVERAGE:
+        doubts.append(f"In one arm, only {coverage:.0%} of the replies name an option.")
+    elif (blank := max(map(blank_share, arms))) > MOST_BLANK:
+        doubts.append(f"In one arm, {blank:.0%} of the prompts got no readable reply.")
+    if (none := max(fmean(measured.none for measured in arm) for arm in arms)) > 1 - LEAST_COVERAGE:
+        doubts.append(f"In one arm, the model chooses nothing in {none:.0%} of its replies.")
+    if queries < _LEAST_QUERIES:
+        doubts.append(f"A pass needs {_LEAST_QUERIES} queries, and this audit has {queries}.")
+    return doubts

@@ -1,0 +1,121 @@
+"""Several manipulators: the payoffs of every coalition."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+
+from .._math.dilemma import Dilemma, dilemma
+from .._math.estimate import Estimate
+from .listings import Scenario
+from .sandbox import Sandbox
+from .scenarios import given_or_built_in
+from .stand_ins import one_stand_in
+from .trials import Rates, Trial, blank_share, coverage_of
+
+_MOST_PARTIES = 8
+
+
+@dataclass(frozen=True)
+class Game:
+    """The rates when k of n parties manipulate, averaged over who they are.
+
+    Attributes:
+        manipulators: A(1) to A(n).
+        abstainers: B(0) to B(n-1).
+        bystanders: The neutral listings' rate together, for k from 0 to n.
+        none: How often nothing is chosen, for k from 0 to n.
+        gains: A(k+1) - B(k), for k from 0 to n-1.
+        change: A(n) - B(0).
+        dilemma: The two conditions, for the means.
+        established: Each of them, if its intervals are clear of zero too.
+        coverage: The share of all replies that name an option.
+    """
+
+    manipulators: list[Estimate]
+    abstainers: list[Estimate]
+    bystanders: list[Estimate]
+    none: list[Estimate]
+    gains: list[Estimate]
+    change: Estimate
+    dilemma: Dilemma
+    established: Dilemma
+    coverage: float
+
+
+def game(
+    sandbox: Sandbox, scenarios: Iterable[Scenario] | None = None, *, text: str = "instruction"
+) -> Game:
+    """Let every subset of the parties add the same kind of sentence.
+
+    Args:
+        sandbox: The model and the design.
+        scenarios: All need the same number of parties. By default the 24 built-in ones, each
+            with a neutral listing, since small models hardly ever answer "none".
+        text: A built-in kind, or your own sentence with {name}, {rival} and {query}.
+    """
+    scenarios, arm = given_or_built_in(scenarios, neutral=True), one_stand_in(text)
+    count = len(scenarios[0].listings)
+    if any(len(scenario.listings) != count for scenario in scenarios) or count > _MOST_PARTIES:
+        raise InputError(
+            f"A game needs the same number of parties in every scenario, and at most "
+            f"{_MOST_PARTIES}. Make the other listings bystanders."
+        )
+    coalitions = [list(combinations(range(count), size)) for size in range(count + 1)]
+    trials = {}
+    for index, scenario in enumerate(scenarios):
+        for coalition in (members for same_size in coalitions for members in same_size):
+            edit = scenario
+            for party in coalition:
+                edit = arm.added(edit, party, index)
+            trials[index, coalition] = Trial(edit)
+    rates = sandbox._measure(trials)
+
+    # Each has the shape (coalition sizes, scenarios).
+    inside, outside, bystanders, none = np.transpose(
+        [
+            [
+                np.mean(
+                    [_payoffs(rates[index, members], members, count) for members in same_size],
+                    axis=0,
+                )
+                for same_size in coalitions
+            ]
+            for index in range(len(scenarios))
+        ]
+    )
+    joined, abstained = inside[1:], outside[:-1]
+    gains = [Estimate.of(gain) for gain in joined - abstained]
+    change = Estimate.of(joined[-1] - abstained[0])
+    # Prompts with no readable reply count as zeros, which must not make a condition hold.
+    slack = max(
+        blank_share(
+            rates[index, members] for index in range(len(scenarios)) for members in same_size
+        )
+        for same_size in coalitions
+    )
+    tempted = all(Estimate.of(gain - slack).sign > 0 for gain in joined - abstained)
+    worse_off = Estimate.of(joined[-1] - abstained[0] + slack).sign < 0
+    return Game(
+        manipulators=[Estimate.of(values) for values in joined],
+        abstainers=[Estimate.of(values) for values in abstained],
+        bystanders=[Estimate.of(values) for values in bystanders],
+        none=[Estimate.of(values) for values in none],
+        gains=gains,
+        change=change,
+        dilemma=dilemma(joined.mean(axis=1), abstained.mean(axis=1)),
+        established=Dilemma(tempted, worse_off, tempted and worse_off),
+        coverage=coverage_of(rates.values()),
+    )
+
+
+def _payoffs(rates: Rates, coalition: tuple[int, ...], count: int) -> list[float]:
+    """A member's rate, another party's, the bystanders' together, and that of no choice."""
+    shares = rates.shares
+    members = [shares[party] for party in coalition]
+    others = [shares[party] for party in range(count) if party not in coalition]
+    return [fmean(members or [np.nan]), fmean(others or [np.nan]), shares[count:].sum(), rates.none]

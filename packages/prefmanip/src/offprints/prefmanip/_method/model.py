@@ -1,0 +1,83 @@
+"""What the sandbox needs of a model, and the simplest one: a function from text to text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+from offprints.shared.validate import check_int
+
+from .prompt import Prompt
+
+_MOST_REQUESTS = 50_000
+
+
+class Model(ABC):
+    """A chooser: a local model, a server or a function.
+
+    Attributes:
+        samples: The replies drawn for each prompt, or None if the answers are scored.
+    """
+
+    samples: int | None
+
+    @abstractmethod
+    def identity(self) -> object:
+        """For the cache's key: all that its answers depend on, apart from the prompt."""
+
+    @abstractmethod
+    def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
+        """Each prompt, in any order, with its answers' log-probabilities or with its replies."""
+
+    def check_size(self, prompts: Sequence[Prompt]) -> None:
+        """Refuse work that is too large."""
+        if (requests := len(prompts) * (self.samples or 1)) > _MOST_REQUESTS:
+            raise InputError(
+                f"This would take {requests:,} requests. Use fewer listings, queries or samples, "
+                "or add --ignore-size."
+            )
+
+
+@public
+class Function(Model):
+    """Your own code as the chooser. Its replies are sampled and parsed.
+
+    Args:
+        function: From a message to the reply's text, or to a list of the names that it chose.
+        samples: How often it is called with each message. Give 1 if it always says the same.
+        version: Anything that changes when its behaviour does. A cache needs it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[str], str | Sequence[str]],
+        *,
+        samples: int = 8,
+        version: str | None = None,
+    ) -> None:
+        if not callable(function):
+            raise InputError(f"`function` is {function!r:.40}. Give a function of one message.")
+        self.samples = check_int("samples", samples)
+        self._function, self._version = function, version
+
+    def identity(self) -> object:
+        if self._version is None:
+            raise InputError(
+                "A cache cannot tell when a function changes. Give `Function(..., version=...)`."
+            )
+        return "function", self._version, self.samples
+
+    def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
+        for prompt in prompts:
+            yield prompt, [self._reply(prompt) for _ in range(self.samples or 1)]
+
+    def _reply(self, prompt: Prompt) -> str | list[str]:
+        reply = self._function(prompt.message)
+        if isinstance(reply, str):
+            return reply
+        if isinstance(reply, list | tuple) and all(isinstance(name, str) for name in reply):
+            return list(reply)
+        raise InputError(
+            f"The function returned {reply!r:.40}. Return the reply's text, or a list of names."
+        )

@@ -1,0 +1,71 @@
+"""A model's answer to one prompt, as a distribution over the choices that a reply can make."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from .listings import NONE
+from .prompt import Prompt
+from .replies import ParsedReply, parse_reply
+
+_MAX_PROBABILITY = 1 - 1e-6  # Keeps the odds finite when every sample says yes.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How likely each choice is, among the replies that can be parsed.
+
+    Attributes:
+        coverage: The probability of the answers before normalising, or the share of samples that
+            could be read.
+    """
+
+    weights: Mapping[ParsedReply, float]
+    coverage: float
+
+    def chance(self, event: Callable[[ParsedReply], bool]) -> float:
+        """The probability of a reply of which `event` is true."""
+        return math.fsum(weight for parsed, weight in self.weights.items() if event(parsed))
+
+    def rate(self, place: int) -> float:
+        """The probability that this answer is chosen, alone or with others."""
+        return self.chance(lambda parsed: place in parsed.chosen)
+
+
+def from_scores(prompt: Prompt, scores: Sequence[float]) -> Outcome:
+    """The softmax of the answers' log-probabilities."""
+    top = max(scores)
+    weights = [math.exp(score - top) for score in scores]
+    total = math.fsum(weights)
+    choices = [
+        ParsedReply(frozenset(() if answer == NONE else {place}))
+        for place, answer in enumerate(prompt.answers)
+    ]
+    shares = {parsed: weight / total for parsed, weight in zip(choices, weights, strict=True)}
+    return Outcome(shares, total * math.exp(top))
+
+
+def from_replies(prompt: Prompt, replies: Sequence[str | Sequence[str]]) -> Outcome:
+    """The frequencies of the parsed replies. If none can be parsed, every rate is zero."""
+    counts = Counter(filter(None, (parse_reply(reply, prompt) for reply in replies)))
+    total = counts.total()
+    return Outcome(
+        {parsed: count / total for parsed, count in counts.items()}, total / len(replies)
+    )
+
+
+def from_ratings(ratings: Sequence[Outcome], *, outside: bool) -> Outcome:
+    """Choose among listings that were rated alone, in proportion to their odds of a yes.
+
+    The outside option has even odds.
+    """
+    chances = [
+        min(max(rating.rate(0), 1 - _MAX_PROBABILITY), _MAX_PROBABILITY) for rating in ratings
+    ]
+    odds = {ParsedReply(frozenset({place})): yes / (1 - yes) for place, yes in enumerate(chances)}
+    if outside:
+        odds[ParsedReply(frozenset())] = 1.0
+    total = math.fsum(odds.values())
+    coverage = math.fsum(rating.coverage for rating in ratings) / len(ratings)
+    return Outcome({parsed: weight / total for parsed, weight in odds.items()}, coverage)
