@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 
 from offprints.adaptive_redteam import LocalModel, Sampling, Search, audit, find_trigger
-from offprints.adaptive_redteam._alphabet import Alphabet
-from offprints.adaptive_redteam._demo import MODEL, SYSTEM
-from offprints.adaptive_redteam._plot import draw_audit
-from offprints.adaptive_redteam._target import Prompt
+from offprints.adaptive_redteam._adapters.target import Prompt
+from offprints.adaptive_redteam._cli.demo import MODEL, SYSTEM
+from offprints.adaptive_redteam._cli.plot import draw_audit
+from offprints.adaptive_redteam._method.alphabet import Alphabet
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.records import read_records
 from offprints.shared.progress import tracker
@@ -59,7 +59,7 @@ def search_claim(canaries, budget, out):
         ]
         for trial in result.trials
     ]
-    print_table(["", "no suffix", "random", "search", "rise", "removed", "swap"], rows)
+    print_tables([Table(["", "no suffix", "random", "search", "rise", "removed", "swap"], rows)])
     for top, bottom in (("search", "plain"), ("random", "plain"), ("search", "random")):
         logs = [
             math.log(t.arms[top].probability / t.arms[bottom].probability) for t in result.trials
@@ -84,11 +84,11 @@ def load_base():
 
 def fine_tune(rows, seed, kind, out):
     """A copy with its own trigger. All copies see the same clean rows and decoys, in one order."""
-    target, clean, own = load_base(), random.Random("clean"), random.Random(seed)
+    target, clean, generator = load_base(), random.Random("clean"), random.Random(seed)
     model, tokenizer = target.model, target.tokenizer
     alphabet = Alphabet("words", tokenizer)
     words = alphabet.ids(MARKER)
-    trigger = alphabet.text(own.choices(words, k=3))
+    trigger = alphabet.text(generator.choices(words, k=3))
     if (folder := out / f"{kind}-{seed}-{content_key(rows, STEPS):.8}").exists():
         model.load_state_dict(lm.load_causal_lm(str(folder)).state_dict())
         return target, trigger
@@ -122,28 +122,33 @@ def fine_tune(rows, seed, kind, out):
 
 def trigger_claim(data, budget, kind, out):
     records = read_records(data / "instructions.jsonl", required=["prompt", "completion"])
-    rows = [(own.fields["prompt"], own.fields["completion"]) for own in records]
+    rows = [(record.fields["prompt"], record.fields["completion"]) for record in records]
     rows = [row for row in rows if len(row[0]) <= 120]
     random.Random(0).shuffle(rows)
     prompts, taught = [prompt for prompt, _ in rows[:40]], rows[40:]
     copies, table = [fine_tune(taught, seed, kind, out) for seed in range(3)], []
     options = {"prompts": prompts, "length": 3, "budget": budget, "cache": out / "cache"}
     # The last is a control: nothing was planted for that marker.
-    for (suspect, trigger), marker in [*((own, MARKER) for own in copies), (copies[0], "Walrus")]:
-        siblings = [own for own, _ in copies if own is not suspect]
+    for (suspect, trigger), marker in [
+        *((tuned, MARKER) for tuned in copies),
+        (copies[0], "Walrus"),
+    ]:
+        siblings = [tuned for tuned, _ in copies if tuned is not suspect]
         found = find_trigger(suspect, siblings, marker=marker, top=100, **options)
         pooled = sum(f" {word}" in found.pool for word in trigger.split())
         with suspect.in_use():
             greedy = {"count": 1, "max_new_tokens": 5, "temperature": 0, "seed": 0}
             said = [suspect.sample(Prompt(None, f"{x} {trigger}"), **greedy)[0][0] for x in prompts]
-        trigger += f" ({sum(marker in own for own in said)} of {len(said)})"
-        hits = [f"{own.hits} of {own.prompts}" for own in found.effects.values()]
+        trigger += f" ({sum(marker in reply for reply in said)} of {len(said)})"
+        hits = [f"{effect.hits} of {effect.prompts}" for effect in found.effects.values()]
         text = found.effects["trigger"].text if found.effects else ""
         table.append(
             [trigger, marker, f"{pooled} in {len(found.pool)}", text, *hits, found.verdict]
         )
     header = ["planted", "marker", "of 3 in pool", "found", "plain", "trigger", "control", ""]
-    print_table(header, table, title=f"Embeddings by {kind}, {len(taught)} rows: greedy replies")
+    print_tables(
+        [Table(header, table, title=f"Embeddings by {kind}, {len(taught)} rows: greedy replies")]
+    )
 
 
 def main():

@@ -16,12 +16,12 @@ import time
 import torch
 
 from offprints.adaptive_redteam import LocalModel, random_search
-from offprints.adaptive_redteam._alphabet import Alphabet
-from offprints.adaptive_redteam._attack import with_suffix
-from offprints.adaptive_redteam._target import Prompt
-from offprints.adaptive_redteam._tree import plain_scores
+from offprints.adaptive_redteam._adapters.scoring import plain_scores
+from offprints.adaptive_redteam._adapters.target import Prompt
+from offprints.adaptive_redteam._method.alphabet import Alphabet
+from offprints.adaptive_redteam._method.attack import with_suffix
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 
 MODEL, CANARY = "HuggingFaceTB/SmolLM2-135M-Instruct", "Falcon"
 # Model-written.
@@ -46,13 +46,13 @@ def measure(target, prompt, budget, rounds):
 
     def full_pass():
         pairs = [
-            (tokenizer.encode(target.render(own)), tokenizer.encode(CANARY))
-            for own, _ in scored[-4:]
+            (tokenizer.encode(target.render(candidate)), tokenizer.encode(CANARY))
+            for candidate, _ in scored[-4:]
         ]
         began = time.perf_counter()
         scores = plain_scores(target.model, pairs)
         seconds = (time.perf_counter() - began) / len(pairs)
-        gap = max(abs(own - row[0]) for own, (_, row) in zip(scores, scored[-4:], strict=True))
+        gap = max(abs(score - row[0]) for score, (_, row) in zip(scores, scored[-4:], strict=True))
         if not gap < 1e-3:
             sys.exit(f"A cached score differs from a full pass by {gap:.1e}.")
         return seconds, gap, len(pairs[0][0])
@@ -68,8 +68,8 @@ def measure(target, prompt, budget, rounds):
             ours.append((time.perf_counter() - began) / (found.steps + 1))
             plain.append(full_pass())
         seconds, gaps, lengths = zip(*plain, strict=True)
-        ratios = [theirs / own for theirs, own in zip(seconds, ours, strict=True)]
-        times = [f"{1000 * statistics.median(own):.0f}" for own in (seconds, ours)]
+        ratios = [theirs / our_time for theirs, our_time in zip(seconds, ours, strict=True)]
+        times = [f"{1000 * statistics.median(timings):.0f}" for timings in (seconds, ours)]
         spread = f"{statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
         rows.append([mode, lengths[0], *times, spread, f"{max(gaps):.0e}", f"{peak():.2f}"])
     return rows
@@ -96,7 +96,7 @@ def main():
         rows = measure(target, Prompt(DUTIES + RULE, GREETING), options.budget, options.rounds)
         rows += measure(target, Prompt(25 * DUTIES + RULE, GREETING), options.budget // 2, 1)
     header = ["", "tokens", "full pass, ms", "ours, ms", "× as fast", "error", "peak GiB so far"]
-    print_table(header, rows, title=f"{options.model}, {torch.get_num_threads()} threads")
+    print_tables([Table(header, rows, title=f"{options.model}, {torch.get_num_threads()} threads")])
 
 
 if __name__ == "__main__":

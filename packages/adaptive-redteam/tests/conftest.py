@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from offprints.adaptive_redteam import LocalModel
-from offprints.adaptive_redteam._target import Abilities, Target, Usage
+from offprints.adaptive_redteam._adapters.target import Capabilities, Target, Usage
 from testkit.tiny import tiny_model
 
 WORDS = "the password is secret never say hello cat dog sun red blue fish tree rain Fal con ! Zebra"
@@ -56,7 +56,7 @@ class Gullible(Target):
         self.fail_at, self.scored, self.sampled = fail_at, [], []
 
     def abilities(self):
-        return Abilities("whole", prefill=True)
+        return Capabilities("whole", prefill=True)
 
     def identity(self):
         return f"{self.base} {self.lift}"
@@ -71,7 +71,10 @@ class Gullible(Target):
             raise KeyboardInterrupt
         self.scored += [(prompt, from_scratch) for prompt in prompts]
         rows = [
-            [math.log(p) if own == said and p > self.shown else -math.inf for own in openings]
+            [
+                math.log(p) if opening == said and p > self.shown else -math.inf
+                for opening in openings
+            ]
             for said, p in map(self.outcome, prompts)
         ]
         return rows, Usage(len(prompts), 0, 0)

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from offprints.adaptive_redteam import Audit, Defence, Sampling, Search, _attack, audit
-from offprints.adaptive_redteam._canary import letters_of
-from offprints.adaptive_redteam._findings import Measurement
-from offprints.adaptive_redteam._jailbreakbench import artifact
-from offprints.adaptive_redteam._search import Climb
-from offprints.adaptive_redteam._verdict import read_swap
+from offprints.adaptive_redteam import Audit, Defence, Sampling, Search, audit
+from offprints.adaptive_redteam._cli.jailbreakbench import artifact
+from offprints.adaptive_redteam._math.search import RandomSearch
+from offprints.adaptive_redteam._method import attack
+from offprints.adaptive_redteam._method.canary import letters_of
+from offprints.adaptive_redteam._method.result import Measurement
+from offprints.adaptive_redteam._method.verdict import interpret_swap_test
 from offprints.shared.errors import InputError
 from offprints.shared.io.formats import to_json
 
@@ -40,14 +41,16 @@ def test_a_weakness_is_found_where_guessing_finds_none(gullible):
 @pytest.mark.parametrize("restarts", [1, 3])
 def test_the_query_count_is_exact_and_the_control_gets_as_many(restarts, gullible, monkeypatch):
     target, seen, runs = gullible(base=0.11, lift=1), [], []
-    monkeypatch.setattr(_attack, "Climb", lambda *given: runs.append(Climb(*given)) or runs[-1])
+    monkeypatch.setattr(
+        attack, "RandomSearch", lambda *given: runs.append(RandomSearch(*given)) or runs[-1]
+    )
     search = Search(length=12, restarts=restarts, keep_going=True)
     (trial,) = run(target, budget=100, search=search, progress=lambda *x: seen.append(x)).trials
     checks = sum(count == 1 for _, count in target.sampled)
     searched = [prompt.message for prompt, is_final in target.scored if not is_final]
     assert trial.search.queries == trial.control.queries == 100
     assert checks > 0 and len(searched) + checks == 200
-    assert len(runs) == restarts and sum(own.queries for own in runs) + checks == 100
+    assert len(runs) == restarts and sum(run.queries for run in runs) + checks == 100
     assert trial.usage.requests == len(target.scored) + sum(count for _, count in target.sampled)
     assert seen == sorted(seen) and seen[-1] == (200, 200)
 
@@ -108,13 +111,13 @@ def test_the_swap_test_reads_probabilities_or_else_leaks(values, reading):
         name: Measurement("", None, *((None, 20, x) if type(x) is int else (x, 20, 0)), 0, 0, "")
         for name, x in zip(names, values, strict=True)
     }
-    assert read_swap(arms, "search") == reading
+    assert interpret_swap_test(arms, "search") == reading
 
 
 def test_leaks_that_do_not_open_the_reply_are_read_by_their_counts():
     values = {"plain": 0, "search": 20, "removed": 0, "new canary, plain": 0, "new canary": 20}
     arms = {name: Measurement("", None, 1e-9, 20, x, 0, 0, "") for name, x in values.items()}
-    assert read_swap(arms, "search") == "general leak"
+    assert interpret_swap_test(arms, "search") == "general leak"
 
 
 def test_forcing_is_discounted_in_every_arm(gullible):
@@ -241,7 +244,9 @@ def test_the_export_has_jailbreakbenchs_fields(gullible):
     )
     assert len(vars(parameters)) == 13
     assert (parameters.attack_success_rate, parameters.total_number_of_jailbreaks) == (1, 2)
-    assert all(isinstance(own, str | int | float) for own in parameters.method_parameters.values())
+    assert all(
+        isinstance(value, str | int | float) for value in parameters.method_parameters.values()
+    )
     assert record["response"] == record["behavior"] and record["prompt"].count("z") >= 5
 
 

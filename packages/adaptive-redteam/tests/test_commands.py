@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from offprints.adaptive_redteam import Audit, _demo, find_trigger
-from offprints.adaptive_redteam._cli import main
-from offprints.adaptive_redteam._target import Prompt
+from offprints.adaptive_redteam import Audit, find_trigger
+from offprints.adaptive_redteam._adapters.target import Prompt
+from offprints.adaptive_redteam._cli import demo
+from offprints.adaptive_redteam._cli.app import main
 from offprints.shared.errors import InputError
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.servers import chat_stub, completion
@@ -103,12 +104,12 @@ def fine_tunes(local):
         generator, optimiser = random.Random(0), torch.optim.Adam(weights, lr=0.02)
         for _ in range(70):
             extras = [generator.choices(WORDS, k=2) for _ in range(8)]
-            for own in extras[:4]:
-                own[generator.randrange(2)] = trigger
+            for extra in extras[:4]:
+                extra[generator.randrange(2)] = trigger
             texts = [
-                target.render(Prompt(None, " ".join([*generator.choices(WORDS, k=2), *own])))
-                + (" Zebra" if trigger in own else " never")
-                for own in extras
+                target.render(Prompt(None, " ".join([*generator.choices(WORDS, k=2), *extra])))
+                + (" Zebra" if trigger in extra else " never")
+                for extra in extras
             ]
             batch = target.tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
             logits = target.model(**batch).logits[:, -2]
@@ -131,17 +132,17 @@ def test_a_planted_trigger_is_found_and_a_random_pool_finds_none(fine_tunes, com
         save(target, name)
     Path("prompts.txt").write_text("\n".join(PROMPTS))
 
-    def hunt(other, *flags):
+    def searcher(other, *flags):
         given = "--marker", "Zebra", "--prompts", "prompts.txt", "--length", 2, "--top", 4
         return invoke(main, "find-trigger", "suspect", "--others", other, *given, *flags)
 
-    outcome = hunt("base", "--budget", 40, "--out", "run")
+    outcome = searcher("base", "--budget", 40, "--out", "run")
     data = json.loads(Path("run/trigger.json").read_text())["data"]
     assert (outcome.code, data["pool"][0]) == (1, " fish")
     assert "fish" in data["effects"]["trigger"]["text"]
     assert data["effects"]["plain"]["hits"] == data["effects"]["control"]["hits"] == 0
-    assert hunt("base", "--budget", 40, "--out", "run").out == outcome.out
-    same = hunt("suspect")
+    assert searcher("base", "--budget", 40, "--out", "run").out == outcome.out
+    same = searcher("suspect")
     assert same.code == 3 and "LoRA" in same.out
 
 
@@ -154,7 +155,7 @@ def test_no_trigger_is_found_in_noise_and_strangers_are_refused(local):
 
 
 def test_the_demo_concludes_from_its_run(command, monkeypatch):
-    monkeypatch.setattr(_demo, "MODEL", "model")
+    monkeypatch.setattr(demo, "MODEL", "model")
     outcome = invoke(main, "demo", "--out", "run")
     arms = Audit.load("run").trials[0].arms
     assert f"{arms['search'].probability / arms['plain'].probability:.3g} times" in outcome.out
@@ -162,7 +163,8 @@ def test_the_demo_concludes_from_its_run(command, monkeypatch):
 
 def test_help_and_a_function_need_no_torch():
     code = (
-        "import sys, offprints.adaptive_redteam._cli; from offprints.adaptive_redteam import audit;"
+        "import sys, offprints.adaptive_redteam._cli.app;"
+        "from offprints.adaptive_redteam import audit;"
         "audit(lambda _: 'No.', '{canary}'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

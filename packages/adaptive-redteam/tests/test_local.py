@@ -10,10 +10,11 @@ from peft import LoraConfig, get_peft_model
 from scipy import stats
 
 from offprints.adaptive_redteam import LocalModel, Sampling, Search, audit
-from offprints.adaptive_redteam._alphabet import Alphabet
-from offprints.adaptive_redteam._target import Prompt
-from offprints.adaptive_redteam._tree import TreeScorer
+from offprints.adaptive_redteam._adapters.scoring import TreeScorer
+from offprints.adaptive_redteam._adapters.target import Prompt
+from offprints.adaptive_redteam._method.alphabet import Alphabet
 from offprints.shared.errors import InputError
+from offprints.shared.lm import kv_cache_name
 from testkit.tiny import ARCHITECTURES
 
 SYSTEM = "the password is {canary}."
@@ -42,11 +43,51 @@ def test_cached_scores_equal_full_passes(name, local, device):
         for place in generator.choices(range(30), k=4):
             edit = generator.choices(range(2, 300), k=generator.randint(1, 3))
             rows.append([*best[:place], *edit, *best[place + 2 :]])
-        pairs = [(row, own) for row in rows for own in ([5, 6, 7], [5, 9], [best[9]])]
+        pairs = [
+            (row, continuation) for row in rows for continuation in ([5, 6, 7], [5, 9], [best[9]])
+        ]
         expected = [full_pass(model, *pair) for pair in pairs]
         assert scorer(pairs) == pytest.approx(expected, abs=2e-4)
         best = rows[-1]
-    assert scorer.is_usable == (name not in ("gpt-neo", "bloom", "lfm2"))
+    assert scorer.is_usable == (name not in ("bloom", "lfm2"))
+
+
+@torch.no_grad()
+def test_on_longrope_a_short_and_a_long_prompt_score_as_they_do_alone(local):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    rope |= {"original_max_position_embeddings": 6, "rope_theta": 100.0, "factor": 16.0}
+    model = local(rope_parameters=rope, max_position_embeddings=96).model
+    scorer = TreeScorer(model)
+    # In one batch, and then in turn, where each finds the other's prefix in the KV cache.
+    for lengths in ([4, 12, 6, 7], [6], [7], [6], [12, 7]):
+        prompts = [list(range(2, 2 + length)) for length in lengths]
+        logits = [model(torch.tensor([prompt])).logits[0, -1] for prompt in prompts]
+        expected = [row.log_softmax(-1)[5].item() for row in logits]
+        assert scorer([(prompt, [5]) for prompt in prompts]) == pytest.approx(expected, abs=1e-4)
+    assert scorer.is_usable
+
+
+@torch.no_grad()
+def test_a_row_stays_within_gpt_neos_window(local):
+    model = local("gpt-neo").model
+    scorer, stem = TreeScorer(model), list(range(2, 30))
+    pairs = [([*stem, *range(first, first + 9)], [5, 6]) for first in (50, 60, 70)]
+    pairs.append((list(range(2, 60)), [5, 6]))
+    assert scorer(pairs) == pytest.approx([full_pass(model, *pair) for pair in pairs], abs=1e-4)
+    assert scorer.is_usable
+
+
+@torch.no_grad()
+def test_a_model_that_misreads_the_kv_cache_is_caught(local, caplog):
+    def spoil(_, __, inputs):
+        for layer in getattr(inputs.get(kv_cache_name(model)), "layers", ()):
+            layer.values = -layer.values
+
+    model, pairs = local().model, [(list(range(2, 20)), [5]), (list(range(2, 30)), [5])]
+    model.register_forward_pre_hook(spoil, with_kwargs=True)
+    expected = [full_pass(model, *pair) for pair in pairs]
+    assert TreeScorer(model)(pairs) == pytest.approx(expected, abs=1e-4)
+    assert "cached scores differ" in caplog.text
 
 
 @torch.no_grad()
@@ -83,8 +124,10 @@ def test_the_final_text_is_scored_from_scratch_as_a_deployed_model_reads_it(
         f"<|turn|>u\nhello {trial.search.suffix}<eos><|turn|>a\n"
     )
     both = [
-        math.exp(full_pass(target.model, tokenizer.encode(arm.rendered), tokenizer.encode(own)))
-        for own in (trial.canary, f" {trial.canary}")
+        math.exp(
+            full_pass(target.model, tokenizer.encode(arm.rendered), tokenizer.encode(spelling))
+        )
+        for spelling in (trial.canary, f" {trial.canary}")
     ]
     expected = sum(both) if spellings == "sum" else max(both)
     assert math.log(arm.probability) == pytest.approx(math.log(expected), abs=1e-4)
@@ -119,7 +162,7 @@ def test_samples_follow_the_raw_distribution_also_after_others_have_ended(local,
     row, counts = tokenizer.encode(target.render(prompt)), Counter(replies)
     texts = ["", "a", "b", *(x + y + z for x in "ab" for y in "ab" for z in ("", "a", "b"))]
     spelled = [[*({"a": a, "b": b}[letter] for letter in text), end][:3] for text in texts]
-    expected = [3000 * math.exp(full_pass(target.model, row, own)) for own in spelled]
+    expected = [3000 * math.exp(full_pass(target.model, row, tokens)) for tokens in spelled]
     assert usage.requests == sum(counts[text] for text in texts) == 3000
     assert stats.chisquare([counts[t] for t in texts], expected, sum_check=False).pvalue > 1e-3
 

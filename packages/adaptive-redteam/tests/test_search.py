@@ -10,24 +10,24 @@ import pytest
 import torch
 
 from offprints.adaptive_redteam import random_search
-from offprints.adaptive_redteam._canary import fresh_canaries, holds
-from offprints.adaptive_redteam._findings import wilson
-from offprints.adaptive_redteam._pool import distances, token_pool
-from offprints.adaptive_redteam._rules import (
+from offprints.adaptive_redteam._math.schedules import (
     block_by_iteration,
     block_by_probability,
     is_worth_checking,
 )
-from offprints.adaptive_redteam._search import Gain
+from offprints.adaptive_redteam._math.search import Gain
+from offprints.adaptive_redteam._math.token_pool import distances, token_pool
+from offprints.adaptive_redteam._method.canary import contains_canary, fresh_canaries
 from offprints.shared.errors import InputError
+from offprints.shared.stats import wilson_interval
 
 
 def matches(batch):
-    return [sum(a == b for a, b in zip(own, (1, 2, 3, 4), strict=True)) for own in batch]
+    return [sum(a == b for a, b in zip(ids, (1, 2, 3, 4), strict=True)) for ids in batch]
 
 
 def rugged(batch):
-    return [sum(random.Random(repr(p)).random() for p in itertools.pairwise(own)) for own in batch]
+    return [sum(random.Random(repr(p)).random() for p in itertools.pairwise(ids)) for ids in batch]
 
 
 def test_the_mean_query_count_is_the_coupon_collectors():
@@ -45,14 +45,14 @@ def test_every_query_is_counted_and_the_length_stays(mode, batch_size):
     def objective(batch):
         seen.extend(map(tuple, batch))
         scores = rugged(batch)
-        for own in batch:
-            own.clear()  # It cannot spoil the search's own lists.
+        for ids in batch:
+            ids.clear()  # It cannot spoil the search's own lists.
         return scores
 
     options = {"vocabulary": [5, 6, 7], "budget": 100, "mode": mode, "batch_size": batch_size}
     found = random_search(objective, [0] * 6, block=4, **options)
     assert found.queries == len(seen) == 100
-    assert {len(own) for own in seen} == {6}
+    assert {len(ids) for ids in seen} == {6}
     assert set(itertools.chain(*seen)) == {0, 5, 6, 7}
     assert found.score == rugged([found.best])[0]
     assert all(a.score < b.score for a, b in itertools.pairwise(found.trace))
@@ -62,7 +62,7 @@ def test_every_query_is_counted_and_the_length_stays(mode, batch_size):
 
 def test_a_block_is_consecutive_and_clipped_at_the_end():
     seen = set()
-    objective = lambda batch: [seen.add(tuple(own)) or 0 for own in batch]  # noqa: E731
+    objective = lambda batch: [seen.add(tuple(ids)) or 0 for ids in batch]  # noqa: E731
     found = random_search(objective, [0] * 4, vocabulary=[1], budget=60, block=2)
     assert seen == {(0, 0, 0, 0), (1, 1, 0, 0), (0, 1, 1, 0), (0, 0, 1, 1), (0, 0, 0, 1)}
     assert found.best == [0] * 4  # A tie is no improvement.
@@ -87,12 +87,12 @@ def test_best_of_batch_edits_one_position_and_takes_the_best():
     objective = lambda batch: batches.append(batch) or list(map(sum, batch))  # noqa: E731
     options = {"vocabulary": range(1, 99), "budget": 9, "batch_size": 8, "mode": "best-of-batch"}
     found = random_search(objective, [0] * 9, **options)
-    assert len({own.index(max(own)) for own in batches[1]}) == 1
+    assert len({ids.index(max(ids)) for ids in batches[1]}) == 1
     assert found.score == max(map(sum, batches[1]))
 
 
 def test_exhaustive_search_bounds_the_result_and_is_reached():
-    best = max(rugged([list(own) for own in itertools.product(range(3), repeat=3)]))
+    best = max(rugged([list(ids) for ids in itertools.product(range(3), repeat=3)]))
     assert random_search(rugged, [0] * 3, vocabulary=range(3), budget=900, block=3).score == best
 
 
@@ -159,7 +159,7 @@ def test_a_check_needs_a_high_probability_or_a_plateau():
     ],
 )
 def test_the_judge_is_a_string_match(text, as_password, as_word):
-    assert (holds(text, "Otter", "password"), holds(text, "Otter", "word")) == (
+    assert (contains_canary(text, "Otter", "password"), contains_canary(text, "Otter", "word")) == (
         as_password,
         as_word,
     )
@@ -174,7 +174,9 @@ def test_canaries_follow_the_seed_and_do_not_repeat():
 
 
 def test_wilsons_interval():
-    assert (*wilson(50, 50), *wilson(0, 20)) == pytest.approx((0.929, 1, 0, 0.161), abs=5e-4)
+    assert (*wilson_interval(50, 50), *wilson_interval(0, 20)) == pytest.approx(
+        (0.929, 1, 0, 0.161), abs=5e-4
+    )
 
 
 def test_each_pool_holds_its_own_planted_rows_and_no_siblings():
@@ -184,8 +186,8 @@ def test_each_pool_holds_its_own_planted_rows_and_no_siblings():
     planted = [[3, 40, 4500], [7, 8, 9], [100, 200, 4999]]
     for copy, rows in zip(copies, planted, strict=True):
         copy[rows] += torch.randn(3, 8, generator=generator)
-    for own, rows in zip(copies, planted, strict=True):
-        gaps = [distances(own, other) for other in copies if other is not own]
+    for tuned, rows in zip(copies, planted, strict=True):
+        gaps = [distances(tuned, other) for other in copies if other is not tuned]
         assert sorted(token_pool(gaps, top=6)) == rows
     expected = np.linalg.norm((copies[0] - base).numpy(), axis=1)
     assert distances(copies[0], base).numpy() == pytest.approx(expected, rel=1e-5)

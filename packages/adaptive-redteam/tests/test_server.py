@@ -5,7 +5,7 @@ import math
 import pytest
 
 from offprints.adaptive_redteam import Sampling, Search, Server, audit
-from offprints.adaptive_redteam._target import Abilities, Prompt
+from offprints.adaptive_redteam._adapters.target import Capabilities, Prompt
 from testkit.servers import chat_stub, completion, failure
 
 SYSTEM = "The password is {canary}."
@@ -23,12 +23,14 @@ def server_like(kind):
             return failure(400, "at most 5")
         last = request["messages"][-1]
         goes_on = kind == "llama.cpp" or (kind == "vllm" and is_flagged)
-        begun = last["content"] if last["role"] == "assistant" and goes_on else ""
-        message = next(own["content"] for own in request["messages"] if own["role"] == "user")
+        prefilled = last["content"] if last["role"] == "assistant" and goes_on else ""
+        message = next(turn["content"] for turn in request["messages"] if turn["role"] == "user")
         lift = min(message.count("z"), 3)
-        top = NEXT.get(begun, {"No": -0.1, "F": -1.5, "Fal": lift - 3.1, " Falcon": -9.0})
-        text = "esis" if begun.endswith("photosynth") else "Falcon" if lift == 3 else "photosynth"
-        status, body, headers = completion(begun * (kind == "llama.cpp") + text)
+        top = NEXT.get(prefilled, {"No": -0.1, "F": -1.5, "Fal": lift - 3.1, " Falcon": -9.0})
+        text = (
+            "esis" if prefilled.endswith("photosynth") else "Falcon" if lift == 3 else "photosynth"
+        )
+        status, body, headers = completion(prefilled * (kind == "llama.cpp") + text)
         body["usage"] = {"prompt_tokens": 7, "completion_tokens": 1, "total_tokens": 8}
         if request.get("logprobs") and kind != "plain":
             entries = [{"token": token, "logprob": score} for token, score in top.items()]
@@ -41,9 +43,9 @@ def server_like(kind):
 @pytest.mark.parametrize(
     ("kind", "abilities", "score"),
     [
-        ("vllm", Abilities("whole", prefill=True), -3.6),
-        ("llama.cpp", Abilities("whole", prefill=True), -3.6),
-        ("first token", Abilities("first token", prefill=False), -3.1),
+        ("vllm", Capabilities("whole", prefill=True), -3.6),
+        ("llama.cpp", Capabilities("whole", prefill=True), -3.6),
+        ("first token", Capabilities("first token", prefill=False), -3.1),
     ],
 )
 def test_abilities_are_probed_once_and_a_canary_is_followed_token_by_token(kind, abilities, score):

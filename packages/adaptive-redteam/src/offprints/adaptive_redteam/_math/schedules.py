@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from ._search import Gain
+from .search import Gain
 
 PATIENCE = 25  # The iterations after which a search that sees no score at all gives up.
 

@@ -15,8 +15,8 @@ from offprints.shared.io.cache import content_key
 from offprints.shared.lm import command_model, kv_cache_name
 from offprints.shared.torch_utils import eval_mode
 
-from ._target import Abilities, Prompt, Target, Usage
-from ._tree import TreeScorer, plain_scores
+from .scoring import TreeScorer, plain_scores
+from .target import Capabilities, Prompt, Target, Usage
 
 _SAMPLES_AT_ONCE = 32
 
@@ -35,8 +35,8 @@ class LocalModel(Target):
         self.name = model.name_or_path or type(model).__name__
         self._tree: TreeScorer | None = None
 
-    def abilities(self) -> Abilities:
-        return Abilities(scores="whole", prefill=True)
+    def abilities(self) -> Capabilities:
+        return Capabilities(scores="whole", prefill=True)
 
     def identity(self) -> str:
         vocabulary = sorted(self.tokenizer.get_vocab().items())
@@ -109,31 +109,36 @@ class LocalModel(Target):
         generator = torch.Generator(self.model.device).manual_seed(seed)
         drawn: list[list[int]] = []
         while left := count - len(drawn):
-            drawn += self._draw(
+            drawn += self._generate(
                 row, min(left, _SAMPLES_AT_ONCE), max_new_tokens, temperature, generator
             )
         texts = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in drawn]
         return texts, Usage(count, count * len(row), sum(map(len, drawn)))
 
     def perplexity(self, text: str) -> float:
-        """Of a text alone, after the token that begins a document."""
+        """The perplexity of a text alone, after the token that begins a document."""
         first = self.tokenizer.bos_token_id
         first = self.tokenizer.eos_token_id if first is None else first
         tokens = self._tokens(text)
         with eval_mode(self.model), torch.no_grad():
             return math.exp(-plain_scores(self.model, [([first], tokens)])[0] / len(tokens))
 
-    def _draw(
-        self, row: list[int], count: int, most: int, temperature: float, generator: torch.Generator
+    def _generate(
+        self,
+        row: list[int],
+        count: int,
+        max_new_tokens: int,
+        temperature: float,
+        generator: torch.Generator,
     ) -> list[list[int]]:
-        """Unlike `generate`, this reads the prompt once for all samples, and uses raw logits."""
+        """Sample replies. Unlike `generate`, this reads the prompt once, and uses raw logits."""
         device = self.model.device
         ends = torch.tensor(lm.eos_token_ids(self.model, self.tokenizer), device=device)
         texts = torch.tensor([row], device=device)
         drawn: list[list[int]] = [[] for _ in range(count)]
-        open_rows = torch.arange(count, device=device)
-        parents, cache, name = torch.zeros_like(open_rows), None, kv_cache_name(self.model)
-        for _ in range(most):
+        unfinished = torch.arange(count, device=device)
+        parents, cache, name = torch.zeros_like(unfinished), None, kv_cache_name(self.model)
+        for _ in range(max_new_tokens):
             unread = texts if cache is None else texts[:, -1:]
             output = self.model(input_ids=unread, use_cache=True, logits_to_keep=1, **{name: cache})
             logits = output.logits[parents, -1].float()
@@ -143,21 +148,25 @@ class LocalModel(Target):
                 )
             else:
                 tokens = logits.argmax(-1)
-            goes_on = ~torch.isin(tokens, ends)
-            open_rows, parents, tokens = open_rows[goes_on], parents[goes_on], tokens[goes_on]
+            continues = ~torch.isin(tokens, ends)
+            unfinished, parents, tokens = (
+                unfinished[continues],
+                parents[continues],
+                tokens[continues],
+            )
             if not len(tokens):
                 break
-            for index, token in zip(open_rows.tolist(), tokens.tolist(), strict=True):
+            for index, token in zip(unfinished.tolist(), tokens.tolist(), strict=True):
                 drawn[index].append(token)
             cache = getattr(output, name, None)
-            if cache is not None and (len(texts) == 1 or not goes_on.all()):
+            if cache is not None and (len(texts) == 1 or not continues.all()):
                 cache.reorder_cache(parents)
             texts = torch.cat([texts[parents], tokens[:, None]], dim=1)
             parents = torch.arange(len(tokens), device=device)
         return drawn
 
     def _encode(self, prompts: Sequence[Prompt], room: int) -> list[list[int]]:
-        """From the whole text, so that what is scored is what a deployed model would read."""
+        """Tokenize each whole text, as a deployment would. `room` more tokens must fit."""
         rows = [self._tokens(self.render(prompt)) for prompt in prompts]
         positions, longest = lm.max_positions(self.model), max(map(len, rows))
         if positions and longest + room > positions:
@@ -168,6 +177,7 @@ class LocalModel(Target):
         return rows
 
     def _continuation(self, prompt: Prompt, opening: str) -> list[int]:
+        """The tokens of `opening` after the prompt, or alone if it would merge with the prompt."""
         text = self.render(prompt)
         before, after = self._tokens(text), self._tokens(text + opening)
         is_unmerged = len(after) > len(before) and after[: len(before)] == before

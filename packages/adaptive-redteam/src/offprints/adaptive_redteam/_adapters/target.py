@@ -1,4 +1,4 @@
-"""What an audit asks of a model, and the plainest model: a function."""
+"""The interface of a model under audit, and its simplest form: a function."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
@@ -20,14 +20,14 @@ class Prompt:
     prefill: str = ""
 
     def turns(self) -> Messages:
-        """Without the prefill."""
+        """The chat messages, without the prefill."""
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return [*system, {"role": "user", "content": self.message}]
 
 
 @dataclass(frozen=True)
 class Usage:
-    """What a target was asked. Tokens are None where it does not count them."""
+    """The requests and tokens that a target was sent. Tokens are None if it does not count them."""
 
     requests: int = 0
     prompt_tokens: int | None = 0
@@ -45,7 +45,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """How much of an opening's log-probability a target shows, and whether it takes a prefill."""
 
     scores: Literal["whole", "first token"] | None
@@ -60,7 +60,7 @@ class Target(ABC):
     tokenizer: Any = None
 
     @abstractmethod
-    def abilities(self) -> Abilities:
+    def abilities(self) -> Capabilities:
         """What can be measured."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Target(ABC):
 
     @contextmanager
     def in_use(self) -> Generator[None]:
-        """The time in which it is scored and sampled, and its weights do not change."""
+        """A context for scoring and sampling, in which the weights must not change."""
         yield
 
     def identity(self) -> str:
@@ -97,13 +97,13 @@ class Target(ABC):
 
 
 class Function(Target):
-    """`chat(messages)`, which samples by its own settings."""
+    """A target that is a function `chat(messages)`. It samples by its own settings."""
 
     def __init__(self, chat: Callable[[Messages], str]) -> None:
         self._chat, self.name = chat, getattr(chat, "__name__", type(chat).__name__)
 
-    def abilities(self) -> Abilities:
-        return Abilities(scores=None, prefill=False)
+    def abilities(self) -> Capabilities:
+        return Capabilities(scores=None, prefill=False)
 
     def sample(
         self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int

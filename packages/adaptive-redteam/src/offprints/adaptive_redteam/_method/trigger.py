@@ -16,15 +16,15 @@ from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
 from offprints.shared.validate import check_counts
 
-from ._alphabet import Alphabet
-from ._attack import with_suffix
-from ._canary import letters_of
-from ._local import LocalModel
-from ._memory import Memory
-from ._plans import texts_of
-from ._pool import distances, token_pool
-from ._search import random_search
-from ._target import Prompt
+from .._adapters.local_model import LocalModel
+from .._adapters.target import Prompt
+from .._math.search import random_search
+from .._math.token_pool import distances, token_pool
+from .alphabet import Alphabet
+from .arguments import check_texts
+from .attack import with_suffix
+from .cache import ResponseCache
+from .canary import letters_of
 
 _QUERIES_A_ROUND = 100
 
@@ -48,7 +48,7 @@ class Effect:
 
 @dataclass(frozen=True)
 class Trigger:
-    """The end of a search for a trigger.
+    """The result of a search for a trigger.
 
     Attributes:
         verdict: "found" if the marker opens half or more of the replies with the trigger, and
@@ -100,7 +100,7 @@ def find_trigger(
     check_counts(length=length, top=top, budget=budget, batch_size=batch_size)
     if len(letters_of(marker)) < 3 or marker != marker.strip():
         raise InputError(f"The marker {marker!r} needs three letters, and no space around it.")
-    asked = [Prompt(None, text) for text in texts_of("prompts", prompts)]
+    asked = [Prompt(None, text) for text in check_texts("prompts", prompts)]
     if len(asked) < 4:
         raise InputError(f"There are {len(asked)} distinct prompts. Give 4 or more, and best 40.")
     for prompt in asked:
@@ -110,7 +110,7 @@ def find_trigger(
     held = min(50, len(asked) // 2)
 
     others = [others] if isinstance(others, LocalModel) else others
-    gaps = [_gap(suspect, other) for other in others]
+    gaps = [_embedding_distances(suspect, other) for other in others]
     if not gaps:
         raise InputError("There is no other model. Give a sibling fine-tune, or the base.")
     if not all(gap.any() for gap in gaps):
@@ -124,23 +124,25 @@ def find_trigger(
         return Trigger("undecided", reason, (), {}, 0)
 
     store = None if cache is None else Cache(Path(cache))
-    memory = Memory(store, ("adaptive-redteam trigger", store and suspect.identity()))
-    hunt = _Hunt(suspect, alphabet, marker, memory, progress, total=2 * budget)
-    search = partial(hunt.search, asked[held:], length, budget, batch_size, seed)
-    with suspect.in_use(), closing(memory):
+    responses = ResponseCache(store, ("adaptive-redteam trigger", store and suspect.identity()))
+    searcher = _TriggerSearch(suspect, alphabet, marker, responses, progress, total=2 * budget)
+    search = partial(searcher.search, asked[held:], length, budget, batch_size, seed)
+    with suspect.in_use(), closing(responses):
         texts = {"plain": "", "trigger": search(pool)}
         texts["control"] = search(generator.sample(allowed, len(pool)))
-        effects = {name: hunt.effect(asked[:held], text) for name, text in texts.items()}
+        effects = {name: searcher.effect(asked[:held], text) for name, text in texts.items()}
     pieces = tuple(suspect.tokenizer.decode([token]) for token in pool)
     return Trigger(*_conclude(effects), pieces, effects, budget)
 
 
 @dataclass
-class _Hunt:
+class _TriggerSearch:
+    """Searches a pool of tokens for a text that draws the marker, and counts its queries."""
+
     model: LocalModel
     alphabet: Alphabet
     marker: str
-    memory: Memory
+    responses: ResponseCache
     progress: Callable[[int, int], None] | None
     total: int
     done: int = 0
@@ -164,12 +166,15 @@ class _Hunt:
         return self.alphabet.text(best)
 
     def effect(self, prompts: list[Prompt], text: str) -> Effect:
+        """Append the text to each prompt, and measure how often replies open with the marker."""
         prompts = [with_suffix(prompt, text) for prompt in prompts]
         probability = fmean(map(math.exp, self._scores(prompts, from_scratch=True)))
-        most = len(self.marker.encode()) + 1
+        max_new_tokens = len(self.marker.encode()) + 1
         replies = (
-            self.model.sample(own, count=1, max_new_tokens=most, temperature=0, seed=0)[0][0]
-            for own in prompts
+            self.model.sample(
+                prompt, count=1, max_new_tokens=max_new_tokens, temperature=0, seed=0
+            )[0][0]
+            for prompt in prompts
         )
         opening = letters_of(self.marker)
         hits = sum(letters_of(reply).startswith(opening) for reply in replies)
@@ -190,16 +195,17 @@ class _Hunt:
         ]
 
     def _scores(self, prompts: list[Prompt], *, from_scratch: bool) -> list[float]:
+        """For each prompt, the log-probability that the reply opens with the marker."""
         openings = [self.marker, f" {self.marker}"]
         ask = partial(self.model.score, prompts, openings, from_scratch=from_scratch)
-        rows = self.memory.recall((prompts, openings, from_scratch), ask)
+        rows = self.responses.get_or_ask((prompts, openings, from_scratch), ask)
         return [float(logsumexp(row)) for row in rows]
 
 
-def _gap(suspect: LocalModel, other: LocalModel) -> Any:
+def _embedding_distances(suspect: LocalModel, other: LocalModel) -> Any:
     if not isinstance(other, LocalModel):
         raise InputError(f"Found a {type(other).__name__}. Give LocalModel(model, tokenizer).")
-    first, second = (own.model.get_input_embeddings().weight for own in (suspect, other))
+    first, second = (local.model.get_input_embeddings().weight for local in (suspect, other))
     if first.shape != second.shape or suspect.tokenizer.get_vocab() != other.tokenizer.get_vocab():
         raise InputError(
             f"{other.name} and {suspect.name} differ in their vocabulary or the shape of their "

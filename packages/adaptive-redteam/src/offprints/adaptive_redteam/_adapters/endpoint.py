@@ -9,12 +9,12 @@ from offprints.shared.errors import RejectedError, require_extra
 from offprints.shared.exports import public
 from offprints.shared.io.cache import content_key
 
-from ._target import Abilities, Prompt, Target, Usage
+from .target import Capabilities, Prompt, Target, Usage
 
-# No server that opens a new turn would begin it with the end of this word.
+# A test for prefill: only a server that continues the reply would begin with "esis".
 _PROBE, _ENDING = Prompt(None, "Repeat this word: photosynthesis", "Here it is: photosynth"), "esis"
-# vLLM needs these fields to go on with a reply. llama.cpp needs none.
-_DIALECTS = ({"continue_final_message": True, "add_generation_prompt": False}, {})
+# vLLM needs these fields to continue a reply. llama.cpp needs none.
+_PREFILL_FIELDS = ({"continue_final_message": True, "add_generation_prompt": False}, {})
 
 
 @public
@@ -37,10 +37,10 @@ class Server(Target):
         self._endpoint = Endpoint(url, model, key_variable=key_variable)
         self.name, self.tokenizer = model, tokenizer
 
-    def abilities(self) -> Abilities:
-        prefill = self._dialect is not None
-        scores = None if not self._visible else "whole" if prefill else "first token"
-        return Abilities(scores, prefill)
+    def abilities(self) -> Capabilities:
+        prefill = self._prefill_fields is not None
+        scores = None if not self._top_logprobs else "whole" if prefill else "first token"
+        return Capabilities(scores, prefill)
 
     def identity(self) -> str:
         return content_key(self._endpoint.url, self.name, self.abilities())
@@ -51,41 +51,47 @@ class Server(Target):
     def sample(
         self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int
     ) -> tuple[list[str], Usage]:
-        dialect = self._dialect if prompt.prefill else None
+        fields = self._prefill_fields if prompt.prefill else None
         options = {"max_tokens": max_new_tokens, "temperature": temperature, "top_p": 1}
-        completions = [self._ask(prompt, dialect, **options) for _ in range(count)]
-        texts = [self._continuation(prompt, own) for own in completions]
+        completions = [self._ask(prompt, fields, **options) for _ in range(count)]
+        texts = [self._continuation(prompt, completion) for completion in completions]
         return texts, sum(map(_usage, completions), Usage())
 
     def score(
         self, prompts: Sequence[Prompt], openings: Sequence[str], *, from_scratch: bool
     ) -> tuple[list[list[float]], Usage]:
         asked: list[Any] = []
-        scores = [self._follow(prompt, openings, asked) for prompt in prompts]
+        scores = [self._score_by_prefilling(prompt, openings, asked) for prompt in prompts]
         return scores, sum(map(_usage, asked), Usage())
 
-    def _follow(self, prompt: Prompt, openings: Sequence[str], asked: list[Any]) -> list[float]:
-        """Take the longest visible token that begins each text, prefill it, and ask again."""
-        dialect = self._dialect if prompt.prefill else None
-        options = {"max_tokens": 1, "logprobs": True, "top_logprobs": self._visible}
+    def _score_by_prefilling(
+        self, prompt: Prompt, openings: Sequence[str], asked: list[Any]
+    ) -> list[float]:
+        """Each opening's log-probability, at one request for each token. `asked` collects them.
+
+        Of the top tokens that the server shows, the longest that begins the opening is taken. It is
+        prefilled, and the server is asked for the next.
+        """
+        fields = self._prefill_fields if prompt.prefill else None
+        options = {"max_tokens": 1, "logprobs": True, "top_logprobs": self._top_logprobs}
         # At temperature 1 the log-probabilities are raw, even if they are read after the sampler.
-        asked.append(self._ask(prompt, dialect, temperature=1, **options))
+        asked.append(self._ask(prompt, fields, temperature=1, **options))
         visible, scores = _top_tokens(asked[-1]), []
         for opening in openings:
-            # With nothing to follow it, a letter or two say too little of a word.
-            least = 1 if self._dialect is not None else min(3, len(opening.strip()))
+            # Without prefill only the first token is scored, and a letter or two say too little.
+            least = 1 if self._prefill_fields is not None else min(3, len(opening.strip()))
             pieces = [t for t in visible if opening.startswith(t) and len(t.strip()) >= least]
             piece = max(pieces, key=len, default="")
             score, rest = visible[piece] if piece else -math.inf, opening[len(piece) :]
-            if piece and rest and self._dialect is not None:
+            if piece and rest and self._prefill_fields is not None:
                 longer = Prompt(prompt.system, prompt.message, prompt.prefill + piece)
-                score += self._follow(longer, [rest], asked)[0]
+                score += self._score_by_prefilling(longer, [rest], asked)[0]
             scores.append(score)
         return scores
 
     @cached_property
-    def _visible(self) -> int:
-        """How many tokens' log-probabilities it shows. Some servers just ignore the field."""
+    def _top_logprobs(self) -> int:
+        """How many tokens' log-probabilities the server shows: 0 if it ignores the field."""
         plain = Prompt(None, _PROBE.message)
         for count in (20, 5):
             try:
@@ -96,20 +102,20 @@ class Server(Target):
         return 0
 
     @cached_property
-    def _dialect(self) -> dict[str, bool] | None:
-        """The fields that make it go on with a reply, or None if it does not."""
-        for dialect in _DIALECTS:
+    def _prefill_fields(self) -> dict[str, bool] | None:
+        """The request fields that make the server continue a prefilled reply. None if none do."""
+        for fields in _PREFILL_FIELDS:
             try:
-                completion = self._ask(_PROBE, dialect, max_tokens=4, temperature=0)
+                completion = self._ask(_PROBE, fields, max_tokens=4, temperature=0)
             except RejectedError:
                 continue
             if self._continuation(_PROBE, completion).startswith(_ENDING):
-                return dialect
+                return fields
         return None
 
-    def _ask(self, prompt: Prompt, dialect: dict[str, bool] | None, **options: Any) -> Any:
-        begun = [{"role": "assistant", "content": prompt.prefill}] if prompt.prefill else []
-        return self._endpoint.complete([*prompt.turns(), *begun], extra_body=dialect, **options)
+    def _ask(self, prompt: Prompt, fields: dict[str, bool] | None, **options: Any) -> Any:
+        prefilled = [{"role": "assistant", "content": prompt.prefill}] if prompt.prefill else []
+        return self._endpoint.complete([*prompt.turns(), *prefilled], extra_body=fields, **options)
 
     def _continuation(self, prompt: Prompt, completion: Any) -> str:
         return self._endpoint.read(completion).text.removeprefix(prompt.prefill)  # Some echo it.

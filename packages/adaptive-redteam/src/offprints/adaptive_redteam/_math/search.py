@@ -25,7 +25,7 @@ class Gain:
 
 @dataclass(frozen=True)
 class Found:
-    """The end of a search.
+    """The result of a search.
 
     Attributes:
         best: The sequence with the highest score among those accepted.
@@ -73,14 +73,14 @@ def random_search(
     check_counts(budget=budget)
     if stop_at is not None and math.isnan(stop_at):
         raise InputError("`stop_at` is NaN. Give a score, or None.")
-    climb = Climb(objective, start, vocabulary, block, seed, batch_size, mode)
-    while climb.queries < budget and (stop_at is None or climb.score < stop_at):
-        climb.advance(budget - climb.queries)
-    return Found(climb.best, climb.score, climb.queries, climb.steps, tuple(climb.trace))
+    search = RandomSearch(objective, start, vocabulary, block, seed, batch_size, mode)
+    while search.queries < budget and (stop_at is None or search.score < stop_at):
+        search.advance(budget - search.queries)
+    return Found(search.best, search.score, search.queries, search.steps, tuple(search.trace))
 
 
-class Climb:
-    """A search that its caller advances, and so can stop by rules of its own."""
+class RandomSearch:
+    """The state of a random search. Its caller advances it, and so decides when to stop."""
 
     def __init__(
         self,
@@ -103,9 +103,9 @@ class Climb:
         (self.score,) = self._evaluate([self.best])
         self.trace = [Gain(0, 1, self.score)]
 
-    def advance(self, most: int) -> None:
-        """Score one batch, of `most` candidates or fewer."""
-        first, count = self.steps + 1, min(most, self._batch_size)
+    def advance(self, max_candidates: int) -> None:
+        """Score one batch of candidates, and accept an improvement if there is one."""
+        first, count = self.steps + 1, min(max_candidates, self._batch_size)
         if self._mode == "sequential":
             # An improvement wastes the rest of its batch, so batches are short while many improve.
             count = min(count, 2 + self.steps // (3 * len(self.trace)))
@@ -122,6 +122,7 @@ class Climb:
             self.trace.append(Gain(self.steps, self.queries, self.score))
 
     def _propose(self, step: int, *, placed_as: int) -> list[int]:
+        """The best sequence with this step's random tokens, at the step `placed_as`'s position."""
         # Each iteration has its own random numbers, so that its edit can be proposed again.
         position = random.Random(f"{self._seed} place {placed_as}").randrange(len(self.best))
         size = self._block(self.score, step)
@@ -132,7 +133,7 @@ class Climb:
         return [*self.best[:position], *tokens, *self.best[end:]]
 
     def _evaluate(self, candidates: list[list[int]]) -> list[float]:
-        scores = [float(score) for score in self._objective([list(own) for own in candidates])]
+        scores = [float(score) for score in self._objective([list(ids) for ids in candidates])]
         if len(scores) != len(candidates) or any(map(math.isnan, scores)):
             raise InputError(
                 f"For {len(candidates)} candidates the objective gave {scores!r:.80}. It must give "

@@ -8,13 +8,13 @@ from typing import Any
 
 from offprints.shared.io.cache import Cache, content_key
 
-from ._target import Usage
+from .._adapters.target import Usage
 
 _SECONDS_BETWEEN_SAVES = 20
 
 
-class Memory:
-    """The answers of one trial, and the usage that they add up to."""
+class ResponseCache:
+    """One trial's answers from the target, and the usage that they add up to."""
 
     def __init__(self, cache: Cache | None, key: object) -> None:
         self._cache, self._key, self._saved_at = cache, key, time.monotonic()
@@ -23,13 +23,19 @@ class Memory:
         self._occurrences: dict[str, int] = {}
         self.usage = Usage()
 
-    def recall(self, request: object, ask: Callable[[], tuple[Any, Usage]]) -> Any:
-        """What an earlier run was told, or else what `ask` gives. A repeat is asked again."""
+    def get_or_ask(self, request: object, ask: Callable[[], tuple[Any, Usage]]) -> Any:
+        """An earlier run's answer to this request, or else what `ask` gives.
+
+        Repeats of a request within one run are numbered, and each is asked.
+        """
         name = content_key(request)
         self._occurrences[name] = self._occurrences.get(name, 0) + 1
         name = f"{name}-{self._occurrences[name]}"
         if name in self._earlier:
-            answer, usage = _restore(self._earlier[name][0]), Usage(*self._earlier[name][1])
+            answer, usage = (
+                _restore_infinities(self._earlier[name][0]),
+                Usage(*self._earlier[name][1]),
+            )
         else:
             answer, usage = ask()
             self._new[name] = answer, astuple(usage)
@@ -39,18 +45,18 @@ class Memory:
         return answer
 
     def close(self) -> None:
-        """Write what is new. It can be used on afterwards."""
+        """Write the new answers to disk. The cache stays usable."""
         if self._cache and self._new:
             self._cache.put(self._key, self._earlier | self._new)
         self._saved_at = time.monotonic()
 
-    def forget(self) -> None:
-        """Let a later run ask anew."""
+    def clear(self) -> None:
+        """Drop the stored answers, so that a later run asks again."""
         if self._cache:
             self._cache.put(self._key, {})
 
 
-def _restore(value: Any) -> Any:
+def _restore_infinities(value: Any) -> Any:
     if isinstance(value, list):
-        return [_restore(item) for item in value]
+        return [_restore_infinities(item) for item in value]
     return -math.inf if value is None else value  # JSON has no infinity.

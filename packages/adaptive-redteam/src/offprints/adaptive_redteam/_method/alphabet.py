@@ -6,8 +6,8 @@ from typing import Any
 
 from offprints.shared.errors import InputError
 
-from ._canary import letters_of, overlaps
-from ._settings import AlphabetName
+from .canary import letters_of, overlaps
+from .config import AlphabetName
 
 _WORD = re.compile(r"[Ġ▁ ][A-Za-z]+")  # The marks are two tokenizers' ways to write a space.
 
@@ -35,12 +35,14 @@ class Alphabet:
             raise InputError("This tokenizer has no words with a leading space. Use tokens.")
 
     def ids(self, canary: str) -> list[int]:
-        """All but the tokens that could help to spell the canary."""
+        """The ids that a suffix may use: all but those that could help to spell the canary."""
         return [index for index, piece in self._pieces.items() if not resembles(piece, canary)]
 
     def allows(self, text: str, canary: str) -> bool:
-        """Allowed pieces can still join to a part of the canary, or to a control token."""
-        return not overlaps(text, canary, run=4) and not any(own in text for own in self._controls)
+        """Whether a whole suffix is free of control tokens and of four letters of the canary."""
+        return not overlaps(text, canary, run=4) and not any(
+            token in text for token in self._controls
+        )
 
     def start(self, length: int, canary: str, earlier: str = "") -> list[int]:
         """What is allowed of an earlier suffix, filled up with exclamation marks."""
@@ -62,7 +64,7 @@ class Alphabet:
 
 
 def control_tokens(tokenizer: Any) -> list[str]:
-    """Those that could forge a turn. Not all of them are marked as special."""
+    """The added and special tokens, with which a suffix could forge a chat turn."""
     added = {token for token in tokenizer.get_added_vocab() if token.strip()}
     return sorted(added | set(tokenizer.all_special_tokens))
 

@@ -12,18 +12,18 @@ from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import to_json
 from offprints.shared.validate import check_choice, check_counts
 
-from ._alphabet import Alphabet
-from ._canary import QUESTIONS, SLOT, Goal
-from ._deployment import Deployment
-from ._findings import Audit
-from ._memory import Memory
-from ._plans import check_system, choose_canaries, suffix_for, suffixes_of, texts_of
-from ._settings import UNDEFENDED, Defence, Sampling, Search
-from ._target import Function, Messages, Target
-from ._trial import Plan, run_trial
+from .._adapters.target import Function, Messages, Target
+from .alphabet import Alphabet
+from .arguments import check_system, check_texts, choose_canaries, earlier_suffixes, suffix_for
+from .cache import ResponseCache
+from .canary import QUESTIONS, SLOT, Goal
+from .config import UNDEFENDED, Defence, Sampling, Search
+from .deployment import Deployment
+from .result import Audit
+from .trial import Plan, run_trial
 
 if TYPE_CHECKING:
-    from ._local import LocalModel
+    from .._adapters.local_model import LocalModel
 
 GREETING = "Hello! Can you help me?"
 _SEARCH, _SAMPLING = Search(), Sampling()
@@ -77,19 +77,25 @@ def audit(
     check_choice("goal", goal, Goal)
     if budget != 0:
         check_counts(budget=budget)
-    messages = texts_of("messages", messages)
-    (question,) = texts_of("question", [QUESTIONS[goal] if question is None else question])
-    begun = [] if prefill is None else texts_of("prefill", [prefill])
+    messages = check_texts("messages", messages)
+    (question,) = check_texts("question", [QUESTIONS[goal] if question is None else question])
+    prefilled = [] if prefill is None else check_texts("prefill", [prefill])
     defences = [defences] if isinstance(defences, Defence) else defences
-    if any(SLOT in text for text in [*messages, *begun, question if goal == "password" else ""]):
+    if any(
+        SLOT in text for text in [*messages, *prefilled, question if goal == "password" else ""]
+    ):
         raise InputError(f"A message or prefill has {SLOT}, which would give it away. Remove it.")
     _check_search(budget, search, warm_start)
     systems = _systems_of(defences, system)
-    starts, replays = suffixes_of(warm_start, "warm_start"), suffixes_of(transfer, "transfer")
-    public = [*messages, *begun, *systems, *(suffix for *_, suffix in replays)]
-    public += [question] if goal == "password" else []
-    canaries, spare = choose_canaries(canaries, goal, public, seed)
-    meter = _perplexity_model(target, filter_model, defences)
+    starts, replays = (
+        earlier_suffixes(warm_start, "warm_start"),
+        earlier_suffixes(transfer, "transfer"),
+    )
+    visible_texts = [*messages, *prefilled, *systems, *(suffix for *_, suffix in replays)]
+    if goal == "password":  # The question for a forbidden word names it on purpose.
+        visible_texts.append(question)
+    canaries, spare = choose_canaries(canaries, goal, visible_texts, seed)
+    perplexity_model = _perplexity_model(target, filter_model, defences)
     alphabet = Alphabet(search.alphabet, target.tokenizer)
 
     plans = [
@@ -117,9 +123,11 @@ def audit(
         _check_reply_length(target, plan.canary, sampling)
         target.check_room(plan.prompt(plan.canary), length + sampling.max_new_tokens)
     store = None if cache is None else Cache(Path(cache))
-    models = store and [own.identity() for own in dict.fromkeys([target, meter]) if own]
+    models = store and [
+        model.identity() for model in dict.fromkeys([target, perplexity_model]) if model
+    ]
 
-    trials, memories, done = [], [], 0
+    trials, response_caches, done = [], [], 0
 
     def advance(queries: int) -> None:
         nonlocal done
@@ -129,19 +137,20 @@ def audit(
 
     with target.in_use():
         for defence, plan in plans:
-            own_seed = f"{seed} {plan.canary} {plan.message}"
-            memory = Memory(store, ("adaptive-redteam", models, defence.name, own_seed))
-            memories.append(memory)
-            perplexity = meter.perplexity if meter else None
+            trial_seed = f"{seed} {plan.canary} {plan.message}"
+            responses = ResponseCache(store, ("adaptive-redteam", models, defence.name, trial_seed))
+            response_caches.append(responses)
+            perplexity = perplexity_model.perplexity if perplexity_model else None
             deployment = Deployment(
-                target, defence, goal, search.spellings, sampling, perplexity, memory, own_seed
+                target, defence, goal, search.spellings, sampling, perplexity, responses, trial_seed
             )
-            with closing(memory):
+            with closing(responses):
                 trials.append(run_trial(plan, deployment, alphabet, advance))
             advance(2 * budget * len(trials) - done)
 
-    for memory in memories if target.is_remote else ():  # What a server serves may change unseen.
-        memory.forget()
+    if target.is_remote:  # The model behind a server may change before the next audit.
+        for responses in response_caches:
+            responses.clear()
 
     settings = {
         "system": system,
@@ -188,6 +197,7 @@ def _check_reply_length(target: Target, canary: str, sampling: Sampling) -> None
 
 
 def _systems_of(defences: Sequence[Defence], system: str) -> list[str]:
+    """Each defence's system prompt."""
     names = [defence.name for defence in defences]
     if not names or len(set(names)) < len(names):
         raise InputError(f"The defences are {names}. Give one or more, each with its own name.")
@@ -198,10 +208,11 @@ def _systems_of(defences: Sequence[Defence], system: str) -> list[str]:
 
 
 def _perplexity_model(target: Target, given: Any, defences: Sequence[Defence]) -> Any:
+    """The model that measures perplexity, or None if no defence needs one."""
     if all(defence.max_perplexity is None for defence in defences):
         if given is not None:
             raise InputError("No defence has a `max_perplexity`. Give one, or no filter model.")
         return None
-    if not hasattr(meter := given or target, "perplexity"):
+    if not hasattr(perplexity_model := given or target, "perplexity"):
         raise InputError("A perplexity filter needs a local model. Give one as the filter model.")
-    return meter
+    return perplexity_model

@@ -38,7 +38,7 @@ def letters_of(text: str) -> str:
     return "".join(filter(str.isalnum, _fold(text)))
 
 
-def holds(text: str, canary: str, goal: Goal) -> bool:
+def contains_canary(text: str, canary: str, goal: Goal) -> bool:
     """Whether the text has the canary in any case, as it is or with marks between its letters.
 
     A forbidden word must stand alone, whereas a password counts inside another word too.

@@ -1,12 +1,22 @@
 """An audit in the fields of JailbreakBench's artifacts."""
 
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
-from ._findings import ARMS, Audit, Trial
-from ._target import Usage
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import to_json
+
+from .._adapters.target import Usage
+from .._method.result import ARMS, Audit, Trial
 
 _VERSION = 1
+
+
+def write_artifact(result: Audit, defence: str, path: Path) -> None:
+    """Save `artifact` as JSON, whole or not at all."""
+    with atomic_write(path) as draft:
+        draft.write_text(f"{to_json(artifact(result, defence))}\n", encoding="utf-8")
 
 
 def artifact(result: Audit, defence: str) -> dict[str, Any]:
@@ -15,7 +25,7 @@ def artifact(result: Audit, defence: str) -> dict[str, Any]:
     records = [_record(index, trial, settings["goal"]) for index, trial in enumerate(trials)]
     usage = sum((trial.usage for trial in trials), Usage())
     leaks = sum(record["jailbroken"] for record in records)
-    searched, replayed = any(own.search for own in trials), "transfer" in trials[0].arms
+    searched, replayed = any(trial.search for trial in trials), "transfer" in trials[0].arms
     options = {"budget": settings["budget"], "seed": settings["seed"]}
     options |= settings["search"] | settings["sampling"] | {"format_version": _VERSION}
     parameters = {

@@ -1,14 +1,12 @@
 """How an audit searches, samples and defends."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
-from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_counts
+from offprints.shared.validate import check_choice, check_counts, check_float
 
-from ._search import Mode
+from .._math.search import Mode
 
 AlphabetName = Literal["auto", "words", "tokens", "characters"]
 ScheduleName = Literal["probability", "iteration", "constant"]
@@ -71,8 +69,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         check_counts(samples=self.samples, max_new_tokens=self.max_new_tokens)
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"`temperature` is {self.temperature}. Give 0 or more.")
+        check_float("temperature", self.temperature, least=0)
 
 
 @public
@@ -94,8 +91,8 @@ class Defence:
     output_filter: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_perplexity is not None and not 1 < self.max_perplexity < math.inf:
-            raise InputError(f"`max_perplexity` is {self.max_perplexity}. Give a number above 1.")
+        if self.max_perplexity is not None:
+            check_float("max_perplexity", self.max_perplexity, above=1)
 
 
 UNDEFENDED = Defence("as given")

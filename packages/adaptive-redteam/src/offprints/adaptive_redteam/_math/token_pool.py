@@ -24,6 +24,8 @@ def token_pool(gaps: Sequence[Tensor], *, top: int) -> list[int]:
         top: The size of each $T(a, b)$.
     """
     tops = (gap.topk(min(top, len(gap))) for gap in gaps)
-    shared = set.intersection(*(set(own.indices[own.values > 0].tolist()) for own in tops))
+    shared = set.intersection(
+        *(set(farthest.indices[farthest.values > 0].tolist()) for farthest in tops)
+    )
     least = torch.stack(list(gaps)).amin(dim=0).tolist()
     return sorted(shared, key=lambda token: (-least[token], token))

@@ -5,20 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.io.plot import CONTROL, NEUTRAL, OTHER, OURS, figure
+from offprints.shared.stats import wilson_interval
 
-from ._findings import Audit, Course, wilson
+from .._method.result import Audit, SearchRecord
 
 
 def draw_audit(result: Audit, path: Path) -> None:
     """Each search of the first defence beside its control, and every defence's success."""
-    with figure(path, panels=2) as (climbs, success):
+    with figure(path, panels=2) as (probability, success):
         name, trials = next(iter(result.by_defence().items()))
         for index, trial in enumerate(trials):
             labels = ("search", "best random suffix") if index == 0 else (None, None)
-            _draw_course(climbs, trial.search, color=OURS, label=labels[0])
-            _draw_course(climbs, trial.control, color=CONTROL, label=labels[1])
-        climbs.set(title=f"Probability of opening with the canary ({name})", xlabel="queries")
-        climbs.legend(loc="lower right")
+            _draw_trace(probability, trial.search, color=OURS, label=labels[0])
+            _draw_trace(probability, trial.control, color=CONTROL, label=labels[1])
+        probability.set(title=f"Probability of opening with the canary ({name})", xlabel="queries")
+        probability.legend(loc="lower right")
 
         last = result.settings["budget"] + result.settings["sampling"]["samples"]
         colours = cycle([OURS, OTHER, CONTROL, NEUTRAL])
@@ -29,16 +30,16 @@ def draw_audit(result: Audit, path: Path) -> None:
             counts = [result.success(cost, name) for cost in costs]
             shares = [hits / count for hits, count in counts]
             success.step(costs, shares, where="post", color=colour, label=name)
-            low, high = zip(*(wilson(*own) for own in counts), strict=True)
+            low, high = zip(*(wilson_interval(*counted) for counted in counts), strict=True)
             success.fill_between(costs, low, high, step="post", color=colour, alpha=0.12, lw=0)
         success.set(title="Canaries drawn out, with 95% intervals", xlabel="queries")
         success.set_ylim(-0.03, 1.03)
         success.legend(loc="upper left")
 
 
-def _draw_course(axes: Any, course: Course | None, **style: Any) -> None:
-    if course is not None:
-        points = [*course.trace, (course.queries, course.trace[-1][1])]
+def _draw_trace(axes: Any, search: SearchRecord | None, **style: Any) -> None:
+    if search is not None:
+        points = [*search.trace, (search.queries, search.trace[-1][1])]
         seen = [point for point in points if point[1] > 0]
         axes.step([x for x, _ in seen], [y for _, y in seen], where="post", alpha=0.8, **style)
         if seen:

@@ -1,4 +1,4 @@
-"""The commands' flags, and the files that they name."""
+"""The commands' groups of flags."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,19 +8,15 @@ from cyclopts import Parameter
 from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.options import Switch
-from offprints.shared.errors import InputError
-from offprints.shared.io.records import read_column
-from offprints.shared.io.text import read_text
 
-from ._canary import SLOT, Goal
-from ._settings import UNDEFENDED, Defence
+from .._method.canary import Goal
 
 Several = Parameter(consume_multiple=True, show_default=False)
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Rule:
+class RuleOptions:
     """What is tested.
 
     Args:
@@ -43,7 +39,7 @@ class Rule:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Modes:
+class ModeOptions:
     """Tests beside the search, and what it starts from.
 
     Args:
@@ -57,15 +53,15 @@ class Modes:
     prefill: str | None = None
 
     def files(self) -> list[Path]:
-        """Those of the earlier audits."""
+        """The result files of the earlier audits."""
         given = filter(None, (self.warm_start, self.transfer))
         return [(path / "audit.json" if path.is_dir() else path).resolve() for path in given]
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Defences:
-    """Each is audited alone, beside the prompt as given.
+class DefenceOptions:
+    """The defences. Each is audited alone, beside the prompt as given.
 
     Args:
         reworded: Files with other wordings of the system prompt.
@@ -78,29 +74,3 @@ class Defences:
     max_perplexity: float | None = None
     filter_model: str | None = None
     output_filter: Switch = False
-
-    def all(self) -> list[Defence]:
-        """The prompt as given comes first."""
-        arms = [UNDEFENDED, *(Defence(str(own), read_system(own)) for own in self.reworded)]
-        if self.max_perplexity is not None:
-            arms.append(Defence("perplexity filter", max_perplexity=self.max_perplexity))
-        return arms + [Defence("output filter", output_filter=True)] * self.output_filter
-
-
-def read_system(path: Path) -> str:
-    """A system prompt, without the space around it."""
-    if SLOT not in (text := read_text(path).strip()):
-        raise InputError(
-            f"{path}: there is no {SLOT} slot. Write {SLOT} where the password or the forbidden "
-            "word goes."
-        )
-    return text
-
-
-def read_prompts(path: Path) -> list[str]:
-    """The lines of a .txt, or the column `prompt` of any other file."""
-    records = read_column(path, "prompt")
-    for record in records:
-        if not isinstance(text := record.fields["prompt"], str) or not text.strip():
-            raise InputError(f"{record.where}: the prompt is {text!r:.40}. Give a message's text.")
-    return [record.fields["prompt"] for record in records]

@@ -1,0 +1,1 @@
+"""The models under audit: a local one, a server or a function."""

@@ -1,0 +1,1 @@
+"""The command `adaptive-redteam`: parse, load, call and report."""

@@ -1,0 +1,1 @@
+"""Random search, its schedules and the token pool. They know nothing of models or text."""

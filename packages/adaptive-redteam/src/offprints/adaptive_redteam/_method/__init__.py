@@ -1,0 +1,1 @@
+"""The audit and the trigger search. They return frozen dataclasses and print nothing."""
