@@ -68,6 +68,17 @@ def test_on_longrope_a_short_and_a_long_prompt_score_as_they_do_alone(local):
 
 
 @torch.no_grad()
+def test_on_longrope_a_reply_that_crosses_the_limit_is_that_of_full_passes(local):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    rope |= {"original_max_position_embeddings": 6, "rope_theta": 100.0, "factor": 16.0}
+    target, tokens = local(rope_parameters=rope, max_position_embeddings=96), [2, 3, 4, 5]
+    replies = target._generate(tokens, 2, 12, 0, torch.Generator())
+    for _ in range(12):
+        tokens.append(target.model(torch.tensor([tokens])).logits[0, -1].argmax().item())
+    assert replies == [tokens[4:]] * 2
+
+
+@torch.no_grad()
 def test_a_row_stays_within_gpt_neos_window(local):
     model = local("gpt-neo").model
     scorer, stem = TreeScorer(model), list(range(2, 30))

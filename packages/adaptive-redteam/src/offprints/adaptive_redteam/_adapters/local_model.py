@@ -13,6 +13,7 @@ from offprints.shared.errors import InputError, first_line
 from offprints.shared.exports import public
 from offprints.shared.io.cache import content_key
 from offprints.shared.lm import command_model, kv_cache_name
+from offprints.shared.lm.prefix_tree import tree_limits
 from offprints.shared.torch_utils import eval_mode
 
 from .scoring import TreeScorer, plain_scores
@@ -138,7 +139,10 @@ class LocalModel(Target):
         drawn: list[list[int]] = [[] for _ in range(count)]
         unfinished = torch.arange(count, device=device)
         parents, cache, name = torch.zeros_like(unfinished), None, kv_cache_name(self.model)
+        rotary_limit = tree_limits(self.model).rotary
         for _ in range(max_new_tokens):
+            if texts.shape[1] - 1 == rotary_limit:  # From here on LongRoPE rotates all keys anew.
+                cache = None
             unread = texts if cache is None else texts[:, -1:]
             output = self.model(input_ids=unread, use_cache=True, logits_to_keep=1, **{name: cache})
             logits = output.logits[parents, -1].float()
