@@ -27,6 +27,7 @@ def first_cells(request, tmp_path):
         "Grand Total,,2",
         'Gesamt,"0,875",2',
         "Average,0.292,0.67",
+        "Mean score,0.292,",
         "Total,0.875,2\nMean,0.29,0.67",
     ],
 )
@@ -47,6 +48,9 @@ def test_subtotals_count_from_the_last_one(first_cells):
         (f"Total,0.875,2\n{ROWS}", "line 2: the row 'Total'"),
         (f"{ROWS}Subtotal,1,1\n{ROWS}", "line 5: the row 'Subtotal'"),
         (f"{ROWS}{ROWS},1.75,4\n", "line 8: this last row is the sum"),
+        (f"{ROWS}{ROWS},0.292,0.67\n", "line 8: this last row is the mean"),
+        (f"{ROWS}Median,0.25,1\n", "line 5: the row 'Median'"),
+        (f"{ROWS}Average,0.29,0.67\nStd dev,0.19,0.58\n", "line 6: the row 'Std dev'"),
         ("a,1,1\nb,1,1\nmean,1,1\n", "line 4: the row 'mean'"),
     ],
 )

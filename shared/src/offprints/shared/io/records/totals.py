@@ -11,7 +11,8 @@ from ...errors import InputError
 LABEL = (
     r"(?:(?:grand |sub-? ?)?totals?|total général|totale|totaal|totalt|sum|summe|suma|somme|gesamt"
     r"|gesamtsumme|gesamtergebnis|insgesamt|zwischensumme|razem|итого|всего|合計|合计|总计"
-    r"|overall|average|avg|mean|mittelwert|durchschnitt|moyenne)"
+    r"|overall|average|avg|mean|mittelwert|durchschnitt|moyenne|median|minimum|maximum|variance"
+    r"|standard deviation|std\.? ?dev|stdev|std)(?: (?:scores?|values?|count))?"
 )
 NUMBER = r" *[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)? *"
 
@@ -47,7 +48,7 @@ class Totals:
     A row labelled "Total" or the like is skipped if its numbers are the sums or the means of the
     rows above. It is refused if they are not and it stands first or last, where totals do.
     Elsewhere it is a record, such as the word "mean" in a table of words. A last row without a
-    label is refused if it is the sum of the others.
+    label is refused if it is the sum or the mean of the others.
 
     Attributes:
         columns: The sums of all records but the latest, which is kept apart to be compared.
@@ -72,7 +73,8 @@ class Totals:
                 self._at_last_total = [(column.count, column.total) for column in self.columns]
                 return False
             self._doubtful = self._refusal(
-                line, f"the row {cells[first].strip()!r} looks like totals, but does not add up"
+                line,
+                f"the row {cells[first].strip()!r} looks like a summary, but is no sum or mean",
             )
             if not self._has_rows or _NO_NAME_OF_A_RECORD.match(cells[first]):
                 raise self._doubtful
@@ -96,6 +98,11 @@ class Totals:
             for _, column in filled
         ):
             raise self._refusal(line, "this last row is the sum of the rows above it")
+        is_unlabelled = filled and not cells[0].strip()
+        if is_unlabelled and all(_NUMBER.fullmatch(cell) for cell, _ in filled):
+            is_long = all(column.count >= _FEWEST_ROWS for _, column in filled)
+            if is_long and self._is_summary(dict(enumerate(cells))):
+                raise self._refusal(line, "this last row is the mean of the rows above it")
 
     def _add_latest(self) -> None:
         for cell, column in zip(self._latest[0], self.columns, strict=False):
