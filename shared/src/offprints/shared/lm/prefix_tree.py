@@ -9,6 +9,7 @@ Not every model follows such a mask and positions: ask `tree_obstacle` and `tree
 """
 
 import sys
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,14 +89,18 @@ class PrefixTree:
         Returns:
             Booleans of shape `(nodes - start, nodes)`.
         """
-        bounds = [*self._branch_starts, len(self)]
-        branch_of = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+        starts = self._branch_starts
+        # Only the branches from the one that holds `start` on get a row.
+        bounds = [*starts[max(bisect_right(starts, start) - 1, 0) :], len(self)]
         on_path = np.zeros((len(bounds) - 1, len(self)), dtype=bool)  # To each branch's last node.
-        for branch, first in enumerate(self._branch_starts):
-            if (parent := self.parents[first]) >= 0:
-                on_path[branch, : parent + 1] = on_path[branch_of[parent], : parent + 1]
-            on_path[branch, first : bounds[branch + 1]] = True
-        rows = torch.from_numpy(branch_of[start:]).to(device)
+        for row, end in zip(on_path, bounds[1:], strict=True):
+            node = end - 1
+            while node >= 0:  # Up to the root, a branch at a time.
+                first = starts[bisect_right(starts, node) - 1]
+                row[first : node + 1] = True
+                node = self.parents[first]
+        branch_of = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))[start - bounds[0] :]
+        rows = torch.from_numpy(branch_of).to(device)
         return torch.from_numpy(on_path).to(device).index_select(0, rows).tril_(start)
 
     def inputs(
