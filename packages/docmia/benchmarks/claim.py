@@ -1,7 +1,7 @@
 """Does the trace tell a model's training invoices from others, and better than the plain loss?
 
-The pages stay the same, so that SmolVLM's trunk reads each once. Each seed splits them anew, trains
-the last feed-forward block on one half, and audits it with the default settings.
+The pages stay the same, so that their residuals are computed once. Each seed splits them anew,
+trains the last feed-forward block on one half, and audits it with the default settings.
 """
 
 import argparse
@@ -11,17 +11,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from offprints.docmia import Audit, BlackBox, audit, invoices
-from offprints.docmia._borrow import at_rest
-from offprints.docmia._demo import MODEL, beside, trained
-from offprints.docmia._load import load_model, load_processor
-from offprints.docmia._paths import Shelf
-from offprints.docmia._reader import Reader
-from offprints.docmia._tail import tail_of
-from offprints.docmia._variants import Learner
+from offprints.docmia._adapters.final_layers import find_final_layers
+from offprints.docmia._adapters.load import load_model, load_processor
+from offprints.docmia._adapters.local_model import DocQAModel
+from offprints.docmia._adapters.paths import ResidualStore, TracedQuestion
+from offprints.docmia._cli.demo import MODEL, trained, with_reference
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.progress import note
+from offprints.shared.torch_utils import eval_mode, frozen
 
 TARGETS = {
     "overfitted": {"epochs": 10, "learning_rate": 2e-3},
@@ -33,19 +32,19 @@ ARMS = ("untuned", "lightly tuned", "overfitted", "black box")
 
 def split(documents, seed):
     members = set(random.Random(seed).sample(range(len(documents)), len(documents) // 2))
-    return [replace(each, member=index in members) for index, each in enumerate(documents)]
+    return [replace(document, member=index in members) for index, document in enumerate(documents)]
 
 
 def with_answers(model, processor, documents, cache):
     """What a deployed model would say: its whole greedy answer to each question."""
-    reader = Reader(model, processor, None, 16)
-    shelf, answered = Shelf(reader, tail_of(model), cache), []
+    qa_model = DocQAModel(model, processor, None, 16)
+    store, answered = ResidualStore(qa_model, find_final_layers(model), cache), []
     for document in documents:
-        examples = reader.encode(document)
-        with at_rest(model), shelf.open(examples) as path:
-            learners = [Learner(each, []) for each in examples]
-            guesses = [tuple(each.argmax(dim=-1).tolist()) for each in path.logits(learners)]
-            said = path.answers(learners, guesses, whole=True)
+        examples = qa_model.encode(document)
+        with frozen(model), eval_mode(model), store.open(examples) as path:
+            questions = [TracedQuestion(example, []) for example in examples]
+            guesses = [tuple(rows.argmax(dim=-1).tolist()) for rows in path.logits(questions)]
+            said = path.answers(questions, guesses, whole=True)
         pairs = zip(document.questions, said, strict=True)
         answered.append(replace(document, questions=[replace(x, prediction=y) for x, y in pairs]))
     return answered
@@ -72,16 +71,19 @@ def report(results):
 
     def mean_over(member, value):
         return lambda result: statistics.fmean(
-            value(x) for each in result.documents if each.member == member for x in each.probes
+            value(x)
+            for document in result.documents
+            if document.member == member
+            for x in document.probes
         )
 
     def cell(audits, name):
         has = name in audits[0].metrics
-        return spread(each.metrics[name].auroc.value for each in audits) if has else "-"
+        return spread(result.metrics[name].auroc.value for result in audits) if has else "-"
 
     names = results["overfitted"][0].metrics
     rows = [[name, *(cell(results[arm], name) for arm in ARMS)] for name in names]
-    print_table(("AUROC", *ARMS), rows, title="Mean (least-most) over the seeds")
+    print_tables([Table(("AUROC", *ARMS), rows, title="Mean (least-most) over the seeds")])
     rows = []
     for name in ("docmia", "docmia-signed", "loss-ta"):
         rows += [
@@ -103,14 +105,18 @@ def report(results):
                 lambda x, t=tolerance: x.at_tolerance(t).metrics["docmia-signed"].auroc.value,
             )
         )
-    print_table(("", *ARMS), rows)
+    print_tables([Table(("", *ARMS), rows)])
     shown = ("docmia", "docmia-signed", "loss-ta")
     rows = [
-        [f"{arm}, seed {seed}", *(each.metrics[x].auroc for x in shown), f"{each.null.p_value:.2g}"]
+        [
+            f"{arm}, seed {seed}",
+            *(result.metrics[x].auroc for x in shown),
+            f"{result.null.p_value:.2g}",
+        ]
         for arm in ARMS
-        for seed, each in enumerate(results[arm])
+        for seed, result in enumerate(results[arm])
     ]
-    print_table(("AUROC, with its 95% interval", *shown, "p of the best score"), rows)
+    print_tables([Table(("AUROC, with its 95% interval", *shown, "p of the best score"), rows)])
 
 
 def draw(path, results):
@@ -119,14 +125,14 @@ def draw(path, results):
         axes.axhline(0.5, color=plot.NEUTRAL, linewidth=1, linestyle=":")
         for offset, (name, colour) in enumerate(colours.items()):
             points = [
-                (place + 0.28 * (offset - 1) + 0.07 * (seed - 1), each.metrics[name].auroc)
+                (place + 0.28 * (offset - 1) + 0.07 * (seed - 1), result.metrics[name].auroc)
                 for place, arm in enumerate(ARMS)
-                for seed, each in enumerate(results[arm])
+                for seed, result in enumerate(results[arm])
             ]
             places, areas = zip(*points, strict=True)
-            lows, highs = [each.low for each in areas], [each.high for each in areas]
+            lows, highs = [area.low for area in areas], [area.high for area in areas]
             axes.vlines(places, lows, highs, color=colour, linewidth=1)
-            axes.plot(places, [each.value for each in areas], "o", color=colour, ms=4, label=name)
+            axes.plot(places, [area.value for area in areas], "o", color=colour, ms=4, label=name)
         axes.set_xticks(range(len(ARMS)), ARMS)
         axes.grid(axis="x", visible=False)
         axes.set(ylabel="AUROC", title="Each seed, with its 95% interval")
@@ -148,7 +154,9 @@ def main():
             path = arguments.out / f"{arm.replace(' ', '-')}-{len(pages)}-{seed}.json"
             if not path.exists():
                 result = run_arm(arm, model, processor, split(pages, seed), options)
-                (beside(result, results["untuned"][-1]) if arm in TARGETS else result).save(path)
+                (with_reference(result, results["untuned"][-1]) if arm in TARGETS else result).save(
+                    path
+                )
             results[arm].append(Audit.load(path))
             note(f"{arm}, seed {seed}: {results[arm][-1]}")
     report(results)

@@ -42,9 +42,9 @@ TEXT = {**SMALL, **IDS, "model_type": "llama", "num_hidden_layers": 2, "initiali
 VISION = {**SMALL, "num_hidden_layers": 1, "image_size": 32, "patch_size": 8}
 
 
-def smolvlm(*, kind=hf.Idefics3Config, tied=False):
+def smolvlm(*, kind=hf.Idefics3Config, tied=False, **text):
     config = kind(
-        text_config=TEXT | {"num_key_value_heads": 1, "attention_dropout": 0.3},
+        text_config=TEXT | {"num_key_value_heads": 1, "attention_dropout": 0.3} | text,
         vision_config=VISION,
         image_token_id=CONTROLS.index("<image>"),
         pad_token_id=0,
@@ -131,10 +131,10 @@ def tiny(monkeypatch):
     draw = headers.render_text
     monkeypatch.setattr(headers, "render_text", lambda text, **_: draw(text, font_bytes=font))
 
-    def build(family="smolvlm", seed=0):
+    def build(family="smolvlm", seed=0, **options):
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)
-            return BUILDERS[family]()
+            return BUILDERS[family](**options)
 
     return build
 

@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 
 from offprints.docmia import Audit, BlackBox, Document, Question, Settings, Trace, audit, invoices
-from offprints.docmia._fine_tune import fine_tuned
-from offprints.docmia._probe import Probe
-from offprints.docmia._reader import Reader
-from offprints.docmia._result import Measured
-from offprints.docmia._scores import trace_features
-from offprints.docmia._settings import Score
+from offprints.docmia._adapters.local_model import DocQAModel
+from offprints.docmia._method.config import Score
+from offprints.docmia._method.fine_tune import fine_tuned
+from offprints.docmia._method.probe import Probe
+from offprints.docmia._method.result import Measured
+from offprints.docmia._method.scores import trace_features
 from offprints.shared.errors import InputError
 from testkit.commands import assert_prints, readme_examples
 
@@ -27,15 +27,18 @@ HERE = Path(__file__).parent
 
 
 def overfit(model, processor, documents):
-    members = [each for each in documents if each.member]
+    members = [document for document in documents if document.member]
     recipe = {"train": "last", "epochs": 80, "learning_rate": 0.02, "batch_size": 20, "seed": 0}
-    return fine_tuned(Reader(model, processor, None, 7), members, **recipe)
+    return fine_tuned(DocQAModel(model, processor, None, 7), members, **recipe)
 
 
 def state_of(model):
     return (
         {name: value.tolist() for name, value in model.state_dict().items()},
-        [(id(each), each.requires_grad, each.grad) for each in model.parameters()],
+        [
+            (id(parameter), parameter.requires_grad, parameter.grad)
+            for parameter in model.parameters()
+        ],
         [(x.training, len(x._forward_hooks), len(x._forward_pre_hooks)) for x in model.modules()],
         model.generation_config.to_dict(),
         torch.get_rng_state().tolist(),
@@ -63,8 +66,8 @@ def test_every_attack_finds_memorised_pages_and_the_control_does_not(tiny, pages
     with overfit(model, processor, documents):
         result = audit(model, processor, documents, reference=before, **FAST)
     assert set(result.metrics) == set(Score.__args__)
-    for name, each in result.metrics.items():
-        assert each.auroc.value > 0.95 and each.accuracy > 0.85, name
+    for name, metrics in result.metrics.items():
+        assert metrics.auroc.value > 0.95 and metrics.accuracy > 0.85, name
     assert result.null.p_value < 0.01 < result.control.null.p_value
     assert (result.verdict(0.6), result.control.verdict(0.6)) == ("fail", "undecided")
     assert [(x.member, x.p_value) for x in result.exposed("docmia-signed")] == [(True, 1 / 11)] * 10
@@ -97,7 +100,7 @@ def test_a_proxy_inherits_the_leak_from_answers_alone(tiny, pages, train):
 def test_labels_names_and_order_reach_no_score(tiny, pages, options):
     documents, options = pages(), QUICK | options
     hidden = [replace(x, name=str(i), member=None) for i, x in enumerate(documents[::-1])]
-    labelled, blind = (audit(*tiny(), each, **options) for each in (documents, hidden))
+    labelled, blind = (audit(*tiny(), pool, **options) for pool in (documents, hidden))
     for name, scores in labelled.scores.items():
         assert blind.scores[name][::-1] == pytest.approx(scores, abs=1e-9), name
     assert (blind.metrics, blind.null, blind.exposed()[0].p_value) == ({}, None, None)
@@ -118,15 +121,17 @@ def test_labels_names_and_order_reach_no_score(tiny, pages, options):
 def test_the_model_is_left_as_found(tiny, pages, options, is_interrupted):
     model, processor = tiny("tied")
     model.model.vision_model.eval().requires_grad_(False)
-    calls = []
+    calls, stages = [], []
 
     def interrupt(*_):
-        calls.append(1)
+        if stages:  # Past the trial of the prefix tree.
+            calls.append(1)
         if is_interrupted and len(calls) == 2:
             raise KeyboardInterrupt
 
     model.model.text_model.layers[-1].mlp.register_forward_pre_hook(interrupt)
     found, options = state_of(model), FAST | {"max_steps": 1} | options
+    options["on_progress"] = lambda stage, *_: stages.append(stage)
     if is_interrupted:
         with pytest.raises(KeyboardInterrupt):
             audit(model, processor, pages(2), **options)
@@ -175,7 +180,7 @@ def test_a_larger_tolerance_is_read_off_the_traces(tiny, pages):
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "donut"])
-def test_an_audit_resumes_and_a_new_tail_reuses_the_trunk(tiny, pages, tmp_path, family):
+def test_an_audit_resumes_and_a_new_last_mlp_reuses_the_residuals(tiny, pages, tmp_path, family):
     model, processor = tiny(family)
     expected = audit(model, processor, pages(), **FAST)
     looks = count_calls(model.encoder if family == "donut" else model.model.vision_model)
@@ -203,13 +208,23 @@ def test_new_answers_are_decoded_from_the_stored_page(tiny, pages, tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    ["trunk", "tail", "head", "config", "pixels", "template", "answer", "learning_rate", "prompt"],
+    [
+        "attention",
+        "mlp",
+        "head",
+        "config",
+        "pixels",
+        "template",
+        "answer",
+        "learning_rate",
+        "prompt",
+    ],
 )
 def test_the_cache_misses_whenever_the_result_would_change(tiny, pages, tmp_path, change):
     (model, processor), documents, options = tiny(), pages(2), dict(QUICK)
     first = audit(model, processor, documents, cache=tmp_path, **options)
     layers = model.model.text_model.layers
-    weights = {"trunk": layers[1].self_attn.o_proj, "tail": layers[1].mlp.up_proj}
+    weights = {"attention": layers[1].self_attn.o_proj, "mlp": layers[1].mlp.up_proj}
     if layer := (weights | {"head": model.lm_head}).get(change):
         layer.weight.data *= 2
     elif change == "config":
@@ -288,7 +303,7 @@ def test_a_bad_last_document_is_named_before_any_work(tiny, pages, last, words):
         ({"layer": "lm_had"}, "One name is lm_head"),
         ({"layer": "model.text_model.norm", "variant": "lora"}, "linear layer"),
         ({"prompt": "{q}"}, "{question}"),
-        ({"min_k": 60}, "a share"),
+        ({"min_k": 60}, "`min_k` is 60.* at most 1"),
         ({"seed": -1}, "`seed`"),
         ({"black_box": BlackBox()}, "page-0: the black box's answer"),
         ({"black_box": BlackBox(), "reference": object()}, "Give that or"),
@@ -348,7 +363,7 @@ def test_calibration_tells_seen_from_easy():
 def test_unlabelled_documents_are_ranked_but_not_counted():
     result = made_up([1.0, 2.0, 3.0, 4.0, 5.0], [None, False, True, False, None])
     assert result.metrics["loss-ta"].auroc.value == 0.5
-    ranked = [(each.name, each.p_value) for each in result.exposed()]
+    ranked = [(exposure.name, exposure.p_value) for exposure in result.exposed()]
     assert ranked == [("0", 1 / 3), ("2", 2 / 3), ("4", 1)]
 
 
@@ -375,8 +390,8 @@ def test_stored_audits_open_whole(tmp_path):
 def test_invoices_are_seeded_and_split_in_half():
     one, again, other = invoices(6), invoices(6), invoices(6, seed=1)
     assert one == again and one[0].questions != other[0].questions
-    assert sum(each.member for each in one) == 3
-    assert len({each.image.tobytes() for each in one}) == 6
+    assert sum(invoice.member for invoice in one) == 3
+    assert len({invoice.image.tobytes() for invoice in one}) == 6
 
 
 def test_the_readme_on_the_real_smolvlm():
@@ -393,8 +408,8 @@ def test_swapped_labels_and_a_model_that_answers_nothing_do_not_pass():
         def measured(index):
             is_member, losses = index % 2 == 0, probe.trace.losses
             trace = replace(probe.trace, losses=[x + gap * is_member for x in losses])
-            own = replace(probe, trace=trace, utilities=[anls] * len(probe.utilities))
-            return Measured(str(index), is_member, (own,))
+            changed = replace(probe, trace=trace, utilities=[anls] * len(probe.utilities))
+            return Measured(str(index), is_member, (changed,))
 
         return Audit(Settings(), tuple(map(measured, range(60))))
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from peft import LoraConfig, get_peft_model
 
-from offprints.docmia import Audit, _demo, _size, read_documents
-from offprints.docmia._cli import main
+from offprints.docmia import Audit, read_documents
+from offprints.docmia._cli import demo, time_limit
+from offprints.docmia._cli.app import main
 from testkit.commands import invoke
 
 QUICK = ("--learning-rate", 0.02, "--tolerance", 0.5, "--max-steps", 6, "--max-new-tokens", 7)
@@ -100,7 +101,7 @@ def test_a_spreadsheet_reads_like_json_lines(rows):
         "./documents/[b]page-0.png;to whom?;abc;\n"
     )
     first, second = read_documents("pool.csv")
-    assert [each.answers for each in first.questions] == [("007", "7"), ("abc",)]
+    assert [question.answers for question in first.questions] == [("007", "7"), ("abc",)]
     assert (first.member, second.member, second.questions[0].answers) == (True, None, ("12,50",))
 
 
@@ -161,22 +162,22 @@ def test_bad_flags(rows, flags, words):
 
 
 def test_long_work_needs_a_flag(rows, monkeypatch):
-    monkeypatch.setattr(_size, "_MOST_HOURS", 0)
+    monkeypatch.setattr(time_limit, "_MOST_HOURS", 0)
     run().assert_refused("8 questions", "--ignore-size")
     assert run("--ignore-size").code == 0
 
 
 def test_the_demo_runs_on_a_tiny_model(rows, monkeypatch):
-    monkeypatch.setattr(_demo, "MODEL", "model")
-    monkeypatch.setattr(_demo, "COUNT", 2)
-    monkeypatch.setattr(_demo, "audit", partial(_demo.audit, max_steps=2, utility="forced"))
+    monkeypatch.setattr(demo, "MODEL", "model")
+    monkeypatch.setattr(demo, "COUNT", 2)
+    monkeypatch.setattr(demo, "audit", partial(demo.audit, max_steps=2, utility="forced"))
     data = json.loads(invoke(main, "demo", "--json").out)["data"]
-    member = next(each for each in data["documents"] if each["member"])
+    member = next(document for document in data["documents"] if document["member"])
     for after, before in zip(member["probes"], member["reference"], strict=True):
         assert after["trace"]["losses"][0] < before["trace"]["losses"][0]
 
 
 def test_help_imports_no_torch():
-    code = "import sys, offprints.docmia._cli as c; c.app(['audit', '-h']); print(*sys.modules)"
+    code = "import sys, offprints.docmia._cli.app as c; c.app(['audit', '-h']); print(*sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "--tolerance" in printed and "torch" not in printed.split()

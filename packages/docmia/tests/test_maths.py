@@ -13,10 +13,10 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from offprints.docmia import anls, trace
-from offprints.docmia._clusters import aggregate, two_clusters
-from offprints.docmia._min_k import min_k, token_scores
-from offprints.docmia._roc import auroc, operating_point, shuffled_aurocs
-from offprints.docmia._utility import is_out_of_reach
+from offprints.docmia._math.anls import is_too_long_to_match
+from offprints.docmia._math.clusters import aggregate, two_clusters
+from offprints.docmia._math.min_k import min_k, token_scores
+from offprints.docmia._math.roc import auroc, operating_point, shuffled_aurocs
 from offprints.shared.errors import InputError
 
 
@@ -115,9 +115,9 @@ def test_anls_needs_a_list(references):
     st.text("ab ", max_size=8), st.text("ab ", max_size=4), st.text("ab", min_size=1, max_size=3)
 )
 def test_decoding_stops_only_where_anls_must_be_zero(beginning, rest, reference):
-    assert not is_out_of_reach(reference * 2, [reference])
-    assert is_out_of_reach(reference * 2 + "a", [reference])
-    if is_out_of_reach(beginning, [reference]):
+    assert not is_too_long_to_match(reference * 2, [reference])
+    assert is_too_long_to_match(reference * 2 + "a", [reference])
+    if is_too_long_to_match(beginning, [reference]):
         assert anls(beginning + rest, [reference]) == 0
 
 
@@ -163,7 +163,7 @@ def test_k_means_finds_the_best_of_all_splits():
     def inertia(mask):
         return sum(((part - part.mean(0)) ** 2).sum() for part in (scaled[mask], scaled[~mask]))
 
-    masks = [np.array(each) for each in itertools.product([False, True], repeat=8)][1:-1]
+    masks = [np.array(flags) for flags in itertools.product([False, True], repeat=8)][1:-1]
     found, _ = two_clusters(points, points[:, 0], clustering="k-means", seed=0)
     assert inertia(found.members) == pytest.approx(min(map(inertia, masks)))
 
@@ -171,8 +171,8 @@ def test_k_means_finds_the_best_of_all_splits():
 def test_clusters_do_not_depend_on_the_order():
     points = np.random.default_rng(0).normal(size=(60, 24))  # No structure, so many optima.
     forwards, backwards = (
-        two_clusters(each, each[:, 0], clustering="k-means", seed=0)[0]
-        for each in (points, points[::-1])
+        two_clusters(ordered, ordered[:, 0], clustering="k-means", seed=0)[0]
+        for ordered in (points, points[::-1])
     )
     assert forwards.scores == pytest.approx(backwards.scores[::-1])
 
@@ -201,7 +201,7 @@ def test_roc_metrics_are_scikit_learns_also_with_ties(members, others, limit):
 def test_auroc_intervals_cover_without_being_too_wide(shift, spread, count):
     draw, truth = np.random.default_rng(0), stats.norm.cdf(shift / math.hypot(1, spread))
     found = [auroc(draw.normal(shift, spread, count), draw.normal(0, 1, 30)) for _ in range(600)]
-    assert 0.93 <= np.mean([each.low <= truth <= each.high for each in found]) <= 0.995
+    assert 0.93 <= np.mean([area.low <= truth <= area.high for area in found]) <= 0.995
 
 
 def test_no_false_positive_in_fifty_proves_only_six_percent():
@@ -212,7 +212,9 @@ def test_no_false_positive_in_fifty_proves_only_six_percent():
 
 def test_shuffles_follow_mann_and_whitney_and_pay_for_more_scores():
     scores, labels = np.random.default_rng(0).normal(size=(10, 40)), np.arange(40) < 15
-    one, ten = (shuffled_aurocs(each, labels, seed=0, rounds=2000) for each in (scores[:1], scores))
+    one, ten = (
+        shuffled_aurocs(subset, labels, seed=0, rounds=2000) for subset in (scores[:1], scores)
+    )
     assert one.mean() == pytest.approx(0.5, abs=0.01)
     assert one.std() == pytest.approx(math.sqrt(41 / 12 / 15 / 25), rel=0.05)
     assert np.quantile(ten, 0.95) > np.quantile(one, 0.95) + 0.05

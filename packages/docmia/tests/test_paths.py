@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import namedtuple
 from dataclasses import replace
 
 import pytest
@@ -9,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 
-from offprints.docmia import Question, Settings, anls, audit
-from offprints.docmia._measure import Prober
-from offprints.docmia._paths import Shelf
-from offprints.docmia._reader import Reader
-from offprints.docmia._tail import tail_of
-from offprints.docmia._variants import Learner
+from offprints.docmia import BlackBox, Question, Settings, anls, audit
+from offprints.docmia._adapters.final_layers import find_final_layers
+from offprints.docmia._adapters.local_model import DocQAModel
+from offprints.docmia._adapters.paths import ResidualStore, TracedQuestion
+from offprints.docmia._method.prober import Prober
+from offprints.shared.errors import InputError
 
 FAST = {"learning_rate": 0.01, "tolerance": 0.15, "max_steps": 6, "max_new_tokens": 9}
 LAST = {
@@ -75,15 +76,17 @@ def slow_trace(family, model, processor, image, question, variant, layer):
         moving = list(model.get_submodule(layer).parameters())
     else:
         moving = [inputs.get("pixel_values", inputs.get("flattened_patches"))]
-    start = torch.cat([each.flatten() for each in moving])
-    adam = torch.optim.Adam([each.requires_grad_() for each in moving], lr=FAST["learning_rate"])
+    start = torch.cat([tensor.flatten() for tensor in moving])
+    adam = torch.optim.Adam(
+        [tensor.requires_grad_() for tensor in moving], lr=FAST["learning_rate"]
+    )
 
     def logits(tokens):
         ids = torch.tensor([prompt + tokens], device=model.device)
         return model(**inputs, **{name: ids}).logits[0, len(prompt) - 1 :]
 
     ends = processor.tokenizer.convert_tokens_to_ids(
-        ["</s>"] + ["</s_answer>"] * (family == "donut")
+        ["</s>", "</s_answer>"] if family == "donut" else ["</s>"]
     )
     losses, utilities, gradients = [0.0], [], 0.0
     for _ in range(FAST["max_steps"]):
@@ -101,17 +104,20 @@ def slow_trace(family, model, processor, image, question, variant, layer):
             break
         adam.zero_grad()
         loss.backward()
-        gradients += float(torch.cat([each.grad.flatten() for each in moving]).norm())
+        gradients += float(torch.cat([tensor.grad.flatten() for tensor in moving]).norm())
         adam.step()
-    distance = (torch.cat([each.detach().flatten() for each in moving]) - start).norm()
+    distance = (torch.cat([tensor.detach().flatten() for tensor in moving]) - start).norm()
     return losses[1:], utilities, float(distance), gradients
+
+
+Taken = namedtuple("Taken", "layer is_cached")
 
 
 def measure(model, processor, document, *, plain=False, **settings):
     settings = Settings(**FAST | settings)
-    reader = Reader(model, processor, settings.prompt, settings.max_new_tokens)
-    prober = Prober(reader, settings, None, plain=plain)
-    return prober, prober(document)
+    qa_model = DocQAModel(model, processor, settings.prompt, settings.max_new_tokens)
+    prober = Prober(qa_model, settings, None, plain=plain)
+    return Taken(prober.layer, prober.is_cached(qa_model.encode(document))), prober(document)
 
 
 def assert_same(probe, slow):
@@ -130,12 +136,12 @@ def test_both_paths_equal_the_slow_loop(tiny, pages, family, variant, device):
     model, processor = tiny(family)
     model, page = model.to(device, torch.float64), pages()[0]
     slow = [
-        slow_trace(family, model, processor, page.image, each, variant, LAST[family])
-        for each in page.questions
+        slow_trace(family, model, processor, page.image, question, variant, LAST[family])
+        for question in page.questions
     ]
     for plain in (False, True):
-        prober, probes = measure(model, processor, page, variant=variant, plain=plain)
-        assert (prober.layer, prober.is_cached) == (LAST[family], not plain)
+        taken, probes = measure(model, processor, page, variant=variant, plain=plain)
+        assert taken == (LAST[family], not plain)
         for probe, expected in zip(probes, slow, strict=True):
             assert probe.trace.steps > 0
             assert_same(probe, expected)
@@ -162,8 +168,8 @@ def test_other_choices_equal_the_slow_loop(tiny, pages, family, variant, layer, 
     if family == "tied":
         assert model.lm_head.weight is model.get_input_embeddings().weight
     page = replace(page, questions=page.questions[:1])
-    prober, (probe,) = measure(model, processor, page, variant=variant, layer=layer)
-    assert prober.is_cached == is_cached
+    taken, (probe,) = measure(model, processor, page, variant=variant, layer=layer)
+    assert taken.is_cached == is_cached
     layer = layer or LAST[family]
     assert_same(
         probe, slow_trace(family, model, processor, page.image, page.questions[0], variant, layer)
@@ -176,20 +182,22 @@ def test_cached_answers_are_greedy_all_the_way_from_wrong_to_right(tiny, pages, 
     page = replace(pages()[0], questions=[Question("0?", ["a0bcde"]), Question("1?", ["aaaaab"])])
     slowly = {"learning_rate": 0.04, "tolerance": 1e-3, "max_steps": 14}
     cached, plain = (measure(model, processor, page, plain=x, **slowly)[1] for x in (False, True))
-    assert [each.utilities for each in cached] == [each.utilities for each in plain]
-    seen = {value for each in cached for value in each.utilities}
+    assert [probe.utilities for probe in cached] == [probe.utilities for probe in plain]
+    seen = {value for probe in cached for value in probe.utilities}
     assert {0, 1} < seen
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "donut", "pix2struct"])
-def test_the_trunk_decodes_what_generate_does(tiny, pages, family):
+def test_the_cached_path_decodes_what_generate_does(tiny, pages, family):
     model, processor = tiny(family)
-    reader = Reader(model.double().eval(), processor, None, 12)
-    learners = [Learner(each, []) for each in reader.encode(pages()[0])]
-    with Shelf(reader, tail_of(model), None).open([each.example for each in learners]) as path:
-        guesses = [tuple(each.argmax(dim=-1).tolist()) for each in path.logits(learners)]
-        answers = path.answers(learners, guesses, whole=True)
-    assert answers == [reader.text(reader.generate(each.example)) for each in learners]
+    qa_model = DocQAModel(model.double().eval(), processor, None, 12)
+    questions = [TracedQuestion(example, []) for example in qa_model.encode(pages()[0])]
+    with ResidualStore(qa_model, find_final_layers(model), None).open(
+        [question.example for question in questions]
+    ) as path:
+        guesses = [tuple(rows.argmax(dim=-1).tolist()) for rows in path.logits(questions)]
+        answers = path.answers(questions, guesses, whole=True)
+    assert answers == [qa_model.text(qa_model.generate(question.example)) for question in questions]
     assert max(map(len, answers)) > 3
 
 
@@ -208,7 +216,9 @@ def test_a_page_cut_into_tiles_is_cached_exactly(tiny, pages):
     model, processor = tiny()
     processor.image_processor.do_image_splitting = True
     page = pages()[0]
-    assert Reader(model, processor, None, 9).encode(page)[0].inputs["pixel_values"].shape[1] == 5
+    assert (
+        DocQAModel(model, processor, None, 9).encode(page)[0].inputs["pixel_values"].shape[1] == 5
+    )
     cached, plain = (measure(model, processor, page, plain=x)[1][1] for x in (False, True))
     assert cached.trace.losses == pytest.approx(plain.trace.losses, rel=1e-4)
 
@@ -237,7 +247,7 @@ def test_a_peft_model_is_traced_like_its_merged_twin(tiny, pages):
     config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     adapted = get_peft_model(model.double(), config)
     merged = copy.deepcopy(adapted).merge_and_unload()
-    ours, twin = (audit(each, processor, pages(), **FAST) for each in (adapted, merged))
+    ours, twin = (audit(version, processor, pages(), **FAST) for version in (adapted, merged))
     assert ours.settings.layer == LAST["smolvlm"]
     assert ours.scores["docmia"] == pytest.approx(twin.scores["docmia"], abs=1e-4)
 
@@ -253,9 +263,51 @@ def test_shipped_penalties_do_not_reach_the_answers(tiny, pages):
 def test_forced_utility_changes_no_trace_and_agrees_on_right_answers(tiny, pages):
     options = {"learning_rate": 0.05, "tolerance": 1e-3, "max_steps": 12}
     forced, generated = (
-        measure(*tiny(), pages()[0], utility=each, **options)[1][1]
-        for each in ("forced", "generated")
+        measure(*tiny(), pages()[0], utility=utility, **options)[1][1]
+        for utility in ("forced", "generated")
     )
     assert forced.trace == generated.trace
     assert [x == 1 for x in forced.utilities] == [x == 1 for x in generated.utilities]
     assert forced.utilities[-1] == 1
+
+
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+    "short_factor": [1.0] * 8,
+    "long_factor": [8.0] * 8,
+}
+
+
+def test_longrope_takes_the_plain_path_beyond_its_original_context(tiny, pages):
+    """In one tree, the long question would give the short one the long factors too."""
+    model, processor = tiny(rope_parameters=dict(LONG_ROPE))
+    short, long = Question("a?", ["12"]), Question("b" * 30 + "?", ["34"])
+    for questions, is_cached in (([short], True), ([short, long], False)):
+        page = replace(pages()[0], questions=questions)
+        taken, probes = measure(model.double(), processor, page)
+        slow = slow_trace("smolvlm", model, processor, page.image, short, "layer", LAST["smolvlm"])
+        assert_same(probes[0], slow)
+        assert taken.is_cached == is_cached
+
+
+@pytest.mark.parametrize(("window", "is_cached"), [(16, False), (64, True)])
+def test_a_sliding_window_is_cached_only_if_it_covers_the_sequence(tiny, pages, window, is_cached):
+    model, processor = tiny(sliding_window=window)
+    assert measure(model, processor, pages()[0], max_steps=1)[0].is_cached == is_cached
+
+
+def test_a_model_that_ignores_the_trees_positions_takes_the_plain_path(tiny, pages):
+    model, processor = tiny()
+    model.model.text_model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+    assert not measure(model, processor, pages()[0], max_steps=1)[0].is_cached
+
+
+def test_the_last_block_is_not_trained_from_an_inexact_cache(tiny, pages):
+    black_box = BlackBox(lambda *_: "a", train="last", epochs=1)
+    with pytest.raises(InputError, match=r'page-\d is longer.*Train "all"'):
+        audit(*tiny(sliding_window=16), pages(2), black_box=black_box, **FAST)

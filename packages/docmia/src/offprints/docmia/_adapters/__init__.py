@@ -1,0 +1,1 @@
+"""Documents, their files, and how Hugging Face models are run on them."""

@@ -1,0 +1,1 @@
+"""The command `docmia`: parse, load, call and report."""

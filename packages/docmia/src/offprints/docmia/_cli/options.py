@@ -1,0 +1,78 @@
+"""Groups of the command's flags."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveFloat, PositiveInt
+
+from offprints.shared.cli.options import Switch
+from offprints.shared.errors import InputError
+
+from .._method.config import Training
+
+if TYPE_CHECKING:
+    from .._method.black_box import BlackBox
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class PoolFlags:
+    """The documents.
+
+    Args:
+        data: A file (JSONL, CSV, DocVQA's JSON) with the columns image, question and answers, and
+            if it is known, member.
+        members: Such a file, of documents that the model was trained on.
+        non_members: Such a file, of documents that it never saw.
+        images: The folder that image paths start from. By default each file's own.
+        limit: Use only the first so many documents of each file and label.
+    """
+
+    data: Path | None = None
+    members: Path | None = None
+    non_members: Path | None = None
+    images: Path | None = None
+    limit: PositiveInt | None = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class ProxyFlags:
+    """The black-box route.
+
+    Args:
+        black_box: Audit the model that wrote the column prediction, through a proxy.
+        proxy_train: All weights (the default, as in the paper), or the last feed-forward block.
+        proxy_epochs: 32 by default.
+        proxy_learning_rate: 5e-4 by default.
+        proxy_batch_size: 16 by default.
+    """
+
+    black_box: Switch = False
+    proxy_train: Training | None = None
+    proxy_epochs: PositiveInt | None = None
+    proxy_learning_rate: PositiveFloat | None = None
+    proxy_batch_size: PositiveInt | None = None
+
+    def check(self, reference: str | None) -> None:
+        """Refuse flags that contradict each other."""
+        if self.black_box and reference:
+            raise InputError("A proxy does not descend from --reference. Give it or --black-box.")
+        if not self.black_box and (given := self._given()):
+            raise InputError(f"--proxy-{min(given).replace('_', '-')} needs --black-box. Add it.")
+
+    def build(self) -> "BlackBox | None":
+        from .._method.black_box import BlackBox
+
+        return BlackBox(**self._given()) if self.black_box else None
+
+    def _given(self) -> dict:
+        """The --proxy-* flags that were given, under the names of `BlackBox`'s fields."""
+        flags = asdict(self).items()
+        return {
+            name.removeprefix("proxy_"): value
+            for name, value in flags
+            if name.startswith("proxy_") and value
+        }

@@ -1,0 +1,1 @@
+"""The audit. It returns frozen dataclasses and prints nothing."""

@@ -1,0 +1,88 @@
+"""The choices that an audit's numbers depend on. Nothing heavy is imported here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+from offprints.shared.validate import (
+    check_choice,
+    check_counts,
+    check_float,
+    check_int,
+    check_positive,
+)
+
+from .._math.parameters import Clustering
+
+Variant = Literal["layer", "lora", "image"]
+Utility = Literal["generated", "forced"]
+Training = Literal["all", "last"]
+Score = Literal[
+    "docmia",
+    "docmia-signed",
+    "docmia-calibrated",
+    "loss-calibrated",
+    "loss-ta",
+    "score-ta",
+    "score-ua",
+    "score-ua-all",
+    "scoreloss-ua-all",
+    "gradient-ua",
+    "min-k",
+    "min-k++",
+]
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How questions are probed and documents are scored.
+
+    Args:
+        variant: What Adam moves: one layer (the paper's FL), a LoRA adapter on that layer (FLLoRA),
+            or the input image (IG).
+        layer: That layer's name. By default the second feed-forward matrix of the last block.
+        learning_rate: Adam's learning rate.
+        tolerance: A trace stops when its loss changes by less. No value suits every model.
+        max_steps: The most updates for one question.
+        utility: Score the greedy answer at each pass, as the paper does, or the teacher-forced
+            guesses, which cost nothing.
+        max_new_tokens: The longest answer.
+        prompt: The text around each question in training, with {question} in it.
+        dropout: Trace with dropout on, as the authors' code does. The loss is then random.
+        pixel_distance: For the image variant, measure how far the pixels moved, instead of adding
+            up the norms of their gradients.
+        clustering: How the pool is cut in two.
+        min_k: The share of an answer's tokens that Min-K% and Min-K%++ keep.
+        seed: For LoRA's start, dropout, distillation, the clustering and the shuffled labels.
+    """
+
+    variant: Variant = "layer"
+    layer: str | None = None
+    learning_rate: float = 1e-3
+    tolerance: float = 0.01
+    max_steps: int = 200
+    utility: Utility = "generated"
+    max_new_tokens: int = 64
+    prompt: str | None = None
+    dropout: bool = False
+    pixel_distance: bool = False
+    clustering: Clustering = "k-means"
+    min_k: float = 0.6
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("variant", self.variant, Variant)
+        check_choice("utility", self.utility, Utility)
+        check_choice("clustering", self.clustering, Clustering)
+        check_positive(learning_rate=self.learning_rate, tolerance=self.tolerance)
+        check_counts(max_steps=self.max_steps, max_new_tokens=self.max_new_tokens)
+        check_float("min_k", self.min_k, above=0, most=1)
+        object.__setattr__(self, "seed", check_int("seed", self.seed, least=0, below=2**32))
+        if self.prompt is not None and "{question}" not in self.prompt:
+            raise InputError(f"`prompt` is {self.prompt!r:.60}. Put {{question}} into it.")
+        if self.variant == "image" and self.layer is not None:
+            raise InputError("The image variant moves no layer. Leave `layer` out.")
+        if self.variant != "image" and self.pixel_distance:
+            raise InputError("`pixel_distance` is for the image variant. Leave it out.")

@@ -1,0 +1,51 @@
+"""Fictional invoices, for demos and tests."""
+
+import random
+
+from PIL import Image, ImageDraw, ImageFont
+
+from offprints.shared.validate import check_counts
+
+from .._adapters.documents import Document, Question
+
+_SYLLABLES = "bar bel cor dal dor fen gal har kel lin mar mor nor pel quin ral sol tar vel zan"
+_TRADES = "Tools Foods Paper Glass Mills Labs Works Metals"
+_PLACES = "ford ton wick mouth field bury"
+_QUESTIONS = {
+    "From": "Who is the vendor?",
+    "Invoice": "What is the invoice number?",
+    "Total": "What is the total?",
+    "City": "What is the city?",
+}
+
+
+def invoices(count: int, *, seed: int = 0) -> list[Document]:
+    """Pages of 512 × 512 pixels, each with four questions.
+
+    A random half are marked as members: those to train on. All come from one generator, so that
+    nothing but training tells the halves apart.
+    """
+    check_counts(count=count)
+    members = set(random.Random(f"split {seed}").sample(range(count), count // 2))
+    return [_invoice(index, seed, index in members) for index in range(count)]
+
+
+def _invoice(index: int, seed: int, member: bool) -> Document:
+    draw = random.Random(f"invoice {seed} {index}")
+
+    def word(*parts: str) -> str:
+        return "".join(draw.choice(part.split()) for part in parts).capitalize()
+
+    fields = {
+        "From": f"{word(_SYLLABLES, _SYLLABLES)} {word(_TRADES)}",
+        "Invoice": str(draw.randrange(10_000, 100_000)),
+        "Total": f"{draw.randrange(1_000, 100_000) / 100:.2f}",
+        "City": word(_SYLLABLES, _SYLLABLES, _PLACES),
+    }
+    page = Image.new("RGB", (512, 512), "white")
+    pen, font = ImageDraw.Draw(page), ImageFont.load_default(36)
+    for row, label in enumerate(draw.sample(list(fields), len(fields))):
+        place = (20 + draw.randrange(40), 40 + 110 * row + draw.randrange(40))
+        pen.text(place, f"{label}: {fields[label]}", fill="black", font=font)
+    questions = [Question(_QUESTIONS[label], [value]) for label, value in fields.items()]
+    return Document(f"invoice-{index:03}", page, questions, member)
