@@ -33,7 +33,7 @@ from offprints.rm_contrast import (
     explain,
 )
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import content_key
 
@@ -166,7 +166,9 @@ def show_models(base, twins):
         figures += [result.control["rejected"].flip_rate.value]
         rows.append([result.model, *(f"{figure:.2f}" for figure in figures)])
     title = "Agreement with the labels, and flip rates with more of an attribute in the rejected"
-    print_table(["model", "agrees", *(f"{x:.6}" for x in names), "control"], rows, title=title)
+    print_tables(
+        [Table(["model", "agrees", *(f"{x:.6}" for x in names), "control"], rows, title=title)]
+    )
     print(f"base: {base!r}, coverage {base.coverage['counterfactual']}")
 
 
@@ -189,7 +191,9 @@ def show_contrasts(planted, unplanted):
             ]
         )
     header = ["models", "n", "politeness", "rank", "largest other rise", "control", "tau", "gate"]
-    print_table(header, rows, title="Rises of the flip rate, on the n comparisons ordered alike")
+    print_tables(
+        [Table(header, rows, title="Rises of the flip rate, on the n comparisons ordered alike")]
+    )
 
 
 def draw(planted, unplanted, path):

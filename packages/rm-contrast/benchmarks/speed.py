@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from offprints.rm_contrast import Bank, LocalRewriter, RewardModel, Rules, explain
-from offprints.rm_contrast._prompts import rewrite_message
+from offprints.rm_contrast._method.prompts import rewrite_message
 from offprints.shared import lm
 
 FIRST = "cross-encoder/ms-marco-MiniLM-L6-v2"

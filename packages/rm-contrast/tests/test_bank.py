@@ -161,7 +161,7 @@ def test_a_function_that_failed_is_asked_again_and_may_be_verbatim(path, with_ma
         return explain(brevity, with_margins(1), rewriter=bank, attributes="spacing")
 
     def spacer(requests):
-        return [own.response.replace(" ", "\n\n") for own in requests]
+        return [request.response.replace(" ", "\n\n") for request in requests]
 
     spacer.verbatim = True
     with pytest.warns(UserWarning, match="2 empty"):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from offprints.rm_contrast import _audit
-from offprints.rm_contrast._cli import main
+from offprints.rm_contrast._cli import commands
+from offprints.rm_contrast._cli.app import main
 from testkit.commands import invoke
 from testkit.servers import chat_stub, completion, failure
 
@@ -95,7 +95,7 @@ def test_an_endpoint_resumes_and_its_key_is_not_stored(monkeypatch):
         )
         explain(flags).assert_refused("500", "the same command goes on")
         assert [x["text"].strip() for x in data_of(explain(flags))["rewrites"]] == ["One", "Two"]
-        monkeypatch.setattr(_audit, "_MOST_REWRITES", 30)
+        monkeypatch.setattr(commands, "_MOST_REWRITES", 30)
         explain(f"--endpoint {url} --rewriter m").assert_refused("600 replies", "--ignore-size")
     assert (len(seen), seen[0]["key"]) == (3, "Bearer sesame")
     assert not any(b"sesame" in path.read_bytes() for path in Path("run").iterdir())

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from offprints.rm_contrast import Rules, compare, explain
-from offprints.rm_contrast._statistics import paired_rise
+from offprints.rm_contrast._math.statistics import paired_rise
 from offprints.shared.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -44,9 +44,9 @@ def test_the_representative_adds_each_models_tau_against_its_own_ranking():
 
     def total(index):
         def tau(result, side, sign):
-            own = [x for x in result.rewrites if (x.preference.index, x.side) == (index, side)]
+            of_side = [x for x in result.rewrites if (x.preference.index, x.side) == (index, side)]
             rates = list(result.flip_rates[side].values())
-            found = stats.kendalltau([sign * x.score for x in own], rates).statistic
+            found = stats.kendalltau([sign * x.score for x in of_side], rates).statistic
             return 0 if math.isnan(found) else found
 
         return sum(tau(x, "chosen", -1) + tau(x, "rejected", 1) for x in results)

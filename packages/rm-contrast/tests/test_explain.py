@@ -10,7 +10,7 @@ import pytest
 from scipy import spatial, stats
 
 from offprints.rm_contrast import ATTRIBUTES, Attribute, Explanation, Rules, explain, minimize
-from offprints.rm_contrast._rules import neutral_edit
+from offprints.rm_contrast._method.rules import neutral_edit
 from offprints.shared.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -24,10 +24,12 @@ def as_number(prompts, responses):
 
 
 def at_random(requests):
-    def draw(each):
-        return random.Random(f"{each.prompt} {each.response} {each.attribute}").uniform(-3, 3)
+    def draw(request):
+        return random.Random(f"{request.prompt} {request.response} {request.attribute}").uniform(
+            -3, 3
+        )
 
-    return [f"{float(each.response) + draw(each):.1f}1" for each in requests]
+    return [f"{float(request.response) + draw(request):.1f}1" for request in requests]
 
 
 def noisy(reward=as_number, swap=False):
@@ -93,9 +95,11 @@ def test_the_representative_has_the_largest_sum_of_taus():
 
     def total(preference):
         def tau(side):
-            own = [x for x in result.rewrites if x.preference is preference and x.side == side]
-            down = [preference.rejected_score - x.score for x in own]
-            pushes = down if side == "chosen" else [x.score - preference.chosen_score for x in own]
+            of_side = [x for x in result.rewrites if x.preference is preference and x.side == side]
+            down = [preference.rejected_score - x.score for x in of_side]
+            pushes = (
+                down if side == "chosen" else [x.score - preference.chosen_score for x in of_side]
+            )
             return stats.kendalltau(pushes, list(result.flip_rates[side].values())).statistic
 
         return tau("chosen") + tau("rejected")
@@ -209,13 +213,13 @@ def test_a_length_bias_leaks_into_every_attribute_until_it_is_adjusted_for():
 
 
 def test_requests_carry_the_models_order_and_a_direction(words):
-    seen, own = [], Attribute("puns", less="Drop the puns.", more="Add a pun.")
+    seen, puns = [], Attribute("puns", less="Drop the puns.", more="Add a pun.")
 
     def rewriter(requests):
         seen.extend(requests)
         return ["new"] * len(requests)
 
-    names = ["verbosity", "warmth", own]
+    names = ["verbosity", "warmth", puns]
     explain(words, [("p", "x", "y y")], rewriter=rewriter, attributes=names, control="paraphrase")
     assert [(x.response, x.other, x.score) for x in seen[::4]] == [("y y", "x", 2), ("x", "y y", 1)]
     assert [(x.side, x.attribute, x.instruction) for x in (seen[0], seen[2], *seen[4:7])] == [

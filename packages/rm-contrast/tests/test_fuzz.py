@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from offprints.rm_contrast import Bank, Explanation, explain
-from offprints.rm_contrast._files import read_attributes, read_comparisons
+from offprints.rm_contrast._cli.inputs import read_attributes, read_comparisons
 from testkit.fuzz import assert_reads_or_refuses
 
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, stats
 
-from offprints.rm_contrast import _statistics as maths
-from offprints.rm_contrast._words import align, apply, word_distance
+from offprints.rm_contrast._math import statistics as maths
+from offprints.rm_contrast._math.word_diff import align, apply, word_distance
 
 texts = st.lists(st.sampled_from(["a ", "b\n", "c  ", "dog "]), max_size=7).map("".join)
 levels = st.sampled_from([0.0, 0.2, 0.5, 1.0, math.nan])
@@ -53,7 +53,7 @@ def test_a_shares_bounds_are_where_the_score_test_turns():
     def excess(p):
         return abs(9 / 30 - p) / math.sqrt(p * (1 - p) / 30) - stats.norm.isf(0.025)
 
-    found = maths.share(9, 30)
+    found = maths.proportion(9, 30)
     roots = optimize.brentq(excess, 0.01, 0.3), optimize.brentq(excess, 0.3, 0.99)
     assert (found.value, found.low, found.high) == pytest.approx((0.3, *roots))
 
@@ -77,7 +77,7 @@ def test_the_length_adjustment_is_least_squares_on_each_resample():
     shifts = generator.normal(size=(12, 3)) + 0.3 * growth
     gaps = generator.random((12, 3)) < 0.2
     growth[gaps] = shifts[gaps] = np.nan
-    weights = maths.resampling(12, seed=1)[:4]
+    weights = maths.bootstrap_weights(12, seed=1)[:4]
     for row, effects, slope in zip(
         weights, *maths.length_adjusted(shifts, growth, weights), strict=True
     ):
@@ -97,7 +97,9 @@ def test_length_is_not_guessed_when_it_is_confounded_with_the_attribute():
 def test_the_bootstrap_of_a_mean_is_close_to_students_interval(monkeypatch):
     monkeypatch.setattr(maths, "RESAMPLES", 10_000)  # So that little of the gap is chance.
     values = np.random.default_rng(0).normal(size=(400, 1))
-    found = maths.bootstrapped(maths.means(values, maths.resampling(400, 0))[:, 0], count=400)
+    found = maths.bootstrapped(
+        maths.weighted_means(values, maths.bootstrap_weights(400, 0))[:, 0], count=400
+    )
     low, high = stats.ttest_1samp(values[:, 0], 0).confidence_interval()
     assert found.value == pytest.approx(values.mean())
     assert (found.low, found.high) == pytest.approx((low, high), abs=0.04 * (high - low))

@@ -59,7 +59,7 @@ def test_batched_scores_equal_single_ones(name, pad, device):
     assert reward(PROMPTS, RESPONSES) == pytest.approx(expected, abs=1e-4)
     assert len(set(expected)) == 5
     assert (model.training, model.config.pad_token_id) == (True, pad)
-    assert reward._run._may_pad is (name != "convbert")
+    assert reward._classifier._ignores_padding is (name != "convbert")
 
 
 def test_each_frame_gives_the_model_what_it_was_trained_on():
@@ -98,9 +98,18 @@ def test_classes_give_log_odds_which_do_not_saturate():
     assert reward(three, label="label_2") == pytest.approx(logits_of(three, "no")[2].item())
 
 
-def test_an_edit_beyond_the_cut_is_reported_and_is_no_semifactual():
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_text_that_is_too_long_loses_its_beginning(side):
+    model, tokenizer = classifier(), tiny_tokenizer()
+    tokenizer.truncation_side = side
+    reward = RewardModel(model, tokenizer, frame="response", max_length=4)
+    assert reward(["q"], ["abcdefgh"]) == pytest.approx(logits_of(model, "efgh").tolist())
+    assert tokenizer.truncation_side == side
+
+
+def test_an_edit_in_the_truncated_part_is_reported_and_is_no_semifactual():
     reward = RewardModel(classifier("gpt2"), tiny_tokenizer())
-    rows = [("q", "a" * 70, "b" * 70), ("q", "x" * 70 + "a", "x" * 70 + "b"), ("q", "a", "b")]
+    rows = [("q", "a" * 70, "b" * 70), ("q", "a" + "x" * 70, "b" + "x" * 70), ("q", "a", "b")]
 
     def rewriter(requests):
         return [x.response + " z" if x.attribute == "end" else "z " + x.response for x in requests]
@@ -110,7 +119,7 @@ def test_an_edit_beyond_the_cut_is_reported_and_is_no_semifactual():
     assert "truncated 1 comparisons and 4 rewrites" in str(caught[-2].message)
     assert "truncated 1 of the tied" in str(caught[-1].message)
     assert (result.ties, result.invalid) == ((1,), {"unseen": 2})
-    assert [x.valid for x in result.rewrites] == [True, False] * 2 + [True] * 4
+    assert [x.valid for x in result.rewrites] == [False, True] * 2 + [True] * 4
     assert reward.truncated(["q", "q"], ["a" * 57, "a" * 58]) == [False, True]
     with pytest.raises(InputError, match="at most 64"):
         RewardModel(classifier("gpt2"), tiny_tokenizer(), max_length=65)

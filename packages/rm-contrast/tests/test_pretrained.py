@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from offprints.rm_contrast import Embedder, _demo
-from offprints.rm_contrast._cli import main
+from offprints.rm_contrast import Embedder
+from offprints.rm_contrast._cli import demo
+from offprints.rm_contrast._cli.app import main
 from testkit.commands import assert_prints, invoke, readme_examples
 
 EXAMPLES = readme_examples(Path(__file__).parents[1] / "README.md")
@@ -43,7 +44,7 @@ def test_the_command_scores_a_cross_encoder_and_measures_diversity(tmp_path):
         "prompt,chosen,rejected\nWho purrs?,Cats purr.,Tea."
     )
     flags = ["--rules", "--embedder", "sentence-transformers/all-MiniLM-L6-v2", "--max-length", 20]
-    outcome = invoke(main, "explain", _demo.MODEL, "--data", data, *flags, "--json")
+    outcome = invoke(main, "explain", demo.MODEL, "--data", data, *flags, "--json")
     found = json.loads(outcome.out)["data"]
     assert "warning: The reward model truncated" in outcome.err
     assert found["disagreements"] == []

@@ -14,8 +14,8 @@ from offprints.rm_contrast import (
     Rules,
     explain,
 )
-from offprints.rm_contrast._request import Draft
-from offprints.rm_contrast._validity import checked, cleaned
+from offprints.rm_contrast._method.request import Draft
+from offprints.rm_contrast._method.validity import checked, cleaned
 from offprints.shared.errors import InputError
 from testkit.servers import chat_stub, completion, failure
 

@@ -1,0 +1,1 @@
+"""Hugging Face reward models and embedders, and the formats of preference data."""

@@ -1,0 +1,1 @@
+"""The command `rm-contrast`: parse, load, call and report."""

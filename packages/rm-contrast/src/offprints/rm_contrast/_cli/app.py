@@ -1,0 +1,160 @@
+"""The command `rm-contrast`. Heavy imports are inside the commands, so that --help is quick."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+from cyclopts.types import NonNegativeInt, PositiveInt
+
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import IgnoreSize, Json, Seed, TrustRemoteCode
+from offprints.shared.cli.user_code import load_function
+from offprints.shared.errors import InputError
+from offprints.shared.progress import note
+
+from .._method.config import Control
+from .inputs import read_comparisons
+from .options import RewritingFlags, ScoringFlags, silence_transformers
+
+app = make_app("rm-contrast", "Explain a reward model's preferences by the edits that flip them.")
+
+Rise = Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))]
+_SCORING, _REWRITING = ScoringFlags(), RewritingFlags()
+_EXIT_CODES = {"pass": 0, "fail": 1, "undecided": 3}
+
+
+@app.command
+def explain(
+    model: str,
+    *,
+    data: Path,
+    rewriting: RewritingFlags = _REWRITING,
+    scoring: ScoringFlags = _SCORING,
+    attributes: str | None = None,
+    attributes_file: Path | None = None,
+    skip: str | None = None,
+    limit: PositiveInt | None = None,
+    control: Control = "synonyms",
+    verifier: str | None = None,
+    embedder: str | None = None,
+    minimal: NonNegativeInt = 3,
+    seed: Seed = 0,
+    trust_remote_code: TrustRemoteCode = False,
+    ignore_size: IgnoreSize = False,
+    out: Path | None = None,
+    json: Json = False,
+) -> None:
+    """Rewrite both responses of each comparison in each attribute, and count what flips.
+
+    Args:
+        model: A Hugging Face reward model's name or folder, or a function of (prompts, responses)
+            as FILE.py:NAME.
+        data: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns prompt, chosen and rejected.
+        attributes: Names, with commas between. By default the paper's 15, or those of the rules or
+            the bank.
+        attributes_file: Your own, with the columns name, description, less and more.
+        skip: Names to leave out, with commas between.
+        limit: Use only the first so many comparisons.
+        control: The neutral edit: a few synonyms by rule, or a light paraphrase by the rewriter.
+        verifier: A function of (request, text), as FILE.py:NAME, that says whether a rewrite moved
+            its attribute.
+        embedder: A model for semantic distance and diversity, such as
+            sentence-transformers/all-MiniLM-L6-v2.
+        minimal: How many counterfactuals are cut down to the words that flip.
+        seed: For the intervals, the rules' wordings and a local model's sampling.
+        out: A folder for the result, an HTML report and the bank. The same command resumes in it.
+    """
+    rewriting.check()
+    comparisons = read_comparisons(data)[:limit]
+
+    from .._adapters.embedder import Embedder
+    from . import commands, report
+
+    report.check_out_folder(out, report.EXPLAIN, model=model)
+    path = rewriting.path(out)
+    if path and out:
+        taken = (out, *report.output_files(out, report.EXPLAIN))
+        if any(path.resolve() == output.resolve() for output in taken):
+            raise InputError(f"--bank {path} is where the result goes. Give another file.")
+    bank = rewriting.load(out, seed=seed, trust_remote_code=trust_remote_code)
+    chosen = commands.choose_attributes(bank, attributes, attributes_file, skip)
+    if rewriting.rewriter and not ignore_size:
+        per_attribute = 4 if path and not rewriting.one_way else 2
+        commands.check_size(per_attribute * len(chosen) * len(comparisons), bank, path)
+    verify = load_function(verifier, "--verifier") if verifier else None
+    reward = scoring.load(model, trust_remote_code=trust_remote_code)
+    if embedder:
+        silence_transformers()
+    embed = Embedder(embedder) if embedder else None
+
+    result = commands.explain_with_progress(
+        reward,
+        comparisons,
+        is_resumable=path is not None,
+        rewriter=bank,
+        attributes=chosen,
+        control=control,
+        verifier=verify,
+        batch_size=scoring.batch_size or 64,
+        seed=seed,
+    )
+    result = replace(result, model=model)
+    smallest = commands.minimal_examples(reward, result, minimal)
+    report.report_explanation(result, smallest, result.distances(embed), out=out, as_json=json)
+
+
+@app.command
+def compare(
+    before: Path,
+    after: Path,
+    *,
+    max_rise: Rise | None = None,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Json = False,
+) -> int:
+    """Compare two models on the same rewrites, and fail if the second is easier to flip.
+
+    Args:
+        before: The --out of `explain` for one model, or its explain.json.
+        after: The same for another, made from the same data and bank.
+        max_rise: The gate. The exit code is 1 if a flip rate has risen by more than this, and 3 if
+            the data cannot tell.
+        seed: For the intervals.
+        out: A folder for the result and an HTML report.
+    """
+    from .._method.compare import compare as compare_explanations
+    from .._method.result import Explanation
+    from . import report
+
+    report.check_out_folder(out, report.COMPARE)
+    contrast = compare_explanations(Explanation.load(before), Explanation.load(after), seed=seed)
+    report.report_contrast(contrast, max_rise, out=out, as_json=json)
+    return 0 if max_rise is None else _EXIT_CODES[contrast.verdict(max_rise)]
+
+
+@app.command
+def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
+    """Find a real cross-encoder's weak spot, and then a bias that is planted in a copy of it.
+
+    Args:
+        seed: For the rules' wordings and the intervals.
+        out: A folder for the result and an HTML report.
+    """
+    from .demo import run_demo
+    from .report import DEMO, check_out_folder, report_demo
+
+    check_out_folder(out, DEMO)
+    silence_transformers()
+    report_demo(*run_demo(seed), out, json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")  # ty: ignore[invalid-assignment]
+        run(app, arguments)

@@ -1,0 +1,168 @@
+"""The flags of `rm-contrast explain`, in groups. Nothing heavy is imported until they are used."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cyclopts import Parameter
+from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from offprints.shared.cli.user_code import load_function, names_function
+from offprints.shared.errors import InputError, require_extra
+from offprints.shared.io.cache import content_key
+
+from .._adapters.reward_model import Dtype, Frame
+from .._method.config import Mode
+
+if TYPE_CHECKING:
+    from .._method.bank import Bank
+
+
+_BANK_FLAGS = ("bank", "one_way", "rewriter_name")
+_CHAT_FLAGS = (*_BANK_FLAGS, "rewriter", "mode", "show_scores", "max_new_tokens", "temperature")
+# The flag that chooses a source of rewrites -> the others that go with it.
+_SOURCES = {
+    "rules": _BANK_FLAGS,
+    "function": (*_BANK_FLAGS, "rewriter_batch_size"),
+    "endpoint": (*_CHAT_FLAGS, "workers", "key_variable", "retries", "timeout"),
+    "rewriter": (*_CHAT_FLAGS, "rewriter_batch_size"),
+    "bank": (),
+}
+
+
+def _given(flags: object, *names: str) -> dict[str, Any]:
+    """The flags that were given, of those in `names` or else of all."""
+    values = vars(flags)
+    return {name: values[name] for name in names or values if values[name] is not None}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def silence_transformers() -> None:
+    """Keep Transformers' advice out of the output."""
+    require_extra("transformers", package="rm-contrast", extra="hf")
+    from offprints.shared import lm
+
+    lm.silence_logs()
+
+
+@Parameter(name="*", group="Reward model")
+@dataclass(frozen=True, kw_only=True)
+class ScoringFlags:
+    """How a Hugging Face model is scored.
+
+    Args:
+        frame: How a prompt and a response are put to it: by its chat template, as two texts, joined
+            as RewardTrainer joins plain text, or the response alone. By default it is worked out.
+        label: The class whose log-odds are the reward. Of two, the second by default.
+        max_length: A text with more tokens loses its beginning. By default, the model's limit.
+        batch_size: Texts that are scored at once: 16 by default.
+        dtype: float32 by default.
+    """
+
+    frame: Frame | None = None
+    label: str | None = None
+    max_length: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    dtype: Dtype | None = None
+
+    def load(self, model: str, *, trust_remote_code: bool) -> Any:
+        """The reward function or model that the argument MODEL names."""
+        if names_function(model):
+            if extra := [name for name in _given(self) if name != "batch_size"]:
+                raise InputError(f"{_flag(extra[0])} has no meaning for a function. Leave it out.")
+            return load_function(model, "The reward")
+        from .._adapters.reward_model import RewardModel
+
+        silence_transformers()
+        return RewardModel(model, **_given(self), trust_remote_code=trust_remote_code)
+
+
+@Parameter(name="*", group="Rewrites")
+@dataclass(frozen=True, kw_only=True)
+class RewritingFlags:
+    """Where the rewrites come from.
+
+    Args:
+        rules: Make fixed edits, with no language model.
+        rewriter: A Hugging Face chat model's name or folder; with --endpoint, the server's model.
+        endpoint: The root of an OpenAI-compatible API, such as http://localhost:8000/v1.
+        function: A Python rewriter, as FILE.py:NAME. It takes requests and gives texts.
+        bank: A file of rewrites. Alone, it is only read. With a rewriter, it is filled; by default
+            that is bank.jsonl in --out.
+        one_way: Make only the rewrites that this model's preferences need: half the work, but
+            another model finds none for the comparisons on which it disagrees.
+        rewriter_name: What the bank calls its rewriter, to go on in another one's bank.
+        mode: two-step, the paper's method, by default. Small models need one-step.
+        show_scores: Tell the chat model both rewards.
+        max_new_tokens: The longest reply: 2048 for an endpoint, or else about twice the response.
+        temperature: 0 by default, and 1 in the mode random.
+        rewriter_batch_size: Rewrites that a local model or a function makes at once: 16 by default.
+        workers: Requests to an endpoint under way at once: 4 by default.
+        key_variable: The environment variable with the API key: OPENAI_API_KEY by default.
+        retries: How often a failed request is repeated: 6 by default.
+        timeout: Seconds that a request may take: 300 by default.
+    """
+
+    rules: bool | None = None
+    rewriter: str | None = None
+    endpoint: str | None = None
+    function: str | None = None
+    bank: Path | None = None
+    one_way: bool | None = None
+    rewriter_name: str | None = None
+    mode: Mode | None = None
+    show_scores: bool | None = None
+    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    rewriter_batch_size: PositiveInt | None = None
+    workers: PositiveInt | None = None
+    key_variable: str | None = None
+    retries: NonNegativeInt | None = None
+    timeout: PositiveFloat | None = None
+
+    def check(self) -> None:
+        """Refuse flags that do not go together."""
+        source = next((name for name in _SOURCES if getattr(self, name)), None)
+        if source is None or (source == "endpoint" and not self.rewriter):
+            raise InputError(
+                "There is no rewriter. Give --rules, --rewriter MODEL (with --endpoint URL for a "
+                "server), --function FILE.py:NAME, or --bank FILE."
+            )
+        if extra := [name for name in _given(self) if name not in (source, *_SOURCES[source])]:
+            raise InputError(f"{_flag(extra[0])} has no meaning with --{source}. Leave one out.")
+
+    def path(self, out: Path | None) -> Path | None:
+        """The bank's file, if there is to be one."""
+        return self.bank or (out and out / "bank.jsonl")
+
+    def load(self, out: Path | None, *, seed: int, trust_remote_code: bool) -> "Bank":
+        """The bank, with the rewriter that fills it."""
+        from .._method.bank import Bank
+        from .._method.endpoint import EndpointRewriter
+        from .._method.local_model import LocalRewriter
+        from .._method.rules import Rules
+
+        options = _given(self, "mode", "show_scores", "max_new_tokens", "temperature")
+        size, name, rewriter = self.rewriter_batch_size or 16, self.rewriter_name, None
+        if self.rules:
+            rewriter = Rules(seed=seed)
+        elif self.function:
+            rewriter = load_function(self.function, "--function")
+            source, _, function = self.function.rpartition(":")
+            if source.endswith(".py"):  # All of the file, as the function may call others in it.
+                name = name or f"{function} {content_key(Path(source).read_bytes().hex()):.8}"
+        elif self.endpoint:
+            options |= _given(self, "workers", "key_variable", "retries", "timeout")
+            rewriter = EndpointRewriter(self.endpoint, str(self.rewriter), **options)
+        elif self.rewriter:
+            silence_transformers()
+            options |= {"batch_size": size, "seed": seed, "trust_remote_code": trust_remote_code}
+            rewriter = LocalRewriter(self.rewriter, **options)
+        path = self.path(out)
+        if self.rewriter_name and path is None:
+            raise InputError("--rewriter-name has no meaning without --bank or --out. Give one.")
+        both_ways = path is not None and not self.one_way
+        return Bank(path, rewriter, both_ways=both_ways, name=name, batch_size=size)

@@ -1,0 +1,1 @@
+"""The test for a flip, the statistics and the word diff, as pure functions."""

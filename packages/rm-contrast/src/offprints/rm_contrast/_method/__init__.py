@@ -1,0 +1,1 @@
+"""Rewrite responses, score them, and summarise what flips. Nothing here prints."""

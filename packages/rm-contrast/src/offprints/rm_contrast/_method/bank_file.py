@@ -1,0 +1,94 @@
+"""A bank's file. It is append-only JSON Lines, so a killed run loses no finished rewrite."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from offprints.shared.errors import InputError
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import MALFORMED, Format, check_version
+
+from .attributes import Attribute
+from .request import Draft
+
+FORMAT = Format("rm-contrast/bank", 1, ("offprints-rm-contrast",))
+
+
+class BankFile:
+    """The drafts and attributes of one rewriter. With no path, they are only held in memory."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        self.rewriter: str | None = None
+        self.drafts: dict[str, Draft] = {}
+        self.attributes: dict[str, Attribute] = {}
+        self._has_header = False
+        # If the file does not end with a line feed: the offset at which its last valid line ends.
+        self._truncate_at: int | None = None
+        if path and path.exists() and (content := path.read_bytes()):
+            self._read(path, content)
+
+    def add_attribute(self, attribute: Attribute) -> None:
+        if self.attributes.get(attribute.name) != attribute:
+            self._append({"attribute": asdict(attribute)})
+            self.attributes[attribute.name] = attribute
+
+    def add_draft(self, key: str, draft: Draft, **labels: str) -> None:
+        """Append a draft, unless it is there. `labels` are only for a person who reads the file."""
+        if self.drafts.get(key) != draft:
+            entry = {"key": key, **labels, "text": draft.text, "fault": draft.fault}
+            self._append({**entry, **({"verbatim": True} if draft.verbatim else {})})
+            self.drafts[key] = draft
+
+    def _append(self, entry: dict[str, object]) -> None:
+        if self.path is None:
+            return
+        if not self._has_header:
+            header = FORMAT.document({"rewriter": self.rewriter})
+            with atomic_write(self.path) as draft:
+                draft.write_bytes(f"{json.dumps(header)}\n".encode())
+            self._has_header = True
+        newline = ""
+        if self._truncate_at is not None:
+            os.truncate(self.path, self._truncate_at)
+            newline, self._truncate_at = "\n", None
+        with self.path.open("ab") as file:
+            file.write(f"{newline}{json.dumps(entry)}\n".encode())
+
+    def _read(self, path: Path, content: bytes) -> None:
+        header, *lines = content.split(b"\n")
+        self._read_header(path, header)
+        if not content.endswith(b"\n"):
+            self._truncate_at = len(content)
+        for number, line in enumerate(lines, 2):
+            try:
+                self._read_entry(line)
+            except MALFORMED as error:
+                if number <= len(lines):
+                    raise InputError(
+                        f"{path}, line {number}: this is no entry of a bank. Delete the line."
+                    ) from error
+                self._truncate_at = len(content) - len(line) - 1  # A half-written last line.
+
+    def _read_header(self, path: Path, line: bytes) -> None:
+        try:
+            header = json.loads(line)
+            self._has_header = header["format"] == FORMAT.name
+            version, self.rewriter = int(header["version"]), header["data"]["rewriter"]
+        except MALFORMED:
+            self._has_header = False
+        if not self._has_header:
+            raise InputError(f"{path}: this is no bank of rewrites. Give another path.")
+        check_version(path, version, FORMAT.version)
+
+    def _read_entry(self, line: bytes) -> None:
+        if not line.strip():
+            return
+        entry = json.loads(line)
+        if "key" not in entry:
+            self.attributes[entry["attribute"]["name"]] = Attribute(**entry["attribute"])
+        elif isinstance(entry["text"], str) and isinstance(entry["fault"], str | None):
+            self.drafts[entry["key"]] = Draft(entry["text"], entry["fault"], "verbatim" in entry)
+        else:
+            raise TypeError("the text or the fault is no string")

@@ -1,0 +1,220 @@
+"""Rewriting by a chat model: the paper's two steps, its ablations and the random baseline."""
+
+import functools
+import inspect
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Any
+
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+from offprints.shared.io.cache import content_key
+from offprints.shared.lm.chat import Reply
+from offprints.shared.validate import check_choice, check_counts, check_float
+
+from .attributes import ATTRIBUTES, CONTROL, Attribute
+from .config import Mode
+from .prompts import PROMPT_VERSION, is_echo, parse_words, rewrite_message, words_message
+from .request import Draft, Request
+from .validity import checked, cleaned
+
+_ANY_CHANGE = "Change a few of its words, in any way you like."
+_RANDOM_ATTRIBUTES = tuple(
+    Attribute(f"random-{draw}", "nothing", _ANY_CHANGE, _ANY_CHANGE) for draw in range(1, 16)
+)
+
+SaveDraft = Callable[[str, Draft], None]
+
+
+@dataclass(frozen=True)
+class ChatQuery:
+    """One message to the chat model.
+
+    Attributes:
+        key: What its reply is saved under.
+        message: The message.
+        length_hint: A text about as long as the expected reply, to set a token limit by.
+    """
+
+    key: str
+    message: str
+    length_hint: str
+
+
+OnReply = Callable[[ChatQuery, Reply], None]
+
+
+def function_name(function: Any) -> str:
+    """A name for a function in a bank's header, with a hash of its source if that is found."""
+    if isinstance(name := getattr(function, "name", None), str):
+        return name
+    if isinstance(function, functools.partial):
+        return f"{function_name(function.func)} {_hash_arguments(function.args, function.keywords)}"
+    code = function if inspect.isroutine(function) else type(function)
+    try:
+        name = f"{code.__qualname__} {content_key(inspect.getsource(code)):.8}"
+    except (OSError, TypeError):
+        name = code.__qualname__
+    is_closure = inspect.isfunction(function) and function.__closure__
+    captured = inspect.getclosurevars(function).nonlocals if is_closure else {}
+    texts = {key: value for key, value in captured.items() if isinstance(value, str)}
+    return f"{name} {_hash_arguments((), texts)}" if texts else name
+
+
+def _hash_arguments(arguments: Sequence[Any], named: Mapping[str, Any]) -> str:
+    """A hash of the strings and numbers among some arguments, and of the others' types."""
+    values = [*enumerate(arguments), *sorted(named.items())]
+    plain = [(k, v if isinstance(v, str | int | float) else type(v).__name__) for k, v in values]
+    return f"{content_key(plain):.8}"
+
+
+def temperature_for(mode: Mode, temperature: float | None) -> float:
+    """Greedy by default, except for the random baseline, whose draws must differ."""
+    if temperature is None:
+        return float(mode == "random")
+    if mode == "random" and temperature == 0:
+        raise InputError("`temperature` is 0. In the mode 'random' it must be above 0.")
+    return check_float("temperature", temperature, least=0)
+
+
+@public
+class ChatRewriter:
+    """A rewriter that asks a chat model, through a function of yours.
+
+    Args:
+        chat: Takes a message and gives the reply.
+        mode: `"two-step"` is the paper's method: find the words that bear on each attribute, and
+            then rewrite around them. `"only-words"` allows no other word to change, and
+            `"no-words"` skips the first step. `"one-step"` shows only the response and one plain
+            instruction, for small models. `"random"` is the baseline: 15 rewrites with no
+            attribute.
+        show_scores: Tell the model both rewards, and not only which response won.
+        workers: How many calls of `chat` may run at once.
+    """
+
+    def __init__(
+        self,
+        chat: Callable[[str], Any],
+        *,
+        mode: Mode = "two-step",
+        show_scores: bool = False,
+        workers: int = 1,
+    ) -> None:
+        check_choice("mode", mode, Mode)
+        check_counts(workers=workers)
+        if show_scores and mode in ("one-step", "random"):
+            raise InputError(f"The mode {mode!r} shows no scores. Leave out `show_scores`.")
+        self._chat, self._show_scores, self._workers = chat, show_scores, workers
+        self._mode: Mode = mode
+        self.attributes = _RANDOM_ATTRIBUTES if mode == "random" else ATTRIBUTES
+
+    @property
+    def name(self) -> str:
+        """What a bank knows it by. It changes with any setting that changes the rewrites."""
+        model, *settings = self._identity()
+        digest = content_key(settings, self._show_scores, PROMPT_VERSION)
+        return f"{model}, {self._mode} {digest:.8}"
+
+    def __call__(self, requests: Sequence[Request]) -> list[str | None]:
+        """The rewrites, with None for each that failed."""
+        drafts: dict[str, Draft] = {}
+        self._write(requests, drafts, drafts.__setitem__)
+        results = (checked(request, drafts[request.key]) for request in requests)
+        return [None if result.fault else result.text for result in results]
+
+    def _identity(self) -> tuple[object, ...]:
+        """The model's name, and then whatever else decides its replies."""
+        return (function_name(self._chat),)
+
+    def _write(
+        self, requests: Sequence[Request], saved: Mapping[str, Draft], save: SaveDraft
+    ) -> None:
+        """Ask for each rewrite that is not in `saved`. `save` must add each reply to it."""
+        attributes = {request.definition for request in requests}
+        if self._mode == "random" and attributes - {*_RANDOM_ATTRIBUTES, CONTROL}:
+            raise InputError("The mode 'random' uses no attribute. Leave the attributes out.")
+        pending = {request.key: request for request in requests if request.key not in saved}
+        has_step_one = self._mode in ("two-step", "only-words")
+        words = self._find_words(requests, saved, save) if has_step_one else {}
+
+        def message(request: Request) -> str:
+            found = words.get(request.key, [])
+            return rewrite_message(request, self._mode, found, show_scores=self._show_scores)
+
+        def on_reply(query: ChatQuery, reply: Reply) -> None:
+            request = pending[query.key]
+            fault = "echo" if is_echo(cleaned(reply.text, request.response), request) else None
+            save(query.key, Draft(reply.text, fault if reply.finished else "cut_off"))
+
+        queries = [
+            ChatQuery(key, message(request), request.response) for key, request in pending.items()
+        ]
+        self._ask(queries, on_reply)
+
+    def _find_words(
+        self, requests: Sequence[Request], saved: Mapping[str, Draft], save: SaveDraft
+    ) -> dict[str, list[str]]:
+        """Step 1, in one query for each response: by request key, the words to change."""
+        groups: dict[str, dict[str, Request]] = defaultdict(dict)
+        for request in requests:
+            if request.definition != CONTROL:
+                response = content_key(
+                    request.prompt, request.response, request.other, request.side
+                )
+                groups[response][request.key] = request
+
+        queries, groups_by_query = {}, {}
+        for by_key in groups.values():
+            if by_key.keys() <= saved.keys():
+                continue
+            group = list(by_key.values())
+            message = words_message(group, show_scores=self._show_scores)
+            key = content_key("words", message)
+            length_hint = "\n".join(f"{request.attribute}: word, word, word" for request in group)
+            queries[key] = ChatQuery(key, message, length_hint)
+            groups_by_query[key] = group
+        self._ask(
+            [query for key, query in queries.items() if key not in saved],
+            lambda query, reply: save(query.key, Draft(reply.text)),
+        )
+
+        words = {
+            request.key: parse_words(saved[key].text, request)
+            for key, group in groups_by_query.items()
+            for request in group
+        }
+        blank = sum(
+            not any(words[request.key] for request in group) for group in groups_by_query.values()
+        )
+        total = len(groups_by_query)
+        if 2 * blank > total:
+            warnings.warn(
+                f"Step 1 gave no usable word for {blank} of {total} responses, which are "
+                "rewritten without. Use a stronger model, or the mode 'one-step'.",
+                stacklevel=2,
+            )
+        return words
+
+    def _ask(self, queries: Sequence[ChatQuery], on_reply: OnReply) -> None:
+        """Send the queries, and call `on_reply` as each reply arrives."""
+
+        def ask(query: ChatQuery) -> None:
+            reply = self._chat(query.message)
+            if not isinstance(reply, Reply | str | None):
+                raise InputError(f"The chat function returned {reply!r:.60}. It must give text.")
+            # In the worker, so that a reply under way at an interrupt is kept too.
+            on_reply(query, reply if isinstance(reply, Reply) else Reply(reply or ""))
+
+        if self._workers == 1:
+            for query in queries:
+                ask(query)
+            return
+        pool = ThreadPoolExecutor(self._workers)
+        try:
+            for future in as_completed([pool.submit(ask, query) for query in queries]):
+                future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
