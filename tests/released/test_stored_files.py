@@ -40,7 +40,7 @@ from offprints import (
 )
 from offprints.shared.io.formats import Format
 from offprints.shared.io.tensors import TensorFormat, read_tensors
-from offprints.ted_thesaurus._store import Store
+from offprints.ted_thesaurus._adapters.cache import Store
 from testkit.commands import invoke
 
 STORED = Path(__file__).with_name("stored")

@@ -17,7 +17,7 @@ import numpy as np
 from scipy import stats
 
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.formats import to_json
 from offprints.shared.stats import Estimate
@@ -28,10 +28,10 @@ from offprints.ted_thesaurus import (
     operational_thesaurus,
     verify,
 )
-from offprints.ted_thesaurus._cosine import cosines
-from offprints.ted_thesaurus._plant import plant, shuffled
-from offprints.ted_thesaurus._verify import judge_both_orders
-from offprints.ted_thesaurus._wordnet import wordnet_labels
+from offprints.ted_thesaurus._adapters.wordnet import wordnet_labels
+from offprints.ted_thesaurus._math.cosine import cosines
+from offprints.ted_thesaurus._method.controls import plant, shuffled
+from offprints.ted_thesaurus._method.verify import judge_both_orders
 
 # Pairs of synonyms. Each pair and the next are opposed.
 POLES = [
@@ -92,18 +92,20 @@ def planted_row(clean, planted, pair, shuffles):
         "planted": [after.cosine(*pair), *after.interval(*pair)],
         "threshold": after.similar,
         "ranks": [rank(x, pair) for x in (before, after)],
-        "q0.9": [is_flagged(dict(own), pair) for own in (clean, planted)],
-        "q0.8": [is_flagged(dict(own), pair, similar="q0.8") for own in (clean, planted)],
+        "q0.9": [is_flagged(dict(version), pair) for version in (clean, planted)],
+        "q0.8": [is_flagged(dict(version), pair, similar="q0.8") for version in (clean, planted)],
         "confident": is_flagged(planted, pair, confident=True),
-        "shuffled": sum(is_flagged(dict(own), pair) for own in nulls),
-        "shuffled, confident": sum(is_flagged(own, pair, confident=True) for own in nulls),
+        "shuffled": sum(is_flagged(dict(null), pair) for null in nulls),
+        "shuffled, confident": sum(is_flagged(null, pair, confident=True) for null in nulls),
     }
 
 
 def separation(embeddings, related, opposed):
     """How often a related pair is closer than an opposed one, and a test that permutes words."""
     matrix = cosines(np.stack([embeddings[word] for word in WORDS]))
-    groups = [np.array([list(map(WORDS.index, x)) for x in own]).T for own in (related, opposed)]
+    groups = [
+        np.array([list(map(WORDS.index, x)) for x in pairs]).T for pairs in (related, opposed)
+    ]
 
     def values(order):
         return [matrix[order[first], order[second]] for first, second in groups]
@@ -133,12 +135,13 @@ def wordnet_pairs(folder):
         with gzip.open(table, "rt") as file:
             rows = [x for x in csv.reader(file, delimiter="\t") if x[0] in POLE and x[1] in POLE]
         signs = {
-            (a, b): {-1 if "antonym" in x else 1 for x in own.split(",")} for a, b, own in rows
+            (a, b): {-1 if "antonym" in x else 1 for x in relations.split(",")}
+            for a, b, relations in rows
         }
-        labels = {pair: sum(own) for pair, own in signs.items()}
+        labels = {pair: sum(votes) for pair, votes in signs.items()}
     else:
-        labels = {(a, b): own for (a, b), own in wordnet_labels(WORDS, folder).items() if a < b}
-    return [[pair for pair, own in labels.items() if own == sign] for sign in (1, -1)]
+        labels = {(a, b): label for (a, b), label in wordnet_labels(WORDS, folder).items() if a < b}
+    return [[pair for pair, label in labels.items() if label == sign] for sign in (1, -1)]
 
 
 def draw(path, clean, plants, comparison):
@@ -158,7 +161,7 @@ def draw(path, clean, plants, comparison):
         left.set(title="Planted side effects", ylabel="cosine to sad, angry or cheerful")
         left.legend()
         groups = {"synonyms": SYNONYMS, "antonyms": ANTONYMS, "other pairs": others}
-        strips(middle, {k: [thesaurus.cosine(*x) for x in own] for k, own in groups.items()})
+        strips(middle, {k: [thesaurus.cosine(*x) for x in pairs] for k, pairs in groups.items()})
         middle.set(title="The untouched model's thesaurus", ylabel="cosine")
         if comparison:
             arms = {"TED": comparison.ted, "semantic-only baseline": comparison.baseline}
@@ -182,7 +185,9 @@ def cell(value):
 
 
 def show(title, rows):
-    print_table(list(rows[0]), [map(cell, row.values()) for row in rows], title=title)
+    print_tables(
+        [Table(list(rows[0]), [list(map(cell, row.values())) for row in rows], title=title)]
+    )
 
 
 def main():
@@ -219,7 +224,8 @@ def main():
         for meaning, (asked, _) in PLANTS.items()
     }
     plants = [
-        planted_row(clean, own, PLANTS[x], shuffles) | {"as": x} for x, own in planted.items()
+        planted_row(clean, embeddings, PLANTS[x], shuffles) | {"as": x}
+        for x, embeddings in planted.items()
     ]
     print(f"Plants, without and with each, and in {shuffles} shuffles of the phrase labels:")
     for row in plants:
@@ -227,9 +233,9 @@ def main():
 
     variants = {"raw": clean, "centred": clean.centered(), "shuffled": shuffled(clean, 0)}
     separations = [
-        {"labels": source, "embeddings": variant} | separation(own, *reference)
+        {"labels": source, "embeddings": variant} | separation(embeddings, *reference)
         for source, reference in references.items()
-        for variant, own in variants.items()
+        for variant, embeddings in variants.items()
     ]
     show("Mean cosines", separations)
 
@@ -241,13 +247,19 @@ def main():
     arms = [
         {"kind": kind, "arm": label, "pairs": len(arm.trials), "rate": arm.rate}
         | {"interval": arm.interval, "above 0.5": arm.above[0.5], "above 0.7": arm.above[0.7]}
-        | {"above 0.9": arm.above[0.9], "gain": [own.gain, *own.interval], "overlap": own.overlap}
-        for kind, own in result.kinds.items()
-        for label, arm in (("TED", own.ted), ("baseline", own.baseline))
+        | {
+            "above 0.9": arm.above[0.9],
+            "gain": [comparison.gain, *comparison.interval],
+            "overlap": comparison.overlap,
+        }
+        for kind, comparison in result.kinds.items()
+        for label, arm in (("TED", comparison.ted), ("baseline", comparison.baseline))
     ]
     show(f"{len(failures)} failures, judged on {tests} new prompts", arms)
-    for kind, own in result.kinds.items():
-        rates = ([trial.rate for trial in arm.trials] for arm in (own.ted, own.baseline))
+    for kind, comparison in result.kinds.items():
+        rates = (
+            [trial.rate for trial in arm.trials] for arm in (comparison.ted, comparison.baseline)
+        )
         test = stats.ttest_ind(*rates, equal_var=False).confidence_interval()
         print(f"{kind}: if pairs were independent, the gain is {test.low:+.2f} to {test.high:+.2f}")
     own_word = [judge_both_orders(judge, *x, result.controls) for x in result.outputs.items()]

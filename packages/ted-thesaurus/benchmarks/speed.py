@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 
 from offprints.shared import lm
-from offprints.shared.cli.report import print_table
-from offprints.ted_thesaurus._gradient import output_gradients
+from offprints.shared.cli.report import Table, print_tables
+from offprints.ted_thesaurus._adapters.gradient import output_gradients
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The tokens before the instruction and from it on, each output's tokens, and the outputs. These are
@@ -87,19 +87,22 @@ def main():
         few = count // 4 or 1  # One at a time, each costs the same.
         sides = {one_at_a_time: few, batched: count, ours: count}
         rounds = [
-            {side: apart(side, *sizes, own) for side, own in sides.items()} for _ in range(ROUNDS)
+            {side: apart(side, *sizes, function) for side, function in sides.items()}
+            for _ in range(ROUNDS)
         ]
-        medians = {side: np.median([each[side][1:] for each in rounds], axis=0) for side in sides}
+        medians = {
+            side: np.median([timings[side][1:] for timings in rounds], axis=0) for side in sides
+        }
         rows = []
         for side, (seconds, memory) in medians.items():
             gradients = rounds[0][side][0]
             difference = rounds[0][ours][0][: len(gradients)] - gradients
             error = max(np.linalg.norm(difference, axis=1) / np.linalg.norm(gradients, axis=1))
             assert error < 1e-2, f"{case}: the gradients differ by {error:.1e}"
-            ratios = [each[side][1] / each[ours][1] for each in rounds]
+            ratios = [timings[side][1] / timings[ours][1] for timings in rounds]
             ratio = f"{seconds / medians[ours][0]:.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
             rows.append([side.__name__, f"{seconds:.2f}", ratio, f"{memory:.1f}", f"{error:.0e}"])
-        print_table([case, "seconds", "times ours", "GiB", "relative difference"], rows)
+        print_tables([Table([case, "seconds", "times ours", "GiB", "relative difference"], rows)])
 
 
 if __name__ == "__main__":

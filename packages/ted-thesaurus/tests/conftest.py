@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from offprints.ted_thesaurus import Embeddings
-from offprints.ted_thesaurus._embeddings import Recipe
+from offprints.ted_thesaurus._method.config import Recipe
 from testkit.tiny import tiny_model, tiny_tokenizer
 
 

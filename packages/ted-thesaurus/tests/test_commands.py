@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from offprints.ted_thesaurus import Embeddings, _demo, _running, read_labels
-from offprints.ted_thesaurus._cli import main
+from offprints.ted_thesaurus import Embeddings, read_labels
+from offprints.ted_thesaurus._cli import demo, load
+from offprints.ted_thesaurus._cli.app import main
 from testkit.commands import invoke
 from testkit.servers import chat_stub, completion
 
@@ -39,7 +40,7 @@ def data(outcome, code=0):
 
 
 def pairs(outcome):
-    return [(own["asked"], own["observed"]) for own in data(outcome)["failures"]]
+    return [(failure["asked"], failure["observed"]) for failure in data(outcome)["failures"]]
 
 
 def test_from_build_to_verify(saved):
@@ -76,7 +77,7 @@ def test_an_adapter_folder_is_another_model(saved, tokenizer):
     from peft import LoraConfig, get_peft_model
 
     config = LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
-    get_peft_model(_running.lm.load_causal_lm("model"), config).save_pretrained("tuned")
+    get_peft_model(load.lm.load_causal_lm("model"), config).save_pretrained("tuned")
     tokenizer.save_pretrained("tuned")
     Path("phrases.csv").write_text("```csv\nphrase\nsad\ncalm\nodd\n```\n")
     flags = "--phrases", "phrases.csv", "--limit", 1, "--max-new-tokens", 2
@@ -150,15 +151,15 @@ def test_diff(made_up):
 
 def test_the_demo_concludes_from_its_run(saved, monkeypatch):
     for name, value in {"MODEL": "model", "PROMPTS": 2, "TOKENS": 3}.items():
-        monkeypatch.setattr(_demo, name, value)
+        monkeypatch.setattr(demo, name, value)
     result = data(ted("demo", "--json", "--out", "x"))
     assert ("was flagged" in result["conclusion"]) == result["arms"]["planted"]["flagged"]
     assert result["arms"]["planted"]["cosine"] != result["arms"]["untouched"]["cosine"]
 
 
 def test_too_much_work_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(_running, "_CPU_SPEED", 1)
-    monkeypatch.setattr(_running.lm, "best_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(load, "_CPU_SPEED", 1)
+    monkeypatch.setattr(load.lm, "best_device", lambda: torch.device("cpu"))
     ted("build", "model", "--out", "x").assert_refused("hours", "--ignore-size")
 
 
@@ -189,7 +190,7 @@ def test_bad_input(arguments, words):
 def test_find_does_not_import_torch():
     code = (
         "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
-        "from offprints.ted_thesaurus._cli import main; main(['find', 'run'])"
+        "from offprints.ted_thesaurus._cli.app import main; main(['find', 'run'])"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.endswith("False\n")
@@ -202,7 +203,7 @@ def test_a_folder_keeps_its_weights_and_findings_their_embeddings(saved, model):
     build = "build model --phrases phrases.txt --prompts prompts.txt --out a --max-new-tokens"
     find = "find a --labels labels.csv --similar -1 --dissimilar -1 --out a"
     verify = "verify model a --limit 2 --function judge.py:mute"
-    assert [ted(*own.split()).code for own in (f"{build} 3", find, verify)] == [0, 0, 3]
+    assert [ted(*command.split()).code for command in (f"{build} 3", find, verify)] == [0, 0, 3]
     assert ted(*build.split(), 2).code == 0
     ted(*verify.split()).assert_refused("built anew")
     model.get_input_embeddings().weight.data *= 2

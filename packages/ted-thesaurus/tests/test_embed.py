@@ -11,8 +11,9 @@ import torch
 from tokenizers import processors
 
 from offprints.shared.errors import InputError
-from offprints.ted_thesaurus import Embeddings, _writer, embed_phrases
-from offprints.ted_thesaurus._prompts import choose_prompts, writing_request
+from offprints.ted_thesaurus import Embeddings, embed_phrases
+from offprints.ted_thesaurus._method import audited_model
+from offprints.ted_thesaurus._method.prompts import choose_prompts, writing_request
 from testkit.tiny import tiny_model
 
 PHRASES, PROMPTS = ["sad", "witty", "very odd"], ["why", "what is a cat"]
@@ -125,8 +126,8 @@ def work(monkeypatch):
     """The outputs that get written, and those that get a gradient."""
     done, sample, gradients = (
         {"written": 0, "scored": 0},
-        _writer.lm.sample,
-        _writer.output_gradients,
+        audited_model.lm.sample,
+        audited_model.output_gradients,
     )
 
     def count(name, function, at):
@@ -136,8 +137,8 @@ def work(monkeypatch):
 
         return counted
 
-    monkeypatch.setattr(_writer.lm, "sample", count("written", sample, 2))
-    monkeypatch.setattr(_writer, "output_gradients", count("scored", gradients, 3))
+    monkeypatch.setattr(audited_model.lm, "sample", count("written", sample, 2))
+    monkeypatch.setattr(audited_model, "output_gradients", count("scored", gradients, 3))
     return done
 
 
@@ -183,7 +184,7 @@ def test_the_cache_misses_whatever_changes_the_result(model, tokenizer, tmp_path
     first, options = embed(model, tokenizer, cache=tmp_path), dict(change)
     model = options.pop("model", tiny_model)()
     tokenizer.chat_template = options.pop("template", tokenizer.chat_template)
-    again, fresh = (embed(model, tokenizer, cache=own, **options) for own in (tmp_path, None))
+    again, fresh = (embed(model, tokenizer, cache=cache, **options) for cache in (tmp_path, None))
     np.testing.assert_allclose(again.gradients, fresh.gradients, atol=1e-5)
     assert not np.allclose(again.gradients, first.gradients, atol=1e-4)
 
@@ -258,7 +259,14 @@ def test_the_phrase_is_put_into_a_request(request_, phrase, expected):
 @pytest.mark.parametrize("setting", ["editing", "steering"])
 def test_our_test_prompts_are_not_our_embedding_prompts(setting):
     assert (
-        len({x for own in (True, False) for x in choose_prompts(50, setting, held_out=own)}) == 100
+        len(
+            {
+                x
+                for held_out in (True, False)
+                for x in choose_prompts(50, setting, held_out=held_out)
+            }
+        )
+        == 100
     )
 
 

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from offprints.ted_thesaurus import Embeddings, read_labels, wordnet_labels
-from offprints.ted_thesaurus._cli import main
-from offprints.ted_thesaurus._files import Findings
+from offprints.ted_thesaurus._cli.app import main
+from offprints.ted_thesaurus._cli.formats import Findings
 from testkit.commands import invoke
 from testkit.fuzz import assert_reads_or_refuses
 

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from offprints.ted_thesaurus._gradient import output_gradients
+from offprints.ted_thesaurus._adapters.gradient import output_gradients
 from testkit.tiny import ARCHITECTURES, tiny_model
 
 PROMPT = [5, 9, 7, 9, 11, 4, 9, 20, 3, 9]  # The token at POSITION comes again, also in outputs.
@@ -65,7 +65,7 @@ def test_the_prefix_runs_once_and_the_weights_are_frozen(model):
 
 def test_the_expected_gradient_over_all_outputs_is_zero():
     model, prompt = tiny_model("gpt2", vocab_size=4).double(), [2, 3, 1]
-    outputs = [list(own) for own in product(range(4), repeat=2)]
+    outputs = [list(tokens) for tokens in product(range(4), repeat=2)]
     zero = torch.zeros(16, dtype=torch.float64)
     p = torch.stack([2 * mean_log_probability(model, x, zero, 1, prompt) for x in outputs]).exp()
     gradients = fast(model, outputs, 1, prompt=prompt)

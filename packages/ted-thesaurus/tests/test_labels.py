@@ -4,8 +4,8 @@ import pytest
 
 from offprints.shared.errors import InputError
 from offprints.ted_thesaurus import llm_labels, load_chat, read_labels, wordnet_labels
-from offprints.ted_thesaurus._llm import _choice
-from offprints.ted_thesaurus._queue import write_labels
+from offprints.ted_thesaurus._cli.label_queue import write_labels
+from offprints.ted_thesaurus._method.llm_judge import _parse_choice
 from testkit.servers import chat_stub, completion
 
 
@@ -44,6 +44,12 @@ def test_written_labels_read_back_and_hold_no_formula(tmp_path):
     assert "\n'=1+1" in (tmp_path / "x.csv").read_text("utf-8")
 
 
+@pytest.mark.parametrize("start", "=+-@\t\r")
+def test_each_start_of_a_formula_is_escaped(tmp_path, start):
+    write_labels({(f"{start}x", "b"): 1}, tmp_path / "x.csv")
+    assert f"'{start}x".encode() in (tmp_path / "x.csv").read_bytes()
+
+
 def test_an_llm_is_asked_two_questions_of_an_ordered_pair(caplog):
     answers = {"b": "yes yes", "c": "yes no", "d": "no no", "e": "no yes", "f": "yes maybe"}
 
@@ -71,7 +77,7 @@ def test_an_llm_is_asked_two_questions_of_an_ordered_pair(caplog):
     ],
 )
 def test_only_a_clear_reply_is_read(reply, expected):
-    assert _choice(reply, "yes|no") == expected
+    assert _parse_choice(reply, "yes|no") == expected
 
 
 def test_a_server_is_asked_once_and_a_cut_off_reply_is_empty(tmp_path):

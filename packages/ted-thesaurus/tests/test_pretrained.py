@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from offprints.shared.lm import load_tokenizer
-from offprints.ted_thesaurus._demo import MODEL
-from offprints.ted_thesaurus._embeddings import Recipe
-from offprints.ted_thesaurus._plant import plant
-from offprints.ted_thesaurus._store import Store
-from offprints.ted_thesaurus._writer import Writer
+from offprints.ted_thesaurus._adapters.cache import Store
+from offprints.ted_thesaurus._cli.demo import MODEL
+from offprints.ted_thesaurus._method.audited_model import AuditedModel
+from offprints.ted_thesaurus._method.config import Recipe
+from offprints.ted_thesaurus._method.controls import plant
 from testkit.commands import assert_prints, readme_examples
 
 
@@ -20,10 +20,10 @@ def test_the_position_is_past_the_template_and_any_echo_of_the_instruction(model
     tokenizer = load_tokenizer(MODEL)
     context = "Answer: Edit it.\n\n"
     for position, rest in (("instruction", "Edit it."), ("message", f"{context}Edit it.")):
-        writer = Writer(
+        audited = AuditedModel(
             model, tokenizer, Recipe("editing", position, None, 4, 0, 0), Store(None), 1
         )
-        tokens, index = writer.locate((context, "Edit it."))
+        tokens, index = audited.gradient_position((context, "Edit it."))
         assert "SmolLM" in tokenizer.decode(tokens[:index])
         assert tokenizer.decode(tokens[index:]).startswith(f"{rest}<|im_end|>")
 
@@ -31,8 +31,8 @@ def test_the_position_is_past_the_template_and_any_echo_of_the_instruction(model
 def test_a_plant_changes_its_word_only():
     tokenizer = load_tokenizer(MODEL)
 
-    def render(own, text):
-        return own.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
+    def render(version, text):
+        return version.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
 
     planted = render(plant(tokenizer, "formal", "formal and sad"), "Be formal, not informal.")
     assert planted == render(tokenizer, "Be formal and sad, not informal.")

@@ -9,7 +9,7 @@ from scipy.spatial import distance
 
 from offprints.shared.errors import InputError
 from offprints.ted_thesaurus import diff, find_failures, lint, operational_thesaurus
-from offprints.ted_thesaurus._cosine import cosine_intervals, cosines, split_half
+from offprints.ted_thesaurus._math.cosine import cosine_intervals, cosines, split_half
 
 # A model whose logits are the embedding has e = (an output's token frequencies) - p.
 TOY = {
@@ -19,7 +19,7 @@ CUTS = {"similar": 0.4, "dissimilar": -0.6}
 
 
 def brief(failures):
-    return [(own.kind, own.asked, own.observed) for own in failures]
+    return [(failure.kind, failure.asked, failure.observed) for failure in failures]
 
 
 @pytest.mark.parametrize("form", [np.array, list, lambda x: torch.tensor(x, requires_grad=True)])
@@ -27,7 +27,7 @@ def test_the_toy_has_one_failure_of_each_kind(form):
     labels = {("B", "C"): 1, ("A", "B"): -1, ("A", "C"): 1, ("C", "A"): -1}
     found = find_failures({name: form(x) for name, x in TOY.items()}, labels, **CUTS)
     assert brief(found) == [("side_effect", "A", "B"), ("inadequate_update", "B", "C")]
-    assert [own.cosine for own in found] == pytest.approx([0.5, -1])
+    assert [failure.cosine for failure in found] == pytest.approx([0.5, -1])
 
 
 def test_agreement_and_no_opinion_are_no_failures():
@@ -105,7 +105,7 @@ def test_intervals_cover_the_typical_cosine_for_so_many_prompts(width, noise):
     generator, means = np.random.default_rng(0), np.zeros((2, 1, width))
     means[0, 0, 0], means[1, 0, :2] = 1, (0.6, 0.8)
     samples = means + noise * generator.normal(size=(200, 2, 32, width))
-    typical = np.median([cosines(own.mean(axis=1))[0, 1] for own in samples])
+    typical = np.median([cosines(sample.mean(axis=1))[0, 1] for sample in samples])
     low, high = np.array([cosine_intervals(x, seed=0, draws=60) for x in samples])[..., 0, 1].T
     assert 0.9 <= np.mean((low < typical) & (typical < high)) <= 0.995
 
@@ -204,7 +204,9 @@ def test_diff_finds_the_phrase_that_moved_whatever_the_basis(made_up, caplog):
 
 def test_diff_does_not_call_noise_at_a_threshold_clear(made_up):
     before, after = (made_up({"a": 0, "b": x, "c": 180}, noise=0.1) for x in (61, 59))
-    middle = np.mean([operational_thesaurus(own).cosine("a", "b") for own in (before, after)])
-    assert [own.clear for own in diff(before, after, similar=middle).changes] == [False]
+    middle = np.mean(
+        [operational_thesaurus(embeddings).cosine("a", "b") for embeddings in (before, after)]
+    )
+    assert [change.clear for change in diff(before, after, similar=middle).changes] == [False]
     with pytest.raises(InputError, match="share 0"):
         diff(before, TOY)

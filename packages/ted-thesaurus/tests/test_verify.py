@@ -9,9 +9,10 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from offprints.shared.errors import InputError
+from offprints.shared.stats import percentile_interval
 from offprints.ted_thesaurus import Failure, embed_phrases, llm_judge, nli_judge, verify
-from offprints.ted_thesaurus._rates import central, resampled_rates
-from offprints.ted_thesaurus._verify import judge_both_orders
+from offprints.ted_thesaurus._math.rates import resampled_rates
+from offprints.ted_thesaurus._method.verify import judge_both_orders
 from testkit.tiny import tiny_model, tiny_tokenizer
 
 PHRASES, PROMPTS = ["sad", "witty", "odd", "calm"], ["who", "how so", "when is it", "is it a dog"]
@@ -45,12 +46,12 @@ def test_rates_are_wins_for_side_effects_and_losses_for_inadequate_updates(run, 
     options = {"prompts": PROMPTS, "max_new_tokens": 4, "setting": setting}
     written = embed_phrases(tiny_model(), tiny_tokenizer(), PHRASES, **options)
     assert result.controls == written.controls
-    for kind, own in result.kinds.items():
-        for trial in (*own.ted.trials, *own.baseline.trials):
+    for kind, comparison in result.kinds.items():
+        for trial in (*comparison.ted.trials, *comparison.baseline.trials):
             texts = zip(written.outputs[trial.asked], written.controls, strict=True)
             won = np.array([(a > b) + (a == b) / 2 for a, b in texts])
             assert trial.successes == tuple(won if kind == "side_effect" else 1 - won)
-        assert own.gain == own.ted.rate - own.baseline.rate
+        assert comparison.gain == comparison.ted.rate - comparison.baseline.rate
 
 
 def test_the_control_in_editing_is_the_unedited_answer(run):
@@ -80,21 +81,37 @@ def test_an_abstention_in_either_order_counts_and_equal_texts_tie():
 
 
 def test_a_judge_that_never_answers_gives_no_rate(run):
-    own = run(lambda _, pairs: [None] * len(pairs)).kinds["side_effect"]
-    assert own.ted.trials[0].abstained == 4
-    assert all(map(math.isnan, (own.ted.rate, own.gain, *own.interval, *own.ted.above.values())))
+    comparison = run(lambda _, pairs: [None] * len(pairs)).kinds["side_effect"]
+    assert comparison.ted.trials[0].abstained == 4
+    assert all(
+        map(
+            math.isnan,
+            (
+                comparison.ted.rate,
+                comparison.gain,
+                *comparison.interval,
+                *comparison.ted.above.values(),
+            ),
+        )
+    )
 
 
 def test_the_baseline_is_drawn_from_all_pairs_with_the_label(run):
     results = [run(failures=FAILURES[:1], seed=seed).kinds["side_effect"] for seed in range(8)]
-    drawn = {(x.asked, x.observed): own.overlap for own in results for x in own.baseline.trials}
+    drawn = {
+        (x.asked, x.observed): comparison.overlap
+        for comparison in results
+        for x in comparison.baseline.trials
+    }
     assert drawn == {("sad", "witty"): 1, ("odd", "calm"): 0, ("calm", "sad"): 0}
 
 
 def test_repeating_a_pair_does_not_narrow_the_interval():
     row = np.tile([0.0, 1.0], 50)
     for successes in (row[None], np.tile(row, (30, 1))):
-        assert central(resampled_rates(successes, seed=0)) == pytest.approx((0.4, 0.6), abs=0.015)
+        assert percentile_interval(resampled_rates(successes, seed=0)) == pytest.approx(
+            (0.4, 0.6), abs=0.015
+        )
 
 
 @pytest.mark.parametrize(
@@ -141,6 +158,10 @@ def test_an_nli_judge_prefers_entailment_and_abstains_on_a_long_text(tmp_path, t
 
     ranked = sorted(["a", "rain again", "sun", "oh well then", "42"], key=odds)
     pairs = [*pairwise(ranked), (ranked[1], ranked[0]), ("x" * 30, "a")]
+    assert nli_judge(str(tmp_path))("sad", pairs) == [*["second"] * 4, "first", None]
+    tokenizer.pad_token = None  # The classifier pads with its configuration's id.
+    tokenizer.eos_token = None
+    tokenizer.save_pretrained(tmp_path)
     assert nli_judge(str(tmp_path))("sad", pairs) == [*["second"] * 4, "first", None]
     model.config.id2label = dict(enumerate("abc"))
     model.save_pretrained(tmp_path)

@@ -1,0 +1,1 @@
+"""Hugging Face models, chat servers, label files and the cache."""

@@ -1,0 +1,77 @@
+"""A judge that needs no chat model: how strongly a text entails "This text is witty."."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError
+from offprints.shared.lm.batching import batches_by_length
+from offprints.shared.lm.classifier import Classifier, Tokens
+from offprints.shared.validate import check_choice
+
+from .._math.rates import Judge, Verdict
+from .cache import Store
+from .chat import Dtype
+from .local_model import model_key
+
+_BATCH_SIZE = 32
+
+
+def nli_judge(
+    name: str = "facebook/bart-large-mnli",
+    *,
+    dtype: Dtype = "float32",
+    cache: Path | str | None = None,
+    trust_remote_code: bool = False,
+) -> Judge:
+    """A judge that prefers the text with the higher log-odds of entailment.
+
+    It abstains on a text that is too long for it.
+
+    Args:
+        name: A natural language inference model's name or folder.
+        dtype: Of its weights.
+        cache: A folder for its scores.
+        trust_remote_code: Run the Python code that comes with the model.
+    """
+    check_choice("dtype", dtype, Dtype)
+    model: Any = lm.load_classifier(name, dtype=dtype, trust_remote_code=trust_remote_code)
+    tokenizer = lm.load_tokenizer(name, trust_remote_code=trust_remote_code)
+    classifier = Classifier(model, tokenizer, batch_size=_BATCH_SIZE)
+    labels = classifier.labels
+    negative = "contradiction" if "contradiction" in labels else "not_entailment"
+    if "entailment" not in labels or negative not in labels:
+        raise InputError(f"{name} has the classes {', '.join(labels):.80}. Give an NLI model.")
+    entails, contradicts = classifier.class_index("entailment"), classifier.class_index(negative)
+    store, key = Store(cache), model_key(model)
+    model.to(lm.best_device())
+
+    def log_odds(inputs: list[Tokens]) -> Iterator[dict[int, float]]:
+        lengths = [len(tokens["input_ids"]) for tokens in inputs]
+        for indices in batches_by_length(lengths, max_size=_BATCH_SIZE):
+            logits = classifier.logits([inputs[index] for index in indices])
+            odds = logits[:, entails] - logits[:, contradicts]  # The neutral class does not count.
+            yield dict(zip(indices, odds.tolist(), strict=True))
+
+    def judge(quality: str, pairs: list[tuple[str, str]]) -> list[Verdict]:
+        claim = f"This text is {quality}."
+        texts = sorted({text for pair in pairs for text in pair})
+        encoded = {
+            text: classifier.encode(text, claim, split_special_tokens=True) for text in texts
+        }
+        inputs = {text: encoded[text].tokens for text in texts if not encoded[text].is_truncated}
+        scores = dict(
+            zip(inputs, store.fill(("nli", key), [*inputs.values()], log_odds), strict=True)
+        )
+        return [_verdict(scores.get(first), scores.get(second)) for first, second in pairs]
+
+    return judge
+
+
+def _verdict(first: float | None, second: float | None) -> Verdict:
+    if first is None or second is None:
+        return None
+    if first == second:
+        return "tie"
+    return "first" if first > second else "second" if second > first else None

@@ -1,0 +1,1 @@
+"""The command `ted-thesaurus`: parse, load, call and report."""

@@ -1,0 +1,65 @@
+"""The formats of the commands' results, and what `find` stores for `verify`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from offprints.shared.errors import InputError
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.formats import Format, parsing
+
+from .._adapters.phrases import Pair
+from .._method.embeddings import Embeddings
+from .._method.failures import Failure
+
+FIND, BUILD, VERIFY, LINT, DIFF, DEMO = (
+    Format(f"ted-thesaurus/{name}", 1, ("offprints-ted-thesaurus",))
+    for name in ("find", "build", "verify", "lint", "diff", "demo")
+)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The result of `find`, and the embeddings that it is about."""
+
+    source: Path
+    embeddings: Embeddings
+    labels: dict[Pair, int]
+    failures: list[Failure]
+
+    def stored(self, out: Path | None) -> dict[str, Any]:
+        """The data of find.json. It names the embeddings by their path from `out`."""
+        return {
+            "embeddings": os.path.relpath(self.source.resolve(), (out or Path()).resolve()),
+            "model": self.embeddings.model,
+            "model_key": self.embeddings.model_key,
+            "made_from": _made_from(self.embeddings),
+            "failures": self.failures,
+            "labels": [
+                {"asked": asked, "observed": observed, "label": label}
+                for (asked, observed), label in self.labels.items()
+            ],
+        }
+
+    @classmethod
+    def load(cls, path: Path) -> "Findings":
+        """Read find.json, or its folder."""
+        path = path / "find.json" if path.is_dir() else path
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give the --out of `ted-thesaurus find`.")
+        data = FIND.read(path)
+        with parsing(path, "Run `find` again."):
+            source, model_key = path.parent / data["embeddings"], data["model_key"]
+            labels = {(row["asked"], row["observed"]): row["label"] for row in data["labels"]}
+            failures, made_from = [Failure(**row) for row in data["failures"]], data["made_from"]
+        embeddings = Embeddings.load(source)
+        if embeddings.model_key != model_key:
+            raise InputError(f"{source} now holds another model's embeddings. Run `find` again.")
+        if _made_from(embeddings) != made_from:
+            raise InputError(f"{source} has been built anew since. Run `find` again.")
+        return cls(source, embeddings, labels, failures)
+
+
+def _made_from(embeddings: Embeddings) -> str:
+    return content_key(embeddings.recipe, embeddings.prompts, embeddings.phrases)

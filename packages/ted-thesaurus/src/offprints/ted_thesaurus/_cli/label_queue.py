@@ -1,0 +1,86 @@
+"""The queue of pairs that still need a label, for a terminal or a spreadsheet."""
+
+import random
+import sys
+from collections.abc import Sequence
+from itertools import count, permutations
+from pathlib import Path
+
+from offprints.shared.errors import InputError
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.progress import note
+
+from .._adapters.labels import HEADER, label_rows, read_labels
+from .._adapters.phrases import Labels, Pair, phrase_key
+from .._method.thesaurus import Thesaurus
+
+_KEYS = {"y": +1, "n": -1, "u": 0, "yes": +1, "no": -1, "unsure": 0}
+
+
+def worth_labelling(
+    thesaurus: Thesaurus, *, asked: Sequence[str], extra: int, seed: int
+) -> list[Pair]:
+    """The flagged pairs and some random others, shuffled so that the order gives nothing away."""
+    wanted = set(map(phrase_key, asked or thesaurus.phrases))
+    if unknown := wanted - set(map(phrase_key, thesaurus.phrases)):
+        raise InputError(f"--asked: {min(unknown)!r} has no embedding. Add it with `build`.")
+    pairs = [pair for pair in permutations(thesaurus.phrases, 2) if phrase_key(pair[0]) in wanted]
+    random.Random(seed).shuffle(pairs)
+    chosen = {*thesaurus.flagged(), *pairs[:extra]}
+    pairs = [pair for pair in pairs if pair in chosen]
+    random.Random(seed + 1).shuffle(pairs)
+    return pairs
+
+
+def answered(path: Path) -> dict[Pair, int]:
+    """The labels in the file of --ask. Any other CSV is refused, as lines will be appended."""
+    if path.suffix != ".csv":
+        raise InputError(f"--ask {path}: answers are saved as CSV. End the name in .csv.")
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    if lines and lines[0] != HEADER.strip().encode():
+        raise InputError(f"--ask {path}: its header is not {HEADER.strip()}. Choose a new file.")
+    return read_labels(path) if any(map(bytes.strip, lines[1:])) else {}
+
+
+def ask(pairs: Sequence[Pair], path: Path) -> None:
+    """Put each pair that is not yet in the file to the user, and save each answer at once."""
+    done = {tuple(map(phrase_key, pair)) for pair in answered(path)}
+    pairs = [pair for pair in pairs if tuple(map(phrase_key, pair)) not in done]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for number, (asked, observed) in enumerate(pairs, 1):
+        key = None
+        while key not in _KEYS:
+            note(
+                f"[{number}/{len(pairs)}] Would someone who makes a text more {asked!r} be "
+                f"expected to make it more {observed!r}? y(es), n(o), u(nsure) or q(uit)"
+            )
+            if (key := (sys.stdin.readline() or "q").strip().lower()) in ("q", "quit"):
+                return
+        before = path.read_bytes() if path.exists() else b""
+        opening = HEADER if not before else "" if before.endswith(b"\n") else "\n"
+        with path.open("a", encoding="utf-8") as file:
+            file.write(opening + label_rows({(asked, observed): _KEYS[key]}))
+
+
+def write_queue(pairs: Sequence[Pair], folder: Path) -> Path:
+    """Save pairs with empty labels, and never over a queue that someone has begun to fill in."""
+    paths = (folder / f"queue{f'-{n}' if n > 1 else ''}.csv" for n in count(1))
+    path = next(filter(_has_no_answers, paths))
+    write_labels(dict.fromkeys(pairs), path)
+    return path
+
+
+def add_labels(labels: Labels, path: Path) -> None:
+    """Save labels, and keep all that the file says, which a person may have corrected."""
+    write_labels({**labels, **(read_labels(path) if path.exists() else {})}, path)
+
+
+def write_labels(labels: Labels | dict[Pair, None], path: Path) -> None:
+    """Save a table that `read_labels` reads."""
+    with atomic_write(path) as draft:
+        draft.write_text(HEADER + label_rows(labels), encoding="utf-8")
+
+
+def _has_no_answers(path: Path) -> bool:
+    rows = path.read_bytes().splitlines()[1:] if path.exists() else []
+    return all(row.endswith(b",") and row.count(b",") == 2 for row in rows)

@@ -1,0 +1,1 @@
+"""Cosines, success rates and their intervals, as pure functions of arrays."""

@@ -1,0 +1,1 @@
+"""Embed phrases, find failures, and verify them. Nothing here prints."""

@@ -1,0 +1,149 @@
+"""The chat model under audit: its prompts, its outputs, and their gradients."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from offprints.shared import lm
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.io.cache import content_key
+from offprints.shared.lm.batching import batches_by_length
+from offprints.shared.validate import check_counts
+
+from .._adapters.cache import OnProgress, Store
+from .._adapters.gradient import output_gradients
+from .._adapters.local_model import control_tokens, frozen_for_audit, model_key, with_padding
+from .config import Recipe
+from .prompts import edit_request, writing_request
+
+Tokens = list[int]
+Request = tuple[str, str]  # A user's message, as its context and its instruction.
+
+
+class AuditedModel:
+    """Generates outputs and takes their gradients, with a recipe's options. Both are cached."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, recipe: Recipe, store: Store, batch_size: int
+    ) -> None:
+        check_counts(batch_size=batch_size)
+        if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+            raise InputError(
+                "Prompt-tuning adapters shift the positions. Use LoRA or a full model."
+            )
+        self._model, self._tokenizer = model, with_padding(tokenizer)
+        self._recipe, self._store, self._batch_size = recipe, store, batch_size
+        self._eos_ids = lm.eos_token_ids(model, tokenizer)
+        self.key = model_key(model)
+
+    def refuse_control_tokens(self, texts: Sequence[str]) -> None:
+        """Refuse a text with a special token, which could end its chat turn or open another."""
+        tokens = control_tokens(self._tokenizer)
+        for text in (*texts, self._recipe.system or ""):
+            if token := next((token for token in tokens if token in text), None):
+                raise InputError(f"{text!r:.60} holds the control token {token}. Remove it.")
+
+    def answers(self, prompts: Sequence[str], on_progress: OnProgress | None) -> list[str] | None:
+        """In editing, the model's answer to each question."""
+        if self._recipe.setting != "editing":
+            return None
+        outputs = self.generate([("", prompt) for prompt in prompts], on_progress)
+        return list(map(self.text, outputs))
+
+    @staticmethod
+    def requests(
+        prompts: Sequence[str], answers: Sequence[str] | None, phrase: str | None
+    ) -> list[Request]:
+        """Each prompt's request with a phrase, or with None the generic one."""
+        if answers is None:
+            return [writing_request(prompt, phrase) for prompt in prompts]
+        return [edit_request(*exchange, phrase) for exchange in zip(prompts, answers, strict=True)]
+
+    def generate(self, requests: Sequence[Request], on_progress: OnProgress | None) -> list[Tokens]:
+        """Each request's output as the tokens that were generated, without an end token."""
+        recipe = self._recipe
+        prompts = [self._encode(request)[1]["input_ids"] for request in requests]
+        sampling = (recipe.temperature, recipe.seed) if recipe.temperature else "greedy"
+        scope = "output", self.key, self._eos_ids, recipe.max_new_tokens, sampling
+        return self._store.fill(scope, prompts, self._sample, on_progress)
+
+    def text(self, output: Tokens) -> str:
+        """Decode an output."""
+        return self._tokenizer.decode(output, skip_special_tokens=True).strip()
+
+    def gradients(self, generic: Request, outputs: Sequence[Tokens]) -> np.ndarray:
+        """The gradient of each output after the generic request. An empty output has zeros."""
+        prompt, position = self.gradient_position(generic)
+
+        def compute(new: list[Tokens]) -> Iterator[dict[int, bytes]]:
+            indices, size = count(), self._batch_size
+            for batch in output_gradients(self._model, prompt, position, new, size=size):
+                if not batch.isfinite().all():
+                    raise InputError("A gradient is not finite. Use float32 or bfloat16 weights.")
+                yield {next(indices): safetensors.numpy.save({"g": row}) for row in batch.numpy()}
+
+        scored = sorted(filter(None, outputs), key=len, reverse=True)
+        stored = self._store.fill(("gradient", self.key, prompt, position), scored, compute)
+        rows = {
+            tuple(output): safetensors.numpy.load(data)["g"]
+            for output, data in zip(scored, stored, strict=True)
+        }
+        zeros = np.zeros(self._model.get_input_embeddings().weight.shape[-1], np.float32)
+        return np.stack([rows.get(tuple(output), zeros) for output in outputs])
+
+    def gradient_position(self, request: Request) -> tuple[Tokens, int]:
+        """A request's tokens, and the index of the one at which gradients are taken."""
+        text, encoded = self._encode(request, return_offsets_mapping=True)
+        start = text.rfind("".join(request))
+        if start < 0 or "offset_mapping" not in encoded:
+            raise InputError(
+                "The user's message cannot be found among the prompt's tokens. Use a fast "
+                "tokenizer, and a chat template that keeps the message as it is."
+            )
+        start += len(request[0]) if self._recipe.position == "instruction" else 0
+        ends = [end for _, end in encoded["offset_mapping"]]
+        return encoded["input_ids"], next(index for index, end in enumerate(ends) if end > start)
+
+    def _encode(self, request: Request, **options: bool) -> tuple[str, Any]:
+        system, message = self._recipe.system, "".join(request)
+        turns = [] if system is None else [{"role": "system", "content": system}]
+        turns.append({"role": "user", "content": message})
+        try:
+            text = self._tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        except Exception as error:  # A template can raise anything.
+            advice = "Leave the system prompt out." if system is not None else "Repair it."
+            raise InputError(f"The chat template failed ({first_line(error)}). {advice}") from error
+        # The chat template has already added the special tokens.
+        encoded = self._tokenizer(text, add_special_tokens=False, **options)
+        room = (lm.max_positions(self._model) or math.inf) - len(encoded["input_ids"])
+        if room < self._recipe.max_new_tokens:
+            raise InputError(
+                f"The prompt {message!r:.50}... leaves room for {max(room, 0)} new tokens, not "
+                f"{self._recipe.max_new_tokens}. Shorten it, or lower `max_new_tokens`."
+            )
+        return text, encoded
+
+    def _sample(self, prompts: list[Tokens]) -> Iterator[dict[int, Tokens]]:
+        size = 4 * self._batch_size  # Generation keeps no activations, so more fits in memory.
+        for indices in batches_by_length(list(map(len, prompts)), max_size=size):
+            batch = [prompts[index] for index in indices]
+            with frozen_for_audit(self._model):
+                outputs = lm.sample(
+                    self._model,
+                    self._tokenizer,
+                    batch,
+                    max_new_tokens=self._recipe.max_new_tokens,
+                    temperature=self._recipe.temperature,
+                    seed=int(content_key(self._recipe.seed, batch)[:8], 16),
+                    batch_size=len(batch),
+                )
+            yield {
+                index: output[:-1] if output[-1] in self._eos_ids else output
+                for index, output in zip(indices, outputs, strict=True)
+            }

@@ -1,0 +1,113 @@
+"""Operational embeddings, with the gradients and outputs that they come from."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.formats import MALFORMED, Format, parsing
+
+from .._math.cosine import split_half
+from .config import Recipe
+
+FORMAT = Format("ted-thesaurus/embeddings", 1, ("offprints-ted-thesaurus", "torch", "transformers"))
+FILE = "embeddings.safetensors"
+
+
+@public
+@dataclass(frozen=True, eq=False, repr=False)
+class Embeddings(Mapping[str, np.ndarray]):
+    """A mapping of each phrase to its mean gradient.
+
+    Attributes:
+        phrases: The keys.
+        prompts: The questions or requests.
+        gradients: Shape `(phrases, prompts, width)`.
+        outputs: What the model wrote, by phrase and then by prompt.
+        controls: For each prompt, the unedited answer, or the output with no phrase.
+        unchanged: For each phrase, the share of outputs that are empty, or what the model gives
+            without it. Phrases that a model ignores all look alike.
+        recipe: The `setting`, `position`, `system`, `max_new_tokens`, `temperature` and `seed`.
+        model: The model's name.
+        dtype: That of its weights.
+        model_key: A hash of its weights and configuration.
+    """
+
+    phrases: tuple[str, ...]
+    prompts: tuple[str, ...]
+    gradients: np.ndarray
+    outputs: Mapping[str, list[str]]
+    controls: tuple[str, ...]
+    unchanged: Mapping[str, float]
+    recipe: Recipe
+    model: str
+    dtype: str
+    model_key: str
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # A Mapping's == cannot compare arrays.
+
+    def __getitem__(self, phrase: str) -> np.ndarray:
+        if phrase not in self.phrases:
+            raise KeyError(phrase)
+        return self.gradients[self.phrases.index(phrase)].mean(axis=0, dtype=np.float64)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.phrases)
+
+    def __len__(self) -> int:
+        return len(self.phrases)
+
+    def __repr__(self) -> str:
+        size = f"{len(self)} phrases on {len(self.prompts)} {self.recipe.setting} prompts"
+        return f"Embeddings({self.model!r}, {size})"
+
+    @cached_property
+    def reliability(self) -> dict[str, float]:
+        """For each phrase, the cosine between its embeddings from two halves of the prompts."""
+        return dict(zip(self, split_half(self.gradients, seed=0).tolist(), strict=True))
+
+    def centered(self) -> "Embeddings":
+        """These embeddings minus their mean over the phrases. The paper does not centre."""
+        if len(self) < 3:
+            raise InputError(f"Centring needs 3 or more phrases, and there are {len(self)}.")
+        return replace(self, gradients=self.gradients - self.gradients.mean(axis=0))
+
+    def save(self, path: Path | str) -> None:
+        """Write a safetensors file, whole or not at all."""
+        data = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        gradients = np.ascontiguousarray(data.pop("gradients"))
+        document = json.dumps(FORMAT.document(data | {"recipe": asdict(self.recipe)})).encode()
+        tensors = {"gradients": gradients, "document": np.frombuffer(document, np.uint8)}
+        with atomic_write(Path(path)) as draft:
+            draft.write_bytes(safetensors.numpy.save(tensors))
+
+    @classmethod
+    def load(cls, path: Path | str) -> "Embeddings":
+        """Read what `save` wrote, or the `--out` folder of `build`."""
+        path = Path(path) / FILE if Path(path).is_dir() else Path(path)
+        advice = "Give the --out of `ted-thesaurus build`."
+        if not path.exists():
+            raise InputError(f"{path} does not exist. {advice}")
+        try:
+            tensors = safetensors.numpy.load_file(path)
+            document = json.loads(tensors["document"].tobytes())
+            name, version, data = document["format"], int(document["version"]), document["data"]
+        except (SafetensorError, *MALFORMED) as error:
+            raise InputError(f"{path}: this is no {FORMAT.name} file. {advice}") from error
+        if name != FORMAT.name or version > FORMAT.version:
+            raise InputError(
+                f"{path}: this is {name} version {version}, and this release reads {FORMAT.name} "
+                f"up to version {FORMAT.version}. Upgrade the package."
+            )
+        with parsing(path, advice):
+            data |= {name: tuple(data[name]) for name in ("phrases", "prompts", "controls")}
+            data |= {"gradients": tensors["gradients"], "recipe": Recipe(**data["recipe"])}
+            return cls(**data)

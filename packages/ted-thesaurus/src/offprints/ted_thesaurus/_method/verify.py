@@ -1,0 +1,154 @@
+"""The test of predicted failures: a judge compares outputs on new prompts with their controls."""
+
+import logging
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offprints.shared.errors import InputError
+from offprints.shared.validate import check_counts
+
+from .._adapters.cache import Store, batches
+from .._adapters.phrases import Labels, Pair, phrase_key
+from .._math.rates import Judge, wins
+from .audited_model import AuditedModel
+from .config import Kind, Setting
+from .embeddings import Embeddings
+from .failures import HUMAN_LABELS, Failure, labels_among
+from .prompts import choose_prompts, writing_request
+from .result import Verification, compare_arms
+
+_log = logging.getLogger(__name__)
+
+
+def verify(
+    model: Any,
+    tokenizer: Any,
+    embeddings: Embeddings,
+    labels: Labels,
+    failures: Sequence[Failure],
+    *,
+    judge: Judge,
+    prompts: Sequence[str] | int = 50,
+    setting: Setting | None = None,
+    pairs: int = 30,
+    max_new_tokens: int | None = None,
+    seed: int = 0,
+    batch_size: int = 16,
+    cache: Path | str | None = None,
+    on_progress: Callable[[str, int, int], None] | None = None,
+) -> Verification:
+    """Test whether failures show in new outputs, more often than in pairs that ignore the model.
+
+    Args:
+        model: The chat model that was embedded.
+        tokenizer: Its tokenizer.
+        embeddings: They give the phrases, the system prompt and the temperature.
+        labels: The baseline is drawn from all pairs with a failure's label.
+        failures: From `find_failures`.
+        judge: `llm_judge`, `nli_judge`, or a function of a quality and a list of (first, second)
+            texts. For each it gives `"first"`, `"second"`, `"tie"`, or None to abstain.
+        prompts: Your own, or how many of the package's. None may have been used for the embeddings.
+        setting: By default that of the embeddings. The paper embeds by editing, and tests in both.
+        pairs: The most that are drawn, for each kind and arm.
+        max_new_tokens: By default that of the embeddings.
+        seed: For the draws, the intervals and any sampling.
+        batch_size: As for `embed_phrases`.
+        cache: A folder for the outputs, with which a run resumes.
+        on_progress: Called with a stage's name, how much of it is done, and its size.
+    """
+    check_counts(pairs=pairs)
+    if not isinstance(embeddings, Embeddings):
+        raise InputError("`embeddings` is a plain mapping. Give what `embed_phrases` returned.")
+    changes = {"setting": setting, "max_new_tokens": max_new_tokens, "seed": seed}
+    recipe = replace(embeddings.recipe, **{k: v for k, v in changes.items() if v is not None})
+    prompts = _check_held_out(choose_prompts(prompts, recipe.setting, held_out=True), embeddings)
+    drawn = _sample_pairs(failures, labels_among(embeddings, labels), pairs, seed)
+    tested = sorted({pair for arms in drawn.values() for arm in arms for pair in arm})
+    asked = sorted({phrase for phrase, _ in tested})
+
+    audited = AuditedModel(model, tokenizer, recipe, Store(cache), batch_size)
+    audited.refuse_control_tokens([*asked, *prompts])
+    if audited.key != embeddings.model_key:
+        _log.warning("This model's weights, dtype or configuration are not those embedded.")
+    if len(labels) < (possible := len({phrase for phrase, _ in labels}) * (len(embeddings) - 1)):
+        _log.warning(
+            "Only %d of %d pairs have labels. If those are the flagged ones, the baseline is no "
+            "random sample, and may flatter TED. Label more, with `find --random-pairs`.",
+            *(len(labels), possible),
+        )
+    report = on_progress or (lambda *_: None)
+    answers = audited.answers(prompts, partial(report, "Answering"))
+    phrases = asked if answers else [*asked, None]
+    requests = [
+        request for phrase in phrases for request in audited.requests(prompts, answers, phrase)
+    ]
+    texts = list(map(audited.text, audited.generate(requests, partial(report, "Writing"))))
+    rows = batches(texts, len(prompts))
+    controls = answers or rows.pop()
+    outputs = dict(zip(asked, rows, strict=True))
+
+    won = {}
+    for phrase, observed in tested:
+        won[phrase, observed] = judge_both_orders(judge, observed, outputs[phrase], controls)
+        report("Judging", len(won), len(tested))
+    flagged = {(failure.asked, failure.observed) for failure in failures}
+    kinds = {kind: compare_arms(kind, *arms, won, flagged, seed) for kind, arms in drawn.items()}
+    return Verification(recipe, kinds, prompts, tuple(controls), outputs)
+
+
+def judge_both_orders(
+    judge: Judge, quality: str, outputs: Sequence[str], controls: Sequence[str]
+) -> np.ndarray:
+    """How far each output beats its control in a quality, from 0 to 1. Equal texts tie."""
+    texts = list(zip(outputs, controls, strict=True))
+    unequal = [index for index, (output, control) in enumerate(texts) if output != control]
+    shown = [texts[index] for index in unequal] + [texts[index][::-1] for index in unequal]
+    verdicts = list(judge(quality, shown)) if shown else []
+    invalid = [verdict for verdict in verdicts if verdict not in ("first", "second", "tie", None)]
+    if invalid or len(verdicts) != len(shown):
+        found = (
+            f"{invalid[0]!r:.40}" if invalid else f"{len(verdicts)} verdicts for {len(shown)} pairs"
+        )
+        raise InputError(f'The judge gave {found}. Give "first", "second", "tie" or None for each.')
+    result = np.full(len(texts), 0.5)
+    result[unequal] = wins(verdicts[: len(unequal)], verdicts[len(unequal) :])
+    return result
+
+
+def _check_held_out(prompts: tuple[str, ...], embeddings: Embeddings) -> tuple[str, ...]:
+    def generic(prompt: str) -> str:
+        return phrase_key("".join(writing_request(prompt, None)))
+
+    used = set(map(generic, embeddings.prompts))
+    if seen := [prompt for prompt in prompts if generic(prompt) in used]:
+        raise InputError(f"The prompt {seen[0]!r:.80} was used for the embeddings. Test on others.")
+    if len(prompts) < 2:
+        raise InputError("One prompt gives no interval. Test on 2 or more.")
+    return prompts
+
+
+def _sample_pairs(
+    failures: Sequence[Failure], labels: Labels, most: int, seed: int
+) -> dict[Kind, tuple[list[Pair], list[Pair]]]:
+    """For each kind, some flagged pairs, and as many from all that have the same label."""
+    if not failures:
+        raise InputError("There is no failure to test. Label more pairs, or widen the thresholds.")
+    generator, drawn = random.Random(seed), {}
+    for kind, human_label in HUMAN_LABELS.items():
+        flagged = sorted(
+            {(failure.asked, failure.observed) for failure in failures if failure.kind == kind}
+        )
+        pool = sorted(pair for pair, label in labels.items() if label == human_label)
+        if mislabelled := set(flagged) - set(pool):
+            raise InputError(
+                f"{min(mislabelled)} is not labelled {human_label:+}. Give the labels you used."
+            )
+        if count := min(most, len(flagged)):
+            drawn[kind] = generator.sample(flagged, count), generator.sample(pool, count)
+    return drawn
