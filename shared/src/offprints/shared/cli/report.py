@@ -37,6 +37,7 @@ def finish(
     figures: Writers | None = None,
     files: Writers | None = None,
     is_saved: bool = False,
+    plot_modules: Sequence[str] = ("matplotlib",),
 ) -> None:
     """End a command. Nothing is printed until everything is saved.
 
@@ -51,12 +52,13 @@ def finish(
         files: Any others, such as an HTML report. They are written after the figures.
         is_saved: The job has stored the result itself, as a long one does, and its tables say
             where.
+        plot_modules: What the figures import from that extra.
     """
     if out is not None:
         package, _, name = kind.name.partition("/")
         if not is_saved:
             kind.write(out / f"{name}.json", data)
-        draw_figures(out, figures or {}, package=package)
+        draw_figures(out, figures or {}, package=package, plot_modules=plot_modules)
         for file, write in (files or {}).items():
             write(out / file)
         if not is_saved:
@@ -67,9 +69,12 @@ def finish(
         print_tables(tables)
 
 
-def draw_figures(out: Path, figures: Writers, *, package: str) -> None:
-    """Draw each figure, or say how to get Matplotlib. No earlier result's figure is left."""
-    advice = figures and missing_extra("matplotlib", package=package, extra="plot")
+def draw_figures(
+    out: Path, figures: Writers, *, package: str, plot_modules: Sequence[str] = ("matplotlib",)
+) -> None:
+    """Draw each figure, or say how to get the extra `plot`. No earlier result's figure is left."""
+    missing = (missing_extra(module, package=package, extra="plot") for module in plot_modules)
+    advice = next(filter(None, missing), None) if figures else None
     if advice:
         note(f"There is no figure, as {advice}")
     for file, draw in figures.items():
