@@ -22,11 +22,13 @@ from PIL import Image
 from scipy.signal import find_peaks
 
 from offprints.gammascale import Recipe, Run, plateau_steps, scale_lr, sweep, trace
-from offprints.gammascale._demo import digits
-from offprints.gammascale._networks import mlp
-from offprints.gammascale._options import decades
-from offprints.gammascale._plot import draw_curves, draw_plane
-from offprints.shared.cli.report import print_table
+from offprints.gammascale._cli.demo import digits
+from offprints.gammascale._cli.load import mlp
+from offprints.gammascale._cli.plot import draw_curves
+from offprints.gammascale._method.config import decades
+from offprints.gammascale._method.plot import draw_plane
+from offprints.gammascale._method.result import phase_plane
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.plot import CONTROL, OURS, figure
 from offprints.shared.stats import Estimate
@@ -45,7 +47,7 @@ def cifar(folder):
     """Shrunk to 8 × 8 and standardised."""
     stored = np.load(folder / CIFAR)
     files = np.split(stored["train_jpeg"], stored["train_offsets"][1:-1])
-    images = np.stack([Image.open(io.BytesIO(own.tobytes())).reduce(4) for own in files])
+    images = np.stack([Image.open(io.BytesIO(file.tobytes())).reduce(4) for file in files])
     images = torch.tensor(images).permute(0, 3, 1, 2).float()
     return (images - images.mean(0)) / images.std(), torch.tensor(stored["train_labels"]).long()
 
@@ -114,7 +116,8 @@ class Claim:
                 max_loss=0.43,
             )
         header = "setting", "seeds", "lazy (theory)", "rich (theory)", "to γ", "depth"
-        print_table([*header, "lazy floor", "rich floor"], rows, title="Exponents of η_max")
+        table = Table([*header, "lazy floor", "rich floor"], rows, title="Exponents of η_max")
+        print_tables([table])
         return portraits[3]
 
     def plateau(self):
@@ -139,9 +142,10 @@ class Claim:
                 ]
             )
         header = "γ", "plateau, steps", "predicted from γ = 1", "from 100", "τ", "drops"
-        print_table(
+        table = Table(
             [*header, "CKA at step 1", "CKA as the loss passes 0.49"], rows, title="Plateau"
         )
+        print_tables([table])
         return seeds[0][1:]
 
     def held_out(self):
@@ -155,16 +159,23 @@ class Claim:
         arms = dict(zip(("scaled", "unscaled"), np.split(final.T, 2), strict=True))
         rows = []
         for index, gamma in enumerate(gammas):
-            scaled, runs = arms["scaled"][index], [own[index] for own in seeds]
+            scaled, runs = arms["scaled"][index], [seed_runs[index] for seed_runs in seeds]
             lead = summary(scaled - arms["scaled"][gammas.index(1)])
             stable = [run.lr * run.sharpness / 2 for run in runs if not run.diverged]
             losses = summary(scaled), lead, summary(arms["unscaled"][index])
             rows.append([f"{gamma:g}", *losses, f"{Estimate.of(stable):.2f}"])
-        print_table(
-            ["γ", "scaled rate", "minus that of γ = 1", "unscaled rate", "η × sharpness / 2"],
+        table = Table(
+            [
+                "γ",
+                "scaled rate",
+                "minus that of γ = 1",
+                "unscaled rate",
+                "η × sharpness / 2",
+            ],
             rows,
             title=f"Held-out loss. η = {tuned:.3g} was tuned at γ = 1, on other seeds.",
         )
+        print_tables([table])
         return gammas, arms
 
     def widths(self):
@@ -180,7 +191,7 @@ class Claim:
                     for width in (32, 128, 512)
                 ]
                 rows.append([f"{optimizer}, {name}", *(f"{p.best_lr(1):.2g}" for p in portraits)])
-        print_table(["", "width 32", "128", "512"], rows, title="The best rate at γ = 1")
+        print_tables([Table(["", "width 32", "128", "512"], rows, title="The best rate at γ = 1")])
 
 
 def mean_over(runs, measure):
@@ -209,14 +220,14 @@ def drops(run):
 
 def draw(path, portrait, runs, gammas, arms):
     with figure(path, panels=3) as (plane, curves, losses):
-        draw_plane(plane, portrait)
+        draw_plane(plane, phase_plane(portrait))
         draw_curves(curves, runs)
         curves.set_xlim(right=1e3)
-        for (name, own), colour in zip(arms.items(), (OURS, CONTROL), strict=True):
-            means = [Estimate.of(row.tolist()) for row in own]
+        for (name, final), colour in zip(arms.items(), (OURS, CONTROL), strict=True):
+            means = [Estimate.of(row.tolist()) for row in final]
             ends = [mean.mean for mean in means], [mean.margin for mean in means]
             losses.errorbar(gammas, *ends, fmt="o-", color=colour, label=f"{name} rate")
-            lost = [gamma for gamma, row in zip(gammas, own, strict=True) if np.isnan(row).any()]
+            lost = [gamma for gamma, row in zip(gammas, final, strict=True) if np.isnan(row).any()]
             if lost:
                 losses.plot(lost, [0.55] * len(lost), "x", color=colour, label="diverged")
         losses.set(title="Held-out loss after 10,000 steps", xlabel="γ")

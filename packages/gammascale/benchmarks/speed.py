@@ -20,11 +20,11 @@ from models import cnn
 from torch.profiler import ProfilerActivity, profile
 
 from offprints.gammascale import GammaScaled, Recipe, sweep
-from offprints.gammascale._batches import Batches
-from offprints.gammascale._demo import digits
-from offprints.gammascale._networks import mlp
-from offprints.gammascale._options import decades
-from offprints.shared.cli.report import print_table
+from offprints.gammascale._cli.demo import digits
+from offprints.gammascale._cli.load import mlp
+from offprints.gammascale._method.batches import Batches
+from offprints.gammascale._method.config import decades
+from offprints.shared.cli.report import Table, print_tables
 
 GAMMAS = 0.5, 1.0, 2.0, 4.0
 ROUNDS = 5  # The contenders take turns, and each gets its median.
@@ -39,14 +39,18 @@ def loop(build, batches, held_out, rates, *, tuned):
             model = GammaScaled(copy.deepcopy(twin).requires_grad_(), gamma=gamma, init="keep")
             model.init = "paper"
             net, optimizer = model.module, torch.optim.SGD(model.param_groups(lr))
-            own_rates = {w: own["lr"] for own in optimizer.param_groups for w in own["params"]}
+            weight_rates = {
+                w: group["lr"] for group in optimizer.param_groups for w in group["params"]
+            }
             for step, (inputs, targets) in enumerate(batches):
                 start = starts[step] if tuned else twin(inputs)
                 output = (net(inputs) - start) / gamma
                 loss = torch.nn.functional.mse_loss(output, targets) * 5  # Half the sum over 10.
                 if tuned:
-                    gradients = torch.autograd.grad(loss, list(own_rates))
-                    for (weight, rate), gradient in zip(own_rates.items(), gradients, strict=True):
+                    gradients = torch.autograd.grad(loss, list(weight_rates))
+                    for (weight, rate), gradient in zip(
+                        weight_rates.items(), gradients, strict=True
+                    ):
                         weight.data.sub_(gradient, alpha=rate)
                     continue
                 optimizer.zero_grad()
@@ -94,7 +98,9 @@ def row(name, build, data, batch_size, cells, steps):
     runs = contenders(build, data, recipe, cells)
     rounds = [[timed(run) for run in runs] for _ in range(ROUNDS)]
     plain, tuned, ours = (losses for losses, _ in rounds[0])
-    slow, quicker, fast = np.median([[seconds for _, seconds in each] for each in rounds], axis=0)
+    slow, quicker, fast = np.median(
+        [[seconds for _, seconds in timings] for timings in rounds], axis=0
+    )
     np.testing.assert_allclose(ours, plain, rtol=2e-3)
     np.testing.assert_allclose(ours, tuned, rtol=2e-3)
     times = (f"{seconds:.2f}" for seconds in (slow, quicker, fast))
@@ -123,7 +129,7 @@ def main():
         row("CNN, width 8", partial(cnn, 1, 8), (data[0].view(-1, 1, 8, 8), data[1]), 16, 32, 100),
     ]
     header = "model", "batch", "cells", "steps", "loop, s", "tuned, s", "sweep, s", "speed-ups"
-    print_table([*header, "MiB: loop, sweep"], rows)
+    print_tables([Table([*header, "MiB: loop, sweep"], rows)])
     if not options.no_portrait:
         recipe = Recipe(noise=0.3, init="paper")
         grid = {"gammas": decades(1e-5, 1e5, 2), "learning_rates": decades(1e-12, 1e12, 2)}

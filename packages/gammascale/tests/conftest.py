@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from offprints.gammascale import GammaScaled
-from offprints.gammascale._batches import Batches
+from offprints.gammascale._method.batches import Batches
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def train_alone():
                 if weight.grad is not None:
                     weight.grad.sign_()
             optimizer.step()
-        inputs, targets = (own.to(device) for own in batches.held_out)
+        inputs, targets = (tensor.to(device) for tensor in batches.held_out)
         loss = torch_loss(model.eval()(inputs), targets, recipe.loss).item()
         return model, loss, (inputs, targets)
 

@@ -12,11 +12,14 @@ import pytest
 from matplotlib.figure import Figure
 from torch import nn
 
-from offprints.gammascale import Recipe, _demo, _sweep, plateau_steps, sweep
-from offprints.gammascale._cli import main
-from offprints.gammascale._networks import mlp
-from offprints.gammascale._options import decades
-from offprints.gammascale._plot import draw_plane
+from offprints.gammascale import Recipe, plateau_steps, sweep
+from offprints.gammascale._cli import demo
+from offprints.gammascale._cli.app import main
+from offprints.gammascale._cli.load import mlp
+from offprints.gammascale._method import sweep as sweep_module
+from offprints.gammascale._method.config import decades
+from offprints.gammascale._method.plot import draw_plane
+from offprints.gammascale._method.result import phase_plane
 from offprints.shared.io.formats import to_json
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.files import snapshot
@@ -55,7 +58,7 @@ ENDS = "--depth 2 --width 16 --init paper --gammas-per-decade 1 --rates-per-deca
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch, blobs):
     monkeypatch.chdir(tmp_path)
-    inputs, classes = (own.numpy() for own in blobs)
+    inputs, classes = (tensor.numpy() for tensor in blobs)
     np.savez("blobs.npz", x=inputs, y=classes)
     header = "a,b,c,d,e,f,g,h,label"
     np.savetxt("blobs.csv", np.c_[inputs, classes], "%g", ",", header=header, comments="")
@@ -84,7 +87,7 @@ def test_a_sweep_of_a_table_measures_the_depth_and_saves_it():
     assert (found["lazy"]["value"], found["rich"]["value"]) == pytest.approx((2, 1), abs=0.15)
     assert f"The effective depth L is {2 / found['rich']['value']:.1f} (95%" in outcome.out
     assert "each example 6.7 times" in outcome.out
-    edges = [own["lr_max"] for own in found["windows"] if own["gamma"] == 1e4]
+    edges = [window["lr_max"] for window in found["windows"] if window["gamma"] == 1e4]
     assert f"{(edges[0] * edges[1]) ** 0.5:.1e}" in outcome.out
     assert Path("out/sweep.png").read_bytes().startswith(b"\x89PNG")
 
@@ -116,7 +119,7 @@ def test_the_command_is_the_function(flags, options, recipe, blobs):
 
 def test_every_way_to_name_a_model_and_data_gives_the_same_runs():
     pairs = ("blobs.npz", "plain"), ("own.py:pairs", "sized"), ("blobs.npz", "ready")
-    first, *others = (result(f"sweep {data} --model own.py:{own} {SMALL}") for data, own in pairs)
+    first, *others = (result(f"sweep {data} --model own.py:{name} {SMALL}") for data, name in pairs)
     assert "converged" in {cell["regime"] for cell in first["cells"]}
     assert all(other["cells"] == first["cells"] for other in others)
 
@@ -151,15 +154,15 @@ def test_no_fit_is_undecided_and_is_still_drawn(flags, status):
 
 
 def test_an_interrupted_sweep_goes_on(monkeypatch):
-    whole, calls, descend = result(f"sweep blobs.npz {SMALL}"), [], _sweep.descend
+    whole, calls, train_stack = result(f"sweep blobs.npz {SMALL}"), [], sweep_module.train_stack
 
     def interrupted(problem, points):
         calls.append(points)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return descend(problem, points)
+        return train_stack(problem, points)
 
-    monkeypatch.setattr(_sweep, "descend", interrupted)
+    monkeypatch.setattr(sweep_module, "train_stack", interrupted)
     outcome = run(line := f"sweep blobs.npz {SMALL} --out out")
     assert (outcome.code, outcome.out, Path("out/sweep.json").exists()) == (130, "", False)
     assert "the same command goes on" in outcome.err
@@ -170,8 +173,9 @@ def test_an_interrupted_sweep_goes_on(monkeypatch):
 def test_the_figure_shows_each_regime(blobs):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4))
     grid = {"gammas": [1], "learning_rates": [1e-6, 1, 1e6], "seeds": [0], "resolution": None}
-    draw_plane(axes := Figure().subplots(), sweep(model, blobs, recipe=Recipe(steps=50), **grid))
-    key = {own.get_facecolor(): own.get_label() for own in axes.get_legend().get_patches()}
+    portrait = sweep(model, blobs, recipe=Recipe(steps=50), **grid)
+    draw_plane(axes := Figure().subplots(), phase_plane(portrait))
+    key = {patch.get_facecolor(): patch.get_label() for patch in axes.get_legend().get_patches()}
     shown = [key[bar.get_facecolor()] for bar in axes.patches]
     assert shown == ["untrained", "converged", "diverged"]
     assert axes.patches[1].get_bbox().intervaly == pytest.approx([1e-3, 1e3])
@@ -195,9 +199,9 @@ def test_lr_finds_the_largest_gamma_that_a_budget_affords():
 
 
 def test_the_demo_concludes_from_its_runs(monkeypatch):
-    monkeypatch.setattr(_demo, "SEEDS", 1)
-    monkeypatch.setattr(_demo, "RECIPE", replace(_demo.RECIPE, steps=30))
-    monkeypatch.setattr(_demo, "LONG_STEPS", 600)
+    monkeypatch.setattr(demo, "SEEDS", 1)
+    monkeypatch.setattr(demo, "RECIPE", replace(demo.RECIPE, steps=30))
+    monkeypatch.setattr(demo, "LONG_STEPS", 600)
     outcome = run("demo --out out")
     found = json.loads(Path("out/demo.json").read_text())["data"]
     assert outcome.code == 0
@@ -255,7 +259,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(line, words):
 @pytest.mark.parametrize("line", ["sweep --help", "lr 1 --gamma 2 --depth 2"])
 def test_torch_is_imported_only_to_train(line):
     code = (
-        "import atexit, sys; from offprints.gammascale._cli import main; "
+        "import atexit, sys; from offprints.gammascale._cli.app import main; "
         f"atexit.register(lambda: print('torch' in sys.modules)); main({line.split()})"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

@@ -4,12 +4,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 from scipy import stats
 
 from offprints.gammascale import Recipe, sweep
-from offprints.gammascale._files import read_arrays, read_table
-from offprints.gammascale._networks import mlp
+from offprints.gammascale._cli.inputs import read_arrays, read_table
+from offprints.gammascale._cli.load import mlp
 from offprints.shared.errors import InputError
 from testkit.fuzz import assert_reads_or_refuses
 
@@ -62,6 +64,31 @@ def test_a_quantity_is_standardised_too():
 def test_constant_and_huge_columns_stay_finite():
     inputs, _ = read("a,b,c,label\n" + "0,7,1e308,x\n0,7,-1e308,y\n" * 4)
     assert inputs.tolist() == [[0, 0, 1], [0, 0, -1]] * 4
+
+
+def test_a_row_of_totals_is_no_example():
+    rows = "".join(f"{kind},{width},{age}\n" for width, age, kind in ROWS)
+    inputs, classes = read(f"label,width,age\n{rows}Total,42,7\n")
+    np.testing.assert_allclose(inputs.T, [AGE, WIDTH], atol=1e-6)
+    assert classes.tolist() == [0, 1] * 4
+
+
+def test_another_encoding_is_refused():
+    with pytest.raises(InputError, match=r"line 2.*Save it as UTF-8"):
+        read(TABLE.replace("cat", "chèvre"), encoding="cp1252")
+
+
+@pytest.mark.parametrize("kinds", [("cat", "dog"), (9, 10), (9.0, 10.0), (False, True)])
+def test_parquet_classes_of_any_type(kinds):
+    def read_labels(labels):
+        parquet.write_table(pa.table({"width": WIDTH, "label": labels}), "pets.parquet")
+        return read_table(Path("pets.parquet"), "label", (), regression=False, in_order=False)[1]
+
+    labels = list(kinds * 4)
+    assert read_labels(labels).tolist() == ([1, 0] if kinds[0] is False else [0, 1]) * 4
+    labels[2] = None
+    with pytest.raises(InputError, match="row 3: label is empty"):
+        read_labels(labels)
 
 
 def test_a_class_of_one_row_gets_a_warning(caplog):

@@ -19,8 +19,8 @@ from offprints.gammascale import (
     trace,
     weight_movement,
 )
-from offprints.gammascale._networks import mlp
-from offprints.gammascale._trace import crossing
+from offprints.gammascale._cli.load import mlp
+from offprints.gammascale._math.metrics import crossing
 from offprints.shared.errors import InputError
 
 
@@ -37,7 +37,7 @@ def unit_network(model, inputs):
         weights = {"0.weight": unit[:24].view(3, 8) / 8**0.5, "2.weight": unit[24:].view(4, 3) / 3}
         return functional_call(model.module, weights, inputs)
 
-    first, last = (own.detach().flatten() for own in model.parameters())
+    first, last = (weight.detach().flatten() for weight in model.parameters())
     return output, torch.cat([first * 8**0.5, last * 3])
 
 
@@ -82,7 +82,7 @@ def test_the_toys_sharpness_at_its_minimum_and_on_its_plateau():
 
 
 def test_alignment_is_cka(model, blobs):
-    inputs, classes = (own[:30] for own in blobs)
+    inputs, classes = (tensor[:30] for tensor in blobs)
     one_hot = torch.eye(4, dtype=torch.float64)[classes]
     expected = cka(model.module[:2](inputs), one_hot)
     assert alignment(model, inputs, classes) == pytest.approx(expected)

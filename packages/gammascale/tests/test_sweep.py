@@ -14,12 +14,21 @@ from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset
 
-from offprints.gammascale import Portrait, Recipe, _problem, _sweep, sweep
-from offprints.gammascale._batches import Batches
-from offprints.gammascale._exponents import Exponent, fit_edge
-from offprints.gammascale._networks import mlp
-from offprints.gammascale._options import decades
-from offprints.gammascale._regimes import Cell, Goal, Window, in_order, rates_to_try, window_of
+from offprints.gammascale import Portrait, Recipe, sweep
+from offprints.gammascale._cli.load import mlp
+from offprints.gammascale._method import problem
+from offprints.gammascale._method import sweep as sweep_module
+from offprints.gammascale._method.batches import Batches
+from offprints.gammascale._method.config import decades
+from offprints.gammascale._method.exponents import Exponent, fit_edge
+from offprints.gammascale._method.regimes import (
+    Cell,
+    Goal,
+    Window,
+    rates_to_try,
+    sort_column,
+    window_of,
+)
 from offprints.shared.errors import InputError
 
 NET = partial(mlp, 8, 4, depth=3, width=16)
@@ -118,8 +127,8 @@ def test_endless_regression_data_that_is_drawn_again_for_each_stack(train_alone,
         inputs = torch.randn(size, 8, generator=generator, dtype=torch.float64)
         return inputs, inputs[:, 0].sin()
 
-    monkeypatch.setattr(_problem, "_KEPT_BYTES", 0)
-    monkeypatch.setitem(_problem._STACK_BYTES, "by hand", 1)
+    monkeypatch.setattr(problem, "_CACHED_BYTES", 0)
+    monkeypatch.setitem(problem._STACK_BYTES, "by hand", 1)
     module = mlp(8, 1, depth=2, width=8).double()
     assert assert_cells_equal_separate_runs(module, draw, Recipe(steps=9), train_alone).passes == 0
 
@@ -139,7 +148,7 @@ def test_a_dataset_is_read_as_its_examples(blobs):
     run = partial(sweep, NET, recipe=Recipe(steps=5), **ONE)
     numpy = StackDataset(blobs[0].numpy(), blobs[1].tolist())
     assert run(blobs) == run(TensorDataset(*blobs)) == run(numpy)
-    assert run(Subset(numpy, range(100))) == run([own[:100] for own in blobs]) != run(blobs)
+    assert run(Subset(numpy, range(100))) == run([tensor[:100] for tensor in blobs]) != run(blobs)
 
 
 def test_small_gamma_runs_in_float64_and_nothing_of_the_users_changes(blobs):
@@ -228,9 +237,9 @@ def test_bisection_finds_a_narrow_window_and_ignores_an_island(rates):
         is_island = lr == 1e6
         return Cell(0, 1, lr, "catapult" if is_island else regime, 0.3 if is_island else 0.1, 1, 1)
 
-    column = in_order([cell(lr) for lr in rates])
+    column = sort_column([cell(lr) for lr in rates])
     while more := rates_to_try(column, 0.01):
-        column = in_order([*column, *map(cell, more)])
+        column = sort_column([*column, *map(cell, more)])
     window = window_of(column)
     assert (window.lr_min, window.lr_max) == pytest.approx((0.03, 0.07), rel=10**0.005 - 1)
     assert 0.005 < window.resolution <= 0.01
@@ -239,7 +248,9 @@ def test_bisection_finds_a_narrow_window_and_ignores_an_island(rates):
 
 def test_a_quiet_failure_above_the_best_rate_has_collapsed():
     regimes = "untrained", "converged", "untrained"
-    column = in_order([Cell(0, 1, lr, own, 0.1, 1, 1) for lr, own in enumerate(regimes, 1)])
+    column = sort_column(
+        [Cell(0, 1, lr, regime, 0.1, 1, 1) for lr, regime in enumerate(regimes, 1)]
+    )
     assert [cell.regime for cell in column] == ["untrained", "converged", "collapsed"]
 
 
@@ -265,15 +276,19 @@ def test_the_fit_has_one_slope_a_seed_and_leaves_out_a_closing_window():
 
 def test_seeds_that_agree_on_a_coarse_grid_still_get_a_margin():
     gammas = 1e2, 1e3, 1e5, 1e6
-    windows = [Window(seed, own, 1e-3, own, None, True, 0.5) for seed in (0, 1) for own in gammas]
+    windows = [
+        Window(seed, gamma, 1e-3, gamma, None, True, 0.5) for seed in (0, 1) for gamma in gammas
+    ]
     errors = np.random.default_rng(0).uniform(-0.25, 0.25, (4, 20_000))
     slopes = np.polyfit(np.log10(gammas), errors, 1)[0]
     assert fit_edge(windows, "lr_max").margin == pytest.approx(1.96 * slopes.std(), rel=0.02)
 
 
 def test_it_resumes_and_notices_every_change(blobs, tmp_path, monkeypatch):
-    trained, descend = [], _sweep.descend
-    monkeypatch.setattr(_sweep, "descend", lambda *given: trained.append(1) or descend(*given))
+    trained, train_stack = [], sweep_module.train_stack
+    monkeypatch.setattr(
+        sweep_module, "train_stack", lambda *given: trained.append(1) or train_stack(*given)
+    )
 
     def run(model=NET, data=blobs, options=(), **change):
         trained.clear()
@@ -313,7 +328,7 @@ def test_it_resumes_and_notices_every_change(blobs, tmp_path, monkeypatch):
         ({"seeds": 3}, "list"),
         ({"resolution": 0}, "resolution"),
         ({"max_loss": 0.6}, "starts at 0.5"),
-        ({"min_accuracy": 90}, "share"),
+        ({"min_accuracy": 90}, "`min_accuracy` is 90.* at most 1"),
         ({"lazy_below": 1e3}, "both"),
         ({"recipe": Recipe(steps=10**10)}, "ignore_size"),
         ({"recipe": Recipe(batch_size=290)}, "too few"),
@@ -338,7 +353,7 @@ def test_bad_arguments_are_refused(options, words, blobs):
 
 
 def test_a_twin_that_would_not_fit_is_refused(blobs, monkeypatch):
-    monkeypatch.setattr(_sweep.psutil, "virtual_memory", lambda: SimpleNamespace(total=2**14))
+    monkeypatch.setattr(sweep_module.psutil, "virtual_memory", lambda: SimpleNamespace(total=2**14))
     run = partial(sweep, NET, blobs, recipe=Recipe(steps=20), **ONE)
     with pytest.raises(InputError, match="smaller batch"):
         run()

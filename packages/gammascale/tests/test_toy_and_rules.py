@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from offprints.gammascale import plateau_steps, scale_lr, toy_catapult, toy_critical_lr, toy_descent
-from offprints.gammascale._toy import toy_plateau
+from offprints.gammascale._math.toy import toy_plateau
 from offprints.shared.errors import InputError
 
 

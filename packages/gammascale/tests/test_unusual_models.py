@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from offprints.gammascale import GammaScaled, Recipe, sweep
-from offprints.gammascale._regimes import Cell, rates_to_scan
+from offprints.gammascale._method.regimes import Cell, rates_to_scan
 from offprints.shared.errors import InputError
 
 ONE_CELL = {"gammas": [1], "learning_rates": [0.01], "seeds": [0], "resolution": None}
@@ -67,8 +67,8 @@ def test_checkpointing_changes_no_gradient_when_the_input_needs_one(reentrant):
     saving = copy.deepcopy(plain)
     saving.module.saves = True
     for model in (plain, saving):
-        model(own := inputs.clone().requires_grad_()).sum().backward()
-        found.append([own.grad, model.module.body.weight.grad])
+        model(leaf := inputs.clone().requires_grad_()).sum().backward()
+        found.append([leaf.grad, model.module.body.weight.grad])
     torch.testing.assert_close(*found)
     assert all(gradient.norm() > 0.01 for gradient in found[0])
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from offprints.gammascale import GammaScaled, Recipe, scale_lr
-from offprints.gammascale._networks import mlp
+from offprints.gammascale._cli.load import mlp
 from offprints.shared.errors import InputError
 
 
@@ -26,10 +26,12 @@ def test_stock_layers_follow_the_papers_unit_variance_network(fan_in, area):
     layers = nn.Conv2d(2, 5, 3), nn.ReLU(), nn.Flatten(), nn.Linear(20, width), nn.ReLU()
     module = nn.Sequential(*layers, nn.Linear(width, 3)).double()
     model = GammaScaled(module, gamma=gamma, init="paper", fan_in=fan_in)
-    divisors = [own for own in (math.sqrt(2 * area), math.sqrt(20), width) for _ in range(2)]
-    start = [own.detach() * by for own, by in zip(module.parameters(), divisors, strict=True)]
-    unit = [own.clone().requires_grad_() for own in start]
-    assert [own.std().item() for own in start] == pytest.approx([1, 0] * 3, abs=0.25)
+    divisors = [
+        divisor for divisor in (math.sqrt(2 * area), math.sqrt(20), width) for _ in range(2)
+    ]
+    start = [weight.detach() * by for weight, by in zip(module.parameters(), divisors, strict=True)]
+    unit = [weight.clone().requires_grad_() for weight in start]
+    assert [weight.std().item() for weight in start] == pytest.approx([1, 0] * 3, abs=0.25)
 
     def paper(w, x):
         x = (functional.conv2d(x, w[0], w[1]) / divisors[0]).relu().flatten(1)

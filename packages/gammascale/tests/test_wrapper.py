@@ -13,8 +13,8 @@ from torch.func import functional_call, jvp
 from transformers import ViTConfig, ViTForImageClassification
 
 from offprints.gammascale import GammaScaled, Recipe, weight_movement
-from offprints.gammascale._networks import mlp
-from offprints.gammascale._precision import _uses_tf32
+from offprints.gammascale._adapters.precision import _uses_tf32
+from offprints.gammascale._cli.load import mlp
 from offprints.shared.errors import InputError
 
 TINY_VIT = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
@@ -57,7 +57,9 @@ def test_stock_models_start_at_exactly_zero_and_learn(name, init, device):
             with torch.set_grad_enabled(gradients):
                 assert not model.train(training)(inputs).any()
     optimizer = torch.optim.SGD(model.param_groups(1e-4))
-    assert sum(len(own["params"]) for own in optimizer.param_groups) == len([*model.parameters()])
+    assert sum(len(group["params"]) for group in optimizer.param_groups) == len(
+        [*model.parameters()]
+    )
     (model(inputs) - 1).square().mean().backward()
     optimizer.step()
     assert (model(inputs) - 1).square().mean() < 1
@@ -68,19 +70,21 @@ def test_it_is_the_change_over_gamma_with_shared_masks_and_separate_statistics(d
     start = copy.deepcopy(module)
     model = GammaScaled(module, gamma=5)
     assert model.module is module
-    assert [id(own) for own in model.parameters()] == [id(own) for own in module.parameters()]
+    assert [id(weight) for weight in model.parameters()] == [
+        id(weight) for weight in module.parameters()
+    ]
     assert all(map(torch.equal, module.parameters(), start.parameters()))
     nudge(model, inputs)
     start(inputs)  # Its running statistics see the same batches.
     live = copy.deepcopy(module)
     for training in (True, False):
         outputs = []
-        for each in (model, live, start):
+        for network in (model, live, start):
             torch.manual_seed(1)
-            outputs.append(each.train(training)(inputs))
+            outputs.append(network.train(training)(inputs))
         assert outputs[0].any()
         torch.testing.assert_close(outputs[0], (outputs[1] - outputs[2]) / 5)
-    assert not any(own.requires_grad for own in model.requires_grad_().twin.buffers())
+    assert not any(buffer.requires_grad for buffer in model.requires_grad_().twin.buffers())
 
 
 @pytest.mark.parametrize("shared", ["layer", "weight"])
@@ -155,8 +159,8 @@ def test_a_lazy_run_is_the_linearised_network_and_moves_in_proportion(blobs, tra
     module, recipe, moved = mlp(8, 4, depth=3, width=16).double(), Recipe(steps=30), []
     for gamma in (1e-5, 1e-7):
         model, loss, (inputs, _) = train_alone(module, blobs, gamma, gamma**2, recipe)
-        start = {name: own.detach() for name, own in module.named_parameters()}
-        change = {k: (own - start[k]).detach() for k, own in model.module.named_parameters()}
+        start = {name: weight.detach() for name, weight in module.named_parameters()}
+        change = {k: (weight - start[k]).detach() for k, weight in model.module.named_parameters()}
         _, linear = jvp(lambda w, x=inputs: functional_call(module, w, x), (start,), (change,))
         torch.testing.assert_close(model(inputs), linear / gamma, atol=1e-4, rtol=0)
         assert loss < 0.35

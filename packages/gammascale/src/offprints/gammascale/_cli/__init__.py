@@ -1,0 +1,1 @@
+"""The command `gammascale`: parse, load, call and report."""

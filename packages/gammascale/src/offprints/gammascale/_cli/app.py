@@ -1,0 +1,151 @@
+"""The command `gammascale`. Torch is imported inside the commands, so that --help is quick."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+from cyclopts.types import PositiveInt
+
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import IgnoreSize, Json, Seed
+from offprints.shared.cli.report import check_out
+from offprints.shared.errors import InputError, require_extra
+from offprints.shared.io.formats import Format
+from offprints.shared.progress import tracker
+
+from .._math.choices import Optimizer
+from .._method.config import Recipe
+from .options import GridOptions, TableOptions
+
+app = make_app("gammascale", "Set a network's feature-learning strength γ, and its learning rate.")
+Depth = Annotated[int, Parameter(validator=validators.Number(gte=2))]
+
+
+_TABLE, _GRID, _RECIPE = TableOptions(), GridOptions(), Recipe()
+
+
+@app.command
+def sweep(
+    data: str,
+    *,
+    model: str | None = None,
+    depth: Depth | None = None,
+    width: PositiveInt | None = None,
+    table: TableOptions = _TABLE,
+    recipe: Annotated[Recipe, Parameter(name="*")] = _RECIPE,
+    grid: GridOptions = _GRID,
+    seeds: PositiveInt = 3,
+    device: str = "cpu",
+    ignore_size: IgnoreSize = False,
+    out: Path | None = None,
+    json: Json = False,
+) -> int:
+    """Train across the γ-η plane, draw its phase portrait, and measure the effective depth.
+
+    The exit code is 3 if an exponent cannot be fitted, as when the steps are too few.
+
+    Args:
+        data: A table of numeric features and a label, an .npz file with the arrays x and y, or
+            FILE.py:NAME, a function that returns inputs and targets, or a Dataset.
+        model: FILE.py:NAME, a function that builds your module, and takes nothing or the numbers
+            of inputs and outputs. The file is run. Without it, a ReLU MLP is swept.
+        depth: That MLP's weight layers: 3 by default.
+        width: That MLP's width: 32 by default.
+        seeds: How often to repeat it all, for intervals.
+        device: Where to train.
+        out: A folder for the result and a figure. The same command resumes in it.
+    """
+    if model and (depth or width):
+        raise InputError("--depth and --width have no effect with --model. Leave them out.")
+    _check_out(out, "sweep")
+
+    from .commands import run_sweep
+
+    return run_sweep(
+        data,
+        model,
+        depth or 3,
+        width or 32,
+        table=table,
+        recipe=recipe,
+        grid=grid,
+        seeds=seeds,
+        device=device,
+        ignore_size=ignore_size,
+        out=out,
+        as_json=json,
+    )
+
+
+@app.command
+def lr(
+    learning_rate: float,
+    *,
+    gamma: Annotated[tuple[float, ...], Parameter(consume_multiple=True)],
+    depth: float,
+    optimizer: Optimizer = "sgd",
+    base_gamma: float = 1.0,
+    widen: float | None = None,
+    plateau: float | None = None,
+    steps: PositiveInt | None = None,
+    json: Json = False,
+) -> None:
+    """Move a tuned learning rate to another γ or width, and predict the plateau.
+
+    Args:
+        learning_rate: The rate that you tuned.
+        gamma: One or more new γ.
+        depth: Weight layers from input to output, or the effective depth that sweep measured.
+        optimizer: What the rate is for.
+        base_gamma: The γ at which you tuned it.
+        widen: The new width over the old, for each kind of layer's own rate. The readout's
+            starting weights must shrink as 1/width, as with init="paper".
+        plateau: The steps that the tuned run took until its loss dropped.
+        steps: Your budget. With --plateau, it gives the largest γ that leaves half of it for
+            training after the plateau.
+    """
+    if steps and plateau is None:
+        raise InputError("--steps needs --plateau: the steps until the tuned run's loss dropped.")
+
+    from .._method.advice import advise
+    from .report import report_advice
+
+    rule = {"depth": depth, "optimizer": optimizer, "base_gamma": base_gamma}
+    advice = advise(learning_rate, gamma, rule, widen=widen, plateau=plateau, steps=steps)
+    report_advice(advice, as_json=json)
+
+
+@app.command
+def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
+    """Sweep a small MLP on handwritten digits, and train it with the rule and without.
+
+    Args:
+        seed: For the weights and the batches.
+        out: A folder for the result and a figure.
+    """
+    require_extra("sklearn", package="gammascale", extra="demo")
+    _check_out(out, "demo")
+
+    from .demo import run_demo
+    from .report import report_demo
+
+    with tracker("Sweeping") as progress:
+        found = run_demo(seed, progress)
+    report_demo(found, out, as_json=json)
+
+
+def _check_out(out: Path | None, name: str) -> None:
+    """Refuse an --out in which this command would replace a file that it did not write."""
+    check_out(out)
+    if out is None:
+        return
+    if (result := out / f"{name}.json").exists():
+        Format(f"gammascale/{name}", 1).read(result)
+    elif (picture := out / f"{name}.png").exists():
+        raise InputError(f"{picture} would be replaced. Move it, or choose another --out.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

@@ -1,0 +1,58 @@
+"""Groups of flags for `gammascale sweep`."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from offprints.shared.cli.options import Switch
+
+Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
+Density = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=100))]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    """How a table is read.
+
+    Args:
+        label: A table's column of targets: label by default.
+        ignore: A table's columns that are no features.
+        regression: A table's targets are quantities, not classes.
+    """
+
+    label: str | None = None
+    ignore: Words = ()
+    regression: Switch = False
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class GridOptions:
+    """Where to look, and what counts as trained.
+
+    Args:
+        gammas: The lowest and the highest γ.
+        learning_rates: The lowest and the highest η.
+        gammas_per_decade: 0 takes only the two ends.
+        rates_per_decade: 0 takes only the two ends, and leaves the rest to bisection. That is the
+            quickest.
+        resolution: Edges are bisected to this many decades.
+        max_loss: The held-out loss that counts as trained. For mse, 0.9 of the best constant
+            output's by default.
+        min_accuracy: The accuracy that counts as trained. For cross-entropy, a third of the way
+            from chance to 1 by default.
+        lazy_below: The lazy exponents are fitted up to this γ.
+        rich_above: The rich ones are fitted from this γ.
+    """
+
+    gammas: tuple[float, float] = (1e-5, 1e5)
+    learning_rates: tuple[float, float] = (1e-14, 1e12)
+    gammas_per_decade: Density = 2
+    rates_per_decade: Density = 1
+    resolution: float = 0.05
+    max_loss: float | None = None
+    min_accuracy: float | None = None
+    lazy_below: float = 0.01
+    rich_above: float = 100.0

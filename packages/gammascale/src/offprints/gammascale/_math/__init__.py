@@ -1,0 +1,1 @@
+"""The scaling rules, toy models, losses and metrics, as pure functions."""

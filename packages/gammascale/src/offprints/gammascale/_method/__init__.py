@@ -1,0 +1,1 @@
+"""Sweeps, traces and measurements. They return frozen dataclasses and print nothing."""
