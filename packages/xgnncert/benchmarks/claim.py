@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch_geometric.explain import GNNExplainer
 
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import Format
@@ -30,8 +30,9 @@ from offprints.xgnncert import (
     structure_use,
     train_on_hybrids,
 )
-from offprints.xgnncert._explainer import edge_explainer
-from offprints.xgnncert._measure import (
+from offprints.xgnncert._cli.inputs import read_dataset, read_truth
+from offprints.xgnncert._cli.load import Encoding, Network, fitted_pgexplainer
+from offprints.xgnncert._method.evaluation import (
     balanced_accuracy,
     certify,
     explained_edges,
@@ -40,8 +41,7 @@ from offprints.xgnncert._measure import (
     precision,
     true_labels,
 )
-from offprints.xgnncert._network import Encoding, Network, fitted_pgexplainer
-from offprints.xgnncert._tu import read_collection, read_truth
+from offprints.xgnncert._method.explainer import edge_explainer
 
 CLAIM = Format("xgnncert/claim", 1, ["offprints-xgnncert", "torch", "torch-geometric"])
 CARBON, OXYGEN, FLIPS = 0, 2, 2
@@ -207,12 +207,13 @@ def print_task(name, runs):
     found = over_seeds(runs)
     for part, digits in (("labels", 3), ("attack", 2)):
         rows = [[figure, f"{value:.{digits}f}"] for figure, value in found[part].items()]
-        print_table([f"{name}: {part}", "Mean"], rows)
+        print_tables([Table([f"{name}: {part}", "Mean"], rows)])
     bases = list(FULL.explained)
     rows = [[figure, *(f"{found[b][figure]:.2f}" for b in bases)] for figure in found[bases[0]]]
     totals = {figure: sum(run["totals"][figure] for run in runs) for figure in found["totals"]}
     footer = ", ".join(f"{figure}: {value:,.0f}" for figure, value in totals.items())
-    print_table([f"{name}: explanations", *bases], rows, footer=f"Over all seeds, {footer}.")
+    table = Table([f"{name}: explanations", *bases], rows, footer=f"Over all seeds, {footer}.")
+    print_tables([table])
 
 
 def draw_radii(axes, found):
@@ -275,12 +276,12 @@ def main():
     size, seeds = (QUICK, range(2)) if arguments.quick else (FULL, range(5))
     cache, results = Cache(arguments.out / "cache"), {}
     for task in TASKS:
-        collection = read_collection(arguments.data / task.name)
-        truths = read_truth(arguments.data / task.name, collection)
-        encoding = Encoding.of(collection)
-        graphs = [encoding.graph(collection, number) for number in range(len(collection))]
+        dataset = read_dataset(arguments.data / task.name)
+        truths = read_truth(arguments.data / task.name, dataset)
+        encoding = Encoding.of(dataset)
+        graphs = [encoding.graph(dataset, number) for number in range(len(dataset))]
         for seed in seeds:
-            if cache.get(key := (task, size, seed, collection.key)) is None:
+            if cache.get(key := (task, size, seed, dataset.key)) is None:
                 note(f"{task.name}, seed {seed}")
                 cache.put(key, run_seed(task, size, graphs, truths, seed))
             results.setdefault(task.name, []).append(cache.get(key))

@@ -26,7 +26,7 @@ from torch_geometric.explain import (
 )
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.progress import note
 from offprints.xgnncert import (
     Certificate,
@@ -35,14 +35,14 @@ from offprints.xgnncert import (
     VotingClassifier,
     train_on_hybrids,
 )
-from offprints.xgnncert._certificate import Ballots, claims
-from offprints.xgnncert._explainer import edge_explainer
-from offprints.xgnncert._graph import Graph, column_ranks
-from offprints.xgnncert._measure import certify
-from offprints.xgnncert._network import Encoding, Network, fitted_pgexplainer
-from offprints.xgnncert._seeds import derived_seed
-from offprints.xgnncert._tu import read_collection
-from offprints.xgnncert._votes import cast_votes
+from offprints.xgnncert._adapters.graph import Graph, column_ranks
+from offprints.xgnncert._adapters.seeds import derived_seed
+from offprints.xgnncert._cli.inputs import read_dataset
+from offprints.xgnncert._cli.load import Encoding, Network, fitted_pgexplainer
+from offprints.xgnncert._math.votes import cast_votes
+from offprints.xgnncert._method.certificate import Ballots, claims
+from offprints.xgnncert._method.evaluation import certify
+from offprints.xgnncert._method.explainer import edge_explainer
 
 K, LOGITS = 6, {"mode": "multiclass_classification", "task_level": "graph", "return_type": "raw"}
 
@@ -72,7 +72,7 @@ def looped(classifier, base, graph):
 
     def run():
         with torch.no_grad():
-            classes = torch.cat([plain.model(graph.x, each) for each in hybrids]).argmax(dim=1)
+            classes = torch.cat([plain.model(graph.x, hybrid) for hybrid in hybrids]).argmax(dim=1)
         label, scores = classes.bincount().argmax(), np.zeros(held.shape, np.float32)
         agrees = (classes == label).numpy()
         for i in np.flatnonzero(agrees):
@@ -154,10 +154,10 @@ def main():
     arguments = parser.parse_args()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would announce each start.
     torch.set_num_threads(arguments.threads)
-    collection = read_collection(arguments.data / "Benzene")
-    encoding = Encoding.of(collection)
+    dataset = read_dataset(arguments.data / "Benzene")
+    encoding = Encoding.of(dataset)
     train, test = (
-        [encoding.graph(collection, number) for number in numbers]
+        [encoding.graph(dataset, number) for number in numbers]
         for numbers in (range(1000), range(3000, 3040))
     )
     usual, wide = trained(train), trained(train, width=128)
@@ -180,7 +180,7 @@ def main():
         f"atoms, and on {' and '.join(str(g.num_nodes) for g in large)} atoms as one graph. "
         f"Threads: {arguments.threads}."
     )
-    print_table([*header, "Same votes", "Same claims"], rows, title=title)
+    print_tables([Table([*header, "Same votes", "Same claims"], rows, title=title)])
 
 
 if __name__ == "__main__":

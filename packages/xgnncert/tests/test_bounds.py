@@ -11,7 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offprints.xgnncert import _bounds, label_radius
+from offprints.xgnncert import label_radius
+from offprints.xgnncert._math import bounds
 
 ATTACKERS, BOUNDS, DEPTH = ("any", "keeps-explanation"), ("pairwise", "paper"), 3
 
@@ -38,7 +39,7 @@ class Case:
 
     def radii(self, attacker, bound, limit=DEPTH):
         hybrids = range(len(self.votes))
-        return _bounds.explanation_radii(
+        return bounds.explanation_radii(
             np.array([[pair in cast for pair in self.pairs] for cast in self.votes]),
             np.array(sorted(self.edges), dtype=np.int64),
             could_hold=np.array([[self.could_hold(i, p) for p in self.pairs] for i in hybrids]),
@@ -178,7 +179,7 @@ def test_radii_fall_with_lambda_and_any_attacker_can_delete_the_explanation():
 
 def test_rivals_taken_in_blocks_give_the_same_radii(monkeypatch):
     expected = [case.radii("any", "pairwise") for case in CASES[:40]]
-    monkeypatch.setattr(_bounds, "_BLOCK", 16)
+    monkeypatch.setattr(bounds, "_BLOCK", 16)
     assert [case.radii("any", "pairwise") for case in CASES[:40]] == expected
 
 

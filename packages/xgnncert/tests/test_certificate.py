@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from offprints.xgnncert import Certificate, _certificate
-from offprints.xgnncert._cli import main
+from offprints.xgnncert import Certificate
+from offprints.xgnncert._cli.app import main
+from offprints.xgnncert._method import certificate as certificate_module
 from testkit.commands import invoke
 
 
@@ -43,7 +44,8 @@ def test_a_saved_certificate_loads_and_holds(nodes, edges, make_explainer, make_
 
 def test_verify_needs_no_torch(edited, certificate):
     code = (
-        "import sys; sys.modules['torch'] = None; from offprints.xgnncert._cli import main; main()"
+        "import sys; sys.modules['torch'] = None; "
+        "from offprints.xgnncert._cli.app import main; main()"
     )
     command = [sys.executable, "-c", code, "verify", edited(len), "--json"]
     verdict = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["data"]
@@ -66,7 +68,9 @@ def test_hybrids_that_no_flip_reaches_strengthen_a_certificate(
     make_explainer, make_graph, monkeypatch
 ):
     graph, seen = make_graph(5, 4), {}
-    monkeypatch.setattr(_certificate, "explanation_radii", lambda *_, **named: seen.update(named))
+    monkeypatch.setattr(
+        certificate_module, "explanation_radii", lambda *_, **named: seen.update(named)
+    )
     explainer = make_explainer(voting={"groups": 7})
     assert explainer(graph.x, graph.edge_index).certificate.radii is None
     group, table = [3, 3, 6, 0, 2, 3, 3, 2, 1, 5], explainer.model.table

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,21 +11,23 @@ import torch
 from safetensors.torch import load_file
 from torch_geometric.io import read_tu_data
 
-from offprints.xgnncert import Certificate, _certificate, _demo, _explain_job, _report, _training
-from offprints.xgnncert._cli import main
-from offprints.xgnncert._network import Encoding, Trained
-from offprints.xgnncert._tu import read_collection
+from offprints.xgnncert import Certificate
+from offprints.xgnncert._cli import demo, explain_command, report
+from offprints.xgnncert._cli.app import main
+from offprints.xgnncert._cli.inputs import read_dataset
+from offprints.xgnncert._cli.load import Encoding, TrainedModel
+from offprints.xgnncert._method import training
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.files import failing_writes, snapshot
 from testkit.fuzz import assert_reads_or_refuses
 
 TRAIN = ("--epochs", 6, "--groups", 12, "--width", 8, "--batch-size", 8)
-RINGS = [_demo.ringed_tree(np.random.default_rng(number)) for number in range(30)]
+RINGS = [demo.ringed_tree(np.random.default_rng(number)) for number in range(30)]
 
 
 def write_rings(folder):
     """Thirty graphs, labelled -1 and 1, with node labels 10 to 14 and two node attributes."""
-    generator, nodes = np.random.default_rng(0), _demo.NODES
+    generator, nodes = np.random.default_rng(0), demo.NODES
     kinds = (
         "A",
         "graph_indicator",
@@ -62,7 +65,7 @@ def original(tmp_path_factory):
 def here(original, tmp_path, monkeypatch):
     shutil.copytree(original, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_report, "_FIGURES", 1)
+    monkeypatch.setattr(report, "_FIGURES", 1)
 
 
 def file(kind):
@@ -83,9 +86,9 @@ def data_of(outcome):
 
 
 def test_the_reader_agrees_with_pygs(here):
-    collection = read_collection(Path("data"))
+    dataset = read_dataset(Path("data"))
     data, slices, _ = read_tu_data("data/raw", "Rings")
-    graphs = [Encoding.of(collection).graph(collection, number) for number in range(30)]
+    graphs = [Encoding.of(dataset).graph(dataset, number) for number in range(30)]
     assert torch.cat([graph.x for graph in graphs]).equal(data.x.roll(-2, dims=1))
     assert torch.cat([graph.edge_index for graph in graphs], dim=1).equal(data.edge_index)
     assert torch.cat([graph.y for graph in graphs]).equal(data.y)
@@ -105,10 +108,10 @@ def test_the_reader_agrees_with_pygs(here):
     ids=["Windows", "UTF-16 with tabs", "decimal commas", "blank lines", "quoted", "titles"],
 )
 def test_files_as_people_save_them(save, here):
-    clean = read_collection(Path("data")).key
+    clean = read_dataset(Path("data")).key
     for path in Path("data/raw").iterdir():
         path.write_bytes(save(path.read_text()))
-    assert read_collection(Path("data/raw")).key == clean
+    assert read_dataset(Path("data/raw")).key == clean
 
 
 @pytest.mark.parametrize(
@@ -145,8 +148,8 @@ def test_odd_edges_are_read_with_a_warning(here):
 
 def test_train_tests_on_graphs_that_it_held_out(here):
     stored = data_of(train("--json", out="model"))["training"]
-    collection, trained = read_collection(Path("data")), Trained.load(Path("model"), max_nodes=18)
-    graphs = [trained.encoding.graph(collection, number) for number in stored["held_out"]]
+    dataset, trained = read_dataset(Path("data")), TrainedModel.load(Path("model"), max_nodes=18)
+    graphs = [trained.encoding.graph(dataset, number) for number in stored["held_out"]]
     right = [(trained.classifier(g.x, g.edge_index).argmax() == g.y).item() for g in graphs]
     assert stored["graphs"] + len(graphs) == 30 and len(graphs) in (5, 6)
     assert stored["test"]["accuracy"] == np.mean(right) > stored["test"]["commonest_class"]
@@ -157,15 +160,15 @@ def test_train_tests_on_graphs_that_it_held_out(here):
 
 
 def test_an_interrupted_training_ends_with_the_same_weights(here, monkeypatch):
-    teach, epochs = _training.Lessons.teach, []
+    train_epoch, epochs = training.TrainingSet.train_epoch, []
 
     def interrupted(*arguments):
         epochs.append(arguments)
         if len(epochs) == 3:
             raise KeyboardInterrupt
-        return teach(*arguments)
+        return train_epoch(*arguments)
 
-    monkeypatch.setattr(_training.Lessons, "teach", interrupted)
+    monkeypatch.setattr(training.TrainingSet, "train_epoch", interrupted)
     assert train().code == 130
     train("--seed", 1).assert_refused("--overwrite")
     assert "after epoch 2" in train().err and len(epochs) == 7
@@ -199,7 +202,7 @@ def test_graphs_without_edges_train_and_have_empty_explanations(here):
 
 
 def test_the_saved_pgexplainer_is_the_fitted_one(here):
-    trained = Trained.load(Path("model"), max_nodes=18)
+    trained = TrainedModel.load(Path("model"), max_nodes=18)
     stored = load_file("model/model.safetensors")
     assert trained.pgexplainer.mlp[0].weight.equal(stored["pgexplainer.mlp.0.weight"])
     expected = data_of(explain("--explainer", "pgexplainer", "--json"))["graphs"]
@@ -234,9 +237,9 @@ def test_explain_saves_certificates_that_verify(base, here):
 
 
 def test_explain_reuses_finished_graphs_and_mixes_no_runs(here, monkeypatch):
-    row, done = _explain_job.ExplainJob._row, []
-    monkeypatch.setattr(_explain_job.ExplainJob, "_row", lambda *a: done.append(a[1]) or row(*a))
-    monkeypatch.setattr(_report, "_FIGURES", 0)
+    row, done = explain_command.ExplainJob._row, []
+    monkeypatch.setattr(explain_command.ExplainJob, "_row", lambda *a: done.append(a[1]) or row(*a))
+    monkeypatch.setattr(report, "_FIGURES", 0)
     explain("--out", "results")
     assert explain("--out", "results", graphs="2,0-1").out == explain(graphs="2 0 1 2").out
     assert done == [0, 1, 2, 2, 0, 1]
@@ -247,7 +250,7 @@ def test_explain_reuses_finished_graphs_and_mixes_no_runs(here, monkeypatch):
 
 @pytest.mark.parametrize("changed", [(), ("--bound", "paper")])
 def test_old_certificates_stay_until_the_new_ones_are_all_saved(changed, here, monkeypatch):
-    monkeypatch.setattr(_report, "_FIGURES", 0)
+    monkeypatch.setattr(report, "_FIGURES", 0)
     explain("--out", "results", graphs="0-2")
     before, flags = snapshot("results"), (*changed, "--overwrite", "--json")
     expected = data_of(explain(*flags, "--out", "fresh"))
@@ -257,7 +260,9 @@ def test_old_certificates_stay_until_the_new_ones_are_all_saved(changed, here, m
         explain(*flags, "--out", "results").assert_refused("No space")
     assert before.items() <= snapshot("results").items()
 
-    monkeypatch.setattr(_explain_job.ExplainJob, "_row", lambda *_: pytest.fail("It was redone."))
+    monkeypatch.setattr(
+        explain_command.ExplainJob, "_row", lambda *_: pytest.fail("It was redone.")
+    )
     assert data_of(explain(*flags, "--out", "results")) == expected
     assert data_of(explain(*changed, "--json", "--out", "results")) == expected
     first, second = ({p.relative_to(out) for p in snapshot(out)} for out in ("results", "fresh"))
@@ -265,8 +270,8 @@ def test_old_certificates_stay_until_the_new_ones_are_all_saved(changed, here, m
 
 
 def test_an_attack_that_breaks_a_certificate_is_exit_code_1(here, monkeypatch):
-    search = _explain_job.search_attack
-    monkeypatch.setattr(_explain_job, "search_attack", lambda *a, **k: search(*a, **k, tries=4))
+    search = explain_command.search_attack
+    monkeypatch.setattr(explain_command, "search_attack", lambda *a, **k: search(*a, **k, tries=4))
     outcome = explain("--attack", 2)
     assert outcome.code == 0 and "None of 16 attacks" in outcome.out
     monkeypatch.setattr(Certificate, "radii", (9,) * 6)
@@ -289,7 +294,7 @@ def test_what_cannot_be_explained_is_refused(here):
 
 
 def test_without_the_extra_there_is_advice_and_no_figure(here, monkeypatch):
-    monkeypatch.setattr(_certificate, "_PLOT_MODULES", ("no_such_module",))
+    monkeypatch.setitem(sys.modules, "networkx", None)
     outcome = explain("--out", "results")
     assert outcome.code == 0 and "xgnncert[plot]" in outcome.err
     with pytest.raises(ValueError, match=r"xgnncert\[plot\]"):
@@ -298,7 +303,7 @@ def test_without_the_extra_there_is_advice_and_no_figure(here, monkeypatch):
 
 def test_a_small_demo(tmp_path, monkeypatch):
     for name, value in {"TRAIN": 40, "TEST": 4, "ATTACKED": 1, "TRIES": 6}.items():
-        monkeypatch.setattr(_demo, name, value)
+        monkeypatch.setattr(demo, name, value)
     outcome = invoke(main, "demo", "--out", tmp_path)
     result = json.loads((tmp_path / "demo.json").read_text())["data"]
     assert result["conclusion"] in outcome.out and (result["violations"], result["tried"]) == (
@@ -316,4 +321,6 @@ def test_the_readmes_example(tmp_path, monkeypatch):
 
 
 def test_a_damaged_model_is_read_or_refused(here):
-    assert_reads_or_refuses(lambda: Trained.load(Path("model"), max_nodes=18), "model/model.json")
+    assert_reads_or_refuses(
+        lambda: TrainedModel.load(Path("model"), max_nodes=18), "model/model.json"
+    )

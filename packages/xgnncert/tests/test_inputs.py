@@ -258,6 +258,8 @@ def test_wrong_uses_of_the_explainer_name_the_fix(make_explainer, make_model, ma
         (lambda: CertifiedExplainer(GNNExplainer, k=2), "Give a PyG algorithm"),
         (lambda: CertifiedExplainer(EdgeGradient(), k=0), "`k` is 0"),
         (lambda: CertifiedExplainer(EdgeGradient(), k=2, vote_share=0), "`vote_share` is 0"),
+        (lambda: CertifiedExplainer(EdgeGradient(), k=2, vote_share=True), "`vote_share` is True"),
+        (lambda: VotingClassifier(bare.model, padding=True), "`padding` is True"),
         (lambda: CertifiedExplainer(EdgeGradient(), k=2, attacker="paper"), "keeps-explanation"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -280,7 +282,7 @@ def test_pygs_metrics_delete_the_edges_of_a_hard_mask(make_explainer, make_model
         fidelity(explainer, explanation)
     masks = [explanation.chosen_edges, ~explanation.chosen_edges, torch.zeros(60).bool()]
     shares = [explainer.model(graph.x, graph.edge_index[:, mask]) for mask in masks]
-    assert not all(explanation.prediction.equal(each) for each in shares)
+    assert not all(explanation.prediction.equal(share) for share in shares)
     for mask, expected in zip(masks, shares, strict=True):
         found = explainer.get_masked_prediction(graph.x, graph.edge_index, edge_mask=mask.float())
         assert found.equal(expected)

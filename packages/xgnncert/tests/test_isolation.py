@@ -20,16 +20,16 @@ from offprints.xgnncert import (
     Certificate,
     EdgeGradient,
     VotingClassifier,
-    _attack,
-    _classifier,
-    _explainer,
-    _poll,
     audit_isolation,
     pair_group,
     search_attack,
     structure_use,
 )
-from offprints.xgnncert._graph import Graph
+from offprints.xgnncert._adapters.graph import Graph
+from offprints.xgnncert._method import attack as attack_module
+from offprints.xgnncert._method import classifier as classifier_module
+from offprints.xgnncert._method import explainer as explainer_module
+from offprints.xgnncert._method import poll as poll_module
 
 BASES = [EdgeGradient, partial(GNNExplainer, 2), partial(PGExplainer, 1), DummyExplainer]
 
@@ -47,7 +47,7 @@ def test_one_flip_changes_one_row_of_votes(base, layer, make_explainer, make_mod
     graph.x = torch.eye(4)[[0, 0, 0, 0, 0, 1, 2]]  # Like atoms, which make for ties.
     if isinstance(explainer.algorithm.base, PGExplainer):
         explainer.algorithm.fit(explainer.model, [graph])
-    poll = partial(_poll.take_poll, explainer.model, scoring=explainer.algorithm._scoring())
+    poll = partial(poll_module.take_poll, explainer.model, scoring=explainer.algorithm._scoring())
     before, changed = poll(Graph.of(graph.x, graph.edge_index, {})), 0
     for pair in list(itertools.combinations(range(7), 2))[::2]:
         after = poll(Graph.of(graph.x, flipped(graph, [pair]), {}), target=before.target)
@@ -103,7 +103,9 @@ def test_a_model_that_leaks_gets_no_certificate(norm, make_explainer, make_model
 def test_a_large_graph_does_not_vouch_for_smaller_ones(
     make_explainer, make_model, make_graph, monkeypatch
 ):
-    monkeypatch.setattr(_classifier, "_ENTRIES_AT_ONCE", 300)  # From 13 nodes, hybrids run alone.
+    monkeypatch.setattr(
+        classifier_module, "_ENTRIES_AT_ONCE", 300
+    )  # From 13 nodes, hybrids run alone.
     explainer = make_explainer(make_model(norm=nn.GraphNorm(8)))
     large, small = make_graph(13), make_graph(6)
     assert explainer(large.x, large.edge_index).certificate
@@ -153,10 +155,10 @@ def test_pygs_gnnexplainer_would_leak_on_a_batch(make_explainer, make_graph, mon
         hybrids, logits, targets = run.hybrids, run(), torch.full((12,), target)
         torch.manual_seed(seed)
         found = base(run.model, hybrids.x, hybrids.edge_index, target=targets, batch=hybrids.batch)
-        return logits, hybrids.scattered(found.edge_mask)
+        return logits, hybrids.scatter(found.edge_mask)
 
     explainer, graph = make_explainer(base=GNNExplainer(2)), make_graph()
-    monkeypatch.setattr(_poll, "scores_together", on_the_batch)
+    monkeypatch.setattr(poll_module, "batched_scores", on_the_batch)
     assert "explainer's scores" in audit_isolation(explainer, graph.x, graph.edge_index).leak
 
 
@@ -170,8 +172,10 @@ def test_a_layer_that_caches_its_edges_is_refused(make_explainer, make_model, ma
 def test_which_graphs_are_audited(
     always, audited, make_explainer, make_model, make_graph, monkeypatch
 ):
-    seen, audit = [], _explainer.audit
-    monkeypatch.setattr(_explainer, "audit", lambda *a: seen.append(a[1].num_nodes) or audit(*a))
+    seen, audit = [], explainer_module.audit
+    monkeypatch.setattr(
+        explainer_module, "audit", lambda *a: seen.append(a[1].num_nodes) or audit(*a)
+    )
     explainer = make_explainer(audit_always=always)
     for nodes in (8, 8, 7, 9):
         explainer(make_graph(nodes).x, make_graph(nodes).edge_index)
@@ -207,13 +211,13 @@ def test_the_search_catches_a_false_certificate(make_explainer, make_graph, monk
 
 
 def test_the_search_catches_a_label_that_changes_too_soon(make_explainer, make_graph, monkeypatch):
-    explainer, graph, read = make_explainer(), make_graph(), _attack.read
+    explainer, graph, read = make_explainer(), make_graph(), attack_module.run_explainer
 
     def fickle(explainer, source, *rest):
         reading = read(explainer, source, *rest)
         return reading if len(source.edges) == 12 else replace(reading, label=reading.label + 1)
 
-    monkeypatch.setattr(_attack, "read", fickle)
+    monkeypatch.setattr(attack_module, "run_explainer", fickle)
     attack = search_attack(explainer, graph.x, graph.edge_index, flips=1, tries=3)
     assert attack.violation is not None and attack.flips == ()
 

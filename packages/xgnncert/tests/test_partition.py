@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch_geometric.utils import is_undirected
 
 from offprints.xgnncert import VotingClassifier, pair_group
-from offprints.xgnncert._partition import from_hex, to_hex
-from offprints.xgnncert._votes import cast_votes, top_edges
+from offprints.xgnncert._math.partition import from_hex, to_hex
+from offprints.xgnncert._math.votes import cast_votes, top_edges
 
 
 def voter(**options):
@@ -118,8 +118,8 @@ def test_only_a_hybrids_own_edges_keep_their_attributes(make_graph):
         for (u, v), attr, weight in zip(
             hybrid.edge_index.T.tolist(), hybrid.edge_attr.tolist(), hybrid.edge_weight, strict=True
         ):
-            own = pair_group(u, v, num_nodes=8, groups=5) == number
-            assert (attr, weight) == (([u + v, 2 * (u + v)], 0.5) if own else ([0, 0], 1))
+            in_group = pair_group(u, v, num_nodes=8, groups=5) == number
+            assert (attr, weight) == (([u + v, 2 * (u + v)], 0.5) if in_group else ([0, 0], 1))
 
 
 def test_a_hybrid_votes_for_its_best_share_with_ties_and_at_least_once():

@@ -34,9 +34,10 @@ def test_one_algorithm_serves_a_plain_explainer_too(make_explainer, make_model, 
     config = {"mode": "multiclass_classification", "task_level": "graph", "return_type": "probs"}
     plain = Explainer(model, base, "model", config, edge_mask_type="object")
     certified, fresh = (
-        make_explainer(model, own, voting={"batched": False}) for own in (base, EdgeGradient())
+        make_explainer(model, algorithm, voting={"batched": False})
+        for algorithm in (base, EdgeGradient())
     )
-    masks = [own(graph.x, graph.edge_index).edge_mask for own in (certified, fresh)]
+    masks = [explainer(graph.x, graph.edge_index).edge_mask for explainer in (certified, fresh)]
     assert base.model_config is plain.model_config and masks[0].equal(masks[1])
 
 

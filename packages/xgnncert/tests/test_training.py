@@ -51,7 +51,7 @@ def test_each_epoch_shows_the_graph_and_other_hybrids(graphs):
     graph.edge_attr = torch.ones(10, 3)
     train_on_hybrids(classifier, [graph], epochs=20, hybrids=2, inputs=["edge_attr"])
     expected = [graph, *(classifier.hybrid(graph, number) for number in range(4))]
-    counts = [Counter(seen)[str(sorted(each.edge_index.T.tolist())), True] for each in expected]
+    counts = [Counter(seen)[str(sorted(hybrid.edge_index.T.tolist())), True] for hybrid in expected]
     assert counts[0] == 20 and sum(counts[1:]) == 40 and 0 < min(counts[1:]) <= max(counts[1:]) < 20
 
 

@@ -16,10 +16,13 @@ from torch_geometric.explain import (
     PGExplainer,
 )
 
-from offprints.xgnncert import EdgeGradient, _classifier, _dense, _scores, pair_group
-from offprints.xgnncert._graph import Graph
-from offprints.xgnncert._poll import take_poll
-from offprints.xgnncert._seeds import derived_seed
+from offprints.xgnncert import EdgeGradient, pair_group
+from offprints.xgnncert._adapters import dense as dense_module
+from offprints.xgnncert._adapters import edge_scores as edge_scores_module
+from offprints.xgnncert._adapters.graph import Graph
+from offprints.xgnncert._adapters.seeds import derived_seed
+from offprints.xgnncert._method import classifier as classifier_module
+from offprints.xgnncert._method.poll import take_poll
 
 pytestmark = pytest.mark.usefixtures("float64")
 LOGITS = {"mode": "multiclass_classification", "task_level": "graph", "return_type": "raw"}
@@ -126,7 +129,7 @@ def assert_same_as_loop(explainer, graph, kind="phenomenon"):
 @pytest.mark.parametrize("layer", DENSE | STOCK)
 def test_gradients_of_all_hybrids_at_once(layer, device, make_explainer, make_model, make_graph):
     model = make_model((DENSE | STOCK)[layer]).to(device)
-    assert _dense._has_rule(model.first) == (layer in DENSE)
+    assert dense_module._has_dense_version(model.first) == (layer in DENSE)
     assert_same_as_loop(make_explainer(model), make_graph().to(device))
 
 
@@ -162,7 +165,7 @@ def test_gnnexplainer_zeroes_edges_without_a_gradient_as_pygs_does(make_explaine
 def test_batched_pgexplainer_is_pygs(
     layer, device, make_explainer, make_model, make_graph, monkeypatch
 ):
-    monkeypatch.setattr(_scores, "_EDGES_AT_ONCE", 100)
+    monkeypatch.setattr(edge_scores_module, "_EDGES_AT_ONCE", 100)
     explainer = make_explainer(make_model((DENSE | STOCK)[layer]).to(device), PGExplainer(2))
     explainer.algorithm.fit(explainer.model, [make_graph(seed=seed) for seed in range(1, 5)])
     assert_same_as_loop(explainer, make_graph().to(device))
@@ -178,7 +181,7 @@ def test_any_other_algorithm_runs_on_each_hybrid(device, make_explainer, make_mo
 @pytest.mark.parametrize("base", [EdgeGradient, partial(GNNExplainer, 2)])
 def test_unbatched_and_chunked_hybrids(base, make_explainer, make_graph, monkeypatch):
     assert_same_as_loop(make_explainer(base=base(), voting={"batched": False}), make_graph())
-    monkeypatch.setattr(_classifier, "_ENTRIES_AT_ONCE", 5 * 9**2)
+    monkeypatch.setattr(classifier_module, "_ENTRIES_AT_ONCE", 5 * 9**2)
     assert_same_as_loop(make_explainer(base=base()), make_graph())
 
 

@@ -1,0 +1,1 @@
+"""The command `xgnncert`: parse, load, call and report."""

@@ -1,0 +1,125 @@
+"""The command `xgnncert`. Torch is imported inside the commands, so that --help is quick."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveInt
+
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Json, Seed, Switch
+from offprints.shared.cli.report import check_out
+
+from .options import ExplainOptions, TrainOptions, select_graphs
+
+app = make_app("xgnncert", "Explain a graph classifier, with a certificate against edge flips.")
+_DEFAULTS = TrainOptions()
+
+
+@app.command
+def train(
+    data: Path,
+    *,
+    out: Path,
+    options: TrainOptions = _DEFAULTS,
+    max_nodes: PositiveInt = 1000,
+    overwrite: Switch = False,
+    json: Json = False,
+) -> None:
+    """Train a voting classifier on a data set's graphs and their hybrids.
+
+    Args:
+        data: A folder of TU-format text files. It is only read.
+        out: The folder for the model. The same command resumes in it.
+        max_nodes: A larger graph is refused.
+        overwrite: Replace another model in --out.
+    """
+    from .inputs import read_dataset
+
+    check_out(out, apart_from=data)
+    dataset = read_dataset(data)
+
+    from .report import report_training
+    from .train_command import run_training
+
+    trained = run_training(dataset, options, out, max_nodes=max_nodes, overwrite=overwrite)
+    report_training(trained, out, as_json=json)
+
+
+@app.command
+def explain(
+    data: Path,
+    *,
+    model: Path,
+    options: ExplainOptions,
+    graphs: Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)] = (),
+    out: Path | None = None,
+    max_nodes: PositiveInt = 1000,
+    overwrite: Switch = False,
+    json: Json = False,
+) -> int:
+    """Explain and certify some graphs of a data set.
+
+    Args:
+        data: A folder of TU-format text files. It is only read.
+        model: The folder that `train` wrote.
+        graphs: Numbers from 0, and ranges, such as 3 10-19, or "all". By default the first ten.
+        out: A folder for the result, the certificates and figures. The same command resumes in it.
+        max_nodes: A larger graph is refused.
+        overwrite: Replace the results of another model, data set or options in --out.
+    """
+    from .inputs import read_dataset, read_truth
+
+    check_out(out, apart_from=data)
+    dataset = read_dataset(data)
+    numbers = select_graphs(graphs, len(dataset))
+    truth = read_truth(data, dataset) if options.truth else None
+
+    from .explain_command import ExplainJob
+    from .load import TrainedModel
+    from .report import report_explanations
+
+    job = ExplainJob(dataset, TrainedModel.load(model, max_nodes=max_nodes), options, truth)
+    rows = job.run(numbers, out, overwrite=overwrite)
+    report_explanations(dataset.name, options, rows, as_json=json)
+    return int(any(row["attack"] and row["attack"]["violation"] for row in rows))
+
+
+@app.command
+def verify(certificate: Path, *, json: Json = False) -> int:
+    """Check that a certificate's claims follow from its votes. The exit code is 1 if not.
+
+    Args:
+        certificate: A file from `explain --out` or `Certificate.save`. No model is needed.
+    """
+    from .._method.certificate import recheck
+    from .report import report_verdict
+
+    reissued, faults = recheck(certificate)
+    report_verdict(reissued, faults, as_json=json)
+    return int(bool(faults))
+
+
+@app.command
+def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
+    """Attack the explanations of a small GNN, with and without voting.
+
+    Args:
+        out: A folder for the result, a certificate and its figure.
+        seed: For the graphs, the training and the attack.
+    """
+    check_out(out)
+
+    from .demo import run_demo
+    from .report import report_demo
+
+    report_demo(run_demo(seed), out, as_json=json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    # PyG's import sets this off, and no user can act on it.
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+    run(app, arguments)

@@ -1,0 +1,10 @@
+"""The formats of what the commands store and print as JSON."""
+
+from offprints.shared.io.formats import Format
+
+_STACK = ["offprints-xgnncert", "torch", "torch-geometric"]
+MODEL = Format("xgnncert/model", 1, _STACK)
+EXPLANATIONS = Format("xgnncert/explain", 1, _STACK)
+DEMO = Format("xgnncert/demo", 1, _STACK)
+VERDICT = Format("xgnncert/verify", 1, _STACK[:1])
+EXPLANATIONS_FILE = "explain.json"

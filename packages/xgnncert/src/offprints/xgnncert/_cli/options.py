@@ -1,0 +1,89 @@
+"""The commands' options. Nothing heavy is imported here."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+from cyclopts.types import NonNegativeInt, PositiveFloat, PositiveInt
+
+from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.errors import InputError
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    """The options that determine a trained model.
+
+    Args:
+        layer: The kind of message passing.
+        width: Features in each layer.
+        depth: Layers.
+        epochs: Passes over the graphs.
+        hybrids: Hybrids of each graph that an epoch draws. The paper takes all.
+        learning_rate: Adam's.
+        batch_size: Graphs and hybrids in a step.
+        balance: Weigh the loss so that all classes count alike.
+        held_out: The share of each class that is kept for the test.
+        groups: The number of groups, and so of hybrids.
+        padding: The share of the groups whose pairs are added to a hybrid.
+        hash: What puts pairs into groups.
+        seed: For the split, the weights, the padding and the training.
+    """
+
+    layer: Literal["gcn", "gin", "sage"] = "gcn"
+    width: PositiveInt = 32
+    depth: PositiveInt = 3
+    epochs: PositiveInt = 20
+    hybrids: NonNegativeInt = 1
+    learning_rate: PositiveFloat = 0.01
+    batch_size: PositiveInt = 64
+    balance: Switch = False
+    held_out: Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))] = 0.2
+    groups: PositiveInt = 70
+    padding: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))] = 0.3
+    hash: Literal["md5", "sha1", "sha256"] = "md5"
+    seed: Seed = 0
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class ExplainOptions:
+    """The options that determine an explanation, and which checks are run.
+
+    Args:
+        k: Edges in an explanation.
+        explainer: The base explainer.
+        vote_share: The share of its pairs for which a hybrid votes.
+        attacker: With keeps-explanation, the paper's, no edge of the explanation is deleted.
+        bound: The paper's is never larger.
+        attack: Search for this many flips that change each explanation. The exit code is 1 if they
+            break a certificate.
+        truth: Report precision, against the edges whose first attribute is 1.
+        seed: For the base explainer and the attack.
+    """
+
+    k: Annotated[PositiveInt, Parameter(name=["--k", "-k"])]
+    explainer: Literal["gradient", "gnnexplainer", "pgexplainer"] = "gradient"
+    vote_share: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))] = 0.3
+    attacker: Literal["any", "keeps-explanation"] = "any"
+    bound: Literal["pairwise", "paper"] = "pairwise"
+    attack: PositiveInt | None = None
+    truth: Switch = False
+    seed: Seed = 0
+
+
+def select_graphs(words: Sequence[str], count: int) -> list[int]:
+    """The numbers that --graphs names, each once. By default the first ten."""
+    numbers = []
+    for word in " ".join(words).replace(",", " ").split() or [f"0-{min(count, 10) - 1}"]:
+        span = re.fullmatch(r"(\d+)(?:-(\d+))?", f"0-{count - 1}" if word == "all" else word)
+        if span is None or not int(span[1]) <= int(span[2] or span[1]) < count:
+            raise InputError(
+                f"--graphs has {word!r}. Give numbers from 0 to {count - 1}, ranges of them such "
+                'as 0-9, or "all".'
+            )
+        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
+    return list(dict.fromkeys(numbers))

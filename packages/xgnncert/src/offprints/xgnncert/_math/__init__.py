@@ -1,0 +1,1 @@
+"""The hash partition, the votes and the certified radii, as pure functions of arrays."""

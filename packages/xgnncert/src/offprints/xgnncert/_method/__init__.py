@@ -1,0 +1,1 @@
+"""The voting classifier and explainer, their certificates, audits, attacks and training."""
