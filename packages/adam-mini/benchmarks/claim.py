@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from offprints.adam_mini._pretraining import (
+from offprints.adam_mini._cli.demo import (
     ADAM_MINI,
     ADAMW,
     PER_TENSOR,
@@ -20,7 +20,7 @@ from offprints.adam_mini._pretraining import (
     Run,
     pretrain,
 )
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.io.formats import Format
@@ -40,7 +40,7 @@ FULL, QUICK = Recipe(width=128, layers=2, steps=2000), Recipe(width=64, layers=2
 
 def tune(run):
     sweep = [run(lr) for lr in RATES]
-    while (best := min(sweep, key=lambda each: each.loss)) in (sweep[0], sweep[-1]):
+    while (best := min(sweep, key=lambda run: run.loss)) in (sweep[0], sweep[-1]):
         if len(sweep) == MOST_RATES:
             sys.exit(f"{best.optimizer}: the best rate is still at the edge, {best.lr}")
         sweep = [run(best.lr / 2), *sweep] if best is sweep[0] else [*sweep, run(best.lr * 2)]
@@ -48,7 +48,7 @@ def tune(run):
 
 
 def gap(runs, baseline):
-    return Estimate.of([own.loss - other.loss for own, other in zip(runs, baseline, strict=True)])
+    return Estimate.of([run.loss - other.loss for run, other in zip(runs, baseline, strict=True)])
 
 
 def draw(sweeps, finals, path):
@@ -57,11 +57,13 @@ def draw(sweeps, finals, path):
             rates, losses = zip(*((run.lr, run.loss) for run in sweeps[name]), strict=True)
             left.plot(rates, losses, "o-", color=colour, label=name)
             steps = [step for step, _ in finals[name][0].curve]
-            own, adamw = (
-                torch.tensor([run.curve for run in finals[each]])[..., 1] for each in (name, ADAMW)
+            curves, adamw = (
+                torch.tensor([run.curve for run in finals[key]])[..., 1] for key in (name, ADAMW)
             )
-            right.plot(steps, (own - adamw).mean(0), ".-", color=colour)
-            right.fill_between(steps, *(own - adamw).aminmax(dim=0), color=colour, alpha=0.12, lw=0)
+            right.plot(steps, (curves - adamw).mean(0), ".-", color=colour)
+            right.fill_between(
+                steps, *(curves - adamw).aminmax(dim=0), color=colour, alpha=0.12, lw=0
+            )
         rates = sorted({run.lr for sweep in sweeps.values() for run in sweep})
         left.set(title="Held-out loss on the tuning seed", xlabel="learning rate", xscale="log")
         left.set_xticks(rates, [f"{rate:g}" for rate in rates])
@@ -96,7 +98,7 @@ def main():
         (
             name,
             f"{runs[0].lr:g}",
-            f"{Estimate.of([each.loss for each in runs]):.3f}",
+            f"{Estimate.of([run.loss for run in runs]):.3f}",
             "" if name == ADAMW else f"{gap(runs, finals[ADAMW]):.3f}",
             "" if name == ADAM_MINI else f"{gap(runs, finals[ADAM_MINI]):.3f}",
             f"{runs[0].state_bytes / finals[ADAMW][0].state_bytes:.1%}",
@@ -104,7 +106,7 @@ def main():
         for name, runs in finals.items()
     ]
     header = ("optimiser", "rate", "held-out loss", "above AdamW", "above Adam-mini", "state")
-    print_table(header, rows, title=f"{recipe}: {finals[ADAMW][0].weights:,} weights")
+    print_tables([Table(header, rows, title=f"{recipe}: {finals[ADAMW][0].weights:,} weights")])
     result = {"recipe": recipe, "sweeps": sweeps, "finals": finals}
     Format("adam-mini/claim", 1, ["torch"]).write(options.out / "claim.json", result)
     draw(sweeps, finals, options.out / "claim.png")

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from offprints.adam_mini import AdamMini
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 
 DEVICE = "cuda"
 SETTINGS = {"lr": 1e-4, "weight_decay": 0.1}
@@ -109,7 +109,7 @@ def main():
         torch.cuda.empty_cache()
     torch.testing.assert_close(*samples[1:], atol=1e-5, rtol=0)
     title = f"{options.model} in {options.gib:g} GiB of {torch.cuda.get_device_name()}"
-    print_table(("", "ms a step", "largest batch", "tokens a second"), rows, title=title)
+    print_tables([Table(("", "ms a step", "largest batch", "tokens a second"), rows, title=title)])
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from offprints.adam_mini import AdamMini
-from offprints.adam_mini._pretraining import state_bytes
-from offprints.shared.cli.report import print_table
+from offprints.adam_mini._cli.demo import state_bytes
+from offprints.shared.cli.report import Table, print_tables
 
 # Width, MLP, layers, heads, key heads and tokens: SmolLM2-135M, and Qwen2.5-0.5B less its biases.
 SHAPES = {"135M": (576, 1536, 30, 9, 3, 49152), "494M": (896, 4864, 24, 14, 2, 151936)}
@@ -139,25 +139,33 @@ def main():
         for threads in (1, 2):
             torch.set_num_threads(threads)
             seconds = take_turns(steps, options.repeats)
-            median = {name: statistics.median(each) for name, each in seconds.items()}
+            median = {name: statistics.median(times) for name, times in seconds.items()}
             rows = [
                 (
                     name,
-                    f"{median[name] * 1e3:.0f} ({min(each) * 1e3:.0f}-{max(each) * 1e3:.0f})",
+                    f"{median[name] * 1e3:.0f} ({min(times) * 1e3:.0f}-{max(times) * 1e3:.0f})",
                     f"{median[FUSED] / median[name]:.2f}",
                     f"{median[AUTHORS] / median[name]:.1f}",
                     f"{states[name] / 1e6:.1f}" if name in states else "",
                     f"{temporaries[name] / 1e6:.1f}" if name in states else "",
                 )
-                for name, each in seconds.items()
+                for name, times in seconds.items()
             ]
-            print_table(
-                ("", "ms (range)", "× fused", "× authors'", "state, MB", "largest temporary, MB"),
+            table = Table(
+                (
+                    "",
+                    "ms (range)",
+                    "× fused",
+                    "× authors'",
+                    "state, MB",
+                    "largest temporary, MB",
+                ),
                 rows,
                 title=f"{size} weights, {threads} thread(s). Ours and the authors' agree to 1e-7.",
                 footer=f"The kernel takes {median[KERNEL] / median[FLOOR]:.2f} times the floor. "
                 f"Its state is {states[KERNEL] / states[FUSED]:.2%} of AdamW's.\n",
             )
+            print_tables([table])
             sys.stdout.flush()
         del steps
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from offprints.adam_mini import AdamMini, _demo
-from offprints.adam_mini._cli import main
-from offprints.adam_mini._pretraining import Recipe, state_bytes
+from offprints.adam_mini import AdamMini
+from offprints.adam_mini._cli import demo
+from offprints.adam_mini._cli.app import main
+from offprints.adam_mini._cli.demo import Recipe, state_bytes
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.tiny import tiny_model
 
@@ -117,7 +118,7 @@ def test_a_bad_argument_gets_one_line(model, arguments, words):
 
 
 def test_the_demo_reports_its_own_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(_demo, "RECIPE", Recipe(width=32, layers=1, steps=80, batch=4))
+    monkeypatch.setattr(demo, "RECIPE", Recipe(width=32, layers=1, steps=80, batch=4))
     random_state = torch.get_rng_state()
     outcome = invoke(main, "demo", "--out", tmp_path)
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -185,7 +185,7 @@ def test_a_resumed_run_is_an_unbroken_one(dtype, momentum, device):
     twin = copy.deepcopy(train(model, optimizer, range(3)))
     resumed = AdamMini(twin, momentum_dtype=momentum)
     resumed.load_state_dict(through_a_file(optimizer.state_dict()))
-    states = [each.state_dict()["state"] for each in (resumed, optimizer)]
+    states = [instance.state_dict()["state"] for instance in (resumed, optimizer)]
     torch.testing.assert_close(*states, atol=0, rtol=0)
     assert {state["exp_avg_sq"].dtype for state in states[0].values()} == {torch.float32}
     assert_same(train(twin, resumed, [3, 4]), train(model, optimizer, [3, 4]))
@@ -311,13 +311,15 @@ def test_stepping_in_the_backward_pass_gives_the_same_weights_and_keeps_no_gradi
         {"betas": (0.9,)},
         {"eps": -1},
         {"weight_decay": -1},
+        {"weight_decay": True},
+        {"lr": torch.tensor(-1.0)},
         {"backend": "cuda"},
         {"momentum_dtype": torch.int8},
     ],
     ids=str,
 )
 def test_a_bad_setting_is_named(options):
-    with pytest.raises(InputError, match=f"^{next(iter(options))} is "):
+    with pytest.raises(InputError, match=f"^`{next(iter(options))}` is "):
         AdamMini(nn.Linear(2, 2), **options)
 
 

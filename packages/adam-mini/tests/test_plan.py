@@ -111,14 +111,14 @@ def test_a_block_is_one_heads_queries_or_keys_or_else_one_output(name):
     inputs = torch.randn(1, 3, 8, 8) if name == "vit" else torch.arange(2, 7)[None]
     (attention,) = model(inputs, output_attentions=True).attentions
     jobs = {path: jobs_of_neurons(attention, output) for path, output in outputs.items()}
-    assert {job and job[0] for each in jobs.values() for job in each} == {None, False, True}
+    assert {job and job[0] for outputs in jobs.values() for job in outputs} == {None, False, True}
 
     for single in (False, True):
         observed = observed_blocks(model, single_value_block=single)
-        for path, own in jobs.items():
+        for path, outputs in jobs.items():
             labels = observed[path].T if name == "gpt2" else observed[path]
             pooled = single and entries[path].role != "query"  # A query's other rows are gates.
-            expected = [job or ("values" if pooled else row) for row, job in enumerate(own)]
+            expected = [job or ("values" if pooled else row) for row, job in enumerate(outputs)]
             assert (labels == labels[:, :1]).all()
             assert groups(labels[:, 0]) == groups(expected), path
             assert single or entries[path].blocks == len(set(expected))
@@ -228,7 +228,7 @@ def test_a_compiled_or_parallel_wrapper_changes_only_names():
         assert list(entries.values()) == list(plan(model).values())
 
 
-def own_attention(kind="Attention", **attributes):
+def custom_attention(kind="Attention", **attributes):
     module = type(kind, (nn.Module,), {})()
     for name, value in attributes.items():
         setattr(module, name, value)
@@ -238,19 +238,23 @@ def own_attention(kind="Attention", **attributes):
 def test_a_model_without_a_config_says_its_heads_by_attribute():
     layers = {"wq": nn.Linear(8, 12), "wk": nn.Linear(8, 4), "wv": nn.Linear(8, 4)}
     for attribute in ({"n_heads": 6}, {"head_dim": 2}):
-        entries = plan(own_attention(**layers, **attribute))
+        entries = plan(custom_attention(**layers, **attribute))
         assert [entries[f"w{x}.weight"].blocks for x in "qkv"] == [6, 2, 4]
 
 
 @pytest.mark.parametrize(
     ("module", "name", "blocks"),
     [
-        (own_attention(query=nn.Linear(8, 8), key=nn.Linear(8, 8)), "query.weight", 8),
-        (own_attention(query=nn.Linear(8, 8), key=nn.Linear(8, 8), head_dim=3), "key.weight", 8),
-        (own_attention(c_attn=nn.Linear(8, 24), n_head=2), "c_attn.weight", 2 + 2 + 8),
-        (own_attention(asks=nn.Linear(8, 8), tells=nn.Linear(8, 8), n_heads=2), "asks.weight", 8),
-        (own_attention("NormHead", weight=nn.Parameter(torch.zeros(5, 3))), "weight", 5),
-        (own_attention(table=nn.Parameter(torch.zeros(5, 3))), "table", 5),
+        (custom_attention(query=nn.Linear(8, 8), key=nn.Linear(8, 8)), "query.weight", 8),
+        (custom_attention(query=nn.Linear(8, 8), key=nn.Linear(8, 8), head_dim=3), "key.weight", 8),
+        (custom_attention(c_attn=nn.Linear(8, 24), n_head=2), "c_attn.weight", 2 + 2 + 8),
+        (
+            custom_attention(asks=nn.Linear(8, 8), tells=nn.Linear(8, 8), n_heads=2),
+            "asks.weight",
+            8,
+        ),
+        (custom_attention("NormHead", weight=nn.Parameter(torch.zeros(5, 3))), "weight", 5),
+        (custom_attention(table=nn.Parameter(torch.zeros(5, 3))), "table", 5),
     ],
 )
 def test_a_guess_is_marked_and_warned_of_until_it_is_overridden(module, name, blocks):
@@ -280,14 +284,16 @@ def test_a_base_class_says_more_than_a_name():
 @pytest.mark.parametrize("name", ["W_{word}", "linear_{letter}", "{letter}_linear", "to_{letter}"])
 def test_queries_and_keys_are_known_by_their_usual_names(name):
     names = [name.format(word=word, letter=word[0]) for word in ("query", "key", "value")]
-    entries = plan(own_attention(num_heads=2, **{each: nn.Linear(8, 8) for each in names}))
-    assert [entries[f"{each}.weight"].blocks for each in names] == [2, 2, 8]
+    entries = plan(
+        custom_attention(num_heads=2, **{projection: nn.Linear(8, 8) for projection in names})
+    )
+    assert [entries[f"{projection}.weight"].blocks for projection in names] == [2, 2, 8]
 
 
 def test_a_pruned_normalised_or_wrapped_layer_keeps_its_heads_and_is_not_run():
     key = nn.ModuleDict({"base": nn.Linear(8, 8), "down": nn.Linear(8, 4)})
     query = prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.3)
-    model = own_attention(head_dim=4, q=query, k=key, v=spectral_norm(nn.Linear(8, 8)))
+    model = custom_attention(head_dim=4, q=query, k=key, v=spectral_norm(nn.Linear(8, 8)))
     before, entries = copy.deepcopy(model.state_dict()), plan(model)
     names = (
         "q.weight_orig",

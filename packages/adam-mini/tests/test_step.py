@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from offprints.adam_mini import AdamMini, _backends, _cpu, _update, plan
+from offprints.adam_mini import AdamMini, plan
+from offprints.adam_mini._math import update
+from offprints.adam_mini._method import backends, cpu
 
 SETTINGS = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.3}
 
@@ -81,8 +83,8 @@ def slow_adam_mini(p, gradients, blocks, *, lr, betas, eps, weight_decay):
             at = blocks == b
             m[at] = betas[0] * m[at] + (1 - betas[0]) * g[at]
             v[b] = betas[1] * v[b] + (1 - betas[1]) * np.mean(g[at] ** 2)
-            update = m[at] / (1 - betas[0] ** t) / (math.sqrt(v[b] / (1 - betas[1] ** t)) + eps)
-            p[at] = (1 - lr * weight_decay) * p[at] - lr * update
+            direction = m[at] / (1 - betas[0] ** t) / (math.sqrt(v[b] / (1 - betas[1] ** t)) + eps)
+            p[at] = (1 - lr * weight_decay) * p[at] - lr * direction
     return p, m, v
 
 
@@ -143,7 +145,7 @@ def test_float64_is_exact(case, backend, device):
 def test_low_precision_keeps_v_in_float32(
     case, dtype, momentum, tolerance, backend, device, monkeypatch
 ):
-    monkeypatch.setattr(_update, "_PIECE", 4)
+    monkeypatch.setattr(update, "_PIECE", 4)
     module, options, blocks = copy.deepcopy(CASES[case])
     more = {"momentum_dtype": momentum, "backend": backend, "tolerance": tolerance}
     state = assert_matches_reference(module.to(device, dtype), options, blocks, **more)
@@ -169,9 +171,9 @@ def test_the_kernel_takes_any_segments_in_any_shares(pattern, repeats, width, sh
     blocks = np.repeat(np.arange(len(spans)), spans)[:, None]
     rule = [(count * span, span) for count, span in pattern]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_cpu, "_SHARE", share)
+        patch.setattr(cpu, "_CHUNK_SIZE", share)
         patch.setattr(torch, "get_num_threads", lambda: 3)
-        patch.setattr(_cpu, "_shares", _cpu._shares.__wrapped__)
+        patch.setattr(cpu, "_chunks", cpu._chunks.__wrapped__)
         assert_matches_reference(holder(len(blocks), width), cut(rule), blocks, backend="numba")
 
 
@@ -273,7 +275,7 @@ def test_autograd_notices_a_step(backend, device):
 @pytest.mark.parametrize("name", ["auto", "numba", "triton"])
 def test_a_kernel_does_the_work_when_it_is_chosen(name, monkeypatch):
     device = "cuda" if name == "triton" and torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(_backends, "move", None)
+    monkeypatch.setattr(backends, "update_weights", None)
     for case in ("rows", "columns", "scattered values"):
         module, options, blocks = copy.deepcopy(CASES[case])
         assert_matches_reference(module.to(device), options, blocks, backend=name)
@@ -299,7 +301,7 @@ def test_the_triton_kernels_compile_for_a_real_card(tmp_path):
     script = """if True:
         import triton
         from triton.backends.compiler import GPUTarget
-        from offprints.adam_mini._cuda_kernels import move_weights, step_blocks
+        from offprints.adam_mini._method.cuda_kernels import move_weights, step_blocks
         types = {"p": "*bf16", "g": "*bf16", "m": "*fp32", "v": "*fp32", "factors": "*fp32"}
         for kernel, sizes in [
             (step_blocks, {"size": 1536, "tile": 1024}),

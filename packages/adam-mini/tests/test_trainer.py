@@ -91,7 +91,7 @@ def test_refuses_a_trainer_that_would_not_use_it(change, words, tmp_path):
 
 def test_stops_a_trainer_that_builds_its_own_optimiser(tmp_path):
     trainer = use_adam_mini(sft(tmp_path))
-    own = torch.optim.AdamW(trainer.model.parameters())
-    trainer.create_optimizer = lambda *_: setattr(trainer, "optimizer", own)
+    adamw = torch.optim.AdamW(trainer.model.parameters())
+    trainer.create_optimizer = lambda *_: setattr(trainer, "optimizer", adamw)
     with pytest.raises(InputError, match="built AdamW"):
         trainer.train()

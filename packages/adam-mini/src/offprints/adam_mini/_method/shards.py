@@ -1,7 +1,8 @@
 """Parameters that are DTensors, as under FSDP2 and tensor parallelism.
 
-A rank holds a shard of p, g and m, and all of v, so a checkpoint of v fits any world size. A shard
-may cut through a block: each rank sums what it has, and one all-reduce completes all the sums.
+A rank holds a shard of the weights, gradient and first moment, but all of the second moment, so a
+checkpoint of that fits any world size. A shard may cut through a block: each rank sums what it has,
+and one all-reduce completes all the sums.
 """
 
 import sys
@@ -14,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._partition import Partition
-from ._update import Job
+from .._math.partition import Partition
+from .._math.update import ParameterStep
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -30,27 +31,27 @@ class Shard:
 
     Attributes:
         mesh: The parameter's device mesh.
-        cut_along: The mesh's dimensions over which ranks hold different parts.
-        neurons: The indices, among the whole parameter's neurons, of those here.
+        sharded_dims: The mesh's dimensions over which ranks hold different parts.
+        neurons: The indices of this rank's neurons in the whole parameter.
     """
 
     mesh: Any
-    cut_along: tuple[int, ...]
+    sharded_dims: tuple[int, ...]
     neurons: Tensor
 
     def block_sums(self, partition: Partition, neuron_sums: Tensor) -> Tensor:
         """This rank's share of each block's sum."""
-        everywhere = neuron_sums.new_zeros(partition.neurons)
-        everywhere[self.neurons] = neuron_sums
-        return partition.pool(everywhere)
+        all_neurons = neuron_sums.new_zeros(partition.neurons)
+        all_neurons[self.neurons] = neuron_sums
+        return partition.pool(all_neurons)
 
     def select(self, values: Tensor) -> Tensor:
-        """From a value for each neuron, those of the neurons here."""
+        """From a value for each neuron of the whole parameter, pick those of this rank."""
         return values.flatten()[self.neurons]
 
 
-def localise(job: Job) -> tuple[Job, Shard]:
-    """The same job on this rank's plain tensors, and where they lie in the whole."""
+def to_local_step(job: ParameterStep) -> tuple[ParameterStep, Shard]:
+    """The same step on this rank's local tensors, and where they lie in the whole parameter."""
     whole: Any = job
     mesh, placements = whole.weight.device_mesh, whole.weight.placements
     gradient = whole.gradient
@@ -65,21 +66,23 @@ def localise(job: Job) -> tuple[Job, Shard]:
     return local, _shard(job.partition, mesh, placements, local.weight.device)
 
 
-def add_across_ranks(shards: Sequence[Shard], sums: Sequence[Tensor]) -> None:
-    """Complete each shard's block sums in place, with one call for each way of sharding."""
-    alike = defaultdict(list)
-    for shard, own in zip(shards, sums, strict=True):
-        alike[shard.mesh, shard.cut_along].append(own)
-    for (mesh, cut_along), members in alike.items():
+def all_reduce_sums(shards: Sequence[Shard], sums: Sequence[Tensor]) -> None:
+    """All-reduce the block sums in place, with one call for each way of sharding."""
+    by_sharding = defaultdict(list)
+    for shard, partial in zip(shards, sums, strict=True):
+        by_sharding[shard.mesh, shard.sharded_dims].append(partial)
+    for (mesh, sharded_dims), members in by_sharding.items():
         packed = torch.cat(members).to(mesh.device_type)  # Offloaded parameters are on the CPU.
-        for dimension in cut_along:
+        for dimension in sharded_dims:
             torch.distributed.all_reduce(packed, group=mesh.get_group(dimension))
-        for own, total in zip(members, packed.split([len(own) for own in members]), strict=True):
-            own.copy_(total)
+        for partial, total in zip(
+            members, packed.split([len(partial) for partial in members]), strict=True
+        ):
+            partial.copy_(total)
 
 
 def shard_like(tensor: Tensor, parameter: Any) -> Tensor:
-    """Cut a whole tensor, which every rank has, as `parameter` is cut."""
+    """Shard a full tensor, which every rank has, in the same way as `parameter`."""
     from torch.distributed.tensor import distribute_tensor
 
     mesh, placements = parameter.device_mesh, parameter.placements
@@ -92,7 +95,13 @@ def _shard(partition: Partition, mesh: Any, placements: Any, device: torch.devic
 
     # Torch shards the neurons' numbers as it did the weights: uneven and strided cuts included.
     numbers = torch.arange(partition.neurons, device="cpu").view(partition.neuron_shape)
-    cuts = [p if getattr(p, "dim", None) in partition.axes else Replicate() for p in placements]
-    here = distribute_tensor(numbers, mesh, cuts, src_data_rank=None).to_local()
-    cut_along = tuple(index for index, each in enumerate(placements) if not each.is_replicate())
-    return Shard(mesh, cut_along, here.to(device))
+    neuron_placements = [
+        p if getattr(p, "dim", None) in partition.axes else Replicate() for p in placements
+    ]
+    local_numbers = distribute_tensor(
+        numbers, mesh, neuron_placements, src_data_rank=None
+    ).to_local()
+    sharded_dims = tuple(
+        index for index, placement in enumerate(placements) if not placement.is_replicate()
+    )
+    return Shard(mesh, sharded_dims, local_numbers.to(device))

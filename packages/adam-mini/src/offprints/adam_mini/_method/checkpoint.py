@@ -1,4 +1,4 @@
-"""Loading an optimiser's state: our own in its own dtypes, and AdamW's by an exact conversion."""
+"""Load a state dict: Adam-mini's with its dtypes kept, or AdamW's by an exact conversion."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 
-from ._partition import Partition
-from ._shards import is_distributed, shard_like
-from ._update import variance_dtype
+from .._math.partition import Partition
+from .._math.update import variance_dtype
+from .shards import is_distributed, shard_like
 
 Group = dict[str, Any]
 
@@ -35,32 +35,32 @@ def read_state(
     """Check a state dict against the optimiser's groups, and return its groups and its state."""
     if not {"state", "param_groups"} <= saved.keys():
         raise InputError("The checkpoint is no optimiser's state dict. Give its state_dict().")
-    sizes, wanted = ([len(g["params"]) for g in each] for each in (saved["param_groups"], groups))
+    sizes = [len(group["params"]) for group in saved["param_groups"]]
+    wanted = [len(group["params"]) for group in groups]
     if sizes != wanted:
         raise InputError(
             f"The checkpoint has groups of {sizes} parameters, and this optimiser of {wanted}. "
             "Build it with the same groups: AdamMini(groups, plan=plan(model))."
         )
     loaded, state = [], {}
-    for index, (group, own) in enumerate(zip(saved["param_groups"], groups, strict=True)):
+    for index, (group, current) in enumerate(zip(saved["param_groups"], groups, strict=True)):
         from_adam = FORMAT_KEY not in group
-        group = _from_adam(group, own) if from_adam else _checked(group, own)
+        group = _convert_adam_group(group, current) if from_adam else _check_group(group, current)
         loaded.append(group)
-        members = zip(group["params"], own["params"], group["partitions"], strict=True)
+        members = zip(group["params"], current["params"], group["partitions"], strict=True)
         for position, (key, parameter, text) in enumerate(members):
             if moments := saved["state"].get(key):
-                where, partition = (
-                    f"parameter {position} of group {index}",
-                    Partition.from_text(text),
-                )
+                where = f"parameter {position} of group {index}"
+                partition = Partition.from_text(text)
                 _check_shapes(where, moments, parameter, partition, from_adam)
                 variance = moments["exp_avg_sq"]
+                if from_adam:
+                    variance = block_means(variance, partition)
+                variance = variance.to(parameter.device, variance_dtype(parameter.dtype))
                 state[parameter] = {
                     "step": int(moments["step"]),
-                    "exp_avg": _momentum(moments["exp_avg"], parameter, momentum_dtype),
-                    "exp_avg_sq": (block_means(variance, partition) if from_adam else variance)
-                    .to(parameter.device, variance_dtype(parameter.dtype))
-                    .contiguous(),
+                    "exp_avg": _restore_momentum(moments["exp_avg"], parameter, momentum_dtype),
+                    "exp_avg_sq": variance.contiguous(),
                 }
     return loaded, state
 
@@ -75,14 +75,15 @@ def block_means(variance: Any, partition: Partition) -> Tensor:
     return partition.mean(partition.pool(sums))
 
 
-def _checked(group: Group, own: Group) -> Group:
+def _check_group(group: Group, current: Group) -> Group:
+    """Refuse a saved group of another model or a later release, and warn if its blocks differ."""
     if group[FORMAT_KEY] > FORMAT_VERSION:
         raise InputError(
             f"The checkpoint's format has version {group[FORMAT_KEY]}, and this release reads up "
             f"to {FORMAT_VERSION}. Upgrade offprints-adam-mini."
         )
     group = {"partitions": [], "decays": [], **group}  # Some checkpointers drop an empty list.
-    pairs = list(zip(group["partitions"], own["partitions"], strict=True))
+    pairs = list(zip(group["partitions"], current["partitions"], strict=True))
     for position, pair in enumerate(pairs):
         theirs, ours = (Partition.from_text(text).shape for text in pair)
         if theirs != ours:
@@ -99,8 +100,8 @@ def _checked(group: Group, own: Group) -> Group:
     return group
 
 
-def _from_adam(group: Group, own: Group) -> Group:
-    """The group of a torch Adam or AdamW, with our partitions. All its parameters decayed."""
+def _convert_adam_group(group: Group, current: Group) -> Group:
+    """Add our partitions to a group of torch's Adam or AdamW, in which all parameters decay."""
     if "amsgrad" not in group:
         raise InputError(
             "The checkpoint is neither of this Adam-mini, nor of torch's Adam or AdamW."
@@ -117,7 +118,7 @@ def _from_adam(group: Group, own: Group) -> Group:
             stacklevel=2,
         )
     kept = {key: value for key, value in group.items() if key not in _ADAM_ONLY}
-    ours = {"partitions": own["partitions"], "decays": [True] * len(own["params"])}
+    ours = {"partitions": current["partitions"], "decays": [True] * len(current["params"])}
     return {**kept, **ours, FORMAT_KEY: FORMAT_VERSION}
 
 
@@ -135,7 +136,7 @@ def _check_shapes(
             )
 
 
-def _momentum(saved: Any, parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
+def _restore_momentum(saved: Any, parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
     if is_distributed(parameter) and not is_distributed(saved):
         saved = shard_like(saved, parameter)
     elif is_distributed(saved) and not is_distributed(parameter):

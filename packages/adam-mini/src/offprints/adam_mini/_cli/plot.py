@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from offprints.shared.io import plot
 
-from ._savings import Savings
+from .._method.savings import Savings
 
-if TYPE_CHECKING:
-    from ._pretraining import Run
+if TYPE_CHECKING:  # That module imports Transformers' Llama, which `adam-mini plan` does not need.
+    from .demo import Run
 
 
 def plot_savings(savings: Savings, path: Path) -> None:

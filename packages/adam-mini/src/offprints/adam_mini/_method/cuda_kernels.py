@@ -9,21 +9,21 @@ _kernel: Any = triton.jit  # A launch takes torch's tensors and numbers, not the
 
 
 @_kernel
-def _move(
+def _update_tile(
     p: tl.tensor,
     g: tl.tensor,
     m: tl.tensor,
-    at: tl.tensor,
+    offsets: tl.tensor,
     mask: tl.tensor,
-    keep: tl.tensor,
+    decay_factor: tl.tensor,
     gain: tl.tensor,
     factor: tl.tensor,
 ) -> None:
-    momentum = tl.load(m + at, mask, 0).to(tl.float32)
-    momentum += gain * (tl.load(g + at, mask, 0).to(tl.float32) - momentum)
-    weight = keep * tl.load(p + at, mask, 0).to(tl.float32) - factor * momentum
-    tl.store(m + at, momentum.to(m.dtype.element_ty), mask)
-    tl.store(p + at, weight.to(p.dtype.element_ty), mask)
+    momentum = tl.load(m + offsets, mask, 0).to(tl.float32)
+    momentum += gain * (tl.load(g + offsets, mask, 0).to(tl.float32) - momentum)
+    weight = decay_factor * tl.load(p + offsets, mask, 0).to(tl.float32) - factor * momentum
+    tl.store(m + offsets, momentum.to(m.dtype.element_ty), mask)
+    tl.store(p + offsets, weight.to(p.dtype.element_ty), mask)
 
 
 @_kernel
@@ -32,11 +32,11 @@ def step_blocks(
     g: tl.tensor,
     m: tl.tensor,
     v: tl.tensor,
-    keep: tl.tensor,
+    decay_factor: tl.tensor,
     momentum_gain: tl.tensor,
     variance_gain: tl.tensor,
     step_size: tl.tensor,
-    unbias: tl.tensor,
+    bias_correction: tl.tensor,
     eps: tl.tensor,
     size: tl.constexpr,
     tile: tl.constexpr,
@@ -54,10 +54,12 @@ def step_blocks(
     tl.debug_barrier()  # Every warp reads v before one of them writes it.
     tl.store(v + block, variance)
 
-    factor = step_size / (tl.sqrt_rn(variance) * unbias + eps)
+    factor = step_size / (tl.sqrt_rn(variance) * bias_correction + eps)
     for start in range(0, size, tile):
         within = start + tl.arange(0, tile)
-        _move(p, g, m, block * size + within, within < size, keep, momentum_gain, factor)
+        _update_tile(
+            p, g, m, block * size + within, within < size, decay_factor, momentum_gain, factor
+        )
 
 
 @_kernel
@@ -66,7 +68,7 @@ def move_weights(
     g: tl.tensor,
     m: tl.tensor,
     factors: tl.tensor,
-    keep: tl.tensor,
+    decay_factor: tl.tensor,
     momentum_gain: tl.tensor,
     count: tl.tensor,
     slab: tl.constexpr,
@@ -74,6 +76,6 @@ def move_weights(
     tile: tl.constexpr,
 ) -> None:
     """A program moves one tile. Each `slab` of weights interleaves `stride` neurons."""
-    at = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
-    factor = tl.load(factors + at // slab * stride + at % stride, at < count, 0)
-    _move(p, g, m, at, at < count, keep, momentum_gain, factor)
+    offsets = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
+    factor = tl.load(factors + offsets // slab * stride + offsets % stride, offsets < count, 0)
+    _update_tile(p, g, m, offsets, offsets < count, decay_factor, momentum_gain, factor)

@@ -13,11 +13,11 @@ from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.text import read_text
 
 
-def outline(name: str, *, trust_remote_code: bool) -> nn.Module:
-    """The architecture that a configuration names, with its head and its tied weights."""
+def meta_model(name: str, *, trust_remote_code: bool) -> nn.Module:
+    """Build the architecture that a configuration names, with its LM head and tied weights."""
     lm.silence_logs()
     try:
-        config = _config(name, trust_remote_code)
+        config = _load_config(name, trust_remote_code)
         with torch.device("meta"):
             return _build(config, trust_remote_code)
     except InputError:
@@ -29,12 +29,14 @@ def outline(name: str, *, trust_remote_code: bool) -> nn.Module:
         ) from error
 
 
-def _config(name: str, trust: bool) -> Any:
+def _load_config(name: str, trust_remote_code: bool) -> Any:
     path = Path(name)
     if path.exists() or path.suffix == ".json":
-        settings = _read(path / "config.json" if path.is_dir() else path)
+        settings = _read_config_file(path / "config.json" if path.is_dir() else path)
         kind = settings["model_type"]
-        if kind in transformers.CONFIG_MAPPING and not (trust and "auto_map" in settings):
+        if kind in transformers.CONFIG_MAPPING and not (
+            trust_remote_code and "auto_map" in settings
+        ):
             return transformers.CONFIG_MAPPING[kind].from_dict(settings)
         if "auto_map" not in settings:
             raise InputError(
@@ -42,14 +44,16 @@ def _config(name: str, trust: bool) -> Any:
             )
     with lm.load_errors(name):
         try:
-            return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
+            return transformers.AutoConfig.from_pretrained(
+                name, trust_remote_code=trust_remote_code
+            )
         except ValueError as error:
-            if trust or "trust_remote_code" not in str(error):
+            if trust_remote_code or "trust_remote_code" not in str(error):
                 raise
     raise InputError(f"{name} comes with its own Python code. Add --trust-remote-code to run it.")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_config_file(path: Path) -> dict[str, Any]:
     if not path.exists() and path.with_name("adapter_config.json").exists():
         raise InputError(f"{path.parent} holds an adapter, not a model. Give its base model.")
     try:
@@ -61,14 +65,14 @@ def _read(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _build(config: Any, trust: bool) -> nn.Module:
+def _build(config: Any, trust_remote_code: bool) -> nn.Module:
     architecture = (config.architectures or [None])[0]
-    custom = getattr(config, "auto_map", {}) if trust else {}
+    custom = getattr(config, "auto_map", {}) if trust_remote_code else {}
     for auto, reference in custom.items():
         if auto.startswith("AutoModel") and reference.endswith(f".{architecture}"):
             return getattr(transformers, auto).from_config(config, trust_remote_code=True)
     if architecture is None:
-        return transformers.AutoModel.from_config(config, trust_remote_code=trust)
+        return transformers.AutoModel.from_config(config, trust_remote_code=trust_remote_code)
     if not hasattr(transformers, architecture):
         raise InputError(
             f"Transformers has no architecture {architecture!r}. Correct it in config.json, or "

@@ -6,10 +6,10 @@ from transformers import TrainerCallback
 
 from offprints.shared.errors import InputError
 
-from ._optimizer import AdamMini
+from .._method.optimizer import AdamMini
 
 
-class Guard(TrainerCallback):
+class OptimizerCheck(TrainerCallback):
     """Stops a run that is about to start with another optimiser."""
 
     def __init__(self, trainer: Any) -> None:

@@ -1,7 +1,7 @@
 """The step as numba kernels, which pass over memory once where torch's operations pass four times.
 
-They take addresses, not arrays: one call then serves many tensors, without the interpreter's lock.
-`_cpu.py` has checked the dtype, size and layout behind each address. The loops index bare pointers,
+They take addresses, not arrays: one call then serves many tensors, without holding the GIL.
+`cpu.py` has checked the dtype, size and layout behind each address. The loops index bare pointers,
 because slicing arrays for each block costs a third of the step.
 """
 
@@ -44,11 +44,11 @@ _pointer: Any = intrinsic(_cast)
 
 
 @_kernel
-def _unpack(addresses: Integers, rates: Floats) -> tuple[tuple[Pointer, ...], tuple[float, ...]]:
-    """The pointers p, g, m and v, and the rates as a tuple, which can stay in registers."""
-    p, g = _pointer(addresses[0], rates), _pointer(addresses[1], rates)
-    m, v = _pointer(addresses[2], rates), _pointer(addresses[3], rates)
-    return (p, g, m, v), (rates[0], rates[1], rates[2], rates[3], rates[4], rates[5])
+def _unpack(addresses: Integers, scalars: Floats) -> tuple[tuple[Pointer, ...], tuple[float, ...]]:
+    """The pointers p, g, m and v, and the scalars as a tuple, which can stay in registers."""
+    p, g = _pointer(addresses[0], scalars), _pointer(addresses[1], scalars)
+    m, v = _pointer(addresses[2], scalars), _pointer(addresses[3], scalars)
+    return (p, g, m, v), (scalars[0], scalars[1], scalars[2], scalars[3], scalars[4], scalars[5])
 
 
 @_kernel
@@ -63,23 +63,23 @@ def _sum_squares(g: Pointer, start: int, stop: int) -> float | np.floating:
 
 
 @_kernel
-def _advance_variance(v: Pointer, block: int, mean_square: float, rates: Any) -> float:
+def _update_variance(v: Pointer, block: int, mean_square: float, scalars: Any) -> float:
     """Update a block's v, and return its factor on m."""
-    _, _, gain, step_size, unbias, eps = rates
+    _, _, gain, step_size, bias_correction, eps = scalars
     v[block] += gain * (mean_square - v[block])
-    return step_size / (np.sqrt(v[block]) * unbias + eps)
+    return step_size / (np.sqrt(v[block]) * bias_correction + eps)
 
 
 @_kernel
-def _move(p: Pointer, g: Pointer, m: Pointer, i: int, factor: float, rates: Any) -> None:
-    keep, gain = rates[:2]
+def _update_weight(p: Pointer, g: Pointer, m: Pointer, i: int, factor: float, scalars: Any) -> None:
+    decay_factor, gain = scalars[:2]
     momentum = m[i] + gain * (g[i] - m[i])
     m[i] = momentum
-    p[i] = keep * p[i] - factor * momentum
+    p[i] = decay_factor * p[i] - factor * momentum
 
 
 @_kernel
-def step_runs(addresses: Integers, all_rates: Floats, runs: Integers) -> None:
+def step_runs(addresses: Integers, all_scalars: Floats, runs: Integers) -> None:
     """Step runs of equal blocks that are consecutive in memory.
 
     The next block's gradient is summed while this block moves. All three arrays then stream from
@@ -87,38 +87,43 @@ def step_runs(addresses: Integers, all_rates: Floats, runs: Integers) -> None:
 
     Args:
         addresses: Of each tensor's p, g, m and v, shape `(tensors, 4)`.
-        all_rates: Each tensor's `Rates` in the weights' dtype, shape `(tensors, 6)`.
+        all_scalars: Each tensor's `StepScalars` in the weights' dtype, shape `(tensors, 6)`.
         runs: Rows of (tensor, first weight, weights in a block, first block, blocks).
     """
     for tensor, start, size, first, blocks in runs:
-        (p, g, m, v), rates = _unpack(addresses[tensor], all_rates[tensor])
-        total, share = _sum_squares(g, start, start + size), 1 / size
+        (p, g, m, v), scalars = _unpack(addresses[tensor], all_scalars[tensor])
+        total, inverse_size = _sum_squares(g, start, start + size), 1 / size
         for block in range(first, first + blocks):
-            factor = _advance_variance(v, block, total * share, rates)
+            factor = _update_variance(v, block, total * inverse_size, scalars)
             ahead, stop, total = size if block + 1 < first + blocks else 0, start + size, 0.0
             while start < stop:
                 part, end = np.float32(0), min(start + _TILE, stop)
                 for i in range(start, end):
-                    _move(p, g, m, i, factor, rates)
+                    _update_weight(p, g, m, i, factor, scalars)
                     part += g[i + ahead] * g[i + ahead]
                 total, start = total + part, end
 
 
 @_kernel
 def step_scattered(
-    addresses: Integers, own: Floats, block_of: Integers, sizes: Integers, width: int, stride: int
+    addresses: Integers,
+    scalar_array: Floats,
+    block_of: Integers,
+    sizes: Integers,
+    width: int,
+    stride: int,
 ) -> None:
     """Step one tensor whose blocks are not consecutive in memory, in two passes.
 
     Args:
         addresses: Of its p, g, m and v.
-        own: Its `Rates`, in the weights' dtype.
+        scalar_array: Its `StepScalars`, in the weights' dtype.
         block_of: Each neuron's block.
         sizes: Each block's number of weights.
         width: The weights of a neuron.
         stride: The distance between them.
     """
-    (p, g, m, v), rates = _unpack(addresses, own)
+    (p, g, m, v), scalars = _unpack(addresses, scalar_array)
     neurons = len(block_of)
 
     sums = np.zeros(neurons)
@@ -131,20 +136,20 @@ def step_scattered(
             for j in range(stride):
                 columns[j] += g[row + j] * g[row + j]
 
-    totals, factors = np.zeros(len(sizes)), np.empty(neurons, own.dtype)
+    totals, factors = np.zeros(len(sizes)), np.empty(neurons, scalar_array.dtype)
     for neuron in range(neurons):
         totals[block_of[neuron]] += sums[neuron]
     for block in range(len(sizes)):
-        totals[block] = _advance_variance(v, block, totals[block] / sizes[block], rates)
+        totals[block] = _update_variance(v, block, totals[block] / sizes[block], scalars)
     for neuron in range(neurons):
         factors[neuron] = totals[block_of[neuron]]
 
     for first in range(0, neurons, stride):
         if stride == 1:
             for i in range(first * width, (first + 1) * width):
-                _move(p, g, m, i, factors[first], rates)
+                _update_weight(p, g, m, i, factors[first], scalars)
             continue
-        here = factors[first : first + stride]
+        column_factors = factors[first : first + stride]
         for row in range(first * width, (first + stride) * width, stride):
             for j in range(stride):
-                _move(p, g, m, row + j, here[j], rates)
+                _update_weight(p, g, m, row + j, column_factors[j], scalars)

@@ -1,4 +1,4 @@
-"""The user's own rules, in the place of those that were found."""
+"""Apply the user's `overrides` to the blocks that were found automatically."""
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -6,8 +6,8 @@ from typing import Literal
 
 from offprints.shared.errors import InputError
 
-from ._partition import Partition, Segment
-from ._roles import Entry
+from .._math.partition import Partition, Segment
+from .roles import Entry
 
 Rule = Literal["entry", "row", "column", "tensor"] | int | Sequence[tuple[int, int]]
 
@@ -15,7 +15,7 @@ Rule = Literal["entry", "row", "column", "tensor"] | int | Sequence[tuple[int, i
 def apply_overrides(
     entries: Mapping[str, Entry], overrides: Mapping[str, Rule]
 ) -> dict[str, Entry]:
-    """Recut each parameter that a key names by role or by pattern. A later key wins."""
+    """Partition anew each parameter that a key names by role or by pattern. A later key wins."""
     rules = {}
     for key, rule in overrides.items():
         names = [name for name in entries if entries[name].role == key or fnmatchcase(name, key)]
@@ -27,19 +27,19 @@ def apply_overrides(
             )
         rules |= dict.fromkeys(names, rule)
     return {
-        name: _recut(name, entry, rules[name]) if name in rules else entry
+        name: _override_entry(name, entry, rules[name]) if name in rules else entry
         for name, entry in entries.items()
     }
 
 
-def _recut(name: str, entry: Entry, rule: Rule) -> Entry:
+def _override_entry(name: str, entry: Entry, rule: Rule) -> Entry:
     try:
-        words, partition = _partition(entry, rule)
+        description, partition = _partition(entry, rule)
     except (ValueError, TypeError) as error:
         raise InputError(
             f"The override {rule!r} does not fit {name}, of shape {entry.shape}: {error}."
         ) from error
-    return Entry(entry.role, f"{words}, as overridden", partition)
+    return Entry(entry.role, f"{description}, as overridden", partition)
 
 
 def _partition(entry: Entry, rule: Rule) -> tuple[str, Partition]:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-POOLED = 0
+POOLED = 0  # The span of segments that all share one block, such as a fused layer's values.
 
 
 class Segment(NamedTuple):
-    """Consecutive neurons, `span` to a block. All whose span is `POOLED` share one last block."""
+    """Consecutive neurons, `span` to a block. All `POOLED` segments share the last block."""
 
     neurons: int
     span: int
@@ -40,8 +40,8 @@ class Partition:
     @staticmethod
     def fits(pattern: Sequence[tuple[int, int]], neurons: int) -> bool:
         """Whether whole blocks fill each segment, and whole patterns the neurons."""
-        sound = all(n > 0 and span >= 0 and n % (span or 1) == 0 for n, span in pattern)
-        return bool(pattern) and sound and neurons % sum(n for n, _ in pattern) == 0
+        is_valid = all(n > 0 and span >= 0 and n % (span or 1) == 0 for n, span in pattern)
+        return bool(pattern) and is_valid and neurons % sum(n for n, _ in pattern) == 0
 
     @classmethod
     def by_entry(cls, shape: Sequence[int]) -> "Partition":
@@ -56,7 +56,7 @@ class Partition:
         return cls(tuple(shape), (0,), (Segment(shape[0], shape[0]),))
 
     def to_text(self) -> str:
-        """The form that checkpoints hold: a string, which every checkpointer leaves whole."""
+        """The form that checkpoints hold: a string, as checkpointers take nested lists apart."""
         return json.dumps([self.shape, self.axes, self.pattern], separators=(",", ":"))
 
     @staticmethod
@@ -72,7 +72,7 @@ class Partition:
 
     @cached_property
     def period(self) -> int:
-        """The neurons in one repeat of the pattern."""
+        """The number of neurons in one repeat of the pattern."""
         return sum(length for length, _ in self.pattern)
 
     @cached_property
@@ -81,7 +81,7 @@ class Partition:
 
     @cached_property
     def width(self) -> int:
-        """The weights of one neuron."""
+        """The number of weights in one neuron."""
         return math.prod(self.shape[axis] for axis in self.summed_axes)
 
     @cached_property
@@ -95,8 +95,8 @@ class Partition:
 
     @cached_property
     def blocks(self) -> int:
-        each = sum(length // span for length, span in self.pattern if span)
-        return self.neurons // self.period * each + self.has_pool
+        per_period = sum(length // span for length, span in self.pattern if span)
+        return self.neurons // self.period * per_period + self.has_pool
 
     @cached_property
     def is_by_neuron(self) -> bool:
@@ -117,8 +117,8 @@ class Partition:
         # No `index_add`: on a GPU its order varies, and replicas of a model would drift apart.
         pieces = values.reshape(-1, self.period).split([n for n, _ in self.pattern], dim=1)
         spans = [(piece, span) for piece, (_, span) in zip(pieces, self.pattern, strict=True)]
-        own = [piece.unflatten(1, (-1, span)).sum(-1) for piece, span in spans if span]
-        sums = [torch.cat(own, dim=1).flatten()] if own else []
+        block_sums = [piece.unflatten(1, (-1, span)).sum(-1) for piece, span in spans if span]
+        sums = [torch.cat(block_sums, dim=1).flatten()] if block_sums else []
         if self.has_pool:
             sums.append(torch.cat([piece for piece, span in spans if not span], dim=1).sum()[None])
         return torch.cat(sums)
@@ -134,15 +134,17 @@ class Partition:
         return values.view(self.neuron_shape)
 
 
-def _remembered(
+def _cached_per_device(
     make: Callable[[Partition, torch.device], Tensor],
 ) -> Callable[[Partition, Tensor], Tensor]:
-    """Make a table once for each device. A fake tensor, as in tracing, gets a new one each time."""
-    once = cache(make)
-    return lambda partition, like: (once if type(like) is Tensor else make)(partition, like.device)
+    """Cache a tensor for each partition and device, except under tracing with fake tensors."""
+    cached = cache(make)
+    return lambda partition, like: (cached if type(like) is Tensor else make)(
+        partition, like.device
+    )
 
 
-@_remembered
+@_cached_per_device
 def block_of_neuron(partition: Partition, device: torch.device) -> Tensor:
     """Each neuron's block, shape `(neurons,)`."""
     blocks, first = [], 0
@@ -155,7 +157,7 @@ def block_of_neuron(partition: Partition, device: torch.device) -> Tensor:
     return torch.tensor(blocks, dtype=torch.int64, device=device)
 
 
-@_remembered
+@_cached_per_device
 def block_sizes(partition: Partition, device: torch.device) -> Tensor:
     """Each block's number of weights, shape `(blocks,)`."""
     neurons = torch.ones(partition.neurons, dtype=torch.int64, device=device)

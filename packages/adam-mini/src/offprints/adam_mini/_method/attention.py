@@ -1,4 +1,4 @@
-"""Queries, keys and values: finding them in an attention layer, and where each head's rows are."""
+"""Find an attention layer's query, key and value weights, and the rows of each attention head."""
 
 import re
 from collections.abc import Generator, Iterable, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._partition import POOLED, Partition, Segment
-from ._roles import Entry, class_names, is_lora, output_axis
+from .._math.partition import POOLED, Partition, Segment
+from .roles import Entry, class_names, is_lora, output_axis
 
 # A layer's role is what is left of its name without filler: q_proj, W_query and to_q are queries.
 _FILLER = re.compile(r"^(w|to|linear|proj|fc)_?|(_b)?_?(proj(ection)?|lin(ear)?|attn)?(_weight)?$")
@@ -26,16 +26,16 @@ _HEAD_SIZES = (
 )
 _HEAD_COUNTS = "num_heads num_attention_heads n_heads n_head nhead heads"
 
-# Fused projections whose order has been checked: all queries, all keys and all values in turn...
-_IN_TURN = {
+# Layers whose fused projection holds all queries, then all keys, then all values.
+_CONCATENATED_QKV = {
     "GPT2Attention",
     "ModernBertAttention",
     "MptAttention",
     "MultiheadAttention",
     "Phi3Attention",
 }
-# ...or the same for one key head after another.
-_BY_KEY_HEAD = {
+# Layers whose fused projection repeats that order for each key head.
+_INTERLEAVED_QKV = {
     "BloomAttention",
     "DisentangledSelfAttention",
     "FalconAttention",
@@ -59,7 +59,7 @@ class _Projection:
     def outputs(self) -> int:
         return self.weight.shape[self.axis]
 
-    def cut(self, pattern: Iterable[tuple[int, int]]) -> Partition:
+    def partition(self, pattern: Iterable[tuple[int, int]]) -> Partition:
         segments = tuple(Segment(*pair) for pair in pattern)
         return Partition(tuple(self.weight.shape), (self.axis,), segments)
 
@@ -79,17 +79,19 @@ def attention_entries(
     if "qkv" in roles or ("query" in roles and roles & {"key", "kv"}):
         for projection in projections:
             entry = _entry(module, config, projection, projections, single_value_block)
-            yield projection.weight, entry or _by_output(projection)
-    elif _is_named_attention(module) and _first_number([module], f"{_HEAD_COUNTS} {_HEAD_SIZES}"):
+            yield projection.weight, entry or _fallback_entry(projection)
+    elif _is_named_attention(module) and _first_int_attribute(
+        [module], f"{_HEAD_COUNTS} {_HEAD_SIZES}"
+    ):
         for child in module.children():
             for projection in _matrices(child, "linear") if output_axis(child) is not None else ():
-                yield projection.weight, _by_output(projection)
+                yield projection.weight, _fallback_entry(projection)
 
 
-def _by_output(projection: _Projection) -> Entry:
-    """The guess when heads cannot be found. Rows are finer than heads, and so safe."""
+def _fallback_entry(projection: _Projection) -> Entry:
+    """One block for each output, if no heads were found. Finer blocks are closer to AdamW."""
     rule = "one for each output, as no heads were found"
-    return Entry(projection.role, rule, projection.cut([(1, 1)]), guessed=True)
+    return Entry(projection.role, rule, projection.partition([(1, 1)]), guessed=True)
 
 
 def _is_named_attention(module: nn.Module) -> bool:
@@ -115,7 +117,7 @@ def _projections(module: nn.Module) -> Generator[_Projection]:
 
 
 def _matrices(layer: nn.Module, role: str) -> list[_Projection]:
-    """A linear layer's matrix. In a wrapper it is the largest one, as adapters are smaller."""
+    """A linear layer's weight. In a wrapper such as LoRA's, that is the largest matrix."""
     found = [
         _Projection(role, weight, axis)
         for path, inner in layer.named_modules()
@@ -123,8 +125,8 @@ def _matrices(layer: nn.Module, role: str) -> list[_Projection]:
         for name, weight in inner.named_parameters()
         if _WEIGHT.fullmatch(name) and weight.ndim == 2
     ]
-    largest = max((each.weight.numel() for each in found), default=0)
-    return [each for each in found if each.weight.numel() == largest]
+    largest = max((matrix.weight.numel() for matrix in found), default=0)
+    return [matrix for matrix in found if matrix.weight.numel() == largest]
 
 
 def _entry(
@@ -132,37 +134,44 @@ def _entry(
     config: Any,
     projection: _Projection,
     siblings: Sequence[_Projection],
-    single: bool,
+    single_value_block: bool,
 ) -> Entry | None:
-    """None if the heads are unknown, or do not fit the matrix."""
+    """A projection's entry, or None if the attention heads are unknown or do not fit its matrix."""
     role, outputs = projection.role, projection.outputs
     if role == "value":
-        rule = "one for the tensor" if single else "one for each output"
-        return Entry(role, rule, projection.cut([(outputs, outputs) if single else (1, 1)]))
+        rule = "one for the tensor" if single_value_block else "one for each output"
+        return Entry(
+            role, rule, projection.partition([(outputs, outputs) if single_value_block else (1, 1)])
+        )
 
     size, count = _heads(module, config, siblings)
     if size is None:
         return None
     if role == "query" and class_names(module) & _GATED:
-        rule, sure = "one for each head, and one for each gate", True
+        rule, is_certain = "one for each head, and one for each gate", True
         pattern = [(size, size), (size, 1)]
     elif role in ("query", "key"):
         rule, pattern = "one for each head", [(size, size)]
-        sure = role == "key" or count is None or outputs == count * size  # Or it holds more.
+        # A query projection of another size holds something besides the queries.
+        is_certain = role == "key" or count is None or outputs == count * size
     else:
-        rule = f"one for each head, and one for {'all values' if single else 'each value'}"
-        layout, sure = _fused_layout(module, projection, size, count)
-        pattern = _with_values(layout, outputs, single)
+        rule = (
+            f"one for each head, and one for {'all values' if single_value_block else 'each value'}"
+        )
+        layout, is_certain = _fused_layout(module, projection, size, count)
+        pattern = _layout_to_pattern(layout, outputs, single_value_block)
     if not Partition.fits(pattern, outputs):
         return None
-    return Entry(role, rule, projection.cut(pattern), guessed=not sure)
+    return Entry(role, rule, projection.partition(pattern), guessed=not is_certain)
 
 
-def _with_values(layout: _Layout, outputs: int, single: bool) -> list[tuple[int, int]]:
-    """Give the values of a fused layout their span."""
+def _layout_to_pattern(
+    layout: _Layout, outputs: int, single_value_block: bool
+) -> list[tuple[int, int]]:
+    """A fused layout as (rows, rows in a block), with the block size of its values filled in."""
 
     def span_of_values(length: int) -> int:
-        if not single:
+        if not single_value_block:
             return 1
         return length if sum(rows for rows, _ in layout) == outputs else POOLED
 
@@ -173,10 +182,10 @@ def _heads(
     module: nn.Module, config: Any, projections: Sequence[_Projection]
 ) -> tuple[int | None, int | None]:
     """The size of a head and the number of query heads, as far as they are given."""
-    count = _first_number([module, config], _HEAD_COUNTS)
-    # What the layer says of itself comes first: a configuration may be that of another tower.
-    own = _first_number([module], _HEAD_COUNTS)
-    if size := _first_number([module] if own else [module, config], _HEAD_SIZES):
+    count = _first_int_attribute([module, config], _HEAD_COUNTS)
+    # The layer's attributes come first: in a multimodal model, the config may be another tower's.
+    has_count = _first_int_attribute([module], _HEAD_COUNTS) is not None
+    if size := _first_int_attribute([module] if has_count else [module, config], _HEAD_SIZES):
         return size, count
     for projection in projections:
         parts = {"query": 1, "qkv": 3}.get(projection.role)
@@ -185,7 +194,8 @@ def _heads(
     return None, count
 
 
-def _first_number(sources: Sequence[Any], names: str) -> int | None:
+def _first_int_attribute(sources: Sequence[Any], names: str) -> int | None:
+    """The first positive integer among these attributes, whose names are separated by spaces."""
     values = (getattr(source, name, None) for source in sources for name in names.split())
     return next((value for value in values if type(value) is int and value > 0), None)
 
@@ -193,7 +203,7 @@ def _first_number(sources: Sequence[Any], names: str) -> int | None:
 def _fused_layout(
     module: Any, projection: _Projection, size: int, count: int | None
 ) -> tuple[_Layout, bool]:
-    """The order of a fused layer's rows, and whether that is sure."""
+    """The order of a fused projection's rows, and whether it is known or only guessed."""
     kinds, outputs = class_names(module), projection.outputs
     if projection.role == "kv" and hasattr(module, "qk_nope_head_dim"):  # Latent attention.
         return [(module.qk_nope_head_dim,) * 2, (module.v_head_dim, None)], True
@@ -204,6 +214,6 @@ def _fused_layout(
     keys, left_over = divmod(outputs - queries, 2)
     if left_over or keys < size or keys % size:
         return [], False
-    repeats = keys // size if kinds & _BY_KEY_HEAD else 1
+    repeats = keys // size if kinds & _INTERLEAVED_QKV else 1
     pattern = [((queries + keys) // repeats, size), (keys // repeats, None)]
-    return pattern, bool(kinds & (_IN_TURN | _BY_KEY_HEAD))
+    return pattern, bool(kinds & (_CONCATENATED_QKV | _INTERLEAVED_QKV))

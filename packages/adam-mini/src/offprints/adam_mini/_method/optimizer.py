@@ -1,6 +1,5 @@
 """The optimiser."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -13,15 +12,16 @@ from torch.optim import Optimizer
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_float
 
-from ._backends import Backend, check_backend, take_steps
-from ._checkpoint import FORMAT_KEY, FORMAT_VERSION, Group, read_state
-from ._partition import Partition
-from ._plan import FLATTENED, Plan, is_flattened
-from ._plan import plan as make_plan
-from ._roles import Entry, entry_by_shape
-from ._shards import is_distributed
-from ._update import Job, Rates, variance_dtype
+from .._math.partition import Partition
+from .._math.update import ParameterStep, StepScalars, variance_dtype
+from .backends import Backend, check_backend, take_steps
+from .checkpoint import FORMAT_KEY, FORMAT_VERSION, Group, read_state
+from .plan import FLATTENED_ADVICE, Plan, is_flattened
+from .plan import plan as make_plan
+from .roles import Entry, entry_by_shape
+from .shards import is_distributed
 
 _MOMENTUM_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -46,7 +46,8 @@ class AdamMini(Optimizer):
             "triton" is for CUDA. A tensor that a kernel cannot take falls back to "torch".
     """
 
-    # A copy carries neither: the plan refers to the whole model, and tensors' hooks are not copied.
+    # Defaults for a copied or unpickled optimiser, which has neither the plan (it refers to the
+    # whole model) nor the hooks of `step_in_backward`.
     _plan: Plan | None = None
     _in_backward = False
 
@@ -65,12 +66,12 @@ class AdamMini(Optimizer):
         check_backend(backend)
         if momentum_dtype not in _MOMENTUM_DTYPES:
             raise InputError(
-                f"momentum_dtype is {momentum_dtype!r}. Use a float such as torch.float32."
+                f"`momentum_dtype` is {momentum_dtype!r}. Use a float such as torch.float32."
             )
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         _check_settings(defaults)
         self._backend, self._momentum_dtype = backend, momentum_dtype
-        self._plan = plan = _checked(plan)
+        self._plan = plan = _check_plan(plan)
         if not isinstance(params, nn.Module):
             super().__init__(params, defaults)
             return
@@ -83,12 +84,13 @@ class AdamMini(Optimizer):
         """Add a group. Its blocks come from its own "plan", or else from the optimiser's."""
         group = param_group
         _check_settings(self.defaults | group)
-        plan = _checked(group.pop("plan", self._plan))
+        plan = _check_plan(group.pop("plan", self._plan))
         super().add_param_group(group)
         earlier = [Partition.from_text(text).shape for text in group.get("partitions", ())]
+        # A group that comes from another AdamMini keeps its choice of which parameters decay.
         if "decays" not in group or earlier != [p.shape for p in group["params"]]:
-            group["decays"] = [True] * len(group["params"])  # Unless it comes from an AdamMini.
-        # By position and in the group itself, since Accelerate swaps parameters for their shards.
+            group["decays"] = [True] * len(group["params"])
+        # Stored by position, not by parameter, since Accelerate swaps parameters for their shards.
         group["partitions"] = [e._partition.to_text() for e in _entries(group["params"], plan)]
         group[FORMAT_KEY] = FORMAT_VERSION
 
@@ -127,28 +129,30 @@ class AdamMini(Optimizer):
         """
         state = {}
 
-        def take(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        def take_state_out(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             groups, moments = read_state(saved, self.param_groups, self._momentum_dtype)
             state.update(moments)
             return {"param_groups": groups, "state": {}}
 
-        def put(_: Optimizer) -> None:
+        def put_state_back(_: Optimizer) -> None:
             self.state.update(state)
 
-        # Torch would cast all state to its parameter's dtype, so the state goes around it.
+        # Torch would cast all state to its parameter's dtype, so we take it out and add it later.
         with (
-            self.register_load_state_dict_pre_hook(take),
-            self.register_load_state_dict_post_hook(put, prepend=True),
+            self.register_load_state_dict_pre_hook(take_state_out),
+            self.register_load_state_dict_post_hook(put_state_back, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_backend": self._backend, "_momentum_dtype": self._momentum_dtype}
-        return super().__getstate__() | own
+        settings = {"_backend": self._backend, "_momentum_dtype": self._momentum_dtype}
+        return super().__getstate__() | settings
 
     def __repr__(self) -> str:
         lines = super().__repr__().splitlines()
-        return "\n".join(x for x in lines if not x.startswith(("    partitions:", "    decays:")))
+        return "\n".join(
+            line for line in lines if not line.startswith(("    partitions:", "    decays:"))
+        )
 
     def _step_one(self, index: int, position: int, parameter: Tensor) -> None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -168,14 +172,15 @@ class AdamMini(Optimizer):
         for job in jobs:  # Only now, so that a refused step leaves the state as it was.
             self.state[job.weight]["step"] += 1
 
-    def _jobs(self, group: Group, positions: Iterable[int]) -> Iterable[Job]:
+    def _jobs(self, group: Group, positions: Iterable[int]) -> Iterable[ParameterStep]:
+        """The tensors to update, for those parameters at `positions` that have a gradient."""
         parameters, partitions = group["params"], group.get("partitions", ())
         if len(parameters) != len(partitions):
             raise InputError(
                 f"A group now has {len(parameters)} parameters, not {len(partitions)}. Add "
                 "parameters with add_param_group. To shard the state, use FSDP2, not ZeRO."
             )
-        rates: dict[tuple[int, bool], Rates] = {}
+        scalars: dict[tuple[int, bool], StepScalars] = {}
         for position in positions:
             parameter = parameters[position]
             if (gradient := parameter.grad) is None:
@@ -189,10 +194,12 @@ class AdamMini(Optimizer):
             if momentum.shape != partition.shape or variance.shape != (partition.blocks,):
                 raise InputError("A parameter's state has other shapes than its blocks. Clear it.")
             key = (state["step"] + 1, group["decays"][position])
-            if key not in rates:
-                rates[key] = _rates(group, *key)
+            if key not in scalars:
+                scalars[key] = _step_scalars(group, *key)
             if partition.neurons and partition.width:
-                yield Job(parameter, gradient, momentum, variance, partition, rates[key])
+                yield ParameterStep(
+                    parameter, gradient, momentum, variance, partition, scalars[key]
+                )
 
     def _new_state(self, parameter: Tensor, partition: Partition) -> dict[str, Any]:
         dtype = variance_dtype(parameter.dtype)
@@ -203,11 +210,11 @@ class AdamMini(Optimizer):
         }
 
 
-def _rates(group: Group, step: int, decays: bool) -> Rates:
+def _step_scalars(group: Group, step: int, decays: bool) -> StepScalars:
     beta1, beta2 = map(float, group["betas"])
     decay = float(group["weight_decay"]) if decays else 0.0
     lr, eps = float(group["lr"]), float(group["eps"])
-    return Rates.at(step, lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=decay)
+    return StepScalars.at(step, lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=decay)
 
 
 def _entries(parameters: list[Tensor], plan: Plan | None) -> list[Entry]:
@@ -222,7 +229,7 @@ def _entries(parameters: list[Tensor], plan: Plan | None) -> list[Entry]:
     return [known.get(parameter) or entry_by_shape(parameter) for parameter in parameters]
 
 
-def _checked(plan: Plan | None) -> Plan | None:
+def _check_plan(plan: Plan | None) -> Plan | None:
     if not isinstance(plan, Plan | None):
         raise TypeError(f"plan must be the result of plan(model), not a {type(plan).__name__}.")
     return plan
@@ -233,15 +240,15 @@ def _check_settings(settings: Group) -> None:
         if settings.get(name):
             raise InputError(f"{name} is set in a group, but Adam-mini lacks it. Remove it.")
     for name in ("lr", "eps", "weight_decay"):
-        if not 0 <= settings[name] < math.inf:
-            raise InputError(f"{name} is {settings[name]}. It must be finite, and 0 or more.")
+        value = settings[name]
+        check_float(name, value.item() if isinstance(value, Tensor) else value, least=0)
     if len(betas := settings["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise InputError(f"betas is {betas}. It must be two numbers from 0 to below 1.")
+        raise InputError(f"`betas` is {betas}. It must be two numbers from 0 to below 1.")
 
 
 def _check_parameter(parameter: Tensor, gradient: Tensor, partition: Partition) -> None:
     if is_flattened(parameter):
-        raise InputError(f"A parameter has been flattened. {FLATTENED}")
+        raise InputError(f"A parameter has been flattened. {FLATTENED_ADVICE}")
     if parameter.shape != partition.shape or gradient.shape != partition.shape:
         raise InputError(
             f"A parameter of shape {partition.shape} now has the shape {tuple(parameter.shape)}. "

@@ -1,19 +1,21 @@
 """What the commands print and save."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
 
-from offprints.shared.cli.report import can_plot, print_json, print_table
+from offprints.shared.cli.report import Table, finish
 from offprints.shared.io.formats import Format
 from offprints.shared.progress import note
 
-from ._savings import Savings
+from .._method.savings import Savings
+from .plot import plot_runs, plot_savings
 
 if TYPE_CHECKING:
-    from ._pretraining import Run
+    from .demo import Run
 
 _VERSIONS = ("offprints-adam-mini", "torch", "transformers")
 PLAN, DEMO = Format("adam-mini/plan", 1, _VERSIONS), Format("adam-mini/demo", 1, _VERSIONS)
@@ -21,16 +23,8 @@ PLAN, DEMO = Format("adam-mini/plan", 1, _VERSIONS), Format("adam-mini/demo", 1,
 
 def report_plan(savings: Savings, out: Path | None, *, as_json: bool) -> None:
     """Show each kind of parameter with its blocks, and the state of the whole."""
-    if out:
-        PLAN.write(out / "plan.json", savings)
-        if can_plot("adam-mini"):
-            from ._plot import plot_savings
-
-            plot_savings(savings, out / "plan.png")
     if guessed := sum(row.tensors for row in savings.parameters if row.guessed):
         note(f"warning: the blocks of {guessed} parameters are guessed. --override changes them.")
-    if as_json:
-        return print_json(PLAN.document(savings))
     rows = [
         (
             row.name,
@@ -43,7 +37,7 @@ def report_plan(savings: Savings, out: Path | None, *, as_json: bool) -> None:
         for row in savings.parameters
     ]
     adamw, mini = savings.adamw_bytes, savings.adam_mini_bytes
-    print_table(
+    table = Table(
         ("parameter", "count", "role", "a block for", "blocks", "saved"),
         rows,
         title=f"{savings.model}: {savings.architecture}, {savings.weights:,} weights in "
@@ -51,6 +45,8 @@ def report_plan(savings: Savings, out: Path | None, *, as_json: bool) -> None:
         footer=f"In {savings.dtype}, AdamW's state is {decimal(adamw, precision=2)} and "
         f"Adam-mini's is {decimal(mini, precision=2)}: {mini / adamw:.2%}.",
     )
+    figures = {"plan.png": partial(plot_savings, savings)}
+    finish(PLAN, savings, [table], out=out, as_json=as_json, figures=figures)
 
 
 def report_demo(runs: Sequence["Run"], out: Path | None, *, as_json: bool) -> None:
@@ -63,14 +59,6 @@ def report_demo(runs: Sequence["Run"], out: Path | None, *, as_json: bool) -> No
         "model, at one untuned rate."
     )
     result = {"conclusion": conclusion, "runs": runs}
-    if out:
-        DEMO.write(out / "demo.json", result)
-        if can_plot("adam-mini"):
-            from ._plot import plot_runs
-
-            plot_runs(runs, out / "demo.png")
-    if as_json:
-        return print_json(DEMO.document(result))
     rows: list[tuple[str, ...]] = [
         (f"loss at step {step}", f"{theirs:.3f}", f"{ours:.3f}")
         for (step, theirs), (_, ours) in list(zip(adamw.curve, mini.curve, strict=True))[1:-1:2]
@@ -81,4 +69,6 @@ def report_demo(runs: Sequence["Run"], out: Path | None, *, as_json: bool) -> No
         f"A Llama of {adamw.weights:,} weights learns the characters of Python's manual.\n"
         "The loss is in nats a character, on held-out text."
     )
-    print_table(("", adamw.optimizer, mini.optimizer), rows, title=title, footer=conclusion)
+    table = Table(("", adamw.optimizer, mini.optimizer), rows, title, conclusion)
+    figures = {"demo.png": partial(plot_runs, runs)}
+    finish(DEMO, result, [table], out=out, as_json=as_json, figures=figures)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Seed
+from offprints.shared.cli.options import Json, Seed, TrustRemoteCode
 from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError, require_extra
 
 if TYPE_CHECKING:
-    from ._overrides import Rule
+    from .._method.overrides import Rule
 
 app = make_app("adam-mini", "Train with half of AdamW's optimiser state.")
 
@@ -22,9 +22,9 @@ def plan(
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     single_value_block: bool = False,
     override: tuple[str, ...] = (),
-    trust_remote_code: bool = False,
+    trust_remote_code: TrustRemoteCode = False,
     out: Path | None = None,
-    json: bool = False,
+    json: Json = False,
 ) -> None:
     """Show a model's blocks and the bytes that they save, from its configuration alone.
 
@@ -35,45 +35,42 @@ def plan(
         single_value_block: Give each layer's values one block.
         override: KEY=RULE, where KEY is a role or a pattern for names, and RULE is entry, row,
             column, tensor or the number of outputs in a block. It can be given many times.
-        trust_remote_code: Run the Python code that comes with the model.
         out: A folder for the result and its figure.
-        json: Print the result as JSON.
     """
-    overrides = dict(map(_override, override))
-    _check("hf", out)
-    from ._outline import outline
-    from ._report import report_plan
-    from ._savings import savings
+    overrides = dict(map(_parse_override, override))
+    _check_extra_and_out("hf", out)
+    from .._adapters.load import meta_model
+    from .._method.savings import savings
+    from .report import report_plan
 
     options = {"single_value_block": single_value_block, "overrides": overrides}
-    skeleton = outline(model, trust_remote_code=trust_remote_code)
-    report_plan(savings(model, skeleton, dtype, **options), out, as_json=json)
+    architecture = meta_model(model, trust_remote_code=trust_remote_code)
+    report_plan(savings(model, architecture, dtype, **options), out, as_json=json)
 
 
 @app.command
-def demo(*, out: Path | None = None, seed: Seed = 0, json: bool = False) -> None:
+def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Pre-train a small Llama with AdamW and with Adam-mini, and compare loss and memory.
 
     Args:
         out: A folder for the result and its figure.
         seed: For the first weights and the batches, which both runs share.
-        json: Print the result as JSON.
     """
-    _check("demo", out)
-    from ._demo import compare
-    from ._report import report_demo
+    _check_extra_and_out("demo", out)
+    from .demo import compare
+    from .report import report_demo
 
     report_demo(compare(seed), out, as_json=json)
 
 
-def _override(text: str) -> tuple[str, "Rule"]:
+def _parse_override(text: str) -> tuple[str, "Rule"]:
     key, _, rule = (part.strip() for part in text.rpartition("="))
     if not key or not rule:
         raise InputError(f"--override is {text!r}. Write KEY=RULE, such as '*.mlp.*=tensor'.")
     return key, int(rule) if rule.isdecimal() else rule  # ty: ignore[invalid-explicit-return]
 
 
-def _check(extra: str, out: Path | None) -> None:
+def _check_extra_and_out(extra: str, out: Path | None) -> None:
     require_extra("transformers", package="adam-mini", extra=extra)
     check_out(out)
 

@@ -1,8 +1,10 @@
-"""Pre-training a small Llama on characters: the task on which the optimisers are compared."""
+"""The demo: pre-train a small Llama on characters, with AdamW and with Adam-mini."""
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -10,8 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ._optimizer import AdamMini
-from ._plan import plan
+from offprints.shared.progress import note, tracker
+from offprints.shared.torch_utils import seeded
+
+from .._method.optimizer import AdamMini
+from .._method.plan import plan
 
 ADAMW, ADAM_MINI = "AdamW", "Adam-mini"
 SINGLE_VALUE, PER_TENSOR = "Adam-mini, one block for values", "One block for each tensor"
@@ -23,7 +28,7 @@ _PLANS: dict[str, dict[str, Any]] = {
 }
 _HEAD_SIZE = 32
 _CURVE_POINTS = 10
-_CURVE_WINDOWS = 128  # The curve reads this many windows of the held-out text, and its end all.
+_CURVE_WINDOWS = 128  # Windows of held-out text for a point of the curve. The final loss uses all.
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,13 @@ class Run:
 def pretrain(
     text: str,
     recipe: Recipe,
-    optimizer: str,
+    name: str,
     *,
     lr: float,
     seed: int,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Run:
-    """Train on nine tenths of `text`. Runs with one seed share their start and their batches."""
+    """Train on 90% of `text` with the named optimiser. The seed fixes weights and batches."""
     alphabet = {character: index for index, character in enumerate(sorted(set(text)))}
     tokens = torch.tensor([alphabet[character] for character in text])
     train, rest = tokens.tensor_split([len(tokens) * 9 // 10])
@@ -69,10 +74,10 @@ def pretrain(
     sample = held_out[:: max(1, len(held_out) // _CURVE_WINDOWS)]
 
     model, batches = _llama(recipe, len(alphabet), seed), torch.Generator().manual_seed(seed)
-    stepper = _optimizer(model, optimizer, lr)
+    optimizer = _optimizer(model, name, lr)
     warm_up = max(1, recipe.steps // 20)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        stepper, lambda t: min((t + 1) / warm_up, (recipe.steps - t) / (recipe.steps - warm_up))
+        optimizer, lambda t: min((t + 1) / warm_up, (recipe.steps - t) / (recipe.steps - warm_up))
     )
     curve, seconds = [], []
     for step in range(1, recipe.steps + 1):
@@ -80,17 +85,17 @@ def pretrain(
         _loss(model, batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         start = time.perf_counter()
-        stepper.step()
+        optimizer.step()
         seconds.append(time.perf_counter() - start)
-        stepper.zero_grad()
+        optimizer.zero_grad()
         schedule.step()
         if step % max(1, recipe.steps // _CURVE_POINTS) == 0:
             curve.append((step, _held_out_loss(model, sample)))
         progress(step, recipe.steps)
 
     weights = sum(parameter.numel() for parameter in model.parameters())
-    loss, typical = _held_out_loss(model, held_out), sorted(seconds)[len(seconds) // 2]
-    return Run(optimizer, lr, seed, loss, curve, weights, state_bytes(stepper), typical)
+    loss, step_seconds = _held_out_loss(model, held_out), statistics.median_high(seconds)
+    return Run(name, lr, seed, loss, curve, weights, state_bytes(optimizer), step_seconds)
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
@@ -107,8 +112,7 @@ def _llama(recipe: Recipe, characters: int, seed: int) -> nn.Module:
         "num_hidden_layers": recipe.layers,
         "num_attention_heads": recipe.width // _HEAD_SIZE,
     }
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         return LlamaForCausalLM(LlamaConfig(**sizes))
 
 
@@ -130,3 +134,19 @@ def _loss(model: nn.Module, windows: Tensor) -> Tensor:
 @torch.no_grad()
 def _held_out_loss(model: nn.Module, windows: Tensor) -> float:
     return sum(_loss(model, part).item() * len(part) for part in windows.split(32)) / len(windows)
+
+
+RECIPE = Recipe(width=128, layers=2, steps=600)
+RATE = 1e-3  # The best for both optimisers in benchmarks/claim.py.
+
+
+def compare(seed: int) -> list[Run]:
+    """Train on Python's manual with each optimiser, from the same weights, batches and rate."""
+    # The topics repeat one another, and a held-out line must not have been trained on.
+    lines = (" ".join(line.split()) for topic in topics.values() for line in topic.splitlines())
+    text, runs = "\n".join(dict.fromkeys(lines)), []
+    for name in (ADAMW, ADAM_MINI):
+        note(f"Training with {name}.")
+        with tracker(name) as progress:
+            runs.append(pretrain(text, RECIPE, name, lr=RATE, seed=seed, progress=progress))
+    return runs

@@ -1,4 +1,4 @@
-"""What a parameter is for, read from the type of the module that owns it, and so how it is cut."""
+"""Find a parameter's role from the type of the module that owns it, and so choose its blocks."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from offprints.shared.exports import public
 
-from ._partition import Partition, Segment
+from .._math.partition import Partition, Segment
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -50,7 +50,7 @@ class Entry:
 
 
 def class_names(module: nn.Module) -> set[str]:
-    """The names of a module's class and its bases, by which other libraries' types are known."""
+    """The names of a module's class and its bases, to recognise types without importing them."""
     return {base.__name__ for base in type(module).__mro__}
 
 
@@ -58,8 +58,10 @@ def output_axis(module: nn.Module) -> int | None:
     """The axis of a linear layer's weight that counts its outputs, or None for other modules."""
     if isinstance(module, nn.Linear):
         return 0
-    is_gpt2s = "Conv1D" in class_names(module) and hasattr(module, "nf")  # It stores (in, out).
-    return 1 if is_gpt2s else None
+    is_gpt2_conv1d = "Conv1D" in class_names(module) and hasattr(
+        module, "nf"
+    )  # It stores (in, out).
+    return 1 if is_gpt2_conv1d else None
 
 
 def is_lora(path: str) -> bool:
@@ -85,7 +87,7 @@ def entry_by_owner(owner: nn.Module, path: str, parameter: Tensor) -> Entry:
 
 
 def entry_by_shape(parameter: Tensor) -> Entry:
-    """A guess. A vector may be a bias, so it keeps AdamW's state, which costs next to nothing."""
+    """Guess from the shape alone. A vector may be a bias, so it gets a block for each entry."""
     shape = tuple(parameter.shape)
     if len(shape) < 2:
         return Entry("other", "one for each entry", Partition.by_entry(shape), guessed=True)

@@ -12,11 +12,11 @@ from torch.nn.parameter import is_lazy
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 
-from ._attention import attention_entries
-from ._overrides import Rule, apply_overrides
-from ._roles import Entry, entry_by_owner
+from .attention import attention_entries
+from .overrides import Rule, apply_overrides
+from .roles import Entry, entry_by_owner
 
-FLATTENED = (
+FLATTENED_ADVICE = (
     "Adam-mini needs each parameter in its own shape, which FSDP1 and DeepSpeed's ZeRO flatten. "
     "Use FSDP2 (fully_shard, or fsdp_version: 2) or DDP."
 )
@@ -40,14 +40,17 @@ class Plan(Mapping[str, Entry]):
 
     def __repr__(self) -> str:
         rows = [("parameter", "role", "blocks", "rule")]
-        for name, entry, _ in alike(self):
+        for name, entry, _ in group_by_pattern(self):
             rule = entry.rule + (" (guessed)" if entry.guessed else "")
             rows.append((name, entry.role, str(entry.blocks), rule))
-        a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
-        return "\n".join(f"{w:{a}}  {x:{b}}  {y:>{c}}  {z}" for w, x, y, z in rows)
+        widths = [max(len(row[column]) for row in rows) for column in range(3)]
+        return "\n".join(
+            f"{name:{widths[0]}}  {role:{widths[1]}}  {blocks:>{widths[2]}}  {rule}"
+            for name, role, blocks, rule in rows
+        )
 
     def _applied_to(self, model: nn.Module) -> "Plan":
-        """This plan, for its own model, a part of it, or a twin with the same names and shapes."""
+        """This plan, for its own model, a part of it, or a model with the same names and shapes."""
         known = self._by_parameter()
         if all(parameter in known for parameter in model.parameters()):
             return self
@@ -60,7 +63,7 @@ class Plan(Mapping[str, Entry]):
         return Plan(model, self)
 
     def _by_parameter(self) -> dict[Tensor, Entry]:
-        """Looked up anew each time, since sharding or moving a model replaces its parameters."""
+        """Each parameter's entry. Not cached, as sharding or moving a model replaces parameters."""
         named = self._model.named_parameters()
         return {parameter: self[name] for name, parameter in named if name in self}
 
@@ -92,7 +95,7 @@ def plan(
         if is_lazy(parameter):
             raise InputError(f"{name} has no shape yet. Run the model once before planning it.")
         if is_flattened(parameter):
-            raise InputError(f"{name} has been flattened. {FLATTENED}")
+            raise InputError(f"{name} has been flattened. {FLATTENED_ADVICE}")
 
     found: dict[Tensor, Entry] = {}
     _visit(model, "", None, found, single_value_block)
@@ -109,11 +112,11 @@ def plan(
 
 
 def is_flattened(parameter: Tensor) -> bool:
-    """Whether FSDP1 or ZeRO-3 has put its mark on a parameter."""
+    """Whether FSDP1 or ZeRO-3 has flattened a parameter."""
     return not vars(parameter).keys().isdisjoint(("_fsdp_flattened", "_is_flat_param", "ds_id"))
 
 
-def alike(entries: Mapping[str, Entry]) -> list[tuple[str, Entry, list[str]]]:
+def group_by_pattern(entries: Mapping[str, Entry]) -> list[tuple[str, Entry, list[str]]]:
     """Gather equal entries whose names differ only in numbers, as (pattern, entry, names)."""
     gathered = defaultdict(list)
     for name, entry in entries.items():
@@ -125,26 +128,31 @@ def alike(entries: Mapping[str, Entry]) -> list[tuple[str, Entry, list[str]]]:
 
 
 def _visit(
-    module: nn.Module, path: str, config: Any, found: dict[Tensor, Entry], single: bool
+    module: nn.Module, path: str, config: Any, found: dict[Tensor, Entry], single_value_block: bool
 ) -> None:
+    """Add the entries of a module's parameters to `found`, and then those of its children."""
     config = vars(module).get("config", config)
-    own = [
+    direct = [
         (parameter, entry_by_owner(module, path + name, parameter))
         for name, parameter in module.named_parameters(recurse=False)
     ]
-    for parameter, entry in attention_entries(module, config, single_value_block=single):
+    for parameter, entry in attention_entries(
+        module, config, single_value_block=single_value_block
+    ):
         found.setdefault(parameter, entry)
-    for parameter, entry in own:
+    for parameter, entry in direct:
         # A tied parameter follows its first owner, unless that one could not tell what it is.
         earlier = found.setdefault(parameter, entry)
         if earlier.guessed and earlier.role == "other":
             found[parameter] = entry
     for name, child in module.named_children():
-        _visit(child, f"{path}{name}.", config, found, single)
+        _visit(child, f"{path}{name}.", config, found, single_value_block)
 
 
 def _warn_of_guesses(entries: Mapping[str, Entry]) -> None:
-    guesses = [f"{name} ({entry.rule})" for name, entry, _ in alike(entries) if entry.guessed]
+    guesses = [
+        f"{name} ({entry.rule})" for name, entry, _ in group_by_pattern(entries) if entry.guessed
+    ]
     if guesses:
         more = f", and {len(guesses) - 3} more" if len(guesses) > 3 else ""
         warnings.warn(

@@ -15,56 +15,58 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._partition import Partition
+from .partition import Partition
 
-# Where dtypes differ, a CPU operation first copies its operands into the widest. It is handed
-# about this many weights at a time, so that the copies stay small.
+# With mixed dtypes, a CPU operation first copies its operands into the widest. It is given about
+# this many weights at a time, so that the copies stay small.
 _PIECE = 2**18
-_PLAIN = {Tensor, torch.nn.Parameter}  # A subclass may keep its data in any way.
+_PLAIN_TENSOR_TYPES = {Tensor, torch.nn.Parameter}  # A subclass may keep its data in any way.
 
 
-class Rates(NamedTuple):
+class StepScalars(NamedTuple):
     """The scalars of one step."""
 
-    keep: float  # 1 − ηλ
+    decay_factor: float  # 1 − ηλ
     momentum_gain: float  # 1 − β₁
     variance_gain: float  # 1 − β₂
     step_size: float  # η / (1 − β₁ᵗ)
-    unbias: float  # 1 / √(1 − β₂ᵗ)
+    bias_correction: float  # 1 / √(1 − β₂ᵗ)
     eps: float
 
     @classmethod
     def at(
         cls, step: int, *, lr: float, betas: tuple[float, float], eps: float, weight_decay: float
-    ) -> "Rates":
-        """The rates of step t, which counts from 1."""
+    ) -> "StepScalars":
+        """The scalars of step t, which counts from 1."""
         beta1, beta2 = betas
-        step_size, unbias = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
-        return cls(1 - lr * weight_decay, 1 - beta1, 1 - beta2, step_size, unbias, eps)
+        step_size, bias_correction = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
+        return cls(1 - lr * weight_decay, 1 - beta1, 1 - beta2, step_size, bias_correction, eps)
 
 
 @dataclass(slots=True)
-class Job:
-    """One parameter's step. `variance` has one entry a block, and the others one a weight."""
+class ParameterStep:
+    """The tensors of one parameter's step. `variance`, the second moment, has one entry a block."""
 
     weight: Tensor
     gradient: Tensor
     momentum: Tensor
     variance: Tensor
     partition: Partition
-    rates: Rates
+    scalars: StepScalars
 
     def is_dense(self) -> bool:
         """Whether a kernel may treat the tensors as plain row-major memory on one device."""
         p, g, m, v = self.weight, self.gradient, self.momentum, self.variance
-        if not ({type(p), type(g), type(m), type(v)} <= _PLAIN):
+        if not ({type(p), type(g), type(m), type(v)} <= _PLAIN_TENSOR_TYPES):
             return False
         # Autograd may give zeros that have no memory, or memory whose sign is still to be flipped.
-        real = p.data_ptr() and g.data_ptr() and m.data_ptr() and v.data_ptr() and not g.is_neg()
+        has_memory = (
+            p.data_ptr() and g.data_ptr() and m.data_ptr() and v.data_ptr() and not g.is_neg()
+        )
         ordered = (
             p.is_contiguous() and g.is_contiguous() and m.is_contiguous() and v.is_contiguous()
         )
-        return bool(real) and ordered and p.device == g.device == m.device == v.device
+        return bool(has_memory) and ordered and p.device == g.device == m.device == v.device
 
 
 def variance_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -72,7 +74,7 @@ def variance_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def neuron_sums(job: Job) -> Tensor:
+def neuron_sums(job: ParameterStep) -> Tensor:
     """Each neuron's sum of g², in a shape that broadcasts against the gradient."""
     gradient, axes, dtype = job.gradient, job.partition.summed_axes, job.variance.dtype
     if not axes:
@@ -82,36 +84,36 @@ def neuron_sums(job: Job) -> Tensor:
     shape = [1 if axis in axes else size for axis, size in enumerate(gradient.shape)]
     sums = job.variance.new_zeros(shape)
     for piece in _pieces(gradient.shape):
-        own = tuple(slice(None) if axis in axes else cut for axis, cut in enumerate(piece))
-        sums[own] += gradient[piece].to(dtype).square().sum(axes, keepdim=True)
+        sum_index = tuple(slice(None) if axis in axes else cut for axis, cut in enumerate(piece))
+        sums[sum_index] += gradient[piece].to(dtype).square().sum(axes, keepdim=True)
     return sums
 
 
-def advance_variance(job: Job, block_sums: Tensor) -> Tensor:
-    """Update v from each block's sum of g², and return the factor on m for each neuron."""
-    rates = job.rates
-    job.variance.lerp_(job.partition.mean(block_sums), rates.variance_gain)
-    divisor = job.variance.sqrt().mul_(rates.unbias).add_(rates.eps)
-    return job.partition.spread(divisor.reciprocal_().mul_(rates.step_size))
+def update_variance(job: ParameterStep, block_sums: Tensor) -> Tensor:
+    """Update v from each block's sum of g². Return each neuron's step size, which multiplies m."""
+    scalars = job.scalars
+    job.variance.lerp_(job.partition.mean(block_sums), scalars.variance_gain)
+    divisor = job.variance.sqrt().mul_(scalars.bias_correction).add_(scalars.eps)
+    return job.partition.spread(divisor.reciprocal_().mul_(scalars.step_size))
 
 
-def move(job: Job, factor: Tensor) -> None:
-    """Update m, and then p by `factor` times m."""
+def update_weights(job: ParameterStep, factor: Tensor) -> None:
+    """Update the momentum m, decay the weights, and subtract `factor` times m from them."""
     tensors = (job.weight, job.gradient, job.momentum, factor.expand_as(job.weight))
     if _is_one_piece(job.weight, same_dtype=all(t.dtype == factor.dtype for t in tensors)):
-        return _move(*tensors, job.rates)
+        return _update_piece(*tensors, job.scalars)
     for piece in _pieces(job.weight.shape):
-        p, g, m, its_factor = (tensor[piece] for tensor in tensors)
-        _move(p, g, m, its_factor, job.rates)
+        p, g, m, piece_factor = (tensor[piece] for tensor in tensors)
+        _update_piece(p, g, m, piece_factor, job.scalars)
 
 
-def _move(p: Tensor, g: Tensor, m: Tensor, factor: Tensor, rates: Rates) -> None:
+def _update_piece(p: Tensor, g: Tensor, m: Tensor, factor: Tensor, scalars: StepScalars) -> None:
     if m.dtype == g.dtype:
-        m.lerp_(g, rates.momentum_gain)
+        m.lerp_(g, scalars.momentum_gain)
     else:
-        m.mul_(1 - rates.momentum_gain).add_(g, alpha=rates.momentum_gain)
-    if rates.keep != 1:
-        p.mul_(rates.keep)
+        m.mul_(1 - scalars.momentum_gain).add_(g, alpha=scalars.momentum_gain)
+    if scalars.decay_factor != 1:
+        p.mul_(scalars.decay_factor)
     p.addcmul_(m, factor, value=-1)
 
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from offprints.shared.errors import InputError
 
-from ._backends import Backend, check_backend
-from ._optimizer import AdamMini
-from ._overrides import Rule
-from ._plan import FLATTENED, plan
+from .._method.backends import Backend, check_backend
+from .._method.optimizer import AdamMini
+from .._method.overrides import Rule
+from .._method.plan import FLATTENED_ADVICE, plan
 
 Trainer = TypeVar("Trainer")
 
@@ -42,21 +42,23 @@ def use_adam_mini(
     """
     _check_trainer(trainer)
     check_backend(backend)
-    cutting = {"single_value_block": single_value_block, "overrides": overrides}
-    factory = _Factory(trainer, cutting, {"momentum_dtype": momentum_dtype, "backend": backend})
-    from ._trainer_guard import Guard  # Imported late, as only a trainer brings Transformers.
+    plan_options = {"single_value_block": single_value_block, "overrides": overrides}
+    factory = _OptimizerFactory(
+        trainer, plan_options, {"momentum_dtype": momentum_dtype, "backend": backend}
+    )
+    from .callback import OptimizerCheck  # Late, as it imports Transformers.
 
-    # The trainer calls what it takes for a class, and then calls the result with its model.
+    # For an optimiser factory, the trainer calls `cls()`, and then the result with its model.
     factory.trainer.optimizer_cls_and_kwargs = (lambda: factory, {})
-    factory.trainer.add_callback(Guard(factory.trainer))
+    factory.trainer.add_callback(OptimizerCheck(factory.trainer))
     return trainer
 
 
 @dataclass(frozen=True)
-class _Factory:
+class _OptimizerFactory:
     trainer: Any
-    cutting: dict[str, Any]
-    stepping: dict[str, Any]
+    plan_options: dict[str, Any]
+    optimizer_options: dict[str, Any]
 
     def __call__(self, model: nn.Module) -> AdamMini:
         args, decaying = self.trainer.args, set(self.trainer.get_decay_parameter_names(model))
@@ -69,9 +71,14 @@ class _Factory:
             }
             for decays in (True, False)
         ]
-        betas, blocks = (args.adam_beta1, args.adam_beta2), plan(model, **self.cutting)
+        betas, blocks = (args.adam_beta1, args.adam_beta2), plan(model, **self.plan_options)
         return AdamMini(
-            groups, args.learning_rate, betas, args.adam_epsilon, plan=blocks, **self.stepping
+            groups,
+            args.learning_rate,
+            betas,
+            args.adam_epsilon,
+            plan=blocks,
+            **self.optimizer_options,
         )
 
 
@@ -85,7 +92,7 @@ def _check_trainer(trainer: Any) -> None:
         )
     fsdp = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
     if trainer.is_deepspeed_enabled or (fsdp and fsdp.fsdp_version != 2):
-        raise InputError(FLATTENED)
+        raise InputError(FLATTENED_ADVICE)
     args = trainer.args
     if args.optim_args or args.optim_target_modules or "lomo" in args.optim:
         raise InputError(

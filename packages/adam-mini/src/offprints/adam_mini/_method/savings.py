@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._plan import alike, plan
-from ._update import variance_dtype
+from .._math.update import variance_dtype
+from .plan import group_by_pattern, plan
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,24 @@ def savings(name: str, model: nn.Module, dtype: str, **options: Any) -> Savings:
     """Count the state for training all of `model` in `dtype`. `options` go to `plan`."""
     with warnings.catch_warnings(action="ignore"):  # The rows say what was guessed.
         entries = plan(model, **options)
-    first = getattr(torch, dtype).itemsize
-    second = variance_dtype(getattr(torch, dtype)).itemsize
+    weight_bytes = getattr(torch, dtype).itemsize
+    variance_bytes = variance_dtype(getattr(torch, dtype)).itemsize
     rows = []
-    for pattern, entry, names in alike(entries):
+    for pattern, entry, names in group_by_pattern(entries):
         weights, blocks = len(names) * math.prod(entry.shape), len(names) * entry.blocks
-        counts = (
-            len(names),
-            weights,
-            blocks,
-            2 * first * weights,
-            first * weights + second * blocks,
+        row = Row(
+            name=pattern,
+            role=entry.role,
+            rule=entry.rule,
+            guessed=entry.guessed,
+            shape=entry.shape,
+            tensors=len(names),
+            weights=weights,
+            blocks=blocks,
+            adamw_bytes=2 * weight_bytes * weights,
+            adam_mini_bytes=weight_bytes * weights + variance_bytes * blocks,
         )
-        rows.append(Row(pattern, entry.role, entry.rule, entry.guessed, entry.shape, *counts))
+        rows.append(row)
     totals = {
         field: sum(getattr(row, field) for row in rows)
         for field in ("weights", "blocks", "adamw_bytes", "adam_mini_bytes")

@@ -1,0 +1,1 @@
+"""The command `adam-mini`: parse, load, call and report."""

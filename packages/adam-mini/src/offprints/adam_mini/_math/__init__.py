@@ -1,0 +1,1 @@
+"""Adam-mini's update, and the partition of a tensor into blocks."""

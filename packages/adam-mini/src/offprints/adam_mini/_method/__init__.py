@@ -1,0 +1,1 @@
+"""The optimiser, its plan of blocks, and its kernels."""
