@@ -12,9 +12,11 @@ if TYPE_CHECKING:  # Packages that install without torch import this too.
 @contextmanager
 def eval_mode(model: "torch.nn.Module") -> Generator[None]:
     """Switch dropout and batch statistics off, and then give each module its own mode back."""
-    modes = {module: module.training for module in model.modules()}
+    # A frozen TorchScript module has no `training`, and an exported one refuses `eval()`.
+    modes = {module: module.training for module in model.modules() if hasattr(module, "training")}
     try:
-        model.eval()
+        for module in modes:
+            module.training = False
         yield
     finally:
         for module, mode in modes.items():

@@ -1,6 +1,5 @@
 """What the commands print and store."""
 
-import csv
 import math
 import tempfile
 from dataclasses import asdict
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from offprints.shared.cli.report import Table, draw_figures, finish
 from offprints.shared.errors import InputError
-from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.formats import Format
+from offprints.shared.io.spreadsheet import write_csv
 
 from .._method.mechanism import Mechanism, Release
 from .plot import draw_plan, draw_release
@@ -123,18 +122,9 @@ def report_release(
     finish(RELEASE, data, [table], out=None, as_json=as_json)
     if out:
         RELEASE.write(out / "release.json", data)
-        with (
-            atomic_write(out / "release.csv") as draft,
-            draft.open("w", encoding="utf-8", newline="") as file,
-        ):
-            csv.writer(file).writerows([header, *((_as_text(e), *rest) for e, *rest in rows)])
+        write_csv(out / "release.csv", header, rows)
         draw = partial(draw_release, poset=mechanism.poset, release=release, level=level)
         draw_figures(out, {"release.png": draw}, package="poset-knorm")
-
-
-def _as_text(name: object) -> object:
-    """Keep a spreadsheet from taking a name for a formula."""
-    return f"'{name}" if isinstance(name, str) and name.startswith(tuple("=+-@\t\r")) else name
 
 
 def p_value_text(audit: "Audit") -> str:

@@ -4,11 +4,12 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.records import Record, read_records
+from offprints.shared.io.spreadsheet import as_text
 from offprints.shared.validate import check_counts
 
 from .phrases import Pair, normalize_phrase, phrase_key
@@ -21,7 +22,6 @@ _MEANINGS = {word: label for label, word in WORDS.items()} | {
     **dict.fromkeys(("0", "?"), 0),
     **dict.fromkeys(("-1", "no", "false"), -1),
 }
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # A spreadsheet may run a cell that starts so.
 
 
 def read_labels(*paths: Path | str, min_votes: int = 1) -> dict[Pair, int]:
@@ -52,23 +52,17 @@ def label_rows(labels: Mapping[Pair, int | None]) -> str:
     """The lines that follow `HEADER`. None leaves the label for someone to fill in."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(
-        [*_escape_formulas(pair), "" if label is None else WORDS[label]]
+        [*map(as_text, pair), "" if label is None else WORDS[label]]
         for pair, label in labels.items()
     )
     return text.getvalue()
-
-
-def _escape_formulas(phrases: Iterable[str]) -> list[str]:
-    return [f"'{phrase}" if phrase.startswith(_FORMULA_STARTS) else phrase for phrase in phrases]
 
 
 def _phrase(record: Record, column: str) -> str:
     phrase = record.fields[column]
     if not isinstance(phrase, str) or not phrase.strip():
         raise InputError(f"{record.where}: {column} is {phrase!r:.40}. Give a phrase.")
-    return normalize_phrase(
-        phrase[1:] if phrase[0] == "'" and phrase[1:].startswith(_FORMULA_STARTS) else phrase
-    )
+    return normalize_phrase(phrase[1:] if as_text(phrase[1:]) == phrase else phrase)
 
 
 def _votes(record: Record) -> list[int]:
