@@ -19,7 +19,7 @@ import torch
 from scipy import stats
 
 from offprints.gsbak import Paper, attack
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache
 from offprints.shared.stats import Proportion
@@ -61,7 +61,9 @@ def compare(title, runs, marks):
     for method, histories in runs.items():
         *early, last = (norms(histories, mark) for mark in marks)
         found = f"{np.isfinite(last).sum()} of {len(last)}"
-        rows.append([method, *(f"{np.median(each):.3g}" for each in early), median(last), found])
+        rows.append(
+            [method, *(f"{np.median(column):.3g}" for column in early), median(last), found]
+        )
     fast, paper = norms(runs["fast"], budget), norms(runs["paper"], budget)
     needed = [
         next((queries for queries, norm in history if norm <= goal), math.inf) / budget
@@ -71,7 +73,7 @@ def compare(title, runs, marks):
     footer = f"fast is smaller on {(fast < paper).sum()}, and paper on {(paper < fast).sum()}."
     if needed:
         footer += f" Share of the budget in which fast reaches paper's norm: {median(needed)}."
-    print_table(["Median norm at", *map(str, marks), "Found"], rows, title=title, footer=footer)
+    print_tables([Table(["Median norm at", *map(str, marks), "Found"], rows, title, footer)])
 
 
 def linear(args, cache):
@@ -95,7 +97,7 @@ def resnet(args, cache):
     model, (count, budget) = subjects.resnet18(), (3, 500) if args.quick else (12, 1500)
     images = list(subjects.photos(args.data, model).values())[:count]
 
-    def each(method, search, *more):
+    def on_all_images(method, search, *more):
         return [
             cached(
                 cache,
@@ -105,18 +107,18 @@ def resnet(args, cache):
             for seed, image in enumerate(images)
         ]
 
-    runs = {method: each(method, partial(ours, method)) for method in ("fast", "paper")}
-    runs["HopSkipJump"] = each("HopSkipJump", peers.hop_skip_jump)
+    runs = {method: on_all_images(method, partial(ours, method)) for method in ("fast", "paper")}
+    runs["HopSkipJump"] = on_all_images("HopSkipJump", peers.hop_skip_jump)
     compare("resnet18, untargeted top-1", runs, [budget // 6, budget // 2, budget])
     radius = round(float(np.median(norms(runs["fast"], budget))), 4)
     if not math.isfinite(radius):
         return
     # Square Attack's queries lie on the sphere, to within rounding.
-    square = each("Square Attack", peers.square, radius)
+    square = on_all_images("Square Attack", peers.square, radius)
     runs["Square Attack"] = [[(q, min(norm, radius)) for q, norm in h] for h in square]
     hits = {method: int((norms(h, budget) <= radius).sum()) for method, h in runs.items()}
     rows = [[name, f"{n} of {count}", f"{Proportion.of(n, count):.2f}"] for name, n in hits.items()]
-    print_table([f"Within {radius}", "Photos", "Share"], rows)
+    print_tables([Table([f"Within {radius}", "Photos", "Share"], rows)])
     draw(args.out / "claim.png", runs, budget, radius)
 
 
@@ -153,10 +155,10 @@ def cifar(args, cache):
         right = (model(images).argmax(1, keepdim=True) == labels).any(1)
         runs = {method: [] for method in PRESETS}
         for seed, index in enumerate(right.nonzero()[:count, 0].tolist()):
-            own = labels[index].unique().tolist()
-            others = np.random.default_rng(seed).permutation(np.setdiff1d(range(10), own))
+            true_labels = labels[index].unique().tolist()
+            others = np.random.default_rng(seed).permutation(np.setdiff1d(range(10), true_labels))
             options = {"k": k, "targets": others[:k] if targeted else None, "reduction": 2}
-            options["labels"] = own if multilabel else None
+            options["labels"] = true_labels if multilabel else None
             for method, histories in runs.items():
                 search = partial(ours, method, model, images[index], budget, seed, **options)
                 histories.append(cached(cache, (task, method, seed, budget), search))

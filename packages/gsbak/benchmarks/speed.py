@@ -15,7 +15,7 @@ import peers
 import subjects
 
 from offprints.gsbak import attack
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 
 
 def measure(method, side, seed, budget):
@@ -65,10 +65,14 @@ def main():
         for side, seeds in ((32, 5), (100, 3)):
             races = [race(pool, side, seed) for seed in range(seeds)]
             for method in races[0]:
-                medians = map(statistics.median, zip(*(own[method] for own in races), strict=True))
-                rows.append([f"{side} × {side}, {method}", *(f"{own:.4g}" for own in medians)])
+                medians = map(
+                    statistics.median, zip(*(found[method] for found in races), strict=True)
+                )
+                rows.append(
+                    [f"{side} × {side}, {method}", *(f"{median:.4g}" for median in medians)]
+                )
     header = ["Medians of the models", "Queries", "Norm / minimum", "CPU s", "Times as fast", "MiB"]
-    print_table(header, rows)
+    print_tables([Table(header, rows)])
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ import torch
 import transformers
 from PIL import Image
 
-from offprints.gsbak import _audit
-from offprints.gsbak._classifier import load_classifier
-from offprints.gsbak._cli import main
+from offprints.gsbak._adapters.load import load_classifier
+from offprints.gsbak._cli import commands
+from offprints.gsbak._cli.app import main
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.files import failing_writes, snapshot
 
@@ -117,7 +117,7 @@ def test_an_old_audit_stays_whole_until_the_new_one_is_saved(flags, budget, audi
         audit(*flags, "--out", "out", budget=budget).assert_refused("No space")
     assert before.items() <= snapshot("out").items()
 
-    monkeypatch.setattr(_audit.Audit, "_scores", lambda *_: pytest.fail("It searched again."))
+    monkeypatch.setattr(commands.Audit, "_scores", lambda *_: pytest.fail("It searched again."))
     outcome = audit(*flags, "--out", "out", budget=budget)
     assert data(outcome) == expected and str(Path("out/report.html")) in outcome.err
     first, second = ({p.relative_to(out) for p in snapshot(out)} for out in ("out", "fresh"))
@@ -135,7 +135,7 @@ def test_a_stopped_replacement_can_be_made_with_a_lower_budget(audit):
 def test_targets_go_by_name_or_number_and_names_stay_text(audit):
     flags = ["--k", 2, "--targets", "Feline", 1, "--reduction", 1, "--out", "out", "--json"]
     for row in data(audit(*flags, budget=600))["images"]:
-        assert {each["class"] for each in row["after"]} == {0, 1}
+        assert {top["class"] for top in row["after"]} == {0, 1}
     page = Path("out/report.html").read_text("utf-8")
     assert "&lt;b&gt;dog" in page and "<b>" not in page
 
@@ -152,7 +152,7 @@ def test_the_gate_passes_fails_or_is_undecided(audit):
 
 
 def test_an_interrupted_audit_resumes_to_the_same_result(audit, monkeypatch):
-    expected, scores, seen = data(audit("--json", "--batch-size", 1)), _audit.Audit._scores, []
+    expected, scores, seen = data(audit("--json", "--batch-size", 1)), commands.Audit._scores, []
 
     def interrupted(self, images):
         seen.append(len(images))
@@ -160,7 +160,7 @@ def test_an_interrupted_audit_resumes_to_the_same_result(audit, monkeypatch):
             raise KeyboardInterrupt
         return scores(self, images)
 
-    monkeypatch.setattr(_audit.Audit, "_scores", interrupted)
+    monkeypatch.setattr(commands.Audit, "_scores", interrupted)
     flags = ["--json", "--batch-size", 1, "--out", "out"]
     assert audit(*flags).code == 130
     assert data(audit(*flags)) == expected
@@ -254,5 +254,5 @@ def test_the_examples_print_what_they_show(page, tmp_path, monkeypatch):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, offprints.gsbak._cli; sys.exit('torch' in sys.modules)"
+    code = "import sys, offprints.gsbak._cli.app; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -6,13 +6,12 @@ import pytest
 import torch
 from scipy import fft, optimize, special
 
-from offprints.gsbak._bases import tile_basis, wave_basis
-from offprints.gsbak._fast import Frame
-from offprints.gsbak._geometry import Semicircle, least_norm
-from offprints.gsbak._goal import Goal
-from offprints.gsbak._plan import plan
-from offprints.gsbak._sensitivity import expected_energy
-from offprints.gsbak._weights import probe_weights
+from offprints.gsbak._math.bases import dct_basis, patch_dct_basis
+from offprints.gsbak._math.goal import Goal
+from offprints.gsbak._math.gradient import probe_weights
+from offprints.gsbak._math.linear_model import least_norm, nearest_point
+from offprints.gsbak._math.semicircle import Semicircle
+from offprints.gsbak._math.subspace import Subspace, expected_energy
 
 
 @pytest.mark.parametrize("k", [1, 2, 3])
@@ -20,15 +19,15 @@ def test_the_gap_is_positive_exactly_when_every_order_of_ties_meets_the_goal(k):
     for scores in np.random.default_rng(0).integers(0, 5, (400, 6)).astype(float):
         lenient = [(scores > score).sum() < k for score in scores]  # In the top k, if ties help.
         strict = [(scores >= score).sum() <= k for score in scores]
-        assert Goal(k, (1, 4), None).met(scores) == (not lenient[1] and not lenient[4])
-        assert Goal(k, (5,), tuple(range(k))).met(scores) == all(strict[:k])
+        assert Goal(k, (1, 4), None).is_met(scores) == (not lenient[1] and not lenient[4])
+        assert Goal(k, (5,), tuple(range(k))).is_met(scores) == all(strict[:k])
 
 
 @pytest.mark.parametrize(
     ("shape", "reduction"), [((3, 16, 16), 4), ((1, 9, 22), 2), ((2, 3, 5), 4)]
 )
 def test_probes_are_the_inverse_dct_of_a_low_frequency_block(shape, reduction):
-    basis = wave_basis(torch.zeros(shape, dtype=torch.float64), reduction)
+    basis = dct_basis(torch.zeros(shape, dtype=torch.float64), reduction)
     noise = np.random.default_rng(0).standard_normal(basis.size)
     rows, columns = (max(1, side // reduction) for side in shape[1:])
     spectrum = np.zeros(shape)
@@ -39,8 +38,8 @@ def test_probes_are_the_inverse_dct_of_a_low_frequency_block(shape, reduction):
 
 def test_tiles_are_an_orthonormal_basis_of_the_same_space():
     image = torch.zeros(3, 22, 15, dtype=torch.float64)
-    (tiles, groups), waves = tile_basis(image, 2, 3), wave_basis(image, 2)
-    ours, papers = (each.images(np.eye(each.size)).flatten(1) for each in (tiles, waves))
+    (tiles, groups), waves = patch_dct_basis(image, 2, 3), dct_basis(image, 2)
+    ours, papers = (basis.images(np.eye(basis.size)).flatten(1) for basis in (tiles, waves))
     np.testing.assert_allclose(ours @ ours.T, np.eye(tiles.size), atol=1e-12)
     np.testing.assert_allclose(ours.T @ ours, papers.T @ papers, atol=1e-12)
     np.testing.assert_allclose(tiles.coefficients(ours[5].view(3, 22, 15))[5], 1)
@@ -48,14 +47,14 @@ def test_tiles_are_an_orthonormal_basis_of_the_same_space():
     assert first_patch[:, :8, :7].sum() > 0.85 * first_patch.sum()
 
 
-def test_a_frame_is_orthonormal_and_holds_its_rows_even_if_they_are_dependent():
+def test_a_subspace_is_orthonormal_and_holds_its_rows_even_if_they_are_dependent():
     first, last = np.random.default_rng(0).standard_normal((2, 12))
     rows = np.stack([first, 2 * first, 0 * first, last])
-    frame = Frame.spanning(np.array([3, 7]), rows)
-    directions = frame.change(np.eye(4))
+    subspace = Subspace.spanning(np.array([3, 7]), rows)
+    directions = subspace.change(np.eye(4))
     np.testing.assert_allclose(directions @ directions.T, np.eye(4), atol=1e-12)
     for row in rows:
-        np.testing.assert_allclose(frame.change(frame.coordinates(row)), row, atol=1e-12)
+        np.testing.assert_allclose(subspace.change(subspace.coordinates(row)), row, atol=1e-12)
 
 
 def test_with_the_true_normal_the_semicircle_meets_the_nearest_boundary_point():
@@ -88,9 +87,9 @@ def test_contradictory_constraints_have_a_finite_answer():
 
 def test_the_plan_for_identity_weights_is_the_known_change():
     here = np.array([0.3, -0.2, 0.1, 0.7])
-    best = plan(Goal(2, (0,), (2, 3)), np.array([3.0, 2, 1, 0]) + here, np.eye(4), here)
+    best = nearest_point(Goal(2, (0,), (2, 3)), np.array([3.0, 2, 1, 0]) + here, np.eye(4), here)
     np.testing.assert_allclose(best.point, [-1.5, -0.5, 0.5, 1.5], atol=1e-6)
-    np.testing.assert_allclose(best.blend, best.point, atol=1e-6)
+    np.testing.assert_allclose(best.class_weights, best.point, atol=1e-6)
 
 
 def test_expected_energy_recovers_a_product_from_a_third_of_its_cells():

@@ -8,9 +8,11 @@ import torch
 from scipy import fft
 
 from offprints.gsbak import Paper, attack
-from offprints.gsbak._boundary import bisect, secant
-from offprints.gsbak._ledger import Ledger, State, Terms
-from offprints.gsbak._search import run_in_step
+from offprints.gsbak._adapters.black_box import run_batched
+from offprints.gsbak._method.config import Problem
+from offprints.gsbak._method.line_search import bisect, secant
+from offprints.gsbak._method.query_counter import QueryCounter
+from offprints.gsbak._method.result import SearchState
 
 
 @pytest.mark.parametrize(
@@ -129,11 +131,13 @@ def test_paper_draws_its_published_numbers_of_probes_at_its_published_scale(line
 def test_the_secant_search_finds_what_bisection_finds_in_fewer_queries():
     def locate(search):
         image = torch.zeros(1, 1, 1, dtype=torch.float64)
-        ledger = Ledger(image, Terms(1, None, None, "logits", 1, 0, 0.0, False), State(), 100)
-        yield from ledger.begin()
-        start = 1.0, (yield from ledger.ask_one(image + 1))
-        place, _ = yield from search(ledger, lambda scale: image + scale, start)
-        return place, ledger.state.queries
+        counter = QueryCounter(
+            image, Problem(1, None, None, "logits", 1, 0, 0.0, False), SearchState(), 100
+        )
+        yield from counter.begin()
+        start = 1.0, (yield from counter.query_one(image + 1))
+        place, _ = yield from search(counter, lambda scale: image + scale, start)
+        return place, counter.state.queries
 
     def model(images):
         return torch.cat([0 * images + 0.6, images + images**3], 1).flatten(1)
@@ -142,7 +146,7 @@ def test_the_secant_search_finds_what_bisection_finds_in_fewer_queries():
         locate(lambda *line: bisect(*line, 0.0, 1e-5)),
         locate(lambda *line: secant(*line, slope=2, tolerance=1e-5, tries=20)),
     ]
-    (slow, halvings), (quick, tries) = run_in_step(model, searches, 2)
+    (slow, halvings), (quick, tries) = run_batched(model, searches, 2)
     root = np.roots([1, 0, 1, -0.6]).real.max()
     assert root < slow < root + 1e-5 and root < quick < root + 1e-5
     assert tries < halvings / 2

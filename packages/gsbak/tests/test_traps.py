@@ -238,6 +238,7 @@ def test_other_files_are_refused(linear, tmp_path):
         ({"labels": torch.tensor([False, True])}, "class numbers"),
         ({"budget": 1e4}, "whole number"),
         ({"margin": math.nan}, "`margin`"),
+        ({"margin": True}, "`margin` is True"),
         ({"scores": "probs"}, "logits, probabilities"),
         ({"scores": "probabilities"}, 'scores="logits"'),
         ({"preset": "best"}, "fast, paper"),
@@ -263,7 +264,9 @@ def test_bad_arguments_are_named(linear, arguments, message):
         attack(**{"model": model, "image": model.image, "budget": 50, **arguments})
 
 
-@pytest.mark.parametrize("settings", [{"sigma": 0}, {"weights": "best"}, {"start": "random"}])
+@pytest.mark.parametrize(
+    "settings", [{"sigma": 0}, {"step": True}, {"weights": "best"}, {"start": "random"}]
+)
 def test_bad_settings_are_named(settings):
     with pytest.raises(InputError, match=next(iter(settings))):
         Paper(**settings)
@@ -292,3 +295,15 @@ def test_a_network_in_training_mode_inside_a_function_is_refused():
         parts[0].num_batches_tracked == 0 and not torch.nn.modules.module._global_forward_pre_hooks
     )
     assert attack(network, image, budget=9).queries == 9
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", ["frozen TorchScript", "exported"])
+def test_a_deployed_module_is_searched_like_its_original(network, kind):
+    model, image = network[0].eval(), network[1]
+    if kind == "exported":
+        deployed = torch.export.export(model, (image[None],)).module()
+    else:
+        deployed = torch.jit.freeze(torch.jit.script(model))
+    expected, found = (attack(net, image, budget=100, batch_size=1) for net in (model, deployed))
+    assert found.success and found.norm == pytest.approx(expected.norm, rel=0.05)

@@ -1,4 +1,4 @@
-from ._attack import attack as attack
-from ._attack import attack_batch as attack_batch
-from ._paper import Paper as Paper
-from ._result import Result as Result
+from ._method.attack import attack as attack
+from ._method.attack import attack_batch as attack_batch
+from ._method.config import Paper as Paper
+from ._method.result import Result as Result

@@ -8,19 +8,19 @@ import numpy as np
 
 from offprints.shared.io import plot
 
-from ._audit import Finding
-from ._summary import share_within
+from .summary import Outcome, counted_results, share_within
 
 
-def draw_audit(summary: dict[str, Any], findings: list[Finding], path: Path) -> None:
+def draw_audit(summary: dict[str, Any], outcomes: list[Outcome], path: Path) -> None:
     """Success against the norm at the full budget, and against the queries at one norm."""
-    results = [each.result for each in findings if each.result.status != "already"]
-    norms, budget = sorted(each.norm for each in results if each.success), summary["budget"]
+    results = counted_results(outcomes)
+    norms, budget = sorted(run.norm for run in results if run.success), summary["budget"]
     radius = summary["radius"] or statistics.median_high(norms)
     radii = sorted([0, *norms, 1.1 * max([radius, *norms])])
-    crossings = [next((q for q, norm in each.history if norm <= radius), 0) for each in results]
-    by_norm = [share_within(results, each, budget) for each in radii]
-    by_queries = [share_within(results, radius, each) for each in sorted({0, *crossings, budget})]
+    crossings = [next((q for q, norm in run.history if norm <= radius), 0) for run in results]
+    query_counts = sorted({0, *crossings, budget})
+    by_norm = [share_within(results, norm, budget) for norm in radii]
+    by_queries = [share_within(results, radius, queries) for queries in query_counts]
     with plot.figure(path, panels=2) as (left, right):
         for axes, cells, key in ((left, by_norm, "radius"), (right, by_queries, "queries")):
             x, share, low, high = np.array(

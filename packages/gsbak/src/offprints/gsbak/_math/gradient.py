@@ -1,11 +1,13 @@
 """The paper's weights $w_i$ in the gradient estimate $g = \\sum_i w_i z_i$, and its ablations."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
+from torch import Tensor
 
-from ._goal import Array, Goal
+from .goal import Array, Goal
 
 Weights = Literal["paper", "decision", "total", "minimum", "margin", "logit-margin", "count", "sum"]
 UNTARGETED_WEIGHTS = ("paper", "decision", "margin", "logit-margin")
@@ -20,7 +22,7 @@ def probe_weights(
     rule: Weights,
     probabilities: Callable[[Array], Array],
 ) -> Array:
-    r"""Weigh each probe by how the scores moved.
+    r"""Weigh each random probe $z_i$ by how far it moved the scores towards the goal.
 
     Without targets, $w_i = F(x + \sigma z_i) - F(x)$, where $F(x)$ is taken as 0 on the boundary.
     With targets, let $d_{ic}$ be the change in $P_c$. The sign $e_i$ says if the probe meets the
@@ -54,3 +56,8 @@ def probe_weights(
         "count": signs * count,
         "sum": agreed,
     }[rule]
+
+
+def default_step(image: Tensor) -> float:
+    """The length of a gradient step: the paper's 1.36 at 3 × 224 × 224, scaled to this image."""
+    return 1.36 * math.sqrt(image.numel() / (3 * 224 * 224))

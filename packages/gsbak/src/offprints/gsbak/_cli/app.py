@@ -9,14 +9,13 @@ from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.options import Json, Seed, Switch, TrustRemoteCode
 from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
 
-from ._options import Options
+from .options import Options
 
 app = make_app("gsbak", "Measure how small a change rewrites your classifier's top K.")
-_DEFAULTS = Options()
 _Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))]
 
 
@@ -27,7 +26,7 @@ def audit(
     images: Path,
     labels: Path | None = None,
     budget: PositiveInt = 2000,
-    options: Options = _DEFAULTS,
+    options: Options = Options(),
     radius: PositiveFloat | None = None,
     max_share: _Share = 0,
     out: Path | None = None,
@@ -35,8 +34,8 @@ def audit(
     batch_size: PositiveInt = 40,
     device: str | None = None,
     max_hours: PositiveFloat = 4,
-    trust_remote_code: Switch = False,
-    json: Switch = False,
+    trust_remote_code: TrustRemoteCode = False,
+    json: Json = False,
 ) -> int:
     """Search each image for the smallest change that rewrites the model's top k.
 
@@ -53,8 +52,6 @@ def audit(
         batch_size: The most images in one call of the model.
         device: Such as cpu or cuda. By default the accelerator, if there is one.
         max_hours: A run that would take longer is refused.
-        trust_remote_code: Run the Python code that comes with the model.
-        json: Print the result as JSON.
     """
     from offprints.shared.io.images import find_images
 
@@ -62,29 +59,29 @@ def audit(
     _check_flags(options, radius, max_share)
     paths, others = find_images(images)
 
-    from ._audit import Audit
-    from ._classifier import load_classifier
-    from ._report import report_audit, save_audit
-    from ._subjects import read_subjects
-    from ._summary import summarise
+    from .._adapters.load import load_classifier
+    from .commands import Audit, run_audit
+    from .inputs import read_samples
 
     classifier = load_classifier(
         model, options.image_size, device, trust_remote_code=trust_remote_code
     )
-    subjects = read_subjects(images, paths, others, labels, classifier, options)
-    planned = Audit(classifier, options, budget, batch_size, out)
-    with planned.claimed(subjects, overwrite=overwrite, max_hours=max_hours) as job:
-        findings = job.run(subjects)
-        summary = summarise(job, findings, radius, max_share)
-        if job.out:
-            save_audit(summary, findings, job.out)
-    report_audit(summary, findings, out, as_json=json)
-    return {"failed": 1, "undecided": 3}.get(summary["verdict"], 0)
+    samples = read_samples(images, paths, others, labels, classifier, options)
+    verdict = run_audit(
+        Audit(classifier, options, budget, batch_size, out),
+        samples,
+        radius=radius,
+        max_share=max_share,
+        max_hours=max_hours,
+        overwrite=overwrite,
+        as_json=json,
+    )
+    return {"failed": 1, "undecided": 3}.get(verdict, 0)
 
 
 @app.command
 def demo(
-    *, budget: PositiveInt = 1000, out: Path | None = None, seed: Seed = 0, json: Switch = False
+    *, budget: PositiveInt = 1000, out: Path | None = None, seed: Seed = 0, json: Json = False
 ) -> None:
     """Change resnet18's answer on a photo with both presets, and with random noise.
 
@@ -92,12 +89,11 @@ def demo(
         budget: The queries of each search.
         out: A folder for the result and a report with pictures.
         seed: For the probes.
-        json: Print the result as JSON.
     """
     check_out(out)
 
-    from ._demo import run_demo
-    from ._report import report_demo
+    from .demo import run_demo
+    from .report import report_demo
 
     report_demo(*run_demo(budget, seed), out, as_json=json)
 

@@ -8,18 +8,17 @@ from PIL import Image
 from offprints.shared.errors import require_extra
 from offprints.shared.progress import tracker
 
-from ._attack import attack
-from ._audit import Finding
-from ._classifier import load_classifier
-from ._paper import Paper
-from ._result import Result
-from ._summary import describe
+from .._adapters.load import load_classifier
+from .._method.attack import attack
+from .._method.config import Paper
+from .._method.result import Result
+from .summary import Outcome, describe
 
 _MODEL, _SIDE = "timm/resnet18.a1_in1k", 112
 _ARMS = {"fast": "fast", "paper": "paper", "random noise": Paper(start="noise", rounds=0)}
 
 
-def run_demo(budget: int, seed: int) -> tuple[dict[str, Any], list[Finding]]:
+def run_demo(budget: int, seed: int) -> tuple[dict[str, Any], list[Outcome]]:
     """The data of `demo.json`, and each search's pictures."""
     for module in ("timm", "sklearn"):
         require_extra(module, package="gsbak", extra="demo")
@@ -27,22 +26,22 @@ def run_demo(budget: int, seed: int) -> tuple[dict[str, Any], list[Finding]]:
 
     classifier = load_classifier(_MODEL, _SIDE, None)
     photo = Image.fromarray(load_sample_image("flower.jpg"))
-    image, findings = classifier.pixels(photo).to(classifier.device) / 255, []
+    image, outcomes = classifier.pixels(photo).to(classifier.device) / 255, []
     with tracker("Queries") as update:
 
         def progress(result: Result) -> None:
-            update(len(findings) * budget + result.queries, 2 * budget)
+            update(len(outcomes) * budget + result.queries, 2 * budget)
 
         for name, preset in _ARMS.items():
             options: dict[str, Any] = {"preset": preset, "seed": seed, "callback": progress}
             result = attack(classifier, image, budget=budget, **options)
-            findings.append(Finding.of(name, image, result))
+            outcomes.append(Outcome.of(name, image, result))
     summary = {
         "title": f"{_MODEL} at {_SIDE} × {_SIDE}, on a dahlia (which is no ImageNet class)",
-        "conclusion": _conclude(*(finding.result for finding in findings), values=image.numel()),
-        "arms": [describe(finding, classifier.classes) for finding in findings],
+        "conclusion": _conclude(*(outcome.result for outcome in outcomes), values=image.numel()),
+        "arms": [describe(outcome, classifier.classes) for outcome in outcomes],
     }
-    return summary, findings
+    return summary, outcomes
 
 
 def _conclude(fast: Result, paper: Result, noise: Result, *, values: int) -> str:

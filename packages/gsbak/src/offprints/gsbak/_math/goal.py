@@ -1,4 +1,4 @@
-"""What counts as success, as one number that is positive exactly when the goal is met."""
+"""The attack's goal, as a gap between scores that is positive exactly when the goal is met."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -33,8 +33,8 @@ class Goal:
         """The classes that must rise if there are targets, and else those that must fall."""
         return list(self.targets or self.labels)
 
-    def handicap(self, logits: Array, margin: float) -> Array:
-        """The logits of a model on which the goal is harder by `margin`."""
+    def with_margin(self, logits: Array, margin: float) -> Array:
+        """Shift the named classes' logits, so that the goal must be passed by `margin`."""
         harder = logits.copy()
         harder[..., self.named] += -margin if self.targets else margin
         return harder
@@ -50,11 +50,11 @@ class Goal:
             return named.min(-1) - others.max(-1)
         return np.partition(others, -self.k, axis=-1)[..., -self.k] - named.max(-1)
 
-    def met(self, scores: Array) -> bool:
+    def is_met(self, scores: Array) -> bool:
         """Whether one row of scores meets the goal. NaN does not."""
         return bool(self.gap(scores) > 0)
 
-    def contenders(self, scores: Array, spare: int) -> list[int]:
+    def top_rivals(self, scores: Array, spare: int) -> list[int]:
         """The highest classes that the goal does not name: `k`, and `spare` more."""
         order = np.argsort(-scores, kind="stable")
         return order[~np.isin(order, self.named)][: self.k + spare].tolist()

@@ -1,8 +1,8 @@
-"""What a search found, and its file, from which the search can go on."""
+"""The result of a search, with the state from which it can resume, and its file."""
 
 import json
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -14,11 +14,41 @@ from offprints.shared.exports import public
 from offprints.shared.io.formats import parsing
 from offprints.shared.io.tensors import TensorFormat
 
-from ._ledger import State
+from .._math.goal import Array
 
 Status = Literal["running", "budget", "rounds", "already", "flat", "nan"]
 
 _FORMAT = TensorFormat("gsbak/result", 1)
+
+
+@dataclass
+class SearchState:
+    """All that a search needs in order to resume. Field names and keys are stored in its file.
+
+    Attributes:
+        queries: The number of images that the model was given.
+        history: The queries and the norm at each improvement.
+        invalid: Queries whose scores held NaN.
+        lowest: Stands for a logit of minus infinity, and lies below all finite ones so far.
+        highest: The same for plus infinity.
+        rounds: The rounds since the decision boundary was crossed, or None before that.
+        widening: The factor on the probes' length, which grows if they do not move the scores.
+        rounded_at: The number of queries after the last search for an 8-bit image.
+        arrays: The logits of the "source" image and of the "best" query, and the preset's own.
+        images: The "best" query, the "nearest" one before rounding to 8 bits, and the paper
+            preset's current "point".
+    """
+
+    queries: int = 0
+    history: list[tuple[int, float]] = field(default_factory=list)
+    invalid: int = 0
+    lowest: float = -8.0
+    highest: float = 8.0
+    rounds: int | None = None
+    widening: float = 1.0
+    rounded_at: int = 0
+    arrays: dict[str, Array] = field(default_factory=dict)
+    images: dict[str, Tensor] = field(default_factory=dict)
 
 
 @public
@@ -36,7 +66,7 @@ class Result:
     status: Status
     _key: str = field(repr=False)
     _k: int = field(repr=False)
-    _state: State = field(repr=False)
+    _state: SearchState = field(repr=False)
 
     @property
     def success(self) -> bool:
@@ -96,7 +126,7 @@ class Result:
 
     def save(self, path: Path | str) -> None:
         """Write a safetensors file, whole or not at all."""
-        state = {each.name: getattr(self._state, each.name) for each in fields(State)}
+        state = dict(vars(self._state))
         tensors = {f"arrays/{name}": torch.tensor(v) for name, v in state.pop("arrays").items()}
         for name, image in state.pop("images").items():
             tensors[f"images/{name}"] = image
@@ -111,7 +141,7 @@ class Result:
         tensors, header = _FORMAT.read(Path(path))
         with parsing(path):
             data = json.loads(header["data"])
-            state = State(**data["state"])
+            state = SearchState(**data["state"])
             state.history = [(count, norm) for count, norm in state.history]
             for key, tensor in tensors.items():
                 kind, name = key.split("/")

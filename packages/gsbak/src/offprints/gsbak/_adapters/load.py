@@ -13,10 +13,9 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError, first_line, require_extra
 from offprints.shared.io.cache import content_key
+from offprints.shared.torch_utils import tensor_digest
 
-from ._search import fingerprint
-
-_COLOUR = (40, 120, 200)
+_TEST_COLOUR = (40, 120, 200)
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Classifier:
         name: As the user gave it.
         network: Takes normalised images.
         normalise: Maps [0, 1] pixels to those.
-        cut: Resizes and crops a picture as the model's makers do.
+        resize_and_crop: Resizes and crops a picture as the model's makers do.
         classes: Their names.
         device: The network's.
         multilabel: Whether the model says that its classes are independent.
@@ -36,7 +35,7 @@ class Classifier:
     name: str
     network: torch.nn.Module
     normalise: Callable[[Tensor], Tensor]
-    cut: Callable[[Image.Image], Tensor]
+    resize_and_crop: Callable[[Image.Image], Tensor]
     classes: list[str]
     device: torch.device
     multilabel: bool = False
@@ -47,16 +46,16 @@ class Classifier:
 
     def pixels(self, picture: Image.Image) -> Tensor:
         """The picture as the model sees it, in 8 bits, shape `(C, H, W)`."""
-        return self.cut(picture).round().clamp(0, 255).to(torch.uint8).contiguous()
+        return self.resize_and_crop(picture).round().clamp(0, 255).to(torch.uint8).contiguous()
 
     @cached_property
     def key(self) -> str:
-        """Changes with any weight."""
+        """A hash of the weights and the normalisation."""
         ramp = torch.linspace(0, 1, 6, device=self.device).view(2, 3, 1, 1)
         tensors = [self.normalise(ramp), *self.network.state_dict().values()]
-        return content_key([fingerprint(each) for each in tensors], self.multilabel)
+        return content_key([tensor_digest([tensor]) for tensor in tensors], self.multilabel)
 
-    def find(self, text: str, where: str) -> int:
+    def class_number(self, text: str, where: str) -> int:
         """The class that a number or a name stands for. Any of a class's synonyms will do."""
         text = " ".join(text.split()).casefold()
         if text.isdecimal() and int(text) < len(self.classes):
@@ -79,16 +78,16 @@ class Classifier:
 def load_classifier(
     name: str, size: int | None, device: str | None, *, trust_remote_code: bool = False
 ) -> Classifier:
-    """Load with timm what timm wrote, and all else with Transformers."""
+    """Load a timm model with timm, and any other with Transformers."""
     try:
-        place = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
-        torch.zeros(1, device=place).item()
+        torch_device = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
+        torch.zeros(1, device=torch_device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"--device {device}: torch cannot use it here. Try cpu.") from error
     try:
         if source := _timm_source(name):
-            return _from_timm(name, source, size, place)
-        return _from_transformers(name, size, place, trust_remote_code)
+            return _from_timm(name, source, size, torch_device)
+        return _from_transformers(name, size, torch_device, trust_remote_code)
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, KeyError) as error:
@@ -99,6 +98,7 @@ def load_classifier(
 
 
 def _timm_source(name: str) -> str | None:
+    """The name as `timm.create_model` takes it, or None if the model is not timm's."""
     if name.startswith(("hf-hub:", "local-dir:")):
         return name
     if Path(name).is_dir():
@@ -110,7 +110,7 @@ def _timm_source(name: str) -> str | None:
 
 
 def _normaliser(mean: Any, std: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
-    mean, std = (torch.tensor(each, device=device).view(-1, 1, 1) for each in (mean, std))
+    mean, std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (mean, std))
     return lambda images: (images - mean) / std
 
 
@@ -127,16 +127,16 @@ def _from_timm(name: str, source: str, size: int | None, device: torch.device) -
     config["input_size"] = (channels, *([size, size] if size else sides))
     transform = timm.data.create_transform(**config, normalize=False)
 
-    def cut(picture: Image.Image) -> Tensor:
+    def resize_and_crop(picture: Image.Image) -> Tensor:
         return transform(picture.convert("L") if channels == 1 else picture).float()
 
     classes = network.pretrained_cfg.get("label_names")
     if not classes and (subset := timm.data.infer_imagenet_subset(network)):
         info = timm.data.ImageNetInfo(subset)
         classes = [info.index_to_description(number) for number in range(network.num_classes)]
-    classes = [str(each) for each in classes or range(network.num_classes)]
+    classes = [str(label) for label in classes or range(network.num_classes)]
     normalise = _normaliser(config["mean"], config["std"], device)
-    return Classifier(name, network, normalise, cut, classes, device)
+    return Classifier(name, network, normalise, resize_and_crop, classes, device)
 
 
 def _from_transformers(
@@ -160,23 +160,26 @@ def _from_transformers(
     def process(picture: Image.Image) -> Tensor:
         return processor(picture, return_tensors="pt")["pixel_values"][0].float()
 
-    # Processors scale and normalise in many ways. All are affine, so two plain pictures tell how.
-    black, white = (process(Image.new("RGB", (64, 64), each)) for each in ("black", "white"))
+    # Processors scale and normalise in many ways. All are affine, so a black and a white
+    # picture give the mean and the standard deviation.
+    black, white = (process(Image.new("RGB", (64, 64), fill)) for fill in ("black", "white"))
     middle = (slice(None), black.shape[1] // 2, black.shape[2] // 2)
     std = 1 / (white[middle] - black[middle])
     mean = -black[middle] * std
 
-    # Some also put blue first, which one colour tells.
-    colour = process(Image.new("RGB", (64, 64), _COLOUR))[middle]
+    # Some also reorder the channels to BGR, which a picture of one colour reveals.
+    colour = process(Image.new("RGB", (64, 64), _TEST_COLOUR))[middle]
     seen = 255 * (colour * std + mean)
     order = seen.argsort().argsort()
-    if len(seen) == 3 and not torch.allclose(seen, torch.tensor(_COLOUR).float()[order], atol=1):
+    if len(seen) == 3 and not torch.allclose(
+        seen, torch.tensor(_TEST_COLOUR).float()[order], atol=1
+    ):
         raise InputError(
             f"The processor of {name} does more than scale and reorder colours. Wrap it and the "
             "model in a function, and call `attack` from Python."
         )
 
-    def cut(picture: Image.Image) -> Tensor:
+    def resize_and_crop(picture: Image.Image) -> Tensor:
         pixels = 255 * (process(picture) * std[:, None, None] + mean[:, None, None])
         pixels = pixels[order.argsort()]
         if size is None:
@@ -192,10 +195,6 @@ def _from_transformers(
         return scale(images[:, channels])
 
     multilabel = config.problem_type == "multi_label_classification"
-    return Classifier(name, network.eval().to(device), normalise, cut, classes, device, multilabel)
-
-
-def as_picture(image: Tensor) -> Image.Image:
-    """From shape `(C, H, W)` in [0, 1]."""
-    array = (image.clamp(0, 1) * 255).round().byte().permute(1, 2, 0).cpu().numpy()
-    return Image.fromarray(array[..., 0] if len(image) == 1 else array)
+    return Classifier(
+        name, network.eval().to(device), normalise, resize_and_crop, classes, device, multilabel
+    )

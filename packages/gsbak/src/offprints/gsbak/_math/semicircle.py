@@ -1,13 +1,9 @@
-"""Where to look next: the paper's semicircle, and the nearest point of a linear model."""
+"""The paper's search path: a semicircle, on which every point is nearer to the source image."""
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-from scipy import optimize
 from torch import Tensor
-
-from ._goal import Array
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Semicircle:
 
     @classmethod
     def towards(cls, source: Tensor, boundary: Tensor, gradient: Tensor) -> "Semicircle | None":
-        """None if the gradient has no part across the diameter."""
+        """The arc on the gradient's side, or None if the gradient is parallel to the diameter."""
         along = boundary - source
         radius = float(along.norm())
         if radius == 0:
@@ -47,26 +43,3 @@ class Semicircle:
     def __call__(self, angle: float) -> Tensor:
         cos, sin = math.cos(angle), math.sin(angle)
         return self.source + cos * cos * self.along + cos * sin * self.across
-
-
-def least_norm(normals: Array, bounds: Array) -> tuple[Array, Array]:
-    r"""Minimise $\|y\|$ subject to $A y \ge b$, by non-negative least squares.
-
-    The constraints give way a little, so that contradictory ones still have an answer.
-
-    Args:
-        normals: $A$, shape `(constraints, dimensions)`.
-        bounds: $b$, shape `(constraints,)`.
-
-    Returns:
-        $y$, and the multipliers $\lambda \ge 0$ with $y = A^T \lambda$.
-    """
-    steepest, furthest = np.linalg.norm(normals, axis=1).max(), bounds.max()
-    if steepest == 0 or furthest <= 0:
-        return np.zeros(normals.shape[1]), np.zeros(len(bounds))
-    system = np.vstack([normals.T / steepest, 1e-4 * np.eye(len(bounds)), bounds / furthest])
-    wanted = np.zeros(len(system))
-    wanted[-1] = 1
-    solution, residual = optimize.nnls(system, wanted, maxiter=50 * len(system))
-    multipliers = solution / residual**2 * furthest / steepest**2
-    return multipliers @ normals, multipliers

@@ -1,22 +1,27 @@
-"""The front door: check the arguments, and start the searches."""
+"""`attack` and `attack_batch`: check the arguments, and run one search for each image."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
-import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_choice, check_int
+from offprints.shared.validate import check_choice, check_float, check_int
 
-from ._arguments import check_image, class_list, positive
-from ._goal import Scores
-from ._ledger import Terms, to_grid
-from ._paper import Paper
-from ._result import Result
-from ._search import Model, run_in_step, search
-from ._weights import UNTARGETED_WEIGHTS
+from .._adapters.black_box import Model, run_batched
+from .._math.goal import Scores
+from .config import Paper, Problem
+from .result import Result
+from .search_loop import search
+from .validate import (
+    check_image,
+    check_problem,
+    check_same_layout,
+    check_start_and_resume,
+    class_list,
+    per_image,
+)
 
 Preset = Literal["fast", "paper"]
 
@@ -121,61 +126,27 @@ def attack_batch(
         check_choice("preset", preset, Preset)
     paper = preset if isinstance(preset, Paper) else Paper() if preset == "paper" else None
     budget, batch_size = check_int("budget", budget), check_int("batch_size", batch_size)
-    make_terms = partial(
-        Terms,
+    make_problem = partial(
+        Problem,
         k=check_int("k", k),
         scores=scores,
         reduction=check_int("reduction", reduction),
         seed=check_int("seed", seed, least=0),
-        margin=positive("margin", margin, zero=True),
+        margin=check_float("margin", margin, least=0),
         eight_bit=bool(eight_bit),
     )
-    columns = _columns(len(images), targets=targets, labels=labels, start=start, resume=resume)
+    columns = per_image(len(images), targets=targets, labels=labels, start=start, resume=resume)
     searches = []
-    for index, (image, aim, truth, first, earlier) in enumerate(zip(images, *columns, strict=True)):
+    for index, row in enumerate(zip(images, *columns, strict=True)):
+        image, image_targets, image_labels, image_start, earlier = row
         check_image(f"images[{index}]", image)
-        _check_alike(f"images[{index}]", image, images[0])
-        terms = make_terms(targets=class_list("targets", aim), labels=class_list("labels", truth))
-        _check_problem(image, terms, paper)
-        _check_origin(image, paper, first, earlier)
+        check_same_layout(f"images[{index}]", image, images[0])
+        problem = make_problem(
+            targets=class_list("targets", image_targets), labels=class_list("labels", image_labels)
+        )
+        check_problem(image, problem, paper)
+        check_start_and_resume(image, paper, image_start, earlier)
         report = partial(callback, index) if callback else None
-        run = partial(search, budget=budget, start=first, resume=earlier, callback=report)
-        searches.append(run(image.detach(), terms, paper))
-    return run_in_step(model, searches, batch_size)
-
-
-def _columns(count: int, **given: Sequence[Any] | None) -> list[Sequence[Any]]:
-    for name, values in given.items():
-        if values is not None and (not hasattr(values, "__len__") or len(values) != count):
-            raise InputError(f"`{name}` needs an entry for each of the {count} images.")
-    return [[None] * count if values is None else values for values in given.values()]
-
-
-def _check_alike(name: str, image: Tensor, first: Tensor) -> None:
-    found, wanted = (f"{tuple(x.shape)}, {x.dtype} on {x.device}" for x in (image, first))
-    if found != wanted:
-        raise InputError(f"`{name}` is {found}. Like the first image, it must be {wanted}.")
-
-
-def _check_problem(image: Tensor, terms: Terms, paper: Paper | None) -> None:
-    if terms.targets and len(terms.targets) != terms.k:
-        count = len(terms.targets)
-        raise InputError(f"`k` is {terms.k}, but `targets` lists {count}. Pass k={count}.")
-    if terms.eight_bit and image.dtype not in (torch.float32, torch.float64):
-        raise InputError(f"`eight_bit` needs float32 or float64, and the image is {image.dtype}.")
-    if terms.eight_bit and not torch.allclose(image, to_grid(image), rtol=0, atol=1e-6):
-        raise InputError("`eight_bit` needs an 8-bit image. Pass (image * 255).round() / 255.")
-    if paper and not terms.targets:
-        for name in ("weights", "approach"):
-            if (rule := getattr(paper, name)) not in UNTARGETED_WEIGHTS:
-                raise InputError(f"`{name}` is {rule!r}, which needs `targets`.")
-
-
-def _check_origin(image: Tensor, paper: Paper | None, start: Any, resume: Any) -> None:
-    if start is not None:
-        if paper is None:
-            raise InputError('`start` is an ablation of the paper\'s search. Pass preset="paper".')
-        check_image("start", start)
-        _check_alike("start", start, image)
-    if resume is not None and not isinstance(resume, Result):
-        raise InputError(f"`resume` is a {type(resume).__name__}. Give `Result.load(path)`.")
+        run = partial(search, budget=budget, start=image_start, resume=earlier, callback=report)
+        searches.append(run(image.detach(), problem, paper))
+    return run_batched(model, searches, batch_size)

@@ -1,0 +1,1 @@
+"""Load a classifier, and query it as a black box."""

@@ -1,0 +1,1 @@
+"""The command `gsbak`: parse, load, call and report."""

@@ -1,0 +1,1 @@
+"""The attack: the two presets' searches, and the count of their queries."""
