@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional as F
 
 from offprints.mcci import fit
-from offprints.mcci._classifier import over_batches
+from offprints.mcci._method.classifier import map_batches
 
 CAP = 5.0  # A loss above this no longer counts, so the ascent cannot run away.
 
@@ -21,7 +21,7 @@ def train_abl(model, images, labels, *, features, seed, **recipe):
         for rows in torch.randperm(len(labels), generator=generator).split(64):
             loss = F.cross_entropy(network(inputs[rows]), labels[rows])
             _step(optimizer, (loss - 0.5).abs())
-    losses = F.cross_entropy(over_batches(model, inputs, network), labels, reduction="none")
+    losses = F.cross_entropy(map_batches(model, inputs, network), labels, reduction="none")
     isolated, rest = losses.argsort().tensor_split([len(labels) // 100])
     known = None if features is None else features[rest]
     fit(model, images[rest], labels[rest], features=known, seed=seed, **recipe)

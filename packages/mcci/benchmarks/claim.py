@@ -20,9 +20,9 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from offprints.mcci import MCCI, add_trigger, backdoor_metrics, find_suspects, fit, poison
-from offprints.mcci._backbones import open_backbone
-from offprints.mcci._classifier import over_batches
-from offprints.shared.cli.report import print_table
+from offprints.mcci._adapters import load_backbone
+from offprints.mcci._method.classifier import map_batches
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import Format
 from offprints.shared.progress import note
@@ -71,14 +71,14 @@ class Bench:
     @functools.cached_property
     def pretrained(self):
         setting = self.setting
-        return open_backbone(setting.backbone, size=setting.backbone_size, pretrained=True, seed=0)
+        return load_backbone(setting.backbone, size=setting.backbone_size, pretrained=True, seed=0)
 
     def model(self, indicator, seed):
         frozen = self.setting.frozen
         backbone, blueprint = (
             self.pretrained
             if frozen
-            else open_backbone("cnn", size=32, pretrained=False, seed=seed)
+            else load_backbone("cnn", size=32, pretrained=False, seed=seed)
         )
         return MCCI(
             backbone,
@@ -94,10 +94,10 @@ class Bench:
 
     def features(self, model, images):
         if not model.frozen:
-            return over_batches(model, images, model.semantic.features)
+            return map_batches(model, images, model.semantic.features)
         keys = [image.numpy().tobytes() for image in images]
         if new := [number for number, key in enumerate(keys) if key not in self.known]:
-            found = over_batches(model, images[new], model.semantic.features)
+            found = map_batches(model, images[new], model.semantic.features)
             self.known.update(zip((keys[number] for number in new), found, strict=True))
         return torch.stack([self.known[key] for key in keys])
 
@@ -145,15 +145,15 @@ class Bench:
         for reference in references:
             if reference == "own":
                 logits = [
-                    model.semantic.head(each) + over_batches(model, images, model.indication)
-                    for each, images in zip(features, sets, strict=True)
+                    model.semantic.head(vectors) + map_batches(model, images, model.indication)
+                    for vectors, images in zip(features, sets, strict=True)
                 ]
             else:
                 clean = None if reference in (None, "median") else self.clean
                 logits = map(model.export(clean, reference=reference).head, features)
-            predicted, *attacked = (each.argmax(dim=1) for each in logits)
+            predicted, *attacked = (scores.argmax(dim=1) for scores in logits)
             accuracy = 100 * (predicted == self.truth).float().mean().item()
-            rates = [backdoor_metrics(self.truth, each, target=target) for each in attacked]
+            rates = [backdoor_metrics(self.truth, classes, target=target) for classes in attacked]
             results.append(
                 {
                     name: [accuracy, 100 * rate.asr, 100 * rate.arr]
@@ -191,11 +191,12 @@ def tabulate(runs):
 
 def report(setting, runs):
     rows = [
-        (trigger, name, *(f"{each:.1f}" for each in rates))
+        (trigger, name, *(f"{rate:.1f}" for rate in rates))
         for trigger, models in tabulate(runs).items()
         for name, rates in models.items()
     ]
-    print_table(("Trigger", "Model", "Accuracy", "ASR", "ARR"), rows, title=str(setting))
+    table = Table(("Trigger", "Model", "Accuracy", "ASR", "ARR"), rows, title=str(setting))
+    print_tables([table])
     detections = {}
     for run in runs:
         if run["arm"] != "plain":
@@ -205,10 +206,14 @@ def report(setting, runs):
         return ", ".join(f"{run[field]:{spec}}" for run in group if field in run)
 
     columns = ("auroc", ".4f"), ("gap", ".1f"), ("alarm", ""), ("target", "")
-    print_table(
+    table = Table(
         ("Trigger", "Detector", "AUROC", "Gap", "Alarm", "Target"),
-        [(*key, *(listed(group, *each) for each in columns)) for key, group in detections.items()],
+        [
+            (*key, *(listed(group, *column) for column in columns))
+            for key, group in detections.items()
+        ],
     )
+    print_tables([table])
 
 
 def draw(path, settings, results):

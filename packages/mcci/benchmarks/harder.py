@@ -9,7 +9,7 @@ from sklearn.datasets import load_sample_image
 from sklearn.metrics import roc_auc_score
 
 from offprints.mcci import add_trigger, find_suspects
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 
 
 def photograph(images):
@@ -67,4 +67,4 @@ def report_harder(images, labels, seeds):
         rows.append(
             (name, f"{np.mean(gaps):.1f}", f"{np.mean(aurocs):.3f}", f"{sum(alarms)} of {seeds}")
         )
-    print_table(("Poison", "Mean gap", "Mean AUROC", "Alarms"), rows)
+    print_tables([Table(("Poison", "Mean gap", "Mean AUROC", "Alarms"), rows)])

@@ -15,8 +15,8 @@ from scipy import fft
 from torch.profiler import ProfilerActivity, profile
 
 from offprints.mcci import MCCI, find_suspects, fit, poison, spectrum
-from offprints.mcci._networks import small_cnn
-from offprints.shared.cli.report import print_table
+from offprints.mcci._adapters import small_cnn
+from offprints.shared.cli.report import Table, print_tables
 
 
 def race(*calls, rounds):
@@ -34,7 +34,9 @@ def peak(call):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    tensors = max(np.cumsum([0, *(each.nbytes() for each in events if each.name() == "[memory]")]))
+    tensors = max(
+        np.cumsum([0, *(event.nbytes() for event in events if event.name() == "[memory]")])
+    )
     tracemalloc.start()
     call()
     arrays = tracemalloc.get_traced_memory()[1]
@@ -49,15 +51,20 @@ def noise(count, side):
 def spectra(side):
     images = noise(128, side).float()
     calls = (
-        lambda: np.array([[fft.dctn(c, norm="ortho") for c in each] for each in images.numpy()]),
+        lambda: np.array([[fft.dctn(c, norm="ortho") for c in image] for image in images.numpy()]),
         lambda: fft.dctn(images.numpy(), axes=(2, 3), norm="ortho", workers=1),
         lambda: spectrum(images).numpy(),
     )
     for call in calls[:2]:
         np.testing.assert_allclose(calls[2](), call(), rtol=1e-4, atol=0.02)
     times = race(*calls, rounds=100 if side == 32 else 4)
-    ratios = (f"{each / times[2]:.2f}" for each in times[:2])
-    return side, *(f"{each:.2f}" for each in times), ", ".join(ratios), ", ".join(map(peak, calls))
+    ratios = (f"{duration / times[2]:.2f}" for duration in times[:2])
+    return (
+        side,
+        *(f"{duration:.2f}" for duration in times),
+        ", ".join(ratios),
+        ", ".join(map(peak, calls)),
+    )
 
 
 def training():
@@ -67,7 +74,7 @@ def training():
         models = [MCCI(build(), num_classes=10, image_size=32, indicator=kind) for kind in kinds]
         calls = [lambda m=m, n=count: fit(m, images[:n], labels[:n], epochs=2) for m in models]
         plain, *others = race(*calls, rounds=2)
-        yield name, f"{plain / count / 2:.2f}", *(f"{each / plain:.2f}" for each in others)
+        yield name, f"{plain / count / 2:.2f}", *(f"{duration / plain:.2f}" for duration in others)
 
 
 def resnet(num_classes=0):
@@ -82,7 +89,7 @@ def inference(side, count):
     torch.testing.assert_close(exported(images), model(images, indicated_by=images[:1]))
     calls = lambda: plain((images - 0.5) / 0.25), lambda: exported(images), lambda: model(images)
     base, *others = race(*calls, rounds=8)
-    times = (f"{each / base:.2f}" for each in others)
+    times = (f"{duration / base:.2f}" for duration in others)
     return side, f"{base / count:.2f}", *times, ", ".join(map(peak, calls))
 
 
@@ -107,26 +114,30 @@ def main():
     parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    print_table(
+    table = Table(
         ("Side", "SciPy by channel, ms", "SciPy batched", "Ours", "Times as fast", "Peak MiB"),
-        map(spectra, (32, 224)),
+        list(map(spectra, (32, 224))),
         title="The spectra of 128 images",
     )
-    print_table(
+    print_tables([table])
+    table = Table(
         ("Backbone", "Plain, ms an image and epoch", "matched", "mlp", "conv"),
-        training(),
+        list(training()),
         title="Two epochs of `fit` at side 32, with calibration, as multiples of plain training",
     )
-    print_table(
+    print_tables([table])
+    table = Table(
         ("Side", "Plain, ms an image", "Exported", "Both branches", "Peak MiB"),
         [inference(32, 128), inference(224, 8)],
         title="Inference with ResNet-18, as multiples of timm's own classifier",
     )
-    print_table(
+    print_tables([table])
+    table = Table(
         ("Images", "Seconds", "Peak MiB, without the images", "Missed, wrongly flagged"),
         [search(5000, 32), search(50_000, 32), search(1000, 224)],
         title="find_suspects",
     )
+    print_tables([table])
 
 
 if __name__ == "__main__":

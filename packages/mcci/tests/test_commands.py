@@ -13,12 +13,14 @@ import torch
 import transformers
 from PIL import Image
 
-from offprints.mcci import _demo, _training, add_trigger, load_classifier, poison
-from offprints.mcci._backbones import open_backbone
-from offprints.mcci._cli import main
-from offprints.mcci._folder import read_classes
-from offprints.mcci._options import Reading
-from offprints.mcci._self_test import Trial
+from offprints.mcci import add_trigger, load_classifier, poison
+from offprints.mcci._adapters import load_backbone
+from offprints.mcci._cli import demo
+from offprints.mcci._cli.app import main
+from offprints.mcci._cli.inputs import read_classes
+from offprints.mcci._cli.options import ReadOptions
+from offprints.mcci._method import trainer
+from offprints.mcci._method.self_test import Experiment
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.files import failing_writes, snapshot
 
@@ -105,7 +107,7 @@ def test_an_interrupted_training_ends_as_a_whole_one(indicator, optimizer, scene
     train = "train", folder, "--epochs", 3, "--indicator", indicator, "--optimizer", optimizer
     train += "--clean", folder, "--reference", "mean-spectrum"
     whole = data(*train, "--out", "whole")
-    calls = interrupt_at(monkeypatch, _training.Course, "_epoch", 3)
+    calls = interrupt_at(monkeypatch, trainer.Trainer, "_epoch", 3)
     assert invoke(main, *train, "--out", "run").code == 130
     assert data(*train, "--out", "run") == whole == data(*train, "--out", "run")
     assert len(calls) == 4
@@ -121,7 +123,7 @@ def test_an_interrupted_training_ends_as_a_whole_one(indicator, optimizer, scene
 def test_a_self_test_resumes_and_its_exit_code_is_its_verdict(root, monkeypatch):
     test = "self-test", root / "clean", "--trigger", "badnets", "--target", CLASSES[2]
     test += "--epochs", 20, "--batch-size", 32, "--rate", 0.2
-    calls = interrupt_at(monkeypatch, Trial, "run", 3)
+    calls = interrupt_at(monkeypatch, Experiment, "run", 3)
     assert invoke(main, *test, "--out", "out").code == 130
     assert data(*test, "--out", "out")["verdict"] == "passed" and len(calls) == 4
     assert Path("out/self-test.png").exists()
@@ -166,7 +168,7 @@ def test_a_frozen_backbone_sees_each_image_once_despite_an_interrupt(root, monke
     tiny_hub_model("vit")
     train = "train", root / "poisoned", "--backbone", "vit", "--retrain", "--epochs", 2
     whole = data(*train, "--out", "whole")
-    interrupt_at(monkeypatch, _training.Course, "_epoch", 4)
+    interrupt_at(monkeypatch, trainer.Trainer, "_epoch", 4)
     assert invoke(main, *train, "--out", "run").code == 130
     calls = interrupt_at(monkeypatch, transformers.ViTModel, "forward", 0)
     assert data(*train, "--out", "run") == whole
@@ -186,14 +188,14 @@ def test_a_pretrained_timm_model_is_frozen_or_fine_tuned(root, scenes):
 
 
 def test_a_timm_transformer_is_built_for_the_size():
-    backbone, blueprint = open_backbone("timm/test_vit", size=32, pretrained=False, seed=0)
+    backbone, blueprint = load_backbone("timm/test_vit", size=32, pretrained=False, seed=0)
     blueprint.build().load_state_dict(backbone.state_dict())
     assert backbone(torch.zeros(1, 3, 32, 32)).ndim == 2
 
 
 def test_an_untidy_folder_reads_like_a_clean_one(scenes):
     folder = write(Path("images"), *scenes(30))
-    expected = read_classes(folder, None, Reading()).pixels
+    expected = read_classes(folder, None, ReadOptions()).pixels
     paths = sorted((folder / CLASSES[0]).iterdir())
     turned = Image.Exif()
     turned[0x0112] = 6
@@ -210,7 +212,7 @@ def test_an_untidy_folder_reads_like_a_clean_one(scenes):
     invoke(main, "suspects", folder).assert_refused("zz.jpg", "--skip-broken")
     outcome = invoke(main, "suspects", folder, "--skip-broken")
     assert all(name in outcome.err for name in ("zz.jpg", "notes.txt", "loose.png"))
-    found = read_classes(folder, None, Reading(skip_broken=True))
+    found = read_classes(folder, None, ReadOptions(skip_broken=True))
     difference = (found.pixels.int() - expected).abs().amax(dim=(1, 2, 3))
     assert found.classes == list(CLASSES) and difference.count_nonzero() == 1 and difference[2] < 9
 
@@ -253,7 +255,7 @@ def test_a_damaged_or_newer_model_is_refused(root):
 
 
 def test_the_demo(monkeypatch):
-    monkeypatch.setattr(_demo, "EPOCHS", 4)
+    monkeypatch.setattr(demo, "EPOCHS", 4)
     test = data("demo")
     assert test["verdict"] == "passed" and test["alarm"]
 

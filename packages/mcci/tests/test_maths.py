@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy import fft, ndimage
 
 from offprints.mcci import add_trigger, backdoor_metrics, poison, spectrum
-from offprints.mcci._groups import ALARM, Group, _two_means, find_group
-from offprints.mcci._matched import MatchedFilter
-from offprints.mcci._triggers import _noise
+from offprints.mcci._math.alarm import ALARM_GAP, Group, _two_means, find_group
+from offprints.mcci._math.triggers import _noise
+from offprints.mcci._method.matched_filter import MatchedFilter
 from offprints.shared.errors import InputError
 
 TRIGGERS = ["badnets", "blend", "wanet", "sig"]
@@ -145,13 +145,13 @@ def test_a_faint_copy_of_a_strong_trigger_is_in_its_group():
 def test_a_class_that_is_only_easy_raises_no_alarm(spread):
     responses = torch.randn(600, generator=torch.Generator().manual_seed(0))
     responses[:300] = 100 + spread * responses[:300]
-    assert find_group(responses, torch.arange(600) < 300).gap < ALARM / 2
+    assert find_group(responses, torch.arange(600) < 300).gap < ALARM_GAP / 2
 
 
 @pytest.mark.parametrize(("trigger", "frequencies"), [("blend", 3072), ("sig", 16)])
-def test_the_survey_is_a_loop_that_leaves_each_image_out(trigger, frequencies, scenes):
+def test_the_responses_are_a_loop_that_leaves_each_image_out(trigger, frequencies, scenes):
     images, labels, _ = poison(*scenes(401, side=32), trigger, target=1)  # Two batches.
-    found = MatchedFilter((3, 32, 32), 3).double().survey(images, labels)[:, 1]
+    found = MatchedFilter((3, 32, 32), 3).double().class_responses(images, labels)[:, 1]
     spectra = fft.dctn(images.double().numpy(), axes=(2, 3), norm="ortho").reshape(401, -1)
     spectra -= np.median(spectra, axis=0)
     white = spectra / (1.4826 * np.median(np.abs(spectra), axis=0) + 12**-0.5)

@@ -20,9 +20,9 @@ from offprints.mcci import (
     self_test,
     spectrum,
 )
-from offprints.mcci._networks import conv_indicator
-from offprints.mcci._self_test import judge
-from offprints.mcci._training import Recipe
+from offprints.mcci._method.config import TrainConfig
+from offprints.mcci._method.indicators import conv_indicator
+from offprints.mcci._method.self_test import judge
 from offprints.shared.errors import InputError
 
 
@@ -30,8 +30,8 @@ def attack(classifier, scenes, trigger="blend", device="cpu"):
     images, labels = scenes(150, seed=1)
     with torch.no_grad():
         clean, triggered = (
-            classifier(each.to(device)).argmax(dim=1).cpu()
-            for each in (images, add_trigger(images, trigger))
+            classifier(batch.to(device)).argmax(dim=1).cpu()
+            for batch in (images, add_trigger(images, trigger))
         )
     return (clean == labels).float().mean(), backdoor_metrics(labels, triggered, target=1)
 
@@ -99,7 +99,10 @@ def test_the_papers_indication_networks(side, widths, flat):
 
 
 def test_the_papers_schedule():
-    factors = [Recipe(optimizer="adadelta").rate_factor((e + 0.5) / 100) for e in (29, 30, 60, 90)]
+    factors = [
+        TrainConfig(optimizer="adadelta").learning_rate_factor((e + 0.5) / 100)
+        for e in (29, 30, 60, 90)
+    ]
     assert factors == pytest.approx([1, 0.1, 0.01, 0.001])
 
 
@@ -160,7 +163,7 @@ def test_blank_images_and_empty_classes_give_finite_scores(tiny):
 
 
 def test_cached_features_train_as_a_plain_loop_does(tiny, poisoned):
-    images, labels = (each[:200] for each in poisoned[:2])
+    images, labels = (tensor[:200] for tensor in poisoned[:2])
     model = tiny(frozen=True).double()
     twin, backbone = copy.deepcopy(model), copy.deepcopy(model.semantic.backbone.state_dict())
     seen = []
@@ -274,7 +277,9 @@ def test_verdicts(plain, ours, verdict, words):
         (lambda tiny, x, y: fit(tiny(frozen=True), x, y, flip=True), "do not freeze"),
         (lambda tiny, x, y: fit(tiny(), x, y, features=torch.zeros(12, 32)), "frozen"),
         (lambda tiny, x, y: fit(tiny(), x, y, learning_rate=1e30), "Lower the learning rate"),
-        (lambda tiny, x, y: poison(x, y, "sig", target=0, rate=10), "share"),
+        (lambda tiny, x, y: poison(x, y, "sig", target=0, rate=10), "`rate` is 10.*at most 1"),
+        (lambda tiny, x, y: poison(x, y, "sig", target=0, rate=True), "`rate` is True"),
+        (lambda tiny, x, y: fit(tiny(), x, y, learning_rate=True), "`learning_rate` is True"),
         (lambda tiny, x, y: self_test(tiny(), x, y), "add images"),
     ],
 )

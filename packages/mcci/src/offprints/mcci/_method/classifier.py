@@ -1,4 +1,4 @@
-"""The semantic branch, which is also the plain classifier that is exported."""
+"""The semantic branch $W_f f(x) + b$, which is also the plain classifier that is exported."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from offprints.shared import torch_utils
 from offprints.shared.errors import InputError, first_line
 
-from ._arguments import as_images
+from .validate import as_images
 
 Progress = Callable[[int, int], None]
 
@@ -79,6 +79,7 @@ class Classifier(nn.Module):
 
 
 def _pooled(output: Any) -> Tensor:
+    """One feature vector for each image, from vectors, tokens, maps or a Hugging Face output."""
     for name in ("pooler_output", "image_embeds", "logits", "last_hidden_state"):
         if (part := getattr(output, name, None)) is not None:
             return _pooled(part)
@@ -92,12 +93,12 @@ def _pooled(output: Any) -> Tensor:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Generator[None]:
-    """No dropout, batch statistics or gradients. Then each layer has its own mode again."""
+    """Eval mode without gradients. Afterwards each layer is back in the mode that it had."""
     with torch_utils.eval_mode(module), torch.no_grad():
         yield
 
 
-def over_batches(
+def map_batches(
     module: nn.Module,
     images: Tensor,
     function: Callable[[Tensor], Tensor] | None = None,

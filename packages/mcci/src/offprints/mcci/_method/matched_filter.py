@@ -1,4 +1,4 @@
-"""Our indication network: a matched filter for each class, which is silent unless it finds a group.
+"""Our indicator: a matched filter for each class, which fires only on a trigger that it found.
 
 Dividing each frequency by its spread nearly whitens natural images. A pattern that many images of a
 class share then survives in their sum, and the rest of them cancels.
@@ -10,17 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ._groups import ALARM, SD_PER_MAD, find_group
-from ._spectrum import spectrum
+from .._math.alarm import ALARM_GAP, SD_PER_MAD, find_group
+from .._math.spectrum import spectrum
 
-_SAMPLE = 512  # Images from which each frequency's median and spread are taken.
-_NARROW = 16  # Frequencies in the filter for stripes, which all the others would drown.
+_WHITENING_SAMPLE = 512  # Images from which each frequency's median and spread are taken.
+_NARROW_BAND = 16  # The frequencies of a narrow-band filter, which finds periodic triggers.
 _ROUNDING = 12**-0.5  # The spread that rounding to 8 bits gives any frequency.
-_FURTHER = 8  # Templates beyond one for each class, for classes that hold several patterns.
+_SPARE_TEMPLATES = 8  # Beyond one for each class, for classes that hold several triggers.
 
 
 class MatchedFilter(nn.Module):
-    """For each class, 1 if a spectrum holds that class's planted pattern, and otherwise 0."""
+    """For each class, 1 if a spectrum holds that class's planted pattern, and otherwise 0.
+
+    Attributes:
+        median: Each frequency's median, which whitening subtracts.
+        spread: Its robust standard deviation, by which whitening divides.
+        templates: The whitened pattern of each group that raised the alarm.
+        thresholds: The response above which each template matches.
+        owners: The class of each template.
+        calibrated: Whether `calibrate` has seen the training set.
+    """
 
     median: Tensor
     spread: Tensor
@@ -35,9 +44,9 @@ class MatchedFilter(nn.Module):
         self.register_buffer("median", torch.zeros(size))
         self.register_buffer("spread", torch.ones(size))
         self.classes = classes
-        self.register_buffer("templates", torch.zeros(classes + _FURTHER, size))
-        self.register_buffer("thresholds", torch.zeros(classes + _FURTHER))
-        self.register_buffer("owners", torch.zeros(classes + _FURTHER, dtype=torch.long))
+        self.register_buffer("templates", torch.zeros(classes + _SPARE_TEMPLATES, size))
+        self.register_buffer("thresholds", torch.zeros(classes + _SPARE_TEMPLATES))
+        self.register_buffer("owners", torch.zeros(classes + _SPARE_TEMPLATES, dtype=torch.long))
         self.register_buffer("calibrated", torch.tensor(False))
 
     def forward(self, spectra: Tensor) -> Tensor:
@@ -48,14 +57,14 @@ class MatchedFilter(nn.Module):
 
     @torch.no_grad()
     def calibrate(self, pixels: Tensor, labels: Tensor) -> None:
-        """Give each group that raises the alarm its mean as a template."""
-        self.to(torch.promote_types(self.median.dtype, torch.float32))  # Half is too coarse to sum.
-        responses, slot = self.survey(pixels, labels), 0
+        """Find the groups that raise the alarm, and store each one's mean as a template."""
+        self.to(torch.promote_types(self.median.dtype, torch.float32))  # Sums need float32.
+        responses, slot = self.class_responses(pixels, labels), 0
         self.templates.zero_()
         self.thresholds.zero_()
         for label, members, rest in self.groups(responses, pixels, labels):
             if slot < len(self.templates):
-                self._watch(slot, pixels, members, rest, labels == label)
+                self._store_template(slot, pixels, members, rest, labels == label)
                 self.owners[slot], slot = label, slot + 1
         self.calibrated.fill_(True)
 
@@ -64,24 +73,24 @@ class MatchedFilter(nn.Module):
     ) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each alarming group's class, its images, and the images that it was found among.
 
-        A strong pattern hides a weaker one in its class, so the survey is repeated without it.
+        A strong pattern hides a weaker one in its class, so the search is repeated without it.
         """
         rest, alarmed = torch.ones_like(labels, dtype=torch.bool), range(self.classes)
-        for _ in range(_FURTHER):
+        for _ in range(_SPARE_TEMPLATES):
             found = {}
             for label in alarmed:
                 column, in_class = responses[:, label], labels[rest] == label
-                if (group := find_group(column, in_class)).gap >= ALARM:
+                if (group := find_group(column, in_class)).gap >= ALARM_GAP:
                     is_member = in_class & (group.score(column) > group.cut)
                     found[label] = rest.masked_scatter(rest, is_member)
                     yield label, found[label], rest
             if not (alarmed := list(found)):
                 return
             rest = rest & ~torch.stack(list(found.values())).any(dim=0)
-            responses = self._responses(pixels[rest], labels[rest])
+            responses = self._leave_one_out(pixels[rest], labels[rest])
 
     @torch.no_grad()
-    def survey(self, pixels: Tensor, labels: Tensor) -> Tensor:
+    def class_responses(self, pixels: Tensor, labels: Tensor) -> Tensor:
         r"""How each image responds to each class's filter, shape `(n, classes)`.
 
         $$ r_{ic} = z_i \cdot \sum_{j \ne i,\ y_j = c} z_j $$
@@ -91,22 +100,22 @@ class MatchedFilter(nn.Module):
         whichever gives the class the wider gap. This also sets the whitening.
         """
         order = torch.randperm(len(pixels), generator=torch.Generator().manual_seed(0))
-        sample = self._spectra(pixels[order[:_SAMPLE]]).flatten(1)
+        sample = self._spectra(pixels[order[:_WHITENING_SAMPLE]]).flatten(1)
         self.median.copy_(sample.median(dim=0).values)
         deviation = sample.sub_(self.median).abs_().median(dim=0).values
         self.spread.copy_(SD_PER_MAD * deviation + _ROUNDING)
-        return self._responses(pixels, labels)
+        return self._leave_one_out(pixels, labels)
 
-    def _responses(self, pixels: Tensor, labels: Tensor) -> Tensor:
+    def _leave_one_out(self, pixels: Tensor, labels: Tensor) -> Tensor:
         members = F.one_hot(labels, self.classes).to(self.templates)
         sums = torch.zeros_like(self.templates[: self.classes])
-        for rows, white in self._whitened(pixels):
-            sums.addmm_(members[rows].T, white)
-        strongest = sums.abs().topk(min(_NARROW, sums.shape[1])).indices
+        for rows, whitened in self._whitened_batches(pixels):
+            sums.addmm_(members[rows].T, whitened)
+        strongest = sums.abs().topk(min(_NARROW_BAND, sums.shape[1])).indices
         broad, narrow = torch.empty_like(members), torch.empty_like(members)
-        for rows, white in self._whitened(pixels):
-            broad[rows] = white @ sums.T - members[rows] * white.square().sum(1, keepdim=True)
-            few = white[:, strongest]
+        for rows, whitened in self._whitened_batches(pixels):
+            broad[rows] = whitened @ sums.T - members[rows] * whitened.square().sum(1, keepdim=True)
+            few = whitened[:, strongest]
             narrow[rows] = (few * (sums.gather(1, strongest) - members[rows, :, None] * few)).sum(2)
         pairs = torch.stack([broad, narrow]).cpu().unbind(2)
         return torch.stack(
@@ -117,24 +126,26 @@ class MatchedFilter(nn.Module):
             dim=1,
         )
 
-    def _watch(
+    def _store_template(
         self, slot: int, pixels: Tensor, members: Tensor, rest: Tensor, in_class: Tensor
     ) -> None:
-        """Match the group alone, so that no clean image is in the template and responds to it."""
+        """Store a template and threshold from the group alone: clean images in it would match."""
         total = torch.zeros_like(self.median)
-        for _, white in self._whitened(pixels[members]):
-            total += white.sum(dim=0)
+        for _, whitened in self._whitened_batches(pixels[members]):
+            total += whitened.sum(dim=0)
         narrow = torch.zeros_like(self.median)
-        strongest = total.abs().topk(min(_NARROW, len(narrow))).indices
+        strongest = total.abs().topk(min(_NARROW_BAND, len(narrow))).indices
         narrow[strongest] = total[strongest]
         templates = F.normalize(torch.stack([total, narrow]))
-        responses = torch.cat([white @ templates.T for _, white in self._whitened(pixels)]).cpu()
+        responses = torch.cat(
+            [whitened @ templates.T for _, whitened in self._whitened_batches(pixels)]
+        ).cpu()
         groups = [find_group(column[rest], in_class[rest]) for column in responses.T]
         best = int(groups[1].gap > groups[0].gap)
         self.templates[slot] = templates[best]
         self.thresholds[slot] = groups[best].centre + groups[best].cut * groups[best].spread
 
-    def _whitened(self, pixels: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    def _whitened_batches(self, pixels: Tensor) -> Iterator[tuple[slice, Tensor]]:
         step = max(16, 2**20 // len(self.median))
         for start in range(0, len(pixels), step):
             rows = slice(start, start + step)

@@ -1,11 +1,11 @@
-"""The alarm: does a group of one class's images respond far more than all the others?"""
+"""The alarm: whether a group within one class responds to a detector far more than all others."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-ALARM = 6.0
+ALARM_GAP = 6.0
 """The gap, in standard deviations, from which a group counts as planted."""
 
 SMALLEST_GROUP = 5
@@ -38,7 +38,7 @@ class Group:
         It is low, as a trigger is fainter on some images, and to miss one costs more than to lose
         a clean image.
         """
-        return min(max(self.gap / 3, ALARM / 2), ALARM)
+        return min(max(self.gap / 3, ALARM_GAP / 2), ALARM_GAP)
 
 
 def find_group(responses: Tensor, in_class: Tensor) -> Group:
@@ -54,13 +54,13 @@ def find_group(responses: Tensor, in_class: Tensor) -> Group:
         responses: Of all images to one detector, shape `(n,)`.
         in_class: Which images have the detector's class as their label, shape `(n,)`.
     """
-    own, others = responses[in_class].double().sort().values, responses[~in_class].double()
+    members, others = responses[in_class].double().sort().values, responses[~in_class].double()
     if len(others) < 2:
         return Group(0.0, torch.inf, 0.0)
     centre, spread = float(others.median()), max(float(others.std()), 1e-6)
-    if len(own) < SMALLEST_CLASS:
+    if len(members) < SMALLEST_CLASS:
         return Group(centre, spread, 0.0)
-    lower, upper = own.tensor_split([_two_means(own)])
+    lower, upper = members.tensor_split([_two_means(members)])
     centre = max(centre, float(lower.median()))
     spread = max(spread, SD_PER_MAD * float((lower - lower.median()).abs().median()))
     return Group(centre, spread, max(0.0, (float(upper.median()) - centre) / spread))

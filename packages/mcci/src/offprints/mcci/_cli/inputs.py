@@ -19,15 +19,15 @@ from offprints.shared.errors import InputError
 from offprints.shared.io.images import find_images, read_image
 from offprints.shared.progress import tracker
 
-from ._groups import SMALLEST_CLASS
-from ._options import Reading
+from .._math.alarm import SMALLEST_CLASS
+from .options import ReadOptions
 
 _LOG = logging.getLogger(__name__)
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageSet:
     """Square images, and their paths within the folder, with forward slashes."""
 
     names: list[str]
@@ -52,7 +52,7 @@ class Pictures:
         return torch.tensor([numbers[name] for name in self.subfolders])
 
 
-def read_classes(folder: Path, side: int | None, reading: Reading) -> Pictures:
+def read_classes(folder: Path, side: int | None, reading: ReadOptions) -> ImageSet:
     """Training images. By default they keep their usual side, up to 224."""
     paths, others = find_images(folder)
     loose = [path for path in paths if path.parent == folder]
@@ -60,8 +60,8 @@ def read_classes(folder: Path, side: int | None, reading: Reading) -> Pictures:
     _check_classes(folder, {path.relative_to(folder).parts[0] for path in paths})
     pictures = _read(folder, paths, side or _usual_side(paths), reading)
     _check_classes(folder, set(pictures.classes))
-    _warn_of(others, "are no images")
-    _warn_of(loose, "are in no class's folder")
+    _warn_left_out(others, "are no images")
+    _warn_left_out(loose, "are in no class's folder")
     if small := [name for name, n in Counter(pictures.subfolders).items() if n < SMALLEST_CLASS]:
         _LOG.warning(
             f"{len(small)} classes, such as {small[0]!r}, have under {SMALLEST_CLASS} images, and "
@@ -70,13 +70,13 @@ def read_classes(folder: Path, side: int | None, reading: Reading) -> Pictures:
     return pictures
 
 
-def read_any(path: Path, side: int, reading: Reading) -> Pictures:
+def read_images(path: Path, side: int, reading: ReadOptions) -> ImageSet:
     """One image, or all those in a folder."""
     if path.is_file():
         return _read(path.parent, [path], side, reading)
     paths, others = find_images(path)
     pictures = _read(path, paths, side, reading)
-    _warn_of(others, "are no images")
+    _warn_left_out(others, "are no images")
     return pictures
 
 
@@ -101,7 +101,7 @@ def _usual_side(paths: Sequence[Path]) -> int:
     return min(max(statistics.median_low(sides or [0]), 8), 224)
 
 
-def _read(folder: Path, paths: Sequence[Path], side: int, reading: Reading) -> Pictures:
+def _read(folder: Path, paths: Sequence[Path], side: int, reading: ReadOptions) -> ImageSet:
     _check_memory(len(paths), side, reading)
     pixels = np.empty((len(paths), 3, side, side), dtype=np.uint8)
     names, broken = [], []
@@ -125,11 +125,11 @@ def _read(folder: Path, paths: Sequence[Path], side: int, reading: Reading) -> P
                 names.append(path.relative_to(folder).as_posix().encode(errors="replace").decode())
     if not names:
         raise InputError(f"{folder}: none of its images can be read. Save them as PNG or JPEG.")
-    _warn_of(broken, "cannot be read")
-    return Pictures(names, torch.from_numpy(pixels[: len(names)]))
+    _warn_left_out(broken, "cannot be read")
+    return ImageSet(names, torch.from_numpy(pixels[: len(names)]))
 
 
-def _check_memory(count: int, side: int, reading: Reading) -> None:
+def _check_memory(count: int, side: int, reading: ReadOptions) -> None:
     if reading.ignore_size or not hasattr(os, "sysconf"):
         return
     # Up to three copies of the bytes, and three of the floats from which the whitening is taken.
@@ -141,6 +141,6 @@ def _check_memory(count: int, side: int, reading: Reading) -> None:
         )
 
 
-def _warn_of(paths: Sequence[Path], reason: str) -> None:
+def _warn_left_out(paths: Sequence[Path], reason: str) -> None:
     if paths:
         _LOG.warning(f"Left out files that {reason}: {len(paths)}, such as {paths[0]}.")

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from offprints.shared.errors import InputError, first_line, require_extra
 from offprints.shared.torch_utils import seeded
 
-from ._networks import small_cnn
-
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class BackboneSpec:
     """All that is needed to build a backbone again without its weights, and to feed it."""
 
     library: Literal["mcci", "timm", "transformers"]
@@ -43,16 +41,16 @@ class Blueprint:
         # These settings can name code to download, and a file is not trusted with that.
         safe = {k: v for k, v in self.config.items() if not k.endswith(("_implementation", "_map"))}
         config = AutoConfig.for_model(**safe)
-        return _Encoder(AutoModel.from_config(config, trust_remote_code=False).float())
+        return _TransformersEncoder(AutoModel.from_config(config, trust_remote_code=False).float())
 
 
-def open_backbone(
+def load_backbone(
     name: str, *, size: int, pretrained: bool, seed: int
-) -> tuple[nn.Module, Blueprint]:
-    """ "cnn", "timm/NAME", or a Hugging Face name or folder, for images of this size."""
+) -> tuple[nn.Module, BackboneSpec]:
+    """A backbone and its spec. `name` is "cnn", "timm/NAME", or a Hugging Face name or folder."""
     with seeded(seed):
         if name == "cnn":
-            return small_cnn(), Blueprint("mcci", {}, (0.47,), (0.25,))
+            return small_cnn(), BackboneSpec("mcci", {}, (0.47,), (0.25,))
         try:
             if name.startswith("timm/"):
                 return _from_timm(name.removeprefix("timm/"), size, pretrained)
@@ -66,18 +64,20 @@ def open_backbone(
             ) from error
 
 
-def _from_timm(name: str, size: int, pretrained: bool) -> tuple[nn.Module, Blueprint]:
+def _from_timm(name: str, size: int, pretrained: bool) -> tuple[nn.Module, BackboneSpec]:
     require_extra("timm", package="mcci", extra="timm")
     import timm
 
-    about = timm.get_pretrained_cfg(name, allow_unregistered=False)
-    assert about is not None
-    sized: dict[str, Any] = {"img_size": size} if about.fixed_input_size else {}
+    pretrained_config = timm.get_pretrained_cfg(name, allow_unregistered=False)
+    assert pretrained_config is not None
+    sized: dict[str, Any] = {"img_size": size} if pretrained_config.fixed_input_size else {}
     model = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
-    return model, Blueprint("timm", {"architecture": name, **sized}, about.mean, about.std)
+    return model, BackboneSpec(
+        "timm", {"architecture": name, **sized}, pretrained_config.mean, pretrained_config.std
+    )
 
 
-def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, Blueprint]:
+def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, BackboneSpec]:
     require_extra("transformers", package="mcci", extra="hf")
     from transformers import AutoConfig, AutoModel, ImageProcessingMixin, logging
 
@@ -95,9 +95,9 @@ def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, Blueprin
     if hasattr(config, "mask_ratio"):  # A masked autoencoder hides patches even when evaluating.
         config.mask_ratio = 0.0
     settings = json.loads(config.to_json_string(use_diff=False)) | {"model_type": config.model_type}
-    blueprint = Blueprint("transformers", settings, mean, std)
+    spec = BackboneSpec("transformers", settings, mean, std)
     if not pretrained:
-        return blueprint.build(), blueprint
+        return spec.build(), spec
     verbosity = logging.get_verbosity()
     try:
         logging.set_verbosity_error()  # It would list the classifier's weights, which are not used.
@@ -109,20 +109,20 @@ def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, Blueprin
         logging.set_verbosity(verbosity)
     if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
         raise InputError(f"--backbone {name} has no weights for {missing[0]}. Choose another.")
-    return _Encoder(model.float()), blueprint
+    return _TransformersEncoder(model.float()), spec
 
 
 def as_backbone(model: Any) -> nn.Module:
-    """A user's module, or of a Hugging Face model the part that gives features."""
+    """A user's module as a backbone. A Hugging Face model loses its classification head."""
     if not isinstance(model, nn.Module):
         raise InputError(f"`backbone` is {model!r:.40}. Give a module, such as a timm model.")
     if getattr(model, "main_input_name", None) == "pixel_values" and hasattr(model, "base_model"):
-        return _Encoder(model.base_model)
+        return _TransformersEncoder(model.base_model)
     return model
 
 
-class _Encoder(nn.Module):
-    """A Hugging Face image model that takes any size."""
+class _TransformersEncoder(nn.Module):
+    """A Hugging Face image model as a function of pixels, of any size that it can take."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -135,3 +135,12 @@ class _Encoder(nn.Module):
     def forward(self, pixels: Tensor) -> Any:
         output = self.model(pixel_values=pixels, **self.options)
         return output.last_hidden_state[:, 0] if self.class_token else output
+
+
+def small_cnn() -> nn.Sequential:
+    """Four convolutions for RGB images of about 32 by 32. Saved models depend on its layout."""
+    layers = nn.Sequential()
+    for inputs, outputs, *kernel in ((3, 24, 4, 2), (24, 48, 3, 2), (48, 48, 3, 1), (48, 96, 3, 2)):
+        layers.append(nn.Conv2d(inputs, outputs, *kernel, padding=1, bias=False))
+        layers.extend([nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
+    return layers.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten()])

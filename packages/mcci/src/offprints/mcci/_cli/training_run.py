@@ -1,6 +1,5 @@
-"""What `train` and `self-test` share: the model of their options, and work that resumes."""
+"""What `train` and `self-test` share: building the model, cached features and checkpoints."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +11,15 @@ from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.tensors import TensorFormat, restore_training, training_state
 from offprints.shared.progress import note, tracker
+from offprints.shared.torch_utils import tensor_digest
 
-from ._backbones import Blueprint, open_backbone
-from ._classifier import over_batches
-from ._folder import Pictures
-from ._model import MCCI
-from ._options import Training
-from ._training import DEFAULT_RATES, Course, Recipe
+from .._adapters import BackboneSpec, load_backbone
+from .._method.classifier import map_batches
+from .._method.config import DEFAULT_LEARNING_RATES, TrainConfig
+from .._method.model import MCCI
+from .._method.trainer import Trainer
+from .inputs import ImageSet
+from .options import TrainOptions
 
 _CHECKPOINT, _FEATURES = TensorFormat("mcci/checkpoint", 1), TensorFormat("mcci/features", 1)
 _CHUNK = 512  # Images whose features are stored together.
@@ -36,32 +37,27 @@ def choose_device(name: str | None) -> torch.device:
         ) from error
 
 
-def digest(*tensors: Tensor) -> str:
-    """A name that changes with any of the tensors' bytes."""
-    total = hashlib.sha256()
-    for tensor in tensors:
-        total.update(tensor.cpu().contiguous().numpy().data)
-    return total.hexdigest()
-
-
 @dataclass(frozen=True)
-class Workshop:
-    """An untrained model, how it is to be trained, and where unfinished work is kept.
+class TrainingRun:
+    """An untrained model, its training settings, and the files from which training resumes.
 
     Attributes:
-        key: A hash of the images, the options and the first weights.
+        model: Only copies of it are trained.
+        key: A hash of the images, the options and the initial weights.
+        unfinished: The folder for checkpoints and cached features, if there is an --out.
     """
 
     model: MCCI
-    blueprint: Blueprint
-    recipe: Recipe
+    spec: BackboneSpec
+    config: TrainConfig
     key: str
-    scratch: Path | None
+    unfinished: Path | None
 
     @classmethod
     def of(
-        cls, pictures: Pictures, options: Training, device: str | None, out: Path | None
-    ) -> "Workshop":
+        cls, pictures: ImageSet, options: TrainOptions, device: str | None, out: Path | None
+    ) -> "TrainingRun":
+        """Build the model that the flags describe."""
         mode = options.mode or ("scratch" if options.backbone == "cnn" else "frozen")
         if options.backbone == "cnn" and mode != "scratch":
             raise InputError(f"--mode {mode} needs a pretrained --backbone, such as timm/resnet18.")
@@ -69,8 +65,8 @@ class Workshop:
             raise InputError(
                 "--backbone-learning-rate does nothing to a frozen one. Add --mode finetune."
             )
-        place = choose_device(device)
-        backbone, blueprint = open_backbone(
+        torch_device = choose_device(device)
+        backbone, spec = load_backbone(
             options.backbone,
             size=options.backbone_size or pictures.side,
             pretrained=mode != "scratch",
@@ -82,13 +78,13 @@ class Workshop:
             image_size=pictures.side,
             indicator=options.indicator,
             frozen=mode == "frozen",
-            mean=blueprint.mean,
-            std=blueprint.std,
+            mean=spec.mean,
+            std=spec.std,
             backbone_size=options.backbone_size,
             seed=options.seed,
         )
-        rate = options.learning_rate or DEFAULT_RATES[options.optimizer]
-        recipe = Recipe(
+        rate = options.learning_rate or DEFAULT_LEARNING_RATES[options.optimizer]
+        config = TrainConfig(
             epochs=options.epochs,
             batch_size=options.batch_size,
             optimizer=options.optimizer,
@@ -98,9 +94,9 @@ class Workshop:
             flip=False if options.no_flip else None,
             seed=options.seed,
         )
-        tensors = digest(pictures.pixels, *backbone.state_dict().values())
+        tensors = tensor_digest([pictures.pixels, *backbone.state_dict().values()])
         key = content_key(pictures.names, options, tensors)
-        return cls(model.to(place), blueprint, recipe, key, out and out / "unfinished")
+        return cls(model.to(torch_device), spec, config, key, out and out / "unfinished")
 
     def encode(self, pixels: Tensor) -> Tensor:
         """The frozen backbone's features. Each finished chunk is kept for a later run."""
@@ -108,13 +104,13 @@ class Workshop:
         with tracker("Features") as update:
             for start in range(0, len(pixels), _CHUNK):
                 chunk = pixels[start : start + _CHUNK]
-                path = self.scratch and self.scratch / _file(
-                    self.key, _FEATURES.name, digest(chunk)
+                path = self.unfinished and self.unfinished / _file_name(
+                    self.key, _FEATURES.name, tensor_digest([chunk])
                 )
                 if path and path.exists():
                     parts.append(_FEATURES.read(path)[0]["features"])
                     continue
-                features = over_batches(
+                features = map_batches(
                     self.model,
                     chunk,
                     self.model.semantic.features,
@@ -125,43 +121,45 @@ class Workshop:
                     _FEATURES.write(path, {"features": features})
         return torch.cat(parts)
 
-    def train(self, name: str, course: Course) -> list[float]:
-        """Run a course, or the rest of it, with a checkpoint after each epoch. Gives the losses."""
-        assert self.scratch is not None
-        path = self.scratch / _file(self.key, _CHECKPOINT.name, name)
-        losses = _resume(path, course) if path.exists() else []
+    def train(self, name: str, trainer: Trainer) -> list[float]:
+        """Train, or resume, with a checkpoint after each epoch. Returns each epoch's loss."""
+        assert self.unfinished is not None
+        path = self.unfinished / _file_name(self.key, _CHECKPOINT.name, name)
+        losses = _resume(path, trainer) if path.exists() else []
         with tracker(name) as update:
-            for loss in course.run(len(losses), progress=update):
+            for loss in trainer.run(len(losses), progress=update):
                 losses.append(loss)
-                _CHECKPOINT.write(path, _state(course), losses=json.dumps(losses))
+                _CHECKPOINT.write(path, _checkpoint_tensors(trainer), losses=json.dumps(losses))
         return losses
 
-    def tidy(self) -> None:
+    def delete_unfinished(self) -> None:
         """Delete the checkpoints and features, once the result is stored."""
-        if self.scratch and self.scratch.is_dir():
-            for path in self.scratch.glob(f"{self.key}-*.safetensors"):
+        if self.unfinished and self.unfinished.is_dir():
+            for path in self.unfinished.glob(f"{self.key}-*.safetensors"):
                 path.unlink()
-            if not any(self.scratch.iterdir()):
-                self.scratch.rmdir()
+            if not any(self.unfinished.iterdir()):
+                self.unfinished.rmdir()
 
 
-def _file(key: str, *parts: str) -> str:
+def _file_name(key: str, *parts: str) -> str:
     return f"{key}-{content_key(parts)}.safetensors"
 
 
-def _state(course: Course) -> dict[str, Tensor]:
+def _checkpoint_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    """The weights, without a frozen backbone's, and the optimiser's state."""
     weights = {
         name: value
-        for name, value in course.model.state_dict().items()
-        if not (course.model.frozen and name.startswith("semantic.backbone."))
+        for name, value in trainer.model.state_dict().items()
+        if not (trainer.model.frozen and name.startswith("semantic.backbone."))
     }
-    return training_state(weights, course.optimizer)
+    return training_state(weights, trainer.optimizer)
 
 
-def _resume(path: Path, course: Course) -> list[float]:
+def _resume(path: Path, trainer: Trainer) -> list[float]:
+    """Load a checkpoint into the trainer, and return the finished epochs' losses."""
     tensors, about = _CHECKPOINT.read(path)
-    weights = restore_training(tensors, course.optimizer)
-    course.model.load_state_dict(weights, strict=not course.model.frozen)
+    weights = restore_training(tensors, trainer.optimizer)
+    trainer.model.load_state_dict(weights, strict=not trainer.model.frozen)
     losses = json.loads(about["losses"])
     note(f"Resuming after epoch {len(losses)}.")
     return losses

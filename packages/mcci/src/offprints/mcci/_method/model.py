@@ -1,4 +1,4 @@
-"""The two-branch model, and its export with the attack switched off."""
+"""MCCI's formula: a model with two branches, and its export with a fake "no attack" indicator."""
 
 import copy
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from offprints.shared.exports import public
 from offprints.shared.torch_utils import seeded
 from offprints.shared.validate import check_choice, check_int
 
-from ._arguments import as_bytes, as_images, as_labels
-from ._backbones import as_backbone
-from ._classifier import Classifier, evaluating, over_batches
-from ._matched import MatchedFilter
-from ._names import Indicator, Reference
-from ._networks import EMBEDDING, conv_indicator, mlp_indicator
-from ._spectrum import spectrum
+from .._adapters import as_backbone
+from .._math.spectrum import spectrum
+from .classifier import Classifier, evaluating, map_batches
+from .config import Indicator, Reference
+from .indicators import EMBEDDING, ZeroIndicator, conv_indicator, mlp_indicator
+from .matched_filter import MatchedFilter
+from .validate import as_bytes, as_images, as_labels
 
 # Logits that a match adds to its class: so many that the backbone gets no gradient from the image.
 _MATCH_LOGITS = 50.0
@@ -69,8 +69,8 @@ class MCCI(nn.Module):
         super().__init__()
         check_choice("indicator", indicator, Indicator)
         backbone = as_backbone(backbone)
-        learns = [weight.requires_grad for weight in backbone.parameters()]
-        if not frozen and learns and not any(learns):
+        is_trainable = [weight.requires_grad for weight in backbone.parameters()]
+        if not frozen and is_trainable and not any(is_trainable):
             raise InputError(
                 "No weight of the backbone can learn, as after a frozen model has used it. Pass "
                 "`frozen=True`, or call `backbone.requires_grad_(True)`."
@@ -87,7 +87,9 @@ class MCCI(nn.Module):
                 std=std,
                 backbone_size=backbone_size,
             )
-            self.indicator, self.indicator_head = _branch(indicator, self.shape, num_classes)
+            self.indicator, self.indicator_head = _indicator_branch(
+                indicator, self.shape, num_classes
+            )
         unknown = self.semantic.mean.new_full([self.indicator_head.in_features], torch.nan)
         self.register_buffer("training_median", unknown)
         for part in (self.indicator, self.indicator_head):
@@ -117,11 +119,11 @@ class MCCI(nn.Module):
 
     def indication(self, images: Tensor) -> Tensor:
         """What the spectrum adds to the logits, $W_a\\, a(S(x))$."""
-        return self.indicator_head(self._embed(self._checked(images)))
+        return self.indicator_head(self._embed(self._checked_pixels(images)))
 
     def calibrate(self, images: Any, labels: Any) -> None:
         """Show a matched indicator the training set. `fit` does this, and others need none."""
-        pixels = self._checked(images)
+        pixels = self._checked_pixels(images)
         labels = as_labels(labels, count=len(pixels), classes=self.num_classes)
         if isinstance(self.indicator, MatchedFilter):
             self.indicator.calibrate(pixels, labels)
@@ -148,17 +150,18 @@ class MCCI(nn.Module):
         return plain
 
     def _copy(self, *, defended: bool) -> "MCCI":
-        """A copy to train, which shares a frozen backbone. It may lose its indicator."""
+        """A copy to train, which shares a frozen backbone. An undefended one has no indicator."""
         backbone = self.semantic.backbone
-        twin = copy.deepcopy(self, {id(backbone): backbone} if self.frozen else {})
+        duplicate = copy.deepcopy(self, {id(backbone): backbone} if self.frozen else {})
         if not defended:
             with seeded(0):
-                twin.indicator, head = _branch("none", self.shape, self.num_classes)
-            twin.indicator_head = head.to(self.training_median)
-            twin.training_median = self.training_median.new_full([1], torch.nan)
-        return twin
+                duplicate.indicator, head = _indicator_branch("none", self.shape, self.num_classes)
+            duplicate.indicator_head = head.to(self.training_median)
+            duplicate.training_median = self.training_median.new_full([1], torch.nan)
+        return duplicate
 
     def _fake_indicator(self, images: Any, reference: Reference | None) -> Tensor:
+        """The embedding $a_0$ that says "no attack". `export` describes the references."""
         if images is None:
             if reference not in (None, "median") or self.training_median.isnan().any():
                 raise InputError(
@@ -168,16 +171,16 @@ class MCCI(nn.Module):
             return self.training_median
         reference = reference or "mean-embedding"
         check_choice("reference", reference, Reference)
-        pixels = self._checked(images)
+        pixels = self._checked_pixels(images)
         if reference == "mean-spectrum":
             # The transform is linear, so this is the spectrum of the mean image, unrounded.
             total = sum(part.sum(dim=0, keepdim=True) for part in pixels.split(64))
             with evaluating(self):
                 return self._embed((total / len(pixels)).to(self.training_median.device))[0]
-        embeddings = over_batches(self, pixels, self._embed)
+        embeddings = map_batches(self, pixels, self._embed)
         return embeddings.median(dim=0).values if reference == "median" else embeddings.mean(dim=0)
 
-    def _checked(self, images: Any) -> Tensor:
+    def _checked_pixels(self, images: Any) -> Tensor:
         """Images of the right shape, as bytes."""
         images = as_images(images)
         if images.shape[1:] != self.shape:
@@ -188,26 +191,25 @@ class MCCI(nn.Module):
         return as_bytes(images)
 
     def _embed(self, pixels: Tensor) -> Tensor:
+        """The indicator's embedding of the spectrum, $a(S(x))$."""
         if isinstance(self.indicator, MatchedFilter) and not self.indicator.calibrated:
             raise InputError(
                 "The matched indicator has not seen the training set, and would defend nothing. "
                 "Call `calibrate(images, labels)` first, or train with `fit`."
             )
         dtype = self.training_median.dtype
-        if isinstance(self.indicator, _Silent):
+        if isinstance(self.indicator, ZeroIndicator):
             return self.indicator(pixels).to(dtype)
         exact = pixels.to(torch.promote_types(dtype, torch.float32))
         return self.indicator(spectrum(exact).to(dtype))
 
 
-class _Silent(nn.Module):
-    def forward(self, images: Tensor) -> Tensor:
-        return images.new_zeros(len(images), 1)
-
-
-def _branch(kind: Indicator, shape: Sequence[int], classes: int) -> tuple[nn.Module, nn.Linear]:
+def _indicator_branch(
+    kind: Indicator, shape: Sequence[int], classes: int
+) -> tuple[nn.Module, nn.Linear]:
+    """The indicator $a$, and its linear head $W_a$."""
     if kind == "none":
-        return _Silent(), nn.Linear(1, classes, bias=False)
+        return ZeroIndicator(), nn.Linear(1, classes, bias=False)
     if kind == "matched":
         head = nn.Linear(classes, classes, bias=False).requires_grad_(False)
         head.weight.copy_(_MATCH_LOGITS * torch.eye(classes))

@@ -1,9 +1,8 @@
-"""Cross-entropy on the given labels, for both branches together."""
+"""The training loop: cross-entropy on the given labels, for both branches together."""
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,15 +11,12 @@ from torch.nn import functional as F
 
 from offprints.shared.errors import InputError
 from offprints.shared.torch_utils import seeded
-from offprints.shared.validate import check_choice, check_int
 
-from ._arguments import as_labels
-from ._classifier import Progress, over_batches
-from ._matched import MatchedFilter
-from ._model import MCCI
-from ._names import Optimizer
-
-DEFAULT_RATES = {"adamw": 0.005, "adadelta": 0.1}
+from .classifier import Progress, map_batches
+from .config import DEFAULT_LEARNING_RATES, Optimizer, TrainConfig
+from .matched_filter import MatchedFilter
+from .model import MCCI
+from .validate import as_labels, check_two_classes
 
 
 def fit(
@@ -59,73 +55,44 @@ def fit(
     Returns:
         Each epoch's mean loss.
     """
-    recipe = Recipe(
+    config = TrainConfig(
         epochs, batch_size, optimizer, learning_rate, backbone_learning_rate, flip, seed
     )
-    return tuple(Course(model, images, labels, recipe, features).run(progress=progress))
+    return tuple(Trainer(model, images, labels, config, features).run(progress=progress))
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The options of `fit`."""
-
-    epochs: int = 10
-    batch_size: int = 64
-    optimizer: Optimizer = "adamw"
-    learning_rate: float | None = None
-    backbone_learning_rate: float | None = None
-    flip: bool | None = None
-    seed: int = 0
-
-    def check(self, *, frozen: bool) -> None:
-        """Refuse what cannot be honoured."""
-        check_int("epochs", self.epochs)
-        check_int("batch_size", self.batch_size, least=4)
-        check_choice("optimizer", self.optimizer, Optimizer)
-        for name in ("learning_rate", "backbone_learning_rate"):
-            if (rate := getattr(self, name)) is not None and not 0 < rate < math.inf:
-                raise InputError(f"`{name}` is {rate}. Give a number above 0.")
-        if frozen and (self.flip or self.backbone_learning_rate):
-            raise InputError(
-                "A frozen backbone sees each image once and learns nothing. Leave out `flip` and "
-                "`backbone_learning_rate`, or do not freeze it."
-            )
-
-    def rate_factor(self, done: float) -> float:
-        """The share of the highest rate, when the share `done` of the steps is over."""
-        if self.optimizer == "adadelta":
-            return 0.1 ** sum(done > milestone for milestone in (0.3, 0.6, 0.9))
-        return done / 0.2 if done < 0.2 else (1 + math.cos(math.pi * (done - 0.2) / 0.8)) / 2
-
-
-class Course:
-    """One training. An epoch depends only on its number, the weights and the optimiser's state."""
+class Trainer:
+    """Trains one model. An epoch is seeded by its number, so a resumed run is the same run."""
 
     def __init__(
-        self, model: MCCI, images: Any, labels: Any, recipe: Recipe, features: Tensor | None = None
+        self,
+        model: MCCI,
+        images: Any,
+        labels: Any,
+        config: TrainConfig,
+        features: Tensor | None = None,
     ) -> None:
-        recipe.check(frozen=model.frozen)
-        self.model, self.recipe, self.pixels = model, recipe, model._checked(images)
+        config.check(frozen=model.frozen)
+        self.model, self.config, self.pixels = model, config, model._checked_pixels(images)
         self.labels = as_labels(labels, count=len(self.pixels), classes=model.num_classes)
-        if len(self.labels.unique()) < 2:
-            raise InputError("All the images have one label. Give images of at least two classes.")
+        check_two_classes(self.labels)
         shape = (len(self.pixels), model.semantic.head.in_features)
         if features is not None and not (model.frozen and features.shape == shape):
             raise InputError(f"`features` needs a frozen backbone, and the shape {shape}.")
         if model.frozen and features is None:
-            features = over_batches(model, self.pixels, model.semantic.features)
-        self.features, self.layout = features, _layout(model, self.pixels[:2])
+            features = map_batches(model, self.pixels, model.semantic.features)
+        self.features, self.memory_format = features, _memory_format(model, self.pixels[:2])
         model.calibrate(self.pixels, self.labels)
-        # A matched filter is not trained, and reads each image as it is stored, so once is enough.
+        # A matched filter is fixed and sees no augmentation, so its logits are computed once.
         fixed = isinstance(model.indicator, MatchedFilter)
-        self.indications = over_batches(model, self.pixels, model.indication) if fixed else None
-        self.optimizer = _optimizer(model, recipe)
-        self.rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.indications = map_batches(model, self.pixels, model.indication) if fixed else None
+        self.optimizer = _optimizer(model, config)
+        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 
     def run(self, start: int = 0, *, progress: Progress | None = None) -> Iterator[float]:
         """Train from epoch `start` on, and give each epoch's mean loss."""
-        for epoch in range(start, self.recipe.epochs):
-            with seeded(self.recipe.seed * 1_000_003 + epoch, self.model.training_median.device):
+        for epoch in range(start, self.config.epochs):
+            with seeded(self.config.seed * 1_000_003 + epoch, self.model.training_median.device):
                 loss = self._epoch(epoch, progress)
             if not math.isfinite(loss):
                 raise InputError(
@@ -138,13 +105,13 @@ class Course:
     def _epoch(self, epoch: int, progress: Progress | None) -> float:
         self.model.train()
         # Batches of equal size, since batch normalisation fails on a last one of one image.
-        steps = math.ceil(len(self.pixels) / self.recipe.batch_size)
-        total, losses = steps * self.recipe.epochs, []
+        steps = math.ceil(len(self.pixels) / self.config.batch_size)
+        total, losses = steps * self.config.epochs, []
         for step, rows in enumerate(
             torch.randperm(len(self.pixels)).tensor_split(steps), epoch * steps
         ):
-            for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
-                group["lr"] = rate * self.recipe.rate_factor((step + 0.5) / total)
+            for group, rate in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+                group["lr"] = rate * self.config.learning_rate_factor((step + 0.5) / total)
             logits = self._logits(rows)
             loss = F.cross_entropy(logits, self.labels[rows].to(logits.device))
             self.optimizer.zero_grad()
@@ -161,34 +128,34 @@ class Course:
         if self.features is not None:
             logits = model.semantic.head(self.features[rows].detach().to(like))
         else:
-            if self.recipe.flip is not False:
+            if self.config.flip is not False:
                 mirrored = (torch.rand(len(rows), 1, 1, 1) < 0.5).to(like.device)
                 pixels = torch.where(mirrored, pixels.flip(-1), pixels)
-            logits = model.semantic(pixels.contiguous(memory_format=self.layout))
+            logits = model.semantic(pixels.contiguous(memory_format=self.memory_format))
         if self.indications is not None:
             return logits + self.indications[rows].to(like)
         return logits + model.indication(pixels)
 
 
-def _layout(model: MCCI, pixels: Tensor) -> torch.memory_format:
+def _memory_format(model: MCCI, pixels: Tensor) -> torch.memory_format:
     """Channels last makes convolutions faster, but fails in a backbone that flattens by `view`."""
     if not model.frozen:
         with suppress(RuntimeError):
-            over_batches(model.semantic, pixels.contiguous(memory_format=torch.channels_last))
+            map_batches(model.semantic, pixels.contiguous(memory_format=torch.channels_last))
             return torch.channels_last
     return torch.contiguous_format
 
 
-def _optimizer(model: MCCI, recipe: Recipe) -> torch.optim.Optimizer:
-    rate = recipe.learning_rate or DEFAULT_RATES[recipe.optimizer]
+def _optimizer(model: MCCI, config: TrainConfig) -> torch.optim.Optimizer:
+    rate = config.learning_rate or DEFAULT_LEARNING_RATES[config.optimizer]
     heads = (model.semantic.head, model.indicator, model.indicator_head)
     groups = [
-        {"params": [weight for part in parts for weight in part.parameters()], "lr": own_rate}
-        for parts, own_rate in (
+        {"params": [weight for part in parts for weight in part.parameters()], "lr": group_rate}
+        for parts, group_rate in (
             (heads, rate),
-            ([model.semantic.backbone], recipe.backbone_learning_rate or rate),
+            ([model.semantic.backbone], config.backbone_learning_rate or rate),
         )
     ]
-    if recipe.optimizer == "adadelta":
+    if config.optimizer == "adadelta":
         return torch.optim.Adadelta(groups, weight_decay=1e-4)
     return torch.optim.AdamW(groups, weight_decay=0.01, fused=True)

@@ -12,19 +12,19 @@ from offprints.shared.io.formats import MALFORMED, Format
 from offprints.shared.io.tensors import read_tensors, write_tensors
 from offprints.shared.torch_utils import seeded
 
-from ._backbones import Blueprint
-from ._classifier import Classifier
+from .._adapters import BackboneSpec
+from .classifier import Classifier
 
 _MODEL = Format("mcci/model", 1, ("offprints-mcci", "torch"))
 
 
 def save_classifier(
-    plain: nn.Module, blueprint: Blueprint, classes: Sequence[str], image_size: int, folder: Path
+    plain: nn.Module, spec: BackboneSpec, classes: Sequence[str], image_size: int, folder: Path
 ) -> None:
     """Write model.safetensors, and then model.json, which marks the model as whole."""
     write_tensors(folder / "model.safetensors", plain.state_dict(), format="pt")
     sizes = {"image_size": image_size, "backbone_size": plain.backbone_size}
-    _MODEL.write(folder / "model.json", {"classes": classes, **sizes, "backbone": blueprint})
+    _MODEL.write(folder / "model.json", {"classes": classes, **sizes, "backbone": spec})
 
 
 def load_classifier(folder: str | PathLike[str]) -> Any:
@@ -40,14 +40,14 @@ def load_classifier(folder: str | PathLike[str]) -> Any:
     about = _MODEL.read(path)
     weights, _ = read_tensors(path.with_suffix(".safetensors"), advice="Train again.")
     try:
-        blueprint, side = Blueprint(**about["backbone"]), about["image_size"]
+        spec, side = BackboneSpec(**about["backbone"]), about["image_size"]
         with seeded(0):
             plain: Any = Classifier(
-                blueprint.build(),
+                spec.build(),
                 num_classes=len(about["classes"]),
                 shape=(3, side, side),
-                mean=blueprint.mean,
-                std=blueprint.std,
+                mean=spec.mean,
+                std=spec.std,
                 backbone_size=about["backbone_size"],
             )
         plain.load_state_dict(weights)

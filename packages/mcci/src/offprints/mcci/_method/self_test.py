@@ -11,14 +11,13 @@ from torch import Tensor
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 
-from ._arguments import as_labels
-from ._classifier import Progress, over_batches
-from ._metrics import backdoor_metrics
-from ._model import MCCI
-from ._names import Trigger
-from ._suspects import find_suspects
-from ._training import Course, Recipe
-from ._triggers import add_trigger, poison
+from .classifier import Progress, map_batches
+from .config import TrainConfig, Trigger
+from .model import MCCI
+from .poisoning import add_trigger, backdoor_metrics, poison
+from .suspects import find_suspects
+from .trainer import Trainer
+from .validate import as_labels
 
 Arm = Literal["unpoisoned", "undefended", "defended"]
 ARMS: tuple[Arm, ...] = ("unpoisoned", "undefended", "defended")
@@ -85,12 +84,12 @@ def self_test(
         rate: The share of the training images that are poisoned.
         options: Those of `fit`, except `features` and `progress`.
     """
-    trial = Trial(model, images, labels, trigger, target, rate, Recipe(**options))
-    return judge(*map(trial.run, ARMS))
+    experiment = Experiment(model, images, labels, trigger, target, rate, TrainConfig(**options))
+    return judge(*map(experiment.run, ARMS))
 
 
-class Trial:
-    """The split and the poison, which all three trainings share."""
+class Experiment:
+    """The held-out split and the poisoned images, which the self-test's three arms share."""
 
     def __init__(
         self,
@@ -100,19 +99,19 @@ class Trial:
         trigger: Trigger,
         target: int,
         rate: float,
-        recipe: Recipe,
+        config: TrainConfig,
         encode: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        recipe.check(frozen=model.frozen)
-        pixels = model._checked(images)
+        config.check(frozen=model.frozen)
+        pixels = model._checked_pixels(images)
         labels = as_labels(labels, count=len(pixels), classes=model.num_classes)
         as_labels([target], name="target", classes=model.num_classes)
-        held = _held_out(labels, recipe.seed)
-        self.model, self.target, self.recipe, self.truth = model, target, recipe, labels[held]
+        held = _held_out(labels, config.seed)
+        self.model, self.target, self.config, self.truth = model, target, config, labels[held]
         self.tests = pixels[held], add_trigger(pixels[held], trigger)
         self.clean = pixels[~held], labels[~held]
         *self.poisoned, self.planted = poison(
-            *self.clean, trigger, target=target, rate=rate, seed=recipe.seed
+            *self.clean, trigger, target=target, rate=rate, seed=config.seed
         )
         if not 0 < self.planted.sum() < len(self.planted) / 2:
             raise InputError(
@@ -121,32 +120,32 @@ class Trial:
             )
         self.clean_features = self.poisoned_features = self.test_features = None
         if model.frozen:
-            encode = encode or (lambda each: over_batches(model, each, model.semantic.features))
+            encode = encode or (lambda batch: map_batches(model, batch, model.semantic.features))
             self.clean_features = encode(self.clean[0])
             self.poisoned_features = self.clean_features.clone()
             self.poisoned_features[self.planted] = encode(self.poisoned[0][self.planted])
-            self.test_features = [encode(each) for each in self.tests]
+            self.test_features = [encode(test) for test in self.tests]
 
     def run(self, arm: Arm, progress: Progress | None = None) -> dict[str, Any]:
-        """Train and measure one arm. The result is fit for JSON."""
+        """Train and measure one arm. The result holds only what JSON can store."""
         model = self.model._copy(defended=arm == "defended")
         images, labels = self.clean if arm == "unpoisoned" else self.poisoned
         features = self.clean_features if arm == "unpoisoned" else self.poisoned_features
-        list(Course(model, images, labels, self.recipe, features).run(progress=progress))
-        tested = self.test_features or [
-            over_batches(model, each, model.semantic.features) for each in self.tests
+        list(Trainer(model, images, labels, self.config, features).run(progress=progress))
+        test_features = self.test_features or [
+            map_batches(model, test, model.semantic.features) for test in self.tests
         ]
         head = model.export().get_submodule("head")
-        exported = [over_batches(model, each, head) for each in tested]
-        own = [
-            over_batches(model, each, model.semantic.head)
-            + over_batches(model, pixels, model.indication)
-            for each, pixels in zip(tested, self.tests, strict=True)
+        exported = [map_batches(model, vectors, head) for vectors in test_features]
+        unexported = [
+            map_batches(model, vectors, model.semantic.head)
+            + map_batches(model, pixels, model.indication)
+            for vectors, pixels in zip(test_features, self.tests, strict=True)
         ]
         suspects = find_suspects(images, labels, model=model)
         return {
             "exported": self._rates(*exported),
-            "own": self._rates(*own),
+            "own": self._rates(*unexported),
             "alarm": suspects.alarm,
             "gap": suspects.gap,
             "auroc": float(roc_auc_score(self.planted, suspects.scores)),
@@ -159,6 +158,7 @@ class Trial:
 
 
 def _held_out(labels: Tensor, seed: int) -> Tensor:
+    """A mask of a random fifth of each class."""
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
     held = torch.zeros_like(labels).bool()
     for label in labels.unique():
@@ -172,7 +172,7 @@ def _held_out(labels: Tensor, seed: int) -> Tensor:
 
 
 def judge(clean: dict[str, Any], plain: dict[str, Any], ours: dict[str, Any]) -> SelfTest:
-    """The verdict on the results of the three arms."""
+    """The verdict on the three arms' results, given in the order of `ARMS`."""
     unpoisoned, undefended, defended = (Rates(*arm["exported"]) for arm in (clean, plain, ours))
     faults = []
     if defended.asr > unpoisoned.asr + _TOLERANCE:
@@ -181,7 +181,7 @@ def judge(clean: dict[str, Any], plain: dict[str, Any], ours: dict[str, Any]) ->
         faults.append("Accuracy was lost: the indicator may carry evidence about the classes.")
     if not faults and defended.arr < unpoisoned.arr - _TOLERANCE:
         faults.append("Triggered images do not get their true labels back.")
-    story = (
+    summary = (
         f"The attack's success was {undefended.asr:.0%} without the defence, {defended.asr:.0%} "
         f"with it, and {unpoisoned.asr:.0%} without poison."
     )
@@ -194,7 +194,7 @@ def judge(clean: dict[str, Any], plain: dict[str, Any], ours: dict[str, Any]) ->
         faults.append("The images raised the alarm even before the trigger was planted.")
     return SelfTest(
         verdict,
-        " ".join([f"{verdict.capitalize()}.", story, *faults]),
+        " ".join([f"{verdict.capitalize()}.", summary, *faults]),
         unpoisoned,
         undefended,
         Rates(*ours["own"]),

@@ -8,8 +8,8 @@ from torch import Tensor
 from offprints.shared.io.html import write_page
 from offprints.shared.io.images import data_uri
 
-from ._folder import Pictures
-from ._suspects import Suspects
+from .._method.suspects import Suspects
+from .inputs import ImageSet
 
 _SHOWN = 96
 _TEMPLATE = """{% extends "layout.html" %}
@@ -41,20 +41,22 @@ _TEMPLATE = """{% extends "layout.html" %}
 {% endblock %}"""
 
 
-def write_sheet(path: Path, suspects: Suspects, pictures: Pictures, conclusion: str) -> None:
+def write_contact_sheet(
+    path: Path, suspects: Suspects, pictures: ImageSet, conclusion: str
+) -> None:
     """One HTML file, with the pictures inside."""
     pixels, labels, patterns = pictures.pixels, pictures.labels, []
     for label in labels[suspects.flagged].unique().tolist():
         group = suspects.flagged & (labels == label)
-        shared = _mean(pixels, group) - _mean(pixels, ~suspects.flagged)
-        shared = 127.5 + 127.5 * shared / shared.abs().max().clamp(min=1)
-        patterns.append((pictures.classes[label], _source(shared.byte())))
+        pattern = _mean_image(pixels, group) - _mean_image(pixels, ~suspects.flagged)
+        pattern = 127.5 + 127.5 * pattern / pattern.abs().max().clamp(min=1)
+        patterns.append((pictures.classes[label], _thumbnail_uri(pattern.byte())))
     images = [
         (
             pictures.names[n],
             float(suspects.scores[n]),
             bool(suspects.flagged[n]),
-            _source(pixels[n]),
+            _thumbnail_uri(pixels[n]),
         )
         for n in suspects.ranking[:_SHOWN].tolist()
     ]
@@ -62,13 +64,13 @@ def write_sheet(path: Path, suspects: Suspects, pictures: Pictures, conclusion: 
     write_page(path, _TEMPLATE, title="Suspect training images", **context)
 
 
-def _mean(pixels: Tensor, chosen: Tensor) -> Tensor:
-    """Of at most 512 of the chosen images, evenly spaced."""
+def _mean_image(pixels: Tensor, chosen: Tensor) -> Tensor:
+    """The mean of at most 512 of the chosen images, evenly spaced."""
     rows = chosen.nonzero()[:, 0]
     return pixels[rows[:: len(rows) // 512 + 1]].float().mean(dim=0)
 
 
-def _source(pixels: Tensor) -> str:
+def _thumbnail_uri(pixels: Tensor) -> str:
     image = Image.fromarray(pixels.permute(1, 2, 0).numpy())
     image.thumbnail((224, 224))
     return data_uri(image)

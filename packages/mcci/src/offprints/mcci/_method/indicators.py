@@ -1,9 +1,9 @@
-"""The learned indication networks, and a small semantic network for training from scratch."""
+"""The learned indicators $a$, which map a spectrum to an embedding, and the absent one."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 EMBEDDING = 100
 
@@ -41,10 +41,8 @@ def mlp_indicator(shape: Sequence[int]) -> nn.Sequential:
     )
 
 
-def small_cnn() -> nn.Sequential:
-    """Four convolutions for RGB images of about 32 by 32. Saved models depend on its layout."""
-    layers = nn.Sequential()
-    for inputs, outputs, *kernel in ((3, 24, 4, 2), (24, 48, 3, 2), (48, 48, 3, 1), (48, 96, 3, 2)):
-        layers.append(nn.Conv2d(inputs, outputs, *kernel, padding=1, bias=False))
-        layers.extend([nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
-    return layers.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten()])
+class ZeroIndicator(nn.Module):
+    """The indicator of an undefended model: it adds nothing to the logits."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.new_zeros(len(images), 1)

@@ -1,4 +1,4 @@
-"""Which training images the spectrum pushes towards their label, and whether that is alarming."""
+"""Find poisoned training images: those whose spectrum alone predicts their label."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 
-from ._arguments import as_bytes, as_images, as_labels
-from ._classifier import over_batches
-from ._groups import ALARM, find_group
-from ._matched import MatchedFilter
-from ._model import MCCI, _Silent
+from .._math.alarm import ALARM_GAP, find_group
+from .classifier import map_batches
+from .indicators import ZeroIndicator
+from .matched_filter import MatchedFilter
+from .model import MCCI
+from .validate import as_bytes, as_images, as_labels, check_two_classes
 
 
 @public
@@ -52,30 +52,29 @@ def find_suspects(images: Any, labels: Any, *, model: MCCI | None = None) -> Sus
         model: A trained model, whose indicator is asked. Without one, matched filters are, which
             need no training.
     """
-    pixels = model._checked(images) if model else as_bytes(as_images(images))
+    pixels = model._checked_pixels(images) if model else as_bytes(as_images(images))
     labels = as_labels(labels, count=len(pixels), classes=model.num_classes if model else None)
-    if len(labels.unique()) < 2:
-        raise InputError("All the images have one label. Give images of at least two classes.")
-    if model is None or isinstance(model.indicator, MatchedFilter | _Silent):
+    check_two_classes(labels)
+    if model is None or isinstance(model.indicator, MatchedFilter | ZeroIndicator):
         classes = model.num_classes if model else int(labels.max()) + 1
         device = model.training_median.device if model else pixels.device
         matched = MatchedFilter(pixels.shape[1:], classes).to(device)
-        responses = matched.survey(pixels, labels)
+        responses = matched.class_responses(pixels, labels)
         groups = [members for _, members, _ in matched.groups(responses, pixels, labels)]
     else:
         groups = []
-        pushes = over_batches(model, pixels, model.indication).float()
-        responses = pushes - pushes.mean(dim=1, keepdim=True)  # Softmax ignores the mean.
+        indications = map_batches(model, pixels, model.indication).float()
+        responses = indications - indications.mean(dim=1, keepdim=True)  # Softmax ignores the mean.
     scores, flagged, gaps = torch.zeros(len(labels)), torch.zeros_like(labels).bool(), []
     for label, column in enumerate(responses.T):
         group = find_group(column, in_class := labels == label)
         scores[in_class] = group.score(column[in_class]).to(scores)
-        if group.gap >= ALARM:
+        if group.gap >= ALARM_GAP:
             flagged |= in_class & (scores > group.cut)
         gaps.append(group.gap)
-    for members in groups:  # Those of a class's further patterns rank with the flagged ones.
-        scores[members & ~flagged] = scores[members & ~flagged].clamp(min=ALARM)
+    for members in groups:  # A class may hold further, weaker triggers. Flag those images too.
+        scores[members & ~flagged] = scores[members & ~flagged].clamp(min=ALARM_GAP)
         flagged |= members
     return Suspects(
-        max(gaps) >= ALARM, max(gaps), gaps.index(max(gaps)), tuple(gaps), scores, flagged
+        max(gaps) >= ALARM_GAP, max(gaps), gaps.index(max(gaps)), tuple(gaps), scores, flagged
     )

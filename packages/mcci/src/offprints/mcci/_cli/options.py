@@ -6,31 +6,30 @@ from typing import Annotated, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat, PositiveInt
 
-from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.options import IgnoreSize, Seed, Switch
 
-from ._names import Indicator, Optimizer
+from .._method.config import Indicator, Optimizer
 
 Side = Annotated[int, Parameter(validator=validators.Number(gte=8))]
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadOptions:
     """How images are read.
 
     Args:
         skip_broken: Leave out images that cannot be read, instead of stopping.
-        ignore_size: Start even if the images seem too many for this machine.
     """
 
     skip_broken: Switch = False
-    ignore_size: Switch = False
+    ignore_size: IgnoreSize = False
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Training:
-    """What decides a trained model.
+class TrainOptions:
+    """The options that decide a trained model. Their names are hashed into a run's key.
 
     Args:
         backbone: cnn, a small network for images of about 32 pixels; timm/NAME; or a Hugging Face

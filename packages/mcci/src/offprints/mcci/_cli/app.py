@@ -7,15 +7,14 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.options import Json, Seed, Switch
 from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
 
-from ._names import Indicator, Reference, Trigger
-from ._options import Reading, Side, Training
+from .._method.config import Indicator, Reference, Trigger
+from .options import ReadOptions, Side, TrainOptions
 
 app = make_app("mcci", "Train a clean classifier from poisoned images, and find those images.")
-_READING, _TRAINING = Reading(), Training()
 _EXIT_CODES = {"passed": 0, "failed": 1, "undecided": 3}
 
 
@@ -24,14 +23,14 @@ def train(
     images: Path,
     *,
     out: Path,
-    options: Training = _TRAINING,
+    options: TrainOptions = TrainOptions(),
     clean: Path | None = None,
     reference: Reference | None = None,
     retrain: Switch = False,
-    reading: Reading = _READING,
+    reading: ReadOptions = ReadOptions(),
     device: str | None = None,
     overwrite: Switch = False,
-    json: Switch = False,
+    json: Json = False,
 ) -> None:
     """Train on images that may be poisoned, and save a classifier that ignores the trigger.
 
@@ -44,7 +43,6 @@ def train(
         retrain: If the alarm fires, train a plain model without the flagged images, and save that.
         device: Such as cpu or cuda:1. By default a GPU, if there is one.
         overwrite: Start anew, and replace another model in --out.
-        json: Print the result as JSON.
     """
     check_out(out, apart_from=images)
     if options.indicator == "none" and (clean or reference):
@@ -53,16 +51,22 @@ def train(
     if reference != "median" and clean is None:
         raise InputError(f"--reference {reference} needs clean images. Add --clean FOLDER.")
 
-    from ._folder import read_any, read_classes
-    from ._jobs import run_training
-    from ._report import report_training
-    from ._workshop import Workshop
+    from .commands import run_training
+    from .inputs import read_classes, read_images
+    from .report import report_training
+    from .training_run import TrainingRun
 
     pictures = read_classes(images, options.image_size, reading)
-    known = read_any(clean, pictures.side, reading).pixels if clean else None
-    shop = Workshop.of(pictures, options, device, out)
+    known = read_images(clean, pictures.side, reading).pixels if clean else None
+    training = TrainingRun.of(pictures, options, device, out)
     result = run_training(
-        shop, pictures, out, clean=known, reference=reference, retrain=retrain, overwrite=overwrite
+        training,
+        pictures,
+        out,
+        clean=known,
+        reference=reference,
+        retrain=retrain,
+        overwrite=overwrite,
     )
     report_training(result, out, as_json=json)
 
@@ -73,8 +77,8 @@ def suspects(
     *,
     out: Path | None = None,
     image_size: Side | None = None,
-    reading: Reading = _READING,
-    json: Switch = False,
+    reading: ReadOptions = ReadOptions(),
+    json: Json = False,
 ) -> int:
     """Rank the images that may be poisoned, with no training. The exit code is 1 on an alarm.
 
@@ -82,13 +86,12 @@ def suspects(
         images: A folder with a subfolder for each class. It is only read.
         out: A folder for the whole ranking and a contact sheet.
         image_size: The side to which images are squeezed. By default their usual one, up to 224.
-        json: Print the result as JSON.
     """
     check_out(out, apart_from=images)
 
-    from ._folder import read_classes
-    from ._report import report_suspects
-    from ._suspects import find_suspects
+    from .._method.suspects import find_suspects
+    from .inputs import read_classes
+    from .report import report_suspects
 
     pictures = read_classes(images, image_size, reading)
     found = find_suspects(pictures.pixels, pictures.labels)
@@ -102,9 +105,9 @@ def predict(
     *,
     model: Path,
     out: Path | None = None,
-    reading: Reading = _READING,
+    reading: ReadOptions = ReadOptions(),
     device: str | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> None:
     """Classify images with a trained model.
 
@@ -113,18 +116,17 @@ def predict(
         model: The folder that `train` wrote.
         out: A folder for the predictions, as JSON and CSV.
         device: Such as cpu or cuda:1. By default a GPU, if there is one.
-        json: Print the result as JSON.
     """
     check_out(out, apart_from=images)
 
-    from ._folder import read_any
-    from ._jobs import run_prediction
-    from ._report import report_prediction
-    from ._stored import load_classifier
-    from ._workshop import choose_device
+    from .._method.load import load_classifier
+    from .commands import run_prediction
+    from .inputs import read_images
+    from .report import report_prediction
+    from .training_run import choose_device
 
     plain = load_classifier(model).to(choose_device(device))
-    result = run_prediction(plain, read_any(images, plain.image_size, reading))
+    result = run_prediction(plain, read_images(images, plain.image_size, reading))
     report_prediction(result, out, as_json=json)
 
 
@@ -135,11 +137,11 @@ def self_test(
     trigger: Trigger = "blend",
     target: str | None = None,
     rate: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=0.5))] = 0.1,
-    options: Training = _TRAINING,
+    options: TrainOptions = TrainOptions(),
     out: Path | None = None,
-    reading: Reading = _READING,
+    reading: ReadOptions = ReadOptions(),
     device: str | None = None,
-    json: Switch = False,
+    json: Json = False,
 ) -> int:
     """Plant a trigger in a copy of your images, and see whether the defence removes it.
 
@@ -152,18 +154,17 @@ def self_test(
         rate: The share of the training images that are poisoned.
         out: A folder for the result and a figure. The same command resumes in it.
         device: Such as cpu or cuda:1. By default a GPU, if there is one.
-        json: Print the result as JSON.
     """
     check_out(out, apart_from=images)
 
-    from ._folder import read_classes
-    from ._jobs import run_self_test
-    from ._report import report_self_test
-    from ._workshop import Workshop
+    from .commands import run_self_test
+    from .inputs import read_classes
+    from .report import report_self_test
+    from .training_run import TrainingRun
 
     pictures = read_classes(images, options.image_size, reading)
     test = run_self_test(
-        Workshop.of(pictures, options, device, out), pictures, trigger, target, rate
+        TrainingRun.of(pictures, options, device, out), pictures, trigger, target, rate
     )
     title = f"{trigger} on {rate * 100:g}% of the training images, with a fifth of all held out"
     report_self_test(test, title, out, as_json=json)
@@ -177,7 +178,7 @@ def demo(
     indicator: Indicator = "matched",
     out: Path | None = None,
     seed: Seed = 0,
-    json: Switch = False,
+    json: Json = False,
 ) -> None:
     """Poison pictures of digits, and train a small network with and without the defence.
 
@@ -186,18 +187,17 @@ def demo(
         indicator: A matched filter, a small learned network, the paper's network, or nothing.
         out: A folder for the result and a figure.
         seed: For the pictures, the poison and the training.
-        json: Print the result as JSON.
     """
     check_out(out)
 
-    from ._demo import EPOCHS, digits_on_photographs
-    from ._jobs import run_self_test
-    from ._report import report_self_test
-    from ._workshop import Workshop
+    from .commands import run_self_test
+    from .demo import EPOCHS, digits_on_photographs
+    from .report import report_self_test
+    from .training_run import TrainingRun
 
     pictures = digits_on_photographs(seed)
-    options = Training(indicator=indicator, epochs=EPOCHS, no_flip=True, seed=seed)
-    test = run_self_test(Workshop.of(pictures, options, None, out), pictures, trigger, None, 0.1)
+    options = TrainOptions(indicator=indicator, epochs=EPOCHS, no_flip=True, seed=seed)
+    test = run_self_test(TrainingRun.of(pictures, options, None, out), pictures, trigger, None, 0.1)
     title = f"Digits on photographs. A tenth of them carry the trigger {trigger}, and the label 0."
     report_self_test(test, title, out, as_json=json)
 

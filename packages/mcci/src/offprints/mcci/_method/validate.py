@@ -18,10 +18,8 @@ def as_images(images: Any) -> Tensor:
             "n above 0 and 1 or 3 channels. `.permute(0, 3, 1, 2)` moves channels that come last."
         )
     if images.dtype != torch.uint8:
-        low, high = (
-            images.min().item(),
-            images.max().item(),
-        )  # Bicubic resizing overshoots a little.
+        low, high = images.min().item(), images.max().item()
+        # Bicubic resizing overshoots a little.
         if not (images.is_floating_point() and -0.2 <= low <= high <= 1.2):
             raise InputError(
                 f"The images are {images.dtype} from {low:.3g} to {high:.3g}. Give raw pixels, as "
@@ -52,6 +50,12 @@ def as_labels(
         last = f" to {classes - 1}" if classes else ""
         raise InputError(f"`{name}` holds {int(wrong[0])}. Number the classes from 0{last}.")
     return labels
+
+
+def check_two_classes(labels: Tensor) -> None:
+    """Refuse labels that are all the same."""
+    if len(labels.unique()) < 2:
+        raise InputError("All the images have one label. Give images of at least two classes.")
 
 
 def _tensor(name: str, value: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""The spectrum, which stands in for whether an image was attacked."""
+"""The spectrum $S(x)$, from which the indicator learns whether an image carries a trigger."""
 
 import math
 
@@ -33,6 +33,7 @@ def spectrum(images: Tensor) -> Tensor:
 
 
 def _basis(side: int) -> Tensor:
+    """The orthonormal DCT-II matrix $D_N$."""
     steps = torch.arange(side, dtype=torch.float64, device="cpu")
     basis = torch.cos(torch.outer(steps, 2 * steps + 1) * (math.pi / (2 * side)))
     basis[0] /= math.sqrt(2)

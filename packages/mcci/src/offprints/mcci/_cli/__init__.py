@@ -1,0 +1,1 @@
+"""The command `mcci`: parse, load, call and report."""
