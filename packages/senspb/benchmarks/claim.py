@@ -14,11 +14,11 @@ import numpy as np
 from models import MODELS, fitted
 
 from offprints.senspb import Solver, audit, check, load
-from offprints.senspb._goal import Question
-from offprints.senspb._plot import draw_audit
-from offprints.senspb._solver import solutions
-from offprints.senspb._verifier import Verifier
-from offprints.shared.cli.report import print_table
+from offprints.senspb._adapters.solver_process import solutions
+from offprints.senspb._method.plot import draw_gaps
+from offprints.senspb._method.validate import make_question
+from offprints.senspb._method.verifier import Verifier
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import Format
@@ -29,17 +29,17 @@ WAYS = {"search": "local search", "bound": "pair bound", "solver": "solver", Non
 
 
 def decide_all(ensemble, seed):
-    results = [check(ensemble, [own], timeout=SECONDS, seed=seed) for own in ensemble.features]
-    return [[own.verdict, own.decided_by, own.seconds] for own in results]
+    results = [check(ensemble, [name], timeout=SECONDS, seed=seed) for name in ensemble.features]
+    return [[result.verdict, result.decided_by, result.seconds] for result in results]
 
 
 def first_solution(ensemble, feature, precision):
     """Whether the paper's encoding answers in time, and whether its first pair replays."""
     solver = Solver(encoding="paper", precision=precision, shortcuts=False)
     verifier = Verifier(ensemble, None, allow_missing=False, solver=solver)
-    question, free = Question.of(ensemble._forest, 0.15, 0.5, None), verifier.free([feature])
+    question, free = make_question(ensemble._forest, 0.15, 0.5, None), verifier.free([feature])
     (goal,) = question.goals()
-    arguments = verifier.encoding_of(free, goal)
+    arguments = verifier.encoding_arguments(free, goal)
     try:
         with closing(solutions(solver.name, arguments, time.monotonic() + SECONDS)) as found:
             cells = next(found, None)
@@ -70,20 +70,21 @@ def main():
         decided[name] = runs = [recall((name, seed), decide_all, ensemble, seed) for seed in seeds]
         for answers in zip(*runs, strict=True):
             assert len({verdict for verdict, *_ in answers} - {"unknown"}) <= 1
-        used = [[own for own in run if own[1] != "unused"] for run in runs]
+        used = [[answer for answer in run if answer[1] != "unused"] for run in runs]
         ways = collections.Counter(way for _, way, _ in used[0])
-        seconds = [own[2] for run in used for own in run]
+        seconds = [answer[2] for run in used for answer in run]
         rows.append(
             (
                 *(name, len(runs[0]) - len(used[0]), len(used[0]), *(ways[way] for way in WAYS)),
-                ", ".join(str(sum(own[0] != "unknown" for own in run)) for run in used),
+                ", ".join(str(sum(answer[0] != "unknown" for answer in run)) for run in used),
                 *(f"{1000 * np.median(seconds):.1f}", f"{max(seconds):.1f}"),
             )
         )
     header = ("model", "unused", "used", *WAYS.values(), "decided, by seed", "median ms", "most s")
-    print_table(
+    table = Table(
         header, rows, title="Every feature at a gap of 0.15. The ways are the first seed's."
     )
+    print_tables([table])
 
     name, rows, paper = "magic 50×4", [], {}
     for precision in () if options.quick else (10 * MODELS[name][1], 2**20):
@@ -91,23 +92,27 @@ def main():
             recall((name, feature, precision), first_solution, ensembles[name], feature, precision)
             for feature in ensembles[name].features
         ]
-        for own, (verdict, *_) in zip(found, decided[name][0], strict=True):
-            assert (own, verdict) not in (("insensitive", "sensitive"), ("replays", "insensitive"))
+        for answer, (verdict, *_) in zip(found, decided[name][0], strict=True):
+            assert (answer, verdict) not in (
+                ("insensitive", "sensitive"),
+                ("replays", "insensitive"),
+            )
         rows.append((precision, *map(found.count, ("replays", "misses", "insensitive", "unknown"))))
     header = ("precision", "pair replays", "pair misses", "insensitive", "unknown")
-    print_table(header, rows, title=f"The paper's encoding on {name}")
+    print_tables([Table(header, rows, title=f"The paper's encoding on {name}")])
 
     Format("senspb/claim", 1, ["numba"]).write(options.out / "claim.json", [decided, paper])
     with plot.figure(options.out / "claim.png", panels=2) as (left, right):
         for name, runs in decided.items():
-            used = [own for run in runs for own in run if own[1] != "unused"]
+            used = [answer for run in runs for answer in run if answer[1] != "unused"]
             times = sorted(seconds for verdict, _, seconds in used if verdict != "unknown")
             shares = 100 * np.arange(1, len(times) + 1) / len(used)
             left.step([*times, SECONDS], [*shares, shares[-1]], where="post", label=name)
         left.set(title="Features decided", xlabel="seconds", ylabel="percent", xscale="log")
         left.xaxis.set_major_formatter("{x:g}")
         left.legend()
-        draw_audit(right, audit(ensembles["magic 50×4"], timeout=4))
+        audited = audit(ensembles["magic 50×4"], timeout=4)
+        draw_gaps(right, audited._bars(), audited.gap)
         right.set_title("An audit of magic 50×4: each feature's largest gap")
 
 

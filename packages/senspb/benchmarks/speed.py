@@ -14,7 +14,7 @@ import veritas
 from models import MODELS, fitted
 
 from offprints.senspb import Solver, check, load
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 
 MARGIN = math.log(0.65 / 0.35)
 FOCAL, VERITAS_SECONDS = (0.05, 0.0001), 0.5  # At its default, 0.8, or at 0.5, it finds far less.
@@ -67,16 +67,16 @@ def main():
         ensembles[name] = ensemble = load(model)
         loading = time.perf_counter() - start
         check(ensemble, [0], timeout=0.01)  # Cuts the domain up, and loads the compiled search.
-        found = [timed(ensemble, [own], timeout=0.3) for own in range(len(ensemble.features))]
-        times = sorted((own[1], at) for at, own in enumerate(found) if own[0].pair is not None)
+        found = [timed(ensemble, [at], timeout=0.3) for at in range(len(ensemble.features))]
+        times = sorted((run[1], at) for at, run in enumerate(found) if run[0].pair is not None)
         ours, feature = times[len(times) // 2]  # The paper's gets the feature of our median.
         paper = Solver(encoding="paper", precision=10 * MODELS[name][1], shortcuts=False)
         result, theirs = timed(ensemble, [feature], timeout=options.seconds, solver=paper)
         assert result.verdict != "insensitive"
-        ratio = f"{'over ' * (result.verdict == 'unknown')}{theirs / ours:,.0f}"
+        ratio = f"{'over ' if result.verdict == 'unknown' else ''}{theirs / ours:,.0f}"
         spread = times[:: -(-len(times) // 10)]
         peer = [by_veritas(model, at, VERITAS_SECONDS) for _, at in spread]
-        quick = sorted(own for own in peer if own < math.inf)
+        quick = sorted(seconds for seconds in peer if seconds < math.inf)
         answered = f"{len(quick)} of {len(peer)}"
         answered += f", in {shown(quick[0], 1)} to {shown(quick[-1], 1)}" if quick else ""
         rows.append(
@@ -86,7 +86,8 @@ def main():
             )
         )
     header = ("model", "load, s", "features", "median", "slowest", "paper's", "ratio", "Veritas")
-    print_table(header, rows, title="Milliseconds to a pair, for features that give one in 0.3 s")
+    table = Table(header, rows, title="Milliseconds to a pair, for features that give one in 0.3 s")
+    print_tables([table])
 
     rows = []
     for name, feature, margin in PROOFS:
@@ -101,7 +102,7 @@ def main():
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     footer = f"Peak memory, with all five models and Veritas, but no solver's: {peak:,.0f} MiB."
     header = ("question", "default", "CP-SAT", "paper's")
-    print_table(header, rows, title="Milliseconds to a proof", footer=footer)
+    print_tables([Table(header, rows, title="Milliseconds to a proof", footer=footer)])
 
 
 if __name__ == "__main__":

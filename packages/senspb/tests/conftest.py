@@ -9,8 +9,9 @@ import pytest
 import xgboost
 from sklearn import ensemble, tree
 
-from offprints.senspb import _back_ends, _verifier
-from offprints.senspb._encoding import Encoding
+from offprints.senspb._adapters import solvers
+from offprints.senspb._math.encoding import Encoding
+from offprints.senspb._method import verifier
 
 LEVELS = 5  # Each feature is trained on 0 to 4, so those values meet every interval.
 XGB = {"n_estimators": 6, "max_depth": 3, "n_jobs": 1}
@@ -102,8 +103,11 @@ class Kit:
         model = xgboost.XGBClassifier(n_estimators=len(stumps), max_depth=1, learning_rate=0.01)
         document = json.loads(model.fit(rows, np.arange(40) >= 20).get_booster().save_raw("json"))
         trees = document["learner"]["gradient_booster"]["model"]["trees"]
-        for own, (feature, *numbers) in zip(trees, stumps, strict=True):
-            own["split_indices"][0], own["split_conditions"] = feature, list(map(float, numbers))
+        for stump, (feature, *numbers) in zip(trees, stumps, strict=True):
+            stump["split_indices"][0], stump["split_conditions"] = (
+                feature,
+                list(map(float, numbers)),
+            )
         document["learner"]["learner_model_param"]["base_score"] = str(base)
         path.write_text(json.dumps(document))
         return path
@@ -125,7 +129,7 @@ def in_process(monkeypatch):
 
     def solutions(name, arguments, _):
         encoding = Encoding(*arguments)
-        found = (_back_ends.cadical if name == "cadical" else _back_ends.cp_sat)(encoding.formula)
+        found = (solvers.cadical if name == "cadical" else solvers.cp_sat)(encoding.formula)
         truth = next(found, None)
         while truth is not None:
             yield encoding.pair(truth)
@@ -134,4 +138,4 @@ def in_process(monkeypatch):
             except StopIteration:
                 return
 
-    monkeypatch.setattr(_verifier, "solutions", solutions)
+    monkeypatch.setattr(verifier, "solutions", solutions)

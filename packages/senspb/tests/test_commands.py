@@ -10,8 +10,11 @@ import pandas as pd
 import pytest
 from ortools.sat.python import cp_model
 
-from offprints.senspb import Domain, Solver, _audit, _demo, _solver, check, export
-from offprints.senspb._cli import main
+from offprints.senspb import Domain, Solver, check, export
+from offprints.senspb._adapters import solver_process
+from offprints.senspb._cli import demo
+from offprints.senspb._cli.app import main
+from offprints.senspb._method import audit
 from testkit.commands import assert_prints, invoke, readme_examples
 
 COLUMNS = ["age", "Net Income", "zone_a", "zone_b"]
@@ -50,7 +53,7 @@ def test_check_has_an_exit_code_for_each_verdict(model, hard):
     assert found == pytest.approx(stored["probabilities"]) and stored["columns"] == COLUMNS
     outcome = run("check", "--feature", 2, "--gap", 0.05, "--threshold", 0.06, "--allow-missing")
     assert outcome.code == 0
-    assert all(own in outcome.out for own in ("threshold 0.06", "or NaN", "0.01 or less"))
+    assert all(words in outcome.out for words in ("threshold 0.06", "or NaN", "0.01 or less"))
     outcome = invoke(main, "check", hard, "--feature", 0, "--gap", 0, "--timeout", 0.5)
     assert outcome.code == 3 and "Unknown" in outcome.out
 
@@ -70,7 +73,7 @@ def test_a_table_gives_the_start_and_the_domain(model):
 
 
 def test_an_audit_resumes_and_knows_a_changed_model(model, kit, monkeypatch, in_process):
-    found, find = [], _audit._find
+    found, find = [], audit._find
 
     def interrupted(verifier, free, *rest):
         found.append(verifier.names(free))
@@ -78,7 +81,7 @@ def test_an_audit_resumes_and_knows_a_changed_model(model, kit, monkeypatch, in_
             raise KeyboardInterrupt
         return find(verifier, free, *rest)
 
-    monkeypatch.setattr(_audit, "_find", interrupted)
+    monkeypatch.setattr(audit, "_find", interrupted)
     flags = ("--workers", 1, "--out", "out", "--feature", "age,Net Income", "zone_a")
     assert run("audit", *flags).code == 130
     first, second = run("audit", *flags), run("audit", *flags)
@@ -119,7 +122,9 @@ def test_the_opb_file_has_a_solution_only_under_the_true_gap(flags, kit, tmp_pat
 def test_the_solvers_process_answers_goes_on_and_is_ended(solver, kit, hard, monkeypatch):
     children, start = [], subprocess.Popen
     monkeypatch.setattr(
-        _solver.subprocess, "Popen", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
+        solver_process.subprocess,
+        "Popen",
+        lambda *a, **k: children.append(start(*a, **k)) or children[-1],
     )
     model, coarse = kit.fit("xgb", 1), Solver(solver, precision=30, shortcuts=False)
     largest = kit.largest_gap(kit.table(model, [range(5)] * 4), [1])
@@ -134,7 +139,9 @@ def test_the_solvers_process_answers_goes_on_and_is_ended(solver, kit, hard, mon
 def test_a_solver_that_crashes_proves_nothing(kit, monkeypatch):
     start, crash = subprocess.Popen, [sys.executable, "-c", "raise MemoryError"]
     model = kit.fit("xgb")
-    monkeypatch.setattr(_solver.subprocess, "Popen", lambda _, **options: start(crash, **options))
+    monkeypatch.setattr(
+        solver_process.subprocess, "Popen", lambda _, **options: start(crash, **options)
+    )
     with pytest.raises(RuntimeError, match="MemoryError"):
         check(model, [0], solver=Solver(shortcuts=False))
 
@@ -145,7 +152,7 @@ def test_a_solver_that_crashes_proves_nothing(kit, monkeypatch):
         (("--feature", "agee"), ["Did you mean 'age'"]),
         (("--feature", 4), ["from 0 to 3"]),
         (("--threshold", 0.06), ["gap from 0 to under 0.06"]),
-        (("--threshold", 6), ["between 0 and 1"]),
+        (("--threshold", 6), ["`threshold` is 6", "above 0 and below 1"]),
         (("--gap", "nan"), ["`gap` is nan"]),
         (("--classes", 0, 7), ["two of (0, 1)"]),
         (("--bounds", "age=3"), ["age=18:90"]),
@@ -184,17 +191,17 @@ def test_bad_arguments_are_named(kit, tmp_path):
 
 
 def test_nothing_heavy_is_imported_for_help_and_no_library_for_a_check():
-    code = """import sys, offprints.senspb._cli
+    code = """import sys, offprints.senspb._cli.app
 assert "numba" not in sys.modules
-import offprints.senspb._arguments, offprints.senspb._audit_job
+import offprints.senspb._cli.inputs, offprints.senspb._cli.commands
 assert not {"torch", "sklearn", "xgboost", "lightgbm", "pandas"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_demo_agrees_with_its_control(tmp_path, monkeypatch):
-    monkeypatch.setattr(_demo, "audit", lambda *a, **k: _audit.audit(*a, **k | {"tolerance": 1}))
+    monkeypatch.setattr(demo, "audit", lambda *a, **k: audit.audit(*a, **k | {"tolerance": 1}))
     data = json.loads(invoke(main, "demo", "--json", "--out", tmp_path).out)["data"]
-    verdicts = {own["features"][0]: own["verdict"] for own in data["findings"]}
+    verdicts = {row["features"][0]: row["verdict"] for row in data["findings"]}
     assert all(verdicts[name] == "sensitive" for name, n in data["flips_by_trying"].items() if n)
     assert len(verdicts) == 8 and (tmp_path / "demo.png").exists()
 
@@ -204,3 +211,22 @@ def test_the_demo_agrees_with_its_control(tmp_path, monkeypatch):
 )
 def test_the_readme_prints_what_it_shows(code, shown):
     assert_prints(code, shown)
+
+
+def test_rows_that_are_not_utf8_are_refused(model):
+    Path("old.csv").write_text("age,net income,zone_a,zone_b,city\n1,1,0,1,Köln\n", "cp1252")
+    run("check", "--feature", "age", "--data", "old.csv").assert_refused("line 2", "UTF-8")
+
+
+def test_a_row_of_totals_does_not_widen_the_bounds(model):
+    rows = [f"row {age},{age},1.5,0,1" for age in range(1, 7)]
+    lines = ["name,age,net income,zone_a,zone_b", *rows, "Total,21,9,0,6"]
+    Path("totals.csv").write_text("\n".join(lines))
+    outcome = run("check", "--feature", "age", "--data", "totals.csv", "--within-data", "--json")
+    assert "age from 1 up to 6;" in json.loads(outcome.out)["data"]["domain"]
+
+
+@pytest.mark.parametrize("options", [{"tolerance": True}, {"tolerance": 0}, {"workers": 1.5}])
+def test_bad_limits_of_an_audit_are_named(kit, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        audit.audit(kit.fit("xgb"), **options)

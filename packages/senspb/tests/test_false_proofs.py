@@ -8,8 +8,9 @@ import xgboost
 from scipy import sparse
 from sklearn.tree import DecisionTreeClassifier
 
-from offprints.senspb import Domain, Solver, _verifier, audit, check, load
-from offprints.senspb._goal import Question
+from offprints.senspb import Domain, Solver, audit, check, load
+from offprints.senspb._method.validate import make_question
+from offprints.senspb._method.verifier import Verifier
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -80,7 +81,7 @@ def test_domains_that_print_alike_are_told_apart(kit):
     rows = 1.7e9 + CODES[:, None]
     loaded = load(kit.fit("lgb").fit(rows, CODES > 1))
     domains = [Domain(bounds={0: 1.7e9 + np.array([0, width])}) for width in (0.5, 2)]
-    verdicts = [check(loaded, [0], domain=own).verdict for own in domains]
+    verdicts = [check(loaded, [0], domain=domain).verdict for domain in domains]
     assert verdicts == ["insensitive", "sensitive"]
 
 
@@ -108,15 +109,15 @@ def test_a_goal_that_ran_out_of_its_share_is_tried_again(kit, monkeypatch):
         if len(calls) == 1:
             raise TimeoutError
 
-    monkeypatch.setattr(_verifier.Verifier, "_solve", solve)
+    monkeypatch.setattr(Verifier, "_solve", solve)
     assert check(kit.fit("lgb", classes=3), [0], solver=BOTH[1]).verdict == "insensitive"
     assert len(calls) == 4 and calls[0] == calls[3]
 
 
 def test_a_pair_bound_that_is_tight_proves_only_what_is_so(kit, tmp_path):
     loaded = load(kit.stumps(tmp_path / "m.json", [(0, 1, -1, 1)]))  # Its gap is 0.23106.
-    verifier = _verifier.Verifier(loaded, None, allow_missing=False)
+    verifier = Verifier(loaded, None, allow_missing=False)
     for gap, proof in ((0.231, None), (0.2311, "bound")):
-        question = Question.of(loaded._forest, gap, 0.5, None)
+        question = make_question(loaded._forest, gap, 0.5, None)
         outcome, _ = verifier.shortcut(verifier.free([0]), question, np.inf, steps=0)
         assert outcome.decided_by == proof

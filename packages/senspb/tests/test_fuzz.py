@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from offprints.senspb import _files, load
+from offprints.senspb import load
+from offprints.senspb._adapters import model_files
 from offprints.shared.errors import InputError
 from testkit.fuzz import assert_reads_or_refuses
 
@@ -12,7 +13,7 @@ from testkit.fuzz import assert_reads_or_refuses
 @pytest.fixture
 def saved(kit, tmp_path, monkeypatch):
     """A model's file, which only our own readers see: the libraries' can crash on damage."""
-    monkeypatch.setattr(_files, "_is_installed", lambda library: False)
+    monkeypatch.setattr(model_files, "_is_installed", lambda library: False)
 
     def save(kind):
         model, path = kit.fit(kind), tmp_path / "model.json"
@@ -24,7 +25,9 @@ def saved(kit, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["xgb", "xgb-dart", "lgb"])
 def test_a_model(kind, saved, monkeypatch):
-    monkeypatch.setattr(_files, "_binary", lambda *_, **__: pytest.fail("it was read as binary"))
+    monkeypatch.setattr(
+        model_files, "_binary", lambda *_, **__: pytest.fail("it was read as binary")
+    )
     path = saved(kind)
     assert_reads_or_refuses(lambda: load(path), path)
 

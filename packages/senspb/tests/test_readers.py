@@ -12,7 +12,8 @@ import skops.io
 import xgboost
 from sklearn import ensemble, linear_model, model_selection, pipeline, preprocessing
 
-from offprints.senspb import Ensemble, _files, check, load
+from offprints.senspb import Ensemble, check, load
+from offprints.senspb._adapters import model_files
 
 
 def assert_predicts(loaded, expected, rows):
@@ -112,7 +113,7 @@ def test_files_load_without_pickle_and_two_without_their_library(
     if path.suffix != ".skops":
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
         assert_predicts(load(path), model.predict_proba(rows), rows)
-        monkeypatch.setattr(_files, "find_spec", lambda _: None)
+        monkeypatch.setattr(model_files, "find_spec", lambda _: None)
         result = check(path, [0], gap=0)
         assert result.replayed_on == "the parsed trees" and "is not installed" in caplog.text
         kit.assert_replays(model, result, [0], 0)

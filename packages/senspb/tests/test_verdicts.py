@@ -10,9 +10,9 @@ import xgboost
 from sklearn import ensemble
 
 from offprints.senspb import Domain, Solver, audit, check, load
-from offprints.senspb._goal import Question
-from offprints.senspb._verifier import Verifier
-from offprints.senspb._witness import Witnesses
+from offprints.senspb._method.validate import make_question
+from offprints.senspb._method.verifier import Verifier
+from offprints.senspb._method.witness import WitnessBuilder
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -147,14 +147,14 @@ def test_an_audits_interval_holds_the_largest_gap(kind, classes, kit):
     table = kit.table(model, [VALUES] * 5)
     found = audit(model, tolerance=0.002, workers=1, progress=lambda *call: calls.append(call))
     for feature, name in enumerate(load(model).features):
-        largest, own = kit.largest_gap(table, [feature]), found[name]
-        assert own.verdict == ("sensitive" if largest >= 0.15 else "insensitive")
+        largest, finding = kit.largest_gap(table, [feature]), found[name]
+        assert finding.verdict == ("sensitive" if largest >= 0.15 else "insensitive")
         if largest <= 0:
-            assert (own.low, own.high, own.pair) == (None, None, None)
+            assert (finding.low, finding.high, finding.pair) == (None, None, None)
         else:
-            assert own.high - 0.002 <= own.low <= largest + 1e-9 and largest <= own.high
-            kit.assert_replays(model, own, [feature], own.low - 1e-9)
-    lows = [own.low or 0 for own in found.findings]
+            assert finding.high - 0.002 <= finding.low <= largest + 1e-9 and largest <= finding.high
+            kit.assert_replays(model, finding, [feature], finding.low - 1e-9)
+    lows = [finding.low or 0 for finding in found.findings]
     assert lows == sorted(lows, reverse=True) and calls[-1] == (5, 5)
 
 
@@ -162,7 +162,7 @@ def test_an_audits_interval_holds_the_largest_gap(kind, classes, kit):
 def test_the_pair_bound_is_each_trees_best_pair(kind, kit):
     loaded = load(kit.fit(kind, 3, missing=True, width=3))
     forest, verifier = loaded._forest, Verifier(loaded, None, allow_missing=True)
-    (goal,) = Question.of(forest, 0.1, 0.5, None).goals()
+    (goal,) = make_question(forest, 0.1, 0.5, None).goals()
     grid = np.array(list(itertools.product([*FINE, np.nan], repeat=3)))
     trees = [
         type(forest)(
@@ -172,7 +172,7 @@ def test_the_pair_bound_is_each_trees_best_pair(kind, kit):
     ]
     values = [tree.margins(grid).reshape(12, 12, 12) for tree in trees]
     for features in ([0], [1], [0, 2]):
-        expected = sum(np.ptp(own, axis=tuple(features)).max() for own in values)
+        expected = sum(np.ptp(leaves, axis=tuple(features)).max() for leaves in values)
         assert verifier._pair_bound(verifier.free(features), goal, math.inf) == pytest.approx(
             expected
         )
@@ -207,7 +207,7 @@ def test_a_margin_of_zero_is_on_one_side_only(kit, tmp_path):
         ((0, 1), "sensitive"),
     ):
         path = kit.stumps(tmp_path / "m.json", [(0, 1, *leaves)])
-        assert {check(path, [0], gap=0, solver=own).verdict for own in SOLVERS.values()} == {
+        assert {check(path, [0], gap=0, solver=solver).verdict for solver in SOLVERS.values()} == {
             verdict
         }
 
@@ -240,10 +240,12 @@ def test_rounding_in_float32_gives_no_false_certificate(kit, tmp_path):
 
 def test_a_coarse_precision_costs_time_but_not_the_truth(kit, monkeypatch):
     model, replays = kit.fit("xgb", 1), []
-    table, replay = kit.table(model, [VALUES] * 4), Witnesses.confirm
-    monkeypatch.setattr(Witnesses, "confirm", lambda *a: replays.append(replay(*a)) or replays[-1])
+    table, replay = kit.table(model, [VALUES] * 4), WitnessBuilder.confirm
+    monkeypatch.setattr(
+        WitnessBuilder, "confirm", lambda *a: replays.append(replay(*a)) or replays[-1]
+    )
     solvers = [
-        Solver(encoding=own, precision=10, shortcuts=False) for own in ("paper", "strengthened")
+        Solver(encoding=kind, precision=10, shortcuts=False) for kind in ("paper", "strengthened")
     ]
     assert len(assert_exact(kit, model, table, [1], solvers=solvers)) == 2 and None in replays
 

@@ -1,0 +1,1 @@
+"""Read the models of XGBoost, LightGBM and scikit-learn, and run the solvers."""

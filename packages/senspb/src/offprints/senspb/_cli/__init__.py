@@ -1,0 +1,1 @@
+"""The command `senspb`: parse, load, call and report."""

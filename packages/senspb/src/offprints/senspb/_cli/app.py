@@ -1,0 +1,147 @@
+"""The command `senspb`. Numba is imported inside the commands, so that --help is quick."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveFloat, PositiveInt
+
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.options import Json, Seed
+from offprints.shared.cli.report import check_out
+from offprints.shared.errors import InputError, require_extra
+from offprints.shared.progress import note
+
+from .options import QuestionOptions, Words
+
+app = make_app("senspb", "Prove whether a tree ensemble's decision can hinge on given features.")
+
+Features = Annotated[list[str], Parameter(consume_multiple=1)]
+_EXIT_CODES = {"insensitive": 0, "sensitive": 1, "unknown": 3}
+
+
+@app.command
+def check(
+    model: Path,
+    *,
+    feature: Features,
+    options: QuestionOptions = QuestionOptions(),
+    timeout: PositiveFloat = 60,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Json = False,
+) -> int:
+    """Find a pair, or prove that there is none. Exit code 1: sensitive, 0: insensitive, 3: unknown.
+
+    Args:
+        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        feature: Names, or indices from 0. The rows may differ in all of them at once.
+        timeout: Seconds after which the verdict is unknown.
+        seed: For the local search.
+        out: A folder for the result.
+    """
+    from .._adapters.load import load
+    from .._method.check import check as check_features
+    from .inputs import check_arguments, columns_named
+    from .report import report_check
+
+    check_out(out)
+    ensemble = load(model, missing=options.missing)
+    features, arguments = columns_named(ensemble, feature), check_arguments(ensemble, options)
+    result = check_features(ensemble, features, timeout=timeout, seed=seed, **arguments)
+    report_check(ensemble, result, out, as_json=json)
+    return _EXIT_CODES[result.verdict]
+
+
+@app.command
+def audit(
+    model: Path,
+    *,
+    feature: Words = (),
+    options: QuestionOptions = QuestionOptions(),
+    timeout: PositiveFloat = 10,
+    tolerance: PositiveFloat = 0.01,
+    workers: PositiveInt | None = None,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Json = False,
+) -> None:
+    """Check each feature alone, and close in on its largest gap.
+
+    Args:
+        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        feature: Only these.
+        timeout: Seconds for each feature.
+        tolerance: An interval this narrow is not narrowed further.
+        workers: Features at once: one for each processor by default.
+        seed: For the local search.
+        out: A folder for the result and its chart. The same command resumes in it.
+    """
+    from .._adapters.load import load
+    from .commands import audit_resumably
+    from .inputs import check_arguments, columns_named
+    from .report import report_audit
+
+    check_out(out)
+    ensemble = load(model, missing=options.missing)
+    found = audit_resumably(
+        ensemble,
+        model,
+        columns_named(ensemble, feature) or None,
+        check_arguments(ensemble, options),
+        timeout=timeout,
+        tolerance=tolerance,
+        workers=workers,
+        seed=seed,
+        out=out,
+    )
+    report_audit(ensemble, found, out, as_json=json)
+
+
+@app.command
+def export(
+    model: Path, *, feature: Features, out: Path, options: QuestionOptions = QuestionOptions()
+) -> None:
+    """Write the question as an OPB file, so that another solver can confirm a proof.
+
+    Args:
+        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        feature: Names, or indices from 0.
+        out: The file, whose name ends in .opb.
+    """
+    from .._adapters.load import load
+    from .._method.check import export as export_question
+    from .inputs import check_arguments, columns_named
+
+    if out.suffix.lower() != ".opb":
+        raise InputError(f"--out is {out}. Give a file whose name ends in .opb.")
+    if options.no_shortcuts or (options.data and not options.within_data):
+        raise InputError("Nothing is searched here. Leave out --no-shortcuts, and --data alone.")
+    check_out(out.parent)
+    ensemble = load(model, missing=options.missing)
+    arguments = check_arguments(ensemble, options)
+    del arguments["rows"]
+    export_question(ensemble, columns_named(ensemble, feature), out, **arguments)
+    note(f"Wrote {out}. If it is unsatisfiable, the model is insensitive.")
+
+
+@app.command
+def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
+    """Audit a credit model on made-up applicants, beside trying each value on real rows.
+
+    Args:
+        out: A folder for the result and its chart.
+        seed: For the applicants and the search.
+    """
+    check_out(out)
+    require_extra("sklearn", package="senspb", extra="demo")
+
+    from .demo import run_demo
+
+    run_demo(seed=seed, out=out, as_json=json)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command."""
+    run(app, arguments)

@@ -1,0 +1,54 @@
+"""The commands' flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.types import PositiveInt
+
+from offprints.shared.cli.options import Switch
+
+from .._method.config import EncodingName, SolverName
+
+Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class QuestionOptions:
+    """The question, its domain, and how it is solved.
+
+    Args:
+        gap: How far each row's probability must be from the threshold. At 0, any flip counts.
+        threshold: The probability above which the second class is chosen.
+        classes: With more than two, the two between which the decision must flip.
+        allow_missing: Let any feature be NaN too.
+        missing: For XGBoost, a value that counts as missing. Give 0 if it is fed sparse matrices.
+        bounds: Such as age=18:90 income=0:
+        integers: Features that are whole numbers. A name may hold *.
+        one_hot: Groups in which exactly one column is 1, each as a,b,c or region_*.
+        at_most_one: Groups in which all columns may also be 0.
+        data: A table of real rows. The search starts from them, and a pair stays close to one.
+        within_data: Take the other bounds, and which features are whole numbers, from --data.
+        solver: cp-sat needs the extra of that name.
+        encoding: The paper's is much slower.
+        precision: The α by which leaves are multiplied before they are rounded.
+        no_shortcuts: Go straight to the solver, without local search and bounds.
+    """
+
+    gap: float = 0.15
+    threshold: float = 0.5
+    classes: Words = ()
+    allow_missing: Switch = False
+    missing: float | None = None
+    bounds: Words = ()
+    integers: Words = ()
+    one_hot: Words = ()
+    at_most_one: Words = ()
+    data: Path | None = None
+    within_data: Switch = False
+    solver: SolverName = "cadical"
+    encoding: EncodingName = "strengthened"
+    precision: PositiveInt = 2**20
+    no_shortcuts: Switch = False

@@ -1,0 +1,1 @@
+"""Trees as arrays, the sensitivity question, and its pseudo-Boolean encoding and bound."""

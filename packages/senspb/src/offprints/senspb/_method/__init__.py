@@ -1,0 +1,1 @@
+"""Decide a question: real rows, local search and bounds first, and then a solver."""
