@@ -135,17 +135,3 @@ def check_out(out: Path | None, *, apart_from: Path | None = None) -> None:
         raise InputError(f"--out {out}: {nearest} is a file. Give a folder.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"--out {out}: {nearest} cannot be written to. Choose another folder.")
-
-
-def can_plot(package: str) -> bool:
-    """Whether a package's extra `plot` is installed. If not, say how to get it."""
-    if advice := missing_extra("matplotlib", package=package, extra="plot"):
-        note(f"There is no figure, as {advice}")
-    return advice is None
-
-
-def print_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "", footer: str = ""
-) -> None:
-    """Write one table."""
-    print_tables([Table(header, list(rows), title, footer)])
