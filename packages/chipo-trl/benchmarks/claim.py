@@ -20,7 +20,7 @@ from offprints.chipo_trl._cli.demo import sentiment_sweep
 from offprints.chipo_trl._cli.plot import draw_frontier
 from offprints.chipo_trl._cli.report import report_sweep
 from offprints.chipo_trl._method.frontier import CHIPO, DPO, over_seeds
-from offprints.shared.cli.report import print_table
+from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.records import read_records
 from offprints.shared.progress import note
@@ -69,7 +69,7 @@ def print_paired(runs):
             gain = Estimate.of([a.reward.mean - b.reward.mean for a, b in pairs])
             share = Estimate.of([a.kl.mean / b.kl.mean for a, b in pairs])
             rows.append([controls[0].name, f"{gain:.3f}", f"{share:.2f}"])
-    print_table([f"{ours[0].name} against", "reward difference", "KL ratio"], rows)
+    print_tables([Table([f"{ours[0].name} against", "reward difference", "KL ratio"], rows)])
 
 
 def main():
