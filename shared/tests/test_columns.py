@@ -89,7 +89,7 @@ def test_parquet_reads_as_it_does_by_rows(b, tmp_path):
 )
 def test_a_regular_file_is_not_read_by_rows(name, header, line, tmp_path, monkeypatch):
     monkeypatch.setattr(csv_rows.CsvTable, "rows", None)
-    monkeypatch.setattr(chunks, "_chunks_of_rows", None)
+    monkeypatch.setattr(chunks, "to_record", None)
     (tmp_path / name).write_text(header + "".join(map(line.format, range(500))))
     table = read_columns(tmp_path / name, required=["a"], keep=["a"])
     assert table.names == ["a"]

@@ -90,7 +90,7 @@ def _csv_chunks(reader: TextReader, required: Sequence[str]) -> Iterator[Chunk]:
     irregular = _irregular_line(table)
     size = CHUNK_CHARACTERS * max(1, len(table.header) // 64)
     while (first_line := reader.line) and (text := reader.read(size)):
-        chunk = _parse_csv(text, first_line, table, irregular)
+        chunk = None if table.totals.held else _parse_csv(text, first_line, table, irregular)
         if chunk is None:
             end = first_line + text.count("\n") + (not text.endswith("\n"))
             reader.unread(text)
@@ -99,7 +99,8 @@ def _csv_chunks(reader: TextReader, required: Sequence[str]) -> Iterator[Chunk]:
         else:
             check_required(chunk.columns, required, f"{reader.name}, line {first_line}")
             yield chunk
-    table.totals.check_end()
+    rows = (("line", line, row) for line, row in table.last_rows())
+    yield from _chunks_of_rows(rows, reader.name, required)
 
 
 def _irregular_line(table: CsvTable) -> str:
@@ -154,9 +155,7 @@ def _add_to_totals(table: CsvTable, columns: Sequence[Any], last_line: int) -> N
         _, values = plain_numbers(column[:-1], ".,")
         if len(values := values[np.isfinite(values)]):
             sums.add(len(values), float(values.sum()), float(np.abs(values).max()))
-    if len(columns[0]) > 1:
-        table.totals.skip_records()
-    table.totals.is_record([column[-1].as_py() for column in columns], last_line)
+    table.totals.take_bulk((last_line, [column[-1].as_py() for column in columns]))
 
 
 def _json_chunks(reader: TextReader, path: Path, required: Sequence[str]) -> Iterator[Chunk]:

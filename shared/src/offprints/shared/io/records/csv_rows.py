@@ -3,24 +3,24 @@
 import csv
 import math
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 
 from ...errors import InputError
 from ..text import TextReader
 from .record import Layouts, column_name
-from .totals import Totals
+from .totals import Row, Totals
 
 _SEPARATORS = ",\t;|"
 _HEADER_LINES = 50  # How far down a header is looked for.
 
 
 class CsvTable:
-    """Finds a table's header at once, and reads its rows on request.
+    """Finds a table's header at once, and reads its rows on request: `rows`, then `last_rows`.
 
     Attributes:
         header: The columns' names. One may be empty.
         is_spaced: The header has a space after a separator, so such spaces are dropped.
-        totals: Has seen all rows so far. Call its `check_end` after the last.
+        totals: Has seen all rows so far.
     """
 
     def __init__(self, reader: TextReader, layouts: Layouts) -> None:
@@ -39,7 +39,7 @@ class CsvTable:
 
     def rows(self, *, before_line: float = math.inf) -> Iterator[tuple[int, dict[str, str | None]]]:
         """Each row that starts before a line, with the line on which it starts."""
-        header, width = self.header, len(self.header)
+        width = len(self.header)
         for line, cells in self._cells(before_line):
             if _is_blank(cells) or self._is_header(cells):  # Joined files repeat their header.
                 continue
@@ -48,10 +48,11 @@ class CsvTable:
                     f"{self._reader.name}, line {line}: there are {len(cells)} cells under {width} "
                     f"columns. Put double quotes around text that holds {self.separator!r}."
                 )
-            if self.totals.is_record(cells[:width], line):
-                row = dict(zip(header, cells + [None] * (width - len(cells)), strict=False))
-                row.pop("", None)
-                yield line, row
+            yield from map(self._named, self.totals.take((line, cells[:width])))
+
+    def last_rows(self) -> Iterator[tuple[int, dict[str, str | None]]]:
+        """The records that were held back at the table's end, as they might have been totals."""
+        return map(self._named, self.totals.end())
 
     def parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
         """Split lines into cells. A misplaced quote raises `csv.Error`."""
@@ -70,6 +71,12 @@ class CsvTable:
                 f"{reader.name}, line {line}: a quote is not closed properly ({error}). "
                 'Inside quoted text, write a quote as "".'
             ) from error
+
+    def _named(self, row: Row) -> tuple[int, dict[str, str | None]]:
+        line, cells = row
+        fields = dict(zip_longest(self.header, cells))
+        fields.pop("", None)
+        return line, fields
 
     def _is_header(self, cells: list[str]) -> bool:
         pairs = zip(cells, self.header, strict=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -107,6 +108,5 @@ def _rows(path: Path, layouts: Layouts) -> Iterator[tuple[str, object]]:
                 yield f"{reader.name}, {unit} {number}", row
             return
         table = CsvTable(reader, layouts)
-        for line, row in table.rows():
+        for line, row in chain(table.rows(), table.last_rows()):
             yield f"{reader.name}, line {line}", row
-        table.totals.check_end()

@@ -1,31 +1,39 @@
-"""Tell a spreadsheet's rows of totals and averages from its records, by their label and numbers."""
+"""Tell a spreadsheet's rows of totals and averages from its records, by place and numbers."""
 
+import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...errors import InputError
 
-# These two patterns also work in Arrow's regular expressions.
-LABEL = (
-    r"(?:(?:grand |sub-? ?)?totals?|total général|totale|totaal|totalt|sum|summe|suma|somme|gesamt"
-    r"|gesamtsumme|gesamtergebnis|insgesamt|zwischensumme|razem|итого|всего|合計|合计|总计"
-    r"|overall|average|avg|mean|mittelwert|durchschnitt|moyenne|median|minimum|maximum|variance"
-    r"|standard deviation|std\.? ?dev|stdev|std)(?: (?:scores?|values?|count))?"
+logger = logging.getLogger(__name__)
+
+Row = tuple[int, list[str]]  # Its line, and its cells.
+
+_SUM = (
+    "(?:grand |sub-? ?)?totals?|total général|totale|totaal|totalt|sum|summe|suma|somme|gesamt"
+    "|gesamtsumme|gesamtergebnis|insgesamt|zwischensumme|razem|итого|всего|合計|合计|总计|overall"
 )
+_MEAN = "average|avg|mean|mittelwert|durchschnitt|moyenne"
+_OTHER = r"median|minimum|maximum|variance|standard deviation|std\.? ?dev|stdev|std"
+# These two patterns also work in Arrow's regular expressions.
+LABEL = f"(?:{_SUM}|{_MEAN}|{_OTHER})(?: (?:scores?|values?|count))?"
 NUMBER = r" *[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)? *"
 
-_LABEL = re.compile(rf"\s*{LABEL}[\s:.]*", re.IGNORECASE)
-_NO_NAME_OF_A_RECORD = re.compile(r"\s*(grand|sub|zwischen)", re.IGNORECASE)
-_NUMBER = re.compile(NUMBER)
-_FORMATTED_NUMBER = re.compile(r"[^\w]*\d[\d\W]*|\s*[-–—]?\s*")  # Such as "$1,200", or a dash.
+_IS_LABEL = re.compile(rf"{LABEL}[\s:.]*").fullmatch
+_IS_LABEL_AFTER_ANOTHER = re.compile(r"(min|max|count|n|sd)[\s:.]*").fullmatch  # Max is a name too.
+_IS_SUM = re.compile(rf"(?:{_SUM})\b").match
+_IS_NUMBER = re.compile(NUMBER).fullmatch
+# What else stands in such a row: "$1,200", "3 items", a dash, or "#DIV/0!".
+_IS_FIGURE = re.compile(r"\W*\d[\d\W]*(?: \w+)?|\s*[-–—]?\s*|#\S+").fullmatch
 _FEWEST_ROWS = 5  # Below fewer rows, an unlabelled row could be their sum by chance.
 
 
 @dataclass
 class ColumnSum:
-    """The numbers in one column so far. As in a spreadsheet, other cells do not count.
+    """The plain numbers in one column so far. As in a spreadsheet, other cells do not count.
 
     Attributes:
         largest: The largest absolute value.
@@ -43,102 +51,157 @@ class ColumnSum:
 
 
 class Totals:
-    """Watches a table's rows go by.
+    """Passes a table's rows on, without those that sum it up.
 
-    A row labelled "Total" or the like is skipped if its numbers are the sums or the means of the
-    rows above. It is refused if they are not and it stands first or last, where totals do.
-    Elsewhere it is a record, such as the word "mean" in a table of words. A last row without a
-    label is refused if it is the sum or the mean of the others.
+    A row of a label such as "Total" or "Average" and then only figures is held back until it is
+    known whether records follow. If they do, it is one too, as the class "average" is, unless it
+    is a subtotal that adds up. At the table's end it is skipped if its numbers are the sums or the
+    means, and otherwise refused. A first row, or an unlabelled last one, that sums up the rest is
+    refused too.
 
     Attributes:
         columns: The sums of all records but the latest, which is kept apart to be compared.
+        held: The rows that are held back.
     """
 
     def __init__(self, source: str, width: int) -> None:
         self.columns = [ColumnSum() for _ in range(width)]
+        self.held: list[Row] = []
         self._source = source
-        self._at_last_total = [(0, 0.0)] * width  # Each column's count and total then.
-        self._latest: tuple[Sequence[str], int] = (), 0
-        self._has_rows = False
-        self._doubtful: InputError | None = None
+        self._at_last_subtotal = [(0, 0.0)] * width  # Each column's count and total then.
+        self._labels_of_records: set[str] = set()
+        self._first: Row | None = None
+        self._latest: Row | None = None
 
-    def is_record(self, cells: Sequence[str], line: int) -> bool:
-        """Take the next row that is not blank, and say whether to keep it."""
+    def take(self, row: Row) -> list[Row]:
+        """Take the next row that is not blank, and give the rows that are now known as records."""
+        is_footnote = self.held and not any(map(_IS_NUMBER, row[1]))
+        if is_footnote or self._is_candidate(row):
+            self.held.append(row)
+            return []
+        held, self.held, records = self.held, [], []
+        for earlier in held:
+            is_subtotal = self._is_candidate(earlier) and _IS_SUM(_label(earlier))
+            if is_subtotal and self._adds_up(earlier, means=False):
+                self._skip(earlier)
+            else:
+                records.append(self._keep(earlier))
+        return [*records, self._keep(row)]
+
+    def take_bulk(self, last: Row) -> None:
+        """Note records without a label. The caller adds all but the last to `columns` itself."""
+        self._keep(last)
+
+    def end(self) -> Iterator[Row]:
+        """Give the records among the held rows, or refuse a row that may be a summary."""
+        self._check_last()
+        self._check_first()
+        summaries = [row for row in self.held if self._is_candidate(row)]
+        confirmed = [row for row in summaries if self._adds_up(row, means=True)]
+        if summaries and not confirmed:
+            label = _cells_from_label(summaries[0])[0].strip()
+            problem = "looks like a summary, but its numbers are not plain sums or means"
+            raise self._refusal(summaries[0], f"the row {label!r} {problem}")
+        for row in self.held:
+            if row in summaries:
+                self._skip(row)
+            else:
+                yield row
+
+    def _is_candidate(self, row: Row) -> bool:
+        label = _label(row)
+        if not (_IS_LABEL(label) or (self.held and _IS_LABEL_AFTER_ANOTHER(label))):
+            return False
+        figures = _cells_from_label(row)[1:]
+        is_figures = all(_IS_NUMBER(cell) or _IS_FIGURE(cell) for cell in figures)
+        has_digits = any(map(str.isdigit, "".join(figures)))
+        return is_figures and has_digits and label not in self._labels_of_records
+
+    def _keep(self, row: Row) -> Row:
         self._add_latest()
-        first = next((index for index, cell in enumerate(cells) if cell.strip()), 0)
-        rest = cells[first + 1 :]
-        is_labelled = _LABEL.fullmatch(cells[first]) and any(map(str.isdigit, "".join(rest)))
-        if is_labelled and all(map(_is_formatted_number, rest)):
-            if self._is_summary({i: cell for i, cell in enumerate(cells) if i > first}):
-                self._at_last_total = [(column.count, column.total) for column in self.columns]
-                return False
-            self._doubtful = self._refusal(
-                line,
-                f"the row {cells[first].strip()!r} looks like a summary, but is no sum or mean",
-            )
-            if not self._has_rows or _NO_NAME_OF_A_RECORD.match(cells[first]):
-                raise self._doubtful
-        elif self._doubtful and any(map(_NUMBER.fullmatch, cells)):  # A footnote has no number.
-            self._doubtful = None
-        self._latest, self._has_rows = (cells, line), True
-        return True
+        self._first, self._latest = self._first or row, row
+        if _IS_LABEL(label := _label(row)):
+            self._labels_of_records.add(label)
+        return row
 
-    def skip_records(self) -> None:
-        """Note that records went by whose numbers the caller adds to `columns` itself."""
-        self._has_rows, self._doubtful = True, None
-
-    def check_end(self) -> None:
-        """Refuse a last row that may be totals."""
-        if self._doubtful:
-            raise self._doubtful
-        cells, line = self._latest
-        filled = [pair for pair in zip(cells, self.columns, strict=False) if pair[0].strip()]
-        if all(_equals(cell, column.total, column.count) for cell, column in filled) and any(
-            column.count >= _FEWEST_ROWS and abs(column.total) > 2 * column.largest
-            for _, column in filled
-        ):
-            raise self._refusal(line, "this last row is the sum of the rows above it")
-        is_unlabelled = filled and not cells[0].strip()
-        if is_unlabelled and all(_NUMBER.fullmatch(cell) for cell, _ in filled):
-            is_long = all(column.count >= _FEWEST_ROWS for _, column in filled)
-            if is_long and self._is_summary(dict(enumerate(cells))):
-                raise self._refusal(line, "this last row is the mean of the rows above it")
+    def _skip(self, row: Row) -> None:
+        self._at_last_subtotal = [(column.count, column.total) for column in self.columns]
+        logger.warning(
+            "%s, line %d: this row sums others up, and is skipped.", self._source, row[0]
+        )
 
     def _add_latest(self) -> None:
-        for cell, column in zip(self._latest[0], self.columns, strict=False):
-            if _NUMBER.fullmatch(cell):
-                value = _value(cell)
-                column.add(1, value, abs(value))
-        self._latest = (), 0
+        for cell, column in zip(
+            self._latest[1] if self._latest else (), self.columns, strict=False
+        ):
+            if _IS_NUMBER(cell):
+                column.add(1, _value(cell), abs(_value(cell)))
+        self._latest = None
 
-    def _is_summary(self, cells: dict[int, str]) -> bool:
-        """Whether each number is a sum or mean, of all rows or of those since the last total."""
+    def _adds_up(self, row: Row, *, means: bool) -> bool:
+        """Whether each number is a sum or mean, of all records or of those since a subtotal."""
+        self._add_latest()
         is_telling = False
-        for index, cell in cells.items():
-            if not any(map(str.isdigit, cell)):
+        for cell, column, (count_then, total_then) in zip(
+            row[1], self.columns, self._at_last_subtotal, strict=False
+        ):
+            if not any(map(str.isdigit, cell)) or (
+                any(map(str.isalpha, cell)) and not _IS_NUMBER(cell)
+            ):
                 continue
-            column, (count_then, total_then) = self.columns[index], self._at_last_total[index]
-            spans = (
-                (column.count, column.total),
-                (column.count - count_then, column.total - total_then),
-            )
-            is_sum = any(_equals(cell, total, count) for count, total in spans if count)
-            is_mean = any(_equals(cell, total / count, 1) for count, total in spans if count)
+            since = column.count - count_then, column.total - total_then
+            spans = [span for span in ((column.count, column.total), since) if span[0] > 1]
+            is_sum = any(_equals(cell, total, count) for count, total in spans)
+            is_mean = means and any(_equals(cell, total / count, 1) for count, total in spans)
             if not (is_sum or is_mean):
                 return False
-            # A column of equal numbers, or a single row, has a "mean" that any record could have.
-            is_telling |= column.count > 1 and abs(_value(cell)) != column.largest
+            # A column of equal numbers has a "mean" that any record could have.
+            is_telling |= abs(_value(cell)) != column.largest
         return is_telling
 
-    def _refusal(self, line: int, problem: str) -> InputError:
+    def _check_last(self) -> None:
+        if (last := self._latest) and not self.held:
+            filled = [pair for pair in zip(last[1], self.columns, strict=False) if pair[0].strip()]
+            if all(column.count >= _FEWEST_ROWS and _IS_NUMBER(cell) for cell, column in filled):
+                is_sum = all(_equals(cell, column.total, column.count) for cell, column in filled)
+                is_mean = all(
+                    _equals(cell, column.total / column.count, 1) for cell, column in filled
+                )
+                if is_sum and any(abs(column.total) > 2 * column.largest for _, column in filled):
+                    raise self._refusal(last, "this last row is the sum of the rows above it")
+                if (
+                    is_mean
+                    and not last[1][0].strip()
+                    and any(abs(_value(cell)) != column.largest for cell, column in filled)
+                ):
+                    raise self._refusal(last, "this last row is the mean of the rows above it")
+
+    def _check_first(self) -> None:
+        self._add_latest()
+        if (first := self._first) and _IS_LABEL(label := _label(first)) and _IS_SUM(label):
+            pairs = [
+                pair for pair in zip(first[1], self.columns, strict=False) if _IS_NUMBER(pair[0])
+            ]
+            if pairs and all(
+                _equals(cell, column.total - _value(cell), column.count) for cell, column in pairs
+            ):
+                raise self._refusal(first, "this first row is the sum of the rows below it")
+
+    def _refusal(self, row: Row, problem: str) -> InputError:
         return InputError(
-            f"{self._source}, line {line}: {problem}. Delete a row of totals. If it is a record, "
-            "save the table as JSON Lines or Parquet."
+            f"{self._source}, line {row[0]}: {problem}. Delete it, or if it is a record, move it "
+            "between two others."
         )
 
 
-def _is_formatted_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell) or _FORMATTED_NUMBER.fullmatch(cell))
+def _cells_from_label(row: Row) -> Sequence[str]:
+    cells = row[1]
+    return cells[next((index for index, cell in enumerate(cells) if cell.strip()), 0) :]
+
+
+def _label(row: Row) -> str:
+    """The first cell that is not blank, in lower case."""
+    return _cells_from_label(row)[0].strip().lower()
 
 
 def _value(cell: str) -> float:
@@ -147,7 +210,7 @@ def _value(cell: str) -> float:
 
 def _equals(cell: str, exact: float, count: int) -> bool:
     """Whether a cell shows this sum of `count` numbers, given that all are rounded like it."""
-    if not _NUMBER.fullmatch(cell):
+    if not _IS_NUMBER(cell):
         return False
     decimals = re.fullmatch(r".*[.,](\d+) *", cell)
     rounding = 10.0 ** -len(decimals[1]) * (1 + math.sqrt(count)) / 2 if decimals else 0
