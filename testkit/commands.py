@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from offprints.shared.io.claim import OWNERS, OWNERS_FILE
+
 
 @dataclass
 class Outcome:
@@ -26,14 +28,27 @@ class Outcome:
 
 
 def invoke(main, *arguments):
+    arguments = list(map(str, arguments))
+    folder = Path(arguments[arguments.index("--out") + 1]) if "--out" in arguments[:-1] else None
+    before = _files_in(folder)
     out, err = io.StringIO(), io.StringIO()
     with (
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as stop,
     ):
-        main([str(argument) for argument in arguments])
+        main(arguments)
+    if folder and (folder / OWNERS_FILE).exists():
+        unguarded = _files_in(folder) - before - OWNERS.read(folder / OWNERS_FILE)["files"].keys()
+        assert not unguarded, f"{unguarded} must be among the command's patterns in `saves`"
     return Outcome(stop.value.code, out.getvalue(), err.getvalue())
+
+
+def _files_in(folder):
+    """Those that a run could replace. The others are only added to, and state their own format."""
+    paths = folder.glob("[!.]*") if folder and folder.is_dir() else ()
+    kept = re.compile(r"(run|unfinished)\.json|(cache|bank|unfinished-\w+)\.jsonl")
+    return {path.name for path in paths if path.is_file() and not kept.fullmatch(path.name)}
 
 
 def in_folder(main, **defaults):

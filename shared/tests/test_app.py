@@ -1,5 +1,8 @@
 import io
 import logging
+import os
+import signal
+import subprocess
 import sys
 from functools import partial
 
@@ -15,6 +18,8 @@ main = partial(run, app)
 FAULTS = {
     "input": InputError("a.csv, line 3:\nit is empty."),
     "bug": KeyError("oops"),
+    "exit": SystemExit(0),
+    "escape": InputError("a\x1b[2J"),
     "interrupt": KeyboardInterrupt("Step 3 is saved."),
 }
 
@@ -65,3 +70,42 @@ def test_output_is_utf8_where_the_locale_has_no_greek(encoding, monkeypatch):
         run(greek, [])
     stream.flush()
     assert stream.buffer.getvalue().decode().strip() == "χ"
+
+
+def test_an_exit_inside_a_command_is_no_verdict():
+    invoke(main, "gate", "--fault", "exit").assert_refused("sys.exit(0)")
+    assert invoke(main, "gate", "--help").code == invoke(main, "--version").code == 0
+
+
+def test_an_error_cannot_steer_the_terminal():
+    invoke(main, "gate", "--fault", "escape").assert_refused(r"a\x1b[2J")
+
+
+SCRIPT = """
+import os, signal
+from offprints.shared.cli.app import make_app, run
+from offprints.shared.cli.report import print_json, print_tables
+app = make_app("shared", "")
+app.default(lambda: {})
+run(app, [])
+"""
+
+
+@pytest.mark.parametrize("body", ["print_tables(['passed'])", "print_json(0)"])
+@pytest.mark.parametrize("streams", [["stdout"], ["stdout", "stderr"]])
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_output_is_no_verdict(body, streams, unbuffered):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-c", SCRIPT.format(body)]
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    done = subprocess.run(command, env=environment, **dict.fromkeys(streams, writing))
+    os.close(writing)
+    assert done.returncode == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_kill_or_a_hang_up_ends_a_command_as_an_interrupt(number):
+    script = SCRIPT.format(f"signal.raise_signal({int(number)})")
+    default = partial(signal.signal, number, signal.SIG_DFL)  # Also under nohup.
+    assert subprocess.run([sys.executable, "-c", script], preexec_fn=default).returncode == 130

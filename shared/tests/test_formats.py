@@ -1,3 +1,4 @@
+import errno
 import json
 import math
 from dataclasses import dataclass
@@ -7,8 +8,8 @@ import pytest
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
-from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import Format
+from offprints.shared.io.spreadsheet import write_csv
 
 SCORES = Format("test/scores", 2, ["offprints-shared"])
 
@@ -46,7 +47,12 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["a.json"]
 
 
-def test_the_cache_is_keyed_by_content(tmp_path):
-    Cache(tmp_path).put({"beta": 0.1, "seed": 0}, [1.5])
-    assert Cache(tmp_path).get({"seed": 0, "beta": 0.1}) == [1.5]
-    assert Cache(tmp_path).get({"seed": 1, "beta": 0.1}) is None
+def test_a_failed_write_names_the_file_and_not_its_draft(tmp_path):
+    with pytest.raises(OSError) as failure, atomic_write(tmp_path / "a.json"):
+        raise OSError(errno.ENOSPC, "No space left on device")
+    assert failure.value.filename == str(tmp_path / "a.json")
+
+
+def test_a_spreadsheet_runs_no_cell_of_ours(tmp_path):
+    write_csv(tmp_path / "a.csv", ["=name", "n"], [["@sum", -1], ["\tx", "a-b"]])
+    assert (tmp_path / "a.csv").read_text().splitlines() == ["'=name,n", "'@sum,-1", "'\tx,a-b"]

@@ -1,6 +1,7 @@
 """The base of the trainers and a `train` command's parts, on DPO's loss, beside TRL."""
 
 import copy
+import dataclasses
 import json
 from pathlib import Path
 
@@ -9,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from trl import DPOConfig, DPOTrainer
 
-from offprints.shared.cli.training import TrainFlags, report_training
+from offprints.shared.cli.training import TrainFlags, train_and_report
 from offprints.shared.errors import InputError
 from offprints.shared.io.formats import Format
-from offprints.shared.trainer.command import run_training
 from offprints.shared.trainer.config import PairConfig
 from offprints.shared.trainer.hardware import check_memory, machine_settings
 from offprints.shared.trainer.pair_trainer import PairLoss, PairTrainer
@@ -71,19 +71,45 @@ def test_a_copy_runs_its_own_weights_after_an_earlier_trainer_wrapped_the_origin
     assert before.any()
 
 
-def test_a_run_is_trained_once_and_never_replaces_another(folder, capsys, monkeypatch):
-    training = run_training(PlainDPO, setup_of(), RESULT)
-    assert (training.steps, Path("out/model.safetensors").exists()) == (2, True)
-    monkeypatch.setattr(PlainDPO, "pair_loss", None)
-    assert run_training(PlainDPO, setup_of(), RESULT).history == training.history
-    with pytest.raises(InputError, match="holds another run"):
-        run_training(PlainDPO, setup_of(seed=1), RESULT)
+def train(setup, draw=lambda *_: None):
+    labels = {"rewards/margins": "margin"}
+    train_and_report(PlainDPO, setup, RESULT, labels, draw, overwrite=False, as_json=False)
 
-    drawn, labels = [], {"rewards/margins": "margin"}
-    draw = lambda *arguments: drawn.append(arguments)  # noqa: E731
-    report_training(RESULT, training, labels, draw, out=Path("out"), as_json=False)
-    assert drawn == [(training.history, Path("out/training.png"))]
-    assert "0.693" in capsys.readouterr().out
+
+def test_a_run_is_trained_once_and_never_replaces_another(folder, capsys, monkeypatch):
+    train(setup_of(), lambda history, path: path.write_text(str(history[0]["step"])))
+    assert (
+        Path("out/training.png").read_text(),
+        RESULT.read(Path("out/result.json"))["steps"],
+    ) == ("1", 2)
+    assert "0.693" in (printed := capsys.readouterr().out)
+    monkeypatch.setattr(PlainDPO, "pair_loss", None)
+    train(setup_of())
+    assert capsys.readouterr().out == printed
+    with pytest.raises(InputError, match="holds another run"):
+        train(setup_of(seed=1))
+    with pytest.raises(InputError, match="holds another run"):
+        train(dataclasses.replace(setup_of(), is_identified=False))
+
+
+def test_a_second_run_in_the_folder_at_the_same_time_is_refused(folder):
+    def start_another(*_):
+        with pytest.raises(InputError, match="in use by another run"):
+            train(setup_of(seed=1))
+        Path("tried").touch()
+
+    train(setup_of(), start_another)
+    assert Path("tried").exists()
+
+
+def test_a_runs_key_follows_a_stream_from_a_folder(folder):
+    Path("a.yaml").write_text("dataset_streaming: true\n")
+    Path("stream").mkdir()
+    keys = set()
+    for seed in (0, 1):
+        Path("stream/train.jsonl").write_text("\n".join(map(json.dumps, tiny_pairs(seed=seed))))
+        keys.add(setup_of(data="stream", config=Path("a.yaml")).key)
+    assert len(keys) == 2
 
 
 def test_a_runs_key_follows_its_rows_and_not_its_folder(folder):

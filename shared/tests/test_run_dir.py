@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.atomic import TEMPORARY
 from offprints.shared.io.run_dir import PiecewiseRun, Run, is_claimed
 from testkit.files import snapshot
 
@@ -40,8 +41,8 @@ def test_a_failure_leaves_the_old_run_finished_and_the_new_one_begun(tmp_path, f
 
 
 def test_the_draft_of_a_killed_run_is_not_taken_for_the_next_ones(tmp_path):
-    (tmp_path / ".draft").mkdir()
-    (tmp_path / ".draft/half.weights").touch()
+    (tmp_path / f"{TEMPORARY}draft").mkdir()
+    (tmp_path / f"{TEMPORARY}draft/half.weights").touch()
     finish(Run(tmp_path, "a", "result"), "new")
     assert [path.name for path in tmp_path.rglob("*.weights")] == ["new.weights"]
 

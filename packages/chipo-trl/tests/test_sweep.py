@@ -125,7 +125,7 @@ def test_a_changed_tokenizer_makes_another_sweep(command):
     first = command("sweep", "--chat", betas=0.1, **SMALL)
     template = Path("model/chat_template.jinja")
     template.write_text(template.read_text().replace(":", "?"))
-    command("sweep", "--chat", betas=0.1, **SMALL).assert_refused("another sweep")
+    command("sweep", "--chat", betas=0.1, **SMALL).assert_refused("another run")
     second = command("sweep", "--chat", "--overwrite", betas=0.1, **SMALL)
     assert (first.code, second.code) == (0, 0)
     assert second.out != first.out

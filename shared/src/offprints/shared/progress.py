@@ -1,18 +1,33 @@
 """Notes and progress bars. They go to stderr, so that stdout holds only the result."""
 
+import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+# Those that ask a process to stop: Ctrl-C, `kill`, and a closed terminal. Windows has no SIGHUP.
+STOP_SIGNALS = [
+    number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")
+]
+# Control characters other than tab and line feed, and overrides of the direction of writing.
+_TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def escape_controls(value: object) -> str:
+    """Show the characters that would steer a terminal as escapes, such as \\x1b."""
+    return _TERMINAL_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value))
+
 
 def note(message: str) -> None:
     """Tell the user something that is not the result."""
-    sys.stderr.write(f"{message}\n")
+    with suppress(OSError):  # After a hang-up there is no one to tell, and the run must go on.
+        sys.stderr.write(f"{escape_controls(message)}\n")
 
 
 def progress_bar() -> "Progress":
@@ -35,7 +50,10 @@ def progress_bar() -> "Progress":
 def tracker(description: str) -> Generator[Callable[[int, int], None]]:
     """Give a function of (done, total) that moves a bar or, in a log, writes a line a minute."""
     with progress_bar() as bar:
-        task, reported_at = bar.add_task(description, visible=False), time.monotonic()
+        task, reported_at = (
+            bar.add_task(escape_controls(description), visible=False),
+            time.monotonic(),
+        )
 
         def update(done: int, total: int) -> None:
             nonlocal reported_at

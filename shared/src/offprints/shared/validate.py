@@ -68,3 +68,9 @@ def check_positive(**numbers: Any) -> None:
     """Refuse any that is not a finite number above zero."""
     for name, value in numbers.items():
         check_float(name, value, above=0)
+
+
+def check_limit(name: str, value: float, most: float) -> None:
+    """Refuse a size far beyond any real use, which would hang or exhaust the memory."""
+    if value > most:
+        raise InputError(f"{name} is {value:,}, and the limit is {most:,}. Lower it.")

@@ -6,8 +6,11 @@ Results go to stdout and all else to stderr. Exit codes: 0 done or passed, 1 a g
 
 import logging
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from io import TextIOWrapper
 from typing import NoReturn
@@ -15,7 +18,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from ..errors import InputError, first_line
-from ..progress import note
+from ..progress import STOP_SIGNALS, note
 
 
 def make_app(name: str, summary: str) -> App:
@@ -40,26 +43,62 @@ def run(app: App, arguments: Sequence[str] | None = None) -> NoReturn:
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     tokens = [token for token in arguments if token != "--debug"]
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("warning: %(message)s"))
-    logger = logging.getLogger("offprints")
+    logger, handler = logging.getLogger("offprints"), _WarningHandler()
     logger.addHandler(handler)
     try:
-        code = app(tokens, exit_on_error=False, print_error=False)
+        with _signals_as_interrupts():
+            code = app(tokens, exit_on_error=False, print_error=False)
+            sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         note(f"Interrupted. {interrupt}".strip())
         code = 130
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if tokens != arguments:
             logger.exception("the command failed")
         note(f"error: {_describe(error)}")
         code = 2
     finally:
         logger.removeHandler(handler)
+        _abandon_broken_streams()
     sys.exit(code or 0)
 
 
-def _describe(error: Exception) -> str:
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"warning: {self.format(record)}")
+
+
+@contextmanager
+def _signals_as_interrupts() -> Generator[None]:
+    """End on SIGTERM or a hang-up as on Ctrl-C, so that work is saved. `nohup` is respected."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in STOP_SIGNALS if is_main and signal.getsignal(n) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _abandon_broken_streams() -> None:
+    """Python would flush them again at its exit, fail, and replace the exit code."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return (
+            f"your code called sys.exit({error.code!r:.40}) before there was a result. Put a "
+            'script\'s own work under `if __name__ == "__main__":`.'
+        )
+    if isinstance(error, BrokenPipeError):
+        return "standard output was closed before the result was printed."
     if isinstance(error, InputError | CycloptsError):
         return " ".join(str(error).split())
     if isinstance(error, OSError) and error.filename:

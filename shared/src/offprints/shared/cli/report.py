@@ -1,7 +1,6 @@
 """How every command ends: save the result, draw it, and then print a table or JSON."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,12 +8,9 @@ from pathlib import Path
 
 from ..errors import InputError, missing_extra
 from ..io.formats import Format, to_json
-from ..progress import note
+from ..progress import escape_controls, note
 
 Writers = Mapping[str, Callable[[Path], object]]  # From a file's name to what writes it.
-
-# Control characters other than tab and line feed, and overrides of the direction of writing.
-_TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @dataclass(frozen=True)
@@ -98,9 +94,14 @@ def print_tables(tables: Iterable[Table | str]) -> None:
     width = None if sys.stdout.isatty() else 120
     console = Console(markup=False, highlight=False, emoji=False, width=width)
 
+    def write(part: object, *, soft_wrap: bool = False) -> None:
+        with console.capture() as capture:  # Rich itself would exit with 1 on a closed pipe.
+            console.print(part, soft_wrap=soft_wrap)
+        sys.stdout.write(capture.get())
+
     def print_paragraph(text: str) -> None:
         if text:
-            console.print(_escape_controls(text), soft_wrap=not console.is_terminal)
+            write(escape_controls(text), soft_wrap=not console.is_terminal)
 
     for table in tables:
         if isinstance(table, str):
@@ -109,17 +110,12 @@ def print_tables(tables: Iterable[Table | str]) -> None:
         print_paragraph(table.title)
         if table.header:
             grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False)
-            for index, name in enumerate(map(_escape_controls, table.header)):
+            for index, name in enumerate(map(escape_controls, table.header)):
                 grid.add_column(name, justify="right" if index else "left", overflow="fold")
             for row in table.rows:
-                grid.add_row(*map(_escape_controls, row))
-            console.print(grid)
+                grid.add_row(*map(escape_controls, row))
+            write(grid)
         print_paragraph(table.footer)
-
-
-def _escape_controls(value: object) -> str:
-    """Show the characters that would steer a terminal as escapes, such as \\x1b."""
-    return _TERMINAL_CONTROLS.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
 def check_out(out: Path | None, *, apart_from: Path | None = None) -> None:

@@ -4,19 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveFloat, PositiveInt
+from cyclopts.types import PositiveFloat
 
+from ..io.claim import claim_folder
 from ..io.formats import Format
-from .options import Seed, Switch
+from .options import Epochs, Seed, Switch, up_to
 from .report import Table, finish
 
 if TYPE_CHECKING:
     from ..trainer.command import Training
     from ..trainer.config import PairConfig
+    from ..trainer.pair_trainer import PairTrainer
     from ..trainer.recipe import Recipe
+    from ..trainer.setup import Setup
 
 # Flags that TRL knows by another name.
 _TRL_NAMES = {
@@ -51,7 +54,7 @@ class PairFlags:
     data: str | None = None
     config: Path | None = None
     chat: bool | None = None
-    max_length: PositiveInt | None = None
+    max_length: Annotated[int | None, up_to(10**7)] = None
     drop_bad_rows: bool | None = None
     trust_remote_code: bool | None = None
     ignore_size: Switch = False
@@ -85,29 +88,46 @@ class TrainFlags(PairFlags):
     out: str | None = None
     eval_data: str | None = None
     learning_rate: PositiveFloat | None = None
-    max_steps: PositiveInt | None = None
-    epochs: PositiveFloat | None = None
-    batch_size: PositiveInt | None = None
-    accumulate: PositiveInt | None = None
-    lora: PositiveInt | None = None
+    max_steps: Annotated[int | None, up_to(10**8)] = None
+    epochs: Epochs | None = None
+    batch_size: Annotated[int | None, up_to(10**6)] = None
+    accumulate: Annotated[int | None, up_to(10**6)] = None
+    lora: Annotated[int | None, up_to(2**14)] = None
     seed: Seed | None = None
 
 
-def report_training(
+def train_and_report(
+    trainer_class: "type[PairTrainer]",
+    setup: "Setup",
     kind: Format,
-    training: "Training",
     metrics: Mapping[str, str],
     draw: Callable[[list[dict[str, Any]], Path], None],
     *,
-    out: Path,
+    overwrite: bool,
     as_json: bool,
 ) -> None:
-    """Show how a run began and ended.
+    """The whole of a `train` command.
 
     Args:
+        kind: The format of its result.
         metrics: A label for each of the method's own logged metrics.
         draw: Draws the trainer's logs into a file.
     """
+    from ..trainer.command import MODEL_FILES, run_training
+
+    out, package = Path(setup.settings["output_dir"]), kind.name.partition("/")[0]
+    files = [*MODEL_FILES, "result.json", "training.png", "checkpoint-[0-9]*/*"]
+    with claim_folder(out, files, package=package, key=None):
+        if training := run_training(trainer_class, setup, kind, overwrite=overwrite):
+            table = _training_table(training, metrics, out)
+            figures = {"training.png": partial(draw, training.history)}
+            finish(
+                kind, training, [table], out=out, as_json=as_json, figures=figures, is_saved=True
+            )
+
+
+def _training_table(training: "Training", metrics: Mapping[str, str], out: Path) -> Table:
+    """How a run began and ended."""
     logs = [entry for entry in training.history if "loss" in entry]
     columns = {f"step {entry['step']}": entry for entry in logs[:1] + logs[-1:]}
     if training.held_out:
@@ -118,6 +138,4 @@ def report_training(
         for key, label in labels.items()
     ]
     title = f"{training.model}, trained for {training.steps} steps"
-    table = Table(["", *columns], rows, title, f"The model is in {out}.")
-    figures = {"training.png": partial(draw, training.history)}
-    finish(kind, training, [table], out=out, as_json=as_json, figures=figures, is_saved=True)
+    return Table(["", *columns], rows, title, f"The model is in {out}.")

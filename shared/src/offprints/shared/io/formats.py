@@ -25,19 +25,31 @@ def to_json(value: object) -> str:
     return json.dumps(to_builtins(value), indent=2, allow_nan=False)
 
 
-def to_builtins(value: Any) -> Any:
+def to_builtins(value: Any, *, keep_non_finite: bool = False) -> Any:
     """The value as the dictionaries, lists and scalars that JSON holds."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, float):
+        return value if keep_non_finite or math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [to_builtins(item, keep_non_finite=keep_non_finite) for item in value]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): to_builtins(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_builtins(item) for item in value]
+        items = to_builtins(list(value.values()), keep_non_finite=keep_non_finite)
+        return dict(zip(map(str, value), items, strict=True))
     if isinstance(value, enum.Enum):
         return value.value
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
     return os.fspath(value) if isinstance(value, Path) else value
+
+
+def format_of(path: Path) -> str | None:
+    """The format that a JSON file states, if it is one of our stored results."""
+    try:
+        document = json.loads(path.read_bytes())
+        return str(document["format"]) if "version" in document else None
+    except (OSError, *MALFORMED):
+        return None
 
 
 def check_version(path: Path, found: int, newest: int) -> None:

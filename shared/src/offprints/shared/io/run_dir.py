@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from .atomic import TEMPORARY, delete, naming_failures
 from .formats import Format
 
 _RUN = Format("offprints/run", 1)
@@ -25,14 +26,15 @@ def replacing_files(
         stale: Patterns of the old result's other files and folders, which are deleted.
         is_writer: False on the ranks that take part in saving, but leave the files to another.
     """
-    draft = folder / ".draft"
+    draft = folder / f"{TEMPORARY}draft"
     if not is_writer:
         yield draft
         return
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
-        yield draft
+        with naming_failures(folder):
+            yield draft
         _move_in(draft, folder, last, stale)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -41,18 +43,11 @@ def replacing_files(
 def _move_in(draft: Path, folder: Path, last: str, stale: Iterable[str]) -> None:
     """The run's key comes first, so that no new file is ever taken for the old run's."""
     for path in [folder / last, *(path for pattern in stale for path in folder.glob(pattern))]:
-        _delete(path)
+        delete(path)
     files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
     for file in sorted(files, key=lambda file: (file == Path(last), file != Path(_FINISHED))):
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (draft / file).replace(folder / file)
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def is_claimed(folder: Path) -> bool:
@@ -138,8 +133,8 @@ class PiecewiseRun:
         """
         draft = self.folder / REPLACEMENT_FOLDER
         if not self.staging_dir():
-            _delete(draft)
+            delete(draft)
             _RUN.write(draft / _FINISHED, self.key)
         yield draft
         _move_in(draft, self.folder, self.result, stale)
-        _delete(draft)
+        delete(draft)

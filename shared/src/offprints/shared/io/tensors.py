@@ -1,5 +1,6 @@
 """Stored tensors: safetensors files with a format and a version, written whole or not at all."""
 
+import errno
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 from .atomic import atomic_write
 from .formats import check_version
 
@@ -50,7 +51,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], **about: str) -> No
         plain[name] = tensor.clone() if storage in seen else tensor
         seen.add(storage)
     with atomic_write(path) as draft:
-        save_file(plain, draft, about)
+        try:
+            save_file(plain, draft, about)
+        except SafetensorError as error:  # It wraps the system's error, such as a full disk.
+            raise OSError(errno.EIO, first_line(error), str(path)) from error
 
 
 def read_tensors(path: Path, *, advice: str) -> tuple[dict[str, Tensor], dict[str, str]]:

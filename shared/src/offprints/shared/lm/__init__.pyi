@@ -1,5 +1,8 @@
 from .generate import reply as reply
 from .generate import sample as sample
+from .identity import model_key as model_key
+from .identity import source_key as source_key
+from .identity import tokenizer_key as tokenizer_key
 from .load import base_model_name as base_model_name
 from .load import best_device as best_device
 from .load import load_causal_lm as load_causal_lm

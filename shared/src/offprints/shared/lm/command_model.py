@@ -7,7 +7,6 @@ import psutil
 import torch
 
 from ..errors import InputError
-from ..io.cache import content_key
 from .load import (
     base_model_name,
     best_device,
@@ -17,7 +16,6 @@ from .load import (
     meta_causal_lm,
     silence_logs,
 )
-from .model_info import weights_digest
 from .options import LoadOptions
 
 _MOST_HOURS = 6
@@ -39,11 +37,6 @@ def load_model(name: str, loading: LoadOptions, *, package: str) -> tuple[Any, A
     if base != name:
         model = _with_adapter(model, name, len(tokenizer))
     return model.to(best_device()), tokenizer
-
-
-def model_key(model: Any) -> str:
-    """A key that changes when the model does, wherever it comes from."""
-    return content_key(weights_digest(model), model.config.to_json_string())
 
 
 def check_time(

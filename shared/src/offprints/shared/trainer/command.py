@@ -1,4 +1,4 @@
-"""A `train` command's whole job: claim a folder, train in it, save the model and the result."""
+"""A `train` command's whole job: train in a folder, and save the model and the result."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,14 +6,14 @@ from typing import Any
 
 from ..errors import InputError
 from ..io.formats import Format
-from ..io.run_dir import Run, is_claimed
+from ..io.run_dir import Run
 from ..progress import note
 from .pair_trainer import PairTrainer
 from .resume import checkpoints, remove_checkpoints, train_resumably
 from .setup import Setup
 
 # What a saved model or adapter consists of.
-_PRODUCTS = (
+MODEL_FILES = (
     "README.md",
     "adapter_config.json",
     "adapter_model.safetensors",
@@ -27,6 +27,7 @@ _PRODUCTS = (
     "ref/adapter_model.safetensors",
     "tokenizer.json",
     "tokenizer_config.json",
+    "training_args.bin",
 )
 
 
@@ -50,14 +51,17 @@ class Training:
 def run_training(
     trainer_class: type[PairTrainer], setup: Setup, result: Format, *, overwrite: bool = False
 ) -> Training | None:
-    """Train, or go on, or find the run already done. Ranks other than the first get None."""
+    """Train, or go on, or find the run already done. Ranks other than the first get None.
+
+    Call this inside `claim_folder`.
+    """
     settings = {**_defaults(setup.settings), **setup.settings}
     folder = Path(settings["output_dir"])
     run = Run(folder, setup.key, "result.json")
 
     args = trainer_class.config_class(**settings)
     status = run.status()
-    if status == "finished" and not overwrite:
+    if status == "finished" and setup.is_identified and not overwrite:
         note(f"{folder} already holds this run. Add --overwrite to train again.")
         return Training(**result.read(folder / run.result)) if args.process_index == 0 else None
     is_new = status != "begun"
@@ -80,8 +84,8 @@ def run_training(
 
     train_resumably(trainer, "Training")
     history = list(trainer.state.log_history)
-    # An old adapter would be loaded in place of a new model, so all old products go.
-    with run.finishing(_PRODUCTS, is_writer=args.should_save) as draft:
+    # An old adapter would be loaded in place of a new model, so all of the old files go.
+    with run.finishing(MODEL_FILES, is_writer=args.should_save) as draft:
         trainer.save_model(str(draft), _internal_call=True)  # Which does not push to the Hub.
         held_out = trainer.evaluate() if setup.held_out is not None else None
         steps = trainer.state.global_step
@@ -108,19 +112,15 @@ def _defaults(chosen: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_free(folder: Path, sources: list[str | None], *, overwrite: bool) -> None:
-    """Refuse to write over anything but a run of ours, and over that unless asked."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --out a folder.")
+    """Refuse to write over the model that training starts from, or unasked over another run."""
     at_risk = {path.resolve() for path in (folder, folder / "ref", *checkpoints(folder))}
     for source in filter(None, sources):
         if Path(source).resolve() in at_risk:
             raise InputError(f"Training starts from {source}. Choose another --out than {folder}.")
-    taken = [*_products(folder), *folder.glob("result.json"), *checkpoints(folder)]
-    if taken and not is_claimed(folder):
-        raise InputError(f"{taken[0]} would be overwritten. Choose another --out.")
+    taken = [*_model_files(folder), *folder.glob("result.json"), *checkpoints(folder)]
     if taken and not overwrite:
         raise InputError(f"{folder} holds another run. Choose another --out, or add --overwrite.")
 
 
-def _products(folder: Path) -> list[Path]:
-    return [path for pattern in _PRODUCTS for path in sorted(folder.glob(pattern))]
+def _model_files(folder: Path) -> list[Path]:
+    return [path for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]

@@ -14,7 +14,7 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState
 
 from ..errors import InputError
-from ..progress import note, tracker
+from ..progress import STOP_SIGNALS, note, tracker
 
 CHECKPOINT_SECONDS = 600
 DIVERGED = "Training diverged by step {step}: its numbers are not finite. Lower the learning rate."
@@ -26,7 +26,7 @@ def train_from(
 ) -> None:
     """Run a Transformers `Trainer`, and write a checkpoint every ten minutes.
 
-    One is also written after the step during which Ctrl-C or SIGTERM arrives, and
+    One is also written after the step during which Ctrl-C, SIGTERM or SIGHUP arrives, and
     `KeyboardInterrupt` is then raised. Without `saves_last_step`, the last step just ends the run.
     """
     if checkpoint:
@@ -76,7 +76,7 @@ def _interrupts() -> Generator[threading.Event]:
         note("Stopping after this step. Interrupt again to stop without saving it.")
 
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+    numbers = [n for n in STOP_SIGNALS if is_main and signal.getsignal(n) != signal.SIG_IGN]
     previous = {number: signal.signal(number, hold) for number in numbers}
     try:
         yield event

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -11,6 +12,7 @@ from datasets import Dataset, IterableDataset
 from .. import lm
 from ..errors import InputError
 from ..io.cache import content_key
+from ..io.identity import path_key
 from .data import (
     TEMPLATE_COLUMNS,
     TEXT_COLUMNS,
@@ -34,7 +36,8 @@ class Setup:
     Attributes:
         policy: The model, whose weights are not yet loaded.
         settings: The options for the trainer's configuration, completed for this machine.
-        key: Changes with the recipe, the data and a local model's files, but not with the machine.
+        key: Changes with the recipe, the data and the model's files, but not with the machine.
+        is_identified: False if the data streams from the Hub, where the key cannot see a change.
     """
 
     policy: PolicySource
@@ -43,6 +46,7 @@ class Setup:
     peft_config: Any
     settings: dict[str, Any]
     key: str
+    is_identified: bool
 
 
 def set_up(
@@ -75,7 +79,8 @@ def set_up(
     tokens = _batch_tokens(train, chosen)
     settings = machine_settings(chosen, policy.meta_model, tokens=tokens, weight_bytes=weight_bytes)
     key = _key(recipe, policy, train, held_out)
-    return Setup(policy, train, held_out, policy.new_adapter(), settings, key)
+    is_identified = all(path.is_dir() for path in _streamed(recipe.sources))
+    return Setup(policy, train, held_out, policy.new_adapter(), settings, key, is_identified)
 
 
 def _load_data(sources: Sources, training: dict[str, Any]) -> tuple[Pairs, Pairs | None]:
@@ -126,8 +131,14 @@ def _batch_tokens(train: Pairs, chosen: dict[str, Any]) -> int:
     return 2 * chosen.get("per_device_train_batch_size", 8) * length
 
 
+def _streamed(sources: Sources) -> list[Path]:
+    names = (sources.dataset_name, sources.eval_data) if sources.dataset_streaming else ()
+    return [Path(name) for name in names if name]
+
+
 def _key(recipe: Recipe, policy: PolicySource, *splits: Pairs | None) -> str:
-    files = [lm.files_stamp(name) for name in policy.names]
+    files = policy.stamps()
+    files += [path_key(path) for path in _streamed(recipe.sources) if path.is_dir()]
     rows = [
         content_key([row.get(name) for name in TEXT_COLUMNS + TEMPLATE_COLUMNS])
         for split in splits

@@ -7,6 +7,7 @@ from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json, Seed
+from offprints.shared.cli.training import train_and_report
 from offprints.shared.progress import note
 
 from .options import EditFlags, TrainOptions, WeightFlags
@@ -49,17 +50,24 @@ def train(
     Args:
         overwrite: Replace the run that --out holds.
     """
-    from offprints.shared.trainer.command import run_training
     from offprints.shared.trainer.setup import set_up
 
     from .._adapters.config import BMCConfig
     from .._adapters.trainer import BMCTrainer
-    from .report import TRAINING, report_train
+    from .plot import plot_training
+    from .report import TRAINING, TRAINING_METRICS
 
     recipe = options.recipe(BMCConfig)
     setup = set_up(recipe, package="bmc-trl", ignore_size=options.ignore_size)
-    if training := run_training(BMCTrainer, setup, TRAINING, overwrite=overwrite):
-        report_train(training, Path(setup.settings["output_dir"]), as_json=json)
+    train_and_report(
+        BMCTrainer,
+        setup,
+        TRAINING,
+        TRAINING_METRICS,
+        plot_training,
+        overwrite=overwrite,
+        as_json=json,
+    )
 
 
 @app.command

@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offprints.shared.cli.report import Table, finish
-from offprints.shared.cli.training import report_training
 from offprints.shared.io.formats import Format
 
 from .._method.edit_checks import STATUSES
-from .plot import plot_arms, plot_training
+from .plot import plot_arms
 
 if TYPE_CHECKING:  # These import torch or SciPy, which `bridge` does without.
     from offprints.shared.stats import Estimate
-    from offprints.shared.trainer.command import Training
 
     from .demo import Outcome
 
@@ -24,7 +22,7 @@ INSPECTION = Format("bmc-trl/inspect", 1, _STACK)
 TRAINING = Format("bmc-trl/train", 1, _STACK)
 DEMO = Format("bmc-trl/demo", 1, _STACK)
 
-_METRICS = {
+TRAINING_METRICS = {
     "rewards/margins": "reward margin",
     "weights/marked_share": "share of tokens marked",
     "weights/capped_share": "share of those at the cap",
@@ -101,11 +99,6 @@ def _advice(statistics: Mapping[str, Any], *, beta: float, delta: float) -> str:
     control = beta * statistics["mean_weight"]
     advice.append(f"A fair control for β = {beta:g} is δ = 0 with β = {control:.2g}.")
     return " ".join(advice)
-
-
-def report_train(training: "Training", folder: Path, *, as_json: bool) -> None:
-    """Show how a run began and ended, and draw its course."""
-    report_training(TRAINING, training, _METRICS, plot_training, out=folder, as_json=as_json)
 
 
 def report_demo(

@@ -20,7 +20,7 @@ class RewardModel:
 
     def __init__(self, name: str, *, label: str | None = None, **options: Any) -> None:
         model: Any = lm.load_classifier(name, **options)
-        self.key = (name, label, lm.files_stamp(name))
+        self.key = (label, lm.source_key(name))
         self._tokenizer = lm.load_tokenizer(name, **options)
         self._classifier = Classifier(model.to(lm.best_device()), self._tokenizer)
         self._column = self._classifier.class_index(label)

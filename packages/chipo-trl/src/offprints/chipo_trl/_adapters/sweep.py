@@ -133,7 +133,7 @@ class Sweep:
             peft_config=copy.deepcopy(self.peft_config),
         )
 
-    @property
+    @cached_property
     def _cache(self) -> Cache:
         return Cache(self.folder)
 

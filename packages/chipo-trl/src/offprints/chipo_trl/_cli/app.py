@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveFloat, PositiveInt
+from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Share
+from offprints.shared.cli.options import Json, Seed, Share, up_to
+from offprints.shared.cli.output import saves
+from offprints.shared.cli.training import train_and_report
 from offprints.shared.errors import InputError
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.claim import claim_folder
 from offprints.shared.progress import note
 from offprints.shared.validate import check_positive
 
@@ -33,14 +37,21 @@ def train(
         beta: The strength of the regulariser: 0.1 by default.
         overwrite: Replace the run that --out holds.
     """
-    from offprints.shared.trainer.command import run_training
 
     from .._adapters.trainer import ChiPOTrainer
-    from .report import TRAINING, report_train
+    from .plot import plot_training
+    from .report import TRAINING, TRAINING_METRICS
 
     setup = options.set_up(beta=beta)
-    if training := run_training(ChiPOTrainer, setup, TRAINING, overwrite=overwrite):
-        report_train(training, Path(setup.settings["output_dir"]), as_json=json)
+    train_and_report(
+        ChiPOTrainer,
+        setup,
+        TRAINING,
+        TRAINING_METRICS,
+        plot_training,
+        overwrite=overwrite,
+        as_json=json,
+    )
 
 
 @app.command
@@ -48,12 +59,12 @@ def sweep(
     *,
     options: Options = Options(),
     betas: Annotated[tuple[float, ...], Parameter(consume_multiple=True)] = (0.01, 0.1, 1.0),
-    seeds: PositiveInt = 1,
+    seeds: Annotated[int, up_to(1000)] = 1,
     reward_model: str | None = None,
     reward_label: str | None = None,
     held_out: Share | None = None,
-    samples: PositiveInt = 128,
-    max_new_tokens: PositiveInt = 64,
+    samples: Annotated[int, up_to(10**6)] = 128,
+    max_new_tokens: Annotated[int, up_to(10**6)] = 64,
     overwrite: bool = False,
     json: Json = False,
 ) -> None:
@@ -82,26 +93,40 @@ def sweep(
     from .commands import preference_sweep, run_arms
     from .report import report_sweep
 
-    setup = options.set_up()
-    trust = {"trust_remote_code": bool(options.trust_remote_code)}
-    task = preference_sweep(
-        setup,
-        held_out_share=held_out,
-        reward=RewardModel(reward_model, label=reward_label, **trust) if reward_model else None,
-        samples=samples,
-        max_new_tokens=max_new_tokens,
+    setup, trust = options.set_up(), bool(options.trust_remote_code)
+    reward = reward_model and RewardModel(reward_model, label=reward_label, trust_remote_code=trust)
+    key = content_key(setup.key, held_out, reward.key if reward else None, samples, max_new_tokens)
+    out = Path(setup.settings["output_dir"])
+    is_local = all(Path(name).is_dir() for name in setup.policy.names)
+    untrusted = None if is_local and not reward else "which version of each model it used"
+    with claim_folder(
+        out,
+        ["sweep.json", "sweep.png"],
+        package="chipo-trl",
+        key=key,
         overwrite=overwrite,
-    )
-    arms = [arm(beta) for beta in sorted(set(betas)) for arm in (chipo_arm, dpo_arm)]
-    first = setup.settings.get("seed", 42)
-    runs = {seed: run_arms(task, arms, seed) for seed in range(first, first + seeds)}
-    held = len(task.evaluator.prompts)
-    title = f"{setup.policy.name} on {len(task.train)} pairs; prompts held out: {held}"
-    reward_name = "reward" if reward_model else "held-out accuracy"
-    report_sweep(runs, title, reward_name, Path(setup.settings["output_dir"]), as_json=json)
+        inputs=[Path(name) for name in (options.data, options.eval_data) if name],
+        untrusted_cache=untrusted,
+    ):
+        task = preference_sweep(
+            setup,
+            key,
+            held_out_share=held_out,
+            reward=reward or None,
+            samples=samples,
+            max_new_tokens=max_new_tokens,
+        )
+        arms = [arm(beta) for beta in sorted(set(betas)) for arm in (chipo_arm, dpo_arm)]
+        first = setup.settings.get("seed", 42)
+        runs = {seed: run_arms(task, arms, seed) for seed in range(first, first + seeds)}
+        held = len(task.evaluator.prompts)
+        title = f"{setup.policy.name} on {len(task.train)} pairs; prompts held out: {held}"
+        reward_name = "reward" if reward else "held-out accuracy"
+        report_sweep(runs, title, reward_name, out, as_json=json)
 
 
 @app.command
+@saves("sweep.json", "sweep.png", untrusted_cache=lambda _: "which version of each model it used")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Teach distilgpt2 to write kinder reviews, with χPO and with DPO.
 

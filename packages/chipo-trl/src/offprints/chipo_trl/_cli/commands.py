@@ -10,7 +10,6 @@ from typing import Any
 from datasets import Dataset
 
 from offprints.shared.errors import InputError
-from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.lm import max_positions
 from offprints.shared.progress import note
 from offprints.shared.trainer.setup import Setup
@@ -36,27 +35,17 @@ _NOT_IN_A_SWEEP = (
 
 def preference_sweep(
     setup: Setup,
+    key: str,
     *,
     held_out_share: float | None,
     reward: RewardModel | None,
     samples: int,
     max_new_tokens: int,
-    overwrite: bool,
 ) -> Sweep:
     """A sweep that trains on a setup's pairs, and samples answers to held-out prompts."""
     _refuse_unsupported(setup)
     if held_out_share and setup.held_out is not None:
         raise InputError("--held-out and --eval-data both give held-out pairs. Use one of them.")
-    key = content_key(setup.key, held_out_share, reward and reward.key, samples, max_new_tokens)
-    folder = Path(setup.settings["output_dir"]) / "cache"
-    if (
-        (folder.parent / "sweep.json").exists()
-        and Cache(folder).get("owner") != key
-        and not overwrite
-    ):
-        raise InputError(
-            f"{folder.parent} holds another sweep. Choose another --out, or add --overwrite."
-        )
 
     # A trainer checks and tokenises the rows, once for all arms.
     settings: dict[str, Any] = {**setup.settings, "precompute_ref_log_probs": False}
@@ -77,7 +66,6 @@ def preference_sweep(
 
     prompts = list({tuple(row["prompt_ids"]): row for row in held_out.to_list()}.values())
     _check_room(prompts, model, max_new_tokens)
-    Cache(folder).put("owner", key)
     return Sweep(
         model,
         setup.policy.tokenizer,
@@ -85,7 +73,7 @@ def preference_sweep(
         None if reward else held_out,
         Evaluator(prompts, reward, samples, max_new_tokens),
         setup.settings,
-        folder,
+        Path(setup.settings["output_dir"]) / "cache",
         key,
         setup.peft_config,
     )

@@ -71,5 +71,5 @@ def sentiment_sweep(folder: Path, *, seed: int, samples: int) -> Sweep:
     }
     settings = machine_settings(options, model, tokens=0)
     evaluator = Evaluator(prompts, judge, samples, ANSWER_TOKENS)
-    key = (POLICY, JUDGE, pairs, options, samples)
+    key = (lm.source_key(POLICY), judge.key, pairs, options, samples)
     return Sweep(model, tokenizer, Dataset.from_list(pairs), None, evaluator, settings, folder, key)

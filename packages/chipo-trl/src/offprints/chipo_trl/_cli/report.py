@@ -5,28 +5,21 @@ from functools import partial
 from pathlib import Path
 
 from offprints.shared.cli.report import Table, finish
-from offprints.shared.cli.training import report_training
 from offprints.shared.io.formats import Format
-from offprints.shared.trainer.command import Training
 
 from .._method.frontier import Point, conclude, over_seeds
-from .plot import plot_frontier, plot_training
+from .plot import plot_frontier
 
 _STACK = ("offprints-chipo-trl", "offprints-shared", "torch", "transformers", "trl")
 TRAINING = Format("chipo-trl/train", 1, _STACK)
 SWEEP = Format("chipo-trl/sweep", 2, _STACK)
 
-_METRICS = {
+TRAINING_METRICS = {
     "drift/chosen_p50": "median log-ratio, chosen",
     "drift/rejected_p50": "median log-ratio, rejected",
     "drift/max_logratio": "largest log-ratio",
     "drift/past_knee": "share past the knee",
 }
-
-
-def report_train(training: Training, folder: Path, *, as_json: bool) -> None:
-    """Show how a run began and ended, and draw its course."""
-    report_training(TRAINING, training, _METRICS, plot_training, out=folder, as_json=as_json)
 
 
 def report_sweep(

@@ -65,11 +65,11 @@ class LocalModel(Model):
         self._can_score_together: bool | None = None
 
     def identity(self) -> object:
-        from offprints.shared.lm import command_model
+        from offprints.shared import lm
 
         words = self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._lead_in
         sampling = self.samples and (self.samples, self._length, self._seed)
-        return content_key(command_model.model_key(self.model), words, sampling)
+        return content_key(lm.model_key(self.model), words, sampling)
 
     def check_size(self, prompts: Sequence[Prompt]) -> None:
         from offprints.shared.lm import command_model

@@ -8,7 +8,8 @@ from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache, content_key
-from offprints.shared.lm.command_model import check_time, load_model, model_key
+from offprints.shared.lm import model_key
+from offprints.shared.lm.command_model import check_time, load_model
 from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import tracker
 from offprints.shared.validate import check_int
