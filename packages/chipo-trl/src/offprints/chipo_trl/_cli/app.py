@@ -94,7 +94,9 @@ def sweep(
     from .report import report_sweep
 
     setup, trust = options.set_up(), bool(options.trust_remote_code)
-    reward = reward_model and RewardModel(reward_model, label=reward_label, trust_remote_code=trust)
+    reward = None
+    if reward_model:
+        reward = RewardModel(reward_model, label=reward_label, trust_remote_code=trust)
     key = content_key(setup.key, held_out, reward.key if reward else None, samples, max_new_tokens)
     out = Path(setup.settings["output_dir"])
     is_local = all(Path(name).is_dir() for name in setup.policy.names)
@@ -112,7 +114,7 @@ def sweep(
             setup,
             key,
             held_out_share=held_out,
-            reward=reward or None,
+            reward=reward,
             samples=samples,
             max_new_tokens=max_new_tokens,
         )
