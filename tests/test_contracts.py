@@ -13,8 +13,8 @@ from cyclopts import ValidationError
 from testkit.gates import gate_names
 
 PACKAGES = sorted(Path(__file__).parents[1].glob("packages/*/pyproject.toml"))
-# Their folder may be named in a configuration file, so they call `claim_folder` themselves.
-CLAIM_BY_THEMSELVES = {"chipo-trl train", "chipo-trl sweep", "bmc-trl train"}
+# Their folder may be named in a configuration file, or their `--out` is one file.
+CLAIM_BY_THEMSELVES = {"chipo-trl train", "chipo-trl sweep", "bmc-trl train", "senspb export"}
 
 
 @pytest.fixture(params=[path.parent for path in PACKAGES], ids=lambda folder: folder.name)

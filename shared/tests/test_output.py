@@ -16,6 +16,7 @@ from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.io.claim import claim_file, claim_folder
 from offprints.shared.io.formats import Format
+from offprints.shared.io.tensors import TensorFormat
 from testkit.commands import invoke
 from testkit.files import snapshot
 
@@ -34,6 +35,7 @@ count.__module__ = "offprints.shared.tests"
 FILES = ("count.json", "count.html")
 app.command(saves(*FILES, untrusted_cache=lambda options: "the scale")(count))
 app.command(saves(*FILES, is_unique=True)(count), name="once")
+app.command(saves(*FILES, continues=lambda options: options["scale"])(count), name="more")
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +71,22 @@ def test_a_run_that_is_never_the_same_needs_overwrite_and_stores_no_hash_of_its_
         records.append(Format("offprints/owners", 1).read(Path("o/.offprints.json")))
     assert records[0]["files"]["count.html"]["run"] != records[1]["files"]["count.html"]["run"]
     assert_refused_unchanged("once a.txt --out o", "another run")
+
+
+def test_a_run_that_continues_may_have_new_input():
+    command("more a.txt --out o")
+    Path("a.txt").write_text("4")
+    assert command("more a.txt --out o").code == 0
+    assert_refused_unchanged("more a.txt --out o --scale 2", "another run")
+
+
+def test_an_unrecorded_checkpoint_is_ours_if_it_says_so():
+    for package in ("shared", "other"):
+        TensorFormat(f"{package}/checkpoint", 1).write(Path(package, "a.safetensors"), {})
+    with claim_folder(Path("shared"), ["a.*"], package="shared", key=None):
+        pass
+    with pytest.raises(InputError, match="no result of this command"):
+        claim_folder(Path("other"), ["a.*"], package="shared", key=None).__enter__()
 
 
 @pytest.mark.parametrize("out", [".", "results"])

@@ -30,6 +30,7 @@ def saves(
     ignore: Collection[str] = (),
     has_own_key: bool = False,
     is_unique: bool = False,
+    continues: Callable[[Mapping[str, Any]], object] = lambda _: None,
     untrusted_cache: Callable[[Mapping[str, Any]], str | None] = lambda _: None,
 ) -> Callable[[Command], Command]:
     """Guard a command's `out`, and give it the flag `--overwrite`. Put this below `@app.command`.
@@ -42,6 +43,8 @@ def saves(
         ignore: Options that may change without making it another run, such as a larger budget.
         has_own_key: The job itself decides whether `out` holds another run, with `run_dir`.
         is_unique: No two runs are the same. No hash of the inputs is stored, as private data needs.
+        continues: Given the options, it may name an audit that goes on over several commands, as
+            one with a `--state` does. That name is then the run's key.
         untrusted_cache: Given the options, it returns that argument of `claim_folder`.
     """
 
@@ -65,7 +68,9 @@ def saves(
                 name: list(_paths(name, value)) for name, value in options.items() if name != "out"
             }
             paths = [path for named_paths in inputs.values() for path in named_paths]
-            if is_unique or any(map(is_pipe, paths)):
+            if (continued := continues(options)) is not None:
+                key = content_key(command.__name__, continued)
+            elif is_unique or any(map(is_pipe, paths)):
                 key = uuid.uuid4().hex
             elif not has_own_key:
                 parts = {
@@ -118,7 +123,8 @@ def _paths(name: str, value: object) -> Iterator[Path]:
         yield Path(value)
     elif os.path.isdir(value):  # noqa: PTH112
         # A word such as a column's name may be that of a folder by chance.
-        if name.endswith(("data", "model")) or any(Path(value).glob("*config.json")):
+        is_data = name.endswith(("data", "model")) or name.startswith("data.")
+        if is_data or any(Path(value).glob("*config.json")):
             yield Path(value)
     elif names_function(value):
         source = value.rpartition(":")[0]

@@ -19,7 +19,7 @@ from .formats import Format, format_of, parsing
 from .identity import file_digest
 from .run_dir import is_claimed
 
-OWNERS = Format("offprints/owners", 1)
+OWNERS = Format("offprints/owners", 1, is_dated=False)
 OWNERS_FILE = ".offprints.json"
 _LOCK_FILE = ".offprints.lock"
 _MOST_HASHED_BYTES = 2**24  # A larger file, such as a model's weights, is known by its size.
@@ -193,11 +193,11 @@ def _adopt_unrecorded(folder: Path, owners: _Owners, found: dict[str, str], pack
     the folder has a long job's key.
     """
     unrecorded = {name: digest for name, digest in found.items() if name not in owners.files}
-    formats = {name: format_of(folder / name) for name in unrecorded if name.endswith(".json")}
-    ours = {name for name in formats if (formats[name] or "").startswith(f"{package}/")}
-    if not unrecorded or any(formats[name] for name in formats.keys() - ours):
+    formats = {format_of(folder / name) for name in unrecorded}
+    packages = {kind.partition("/")[0] for kind in formats if kind} - {"offprints"}
+    if not unrecorded or packages - {package}:
         return
-    if ours or (not (folder / OWNERS_FILE).exists() and is_claimed(folder)):
+    if packages or (not (folder / OWNERS_FILE).exists() and is_claimed(folder)):
         owners.files |= {name: {"digest": found[name], "run": ""} for name in unrecorded}
 
 

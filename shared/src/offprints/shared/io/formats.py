@@ -44,9 +44,16 @@ def to_builtins(value: Any, *, keep_non_finite: bool = False) -> Any:
 
 
 def format_of(path: Path) -> str | None:
-    """The format that a JSON file states, if it is one of our stored results."""
+    """The format that a JSON or safetensors file states, if it is one of our stored results."""
+    if path.suffix not in (".json", ".safetensors"):
+        return None
     try:
-        document = json.loads(path.read_bytes())
+        with path.open("rb") as file:
+            if path.suffix == ".json":
+                document = json.load(file)
+            else:  # The length of a JSON header, and then the header.
+                length = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+                document = json.loads(file.read(length))["__metadata__"]
         return str(document["format"]) if "version" in document else None
     except (OSError, *MALFORMED):
         return None
@@ -79,16 +86,19 @@ class Format:
         name: Such as "chipo-trl/sweep".
         version: Raised with any change that an older reader would misread.
         distributions: Those whose versions are recorded with each result.
+        is_dated: False where the time of writing would reveal something, as of a private release.
     """
 
     name: str
     version: int
     distributions: Sequence[str] = ()
+    is_dated: bool = True
 
     def document(self, data: object) -> dict[str, Any]:
         """The result with its format and provenance, as it is stored and as `--json` prints it."""
+        created = datetime.now(UTC).isoformat(timespec="seconds")
         provenance = {
-            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            **({"created": created} if self.is_dated else {}),
             "python": platform.python_version(),
             **{name: installed_version(name) for name in self.distributions},
         }
