@@ -45,9 +45,11 @@ def invoke(main, *arguments):
 
 
 def _files_in(folder):
-    """Those that a run could replace. The others are only added to, and state their own format."""
+    """Those that a run could replace. The others are only added to, or get a new name."""
     paths = folder.glob("[!.]*") if folder and folder.is_dir() else ()
-    kept = re.compile(r"(run|unfinished)\.json|(cache|bank|unfinished-\w+)\.jsonl")
+    kept = re.compile(
+        r"(run|unfinished)\.json|(cache|bank|unfinished-\w+)\.jsonl|(queue(-\d+)?|llm-labels)\.csv"
+    )
     return {path.name for path in paths if path.is_file() and not kept.fullmatch(path.name)}
 
 

@@ -169,8 +169,8 @@ def _refuse_untrusted(folder: Path, files: Sequence[str], missing: str) -> None:
     has_result = (folder / OWNERS_FILE).exists() or any(
         any(folder.glob(pattern)) for pattern in files
     )
-    has_cache = has_version_1_cache(folder) or has_version_1_cache(folder / "cache")
-    logs = ("cache.jsonl", "unfinished-*.jsonl", "cache/*.jsonl")
+    has_cache = any(map(has_version_1_cache, [folder, folder / "cache", *folder.glob("cache/*/")]))
+    logs = ("cache.jsonl", "unfinished-*.jsonl", "cache/**/*.jsonl")
     is_restarted = any(any(folder.glob(pattern)) for pattern in logs)
     if has_cache and not has_result and not is_restarted:
         raise InputError(
