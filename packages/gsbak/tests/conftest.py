@@ -1,11 +1,17 @@
 """Tiny models, and exact minima that share no code with the package."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
+from PIL import Image
 from scipy import optimize
+
+from offprints.gsbak._cli.app import main
+from testkit.commands import invoke
 
 
 class Watched:
@@ -84,3 +90,40 @@ def network():
         )
         model[-1].weight.data *= 10
         return model, ((1.4 * torch.rand(3, 16, 20) - 0.2).clamp(0, 1) * 255).round() / 255
+
+
+NAMES = ["cat, feline", "<b>dog</b>", "owl", "eel"]
+
+
+def _save_model(folder, seed=0, **more):
+    torch.manual_seed(seed)
+    config = transformers.ViTConfig(
+        **{"image_size": 16, "patch_size": 8, "hidden_size": 16, "intermediate_size": 16},
+        **{"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3},
+        id2label=dict(enumerate(NAMES)),
+        **more,
+    )
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    size = {"height": 16, "width": 16}
+    transformers.ViTImageProcessor(size=size, image_mean=[0.4, 0.5, 0.6]).save_pretrained(folder)
+
+
+@pytest.fixture
+def save_model():
+    return _save_model
+
+
+@pytest.fixture
+def audit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _save_model("model")
+    Path("photos/more").mkdir(parents=True)
+    for seed, name in enumerate(["a.png", "b.jpg", "more/c.png"]):
+        pixels = np.random.default_rng(seed).integers(0, 256, (20, 30, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(f"photos/{name}")
+
+    def run(*flags, model="model", images="photos", budget=200):
+        given = ["--model", model, "--images", images, "--budget", budget]
+        return invoke(main, "audit", *given, *flags)
+
+    return run

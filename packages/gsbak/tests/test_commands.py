@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import timm
 import torch
@@ -15,37 +14,6 @@ from offprints.gsbak._cli import commands
 from offprints.gsbak._cli.app import main
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.files import failing_writes, snapshot
-
-NAMES = ["cat, feline", "<b>dog</b>", "owl", "eel"]
-
-
-def save_model(folder, seed=0, **more):
-    torch.manual_seed(seed)
-    config = transformers.ViTConfig(
-        **{"image_size": 16, "patch_size": 8, "hidden_size": 16, "intermediate_size": 16},
-        **{"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3},
-        id2label=dict(enumerate(NAMES)),
-        **more,
-    )
-    transformers.ViTForImageClassification(config).save_pretrained(folder)
-    size = {"height": 16, "width": 16}
-    transformers.ViTImageProcessor(size=size, image_mean=[0.4, 0.5, 0.6]).save_pretrained(folder)
-
-
-@pytest.fixture
-def audit(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    save_model("model")
-    Path("photos/more").mkdir(parents=True)
-    for seed, name in enumerate(["a.png", "b.jpg", "more/c.png"]):
-        pixels = np.random.default_rng(seed).integers(0, 256, (20, 30, 3), dtype=np.uint8)
-        Image.fromarray(pixels).save(f"photos/{name}")
-
-    def run(*flags, model="model", images="photos", budget=200):
-        given = ["--model", model, "--images", images, "--budget", budget]
-        return invoke(main, "audit", *given, *flags)
-
-    return run
 
 
 def data(outcome):
@@ -117,11 +85,29 @@ def test_an_old_audit_stays_whole_until_the_new_one_is_saved(flags, budget, audi
         audit(*flags, "--out", "out", budget=budget).assert_refused("No space")
     assert before.items() <= snapshot("out").items()
 
-    monkeypatch.setattr(commands.Audit, "_scores", lambda *_: pytest.fail("It searched again."))
+    scores, seen = commands.Audit._scores, []
+    monkeypatch.setattr(commands.Audit, "_scores", lambda *a: seen.extend(a[1]) or scores(*a))
     outcome = audit(*flags, "--out", "out", budget=budget)
     assert data(outcome) == expected and str(Path("out/report.html")) in outcome.err
+    assert len(seen) <= 9  # Only the checks of the model: it did not search again.
     first, second = ({p.relative_to(out) for p in snapshot(out)} for out in ("out", "fresh"))
     assert first == second
+
+
+def test_other_settings_of_the_same_weights_are_another_model(audit, save_model):
+    first = data(audit("--out", "out", "--json"))
+    save_model("model", hidden_act="tanh")
+    audit("--out", "out").assert_refused("another model", "--overwrite")
+    assert data(audit("--out", "out", "--overwrite", "--json")) == data(audit("--json")) != first
+
+
+def test_images_may_be_added_but_none_is_dropped_unasked(audit):
+    Path("photos/a.png").rename("a.png")
+    data(audit("--out", "out", "--json", budget=20))
+    Path("a.png").rename("photos/a.png")
+    assert data(audit("--out", "out", "--json", budget=20))["counted"] == 3
+    Path("photos/b.jpg").unlink()
+    audit("--out", "out", budget=20).assert_refused("b.jpg", "--overwrite")
 
 
 def test_a_stopped_replacement_can_be_made_with_a_lower_budget(audit):
@@ -141,17 +127,17 @@ def test_targets_go_by_name_or_number_and_names_stay_text(audit):
 
 
 def test_the_gate_passes_fails_or_is_undecided(audit):
-    least, middle, _ = sorted(row["norm"] for row in data(audit("--json"))["images"])
+    least, middle, _ = sorted(row["norm"] for row in data(audit("--json", budget=800))["images"])
     between = (least + middle) / 2
     assert audit("--radius", least / 2).code == 0
-    assert audit("--radius", between).code == 1
-    assert audit("--radius", between, "--max-share", 0.34).code == 0
+    assert audit("--radius", between, budget=800).code == 1
+    assert audit("--radius", between, "--max-share", 0.34, budget=800).code == 0
     starved = audit("--radius", least / 2, "--out", "out", budget=2)
     assert starved.code == 3
     assert "found for 0 of 3" in starved.out and "raise --budget" in starved.out
 
 
-def test_an_interrupted_audit_resumes_to_the_same_result(audit, monkeypatch):
+def test_an_interrupted_audit_resumes_to_the_same_result(audit, save_model, monkeypatch):
     expected, scores, seen = data(audit("--json", "--batch-size", 1)), commands.Audit._scores, []
 
     def interrupted(self, images):
@@ -173,7 +159,7 @@ def test_an_interrupted_audit_resumes_to_the_same_result(audit, monkeypatch):
     assert data(audit(*flags, "--overwrite", budget=30))["budget"] == 30
 
 
-def test_a_multi_label_model_takes_a_table_and_rounded_scores(audit):
+def test_a_multi_label_model_takes_a_table_and_rounded_scores(audit, save_model):
     save_model("multi", problem_type="multi_label_classification")
     audit(model="multi").assert_refused("--labels")
     tops = [row["before"][0]["class"] for row in data(audit("--json", budget=1))["images"]]
@@ -197,6 +183,7 @@ def test_a_multi_label_model_takes_a_table_and_rounded_scores(audit):
         (["--targets", "bat"], ["'bat'", "0 to 3"]),
         (["--max-share", 0.1], ["--radius"]),
         (["--radius", "inf"], ["--radius"]),
+        (["--radius", 0.003, "--eight-bit"], ["could not fail"]),
         (["--image-size", 24], ["--image-size"]),
         (["--device", "abacus"], ["--device"]),
         (["--max-hours", 1e-9], ["600 queries", "--max-hours"]),
@@ -211,7 +198,7 @@ def test_bad_flags_get_one_line_and_write_nothing(audit, flags, words):
     assert not Path("out").exists()
 
 
-def test_bad_paths_get_one_line(audit):
+def test_bad_paths_get_one_line(audit, save_model):
     audit(images="nowhere").assert_refused("no such folder")
     audit(model="photos").assert_refused("Cannot load")
     audit("--out", "photos/out").assert_refused("inside the input's folder")

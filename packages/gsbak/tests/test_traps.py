@@ -192,7 +192,7 @@ def test_a_saved_search_resumes_as_if_never_stopped(network, watched, preset, ei
         counter, earlier = watched(model), Result.load(tmp_path / "stage")
         resumed = attack(counter, image, budget=700, resume=earlier, **options)
         assert resumed.history == whole.history
-        assert counter.count == whole.queries - earlier.queries
+        assert counter.count == whole.queries - earlier.queries + 1 + earlier.success
     assert attack(model, image, budget=700, resume=whole, **options).queries == whole.queries
     longer = attack(model, image, budget=2000, resume=whole, **options)
     assert longer.norm < whole.norm and whole.queries <= 700
@@ -200,6 +200,38 @@ def test_a_saved_search_resumes_as_if_never_stopped(network, watched, preset, ei
         attack(model, 1 - image, budget=900, resume=whole, **options)
     with pytest.raises(InputError, match="Give the total"):
         attack(model, image, budget=300, resume=whole, **options)
+
+
+@pytest.mark.parametrize("budget", [300, 600])
+@pytest.mark.parametrize("change", ["weights", "classes", "defence"])
+def test_another_models_search_is_not_resumed(linear, change, budget):
+    model = linear()
+    other = {
+        "weights": linear(seed=1),
+        "classes": lambda images: model(images)[:, :5],
+        "defence": lambda images: model(model.image.expand_as(images)),  # The same on the image.
+    }[change]
+    earlier = attack(model, model.image, budget=300)
+    with pytest.raises(InputError, match="another model"):
+        attack(other, model.image, budget=budget, resume=earlier)
+
+
+def test_rounded_and_hidden_scores_resume(linear, preset):
+    def rounded(images):
+        hidden = torch.arange(6) == model.ranking()[-1]
+        return model(images).softmax(1).round(decimals=2).masked_fill(hidden, 0)
+
+    model = linear()
+    options = {"preset": preset, "scores": "probabilities"}
+    earlier = attack(rounded, model.image, budget=400, **options)
+    assert earlier.success and not rounded(model.image[None]).all()
+    assert attack(rounded, model.image, budget=500, resume=earlier, **options).queries == 500
+
+
+def test_a_search_on_which_the_model_failed_starts_again(linear):
+    model = linear()
+    failed = attack(lambda images: model(images) * math.nan, model.image, budget=300)
+    assert attack(model, model.image, budget=300, resume=failed).success
 
 
 def test_a_file_of_version_one_still_resumes(preset):
@@ -237,6 +269,7 @@ def test_other_files_are_refused(linear, tmp_path):
         ({"labels": [-1]}, "`labels`"),
         ({"labels": torch.tensor([False, True])}, "class numbers"),
         ({"budget": 1e4}, "whole number"),
+        ({"budget": 10**11}, "to 100000000"),
         ({"margin": math.nan}, "`margin`"),
         ({"margin": True}, "`margin` is True"),
         ({"scores": "probs"}, "logits, probabilities"),

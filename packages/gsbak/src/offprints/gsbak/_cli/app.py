@@ -6,32 +6,36 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
-from cyclopts.types import PositiveFloat, PositiveInt
+from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch, TrustRemoteCode
+from offprints.shared.cli.options import Json, Seed, Switch, TrustRemoteCode, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
 
-from .options import Options
+from .._method.limits import MOST_IN_A_BATCH, MOST_QUERIES
+from .options import PICTURES, Options
 
 app = make_app("gsbak", "Measure how small a change rewrites your classifier's top K.")
 _Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))]
+_Budget = Annotated[int, up_to(MOST_QUERIES)]
 
 
 @app.command
+@saves("audit.json", "audit.png", "report.html", PICTURES, has_own_key=True)
 def audit(
     *,
     model: str,
     images: Path,
     labels: Path | None = None,
-    budget: PositiveInt = 2000,
+    budget: _Budget = 2000,
     options: Options = Options(),
     radius: PositiveFloat | None = None,
     max_share: _Share = 0,
     out: Path | None = None,
     overwrite: Switch = False,
-    batch_size: PositiveInt = 40,
+    batch_size: Annotated[int, up_to(MOST_IN_A_BATCH)] = 40,
     device: str | None = None,
     max_hours: PositiveFloat = 4,
     trust_remote_code: TrustRemoteCode = False,
@@ -44,7 +48,8 @@ def audit(
         images: A folder of pictures. It is only read.
         labels: A table with the columns file and label, and a row for each true label.
         budget: The most queries for each image.
-        radius: A gate: the exit code is 1 if too many images fall to a change of this L2 norm.
+        radius: A gate: the exit code is 1 if too many images fall to a change of this L2 norm,
+            and 3 if the budget is too small to tell.
         max_share: The share of the images that may fall within --radius.
         out: A folder for the result and a report. The same command resumes in it, also with a
             larger budget.
@@ -80,8 +85,9 @@ def audit(
 
 
 @app.command
+@saves("demo.json", "report.html")
 def demo(
-    *, budget: PositiveInt = 1000, out: Path | None = None, seed: Seed = 0, json: Json = False
+    *, budget: _Budget = 1000, out: Path | None = None, seed: Seed = 0, json: Json = False
 ) -> None:
     """Change resnet18's answer on a photo with both presets, and with random noise.
 
@@ -90,8 +96,6 @@ def demo(
         out: A folder for the result and a report with pictures.
         seed: For the probes.
     """
-    check_out(out)
-
     from .demo import run_demo
     from .report import report_demo
 
@@ -102,6 +106,11 @@ def _check_flags(options: Options, radius: float | None, max_share: float) -> No
     for name, value in (("radius", radius), ("max-share", max_share), ("margin", options.margin)):
         if not math.isfinite(value or 0):
             raise InputError(f"--{name} is {value}. Give a finite number.")
+    if radius and options.eight_bit and radius < 1 / 255:
+        raise InputError(
+            f"--radius is {radius:g}, and no 8-bit change is under {1 / 255:.5f}, so the gate "
+            "could not fail. Raise it."
+        )
     if max_share and radius is None:
         raise InputError("--max-share belongs to the gate. Add --radius.")
     if (count := len(options.targets)) and count != options.k:

@@ -1,20 +1,22 @@
 """The searches that an audit saves in --out, and whether a new audit may resume from them."""
 
-import glob
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.formats import Format
-from offprints.shared.io.run_dir import PiecewiseRun
+from offprints.shared.io.run_dir import PiecewiseRun, is_claimed
 from offprints.shared.torch_utils import tensor_digest
 
 from .._method.result import Result
 from .inputs import Sample
+from .options import PICTURES
 
 AUDIT = Format("gsbak/audit", 1, ["offprints-gsbak", "torch"])
 AUDIT_FILE = "audit.json"
+_STALE = (PICTURES, f"searches/{'[0-9a-f]' * 32}.safetensors", "audit.png")
 
 
 def search_path(folder: Path, sample: Sample) -> Path:
@@ -30,12 +32,30 @@ def earlier_search(folder: Path | None, sample: Sample, budget: int) -> Result |
 
 
 def choose_run_folder(
-    out: Path, key: str, samples: list[Sample], budget: int, *, overwrite: bool
+    out: Path,
+    key: str,
+    samples: list[Sample],
+    budget: int,
+    *,
+    overwrite: bool,
+    is_this_models: Callable[[Sample, Result], bool],
 ) -> tuple[AbstractContextManager[Path], int]:
-    """The folder to work in, which is not touched until it is entered, and the queries left."""
+    """The folder to work in, which is not touched until it is entered, and the queries left.
+
+    The key covers the weights, but not all of a model's settings. So `is_this_models` is also asked
+    about one saved search.
+    """
     run = PiecewiseRun(out, key, AUDIT_FILE)
-    if run.belongs_to_other_run():
+    searched = [sample for sample in samples if search_path(out, sample).exists()]
+    is_demo = (out / "report.html").exists() and not is_claimed(out)
+    if (
+        is_demo
+        or run.belongs_to_other_run()
+        or not all(is_this_models(one, Result.load(search_path(out, one))) for one in searched[:1])
+    ):
         conflict = f"{out} holds results of another model or other options. Choose"
+    elif lost := sorted(_audited_names(out) - {sample.name for sample in searched}):
+        conflict = f"{out} holds an audit of {lost[0]}, which is gone or has changed. Choose"
     elif max(spent := _queries_spent(out, samples, budget)) > budget:
         conflict = (
             f"--budget is {budget}, but {out} holds a search of {max(spent)} queries. Raise it, "
@@ -47,7 +67,12 @@ def choose_run_folder(
         raise InputError(f"{conflict} another --out, or add --overwrite.")
     spent = _queries_spent(run.staging_dir(), samples, budget)
     left = sum(budget - queries if queries <= budget else budget for queries in spent)
-    return run.staged(_stale_patterns(out, samples)), left
+    return run.staged(_STALE), left
+
+
+def _audited_names(out: Path) -> set[str]:
+    path = out / AUDIT_FILE
+    return {image["name"] for image in AUDIT.read(path)["images"]} if path.exists() else set()
 
 
 def _saved(folder: Path | None, sample: Sample) -> Result | None:
@@ -63,13 +88,3 @@ def _queries_spent(folder: Path | None, samples: list[Sample], budget: int) -> l
         return saved.queries if is_open else max(saved.queries, budget)
 
     return [count(saved) if (saved := _saved(folder, sample)) else 0 for sample in samples]
-
-
-def _stale_patterns(out: Path, samples: list[Sample]) -> list[str]:
-    """Glob patterns of what --overwrite deletes: searches, the figure and our own pictures."""
-    names = {sample.name for sample in samples}
-    if (out / AUDIT_FILE).exists():
-        names |= {image["name"] for image in AUDIT.read(out / AUDIT_FILE)["images"]}
-    ours = {f"adversarial/{name}.png" for name in names}
-    found = {path.relative_to(out).as_posix() for path in out.glob("adversarial/**/*.png")}
-    return [*map(glob.escape, ours & found), f"searches/{'[0-9a-f]' * 32}.safetensors", "audit.png"]

@@ -18,6 +18,7 @@ from offprints.shared.progress import note, tracker
 from .._adapters.load import Classifier
 from .._method.attack import attack_batch
 from .._method.result import Result
+from .._method.resume import OtherModelError
 from .cache import choose_run_folder, earlier_search, search_path
 from .inputs import Sample
 from .options import Options
@@ -50,7 +51,12 @@ class Audit:
         if self.out:
             key = content_key(self.classifier.key, self.options)
             run_folder, queries_left = choose_run_folder(
-                self.out, key, samples, self.budget, overwrite=overwrite
+                self.out,
+                key,
+                samples,
+                self.budget,
+                overwrite=overwrite,
+                is_this_models=self._is_this_models,
             )
         self._check_time(samples[0], queries_left, max_hours)
         with run_folder as folder:
@@ -115,6 +121,40 @@ class Audit:
         if minutes > 2:
             note(f"{queries:,} queries will take about {minutes:.0f} minutes.")
 
+    def _is_this_models(self, sample: Sample, saved: Result) -> bool:
+        try:
+            self._attack([sample], [saved], saved.queries)
+        except OtherModelError:
+            return False
+        return True
+
+    def _attack(
+        self,
+        group: list[Sample],
+        earlier: list[Result | None],
+        budget: int,
+        on_round: Callable[[int, Result], None] | None = None,
+    ) -> list[Result]:
+        options = self.options
+        kind = "logits" if options.decimals is None else "probabilities"
+        return attack_batch(
+            self._scores,
+            [self._image(sample) for sample in group],
+            k=options.k,
+            targets=[sample.targets for sample in group],
+            labels=[self._labels(sample) for sample in group],
+            budget=budget,
+            scores="multilabel" if self.classifier.multilabel else kind,
+            preset=options.preset,
+            reduction=options.reduction,
+            seed=options.seed,
+            margin=options.margin,
+            eight_bit=options.eight_bit,
+            batch_size=self.batch_size,
+            resume=earlier,
+            callback=on_round,
+        )
+
     def _search(self, group: list[Sample], progress: Callable[[int], None]) -> list[Outcome]:
         options, images = self.options, [self._image(sample) for sample in group]
         latest: dict[int, Result] = {}
@@ -133,25 +173,9 @@ class Audit:
                 save()
                 saved_at = time.monotonic()
 
-        kind = "logits" if options.decimals is None else "probabilities"
         try:
-            results = attack_batch(
-                self._scores,
-                images,
-                k=options.k,
-                targets=[sample.targets for sample in group],
-                labels=[self._labels(sample) for sample in group],
-                budget=self.budget,
-                scores="multilabel" if self.classifier.multilabel else kind,
-                preset=options.preset,
-                reduction=options.reduction,
-                seed=options.seed,
-                margin=options.margin,
-                eight_bit=options.eight_bit,
-                batch_size=self.batch_size,
-                resume=[earlier_search(self.out, sample, self.budget) for sample in group],
-                callback=on_round,
-            )
+            earlier = [earlier_search(self.out, sample, self.budget) for sample in group]
+            results = self._attack(group, earlier, self.budget, on_round)
             latest.update(enumerate(results))
         finally:
             save()

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
-from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
+from cyclopts.types import NonNegativeFloat
 
-from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.options import Seed, Switch, up_to
+
+PICTURES = "adversarial/**/*.*.png"  # What --eight-bit saves: each image's name, and then ".png".
 
 
 @Parameter(name="*")
@@ -27,12 +29,12 @@ class Options:
         seed: For the probes.
     """
 
-    k: PositiveInt = 1
+    k: Annotated[int, up_to(10**6)] = 1
     targets: Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)] = ()
     preset: Literal["fast", "paper"] = "fast"
-    reduction: PositiveInt = 4
+    reduction: Annotated[int, up_to(10**4)] = 4
     margin: NonNegativeFloat = 1e-4
     eight_bit: Switch = False
-    decimals: NonNegativeInt | None = None
-    image_size: PositiveInt | None = None
+    decimals: Annotated[int | None, up_to(15, least=0)] = None
+    image_size: Annotated[int | None, up_to(4096)] = None
     seed: Seed = 0

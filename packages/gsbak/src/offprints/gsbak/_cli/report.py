@@ -134,5 +134,8 @@ def _conclusion(summary: dict[str, Any]) -> str:
     if verdict == "undecided" and 2 * counted < len(images):
         parts.append("Most images were not counted: check the labels.")
     elif verdict == "undecided":
-        parts.append("A search that found nothing shows nothing: raise --budget.")
+        parts.append(
+            f"For {summary['unsettled']} images, the search found nothing, or had too few queries "
+            "to come that near: raise --budget."
+        )
     return " ".join(parts)

@@ -83,6 +83,10 @@ def summarise(
     if norms:  # Four round numbers, of which the largest holds every success.
         largest = 2.0 ** math.ceil(math.log2(max(norms)))
         radii |= {largest / 2**halvings for halvings in range(4)}
+    unsettled = verdict = None
+    if radius is not None:
+        unsettled = sum(_is_unsettled(outcome, radius, options.reduction) for outcome in outcomes)
+        verdict = _verdict(results, unsettled, len(outcomes), radius, max_share)
     return {
         "model": classifier.name,
         "options": options,
@@ -99,18 +103,33 @@ def summarise(
         ],
         "radius": radius,
         "max_share": max_share,
-        "verdict": None if radius is None else _verdict(results, len(outcomes), radius, max_share),
+        "unsettled": unsettled,
+        "verdict": verdict,
         "images": [describe(outcome, classifier.classes) for outcome in outcomes],
     }
 
 
-def _verdict(results: list[Result], images: int, radius: float, max_share: float) -> str:
-    """The gate's verdict. A search that found no change at all is no evidence for a pass."""
+def _is_unsettled(outcome: Outcome, radius: float, reduction: int) -> bool:
+    """Whether a search ended outside the radius, but more queries might bring it inside.
+
+    With q queries in d dimensions, a linear model's norm is about √(1 + d / q) times its least.
+    """
+    result, picture = outcome.result, outcome.pictures[0]
+    if result.norm <= radius:
+        return False
+    sides = [max(1, side // reduction) for side in picture.size]
+    dimensions = len(picture.getbands()) * math.prod(sides)
+    return not result.success or result.norm <= radius * math.sqrt(1 + dimensions / result.queries)
+
+
+def _verdict(
+    results: list[Result], unsettled: int, images: int, radius: float, max_share: float
+) -> str:
+    """The gate's verdict. An unsettled search is no evidence for a pass."""
     fallen = sum(result.norm <= radius for result in results)
-    unknown = sum(not result.success for result in results)
     if not results:
         return "undecided"
     if fallen / len(results) > max_share:
         return "failed"
-    is_doubtful = (fallen + unknown) / len(results) > max_share or 2 * len(results) < images
+    is_doubtful = (fallen + unsettled) / len(results) > max_share or 2 * len(results) < images
     return "undecided" if is_doubtful else "passed"

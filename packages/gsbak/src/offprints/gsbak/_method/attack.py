@@ -12,6 +12,7 @@ from offprints.shared.validate import check_choice, check_float, check_int
 from .._adapters.black_box import Model, run_batched
 from .._math.goal import Scores
 from .config import Paper, Problem
+from .limits import MOST_IN_A_BATCH, MOST_QUERIES
 from .result import Result
 from .search_loop import search
 from .validate import (
@@ -67,6 +68,7 @@ def attack(
         batch_size: The most images in one call of the model.
         start: An image that meets the goal, from which the paper's search starts without climbing.
         resume: An earlier result for the same model and arguments. Its queries count as spent.
+            Up to three more, outside the budget, check that the model still answers alike.
         callback: Gets the result so far after each round, to show or to save.
 
     Returns:
@@ -125,7 +127,8 @@ def attack_batch(
     if not isinstance(preset, Paper):
         check_choice("preset", preset, Preset)
     paper = preset if isinstance(preset, Paper) else Paper() if preset == "paper" else None
-    budget, batch_size = check_int("budget", budget), check_int("batch_size", batch_size)
+    budget = check_int("budget", budget, below=MOST_QUERIES + 1)
+    batch_size = check_int("batch_size", batch_size, below=MOST_IN_A_BATCH + 1)
     make_problem = partial(
         Problem,
         k=check_int("k", k),

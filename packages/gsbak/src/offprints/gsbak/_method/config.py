@@ -8,6 +8,7 @@ from offprints.shared.validate import check_choice, check_int, check_positive
 
 from .._math.goal import Scores
 from .._math.gradient import Weights
+from .limits import MOST_PROBES
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Paper:
     start: Literal["climb", "noise"] = "climb"
 
     def __post_init__(self) -> None:
-        check_int("probes", self.probes)
+        check_int("probes", self.probes, below=MOST_PROBES + 1)
         check_positive(sigma=self.sigma, tolerance=self.tolerance)
         if self.step is not None:
             check_positive(step=self.step)

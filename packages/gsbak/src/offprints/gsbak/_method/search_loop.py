@@ -17,6 +17,7 @@ from .line_search import search_8_bit_image
 from .paper_preset import PaperSearch
 from .query_counter import QueryCounter, StopError
 from .result import Result, SearchState
+from .resume import check_same_model
 
 _ROUNDING_QUERIES = 10  # Kept back from the budget, for the last search for an 8-bit image.
 
@@ -41,13 +42,17 @@ def search(
         raise InputError(
             f"`budget` is {budget}, but `resume` has spent {resume.queries}. Give the total."
         )
-    reserve = _ROUNDING_QUERIES if problem.eight_bit else 0
-    spent = resume and resume.status == "budget" and resume.queries >= budget - reserve
-    if resume and (spent or resume.status not in ("running", "budget")):
-        return resume
+    if resume and "source" not in resume._state.arrays:  # The model failed on the image itself.
+        resume = None
     state = copy.deepcopy(resume._state) if resume else SearchState()
     state.images = {name: saved.to(image.device) for name, saved in state.images.items()}
     counter = QueryCounter(image, problem, state, budget)
+    reserve = _ROUNDING_QUERIES if problem.eight_bit else 0
+    if resume:
+        yield from check_same_model(counter)
+        is_spent = resume.status == "budget" and resume.queries >= budget - reserve
+        if is_spent or resume.status not in ("running", "budget"):
+            return resume
 
     def report() -> None:
         if callback:
