@@ -41,6 +41,7 @@ def root(tmp_path_factory, scenes):
     root = tmp_path_factory.mktemp("images")
     write(root / "poisoned", *poison(*scenes(300), "badnets", target=1))
     write(root / "clean", *scenes(150, seed=1))
+    write(root / "many", *scenes(900, seed=1))
     images, labels = scenes(60, seed=2)
     write(root / "triggered", add_trigger(images, "badnets"), labels)
     return root
@@ -121,8 +122,8 @@ def test_an_interrupted_training_ends_as_a_whole_one(indicator, optimizer, scene
 
 
 def test_a_self_test_resumes_and_its_exit_code_is_its_verdict(root, monkeypatch):
-    test = "self-test", root / "clean", "--trigger", "badnets", "--target", CLASSES[2]
-    test += "--epochs", 20, "--batch-size", 32, "--rate", 0.2
+    test = "self-test", root / "many", "--trigger", "badnets", "--target", CLASSES[2]
+    test += "--epochs", 8, "--batch-size", 32, "--rate", 0.2
     calls = interrupt_at(monkeypatch, Experiment, "run", 3)
     assert invoke(main, *test, "--out", "out").code == 130
     assert data(*test, "--out", "out")["verdict"] == "passed" and len(calls) == 4
@@ -175,6 +176,30 @@ def test_a_frozen_backbone_sees_each_image_once_despite_an_interrupt(root, monke
     assert len(calls) == 2  # To learn the width of its features, and that they are not random.
 
 
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        ("preprocessor_config.json", {"image_mean": [0] * 3}),
+        ("config.json", {"hidden_act": "tanh"}),
+    ],
+)
+def test_other_settings_of_a_backbone_get_no_stored_features(file, change, root, monkeypatch):
+    tiny_hub_model("vit")
+    train = "train", root / "clean", "--backbone", "vit", "--epochs", 2
+    before = data(*train, "--out", "whole")
+    interrupt_at(monkeypatch, trainer.Trainer, "_epoch", 2)
+    assert invoke(main, *train, "--out", "run").code == 130
+    path = Path("vit", file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert data(*train, "--out", "run") == data(*train, "--out", "fresh") != before
+    invoke(main, *train, "--out", "whole").assert_refused("--overwrite")
+
+
+def test_images_beyond_the_memory_are_refused(root, monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda _: 100, raising=False)
+    invoke(main, "suspects", root / "clean").assert_refused("--ignore-size")
+
+
 def test_a_pretrained_timm_model_is_frozen_or_fine_tuned(root, scenes):
     name, folder = "resnet18.a1_in1k", write(Path("few"), *scenes(24))
     pretrained = timm.create_model(name, pretrained=True).conv1.weight
@@ -224,7 +249,7 @@ def test_an_untidy_folder_reads_like_a_clean_one(scenes):
         ("train all/train --out all/train/run", "inside the input's folder"),
         ("train all --out run", "splits"),
         ("suspects all/train/=red", "subfolder for each class"),
-        ("suspects all/train --image-size 100000", "--ignore-size"),
+        ("suspects all/train --image-size 100000", "4096"),
         ("train all/train --out run --reference mean-spectrum", "--clean"),
         ("train all/train --out run --mode frozen", "pretrained"),
         ("train all/train --out run --backbone timm/nothing", "timm/nothing"),
@@ -268,5 +293,7 @@ def test_the_readmes_example():
 def test_train_keeps_weights_that_are_not_its_own(root):
     Path("theirs").mkdir()
     Path("theirs/model.safetensors").write_text("weights")
-    invoke(main, "train", root / "clean", "--out", "theirs").assert_refused("--overwrite")
+    invoke(main, "train", root / "clean", "--out", "theirs", "--overwrite").assert_refused(
+        "no result"
+    )
     assert Path("theirs/model.safetensors").read_text() == "weights"

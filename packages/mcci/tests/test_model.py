@@ -22,7 +22,7 @@ from offprints.mcci import (
 )
 from offprints.mcci._method.config import TrainConfig
 from offprints.mcci._method.indicators import conv_indicator
-from offprints.mcci._method.self_test import judge
+from offprints.mcci._method.self_test import _excess, judge
 from offprints.shared.errors import InputError
 
 
@@ -252,9 +252,31 @@ def test_a_self_test_leaves_the_model_alone(tiny, scenes):
     ],
 )
 def test_verdicts(plain, ours, verdict, words):
-    rates = (0.9, 0, 0.9), (0.9, plain, 0), ours
-    test = judge(*({"exported": r, "own": r, "alarm": False, "gap": 0, "auroc": 1} for r in rates))
+    test = judged((0.9, 0, 0.9), (0.9, plain, 0), ours, count=3000)
     assert test.verdict == verdict and words in test.conclusion
+    assert bool(test) == (verdict == "passed")
+
+
+def judged(*rates, count):
+    arms = [{"exported": r, "own": r, "alarm": False, "gap": 0, "auroc": 1} for r in rates]
+    return judge(arms, torch.arange(count) % 3, 0)
+
+
+@pytest.mark.parametrize("ours", [(0.9, 0, 0.9), (0.7, 0, 0.7)])
+def test_a_few_held_out_images_neither_pass_nor_fail(ours):
+    test = judged((0.9, 0, 0.9), (0.9, 1, 0), ours, count=30)
+    assert test.verdict == "undecided" and "30 held-out images" in test.conclusion
+
+
+def test_a_model_that_learned_nothing_does_not_pass():
+    guessing = 1 / 3, 0, 0.5
+    test = judged(guessing, (1 / 3, 1, 0), guessing, count=3000)
+    assert test.verdict == "undecided" and "one fixed answer" in test.conclusion
+
+
+def test_the_interval_of_a_difference_is_newcombes():
+    # 9 of 10 against 3 of 10, from Newcombe's table of 1998.
+    assert _excess(0.9, 0.3, 10) == pytest.approx((0.1705, 0.8090), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -280,6 +302,8 @@ def test_verdicts(plain, ours, verdict, words):
         (lambda tiny, x, y: poison(x, y, "sig", target=0, rate=10), "`rate` is 10.*at most 1"),
         (lambda tiny, x, y: poison(x, y, "sig", target=0, rate=True), "`rate` is True"),
         (lambda tiny, x, y: fit(tiny(), x, y, learning_rate=True), "`learning_rate` is True"),
+        (lambda tiny, x, y: fit(tiny(), x, y, epochs=10**9), "to 100000"),
+        (lambda tiny, x, y: find_suspects(x, y * 10**12), "to 99999"),
         (lambda tiny, x, y: self_test(tiny(), x, y), "add images"),
     ],
 )

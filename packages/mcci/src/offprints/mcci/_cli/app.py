@@ -1,24 +1,33 @@
 """The command `mcci`. Torch is imported inside the commands, so that --help is quick."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch
+from offprints.shared.cli.options import Json, Overwrite, Seed, Switch
+from offprints.shared.cli.output import saves
 from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
 
 from .._method.config import Indicator, Reference, Trigger
-from .options import ReadOptions, Side, TrainOptions
+from .options import UNRECORDED, ReadOptions, Side, TrainOptions
 
 app = make_app("mcci", "Train a clean classifier from poisoned images, and find those images.")
 _EXIT_CODES = {"passed": 0, "failed": 1, "undecided": 3}
+_SUSPECTS_FILES = ("suspects.json", "suspects.csv", "suspects.html")
+_SELF_TEST_FILES = ("self-test.json", "self-test.png")
+
+
+def _unrecorded(options: Mapping[str, Any]) -> str | None:
+    backbone = options["options.backbone"]
+    return None if backbone == "cnn" or backbone.startswith("timm/") else UNRECORDED
 
 
 @app.command
+@saves("train.json", "model.json", "model.safetensors", *_SUSPECTS_FILES, has_own_key=True)
 def train(
     images: Path,
     *,
@@ -58,7 +67,7 @@ def train(
 
     pictures = read_classes(images, options.image_size, reading)
     known = read_images(clean, pictures.side, reading).pixels if clean else None
-    training = TrainingRun.of(pictures, options, device, out)
+    training = TrainingRun.of(pictures, options, device, out, overwrite=overwrite)
     result = run_training(
         training,
         pictures,
@@ -72,6 +81,7 @@ def train(
 
 
 @app.command
+@saves(*_SUSPECTS_FILES)
 def suspects(
     images: Path,
     *,
@@ -80,7 +90,9 @@ def suspects(
     reading: ReadOptions = ReadOptions(),
     json: Json = False,
 ) -> int:
-    """Rank the images that may be poisoned, with no training. The exit code is 1 on an alarm.
+    """Rank the images that may be poisoned, with no training.
+
+    The exit code is 1 on an alarm, and 3 if a class has too few images to raise one.
 
     Args:
         images: A folder with a subfolder for each class. It is only read.
@@ -96,10 +108,11 @@ def suspects(
     pictures = read_classes(images, image_size, reading)
     found = find_suspects(pictures.pixels, pictures.labels)
     report_suspects(found, pictures, out, as_json=json)
-    return int(found.alarm)
+    return _EXIT_CODES[found.verdict]
 
 
 @app.command
+@saves("predict.json", "predict.csv")
 def predict(
     images: Path,
     *,
@@ -131,6 +144,7 @@ def predict(
 
 
 @app.command
+@saves(*_SELF_TEST_FILES, untrusted_cache=_unrecorded)
 def self_test(
     images: Path,
     *,
@@ -141,11 +155,12 @@ def self_test(
     out: Path | None = None,
     reading: ReadOptions = ReadOptions(),
     device: str | None = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> int:
     """Plant a trigger in a copy of your images, and see whether the defence removes it.
 
-    The exit code is 1 if it does not, and 3 if the trigger did not backdoor a plain model.
+    The exit code is 1 if it does not, and 3 if the test cannot tell.
 
     Args:
         images: A folder with a subfolder for each class. It is only read.
@@ -164,7 +179,11 @@ def self_test(
 
     pictures = read_classes(images, options.image_size, reading)
     test = run_self_test(
-        TrainingRun.of(pictures, options, device, out), pictures, trigger, target, rate
+        TrainingRun.of(pictures, options, device, out, overwrite=overwrite),
+        pictures,
+        trigger,
+        target,
+        rate,
     )
     title = f"{trigger} on {rate * 100:g}% of the training images, with a fifth of all held out"
     report_self_test(test, title, out, as_json=json)
@@ -172,6 +191,7 @@ def self_test(
 
 
 @app.command
+@saves(*_SELF_TEST_FILES)
 def demo(
     *,
     trigger: Trigger = "badnets",
@@ -188,8 +208,6 @@ def demo(
         out: A folder for the result and a figure.
         seed: For the pictures, the poison and the training.
     """
-    check_out(out)
-
     from .commands import run_self_test
     from .demo import EPOCHS, digits_on_photographs
     from .report import report_self_test

@@ -18,7 +18,7 @@ from .._method.classifier import map_batches
 from .._method.config import Reference, Trigger
 from .._method.load import save_classifier
 from .._method.model import MCCI
-from .._method.self_test import ARMS, Experiment, SelfTest, judge
+from .._method.self_test import ARMS, Experiment, SelfTest, held_out, judge
 from .._method.suspects import Suspects, find_suspects
 from .._method.trainer import Trainer
 from .inputs import ImageSet
@@ -46,11 +46,11 @@ def run_training(
     )
     if overwrite:
         run.delete_unfinished()
-    elif any((out / name).exists() for name in ("train.json", "model.json", "model.safetensors")):
+    elif any((out / name).exists() for name in ("train.json", "suspects.json", *_STORED)):
         finished = TRAIN.read(out / "train.json") if (out / "train.json").exists() else {}
         if finished.get("key") != key:
             raise InputError(
-                f"{out} holds a model of other images or options. Choose another --out, or add "
+                f"{out} holds the result of other images or options. Choose another --out, or add "
                 "--overwrite."
             )
         if all((out / name).exists() for name in _STORED):
@@ -126,7 +126,8 @@ def run_self_test(
             if cache:
                 cache.put((run.key, attack, arm), results[arm])
     run.delete_unfinished()
-    return judge(*results.values())
+    truth = pictures.labels[held_out(pictures.labels, run.config.seed)]
+    return judge(list(results.values()), truth, attack[1])
 
 
 def run_prediction(plain: Any, pictures: ImageSet) -> dict[str, Any]:

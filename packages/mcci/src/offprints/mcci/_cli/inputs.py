@@ -3,7 +3,6 @@
 import logging
 import os
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -19,7 +18,6 @@ from offprints.shared.errors import InputError
 from offprints.shared.io.images import find_images, read_image
 from offprints.shared.progress import tracker
 
-from .._math.alarm import SMALLEST_CLASS
 from .options import ReadOptions
 
 _LOG = logging.getLogger(__name__)
@@ -62,11 +60,6 @@ def read_classes(folder: Path, side: int | None, reading: ReadOptions) -> ImageS
     _check_classes(folder, set(pictures.classes))
     _warn_left_out(others, "are no images")
     _warn_left_out(loose, "are in no class's folder")
-    if small := [name for name, n in Counter(pictures.subfolders).items() if n < SMALLEST_CLASS]:
-        _LOG.warning(
-            f"{len(small)} classes, such as {small[0]!r}, have under {SMALLEST_CLASS} images, and "
-            "cannot raise the alarm."
-        )
     return pictures
 
 

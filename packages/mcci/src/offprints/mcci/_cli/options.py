@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from cyclopts import Parameter, validators
-from cyclopts.types import PositiveFloat, PositiveInt
+from cyclopts import Parameter
+from cyclopts.types import PositiveFloat
 
-from offprints.shared.cli.options import IgnoreSize, Seed, Switch
+from offprints.shared.cli.options import IgnoreSize, Seed, Switch, up_to
 
-from .._method.config import Indicator, Optimizer
+from .._method.config import LONGEST_SIDE, MOST_EPOCHS, MOST_IN_A_BATCH, Indicator, Optimizer
 
-Side = Annotated[int, Parameter(validator=validators.Number(gte=8))]
+Side = Annotated[int, up_to(LONGEST_SIDE, least=8)]
+UNRECORDED = "the backbone's configuration and normalisation"  # By 0.1, for Hugging Face's.
 
 
 @Parameter(name="*")
@@ -53,8 +54,8 @@ class TrainOptions:
     indicator: Indicator = "matched"
     image_size: Side | None = None
     backbone_size: Side | None = None
-    epochs: PositiveInt = 10
-    batch_size: Annotated[int, Parameter(validator=validators.Number(gte=4))] = 64
+    epochs: Annotated[int, up_to(MOST_EPOCHS)] = 10
+    batch_size: Annotated[int, up_to(MOST_IN_A_BATCH, least=4)] = 64
     optimizer: Optimizer = "adamw"
     learning_rate: PositiveFloat | None = None
     backbone_learning_rate: PositiveFloat | None = None

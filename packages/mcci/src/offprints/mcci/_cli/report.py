@@ -10,7 +10,7 @@ from offprints.shared.cli.report import Table, Writers, finish
 from offprints.shared.io.formats import Format
 from offprints.shared.io.spreadsheet import write_csv
 
-from .._math.alarm import ALARM_GAP
+from .._math.alarm import ALARM_GAP, SMALLEST_CLASS
 from .._method.suspects import Suspects
 from .html import write_contact_sheet
 from .inputs import ImageSet
@@ -29,11 +29,18 @@ def describe_suspects(suspects: Suspects, pictures: ImageSet) -> dict[str, Any]:
     """The alarm, in figures and in words."""
     count = int(suspects.flagged.sum())
     gaps = dict(zip(pictures.classes, suspects.gaps, strict=True))
+    unchecked = [pictures.classes[label] for label in suspects.unchecked]
     if suspects.alarm:
         targets = ", ".join(repr(name) for name, gap in gaps.items() if gap >= ALARM_GAP)
         conclusion = (
             f"Alarm: {count} of {len(pictures.names)} images share a pattern that goes with the "
             f"label {targets} (gap {suspects.gap:.1f}; the alarm is at {ALARM_GAP:.0f})."
+        )
+    elif unchecked:
+        conclusion = (
+            f"Undecided: {len(unchecked)} of {len(gaps)} classes, such as {unchecked[0]!r}, could "
+            f"not raise the alarm. Each needs {SMALLEST_CLASS} images that are not all the same: "
+            "add some, or leave the class out."
         )
     else:
         conclusion = (
@@ -41,11 +48,13 @@ def describe_suspects(suspects: Suspects, pictures: ImageSet) -> dict[str, Any]:
             f"{ALARM_GAP:.0f}), so their ranking means little. Faint or varying triggers go unseen."
         )
     return {
+        "verdict": suspects.verdict,
         "alarm": suspects.alarm,
         "gap": suspects.gap,
         "target": pictures.classes[suspects.target] if suspects.alarm else None,
         "flagged": count,
         "gaps": gaps,
+        "unchecked": unchecked,
         "conclusion": conclusion,
     }
 

@@ -19,7 +19,7 @@ from .._method.config import DEFAULT_LEARNING_RATES, TrainConfig
 from .._method.model import MCCI
 from .._method.trainer import Trainer
 from .inputs import ImageSet
-from .options import TrainOptions
+from .options import UNRECORDED, TrainOptions
 
 _CHECKPOINT, _FEATURES = TensorFormat("mcci/checkpoint", 1), TensorFormat("mcci/features", 1)
 _CHUNK = 512  # Images whose features are stored together.
@@ -43,7 +43,7 @@ class TrainingRun:
 
     Attributes:
         model: Only copies of it are trained.
-        key: A hash of the images, the options and the initial weights.
+        key: A hash of the images, the options, the initial weights and the backbone's settings.
         unfinished: The folder for checkpoints and cached features, if there is an --out.
     """
 
@@ -55,7 +55,13 @@ class TrainingRun:
 
     @classmethod
     def of(
-        cls, pictures: ImageSet, options: TrainOptions, device: str | None, out: Path | None
+        cls,
+        pictures: ImageSet,
+        options: TrainOptions,
+        device: str | None,
+        out: Path | None,
+        *,
+        overwrite: bool = False,
     ) -> "TrainingRun":
         """Build the model that the flags describe."""
         mode = options.mode or ("scratch" if options.backbone == "cnn" else "frozen")
@@ -96,6 +102,12 @@ class TrainingRun:
         )
         tensors = tensor_digest([pictures.pixels, *backbone.state_dict().values()])
         key = content_key(pictures.names, options, tensors)
+        if spec.library == "transformers":  # Its files, and not only its name, give its settings.
+            from offprints.shared.lm import model_key
+
+            if out:
+                _clear_released_run(out, key, overwrite=overwrite)
+            key = content_key(key, model_key(backbone.model), spec.mean, spec.std)
         return cls(model.to(torch_device), spec, config, key, out and out / "unfinished")
 
     def encode(self, pixels: Tensor) -> Tensor:
@@ -139,6 +151,17 @@ class TrainingRun:
                 path.unlink()
             if not any(self.unfinished.iterdir()):
                 self.unfinished.rmdir()
+
+
+def _clear_released_run(out: Path, key: str, *, overwrite: bool) -> None:
+    """Refuse an unfinished run that 0.1 stored under this key, or with `overwrite` delete it."""
+    for path in out.glob(f"unfinished/{key}-*.safetensors"):
+        if not overwrite:
+            raise InputError(
+                f"{out} holds an unfinished run of release 0.1, which does not record "
+                f"{UNRECORDED}. Finish it with that release, or add --overwrite to start again."
+            )
+        path.unlink()
 
 
 def _file_name(key: str, *parts: str) -> str:

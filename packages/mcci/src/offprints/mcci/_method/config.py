@@ -13,6 +13,7 @@ Reference = Literal["median", "mean-embedding", "mean-spectrum"]
 Trigger = Literal["badnets", "blend", "wanet", "sig"]
 
 
+MOST_EPOCHS, MOST_IN_A_BATCH, MOST_CLASSES, LONGEST_SIDE = 10**5, 10**6, 10**5, 4096
 DEFAULT_LEARNING_RATES = {"adamw": 0.005, "adadelta": 0.1}
 
 
@@ -30,8 +31,8 @@ class TrainConfig:
 
     def check(self, *, frozen: bool) -> None:
         """Refuse options that are out of range, or that a frozen backbone would ignore."""
-        check_int("epochs", self.epochs)
-        check_int("batch_size", self.batch_size, least=4)
+        check_int("epochs", self.epochs, below=MOST_EPOCHS + 1)
+        check_int("batch_size", self.batch_size, least=4, below=MOST_IN_A_BATCH + 1)
         check_choice("optimizer", self.optimizer, Optimizer)
         for name in ("learning_rate", "backbone_learning_rate"):
             if (rate := getattr(self, name)) is not None:

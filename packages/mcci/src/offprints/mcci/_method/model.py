@@ -15,7 +15,7 @@ from offprints.shared.validate import check_choice, check_int
 from .._adapters import as_backbone
 from .._math.spectrum import spectrum
 from .classifier import Classifier, evaluating, map_batches
-from .config import Indicator, Reference
+from .config import LONGEST_SIDE, MOST_CLASSES, Indicator, Reference
 from .indicators import EMBEDDING, ZeroIndicator, conv_indicator, mlp_indicator
 from .matched_filter import MatchedFilter
 from .validate import as_bytes, as_images, as_labels
@@ -76,8 +76,14 @@ class MCCI(nn.Module):
                 "`frozen=True`, or call `backbone.requires_grad_(True)`."
             )
         sides = image_size if isinstance(image_size, Sequence) else (image_size, image_size)
-        self.shape = (channels, *(check_int("image_size", side, least=8) for side in sides))
-        self.num_classes, self.frozen = check_int("num_classes", num_classes, least=2), frozen
+        self.shape = (
+            channels,
+            *(check_int("image_size", side, least=8, below=LONGEST_SIDE + 1) for side in sides),
+        )
+        self.num_classes = check_int("num_classes", num_classes, least=2, below=MOST_CLASSES + 1)
+        self.frozen = frozen
+        if isinstance(backbone_size, int):
+            check_int("backbone_size", backbone_size, below=LONGEST_SIDE + 1)
         with seeded(seed):
             self.semantic = Classifier(
                 backbone,

@@ -1,6 +1,7 @@
 """Plant a known trigger in a copy of the user's data, and see whether the defence removes it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.stats import wilson_interval
 
 from .classifier import Progress, map_batches
 from .config import TrainConfig, Trigger
@@ -41,7 +43,9 @@ class SelfTest:
 
     Attributes:
         verdict: "passed" if all the rates of `defended` are at most 10 points worse than those of
-            `unpoisoned`. "undecided" if the poison did not backdoor the undefended model.
+            `unpoisoned`, and "failed" if one is more, each with 95% confidence. Otherwise, or if
+            the plain model was not backdoored or learned nothing, "undecided". Only a pass makes
+            the result true.
         conclusion: The verdict in words, with its reasons.
         unpoisoned: The plain model, trained without the poison.
         undefended: The plain model, trained with it.
@@ -61,6 +65,9 @@ class SelfTest:
     alarm: bool
     gap: float
     auroc: float
+
+    def __bool__(self) -> bool:
+        return self.verdict == "passed"
 
 
 def self_test(
@@ -85,7 +92,7 @@ def self_test(
         options: Those of `fit`, except `features` and `progress`.
     """
     experiment = Experiment(model, images, labels, trigger, target, rate, TrainConfig(**options))
-    return judge(*map(experiment.run, ARMS))
+    return judge([experiment.run(arm) for arm in ARMS], experiment.truth, target)
 
 
 class Experiment:
@@ -106,7 +113,7 @@ class Experiment:
         pixels = model._checked_pixels(images)
         labels = as_labels(labels, count=len(pixels), classes=model.num_classes)
         as_labels([target], name="target", classes=model.num_classes)
-        held = _held_out(labels, config.seed)
+        held = held_out(labels, config.seed)
         self.model, self.target, self.config, self.truth = model, target, config, labels[held]
         self.tests = pixels[held], add_trigger(pixels[held], trigger)
         self.clean = pixels[~held], labels[~held]
@@ -157,7 +164,7 @@ class Experiment:
         return right / len(clean), attack.asr, attack.arr
 
 
-def _held_out(labels: Tensor, seed: int) -> Tensor:
+def held_out(labels: Tensor, seed: int) -> Tensor:
     """A mask of a random fifth of each class."""
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
     held = torch.zeros_like(labels).bool()
@@ -171,25 +178,39 @@ def _held_out(labels: Tensor, seed: int) -> Tensor:
     return held
 
 
-def judge(clean: dict[str, Any], plain: dict[str, Any], ours: dict[str, Any]) -> SelfTest:
-    """The verdict on the three arms' results, given in the order of `ARMS`."""
-    unpoisoned, undefended, defended = (Rates(*arm["exported"]) for arm in (clean, plain, ours))
-    faults = []
-    if defended.asr > unpoisoned.asr + _TOLERANCE:
-        faults.append("The backbone has learned the trigger.")
-    if defended.accuracy < unpoisoned.accuracy - _TOLERANCE:
-        faults.append("Accuracy was lost: the indicator may carry evidence about the classes.")
-    if not faults and defended.arr < unpoisoned.arr - _TOLERANCE:
-        faults.append("Triggered images do not get their true labels back.")
+def judge(arms: Sequence[dict[str, Any]], truth: Tensor, target: int) -> SelfTest:
+    """The verdict on the three arms' results, in the order of `ARMS`, for these held-out labels."""
+    clean, _, ours = arms
+    unpoisoned, undefended, defended = (Rates(*arm["exported"]) for arm in arms)
+    others = int((truth != target).sum())
+    losses = {
+        "The backbone has learned the trigger.": _excess(defended.asr, unpoisoned.asr, others),
+        "Accuracy was lost: the indicator may carry evidence about the classes.": _excess(
+            unpoisoned.accuracy, defended.accuracy, len(truth)
+        ),
+        "Triggered images do not get their true labels back.": _excess(
+            unpoisoned.arr, defended.arr, others
+        ),
+    }
+    faults = [fault for fault, (low, _) in losses.items() if low > _TOLERANCE]
     summary = (
         f"The attack's success was {undefended.asr:.0%} without the defence, {defended.asr:.0%} "
         f"with it, and {unpoisoned.asr:.0%} without poison."
     )
+    verdict, guessing = "undecided", int(truth.bincount().max()) / len(truth)
     if undefended.asr < unpoisoned.asr + _BACKDOORED:
-        verdict = "undecided"
         faults = ["The poison hardly took: try another trigger, a higher rate or more epochs."]
+    elif faults:
+        verdict = "failed"
+    elif unpoisoned.accuracy <= max(guessing, _TOLERANCE) + _TOLERANCE * (1 - guessing):
+        faults = ["Even without poison, the model hardly beats one fixed answer: train it longer."]
+    elif (worst := max(high for _, high in losses.values())) > _TOLERANCE:
+        faults = [
+            f"With {len(truth)} held-out images, a rate may be up to {100 * worst:.0f} points "
+            f"worse than without poison, and {100 * _TOLERANCE:.0f} are allowed: add images."
+        ]
     else:
-        verdict = "failed" if faults else "passed"
+        verdict = "passed"
     if clean["alarm"]:
         faults.append("The images raised the alarm even before the trigger was planted.")
     return SelfTest(
@@ -203,3 +224,13 @@ def judge(clean: dict[str, Any], plain: dict[str, Any], ours: dict[str, Any]) ->
         ours["gap"],
         ours["auroc"],
     )
+
+
+def _excess(first: float, second: float, count: int) -> tuple[float, float]:
+    """Newcombe's 95% interval of one share minus another, each of `count` images."""
+    (low, high), (other_low, other_high) = (
+        wilson_interval(round(share * count), count) for share in (first, second)
+    )
+    below = math.hypot(first - low, other_high - second)
+    above = math.hypot(high - first, second - other_low)
+    return first - second - below, first - second + above

@@ -1,15 +1,16 @@
 """Find poisoned training images: those whose spectrum alone predicts their label."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
 
 from offprints.shared.exports import public
 
-from .._math.alarm import ALARM_GAP, find_group
+from .._math.alarm import ALARM_GAP, SMALLEST_CLASS, find_group
 from .classifier import map_batches
+from .config import MOST_CLASSES
 from .indicators import ZeroIndicator
 from .matched_filter import MatchedFilter
 from .model import MCCI
@@ -28,6 +29,8 @@ class Suspects:
         gaps: Each class's gap.
         scores: How far each image stands out towards its own label, shape `(n,)`.
         flagged: A mask of the images in a group that raised the alarm. Retrain on `~flagged`.
+        unchecked: The classes that could not have raised the alarm, as they have under 7 images,
+            or all of their images are the same or get the same response.
     """
 
     alarm: bool
@@ -36,6 +39,15 @@ class Suspects:
     gaps: tuple[float, ...] = field(repr=False)
     scores: Tensor = field(repr=False)
     flagged: Tensor = field(repr=False)
+    unchecked: tuple[int, ...] = ()
+
+    @property
+    def verdict(self) -> Literal["passed", "failed", "undecided"]:
+        """The gate: "failed" on an alarm, and otherwise "undecided" if a class is unchecked."""
+        return "failed" if self.alarm else "undecided" if self.unchecked else "passed"
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError('`Suspects` is neither true nor false. Test `verdict == "passed"`.')
 
     @property
     def ranking(self) -> Tensor:
@@ -53,7 +65,9 @@ def find_suspects(images: Any, labels: Any, *, model: MCCI | None = None) -> Sus
             need no training.
     """
     pixels = model._checked_pixels(images) if model else as_bytes(as_images(images))
-    labels = as_labels(labels, count=len(pixels), classes=model.num_classes if model else None)
+    labels = as_labels(
+        labels, count=len(pixels), classes=model.num_classes if model else MOST_CLASSES
+    )
     check_two_classes(labels)
     if model is None or isinstance(model.indicator, MatchedFilter | ZeroIndicator):
         classes = model.num_classes if model else int(labels.max()) + 1
@@ -75,6 +89,20 @@ def find_suspects(images: Any, labels: Any, *, model: MCCI | None = None) -> Sus
     for members in groups:  # A class may hold further, weaker triggers. Flag those images too.
         scores[members & ~flagged] = scores[members & ~flagged].clamp(min=ALARM_GAP)
         flagged |= members
-    return Suspects(
-        max(gaps) >= ALARM_GAP, max(gaps), gaps.index(max(gaps)), tuple(gaps), scores, flagged
+    unchecked = tuple(
+        label
+        for label in labels.unique().tolist()
+        if not _can_alarm(pixels, responses[:, label], labels == label)
+    )
+    gap = max(gaps)
+    return Suspects(gap >= ALARM_GAP, gap, gaps.index(gap), tuple(gaps), scores, flagged, unchecked)
+
+
+def _can_alarm(pixels: Tensor, responses: Tensor, in_class: Tensor) -> bool:
+    """Whether a class has the images, and the variety, for a group to stand out within it."""
+    rows = in_class.nonzero()[:, 0].tolist()
+    return (
+        len(rows) >= SMALLEST_CLASS
+        and len(responses[in_class].unique()) > 1
+        and any(not pixels[row].equal(pixels[rows[0]]) for row in rows)
     )
