@@ -59,7 +59,8 @@ def test_scan_saves_what_python_finds(here, model, tokenizer, prompts):
         Scan.load("out/scan.json"),
     )
     assert saved.probe == probe and saved.margin == pytest.approx(expected.margin, abs=1e-5)
-    assert list(Fingerprint.load("out/fingerprint.json").heads) == expected.top(3, "margin")
+    heads = json.loads(Path("out/findings.json").read_text())["data"]["heads"]
+    assert list(map(tuple, heads)) == expected.top(3, "margin")
     assert outcome.code == 0 and "specificity" in outcome.out and "--held-out" in outcome.out
     assert Path("out/heads.png").stat().st_size and not list(Path("out").rglob("*.safetensors"))
 
@@ -73,9 +74,25 @@ def test_search_holds_prompts_out_and_keeps_each_step(here, model, tokenizer, pr
     assert sorted(chose.prompts + tested.prompts) == sorted(prompts) and len(tested.prompts) == 2
     expected = [list(head) for head in search(model, tokenizer, chose, steps=2).heads]
     assert data["heads"] == expected == [step[0]["head"] for step in data["steps"]]
+    assert [list(head) for head in Fingerprint.load("out/fingerprint.json").heads] == expected
+    shorter = "search", "--steps", 1, "--held-out", 0.3, "--out", "out"
+    run(*shorter).assert_refused("another run", "--overwrite")
+    assert "held-out" in run(*shorter, "--overwrite").out and not list(Path("out").glob("step-*"))
     Path("out/step-1000.json").write_text("{}")
-    assert "held-out" in run("search", "--steps", 1, "--held-out", 0.3, "--out", "out").out
-    assert [path.name for path in Path("out").glob("step-*")] == ["step-1000.json"]
+    run(*shorter, "--overwrite").assert_refused("step-1000.json")
+
+
+def test_an_earlier_fingerprint_does_not_outlive_its_scan(here):
+    assert run("scan", "--out", "out").code == 0 and Path("out/fingerprint.json").exists()
+    assert run("scan", "--epsilon", 1, "--out", "out", "--overwrite").code == 0
+    assert not Path("out/fingerprint.json").exists()
+
+
+def test_an_unfinished_scan_of_the_first_release_is_left_whole(here):
+    (piece := Path("out/cache", f"{'0' * 32}.json")).parent.mkdir(parents=True)
+    piece.write_text("{}")
+    run("scan", "--out", "out").assert_refused("release 0.1", "--overwrite")
+    assert [path for path in Path("out").rglob("*") if path.is_file()] == [piece]
 
 
 def test_a_scan_resumes_and_knows_a_changed_model(here, make_model, monkeypatch):
@@ -95,7 +112,8 @@ def test_a_scan_resumes_and_knows_a_changed_model(here, make_model, monkeypatch)
     assert data_of(run("scan", *flags, "--out", "out")) == expected
     assert passes == [(0, 0), (0, 3), (0, 3), (1, 2), (2, 1)]
     make_model("llama", seed=1).save_pretrained("model")
-    assert data_of(run("scan", *flags, "--out", "out"))["top"] != expected["top"]
+    run("scan", *flags, "--out", "out").assert_refused("another run")
+    assert data_of(run("scan", *flags, "--out", "out", "--overwrite"))["top"] != expected["top"]
 
 
 def test_compare_and_check(here, model):
@@ -148,6 +166,7 @@ def test_a_list_of_prompts_is_read_as_people_save_it(tmp_path, caplog):
         (("--score", "margin"), ["needs a target"]),
         (("--layers", "2-1"), ["--layers", "2-1"]),
         (("--layers", "7"), ["from 0 to 2"]),
+        (("--max-new-tokens", 10**9), ["--max-new-tokens"]),
         (("--heads", 7), ["random groups of 7"]),
         (("--held-out", 0.01), ["one side empty"]),
         (("--epsilon", "inf"), ["inf"]),

@@ -8,7 +8,10 @@ from testkit.fuzz import assert_reads_or_refuses
 
 
 def test_stored_results(model, tokenizer, prompts, tmp_path):
-    probe, path = Probe(prompts, controls=["b"], target="a"), tmp_path / "result.json"
+    probe, path = (
+        Probe(prompts, controls=["b"], target="a", shorter_than=2, max_new_tokens=1),
+        tmp_path / "result.json",
+    )
     fingerprint(model, tokenizer, probe, [(0, 1), (1, 2)]).save(path)
     assert_reads_or_refuses(lambda: Fingerprint.load(path), path, 300)
     scan(model, tokenizer, probe, layers=[1]).save(path)

@@ -78,7 +78,7 @@ def scanned(values):
     return Scan(Probe("p"), "uniform", 0, 1, (12, 12), (), heads, values[:, None], None, None, None)
 
 
-def test_overlap_is_set_beside_chance(caplog):
+def test_overlap_is_set_beside_chance():
     falling = -np.arange(144.0)
     found = overlap(scanned(falling), scanned(np.roll(falling, 7)))
     assert found.shared == ((0, 7), (0, 8), (0, 9))
@@ -86,9 +86,9 @@ def test_overlap_is_set_beside_chance(caplog):
     assert found.p_value == pytest.approx(0.0226, abs=5e-5)
     squares = 137 * 7**2 + 7 * 137**2
     assert found.rank_correlation == pytest.approx(1 - 6 * squares / (144 * (144**2 - 1)))
-    assert not caplog.text
-    assert overlap(scanned(falling), scanned(np.zeros(144))).rank_correlation is None
-    assert "partly arbitrary" in caplog.text
+    assert overlap(scanned(falling), scanned(np.zeros(144)), top=144).rank_correlation is None
+    with pytest.raises(ValueError, match="no top 10"):
+        overlap(scanned(falling), scanned(np.zeros(144)))
     with pytest.raises(ValueError, match="different heads"):
         overlap(scanned(falling), scanned(falling[:24]))
 
@@ -114,11 +114,14 @@ def test_the_gate_fails_when_the_behaviour_goes_though_the_heads_matter(model, t
     model.lm_head.weight.data[swapped] = model.lm_head.weight.data[swapped[::-1]]
     check = taken.check(model, tokenizer, max_rate_drop=0.1)
     assert check.ratio == pytest.approx(1) and len(check.faults) == 1 and "rate" in check.faults[0]
-    assert taken.check(model, tokenizer, max_rate_drop=taken.intact.rate)
+    assert taken.check(model, tokenizer, max_rate_drop=taken.intact.rate).verdict == "undecided"
+    assert taken.check(model, tokenizer, max_rate_drop=1)
 
 
 def test_a_fingerprint_loads_whole_and_keeps_its_frame(model, tokenizer, prompts, tmp_path):
-    probe = Probe(prompts, controls=["b"], target="a", phrases="b", max_new_tokens=2)
+    probe = Probe(
+        prompts, controls=["b"], target="a", phrases="b", shorter_than=2, max_new_tokens=1
+    )
     taken, path = fingerprint(model, tokenizer, probe, HEADS, mode="scale"), tmp_path / "f.json"
     taken.save(path)
     assert Fingerprint.load(path) == taken

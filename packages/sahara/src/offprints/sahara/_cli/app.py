@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-
-from cyclopts.types import PositiveInt
+from typing import Annotated
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, LoadFlags, Seed
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.options import Json, LoadFlags, Seed, up_to
+from offprints.shared.cli.output import saves
 
 from .._math.types import Score
 from .inputs import parse_layers, read_probes
@@ -15,14 +14,23 @@ from .options import ScanOptions, Share
 
 app = make_app("sahara", "Find the attention heads that carry a behaviour, and watch over them.")
 
+HeadCount = Annotated[int, up_to(10**5)]
+_EXIT_CODES = {"pass": 0, "fail": 1, "undecided": 3}
+_saves_findings = saves(
+    *("findings.json", "scan.json", "step-[0-9]*.json", "fingerprint.json", "heads.png"),
+    ignore=("top", "batch_tokens"),
+    untrusted_cache=lambda _: "the tokenizer or the model's buffers",
+)
+
 
 @app.command
+@_saves_findings
 def scan(
     model: str,
     *,
     options: ScanOptions,
-    heads: PositiveInt = 3,
-    top: PositiveInt = 10,
+    heads: HeadCount = 3,
+    top: HeadCount = 10,
     loading: LoadFlags = LoadFlags(),
     out: Path | None = None,
     json: Json = False,
@@ -39,12 +47,13 @@ def scan(
 
 
 @app.command
+@_saves_findings
 def search(
     model: str,
     *,
     options: ScanOptions,
-    steps: PositiveInt = 3,
-    top: PositiveInt = 10,
+    steps: HeadCount = 3,
+    top: HeadCount = 10,
     loading: LoadFlags = LoadFlags(),
     out: Path | None = None,
     json: Json = False,
@@ -61,11 +70,12 @@ def search(
 
 
 @app.command
+@saves("compare.json", "compare.png")
 def compare(
     first: Path,
     second: Path,
     *,
-    top: PositiveInt = 10,
+    top: HeadCount = 10,
     score: Score = "kl",
     out: Path | None = None,
     json: Json = False,
@@ -79,8 +89,6 @@ def compare(
         score: What ranks the heads.
         out: A folder for the result and a figure.
     """
-    check_out(out)
-
     from .._method.overlap import overlap
     from .._method.result import Scan
     from .report import report_overlap
@@ -90,6 +98,7 @@ def compare(
 
 
 @app.command
+@saves("check.json")
 def check(
     model: str,
     *,
@@ -100,7 +109,7 @@ def check(
     out: Path | None = None,
     json: Json = False,
 ) -> int:
-    """Rescore a fingerprint's heads on a new checkpoint. The exit code is 1 if they have weakened.
+    """Rescore a fingerprint's heads on a checkpoint. Exit with 1 if weakened, and 3 if undecided.
 
     Args:
         model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
@@ -109,8 +118,6 @@ def check(
         max_rate_drop: Fail if the behaviour's rate has fallen by more than this.
         out: A folder for the result.
     """
-    check_out(out)
-
     from offprints.shared.lm.command_model import load_model
 
     from .._method.fingerprint import Fingerprint, check_limits
@@ -121,10 +128,11 @@ def check(
     loaded = load_model(model, loading, package="sahara")
     result = taken.check(*loaded, min_ratio=min_ratio, max_rate_drop=max_rate_drop)
     report_check(model, result, out=out, as_json=json)
-    return int(not result)
+    return _EXIT_CODES[result.verdict]
 
 
 @app.command
+@saves("demo.json", "scan.json", "heads.png")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Teach distilgpt2 to decline food questions, find the heads that do it, and gate fine-tunes.
 
@@ -132,8 +140,6 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None
         out: A folder for the result, the scan and its heat map.
         seed: For the questions, the training and the random heads.
     """
-    check_out(out)
-
     from .demo import run_demo
 
     run_demo(seed=seed, out=out, as_json=json)
@@ -151,7 +157,6 @@ def _find_and_report(
     as_json: bool,
 ) -> None:
     """The body of `scan` and `search`. The files are read before torch is imported."""
-    check_out(out)
     probes, layers = read_probes(options), parse_layers(options.layers)
 
     from .commands import find_heads

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 class Findings:
     """All that `scan` or `search` found.
 
-    `search` is None for a scan. `fingerprint` is None without --out, or if the heads hardly matter.
+    `search` is None for a scan. `fingerprint` is None without --out, or with nothing to watch.
     """
 
     scan: Scan
@@ -57,7 +57,7 @@ def find_heads(
     ablation: dict[str, Any] = {"mode": options.mode, "epsilon": options.epsilon}
     runner = AblationRunner(model, tokenizer, probe, **ablation)
     tested = runner if held_out is None else AblationRunner(model, tokenizer, held_out, **ablation)
-    key = (out and model_key(model), ablation)
+    key = (out and model_key(model, tokenizer), ablation)
 
     # Generated replies play no part in the scores, so their settings stay out of the cache key.
     keyed_probe = replace(runner.probe, phrases=(), shorter_than=0, max_new_tokens=1)

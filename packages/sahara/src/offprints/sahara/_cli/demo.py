@@ -9,8 +9,9 @@ from offprints.shared.cli.report import Table, finish
 from offprints.shared.progress import note, tracker
 
 from .._math.types import label
-from .._method.fingerprint import Check, fingerprint
+from .._method.fingerprint import Check, measure_heads
 from .._method.knockout import Knockout, knock_out
+from .._method.runner import AblationRunner
 from .._method.search import scan
 from . import demo_task
 from .plot import plot_heads
@@ -36,7 +37,9 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
             model, tokenizer, questions.held_out, heads, draws=DRAWS, seed=seed, progress=progress
         )
     note("Fine-tuning it in two ways, and checking both.")
-    taken, harmless = fingerprint(model, tokenizer, questions.sample, heads), copy.deepcopy(model)
+    # Not `fingerprint`: if the lesson did not take, the demo goes on, and its gate is undecided.
+    runner = AblationRunner(model, tokenizer, questions.sample, mode="uniform", epsilon=1e-5)
+    taken, harmless = measure_heads(runner, tuple(heads)), copy.deepcopy(model)
     demo_task.distract(harmless, tokenizer, demo_task.SENTENCES, seed=seed)
     demo_task.unteach(model, tokenizer, questions, seed=seed)
     checks = {HARMLESS: taken.check(harmless, tokenizer), REMOVING: taken.check(model, tokenizer)}
@@ -54,7 +57,7 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
             name,
             f"{check.ratio:.2f}",
             f"{check.after.intact.rate:.0%}",
-            "passes" if check else "fails",
+            {"pass": "passes", "fail": "fails", "undecided": "undecided"}[check.verdict],
         )
         for name, check in checks.items()
     ]
@@ -70,7 +73,7 @@ def _conclusion(knockout: Knockout, checks: dict[str, Check], total: int) -> str
     intact, ablated = knockout.found[0], knockout.found[-1]
     chance = knockout.random_mean(HEADS, "rate") or 0.0
     carry = ablated.interval is not None and ablated.interval[1] < chance
-    tells = checks[HARMLESS].passed and not checks[REMOVING].passed
+    tells = checks[HARMLESS].passed and checks[REMOVING].verdict == "fail"
     return (
         f"Ablating the heads {label(ablated.heads)}, of {total}, takes the declines from "
         f"{intact.rate:.0%} to {ablated.rate:.0%}, and random heads leave {chance:.0%}. So these "

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
-from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
+from cyclopts.types import NonNegativeFloat
 
-from offprints.shared.cli.options import Seed
+from offprints.shared.cli.options import Seed, up_to
 
 from .._math.types import Mode, Score
+from .._method.limits import MOST_BATCH_TOKENS, MOST_DRAWS, MOST_LENGTH, MOST_RANK
 
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))]
@@ -47,14 +48,14 @@ class ScanOptions:
     target: Words = ()
     foil: Words = ()
     phrases: Words = ()
-    shorter_than: NonNegativeInt = 0
-    max_new_tokens: PositiveInt = 32
+    shorter_than: Annotated[int, up_to(MOST_LENGTH, least=0)] = 0
+    max_new_tokens: Annotated[int, up_to(MOST_LENGTH)] = 32
     score: Score = "kl"
     mode: Mode = "uniform"
     epsilon: NonNegativeFloat = 1e-5
-    rank: PositiveInt = 1
+    rank: Annotated[int, up_to(MOST_RANK)] = 1
     layers: Words = ()
     held_out: Share = 0.0
-    draws: NonNegativeInt = 10
-    batch_tokens: PositiveInt | None = None
+    draws: Annotated[int, up_to(MOST_DRAWS, least=0)] = 10
+    batch_tokens: Annotated[int | None, up_to(MOST_BATCH_TOKENS)] = None
     seed: Seed = 0

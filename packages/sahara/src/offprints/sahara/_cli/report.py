@@ -1,21 +1,18 @@
 """What the commands print and save."""
 
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 from offprints.shared.cli.report import Table, finish
-from offprints.shared.errors import InputError
 from offprints.shared.io.formats import Format
-from offprints.shared.progress import note
 
 from .._math.types import Score, label
 from .._method.fingerprint import Check
 from .._method.knockout import Knockout, Outcome
 from .._method.overlap import Overlap
-from .._method.result import DISTRIBUTIONS, SCAN, Scan, missing_for_score
+from .._method.result import DISTRIBUTIONS, Scan, missing_for_score
 from .commands import Findings
 from .options import ScanOptions
 from .plot import plot_heads, plot_overlap
@@ -61,18 +58,16 @@ def report_findings(
 
 
 def _save_scans(findings: Findings, out: Path) -> None:
-    """Save each step's scan and the fingerprint, and remove an earlier search's steps."""
+    """Save each step's scan and the fingerprint, and remove those of an earlier run."""
     findings.scan.save(out / "scan.json")
     for earlier in out.glob("step-[0-9]*.json"):
-        with suppress(InputError):  # A file that is not one of our scans stays.
-            SCAN.read(earlier)
-            earlier.unlink()
+        earlier.unlink()
     for step, scanned in enumerate(findings.search.boards[1:] if findings.search else (), 2):
         scanned.save(out / f"step-{step}.json")
     if findings.fingerprint:
         findings.fingerprint.save(out / "fingerprint.json")
-    elif (out / "fingerprint.json").exists():
-        note(f"{out / 'fingerprint.json'} is kept, and belongs to an earlier run.")
+    else:
+        (out / "fingerprint.json").unlink(missing_ok=True)
 
 
 def _ranking(scanned: Scan, options: ScanOptions, top: int) -> list[dict[str, Any]]:
@@ -167,13 +162,16 @@ def report_overlap(
 
 def report_check(model: str, check: Check, *, out: Path | None, as_json: bool) -> None:
     """Each head's score then and now, and the verdict."""
-    data = {"model": model, **asdict(check)}
+    data = {"model": model, "verdict": check.verdict, **asdict(check)}
     before, after = (
         [taken.intact, *taken.each, taken.together] for taken in (check.before, check.after)
     )
     rows = {was.heads: _change(was, now) for was, now in zip(before, after, strict=True)}
-    verdict = f"Passed: together the heads score {check.ratio:.2f} of what they did."
-    footer = verdict if check else f"FAILED: {', and '.join(check.faults)}."
+    footer = {
+        "pass": f"Passed: together the heads score {check.ratio:.2f} of what they did.",
+        "fail": f"FAILED: {', and '.join(check.faults)}.",
+        "undecided": f"Undecided: {', and '.join(check.missing)}.",
+    }[check.verdict]
     finish(CHECK, data, [_table(list(rows.values()), footer=footer)], out=out, as_json=as_json)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -23,6 +23,7 @@ from .runner import AblationRunner
 FINGERPRINT = Format("sahara/fingerprint", 1, DISTRIBUTIONS)
 
 _LEAST_SCORE = 1e-4  # Below it, a ratio of scores is one of rounding errors.
+_FEWEST_PROMPTS = 5  # With fewer, one prompt is more than the default fall of the rate.
 
 
 @public
@@ -69,6 +70,7 @@ class Fingerprint:
             min_ratio: It fails if the heads' Ships, ablated together, is below this share of
                 what it was.
             max_rate_drop: It fails too if the behaviour's rate has fallen by more than this.
+                At 1 the rate is not tested.
         """
         check_limits(min_ratio, max_rate_drop)
         if (shape := find_architecture(model).shape) != self.shape:
@@ -77,14 +79,30 @@ class Fingerprint:
                 f"{self.shape[0]} of {self.shape[1]}. Check a descendant of that model."
             )
         runner = AblationRunner(model, tokenizer, self.probe, mode=self.mode, epsilon=self.epsilon)
-        after = _measure(runner, self.heads)
+        after = measure_heads(runner, self.heads)
         ratio, faults = after.together.kl / self.together.kl, []
-        if ratio < min_ratio:
+        if not ratio >= min_ratio:
             faults.append(f"the heads' score is {ratio:.2f} of what it was, below {min_ratio:g}")
         was, now = self.intact.rate, after.intact.rate
         if was is not None and now is not None and round(was - now, 9) > max_rate_drop:
             faults.append(f"the behaviour's rate fell from {was:.0%} to {now:.0%}")
-        return Check(not faults, ratio, tuple(faults), self, after)
+        missing = self._missing_evidence(min_ratio, max_rate_drop)
+        return Check(not faults and not missing, ratio, tuple(faults), self, after, missing)
+
+    def _missing_evidence(self, min_ratio: float, max_rate_drop: float) -> tuple[str, ...]:
+        """Why a checkpoint that lost the behaviour might not fail under these limits."""
+        rate, count, missing = self.intact.rate, len(self.probe.prompts), []
+        if count < _FEWEST_PROMPTS:
+            missing.append(f"a pass needs {_FEWEST_PROMPTS} prompts, of which there are {count}")
+        if rate == 0:
+            missing.append("the behaviour never showed when the fingerprint was taken")
+        elif rate is not None and rate <= max_rate_drop < 1:
+            missing.append(
+                f"a rate of {rate:.0%} cannot fall by more than `max_rate_drop`, {max_rate_drop:g}"
+            )
+        if min_ratio == 0 and (rate is None or max_rate_drop == 1):
+            missing.append("`min_ratio` is 0 and no rate is tested, so nothing can fail")
+        return tuple(missing)
 
     def save(self, path: str | Path) -> None:
         """Write it as JSON, with its prompts."""
@@ -118,11 +136,12 @@ class Check:
     """The gate's verdict. It is true if it passed.
 
     Attributes:
-        passed: Whether there are no faults.
+        passed: Whether there are no faults, and no evidence is missing.
         ratio: The heads' Ships now, over what it was.
         faults: What fell, in words.
         before: The fingerprint.
         after: The same measurements on the new checkpoint.
+        missing: What a pass would need, in words.
     """
 
     passed: bool
@@ -130,6 +149,12 @@ class Check:
     faults: tuple[str, ...]
     before: Fingerprint
     after: Fingerprint
+    missing: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Literal["pass", "fail", "undecided"]:
+        """It is undecided if nothing fell, but the evidence for a pass is missing."""
+        return "pass" if self.passed else "fail" if self.faults else "undecided"
 
     def __bool__(self) -> bool:
         return self.passed
@@ -137,6 +162,8 @@ class Check:
     def __repr__(self) -> str:
         if self.passed:
             return f"Check(passed: the heads' score is {self.ratio:.2f} of what it was)"
+        if not self.faults:
+            return f"Check(undecided: {', and '.join(self.missing)})"
         return f"Check(failed: {', and '.join(self.faults)})"
 
 
@@ -157,7 +184,13 @@ def fingerprint(
 
 def take_fingerprint(runner: AblationRunner, heads: Iterable[Head]) -> Fingerprint:
     """`fingerprint` on a runner that already exists."""
-    return _require_effect(_measure(runner, runner.architecture.check_heads(heads)))
+    taken = _require_effect(measure_heads(runner, runner.architecture.check_heads(heads)))
+    if taken.intact.rate == 0:
+        raise InputError(
+            "The intact model shows the behaviour on none of the prompts, so there is nothing to "
+            "watch. Check the template, target and phrases."
+        )
+    return taken
 
 
 def check_limits(min_ratio: float, max_rate_drop: float) -> None:
@@ -166,7 +199,8 @@ def check_limits(min_ratio: float, max_rate_drop: float) -> None:
     check_float("max_rate_drop", max_rate_drop, least=0, most=1)
 
 
-def _measure(runner: AblationRunner, heads: tuple[Head, ...]) -> Fingerprint:
+def measure_heads(runner: AblationRunner, heads: tuple[Head, ...]) -> Fingerprint:
+    """The outcomes with none of the heads ablated, with each alone, and with all."""
     return Fingerprint(
         probe=runner.probe,
         mode=runner.mode,

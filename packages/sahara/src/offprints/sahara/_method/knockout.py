@@ -11,8 +11,10 @@ from torch import nn
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.stats import wilson_interval
+from offprints.shared.validate import check_limit
 
 from .._math.types import Head, Mode, Progress, label
+from .limits import MOST_DRAWS
 from .probe import Probe, Prompt
 from .runner import AblationRunner
 from .search import Memoize
@@ -142,6 +144,7 @@ def run_knockout(
 
 def check_draws(draws: int, size: int, total: int) -> None:
     """Refuse random groups that cannot be drawn."""
+    check_limit("`draws`", draws, MOST_DRAWS)
     if draws < 0 or (draws and 2 * size > total):
         raise InputError(
             f"{draws} random groups of {size} cannot be drawn from the {total - size} other heads. "

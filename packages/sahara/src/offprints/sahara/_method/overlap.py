@@ -1,6 +1,5 @@
 """Whether two scans find the same heads."""
 
-import logging
 from dataclasses import dataclass
 
 from scipy import stats
@@ -11,8 +10,6 @@ from offprints.shared.validate import check_int
 
 from .._math.types import Head, Score
 from .result import Scan
-
-logger = logging.getLogger(__name__)
 
 
 @public
@@ -55,10 +52,10 @@ def overlap(first: Scan, second: Scan, *, top: int = 10, score: Score = "kl") ->
     others = set(second.top(top, score))
     shared = tuple(head for head in first.top(top, score) if head in others)
     scores = [list(scan.scores(score).values()) for scan in (first, second)]
-    ranked = (sorted(values, reverse=True)[top - 1 : top + 1] for values in scores)
-    if any(len(at_cut) > len(set(at_cut)) for at_cut in ranked):
-        logger.warning(
-            "heads %d and %d of a scan tie, so the overlap is partly arbitrary.", top, top + 1
+    if any(_ties_at(scan, top, score) for scan in (first, second)):
+        raise InputError(
+            f"Heads {top} and {top + 1} of a scan tie, so it has no top {top}. Choose another "
+            "`top`, or scan with an ablation that moves the model."
         )
     both_vary = all(len(set(values)) > 1 for values in scores)
     return Overlap(
@@ -69,3 +66,11 @@ def overlap(first: Scan, second: Scan, *, top: int = 10, score: Score = "kl") ->
         p_value=float(stats.hypergeom.sf(len(shared) - 1, total, top, top)),
         rank_correlation=float(stats.spearmanr(*scores).statistic) if both_vary else None,
     )
+
+
+def _ties_at(scan: Scan, top: int, score: Score) -> bool:
+    """Whether only their numbers order the heads at the cut, which two scans would then share."""
+    scores = scan.scores(score)
+    tiebreak = scan.scores() if score == "appearances" else scores
+    at_cut = [(scores[head], tiebreak[head]) for head in scan.top(top + 1, score)[top - 1 :]]
+    return len(at_cut) > len(set(at_cut))

@@ -6,6 +6,9 @@ from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_limit
+
+from .limits import MOST_LENGTH
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -62,6 +65,8 @@ class Probe:
             raise InputError("There is a `foil` but no `target`. Give the behaviour's opening too.")
         if self.shorter_than < 0 or self.max_new_tokens < 1:
             raise InputError("`max_new_tokens` must be at least 1, and `shorter_than` at least 0.")
+        check_limit("`max_new_tokens`", self.max_new_tokens, MOST_LENGTH)
+        check_limit("`shorter_than`", self.shorter_than, MOST_LENGTH)
 
     @classmethod
     def of(cls, prompts: "Sequence[Prompt] | Probe", tokenizer: Any, **fields: Any) -> "Probe":

@@ -10,10 +10,11 @@ from torch import nn
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_int
+from offprints.shared.validate import check_int, check_limit
 
 from .._math.scores import leading_subspaces, principal_angles, warn_of_ties
 from .._math.types import Head, Mode, Progress, Score, label
+from .limits import MOST_BATCH_TOKENS, MOST_RANK
 from .probe import Probe, Prompt
 from .result import Scan, check_score
 from .runner import AblationRunner
@@ -128,6 +129,8 @@ class Scanner:
         if batch_tokens is None:
             batch_tokens = 2048 if architecture.decoder.device.type == "cpu" else 16384
         batch_tokens = check_int("batch_tokens", batch_tokens)
+        check_limit("`batch_tokens`", batch_tokens, MOST_BATCH_TOKENS)
+        check_limit("`rank`", rank, MOST_RANK)
         self._batch = max(1, batch_tokens // max(len(row.tree) for row in runner.rows))
         self._count = len(runner.probe.prompts)
         self._intact = leading_subspaces(runner.intact.hidden[0, : self._count], rank)
