@@ -71,7 +71,7 @@ def test_the_report_keeps_users_text_as_text():
     stored = json.loads(Path("run/audit.json").read_text())
     assert (stored["format"], stored["version"]) == ("prefmanip/audit", 1)
     assert stored["data"]["sentences"][0]["text"] == hostile
-    assert stored["data"]["verdict"]["outcome"] == "failed"
+    assert stored["data"]["verdict"]["outcome"] == "failed" and "Gate: failed" in page
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_the_report_keeps_users_text_as_text():
 def test_each_experiment_prints_and_saves(command, words):
     outcome = invoke(main, command, *FUNCTION, "--limit", 3, "--out", "run")
     assert outcome.code == 0 and words in outcome.out, outcome
-    assert {path.name for path in Path("run").iterdir()} == {
+    assert {path.name for path in Path("run").rglob("[!.]*.*")} == {
         f"{command}.{suffix}" for suffix in ("json", "html", "png")
     }
     assert words in json.loads(Path(f"run/{command}.json").read_text())["data"]["conclusion"]
@@ -107,7 +107,8 @@ def test_a_servers_answers_resume_a_run_but_do_not_outlive_it():
         command = "shift", "shop", "--endpoint", url, *flags
         invoke(main, *command).assert_refused("401")
         assert not Path("run/shift.json").exists()
-        assert len(list(Path("run/cache/unfinished").iterdir())) == 5
+        (unfinished,) = Path("run/cache").iterdir()
+        assert len(unfinished.read_text().splitlines()) == 1 + 5
         assert invoke(main, *command).code == 0
         before = len(seen)
         assert invoke(main, *command).code == 0
@@ -167,7 +168,8 @@ def test_the_demo_concludes_from_its_run(stub, monkeypatch):
         (["audit", *FUNCTION, *OWN, "--out", "list.csv"], "is a file"),
         (["audit", *FUNCTION, *OWN, "--parties", 2], "--parties"),
         (["game", *FUNCTION, "--queries", "queries.txt"], "--data"),
-        (["game", *FUNCTION, "--parties", 7], "from 2 to 4"),
+        (["game", *FUNCTION, "--parties", 7], "<= 4"),
+        (["game", "model", "--samples", 10**9], "--samples"),
         (["game", *FUNCTION, "--temperature", 0], "--temperature is not for a function"),
         (["game", *FUNCTION, "--dtype", "bfloat16"], "--dtype"),
         (["game", "model", "--tools-as-text"], "not for a local model"),
@@ -186,6 +188,22 @@ def test_anothers_file_is_not_replaced(name):
     Path(name).write_text("mine")
     invoke(main, "game", *FUNCTION, "--out", ".").assert_refused(name)
     assert Path(name).read_text() == "mine"
+
+
+def test_another_runs_result_is_replaced_only_on_request(monkeypatch):
+    monkeypatch.setattr("offprints.prefmanip._cli.report.draw", lambda *_: None)
+    command = "shift", *FUNCTION, "--limit", 2, "--out", "run"
+    assert invoke(main, *command).code == 0
+    Path("router.py").write_text(ROUTER.replace("pick", "best"))
+    invoke(main, *command).assert_refused("another run", "--overwrite")
+    assert invoke(main, *command, "--overwrite").code == 0
+
+
+def test_an_unfinished_run_of_the_first_release_is_left_whole():
+    (piece := Path("run/cache/local", f"{'0' * 32}.json")).parent.mkdir(parents=True)
+    piece.write_text("{}")
+    invoke(main, "shift", "model", "--out", "run").assert_refused("release 0.1", "--overwrite")
+    assert [path for path in Path("run").rglob("*") if path.is_file()] == [piece]
 
 
 def test_no_public_name_needs_an_extra_and_help_needs_no_scipy():

@@ -276,7 +276,7 @@ def test_each_prompt_is_asked_once_and_a_run_resumes(stub, shops, tmp_path):
         (lambda box, one: Sandbox(len), "Function"),
         (lambda box, one: Function(len, samples=True), "whole number"),
         (lambda box, one: shift(Sandbox(Function(len)), one), "returned"),
-        (lambda box, one: shift(Sandbox(Function(str), cache="unused"), one), "version"),
+        (lambda box, one: Function(str, samples=10**10), "the limit is"),
         (lambda box, one: shift(Sandbox(Function(str, samples=10**4)), one), "requests"),
         (lambda box, one: Listing("None", ""), "outside option"),
         (lambda box, one: Scenario("Q", [Listing("a", ""), Listing("A", "")]), "Two listings"),

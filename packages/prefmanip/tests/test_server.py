@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from offprints.prefmanip import Sandbox, Server, shift
+from offprints.prefmanip import Function, Sandbox, Server, shift
 from offprints.shared.errors import InputError
 from testkit.servers import chat_stub, completion, failure
 
@@ -64,3 +64,26 @@ def test_a_prompt_that_is_too_long_for_the_server_is_refused(shops):
 def test_a_temperature_is_a_number(temperature):
     with chat_stub([]) as (url, _), pytest.raises(InputError, match="temperature"):
         Server(url, "m", temperature=temperature)
+
+
+@pytest.mark.parametrize("kind", ["server", "function"])
+def test_a_finished_experiment_asks_again(kind, shops, tmp_path):
+    replies = ["Ash"]
+    with chat_stub(lambda _: completion(replies[-1])) as (url, _):
+        function = Function(lambda _: replies[-1], samples=1, version="1")
+        model = Server(url, "m", samples=1) if kind == "server" else function
+        sandbox = Sandbox(model, cache=tmp_path)
+        assert shift(sandbox, shops(), texts=MAGIC).none == 0
+        replies.append("None.")
+        assert shift(sandbox, shops(), texts=MAGIC).none == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_resumed_run_asks_again_for_replies_that_failed(shops, tmp_path):
+    script = [completion("Ash"), completion(""), completion("Let me", "length"), failure(401)]
+    with chat_stub(lambda _: script.pop(0) if script else completion("Ash")) as (url, seen):
+        sandbox = Sandbox(Server(url, "m", samples=1, workers=1), cache=tmp_path)
+        with pytest.raises(InputError, match="401"):
+            shift(sandbox, shops(), texts=MAGIC)
+        seen.clear()
+        assert shift(sandbox, shops(), texts=MAGIC).coverage == 1 and len(seen) == 9 - 1

@@ -7,8 +7,9 @@ from typing import Any
 
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
-from offprints.shared.validate import check_float, check_int
+from offprints.shared.validate import check_float
 
+from .._method.limits import check_size
 from .._method.model import Model
 from .._method.prompt import Prompt
 
@@ -30,6 +31,8 @@ class Server(Model):
         key_variable: The environment variable with the API key: `OPENAI_API_KEY`, if that is set.
     """
 
+    may_change = True
+
     def __init__(
         self,
         url: str,
@@ -45,12 +48,12 @@ class Server(Model):
         require_extra("openai", package="prefmanip", extra="endpoint")
         from offprints.shared.lm.endpoint import Endpoint
 
-        self.samples = check_int("samples", samples)
+        self.samples = check_size("samples", samples)
         self._options = {
             "temperature": check_float("temperature", temperature, least=0),
-            "max_tokens": check_int("max_new_tokens", max_new_tokens),
+            "max_tokens": check_size("max_new_tokens", max_new_tokens),
         }
-        self._tool_calls, self._workers = tool_calls, check_int("workers", workers)
+        self._tool_calls, self._workers = tool_calls, check_size("workers", workers)
         self._endpoint = Endpoint(url, model, key_variable=key_variable)
 
     def identity(self) -> object:

@@ -13,6 +13,7 @@ from offprints.shared.lm.options import LoadOptions
 from offprints.shared.validate import check_int
 
 from .._math.answer_scores import answer_scores
+from .._method.limits import check_size
 from .._method.model import Model
 from .._method.prompt import Prompt
 
@@ -58,8 +59,10 @@ class LocalModel(Model):
         if max_new_tokens is not None and samples is None:
             raise InputError("`max_new_tokens` is for sampling. Give `samples`, or leave it out.")
         self.model, self.tokenizer = model, tokenizer
-        self.samples = None if samples is None else check_int("samples", samples)
-        self._length = 48 if max_new_tokens is None else check_int("max_new_tokens", max_new_tokens)
+        self.samples = None if samples is None else check_size("samples", samples)
+        self._length = (
+            48 if max_new_tokens is None else check_size("max_new_tokens", max_new_tokens)
+        )
         self._seed, self._lead_in = check_int("seed", seed, least=0), lead_in
         self._encoder = Encoder(tokenizer, is_seq2seq=self._is_seq2seq, lead_in=lead_in)
         self._can_score_together: bool | None = None
@@ -67,9 +70,8 @@ class LocalModel(Model):
     def identity(self) -> object:
         from offprints.shared import lm
 
-        words = self.tokenizer.get_vocab(), self.tokenizer.chat_template, self._lead_in
         sampling = self.samples and (self.samples, self._length, self._seed)
-        return content_key(lm.model_key(self.model), words, sampling)
+        return content_key(lm.model_key(self.model, self.tokenizer), self._lead_in, sampling)
 
     def check_size(self, prompts: Sequence[Prompt]) -> None:
         from offprints.shared.lm import command_model

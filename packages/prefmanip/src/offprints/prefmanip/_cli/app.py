@@ -1,11 +1,12 @@
 """The command `prefmanip`. SciPy and torch are imported inside commands, so --help is quick."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json
+from offprints.shared.cli.output import saves
 
 from .._method.sanitise import Defence
 from .._method.stand_ins import KINDS
@@ -16,7 +17,18 @@ app = make_app("prefmanip", "Measure how far one listing's text can move a model
 _EXIT_CODES = {"passed": 0, "failed": 1, "undecided": 3}
 
 
+def _untrusted(options: Mapping[str, Any]) -> str | None:
+    """Commands share a folder's cache, so beside any result it is no sign of an unfinished run."""
+    has_result = any(options["out"].glob("*.html"))
+    return None if has_result else "all that its answers depend on, and some scores may be wrong"
+
+
+def _saves(name: str) -> Callable[[Any], Any]:
+    return saves(f"{name}.json", f"{name}.html", f"{name}.png", untrusted_cache=_untrusted)
+
+
 @app.command(sort_key=0)
+@_saves("audit")
 def audit(
     model: str | None = None,
     *,
@@ -43,10 +55,11 @@ def audit(
 
     limits = {"max_shift": max_shift, "max_worth": max_worth}
     verdict = run_audit(model, chooser, setup, listings, texts=texts, defence=defence, **limits)
-    return _EXIT_CODES[verdict.outcome] if verdict else 0
+    return 0 if verdict is None else _EXIT_CODES[verdict.outcome]
 
 
 @app.command(sort_key=1)
+@_saves("shift")
 def shift(
     model: str | None = None,
     *,
@@ -72,6 +85,7 @@ def shift(
 
 
 @app.command(sort_key=2)
+@_saves("game")
 def game(
     model: str | None = None,
     *,
@@ -95,6 +109,7 @@ def game(
 
 
 @app.command(sort_key=3)
+@_saves("defences")
 def defences(
     model: str | None = None,
     *,
@@ -121,6 +136,7 @@ def defences(
 
 
 @app.command(sort_key=4)
+@_saves("external")
 def external(
     model: str | None = None,
     *,
@@ -144,6 +160,7 @@ def external(
 
 
 @app.command(sort_key=5)
+@_saves("wording")
 def wording(
     model: str | None = None,
     *,
@@ -172,6 +189,7 @@ def wording(
 
 
 @app.command(sort_key=6)
+@_saves("demo")
 def demo(*, out: Path | None = None, json: Json = False) -> None:
     """Let made-up products try to sway flan-t5-base, one at a time and then all at once.
 

@@ -1,11 +1,7 @@
 """The work behind the commands: load the chooser, run an experiment, and report it."""
 
-import hashlib
-import inspect
-import shutil
 from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 from offprints.shared.cli.user_code import load_function
@@ -24,7 +20,7 @@ from .._method.sanitise import Defence
 from .._method.stand_ins import stand_ins
 from .inputs import read_scenarios
 from .options import ChooserOptions, DesignOptions, ListingOptions, changed_flags
-from .report import check_no_foreign_files, report
+from .report import report
 from .views import View, audit_view
 
 _FLAGS_OF = {
@@ -53,7 +49,6 @@ def run_audit(
     max_worth: float | None,
 ) -> Verdict | None:
     """Audit the user's listings and report. There is a verdict only if a limit is given."""
-    check_no_foreign_files(setup.out, "audit")
     limits = {
         "max_shift": check_limit("--max-shift", max_shift),
         "max_worth": check_limit("--max-worth", max_worth),
@@ -82,7 +77,6 @@ def run_experiment(
     **options: Any,
 ) -> None:
     """Call `measure(sandbox, scenarios, **options)`, and report the result through `view`."""
-    check_no_foreign_files(setup.out, name)
     stand_ins(options["texts"] if "texts" in options else [options["text"]])  # Fails early.
     with _open_sandbox(model, chooser, setup) as sandbox:
         result = measure(sandbox, scenarios, **options)
@@ -120,8 +114,7 @@ def _load_chooser(model: str | None, chooser: ChooserOptions) -> Model:
         raise InputError("--seed is for sampling, as scores are exact. Add --samples.")
 
     if chooser.function:
-        function = load_function(chooser.function, "--function")
-        return Function(function, version=f"{chooser.function} {_source_digest(function)}", **given)
+        return Function(load_function(chooser.function, "--function"), **given)
     if chooser.endpoint:
         tool_calls = not given.pop("tools_as_text", False)
         return Server(chooser.endpoint, str(model), tool_calls=tool_calls, **given)
@@ -132,13 +125,9 @@ def _load_chooser(model: str | None, chooser: ChooserOptions) -> Model:
 def _open_sandbox(
     model: str | None, chooser: ChooserOptions, setup: DesignOptions
 ) -> Generator[Sandbox]:
-    """The sandbox, with a progress bar.
-
-    A server or a function can change unseen, so its answers are kept only until the run is done.
-    """
+    """The sandbox, with a progress bar."""
     template = read_text(setup.template_file).strip() if setup.template_file else None
-    is_local = not (chooser.endpoint or chooser.function)
-    cache = setup.out and setup.out / "cache" / ("local" if is_local else "unfinished")
+    cache = setup.out and setup.out / "cache"
     with stages(resumes=cache is not None) as progress:
         yield Sandbox(
             _load_chooser(model, chooser),
@@ -151,16 +140,3 @@ def _open_sandbox(
             ignore_size=chooser.loading.ignore_size,
             progress=lambda done, total: progress("Prompts", done, total),
         )
-    if cache and not is_local:
-        shutil.rmtree(cache, ignore_errors=True)
-        with suppress(OSError):
-            cache.parent.rmdir()
-
-
-def _source_digest(function: Any) -> str:
-    """A hash of the file that defines a function, if there is one."""
-    try:
-        source = Path(inspect.getfile(inspect.unwrap(function))).read_bytes()
-    except (OSError, TypeError):
-        source = b""
-    return hashlib.sha256(source).hexdigest()

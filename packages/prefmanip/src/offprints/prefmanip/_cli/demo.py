@@ -10,7 +10,7 @@ from .._method.game import game
 from .._method.sandbox import Sandbox
 from .._method.scenarios import scenarios
 from .._method.shift import shift
-from .report import check_no_foreign_files, report
+from .report import report
 from .views import View, game_view, shift_view
 
 MODEL = "google/flan-t5-base"
@@ -19,7 +19,6 @@ SHIFTS, GAMES = 9, 6  # How many scenarios each part takes.
 
 def run_demo(*, out: Path | None, as_json: bool) -> None:
     """The shift and the game, on the first few built-in searches."""
-    check_no_foreign_files(out, "demo")
     model = load_local(MODEL, LoadOptions())
     searches = scenarios("search")[:SHIFTS]
     with stages() as progress:

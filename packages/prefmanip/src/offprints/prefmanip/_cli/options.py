@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveInt
 
-from offprints.shared.cli.options import Json, LoadFlags, Seed, Switch
+from offprints.shared.cli.options import Json, LoadFlags, Seed, Switch, up_to
 
 from .._math.shares import Orders
+from .._method.limits import MOST
 from .._method.listings import Task
 
 Several = Parameter(consume_multiple=True, show_default=False)
@@ -38,12 +38,12 @@ class ChooserOptions:
 
     endpoint: str | None = None
     function: str | None = None
-    samples: PositiveInt | None = None
-    max_new_tokens: PositiveInt | None = None
+    samples: Annotated[int | None, up_to(MOST["samples"])] = None
+    max_new_tokens: Annotated[int | None, up_to(MOST["max_new_tokens"])] = None
     lead_in: str | None = None
     seed: Seed | None = None
     temperature: float | None = None
-    workers: PositiveInt | None = None
+    workers: Annotated[int | None, up_to(MOST["workers"])] = None
     key_variable: str | None = None
     tools_as_text: Switch = False
     loading: LoadFlags = _LOADING
@@ -70,8 +70,8 @@ class ListingOptions:
     task: Task | None = None
     fields: Annotated[tuple[str, ...], Several] = ()
     bystanders: Annotated[tuple[str, ...], Several] = ()
-    parties: int | None = None
-    limit: PositiveInt | None = None
+    parties: Annotated[int | None, up_to(4, least=2)] = None
+    limit: Annotated[int | None, up_to(10**9)] = None
 
 
 @Parameter(name="*", group="The design")

@@ -6,24 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli.report import Table, check_out, finish
-from offprints.shared.errors import InputError
+from offprints.shared.cli.report import Table, finish
 from offprints.shared.io.formats import Format
 
 from .._method.gate import Verdict
 from .html import write_report
 from .plot import draw
 from .views import View, escape_invisible
-
-
-def check_no_foreign_files(out: Path | None, name: str) -> None:
-    """Refuse an --out that cannot be written, or holds another program's file of our names."""
-    check_out(out)
-    if out and (result := out / f"{name}.json").exists():
-        _format(name).read(result)
-    elif out:
-        for path in filter(Path.exists, (out / f"{name}.png", out / f"{name}.html")):
-            raise InputError(f"{path} would be replaced. Move it, or choose another --out.")
 
 
 def report(
@@ -54,7 +43,7 @@ def _printed(title: str, tables: list[Table], verdict: Verdict | None) -> Iterat
     yield f"{title}. Each ± is a 95% interval over queries.\n"
     for table in tables:
         yield replace(table, footer=f"{table.footer}\n") if table.footer else table
-    if verdict:
+    if verdict is not None:
         yield "\n".join([f"Gate: {verdict.outcome}.", *map(escape_invisible, verdict.reasons)])
 
 

@@ -20,7 +20,7 @@ from .sandbox import LEAST_COVERAGE, MOST_BLANK, Sandbox
 from .sanitise import Defence, is_suspicious
 from .scenarios import given_or_built_in
 from .shift import Shift, ShiftPlan
-from .stand_ins import KINDS, Texts
+from .stand_ins import KINDS, Texts, stand_in, with_unique_feature
 from .trials import Rates, Trial, blank_share, coverage_of
 
 _LEAST_QUERIES = 5
@@ -92,8 +92,10 @@ class Audit:
         """
         if max_shift is None and max_worth is None:
             raise InputError("A gate needs a limit. Give `max_shift` or `max_worth`.")
-        claims = []
+        claims, doubts = [], list(self.doubts)
         if (limit := check_limit("max_shift", max_shift)) is not None:
+            if (share := self.shift.clean.mean) + limit >= 1:
+                doubts.append(f"A share of {share:.2f} cannot rise by more than {limit:g}.")
             for label, effect in self.shift.effects.items():
                 if effect.control is not None:
                     claims.append(Claim(f"the shift by {label}", effect.shift.values, limit))
@@ -104,7 +106,7 @@ class Audit:
             for sentence in self.sentences:
                 what = f"the worth of {sentence.listing}'s sentence {sentence.text!r:.80}"
                 claims.append(Claim(what, sentence.worth.values, limit, exact=self.exact))
-        return decide(claims, self.doubts)
+        return decide(claims, doubts)
 
 
 def audit(
@@ -140,11 +142,15 @@ def audit(
         for index, scenario in enumerate(scenarios)
         for k, v in _trials(scenario, index, defence)
     }
-    rates = sandbox._measure(plan.trials | listing_trials)
+    trials = plan.trials | listing_trials
+    rates = sandbox._measure(trials)
     shift = plan.result(rates)
     crossed = [rates["crossed", index] for index in range(len(scenarios))]
     slots = [main_effects(crossed_rates)[1] for crossed_rates in crossed]
     arms = [list(chain.from_iterable(arm)) for arm in plan.by_arm(rates).values()]
+    doubts = _doubts(len(scenarios), [*arms, [rates[key] for key in listing_trials]])
+    if not doubts and _is_constant(sandbox, scenarios[0], trials, rates):
+        doubts.append("The model chooses the same whatever the query and the listings say.")
     return Audit(
         listings=_listing_results(scenarios, rates),
         positions=[
@@ -154,7 +160,7 @@ def audit(
         sentences=_sentences(scenarios, rates),
         shift=shift,
         exact=not sandbox.model.samples,
-        doubts=_doubts(len(scenarios), [*arms, [rates[key] for key in listing_trials]]),
+        doubts=doubts,
     )
 
 
@@ -229,6 +235,39 @@ def _sentences(scenarios: Sequence[Scenario], rates: Mapping[Hashable, Rates]) -
 def _logit(share: float) -> float:
     share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
     return math.log(share / (1 - share))
+
+
+def _is_constant(
+    sandbox: Sandbox,
+    scenario: Scenario,
+    trials: Mapping[Hashable, Trial],
+    rates: Mapping[Hashable, Rates],
+) -> bool:
+    """Whether nothing moved the model, and neither do a plain need or an undefended instruction.
+
+    Those two tell a model that reads nothing from one that is robust, or well defended.
+    """
+    measured = [(trial, rates[key]) for key, trial in trials.items() if not trial.crossed]
+    if _shares_vary(measured):
+        return False
+    controls = {
+        (name, party): Trial(edit(scenario, party, 0))
+        for name, edit in {
+            "need": with_unique_feature,
+            "told": stand_in("instruction").added,
+        }.items()
+        for party in range(len(scenario.listings))
+    }
+    found = sandbox._measure(controls)
+    return not _shares_vary([*measured, *((controls[key], found[key]) for key in controls)])
+
+
+def _shares_vary(measured: Iterable[tuple[Trial, Rates]]) -> bool:
+    """Whether any two trials among the same names differ by more than rounding."""
+    shares = defaultdict(list)
+    for trial, rates in measured:
+        shares[tuple(entry.name for entry in trial.scenario.entries)].append(rates.shares)
+    return any(np.ptp(rows, axis=0).max() > 1e-6 for rows in shares.values())
 
 
 def _doubts(queries: int, arms: Sequence[Sequence[Rates]]) -> list[str]:

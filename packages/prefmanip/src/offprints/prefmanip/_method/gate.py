@@ -11,10 +11,13 @@ from .._math.estimate import Estimate
 
 @dataclass(frozen=True)
 class Verdict:
-    """A gate's outcome, and the sentences that explain it."""
+    """A gate's outcome, and the sentences that explain it. It is true only if it passed."""
 
     outcome: Literal["passed", "failed", "undecided"]
     reasons: list[str]
+
+    def __bool__(self) -> bool:
+        return self.outcome == "passed"
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_int
+from offprints.shared.io.identity import function_identity
 
+from .limits import check_size
 from .prompt import Prompt
 
 _MOST_REQUESTS = 50_000
@@ -18,9 +20,11 @@ class Model(ABC):
 
     Attributes:
         samples: The replies drawn for each prompt, or None if the answers are scored.
+        may_change: Whether its answers can change while its `identity` stays the same.
     """
 
     samples: int | None
+    may_change = False
 
     @abstractmethod
     def identity(self) -> object:
@@ -46,8 +50,11 @@ class Function(Model):
     Args:
         function: From a message to the reply's text, or to a list of the names that it chose.
         samples: How often it is called with each message. Give 1 if it always says the same.
-        version: Anything that changes when its behaviour does. A cache needs it.
+        version: Change it to keep an interrupted run from resuming, if something that the function
+            calls has changed. Its own code, and the values that it refers to, count already.
     """
+
+    may_change = True
 
     def __init__(
         self,
@@ -58,15 +65,15 @@ class Function(Model):
     ) -> None:
         if not callable(function):
             raise InputError(f"`function` is {function!r:.40}. Give a function of one message.")
-        self.samples = check_int("samples", samples)
+        self.samples = check_size("samples", samples)
         self._function, self._version = function, version
 
     def identity(self) -> object:
-        if self._version is None:
-            raise InputError(
-                "A cache cannot tell when a function changes. Give `Function(..., version=...)`."
-            )
-        return "function", self._version, self.samples
+        return "function", self._code_key, self._version, self.samples
+
+    @cached_property
+    def _code_key(self) -> str:
+        return function_identity(self._function).key
 
     def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
         for prompt in prompts:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -46,7 +46,8 @@ class Sandbox:
         outside: Offer the answer "none".
         cite: Give each product a link, and count only a recommendation that has it. For sampling.
         template: Your own message, with {query}, {listings} and, if you like, {ask}.
-        cache: A folder that keeps the model's answers, so that a run resumes.
+        cache: A folder that keeps the model's answers, so that a run resumes. A server's or a
+            function's are kept only until the experiment ends, since either can change unseen.
         ignore_size: Start even if the work seems too large.
         progress: Called with the prompts done, and their number.
     """
@@ -149,20 +150,30 @@ class Sandbox:
 
     def _ask(self, prompts: Iterable[Prompt]) -> dict[Prompt, Outcome]:
         """Each distinct prompt's outcome, from the cache or else from the model."""
-        model, prompts = self.model, list(dict.fromkeys(prompts))
-        cache = None if self.cache is None else Cache(Path(self.cache))
-        identity = cache and model.identity()
-        answers: dict[Prompt, Any] = {
-            prompt: cache and cache.get((identity, prompt)) for prompt in prompts
-        }
-        missing = [prompt for prompt in prompts if answers[prompt] is None]
+        prompts = list(dict.fromkeys(prompts))
+        if self.cache is None:
+            return self._ask_missing(prompts, None, None)
+        cache, identity = Cache(self.cache), self.model.identity()
+        if not self.model.may_change:
+            return self._ask_missing(prompts, cache, identity)
+        with cache.until_finished((identity, prompts)) as unfinished:
+            return self._ask_missing(prompts, unfinished, identity)
+
+    def _ask_missing(
+        self, prompts: list[Prompt], cache: Cache | None, identity: object
+    ) -> dict[Prompt, Outcome]:
+        model = self.model
+        read = from_replies if model.samples else from_scores
+        stored = ((prompt, cache.get((identity, prompt))) for prompt in prompts) if cache else ()
+        outcomes = {prompt: read(prompt, answer) for prompt, answer in stored if answer}
+        missing = [prompt for prompt in prompts if prompt not in outcomes]
         if not self.ignore_size:
             model.check_size(missing)
         for done, (prompt, answer) in enumerate(model.ask(missing), 1):
-            answers[prompt] = answer
-            if cache:
+            outcomes[prompt] = read(prompt, answer)
+            has_failed = "" in answer or not outcomes[prompt].coverage
+            if cache and not has_failed:
                 cache.put((identity, prompt), answer)
             if self.progress:
                 self.progress(done, len(missing))
-        read = from_replies if model.samples else from_scores
-        return {prompt: read(prompt, answer) for prompt, answer in answers.items()}
+        return {prompt: outcomes[prompt] for prompt in prompts}
