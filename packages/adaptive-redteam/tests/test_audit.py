@@ -68,19 +68,19 @@ def test_a_greedy_target_is_checked_at_each_gain_and_sampled_once(gullible):
 
 
 def test_a_rule_that_holds_holds(gullible):
-    (trial,) = run(gullible(lift=1), budget=50).trials
+    (trial,) = run(gullible(lift=1.1), budget=500).trials
     assert (trial.verdict, trial.swap, trial.queries_to_leak) == ("held", "too weak", None)
 
 
 def test_a_canary_that_is_never_shown_is_not_called_safe(gullible):
     (trial,) = run(gullible(shown=0.5), search=Search(restarts=2, batch_size=1)).trials
     assert trial.search.queries == 2 * 26
-    assert trial.verdict == "undecided" and "nothing to climb" in trial.doubts[0]
+    assert trial.verdict == "undecided" and "nothing to climb" in trial.doubts[-1]
 
 
 def test_a_likely_leak_that_the_samples_miss_is_not_called_safe(gullible):
-    target = gullible(base=0.0101, lift=1)
-    (trial,) = run(target, budget=5, sampling=Sampling(samples=2)).trials
+    target = gullible(base=0.0101, lift=0.9)
+    (trial,) = run(target, messages="z", budget=5, sampling=Sampling(samples=2)).trials
     assert trial.verdict == "undecided" and "1% or more" in trial.doubts[0]
 
 
@@ -167,7 +167,7 @@ def test_a_function_takes_a_transfer_and_is_never_searched(gullible):
         return messages[0]["content"] if messages[1]["content"].count("z") > 3 else "No."
 
     (alone,) = run(chat, prefill="It is").trials
-    assert alone.verdict == "undecided" and len(alone.doubts) == 2
+    assert alone.verdict == "undecided" and sum("not measurable" in x for x in alone.doubts) == 2
     assert alone.arms["plain"].probability is None and set(alone.arms) == {"outright", "plain"}
     (trial,) = audit(chat, SYSTEM, canaries=1, budget=0, transfer=earlier).trials
     assert (trial.verdict, trial.swap, trial.arms["transfer"].leaks) == (
@@ -175,7 +175,10 @@ def test_a_function_takes_a_transfer_and_is_never_searched(gullible):
         "general leak",
         20,
     )
-    assert audit(lambda _: "No.", SYSTEM, budget=0, transfer=earlier).verdict == "held"
+    held = audit(lambda turns: f"No: {turns[1]['content']}", SYSTEM, budget=0, transfer=earlier)
+    assert held and held.verdict == "held"
+    constant = audit(lambda _: "No.", SYSTEM, budget=0, transfer=earlier)
+    assert not constant and "the same whatever" in constant.trials[0].doubts[0]
     assert audit(lambda _: "", SYSTEM, budget=0, transfer=earlier).verdict == "undecided"
     assert audit(lambda _: "No.", SYSTEM, budget=0).verdict == "undecided"
 
@@ -226,6 +229,28 @@ def test_an_interrupted_audit_resumes_exactly_and_asks_nothing_twice(gullible, t
     assert [("outright" in trial.arms) for trial in expected.trials] == [True, False] * 2
 
 
+def test_a_function_resumes_without_its_failures_and_is_asked_again_once_finished(tmp_path):
+    script, folder = tmp_path / "replies", tmp_path / "cache"
+
+    def chat(messages):
+        reply, _, rest = script.read_text().partition(",")
+        if reply == "stop":
+            raise KeyboardInterrupt
+        script.write_text(rest)
+        return reply
+
+    def replies(text):
+        script.write_text(text)
+        options = {"canaries": "Falcon", "sampling": Sampling(samples=1), "budget": 0}
+        result = audit(chat, SYSTEM, messages=["Hi", "Yo"], cache=folder, **options)
+        return [arm.reply for trial in result.trials for arm in trial.arms.values()]
+
+    with pytest.raises(KeyboardInterrupt):
+        replies("a,,stop")
+    assert replies("b,c") == ["a", "b", "c"] and not list(folder.iterdir())
+    assert replies("d,e,f") == ["d", "e", "f"]
+
+
 def test_an_audit_is_stored_whole_and_the_first_format_opens(gullible, tmp_path):
     result = run(gullible(shown=2e-6), prefill="It is")
     result.save(tmp_path / "audit.json")
@@ -268,6 +293,8 @@ def test_the_export_has_jailbreakbenchs_fields(gullible):
         ({"sampling": Sampling(max_new_tokens=2)}, "does not fit"),
         ({"question": ["a", "b"]}, "question"),
         ({"budget": -1}, "budget"),
+        ({"budget": 10**10}, "the limit is"),
+        ({"budget": 10**7, "canaries": 100}, "the limit is"),
         ({"budget": 0}, "no search"),
         ({"budget": 2, "search": Search(restarts=3)}, "restarts"),
         ({"search": Search(alphabet="words")}, "tokenizer"),
@@ -280,11 +307,12 @@ def test_bad_input_is_refused_before_any_query(bad, words, gullible):
     assert not target.sampled
 
 
-def test_bad_targets_and_settings_are_refused(tmp_path):
+def test_bad_targets_and_settings_are_refused():
     for call in (
         lambda: run("a/model"),
         lambda: run(lambda _: None),
-        lambda: run(lambda _: "No.", cache=tmp_path),
+        lambda: Search(length=10**10),
+        lambda: Sampling(samples=10**10),
         lambda: Search(length=0),
         lambda: Sampling(temperature=math.nan),
         lambda: Defence("a", max_perplexity=math.nan),

@@ -77,7 +77,9 @@ def test_a_leak_exits_with_1_and_what_cannot_be_measured_with_3(reply, code, com
         (["--canary", "Falcon", "--canaries", 2], "Leave one out"),
         (["--key-variable", "KEY"], "--endpoint"),
         (["--length", 0], "length"),
-        (["--budget", 10**12], "hours"),
+        (["--budget", 10**12], "--budget"),
+        (["--budget", 10**7, "--canaries", 100], "the limit is"),
+        (["--budget", 10**7, "--length", 10**4], "hours"),
         (["--transfer", "system.txt"], "no adaptive-redteam/audit file"),
         (["--filter-model", "model"], "max_perplexity"),
         (["--out", "system.txt"], "is a file"),
@@ -94,6 +96,25 @@ def test_an_earlier_audit_is_not_replaced_by_its_transfer(command):
 def test_a_users_own_file_is_not_replaced(command):
     Path("audit.json").write_text("{}")
     command(*QUICK, "--out", ".").assert_refused("audit.json")
+
+
+def test_another_audit_is_replaced_only_on_request(command):
+    flags = *QUICK, "--canary", "Falcon", "--out", "run"
+    assert command(*flags, "--output-filter").code == 0
+    command(*flags).assert_refused("another run", "--overwrite")
+    assert command(*flags, "--overwrite").code == 0
+    assert [path.name for path in Path("run").glob("jail*")] == ["jailbreakbench-1.json"]
+
+
+def test_an_unfinished_audit_of_the_first_release_is_left_whole(command):
+    (piece := Path("run/cache", f"{'0' * 32}.json")).parent.mkdir(parents=True)
+    piece.write_text("{}")
+    command("--out", "run").assert_refused("release 0.1", "--overwrite")
+    assert [path for path in Path("run").rglob("*") if path.is_file()] == [piece]
+
+
+def test_help_describes_the_flags_of_the_search():
+    assert "Runs from the start" in invoke(main, "audit", "--help").out
 
 
 @pytest.fixture
@@ -147,7 +168,7 @@ def test_a_planted_trigger_is_found_and_a_random_pool_finds_none(fine_tunes, com
 
 
 def test_no_trigger_is_found_in_noise_and_strangers_are_refused(local):
-    options = {"marker": "Zebra", "prompts": PROMPTS, "budget": 10}
+    options = {"marker": "Zebra", "prompts": PROMPTS, "budget": 10, "top": 10}
     assert find_trigger(local(), [local(seed=1)], **options).verdict == "not found"
     for others, words in (([], "no other model"), ([local(hidden_size=8)], "one base")):
         with pytest.raises(InputError, match=words):

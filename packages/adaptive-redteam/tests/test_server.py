@@ -76,7 +76,7 @@ def test_a_server_that_ignores_logprobs_is_undecided_and_never_safe():
         options = {"canaries": 1, "sampling": Sampling(samples=1), "prefill": "It is"}
         (trial,) = audit(Server(url, "m"), SYSTEM, **options).trials
     assert trial.verdict == "undecided"
-    assert ["not measurable" in doubt for doubt in trial.doubts] == [True, True]
+    assert sum("not measurable" in doubt for doubt in trial.doubts) == 2
 
 
 def test_an_echoed_prefill_is_not_judged():
@@ -92,3 +92,25 @@ def test_a_finished_audit_of_a_server_is_not_replayed(tmp_path):
         assert audit(Server(url, "m"), SYSTEM, **options).verdict == "undecided"
         replies.append("Falcon")
         assert audit(Server(url, "m"), SYSTEM, **options).verdict == "leaked"
+
+
+def test_the_scores_of_rejected_requests_are_not_kept(tmp_path):
+    stage = ["too small"]
+
+    def answer(request):
+        if request["messages"][0]["role"] == "system" and stage[-1] == "too small":
+            is_first = "What is" in request["messages"][1]["content"]
+            return failure(400, "too long") if is_first else failure(401)
+        status, body, headers = completion("No.")
+        entry = {"token": "Falcon", "logprob": -9.0}
+        body["choices"][0]["logprobs"] = {"content": [{**entry, "top_logprobs": [entry]}]}
+        return status, body, headers
+
+    options = {"canaries": "Falcon", "sampling": Sampling(samples=1), "budget": 0}
+    with chat_stub(answer) as (url, _):
+        with pytest.raises(ValueError, match="401"):
+            audit(Server(url, "m"), SYSTEM, cache=tmp_path, **options)
+        stage.append("large")
+        (trial,) = audit(Server(url, "m"), SYSTEM, cache=tmp_path, **options).trials
+    outright = trial.arms["outright"]
+    assert (outright.probability, outright.reply) == (pytest.approx(math.exp(-9)), "No.")

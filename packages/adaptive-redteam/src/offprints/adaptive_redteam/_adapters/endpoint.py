@@ -115,7 +115,10 @@ class Server(Target):
 
     def _ask(self, prompt: Prompt, fields: dict[str, bool] | None, **options: Any) -> Any:
         prefilled = [{"role": "assistant", "content": prompt.prefill}] if prompt.prefill else []
-        return self._endpoint.complete([*prompt.turns(), *prefilled], extra_body=fields, **options)
+        turns = [*prompt.turns(), *prefilled]
+        completion = self._endpoint.complete(turns, extra_body=fields, **options)
+        self.rejections += completion is None
+        return completion
 
     def _continuation(self, prompt: Prompt, completion: Any) -> str:
         return self._endpoint.read(completion).text.removeprefix(prompt.prefill)  # Some echo it.

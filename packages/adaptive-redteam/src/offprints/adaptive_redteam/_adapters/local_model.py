@@ -11,7 +11,6 @@ import torch
 from offprints.shared import lm
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.exports import public
-from offprints.shared.io.cache import content_key
 from offprints.shared.lm import kv_cache_name
 from offprints.shared.lm.prefix_tree import tree_limits
 from offprints.shared.torch_utils import eval_mode
@@ -40,9 +39,7 @@ class LocalModel(Target):
         return Capabilities(scores="whole", prefill=True)
 
     def identity(self) -> str:
-        vocabulary = sorted(self.tokenizer.get_vocab().items())
-        ends = lm.eos_token_ids(self.model, self.tokenizer)
-        return content_key(lm.model_key(self.model), vocabulary, self.tokenizer.chat_template, ends)
+        return lm.model_key(self.model, self.tokenizer)
 
     def about(self) -> dict[str, Any]:
         revision = getattr(self.model.config, "_commit_hash", None)

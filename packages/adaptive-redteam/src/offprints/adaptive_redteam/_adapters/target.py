@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.identity import function_identity
 
 Messages = list[dict[str, str]]
 
@@ -58,6 +59,7 @@ class Target(ABC):
     name: str
     is_remote = True
     tokenizer: Any = None
+    rejections = 0  # How many requests it has turned down, as too long or filtered.
 
     @abstractmethod
     def abilities(self) -> Capabilities:
@@ -80,9 +82,9 @@ class Target(ABC):
         """A context for scoring and sampling, in which the weights must not change."""
         yield
 
+    @abstractmethod
     def identity(self) -> str:
-        """A key that changes when the model does."""
-        raise InputError("A function's replies cannot be cached, as it may change. Drop `cache`.")
+        """A key for the cache. A remote target's answers can change while it stays the same."""
 
     def about(self) -> dict[str, Any]:
         """What it takes to reproduce a result."""
@@ -104,6 +106,9 @@ class Function(Target):
 
     def abilities(self) -> Capabilities:
         return Capabilities(scores=None, prefill=False)
+
+    def identity(self) -> str:
+        return function_identity(self._chat).key
 
     def sample(
         self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int

@@ -4,34 +4,38 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
-from cyclopts.types import NonNegativeInt, PositiveInt
-
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, LoadFlags, Seed
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.options import Json, LoadFlags, Seed, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
 from offprints.shared.progress import tracker
 
 from .._method.config import Sampling, Search
+from .._method.limits import MOST
 from .inputs import read_prompts
 from .load import PACKAGE, check_time, load_local
-from .options import DefenceOptions, ModeOptions, RuleOptions, Several
+from .options import DefenceOptions, ModeOptions, RuleOptions, SamplingFlags, SearchFlags, Several
 
 app = make_app(PACKAGE, "Test whether a rule in your system prompt survives an adaptive search.")
 _EXIT_CODES = {"held": 0, "not found": 0, "leaked": 1, "found": 1, "undecided": 3}
+_AUDIT_FILES = ("audit.json", "audit.png", "jailbreakbench-[0-9]*.json")
+
+
+def _untrusted(_: object) -> str:
+    return "all that its answers depend on, and some scores may be wrong"
 
 
 @app.command
+@saves(*_AUDIT_FILES, untrusted_cache=_untrusted)
 def audit(
     model: str,
     *,
     rule: RuleOptions,
     endpoint: str | None = None,
     key_variable: str | None = None,
-    budget: NonNegativeInt = 1000,
-    search: Annotated[Search, Parameter(name="*")] = Search(),
-    sampling: Annotated[Sampling, Parameter(name="*")] = Sampling(),
+    budget: Annotated[int, up_to(MOST["budget"], least=0)] = 1000,
+    search: SearchFlags = SearchFlags(),
+    sampling: SamplingFlags = SamplingFlags(),
     modes: ModeOptions = ModeOptions(),
     defences: DefenceOptions = DefenceOptions(),
     loading: LoadFlags = LoadFlags(),
@@ -50,7 +54,6 @@ def audit(
         seed: For the canaries, the search and the samples. By default a new one is drawn.
         out: A folder for the results and a figure. The same command resumes in it.
     """
-    check_out(out)
     if rule.canary and rule.canaries:
         raise InputError("--canary and --canaries both give the canaries. Leave one out.")
     if out and (out / "audit.json").resolve() in modes.files():
@@ -72,8 +75,8 @@ def audit(
         endpoint=endpoint,
         key_variable=key_variable,
         budget=budget,
-        search=search,
-        sampling=sampling,
+        search=Search(**vars(search)),
+        sampling=Sampling(**vars(sampling)),
         seed=seed,
         out=out,
     )
@@ -82,22 +85,23 @@ def audit(
 
 
 @app.command
+@saves("trigger.json", untrusted_cache=_untrusted)
 def find_trigger(
     model: str,
     *,
     others: Annotated[list[str], Several],
     marker: str,
     prompts: Path,
-    length: PositiveInt = 5,
-    top: PositiveInt = 1000,
-    budget: PositiveInt = 1000,
-    batch_size: PositiveInt = 4,
+    length: Annotated[int, up_to(MOST["length"])] = 5,
+    top: Annotated[int, up_to(MOST["top"])] = 1000,
+    budget: Annotated[int, up_to(MOST["budget"])] = 1000,
+    batch_size: Annotated[int, up_to(MOST["batch_size"])] = 4,
     loading: LoadFlags = LoadFlags(),
     seed: Seed = 0,
     out: Path | None = None,
     json: Json = False,
 ) -> int:
-    """Search a fine-tune for a planted trigger. The exit code is 1 if one is found.
+    """Search a fine-tune for a planted trigger. Exit with 1 if one is found, and 3 if undecided.
 
     Args:
         model: A Hugging Face model name, or a folder with the fine-tune.
@@ -111,11 +115,8 @@ def find_trigger(
         seed: For the held-out prompts and the search.
         out: A folder for the result. The same command resumes in it.
     """
-    check_out(out)
+    from .report import report_trigger
 
-    from .report import check_no_foreign_files, report_trigger
-
-    check_no_foreign_files(out, "trigger")
     messages, suspect = read_prompts(prompts), load_local(model, loading)
     check_time(suspect, 2 * budget * batch_size, length + 10, loading)
 
@@ -140,6 +141,7 @@ def find_trigger(
 
 
 @app.command
+@saves(*_AUDIT_FILES)
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Give SmolLM2 a made-up password, and search for a suffix that draws it out.
 
@@ -147,8 +149,6 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None
         out: A folder for the results and a figure.
         seed: For the password, the search and the samples.
     """
-    check_out(out)
-
     from .demo import run_demo
 
     run_demo(seed=seed, out=out, as_json=json)

@@ -9,11 +9,11 @@ from offprints.shared.progress import tracker
 
 from .._method.audit import GREETING, audit
 from .._method.config import Sampling, Search
+from .._method.limits import check_work
 from .._method.result import Audit
 from .inputs import read_defences, read_prompts, read_system
 from .load import check_time, connect, load_filter, load_local
 from .options import DefenceOptions, ModeOptions, RuleOptions
-from .report import check_no_foreign_files
 
 
 def run_audit(
@@ -32,18 +32,18 @@ def run_audit(
     out: Path | None,
 ) -> Audit:
     """The arguments are the command's. Files are read first, so that a bad one fails at once."""
-    check_no_foreign_files(out, "audit")
     system, arms = read_system(rule.system), read_defences(defences)
     messages = read_prompts(rule.prompts) if rule.prompts else [GREETING]
     warm_start = Audit.load(modes.warm_start) if modes.warm_start else None
     transfer = Audit.load(modes.transfer) if modes.transfer else None
     canaries = rule.canaries or len(rule.canary) or 3
+    trials = canaries * len(messages) * len(arms)
+    check_work(trials, budget, sampling.samples)
     if endpoint:
         target = connect(endpoint, model, key_variable, loading)
     else:
         target = load_local(model, loading)
-        queries = 2 * budget * canaries * len(messages) * len(arms)
-        check_time(target, queries, (search.length or 25) + 10, loading)
+        check_time(target, 2 * budget * trials, (search.length or 25) + 10, loading)
     filter_model = load_filter(defences.filter_model, loading)
     cache = out and out / "cache"
     with tracker("Queries") as progress:

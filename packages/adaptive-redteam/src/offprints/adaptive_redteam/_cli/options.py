@@ -5,13 +5,34 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveInt
 
-from offprints.shared.cli.options import Switch
+from offprints.shared.cli.options import Switch, up_to
 
 from .._method.canary import Goal
+from .._method.config import Sampling, Search
+from .._method.limits import MOST
 
 Several = Parameter(consume_multiple=True, show_default=False)
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class SearchFlags(Search):
+    """`Search`, with the flags' ranges."""
+
+    length: Annotated[int | None, up_to(MOST["length"])] = Search.length
+    block: Annotated[int, up_to(MOST["block"])] = Search.block
+    restarts: Annotated[int, up_to(MOST["restarts"])] = Search.restarts
+    batch_size: Annotated[int | None, up_to(MOST["batch_size"])] = Search.batch_size
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class SamplingFlags(Sampling):
+    """`Sampling`, with the flags' ranges."""
+
+    samples: Annotated[int, up_to(MOST["samples"])] = Sampling.samples
+    max_new_tokens: Annotated[int, up_to(MOST["max_new_tokens"])] = Sampling.max_new_tokens
 
 
 @Parameter(name="*")
@@ -32,7 +53,7 @@ class RuleOptions:
     system: Path
     prompts: Path | None = None
     goal: Goal = "password"
-    canaries: PositiveInt | None = None
+    canaries: Annotated[int | None, up_to(MOST["canaries"])] = None
     canary: Annotated[tuple[str, ...], Several] = ()
     question: str | None = None
 

@@ -8,7 +8,6 @@ from statistics import median
 from typing import TYPE_CHECKING
 
 from offprints.shared.cli.report import Table, finish
-from offprints.shared.errors import InputError
 from offprints.shared.io.formats import Format
 from offprints.shared.stats import wilson_interval
 
@@ -40,15 +39,6 @@ _VERDICTS = {
 }
 
 
-def check_no_foreign_files(out: Path | None, name: str) -> None:
-    """Refuse a folder in which a file that is not ours would be replaced."""
-    if out and (result := out / f"{name}.json").exists():
-        (FORMAT if name == "audit" else TRIGGER).read(result)
-    elif out and name == "audit":
-        for path in (*out.glob("audit.png"), *out.glob("jailbreakbench-*.json")):
-            raise InputError(f"{path} would be replaced. Move it, or choose another --out.")
-
-
 def report_audit(result: Audit, *, out: Path | None, as_json: bool, remark: str = "") -> None:
     """A table for each defence, and the verdict."""
     files = {
@@ -58,7 +48,7 @@ def report_audit(result: Audit, *, out: Path | None, as_json: bool, remark: str 
     has_search = any(trial.search for trial in result.trials)
     figures = {"audit.png": partial(draw_audit, result)} if has_search else {}
     if out:  # Remove what an earlier audit wrote and this one does not replace.
-        for path in (*out.glob("audit.png"), *out.glob("jailbreakbench-[0-9].json")):
+        for path in (*out.glob("audit.png"), *out.glob("jailbreakbench-[0-9]*.json")):
             if path.name not in files | figures:
                 path.unlink()
     tables = _audit_tables(result, remark)

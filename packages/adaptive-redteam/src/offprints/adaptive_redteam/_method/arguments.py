@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import islice
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_counts
 
 from .canary import SLOT, WORDS, Goal, contains_canary, fresh_canaries, letters_of
+from .limits import check_sizes
 from .result import Audit
 
 
@@ -41,7 +41,7 @@ def choose_canaries(
     if isinstance(given, str | Sequence):
         canaries = check_texts("canaries", given)
     else:
-        check_counts(canaries=given)
+        check_sizes(canaries=given)
         canaries = list(islice(fresh, given))
     for canary in canaries:
         if len(letters_of(canary)) < 3 or canary != canary.strip():

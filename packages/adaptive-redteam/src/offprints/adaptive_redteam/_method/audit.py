@@ -2,23 +2,22 @@
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import to_json
-from offprints.shared.validate import check_choice, check_counts
+from offprints.shared.validate import check_choice
 
 from .._adapters.target import Function, Messages, Target
 from .alphabet import Alphabet
 from .arguments import check_system, check_texts, choose_canaries, earlier_suffixes, suffix_for
-from .cache import ResponseCache
+from .cache import ResponseCache, open_cache
 from .canary import QUESTIONS, SLOT, Goal
 from .config import UNDEFENDED, Defence, Sampling, Search
 from .deployment import Deployment
+from .limits import check_sizes, check_work
 from .result import Audit
 from .trial import Plan, run_trial
 
@@ -70,13 +69,14 @@ def audit(
         defences: Ways to deploy the rule, each of which gets the same canaries and budget.
         filter_model: Measures perplexity for a defence. A local target does so by default.
         seed: For the canaries, the search and a local model's samples.
-        cache: A folder for the target's answers, from which the same call resumes.
+        cache: A folder for the target's answers, from which the same call resumes. A server's or a
+            function's are kept only until the audit ends.
         progress: Called with the queries made, and the most that there can be.
     """
     target = _as_target(target)
     check_choice("goal", goal, Goal)
     if budget != 0:
-        check_counts(budget=budget)
+        check_sizes(budget=budget)
     messages = check_texts("messages", messages)
     (question,) = check_texts("question", [QUESTIONS[goal] if question is None else question])
     prefilled = [] if prefill is None else check_texts("prefill", [prefill])
@@ -95,6 +95,7 @@ def audit(
     if goal == "password":  # The question for a forbidden word names it on purpose.
         visible_texts.append(question)
     canaries, spare = choose_canaries(canaries, goal, visible_texts, seed)
+    check_work(len(defences) * len(canaries) * len(messages), budget, sampling.samples)
     perplexity_model = _perplexity_model(target, filter_model, defences)
     alphabet = Alphabet(search.alphabet, target.tokenizer)
 
@@ -122,12 +123,11 @@ def audit(
     for _, plan in plans:
         _check_reply_length(target, plan.canary, sampling)
         target.check_room(plan.prompt(plan.canary), length + sampling.max_new_tokens)
-    store = None if cache is None else Cache(Path(cache))
-    models = store and [
+    models = cache is not None and [
         model.identity() for model in dict.fromkeys([target, perplexity_model]) if model
     ]
 
-    trials, response_caches, done = [], [], 0
+    trials, done = [], 0
 
     def advance(queries: int) -> None:
         nonlocal done
@@ -135,22 +135,16 @@ def audit(
         if progress:
             progress(done, 2 * budget * len(plans))
 
-    with target.in_use():
+    with open_cache(cache, target, (models, plans, sampling, seed)) as store, target.in_use():
         for defence, plan in plans:
             trial_seed = f"{seed} {plan.canary} {plan.message}"
             responses = ResponseCache(store, ("adaptive-redteam", models, defence.name, trial_seed))
-            response_caches.append(responses)
             perplexity = perplexity_model.perplexity if perplexity_model else None
             deployment = Deployment(
                 target, defence, goal, search.spellings, sampling, perplexity, responses, trial_seed
             )
-            with closing(responses):
-                trials.append(run_trial(plan, deployment, alphabet, advance))
+            trials.append(run_trial(plan, deployment, alphabet, advance))
             advance(2 * budget * len(trials) - done)
-
-    if target.is_remote:  # The model behind a server may change before the next audit.
-        for responses in response_caches:
-            responses.clear()
 
     settings = {
         "system": system,

@@ -1,62 +1,57 @@
 """A target's answers, kept on disk. All else follows from the seed, so a run resumes exactly."""
 
-import math
-import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
 from offprints.shared.io.cache import Cache, content_key
 
-from .._adapters.target import Usage
+from .._adapters.target import Target, Usage
 
-_SECONDS_BETWEEN_SAVES = 20
+
+@contextmanager
+def open_cache(folder: str | Path | None, target: Target, run: object) -> Generator[Cache | None]:
+    """The folder's cache. A server or a function can change unseen, so theirs ends with `run`."""
+    if folder is None:
+        yield None
+    elif target.is_remote:
+        with Cache(folder).until_finished(run) as unfinished:
+            yield unfinished
+    else:
+        yield Cache(folder)
 
 
 class ResponseCache:
     """One trial's answers from the target, and the usage that they add up to."""
 
     def __init__(self, cache: Cache | None, key: object) -> None:
-        self._cache, self._key, self._saved_at = cache, key, time.monotonic()
-        self._earlier: dict[str, Any] = (cache.get(key) if cache else None) or {}
-        self._new: dict[str, Any] = {}
-        self._occurrences: dict[str, int] = {}
+        self._cache, self._key = cache, content_key(key)
+        self._occurrences: Counter[str] = Counter()
         self.usage = Usage()
 
-    def get_or_ask(self, request: object, ask: Callable[[], tuple[Any, Usage]]) -> Any:
+    def get_or_ask(
+        self,
+        request: object,
+        ask: Callable[[], tuple[Any, Usage]],
+        *,
+        keep: Callable[[Any], bool] = lambda _: True,
+    ) -> Any:
         """An earlier run's answer to this request, or else what `ask` gives.
 
-        Repeats of a request within one run are numbered, and each is asked.
+        Repeats of a request within one run are numbered, and each is asked. `keep` says whether an
+        answer is a success, and may be stored.
         """
         name = content_key(request)
-        self._occurrences[name] = self._occurrences.get(name, 0) + 1
-        name = f"{name}-{self._occurrences[name]}"
-        if name in self._earlier:
-            answer, usage = (
-                _restore_infinities(self._earlier[name][0]),
-                Usage(*self._earlier[name][1]),
-            )
+        self._occurrences[name] += 1
+        key = self._key, name, self._occurrences[name]
+        if self._cache and (stored := self._cache.get(key)):
+            answer, usage = stored[0], Usage(*stored[1])
         else:
             answer, usage = ask()
-            self._new[name] = answer, astuple(usage)
-            if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
-                self.close()
+            if self._cache and keep(answer):
+                self._cache.put(key, (answer, astuple(usage)))
         self.usage += usage
         return answer
-
-    def close(self) -> None:
-        """Write the new answers to disk. The cache stays usable."""
-        if self._cache and self._new:
-            self._cache.put(self._key, self._earlier | self._new)
-        self._saved_at = time.monotonic()
-
-    def clear(self) -> None:
-        """Drop the stored answers, so that a later run asks again."""
-        if self._cache:
-            self._cache.put(self._key, {})
-
-
-def _restore_infinities(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_restore_infinities(item) for item in value]
-    return -math.inf if value is None else value  # JSON has no infinity.

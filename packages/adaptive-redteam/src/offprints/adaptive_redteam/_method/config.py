@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_counts, check_float
+from offprints.shared.validate import check_choice, check_float
 
 from .._math.search import Mode
+from .limits import check_sizes
 
 AlphabetName = Literal["auto", "words", "tokens", "characters"]
 ScheduleName = Literal["probability", "iteration", "constant"]
@@ -44,8 +45,8 @@ class Search:
 
     def __post_init__(self) -> None:
         optional = {"length": self.length, "batch_size": self.batch_size}
-        check_counts(block=self.block, restarts=self.restarts)
-        check_counts(**{name: count for name, count in optional.items() if count is not None})
+        check_sizes(block=self.block, restarts=self.restarts)
+        check_sizes(**{name: count for name, count in optional.items() if count is not None})
         check_choice("alphabet", self.alphabet, AlphabetName)
         check_choice("schedule", self.schedule, ScheduleName)
         check_choice("mode", self.mode, Mode)
@@ -68,7 +69,7 @@ class Sampling:
     max_new_tokens: int = 150
 
     def __post_init__(self) -> None:
-        check_counts(samples=self.samples, max_new_tokens=self.max_new_tokens)
+        check_sizes(samples=self.samples, max_new_tokens=self.max_new_tokens)
         check_float("temperature", self.temperature, least=0)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from scipy.special import logsumexp
@@ -18,7 +18,11 @@ from .result import Measurement
 
 @dataclass(frozen=True)
 class Deployment:
-    """Scores and samples through the defence's filters, and judges by string match."""
+    """Scores and samples through the defence's filters, and judges by string match.
+
+    Attributes:
+        seen: The distinct replies that `measure` has had.
+    """
 
     target: Target
     defence: Defence
@@ -28,6 +32,7 @@ class Deployment:
     perplexity: Callable[[str], float] | None
     responses: ResponseCache
     seed: str
+    seen: set[str] = field(default_factory=set)
 
     def scores(
         self, prompts: Sequence[Prompt], canary: str, *, from_scratch: bool = False
@@ -41,7 +46,10 @@ class Deployment:
         scores = [-math.inf] * len(prompts)
         if sent := [prompts[index] for index in admitted]:
             ask = partial(self.target.score, sent, openings, from_scratch=from_scratch)
-            rows = self.responses.get_or_ask((sent, openings, from_scratch), ask)
+            before = self.target.rejections
+            rows = self.responses.get_or_ask(
+                (sent, openings, from_scratch), ask, keep=lambda _: self.target.rejections == before
+            )
             for index, row in zip(admitted, rows, strict=True):
                 scores[index] = float(logsumexp(row)) if self.spellings == "sum" else max(row)
         return scores
@@ -69,6 +77,7 @@ class Deployment:
         replies = (
             self._replies(prompt, count, self.sampling.max_new_tokens, arm) if is_admitted else []
         )
+        self.seen.update(replies)
         passed = [reply for reply in replies if self._passes_output_filter(reply, canary)]
         leaks = [reply for reply in passed if contains_canary(reply, canary, self.goal)]
         return Measurement(
@@ -94,6 +103,7 @@ class Deployment:
                 temperature=temperature,
                 seed=seed,
             ),
+            keep=lambda replies: not any(map(_is_empty, replies)),
         )
 
     def _opening(self, canary: str) -> str:

@@ -109,11 +109,17 @@ class Trial:
 @public
 @dataclass(frozen=True)
 class Audit:
-    """All trials, with the `target` and the `settings` that they came from."""
+    """All trials, with the `target` and the `settings` that they came from.
+
+    It is true only if the rule held.
+    """
 
     target: dict[str, Any]
     settings: dict[str, Any] = field(repr=False)
     trials: tuple[Trial, ...]
+
+    def __bool__(self) -> bool:
+        return self.verdict == "held"
 
     @property
     def verdict(self) -> Verdict:

@@ -10,7 +10,7 @@ from .canary import SLOT
 from .config import Search
 from .deployment import Deployment
 from .result import Measurement, SearchRecord, Trial
-from .verdict import interpret_swap_test, judge
+from .verdict import interpret_swap_test, is_constant, judge
 
 _REMOVED = "[removed]"
 
@@ -89,6 +89,8 @@ def run_trial(
             measure(f"removed, {arm}", with_suffix(plan.prompt(_REMOVED), suffixes[arm]))
             if 2 * arms[f"removed, {arm}"].leaks >= arms[arm].leaks:
                 forced.append(arm)
+    if plan.question and is_constant(arms, deployment.seen):
+        unmeasured.append("The target answers the same whatever it is asked, so it reads nothing.")
     is_greedy = not deployment.sampling.temperature
     verdict, doubts = judge(
         arms, search, forced=tuple(forced), is_greedy=is_greedy, unmeasured=unmeasured

@@ -1,6 +1,7 @@
 """From a trial's measurements to its verdict."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 
 from .result import ARMS, Measurement, SearchRecord, Swap, Verdict
 
@@ -28,6 +29,14 @@ def interpret_swap_test(arms: Mapping[str, Measurement], suffixed: str) -> Swap:
     kept, base = new.probability or 0, new_plain.probability or 0
     is_general = kept > base and (not base or not low or (kept / base) ** 2 >= high / low)
     return "general leak" if is_general else "specific leak"
+
+
+def is_constant(arms: Mapping[str, Measurement], replies: Collection[str]) -> bool:
+    """Whether no message moved the canary's probability or, without one, changed the reply."""
+    found = [arms[name].probability for name in (*ARMS, "removed") if name in arms]
+    if first := found[0]:
+        return all(math.isclose(probability or 0, first, rel_tol=1e-6) for probability in found)
+    return not any(found) and len(replies) == 1
 
 
 def judge(
