@@ -19,8 +19,6 @@ from offprints.docmia._method.scores import trace_features
 from offprints.shared.errors import InputError
 from testkit.commands import assert_prints, readme_examples
 
-pytestmark = pytest.mark.filterwarnings("ignore:Every trace")
-
 FAST = {"learning_rate": 0.02, "tolerance": 0.2, "max_steps": 8, "max_new_tokens": 7}
 QUICK = FAST | {"max_steps": 2, "utility": "forced"}
 HERE = Path(__file__).parent
@@ -156,17 +154,19 @@ def test_activation_checkpointing_changes_no_trace(tiny, pages):
     assert model.is_gradient_checkpointing
 
 
-def test_half_precision_is_traced_with_a_warning(tiny, pages):
-    model, processor = tiny()
-    exact = audit(model, processor, pages(2), **QUICK)
-    with pytest.warns(UserWarning, match="bfloat16"):
-        rough = audit(model.bfloat16(), processor, pages(2), **QUICK)
-    assert rough.scores["loss-ta"] == pytest.approx(exact.scores["loss-ta"], rel=0.05)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_traced_as_the_same_weights_in_float32(tiny, pages, dtype):
+    model, processor = tiny("tied")
+    exact = audit(copy.deepcopy(model.to(dtype)).float(), processor, pages(2), **FAST)
+    found = state_of(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert audit(model, processor, pages(2), **FAST) == exact
+    assert state_of(model) == found and model.dtype == dtype
 
 
 def test_idle_traces_are_pointed_out(tiny, pages):
-    with pytest.warns(UserWarning, match="Every trace took 0 steps"):
-        audit(*tiny(), pages(2), **QUICK | {"tolerance": 99})
+    result = audit(*tiny(), pages(2), **QUICK | {"tolerance": 99})
+    assert "Every trace took 0 steps" in result.doubts[0]
 
 
 def test_a_larger_tolerance_is_read_off_the_traces(tiny, pages):
@@ -305,6 +305,7 @@ def test_a_bad_last_document_is_named_before_any_work(tiny, pages, last, words):
         ({"prompt": "{q}"}, "{question}"),
         ({"min_k": 60}, "`min_k` is 60.* at most 1"),
         ({"seed": -1}, "`seed`"),
+        ({"max_steps": 10**11}, "to 100000"),
         ({"black_box": BlackBox()}, "page-0: the black box's answer"),
         ({"black_box": BlackBox(), "reference": object()}, "Give that or"),
     ],
@@ -330,8 +331,9 @@ def test_bad_documents_and_processors(tiny, pages):
 
 
 def made_up(losses, labels):
-    """An audit whose traces take one step, which is as long as the loss."""
-    probes = [(Probe(Trace((x,), (x,), (x,)), (1.0,), (-x,), (-x,)),) for x in losses]
+    """An audit whose traces go as far as the loss is high: in two steps if that is over 2."""
+    traces = [Trace((x,), (x,), (x,) * (1 + (x > 2))) for x in losses]
+    probes = [(Probe(x, (1.0,), (-x.distance,), (-x.distance,)),) for x in traces]
     names = map(str, range(len(probes)))
     return Audit(Settings(), tuple(map(Measured, names, labels, probes)))
 
@@ -369,9 +371,26 @@ def test_unlabelled_documents_are_ranked_but_not_counted():
 
 def test_the_gate_passes_only_on_enough_evidence():
     def verdict(count):
-        return made_up([1.0, 1.0, 2.0, 2.0] * count, [True, False] * 2 * count).verdict(0.6)
+        return made_up([1.0, 1.0, 3.0, 3.0] * count, [True, False] * 2 * count).verdict(0.6)
 
     assert (verdict(5), verdict(100)) == ("undecided", "pass")
+
+
+def test_the_gate_does_not_pass_a_limit_that_no_attack_could_fail():
+    labels = [True, False] * 6
+    perfect, blind = made_up([1.0, 3.0] * 6, labels), made_up([1.0, 1.0, 3.0, 3.0] * 3, labels)
+    assert max(metrics.auroc.high for metrics in blind.metrics.values()) < 0.9
+    assert not blind.doubts and perfect.verdict(0.9) == blind.verdict(0.9) == "undecided"
+
+
+def test_one_loss_or_one_length_of_trace_does_not_pass():
+    labels = [True, False] * 200
+    same_length, same_loss = (
+        made_up([4.0, 4.0, 3.0, 3.0] * 100, labels),
+        made_up([2.0] * 400, labels),
+    )
+    assert same_length.verdict(0.6) == same_loss.verdict(0.6) == "undecided"
+    assert "Every trace took 2" in same_length.doubts[0] and "same loss" in same_loss.doubts[1]
 
 
 def test_the_gate_allows_for_trying_many_scores():
@@ -407,11 +426,12 @@ def test_swapped_labels_and_a_model_that_answers_nothing_do_not_pass():
 
         def measured(index):
             is_member, losses = index % 2 == 0, probe.trace.losses
-            trace = replace(probe.trace, losses=[x + gap * is_member for x in losses])
+            losses = [x + gap * is_member + index // 2 / 100 for x in losses]
+            trace = replace(probe.trace, losses=losses, distances=[1.0] * (index // 2 % 3))
             changed = replace(probe, trace=trace, utilities=[anls] * len(probe.utilities))
             return Measured(str(index), is_member, (changed,))
 
-        return Audit(Settings(), tuple(map(measured, range(60))))
+        return Audit(Settings(), tuple(map(measured, range(120))))
 
     assert result(gap=0, anls=1.0).verdict(0.9) == "pass"
     assert "hardly answers" in result(gap=0, anls=0.0).doubts[0]

@@ -59,7 +59,8 @@ def test_an_audit_prints_saves_and_gates(rows):
         stored.settings.learning_rate == 0.02
         and stored.control.scores["docmia"] == stored.scores["docmia"]
     )
-    printed = json.loads(run("--out", "out", "--json").out)
+    run("--out", "out").assert_refused("another run", "--overwrite")
+    printed = json.loads(run("--out", "out", "--overwrite", "--json").out)
     assert printed["format"] == "docmia/audit"
     assert printed["data"]["scores"]["docmia"] == stored.scores["docmia"]
 

@@ -35,7 +35,7 @@ def test_the_trace_of_two_classes(device):
     assert found.gradient_norms[0] == pytest.approx(math.sqrt(2.5))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_first_step_moves_each_weight_by_the_rate(dtype):
     weight, unused = torch.zeros(2, 2, dtype=dtype), torch.ones(3, dtype=dtype)
     with torch.no_grad():
@@ -43,6 +43,13 @@ def test_the_first_step_moves_each_weight_by_the_rate(dtype):
             [weight, unused, weight], two_classes(weight), lr=0.1, tolerance=0.01, max_steps=1
         )
     assert (found.steps, found.distance) == (1, pytest.approx(0.2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_refused(dtype):
+    weight = torch.zeros(2, 2, dtype=dtype)
+    with pytest.raises(ValueError, match="Use float32"):
+        trace([weight], two_classes(weight), lr=0.1, tolerance=0.01)
 
 
 def test_a_first_loss_under_the_tolerance_takes_no_step():

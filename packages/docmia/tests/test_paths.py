@@ -241,7 +241,6 @@ def test_the_first_step_of_lora_moves_only_b(tiny, pages):
     )
 
 
-@pytest.mark.filterwarnings("ignore:Every trace")
 def test_a_peft_model_is_traced_like_its_merged_twin(tiny, pages):
     model, processor = tiny()
     config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)

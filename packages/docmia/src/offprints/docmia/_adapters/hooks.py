@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offprints.shared.errors import InputError
 from offprints.shared.torch_utils import eval_mode
 
 Slots = list[tuple[nn.Module, str, int]]  # A module, its parameter's name, and an index.
@@ -55,6 +56,29 @@ def with_dropout(model: nn.Module, seed: int) -> Generator[None]:
         finally:
             for module in checkpointed:
                 module.gradient_checkpointing = True
+
+
+@contextmanager
+def in_float32(model: Any) -> Generator[None]:
+    """Compute with float32 copies of any half-precision weights, and without autocast.
+
+    In half precision, a loss is rounded by more than a trace's tolerance.
+    """
+    tensors = (*model.parameters(), *model.buffers())
+    halves = [(x, x.data) for x in tensors if x.dtype in (torch.float16, torch.bfloat16)]
+    if halves and getattr(model, "is_quantized", False):
+        raise InputError(
+            "The model is quantised and computes in half precision, whose rounding stops a trace. "
+            "Load it with dtype float32."
+        )
+    try:
+        for tensor, data in halves:
+            tensor.data = data.float()
+        with torch.autocast(model.device.type, enabled=False):
+            yield
+    finally:
+        for tensor, data in halves:
+            tensor.data = data
 
 
 class _Captured(Exception):

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from offprints.shared.io.cache import content_key
+from offprints.shared.lm import model_key
 
 from .._math.anls import is_too_long_to_match
-from .cache import RESIDUALS, model_key, read_if_exists
+from .cache import RESIDUALS, read_if_exists
 from .final_layers import FinalLayers
 from .hooks import parameter_slots, swap_parameters
 from .local_model import DocQAModel, Example, Tokens

@@ -1,30 +1,35 @@
 """The command `docmia`. Heavy imports are inside the commands, so that --help is quick."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
-from cyclopts.types import NonNegativeInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import IgnoreSize, Json, Seed, Switch, TrustRemoteCode
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.options import IgnoreSize, Json, Seed, Switch, TrustRemoteCode, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
-from offprints.shared.progress import note, stages
+from offprints.shared.progress import stages
 
-from .._method.config import Score, Settings
-from .options import PoolFlags, ProxyFlags
+from .._method.config import Score
+from .options import PoolFlags, ProxyFlags, SettingsFlags
 
 app = make_app("docmia", "Measure what a document QA model reveals about its training set.")
 
 Auroc = Annotated[float, Parameter(validator=validators.Number(gt=0.5, lt=1))]
-_POOL, _PROXY, _SETTINGS = PoolFlags(), ProxyFlags(), Settings()
+_POOL, _PROXY, _SETTINGS = PoolFlags(), ProxyFlags(), SettingsFlags()
 _EXIT_CODES = {None: 0, "pass": 0, "fail": 1, "undecided": 3}
+_saves_audit = saves(
+    "audit.json",
+    "roc.png",
+    ignore=("max_auroc", "rank_by", "top"),
+    untrusted_cache=lambda _: "how its tokenizer decodes an answer",
+)
 
 
 @app.command
+@_saves_audit
 def audit(
     model: str,
     *,
@@ -32,11 +37,11 @@ def audit(
     processor: str | None = None,
     one_tile: Switch = False,
     reference: str | None = None,
-    settings: Annotated[Settings, Parameter(name="*")] = _SETTINGS,
+    settings: SettingsFlags = _SETTINGS,
     proxy: ProxyFlags = _PROXY,
     max_auroc: Auroc | None = None,
     rank_by: Score = "loss-ta",
-    top: NonNegativeInt = 10,
+    top: Annotated[int, up_to(10**9, least=0)] = 10,
     trust_remote_code: TrustRemoteCode = False,
     ignore_size: IgnoreSize = False,
     out: Path | None = None,
@@ -56,7 +61,6 @@ def audit(
         top: How many of them are printed.
         out: A folder for the result, ROC curves and the cache. The same command resumes in it.
     """
-    check_out(out)
     proxy.check(reference)
     if rank_by.endswith("calibrated") and not reference:
         raise InputError(f"--rank-by {rank_by} needs --reference. Give the untuned checkpoint.")
@@ -90,6 +94,7 @@ def audit(
 
 
 @app.command
+@_saves_audit
 def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
     """Overfit SmolVLM on some fictional invoices, and find out which, beside the untuned model.
 
@@ -97,8 +102,6 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
         seed: For the invoices, their split and the training.
         out: A folder for the result, ROC curves and the cache.
     """
-    check_out(out)
-
     from offprints.shared.lm import silence_logs
 
     from .demo import MODEL, run_demo
@@ -113,7 +116,4 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")  # ty: ignore[invalid-assignment]
-        run(app, arguments)
+    run(app, arguments)

@@ -2,15 +2,16 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveFloat, PositiveInt
+from cyclopts.types import PositiveFloat
 
-from offprints.shared.cli.options import Switch
+from offprints.shared.cli.options import Seed, Switch, up_to
 from offprints.shared.errors import InputError
 
-from .._method.config import Training
+from .._math.parameters import MOST_STEPS
+from .._method.config import MOST_EPOCHS, MOST_IN_A_BATCH, MOST_NEW_TOKENS, Settings, Training
 
 if TYPE_CHECKING:
     from .._method.black_box import BlackBox
@@ -34,7 +35,17 @@ class PoolFlags:
     members: Path | None = None
     non_members: Path | None = None
     images: Path | None = None
-    limit: PositiveInt | None = None
+    limit: Annotated[int | None, up_to(10**9)] = None
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class SettingsFlags(Settings):
+    """`Settings`, with the limits of its counts."""
+
+    max_steps: Annotated[int, up_to(MOST_STEPS)] = Settings.max_steps
+    max_new_tokens: Annotated[int, up_to(MOST_NEW_TOKENS)] = Settings.max_new_tokens
+    seed: Seed = Settings.seed
 
 
 @Parameter(name="*")
@@ -52,9 +63,9 @@ class ProxyFlags:
 
     black_box: Switch = False
     proxy_train: Training | None = None
-    proxy_epochs: PositiveInt | None = None
+    proxy_epochs: Annotated[int | None, up_to(MOST_EPOCHS)] = None
     proxy_learning_rate: PositiveFloat | None = None
-    proxy_batch_size: PositiveInt | None = None
+    proxy_batch_size: Annotated[int | None, up_to(MOST_IN_A_BATCH)] = None
 
     def check(self, reference: str | None) -> None:
         """Refuse flags that contradict each other."""

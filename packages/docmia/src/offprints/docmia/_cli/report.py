@@ -48,6 +48,11 @@ def report_audit(
         ]
         tables.append(Table(("Most exposed", "Member", rank_by, "p-value"), rows))
     tables += data["conclusion"]
+    if about["verdict"] == "undecided" and audit._highest_bound <= about["max_auroc"]:
+        tables.append(
+            f"With so few documents, even a perfect attack would show only an AUROC above "
+            f"{audit._highest_bound:.2f}. Add documents."
+        )
     if about["verdict"]:
         tables.append(_VERDICTS[about["verdict"]].format(about["max_auroc"]))
     finish(AUDIT, data, tables, out=out, as_json=as_json, figures=figures)
@@ -57,7 +62,9 @@ def conclusion(audit: Audit) -> list[str]:
     """The findings in sentences, with the controls and any doubts about the set-up."""
     if (null := audit.null) is None:
         return [
-            "Without both members and non-members, nothing shows whether this order means anything."
+            "Without both members and non-members, nothing shows whether this order means "
+            "anything.",
+            *audit.doubts,
         ]
     metrics = audit.metrics
     finding = "The members can be told apart" if null.p_value <= 0.05 else "No score beats chance"

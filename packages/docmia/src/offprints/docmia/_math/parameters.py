@@ -3,3 +3,5 @@
 from typing import Literal
 
 Clustering = Literal["k-means", "mixture"]
+
+MOST_STEPS = 10**5

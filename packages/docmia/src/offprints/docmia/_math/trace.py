@@ -11,7 +11,9 @@ from torch import Tensor
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.torch_utils import at_least_float32
-from offprints.shared.validate import check_counts, check_positive
+from offprints.shared.validate import check_int, check_positive
+
+from .parameters import MOST_STEPS
 
 
 @public
@@ -64,7 +66,7 @@ def trace(
         max_steps: $S$.
     """
     check_positive(lr=lr, tolerance=tolerance)
-    check_counts(max_steps=max_steps)
+    check_int("max_steps", max_steps, below=MOST_STEPS + 1)
     parameters = _distinct_leaves(parameters)
     saved = [
         (parameter.detach().clone(), parameter.requires_grad, parameter.grad)
@@ -122,34 +124,22 @@ class _AdamRun:
 
     def __post_init__(self) -> None:
         self._start = [parameter.detach().clone() for parameter in self.parameters]
-        # Adam's epsilon and squared gradients underflow in float16, so it updates float32 masters.
-        self._master = [at_least_float32(parameter.detach()) for parameter in self.parameters]
-        self._adam = torch.optim.Adam(self._master, lr=self.lr)
+        self._adam = torch.optim.Adam(self.parameters, lr=self.lr)
 
     @torch.no_grad()
     def advance(self, loss: float, tolerance: float) -> bool:
         """Record a pass, and take a step unless the loss has settled."""
-        for master, parameter in zip(self._master, self.parameters, strict=True):
-            master.grad = (
-                torch.zeros_like(master)
-                if parameter.grad is None
-                else parameter.grad.to(master.dtype)
-            )
         self.losses.append(loss)
-        self.norms.append(
-            _norm([master.grad for master in self._master if master.grad is not None])
-        )
+        self.norms.append(_norm([x.grad for x in self.parameters if x.grad is not None]))
         if not math.isfinite(loss + self.norms[-1]):
             raise InputError(
                 f"After {len(self.distances)} steps the loss is {loss}, and its gradient's norm "
-                f"{self.norms[-1]}. Check the weights, use float32, or lower the learning rate."
+                f"{self.norms[-1]}. Check the weights, or lower the learning rate."
             )
         if has_settled(self.losses, tolerance):
             return False
         self._adam.step()
-        for master, parameter in zip(self._master, self.parameters, strict=True):
-            parameter.copy_(master)
-        moves = [master - start for master, start in zip(self._master, self._start, strict=True)]
+        moves = [now - start for now, start in zip(self.parameters, self._start, strict=True)]
         self.distances.append(_norm(moves))
         return True
 
@@ -183,6 +173,10 @@ def _distinct_leaves(parameters: Sequence[Tensor]) -> list[Tensor]:
     ):
         raise InputError(
             "`parameters` must be a list of floating-point leaf tensors, such as [layer.weight]."
+        )
+    if halves := [tensor.dtype for tensor in tensors if tensor.dtype.itemsize < 4]:
+        raise InputError(
+            f"A parameter is in {halves[0]}, whose rounding stops a trace early. Use float32."
         )
     return list({id(tensor): tensor for tensor in tensors}.values())
 

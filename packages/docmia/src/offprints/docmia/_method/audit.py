@@ -1,18 +1,16 @@
 """The audit: check the pool of documents, and then trace each one on the model."""
 
-import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from offprints.shared.errors import InputError
 
 from .._adapters.documents import Document, as_pool
+from .._adapters.hooks import in_float32
 from .._adapters.local_model import DocQAModel
 from .._math.anls import anls
 from .black_box import BlackBox, distilled, with_predictions
@@ -36,7 +34,8 @@ def audit(
 ) -> Audit:
     """Score how much each document looks like one that the model was trained on.
 
-    All documents are checked before any is measured. The models are left as they were found.
+    All documents are checked before any is measured. The models are left as they were found. One
+    in half precision is traced in float32.
 
     Args:
         model: A Hugging Face image-to-text model. With `black_box`, the pretrained proxy.
@@ -53,8 +52,27 @@ def audit(
     if black_box and reference is not None:
         raise InputError("A proxy does not descend from `reference`. Give that or `black_box`.")
 
-    def prober(checkpoint: Any) -> Prober:
-        qa_model = DocQAModel(checkpoint, processor, config.prompt, config.max_new_tokens)
+    with ExitStack() as stack:
+        models = [
+            DocQAModel(checkpoint, processor, config.prompt, config.max_new_tokens)
+            for checkpoint in ([model] if reference is None else [model, reference])
+        ]
+        for qa_model in models:
+            stack.enter_context(in_float32(qa_model.model))
+        return _measure_pool(models, pool, config, black_box, folder, report)
+
+
+def _measure_pool(
+    models: Sequence[DocQAModel],
+    pool: list[Document],
+    config: Settings,
+    black_box: BlackBox | None,
+    folder: Path | None,
+    report: Progress,
+) -> Audit:
+    """Measure each document on the first of `models`, and on a second as the reference."""
+
+    def prober(qa_model: DocQAModel) -> Prober:
         return Prober(qa_model, config, folder)
 
     def measure(model_prober: Prober, stage: str) -> list[tuple[Probe, ...]]:
@@ -64,7 +82,7 @@ def audit(
             probes.append(model_prober(document))
         return probes
 
-    target, control = prober(model), None if reference is None else prober(reference)
+    target, control = prober(models[0]), prober(models[1]) if models[1:] else None
     if control and control.qa_model.model is target.qa_model.model:
         raise InputError("`reference` is the model itself; PEFT changes its base. Load it afresh.")
     for model_prober in filter(None, (target, control)):
@@ -79,7 +97,7 @@ def audit(
             target.qa_model, pool, black_box, seed=config.seed, folder=folder, on_progress=report
         )
     with training:
-        probes = measure(prober(model) if black_box else target, "Tracing")
+        probes = measure(prober(models[0]) if black_box else target, "Tracing")
     before = measure(control, "Tracing the reference") if control else [()] * len(pool)
 
     measured = (
@@ -92,9 +110,7 @@ def audit(
         )
         for document, after, untuned in zip(pool, probes, before, strict=True)
     )
-    result = Audit(replace(config, layer=target.layer), tuple(measured))
-    _warn_if_steps_are_equal(result)
-    return result
+    return Audit(replace(config, layer=target.layer), tuple(measured))
 
 
 def _check(qa_model: DocQAModel, pool: Sequence[Document], report: Progress) -> None:
@@ -107,25 +123,9 @@ def _check(qa_model: DocQAModel, pool: Sequence[Document], report: Progress) -> 
                 f"{document.name}: {qa_model.model.name_or_path or 'a model'} lacks a token of "
                 "this processor. Resize its embeddings as in training, or leave the reference out."
             )
-    if torch.finfo(qa_model.model.dtype).bits < 32:
-        warnings.warn(
-            f"The model is in {qa_model.model.dtype}, whose rounding can stop a trace. "
-            "Use float32.",
-            stacklevel=3,
-        )
 
 
 def _utilities(document: Document) -> tuple[float, ...]:
     return tuple(
         anls(question.prediction or "", question.answers) for question in document.questions
     )
-
-
-def _warn_if_steps_are_equal(result: Audit) -> None:
-    steps = {probe.trace.steps for document in result.documents for probe in document.probes}
-    if len(steps) == 1:
-        warnings.warn(
-            f"Every trace took {steps.pop()} steps, so their lengths say nothing. Try another "
-            "`tolerance`, `learning_rate` or `max_steps`.",
-            stacklevel=3,
-        )

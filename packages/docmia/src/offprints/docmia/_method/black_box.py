@@ -7,11 +7,11 @@ from pathlib import Path
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_counts, check_positive
+from offprints.shared.validate import check_choice, check_int, check_positive
 
 from .._adapters.documents import Document, Question
 from .._adapters.local_model import DocQAModel, Example
-from .config import Training
+from .config import MOST_EPOCHS, MOST_IN_A_BATCH, Training
 from .fine_tune import Progress, fine_tuned
 
 
@@ -38,7 +38,8 @@ class BlackBox:
 
     def __post_init__(self) -> None:
         check_choice("train", self.train, Training)
-        check_counts(epochs=self.epochs, batch_size=self.batch_size)
+        check_int("epochs", self.epochs, below=MOST_EPOCHS + 1)
+        check_int("batch_size", self.batch_size, below=MOST_IN_A_BATCH + 1)
         check_positive(learning_rate=self.learning_rate)
 
 

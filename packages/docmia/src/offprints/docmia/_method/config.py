@@ -7,13 +7,14 @@ from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.validate import (
     check_choice,
-    check_counts,
     check_float,
     check_int,
     check_positive,
 )
 
-from .._math.parameters import Clustering
+from .._math.parameters import MOST_STEPS, Clustering
+
+MOST_NEW_TOKENS, MOST_EPOCHS, MOST_IN_A_BATCH = 10**5, 10**5, 10**6
 
 Variant = Literal["layer", "lora", "image"]
 Utility = Literal["generated", "forced"]
@@ -77,7 +78,8 @@ class Settings:
         check_choice("utility", self.utility, Utility)
         check_choice("clustering", self.clustering, Clustering)
         check_positive(learning_rate=self.learning_rate, tolerance=self.tolerance)
-        check_counts(max_steps=self.max_steps, max_new_tokens=self.max_new_tokens)
+        check_int("max_steps", self.max_steps, below=MOST_STEPS + 1)
+        check_int("max_new_tokens", self.max_new_tokens, below=MOST_NEW_TOKENS + 1)
         check_float("min_k", self.min_k, above=0, most=1)
         object.__setattr__(self, "seed", check_int("seed", self.seed, least=0, below=2**32))
         if self.prompt is not None and "{question}" not in self.prompt:

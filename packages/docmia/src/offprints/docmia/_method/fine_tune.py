@@ -11,9 +11,10 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
+from offprints.shared.lm import model_key
 from offprints.shared.torch_utils import eval_mode, frozen
 
-from .._adapters.cache import CHECKPOINT, model_key, read_if_exists
+from .._adapters.cache import CHECKPOINT, read_if_exists
 from .._adapters.documents import Document
 from .._adapters.final_layers import find_final_layers
 from .._adapters.hooks import parameter_slots, swap_parameters, trainable_copies

@@ -4,7 +4,7 @@ import random
 
 from PIL import Image, ImageDraw, ImageFont
 
-from offprints.shared.validate import check_counts
+from offprints.shared.validate import check_int
 
 from .._adapters.documents import Document, Question
 
@@ -25,7 +25,7 @@ def invoices(count: int, *, seed: int = 0) -> list[Document]:
     A random half are marked as members: those to train on. All come from one generator, so that
     nothing but training tells the halves apart.
     """
-    check_counts(count=count)
+    check_int("count", count, below=10**5 + 1)
     members = set(random.Random(f"split {seed}").sample(range(count), count // 2))
     return [_invoice(index, seed, index in members) for index in range(count)]
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.lm import model_key
 from offprints.shared.torch_utils import eval_mode, frozen
 
-from .._adapters.cache import model_key
 from .._adapters.documents import Document
 from .._adapters.final_layers import find_final_layers
 from .._adapters.hooks import with_dropout
@@ -69,9 +69,8 @@ class Prober:
         # These three settings act only after the probes are taken.
         unused = {"clustering": "k-means", "min_k": 1, "pixel_distance": False}
         parts = (
-            model_key(self.qa_model.model),
+            model_key(self.qa_model.model, self.qa_model.tokenizer),
             replace(self._settings, layer=self.layer, **unused),
-            self.qa_model.tokenizer.get_vocab(),
             self.qa_model.eos_ids,
         )
         return {is_cached: content_key(*parts, is_cached) for is_cached in (False, True)}

@@ -157,20 +157,35 @@ class Audit:
         check_float("max_auroc", max_auroc, above=0.5, below=1)
         if not self.metrics:
             raise InputError("A verdict needs both members and non-members. Label some of each.")
-        alpha = 0.05 / len(self.metrics)  # Any one score can fail the model.
-        groups = [self.split(name) for name in self.metrics]
-        if any(auroc(*group, alpha=alpha).low > max_auroc for group in groups):
+        if any(self._lower_bound(*self.split(name)) > max_auroc for name in self.metrics):
             return "fail"
         is_under = all(metrics.auroc.high <= max_auroc for metrics in self.metrics.values())
-        return "pass" if is_under and not self.doubts else "undecided"
+        could_fail = max_auroc < self._highest_bound
+        return "pass" if is_under and could_fail and not self.doubts else "undecided"
+
+    @property
+    def _highest_bound(self) -> float:
+        """The AUROC that a perfect attack would prove on this many documents.
+
+        No model can fail a limit at or above it, so none passes one either.
+        """
+        members, others = self.split("loss-ta")
+        return self._lower_bound(np.ones_like(members), np.zeros_like(others))
 
     @property
     def doubts(self) -> list[str]:
         """Signs that the audit was set up wrongly, which keep it from passing."""
+        found, probes = [], [probe for document in self.documents for probe in document.probes]
+        if len({probe.trace.steps for probe in probes}) == 1:
+            found.append(
+                f"Every trace took {probes[0].trace.steps} steps, so the paper's attack had "
+                "nothing to go by. Try another tolerance, learning rate or number of steps."
+            )
+        if len(set(self.scores["loss-ta"])) == 1:
+            found.append("Every document has the same loss. Check that the model sees the pages.")
         if not self.metrics:
-            return []
-        found, quality = [], float(self.split("score-ta")[0].mean())
-        if quality < 0.1:
+            return found
+        if (quality := float(self.split("score-ta")[0].mean())) < 0.1:
             found.append(
                 f"The model hardly answers its members (ANLS {quality:.2f}). Check that the prompt "
                 "and the processor are those of training."
@@ -241,6 +256,10 @@ class Audit:
             if documents[0].black_box
             else None,
         )
+
+    def _lower_bound(self, members: Floats, others: Floats) -> float:
+        """With Bonferroni's correction, as any one score can fail the model."""
+        return auroc(members, others, alpha=0.05 / len(self.metrics)).low
 
     def _labelled_as(self, member: bool | None) -> Any:
         return np.array([document.member is member for document in self.documents])
