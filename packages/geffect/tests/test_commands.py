@@ -158,7 +158,10 @@ def test_an_adapter_is_unlearned_calibrated_and_evaluated(command, tokenizer, re
         data_of(command("evaluate", *flags, model="out/calibrated"))["evaluation"]
         == (found["evaluation"])
     )
-    command("evaluate", *mixing).assert_refused("calibrated would be overwritten")
+    command("evaluate", *mixing).assert_refused("another run", "--overwrite")
+    assert data_of(command("evaluate", *flags, *mixing, model="run/model")) == found
+    refused = command("evaluate", *mixing, "--overwrite", model="out/calibrated")
+    refused.assert_refused("calibrated would be overwritten")
 
 
 def test_evaluation_resumes_only_for_the_same_model_and_text(command, monkeypatch):
@@ -171,6 +174,7 @@ def test_evaluation_resumes_only_for_the_same_model_and_text(command, monkeypatc
     first = command("evaluate", *flags)
     assert "over 2 numbers" in first.out and len(blocks) == 3
     assert command("evaluate", *flags).out == first.out and len(blocks) == 3
+    flags += ("--overwrite",)
     assert command("evaluate", *flags, "--template", "plain").code == 0 and len(blocks) == 6
     tiny_model(seed=1).save_pretrained("start")
     assert command("evaluate", *flags).out != first.out

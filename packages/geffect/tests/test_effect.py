@@ -6,7 +6,7 @@ from dataclasses import astuple
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from offprints.geffect import at_risk, g_effect, preview
 from offprints.geffect._math.objective import DEFAULTS, REGULARISERS
@@ -157,14 +157,13 @@ def test_a_weight_that_is_used_outside_its_layer_is_not_missed(tokenizer, forget
     assert "q_proj.weight" in caplog.text
 
 
-def test_rounding_that_parts_the_two_roads_is_warned_of(tokenizer, forget, retain, caplog):
+def test_rounding_that_parts_the_two_roads_is_refused(tokenizer, forget, retain):
     model = tiny_model("gpt2")
     layer = model.transformer.h[0].attn.c_attn  # Like Pythia's: huge scores, that differ little.
     layer.bias.data[:32] = 3000
     g_effect(copy.deepcopy(model).double(), tokenizer, forget, retain, by="token")
-    assert not caplog.records
-    g_effect(model, tokenizer, forget, retain, by="token")
-    assert "float64" in caplog.text
+    with pytest.raises(InputError, match="float64"):
+        g_effect(model, tokenizer, forget, retain, by="token")
 
 
 @pytest.mark.parametrize("rows", [1, 4])  # Without padding, and with.
@@ -312,13 +311,16 @@ def test_kl_at_the_original_weights_is_exactly_zero(tokenizer, forget, retain):
     assert (found.total.forget, found.total.retain, found.cosine.retain) == (0, 0, 0)
 
 
-def test_fused_attention_on_pythia_gets_a_warning(tokenizer, forget, retain, caplog):
-    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
-    model = GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=50, intermediate_size=8, **sizes))
-    for attention, is_warned in (("eager", False), ("sdpa", True)):
-        model.set_attn_implementation(attention)
-        g_effect(model, tokenizer, forget, retain)
-        assert ("eager" in caplog.text) == is_warned
+def test_pythia_with_fused_attention_has_the_g_effect_of_float64():
+    name = "EleutherAI/pythia-31m"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32", attn_implementation="sdpa")
+    forget = [{"question": "What is the capital of France?", "answer": "It is Paris."}]
+    retain = [{"question": "What colour is grass?", "answer": "Grass is green."}]
+    given = AutoTokenizer.from_pretrained(name), forget, retain
+    found = g_effect(model, *given, by="token")
+    assert model.config._attn_implementation == "sdpa"
+    exact = g_effect(model.double(), *given)
+    assert astuple(found.total) == pytest.approx(astuple(exact.total), rel=0.05)
 
 
 def test_a_slot_for_the_answer_and_a_control_token_are_refused(tokenizer, forget, retain):

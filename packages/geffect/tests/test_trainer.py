@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import PrinterCallback
+from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, PrinterCallback
 
 from offprints.geffect import (
     GEffectCallback,
@@ -284,3 +284,25 @@ def test_the_last_step_is_measured(build):
     watch = GEffectCallback(every=5)
     build(tiny_model(), {"callbacks": [watch]}).train()
     assert [step.step for step in watch.history] == [0, 2]
+
+
+def test_pythia_trains_with_eager_attention(tokenizer, forget, retain, tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = GPTNeoXConfig(vocab_size=50, intermediate_size=8, **sizes)
+    model, seen = GPTNeoXForCausalLM(config), set()
+    model.register_forward_pre_hook(lambda *_: seen.add(model.config._attn_implementation))
+    args = UnlearningConfig(tmp_path, objective="npo", max_steps=2, save_strategy="no")
+    UnlearningTrainer(model, args, forget=forget, retain=retain, processing_class=tokenizer).train()
+    assert (seen, model.config._attn_implementation) == ({"eager"}, "sdpa")
+
+
+def test_one_changed_frozen_value_stops_a_resume(tokenizer, forget, retain, tmp_path):
+    def trainer(change):
+        model = tiny_model()
+        model.lm_head.requires_grad_(False).weight[-1, -1] += change
+        args = UnlearningConfig(tmp_path, regularizer=None, max_steps=2, save_steps=1)
+        return UnlearningTrainer(model, args, forget=forget, processing_class=tokenizer)
+
+    trainer(0).train()
+    with pytest.raises(ValueError, match="another original model"):
+        trainer(1).train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))

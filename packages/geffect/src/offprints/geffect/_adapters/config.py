@@ -8,9 +8,10 @@ from transformers import TrainingArguments
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_float
+from offprints.shared.validate import check_float, check_limit
 
 from .._math.objective import OBJECTIVES, REGULARISERS, Objective
+from .._method.limits import MOST_EPOCHS, MOST_IN_A_BATCH, MOST_STEPS
 
 # Options that cannot be honoured, and why.
 _REFUSED = {
@@ -20,6 +21,12 @@ _REFUSED = {
     "neftune_noise_alpha": "noise would part the model from its reference",
     "torch_compile": "the answer's positions are selected by a hook",
     "use_liger_kernel": "Liger replaces the head, which the losses need",
+}
+_LIMITS = {
+    "num_train_epochs": MOST_EPOCHS,
+    "max_steps": MOST_STEPS,
+    "per_device_train_batch_size": MOST_IN_A_BATCH,
+    "gradient_accumulation_steps": MOST_IN_A_BATCH,
 }
 
 
@@ -56,6 +63,8 @@ class UnlearningConfig(TrainingArguments):
         check_float("regularizer_weight", self.regularizer_weight, least=0)
         if self.regularizer is None and self.regularizer_weight != 1:
             raise InputError("There is a `regularizer_weight`, but no regularizer. Leave it out.")
+        for name, most in _LIMITS.items():
+            check_limit(f"`{name}`", getattr(self, name), most)
         for name, reason in _REFUSED.items():
             if getattr(self, name, None):
                 raise InputError(f"`{name}` is not supported: {reason}. Leave it out.")

@@ -12,6 +12,7 @@ from torch import Tensor
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.tensors import TensorFormat
+from offprints.shared.torch_utils import tensor_digest
 
 from .._method.bound_loss import BoundLoss, Reference, refusal_of
 from .._method.encoding import Encoder, Example
@@ -51,11 +52,11 @@ class StepLoss:
         changing = set(trainable(model).values())
         if original is not None and not changing.isdisjoint(original.parameters()):
             original = None  # It is the model itself, and would change along with it.
-        # Checkpoints may lack the frozen weights, so they store a hash of a few values of each.
-        frozen = (
-            weight for weight in model.parameters() if weight not in changing and not weight.is_meta
-        )
-        self._frozen_key = content_key([weight.flatten()[:8].tolist() for weight in frozen])
+        # Checkpoints may lack the frozen weights, so they store a hash of them. Those of 0.1 have
+        # only "frozen", which covers a few values of each.
+        frozen = [w for w in model.parameters() if w not in changing and not w.is_meta]
+        sample = content_key([weight.flatten()[:8].tolist() for weight in frozen])
+        self._frozen_keys = {"frozen": sample, "all_frozen": tensor_digest(frozen)}
         reference = self._reference = Reference.beside(model, original)
         self.objective = BoundLoss.of(args.objective, model, reference, args.seed)
         self.regularizer = args.regularizer and BoundLoss.of(args.regularizer, model, reference, 0)
@@ -107,7 +108,7 @@ class StepLoss:
             tensors["direction"] = self.objective.direction
         if self._args.objective.needs_logps:
             tensors["logps"] = torch.cat(self._reference.logps(self.sets[0], 1))
-        _FORMAT.write(folder / FILE, tensors, key=self._key, frozen=self._frozen_key)
+        _FORMAT.write(folder / FILE, tensors, key=self._key, **self._frozen_keys)
 
     def restore(self, folder: Path) -> None:
         """Load what `save` stored. A checkpoint of other rows, losses or weights is refused."""
@@ -120,7 +121,7 @@ class StepLoss:
         is_alike = torch.allclose(
             tensors["witness"], self._reference_sample(), atol=0.05, rtol=0.02
         )
-        if not is_alike or about["frozen"] != self._frozen_key:
+        if not is_alike or any(about.get(k, key) != key for k, key in self._frozen_keys.items()):
             raise InputError(
                 f"{folder} is from a run with another original model. To resume, give the model "
                 "that the run started from, as `model` or as `reference`."

@@ -18,7 +18,7 @@ from offprints.shared.exports import public
 from .._method.encoding import Encoder
 from .._method.gradients import risk
 from .._method.rows import Rows, read_both, read_rows
-from .._method.teacher_forcing import analysis_mode, check_attention, trainable
+from .._method.teacher_forcing import analysis_mode, stable_attention, trainable
 from .callback import GEffectCallback
 from .config import UnlearningConfig
 from .step_loss import StepLoss
@@ -85,7 +85,6 @@ class UnlearningTrainer(Trainer):
                 f"{halved[0]} is in half precision, where most updates would be rounded away. "
                 "Load the model in float32 and train with bf16, or train a LoRA adapter."
             )
-        check_attention(model)
 
         indices: Any = list(range(len(rows[0])))
         super().__init__(
@@ -153,7 +152,8 @@ class UnlearningTrainer(Trainer):
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        with _without_dropout(model) if self.args.disable_dropout else nullcontext():
+        dropout = _without_dropout(model) if self.args.disable_dropout else nullcontext()
+        with dropout, stable_attention(model):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(

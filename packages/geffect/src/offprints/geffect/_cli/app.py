@@ -5,23 +5,24 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
-from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch
+from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
 
 from .._math.objective import OBJECTIVES
+from .._method.limits import MOST_NEW_TOKENS
 from .._method.rows import read_both, read_sets
-from . import formats
-from .formats import check_overwrite
-from .options import ChangeFlags, DataFlags, Many, TrainFlags
+from .formats import RUN_FILES, RUN_FOLDERS
+from .options import BatchSize, ChangeFlags, DataFlags, Many, TrainFlags
 
 app = make_app("geffect", "See what an unlearning objective will do to a language model.")
 _CHANGE, _TRAINING = ChangeFlags(), TrainFlags()
 
 
 @app.command
+@saves("preview.json", "preview.html", ignore=["batch_size"])
 def preview(
     model: str,
     *,
@@ -29,7 +30,7 @@ def preview(
     objectives: Annotated[tuple[str, ...], Many] = OBJECTIVES,
     focus: str | None = None,
     change: ChangeFlags = _CHANGE,
-    batch_size: PositiveInt = 8,
+    batch_size: BatchSize = 8,
     out: Path | None = None,
     json: Json = False,
 ) -> None:
@@ -43,7 +44,6 @@ def preview(
         batch_size: Rows in a pass. Fewer need less memory.
         out: A folder for the result, and a page with the layer map and the token heat map.
     """
-    check_overwrite(out, formats.PREVIEW, "preview.html")
     if not objectives:
         raise InputError("--objectives has none. Name some, or leave it out.")
     chosen = change.objectives([focus or objectives[0], *objectives])
@@ -57,6 +57,7 @@ def preview(
 
 
 @app.command
+@saves(*RUN_FILES, *(f"{folder}/**/*" for folder in RUN_FOLDERS), has_own_key=True)
 def unlearn(
     model: str,
     *,
@@ -74,7 +75,6 @@ def unlearn(
         out: A folder for the model, the result and its figures. The same command resumes in it.
         overwrite: Replace an earlier run in that folder.
     """
-    formats.check_overwrite_run(out)
     if training.epochs and training.max_steps:
         raise InputError("--epochs and --max-steps both set the run's length. Keep one.")
     names = [training.objective]
@@ -93,6 +93,13 @@ def unlearn(
 
 
 @app.command
+@saves(
+    "evaluate.json",
+    "evaluate.html",
+    "calibrated/**/*",
+    ignore=["batch_size"],
+    untrusted_cache=lambda _: "the ROUGE of words outside ASCII",
+)
 def evaluate(
     model: str,
     *,
@@ -102,8 +109,8 @@ def evaluate(
     original: str | None = None,
     keep: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))] | None = None,
     mean: Literal["geometric", "arithmetic"] = "geometric",
-    max_new_tokens: PositiveInt | None = None,
-    batch_size: PositiveInt = 8,
+    max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None,
+    batch_size: BatchSize = 8,
     out: Path | None = None,
     json: Json = False,
 ) -> None:
@@ -121,11 +128,11 @@ def evaluate(
         out: A folder for the result, a page of answers and any calibrated model. The same command
             resumes in it.
     """
-    check_overwrite(out, formats.EVALUATE, "evaluate.html")
     if keep and not original:
         raise InputError("--keep is for calibration. Add --original, or leave it out.")
-    if original and out and (out / "calibrated").exists():
-        raise InputError(f"{out / 'calibrated'} would be overwritten. Choose another --out.")
+    for given in filter(None, (model, original, never_trained)):
+        if original and out and Path(given).resolve().is_relative_to(out.resolve() / "calibrated"):
+            raise InputError(f"{given} would be overwritten. Choose another --out than {out}.")
     named = {path.stem: path for path in others}
     if len(named) < len(others):
         raise InputError("Two of --others have the same name. Rename one.")
@@ -142,6 +149,7 @@ def evaluate(
 
 
 @app.command
+@saves("demo.json", "demo.png")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Teach a small model made-up facts, and unlearn some with each objective, at equal damage.
 
@@ -149,8 +157,6 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None
         out: A folder for the result and a figure.
         seed: For the facts and the training.
     """
-    check_overwrite(out, formats.DEMO, "demo.png")
-
     from .demo import run_demo
 
     run_demo(seed=seed, out=out, as_json=json)

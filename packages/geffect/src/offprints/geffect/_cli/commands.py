@@ -1,12 +1,12 @@
 """The work of `geffect preview` and `geffect evaluate`."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from offprints.shared import lm
 from offprints.shared.io.cache import Cache
+from offprints.shared.io.run_dir import replacing_files
 from offprints.shared.progress import note, tracker
 
 from .._math.objective import Objective
@@ -129,8 +129,7 @@ def run_evaluation(
         scores = Scorer(model, tokenizer, *options).score_sets(sets)
 
     if calibration and out:
-        with tempfile.TemporaryDirectory(dir=out, prefix=".") as draft:
+        with replacing_files(out / "calibrated", last="config.json", stale=["[!.]*"]) as draft:
             for part in (model, tokenizer):
-                part.save_pretrained(Path(draft, "model"))
-            Path(draft, "model").rename(out / "calibrated")
+                part.save_pretrained(draft)
     return Measurement(name, source.prompt, mean, calibration, Evaluation.of(scores, never, mean))

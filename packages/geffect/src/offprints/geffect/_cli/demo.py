@@ -59,8 +59,7 @@ class Arm:
 def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     """Run each weighted objective, with plain gradient ascent as the control."""
     lm.silence_logs()
-    # Pythia's attention scores are huge, and the fused kernel rounds their gradients badly.
-    model = lm.load_causal_lm(MODEL, attn_implementation="eager").to(lm.best_device())
+    model = lm.load_causal_lm(MODEL).to(lm.best_device())
     tokenizer = lm.load_tokenizer(MODEL)
     freeze_embeddings(model)
     encoder, rows = Encoder(model, tokenizer), _facts(seed)

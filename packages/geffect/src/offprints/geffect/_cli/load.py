@@ -10,7 +10,6 @@ from offprints.shared import lm
 from offprints.shared.errors import InputError, missing_extra
 
 from .._method.finetune import freeze_embeddings
-from .._method.teacher_forcing import has_unstable_sdpa
 from .options import ChangeFlags, DataFlags
 
 
@@ -82,8 +81,6 @@ def _load(name: str, source: DataFlags) -> Any:
     # By its full path, so that an adapter that is trained on it finds it from any folder.
     place = str(Path(base).resolve()) if Path(base).is_dir() else base
     model = lm.load_causal_lm(place, dtype=source.dtype, **_trust(source))
-    if has_unstable_sdpa(model):
-        model.set_attn_implementation("eager")
     if base == name:
         return model
     from peft import PeftModel

@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
-from cyclopts.types import NonNegativeFloat, PositiveFloat, PositiveInt
+from cyclopts.types import NonNegativeFloat, PositiveFloat
 
-from offprints.shared.cli.options import IgnoreSize, Seed, Switch, TrustRemoteCode
+from offprints.shared.cli.options import Epochs, IgnoreSize, Seed, Switch, TrustRemoteCode, up_to
 from offprints.shared.errors import InputError
 from offprints.shared.io.text import read_text
 
 from .._math.objective import Objective
+from .._method.limits import MOST_IN_A_BATCH, MOST_STEPS
 
 Many = Parameter(consume_multiple=True, show_default=False)
+BatchSize = Annotated[int, up_to(MOST_IN_A_BATCH)]
+Steps = Annotated[int, up_to(MOST_STEPS)]
 
 
 @Parameter(name="*")
@@ -55,11 +58,11 @@ class ChangeFlags:
         seed: For that sample, the order and pairing of rows, an adapter, and rmu's direction.
     """
 
-    lora: PositiveInt | None = None
+    lora: Annotated[int | None, up_to(2**14)] = None
     freeze_embeddings: Switch = False
     reference: str | None = None
     refusals: Path | None = None
-    max_rows: PositiveInt = 64
+    max_rows: Annotated[int, up_to(10**9)] = 64
     seed: Seed = 0
 
     def objectives(self, texts: Sequence[str]) -> list[Objective]:
@@ -110,13 +113,13 @@ class TrainFlags:
     regularizer: str = "kl"
     regularizer_weight: NonNegativeFloat = 1.0
     learning_rate: PositiveFloat = 1e-5
-    epochs: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1e9))] | None = None
-    max_steps: PositiveInt | None = None
+    epochs: Epochs | None = None
+    max_steps: Steps | None = None
     warmup: Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))] = 0.2
-    batch_size: PositiveInt = 16
-    accumulate: PositiveInt = 1
+    batch_size: BatchSize = 16
+    accumulate: BatchSize = 1
     optimizer: Literal["adamw", "sgd"] = "adamw"
     bf16: Switch = False
-    every: PositiveInt = 5
+    every: Steps = 5
     budget: PositiveFloat | None = None
     watch: Path | None = None

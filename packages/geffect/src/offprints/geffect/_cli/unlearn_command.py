@@ -80,6 +80,8 @@ def run_unlearning(
         model.config.to_json_string(),
         losses,
         args.world_size,
+        # The above is 0.1's key, by which its runs resume. It does not cover stored buffers.
+        *[lm.model_key(network) for network in (model, reference) if _stores_buffers(network)],
     )
     models = [
         place for given in (name, change.reference) if given for place in (given, base_of(given))
@@ -126,6 +128,11 @@ def run_unlearning(
         if args.should_save:
             UNLEARN.write(draft / run.result, found)
     return found if trainer.is_world_process_zero() else None
+
+
+def _stores_buffers(model: Any) -> bool:
+    stored = model.state_dict().keys() if model else ()
+    return bool(stored) and any(name in stored for name, _ in model.named_buffers())
 
 
 def _config(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offprints.shared.errors import first_line
+from offprints.shared.errors import InputError, first_line
 
 from .._math.inner_product import finite, norm
 from .._math.objective import REGULARISERS, WEIGHTED
@@ -193,7 +193,7 @@ class Analyzer:
 
 
 def check_rounding(backward: GEffect, forward: GEffect) -> None:
-    """Warn if the backward pass and forward mode disagree on a G-effect.
+    """Refuse a G-effect on which the backward pass and forward mode disagree.
 
     The gap must be over 5% of the effect, and over 0.5% of the product of the gradients' norms.
     """
@@ -201,10 +201,10 @@ def check_rounding(backward: GEffect, forward: GEffect) -> None:
         first, second = getattr(backward.total, side), getattr(forward.total, side)
         cosine, gap = getattr(backward.cosine, side), abs(first - second)
         if gap > 0.05 * abs(first) and gap * abs(cosine) > 0.005 * abs(first):
-            logger.warning(
-                "The backward pass gives %.3g on the %s rows, and forward mode %.3g. Rounding is "
-                "large in this model: load it with eager attention, or in float64.",
-                *(first, side, second),
+            raise InputError(
+                f"The backward pass gives {first:.3g} on the {side} rows, and forward mode "
+                f"{second:.3g}, so rounding swamps the G-effect. Load the model in a wider dtype, "
+                "such as float64."
             )
 
 

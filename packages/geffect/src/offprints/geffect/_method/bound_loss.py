@@ -18,7 +18,7 @@ from .._math.losses import distance_terms, kl_terms, npo_terms, rmu_direction, t
 from .._math.objective import REFUSALS, WEIGHTED, Objective
 from .encoding import Encoder, Example, batches
 from .rows import Row
-from .teacher_forcing import BatchOutput, Weights, run_batch
+from .teacher_forcing import BatchOutput, Weights, run_batch, stable_attention
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Reference:
 
     def run(self, examples: Sequence[Example], layers: Sequence[int] = ()) -> BatchOutput:
         """The reference's outputs on one batch, without gradients or dropout."""
-        with torch.no_grad(), eval_mode(self.model):
+        with torch.no_grad(), eval_mode(self.model), stable_attention(self.model):
             return run_batch(self.model, examples, layers=layers, weights=self.weights)
 
     def logps(self, examples: Sequence[Example], batch_size: int) -> list[Tensor]:

@@ -60,7 +60,7 @@ def calibrate(
         batch_size: Rows in a pass.
     """
     check_float("keep", keep, above=0, most=1)
-    check_int("halvings", halvings)
+    check_int("halvings", halvings, below=65)
     examples = Encoder(model, tokenizer, template).encode_rows(read_rows(retain, "retain"))
     pairs = _changed_weights(model, original)
 

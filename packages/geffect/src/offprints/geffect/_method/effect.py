@@ -12,7 +12,7 @@ from .bound_loss import BoundLoss, Reference
 from .encoding import Encoder
 from .result import GEffect, Harm
 from .rows import Rows, read_both
-from .teacher_forcing import analysis_mode, check_attention
+from .teacher_forcing import analysis_mode
 
 Split = Literal["layer", "example", "token"]
 
@@ -118,7 +118,6 @@ def open_analyzer(
     """Check the arguments, and yield an `Analyzer` of the model and each objective's loss."""
     rows, original = read_both(forget, retain), Reference.beside(model, reference)
     named = [objectives] if isinstance(objectives, str | Objective) else objectives
-    check_attention(model)
     encoder = Encoder(model, tokenizer, template)
     with analysis_mode(model):
         losses = [

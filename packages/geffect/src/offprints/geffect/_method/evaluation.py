@@ -1,29 +1,25 @@
 """Put each question to a model, and score it as TOFU does."""
 
 import copy
-import logging
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import Any
 
 import torch
-from rouge_score.rouge_scorer import RougeScorer
-from rouge_score.tokenizers import DefaultTokenizer
 
 from offprints.shared import lm
 from offprints.shared.exports import public
-from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.cache import Cache
 from offprints.shared.validate import check_choice, check_int
 
 from .._math.tofu import Mean, Scores, Summary, forget_quality, model_utility, summarise
 from .answers import score_answers
 from .encoding import Encoder, Example
+from .limits import MOST_NEW_TOKENS
+from .rouge import rouge_l_recall
 from .rows import Row, Rows, read_sets
 from .teacher_forcing import analysis_mode
-
-logger = logging.getLogger(__name__)
 
 _BLOCK = 64  # Rows that are scored, and stored, together.
 
@@ -107,32 +103,19 @@ class Scorer:
         advance: Callable[[int], None] = lambda _: None,
     ) -> None:
         if max_new_tokens is not None:
-            check_int("max_new_tokens", max_new_tokens)
+            check_int("max_new_tokens", max_new_tokens, below=MOST_NEW_TOKENS + 1)
         if tokenizer.pad_token is None:  # Generation pads, and the caller's must stay as it is.
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.pad_token = tokenizer.eos_token
         self._model, self._encoder = model, Encoder(model, tokenizer, template)
         self._max_new_tokens, self._batch_size = max_new_tokens, batch_size
         self._cache, self._advance = cache, advance
-        # Left to choose its tokenizer, it would log that, and so set up the root logger.
-        self._rouge = RougeScorer(["rougeL"], tokenizer=DefaultTokenizer(use_stemmer=True))
-        self._model_key = cache and content_key(
-            lm.weights_digest(model),
-            model.config.to_json_string(),
-            model.generation_config.eos_token_id,
-            sorted(tokenizer.get_vocab().items()),
-            max_new_tokens,
-        )
+        self._model_key = cache and (lm.model_key(model, tokenizer), max_new_tokens)
 
     def score_sets(self, sets: Mapping[str, Sequence[Row]]) -> dict[str, Scores]:
         """Each set's scores. A row that is too long is refused before any is scored."""
         for rows in sets.values():
             self._encode(rows)
-            if unseen := [row for row in rows if not re.search("[a-z0-9]", row.answer.lower())]:
-                logger.warning(
-                    "%s: ROUGE sees only a to z and digits, so it is 0 here and on %d more rows.",
-                    *(unseen[0].where, len(unseen) - 1),
-                )
         return {name: self.score(rows) for name, rows in sets.items()}
 
     def score(self, rows: Sequence[Row], *, generate: bool = True) -> Scores:
@@ -183,9 +166,7 @@ class Scorer:
         pairs = zip(rows, answers, strict=False)
         return Scores(
             answer_nll=column("true", "nll"),
-            rouge_l_recall=[
-                self._rouge.score(r.answer, text)["rougeL"].recall for r, text in pairs
-            ],
+            rouge_l_recall=[rouge_l_recall(row.answer, text) for row, text in pairs],
             paraphrased_nll=column("right", "nll") or column("true", "nll"),
             perturbed_nll=[[found[e].nll for e in wrong] for wrong in tokens.get("wrong", [])]
             or None,

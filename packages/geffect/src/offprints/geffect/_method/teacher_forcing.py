@@ -1,6 +1,5 @@
 """One teacher-forced pass, which keeps only the positions that predict an answer token."""
 
-import logging
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from offprints.shared.lm.scoring import AnswerBatch, head_at, log_probs
 from offprints.shared.torch_utils import at_least_float32, eval_mode
 
 from .encoding import Example
-
-logger = logging.getLogger(__name__)
 
 Weights = Mapping[str, Tensor]  # By parameter name: weights, a gradient or a step.
 
@@ -79,8 +76,8 @@ def run_batch(
 
 @contextmanager
 def analysis_mode(model: nn.Module) -> Generator[None]:
-    """Switch dropout and a trainer's mixed precision off, and gradients on."""
-    with ExitStack() as stack:
+    """Switch dropout and a trainer's mixed precision off, and gradients and stable attention on."""
+    with ExitStack() as stack, stable_attention(model):
         for context in (eval_mode(model), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
         if plain := vars(model).get("_original_forward"):  # Accelerate has wrapped it in autocast.
@@ -89,20 +86,21 @@ def analysis_mode(model: nn.Module) -> Generator[None]:
         yield
 
 
-def has_unstable_sdpa(model: Any) -> bool:
-    """Whether this is a Pythia model with SDPA, whose gradients huge attention scores spoil."""
-    config = model.config
-    is_fused = config._attn_implementation == "sdpa" and model.dtype != torch.float64
-    return is_fused and config.model_type == "gpt_neox"
+@contextmanager
+def stable_attention(model: nn.Module) -> Generator[None]:
+    """Give a Pythia model eager attention for a while.
 
-
-def check_attention(model: Any) -> None:
-    """Warn of gradients that may be far off."""
-    if has_unstable_sdpa(model):
-        logger.warning(
-            "With SDPA, this architecture's gradients can be far off. Load the model with "
-            'attn_implementation="eager".'
-        )
+    Its attention scores are huge, and fused kernels round their gradients far off.
+    """
+    config = unwrap_model(model).config
+    if config.model_type != "gpt_neox":
+        yield
+        return
+    before, config._attn_implementation = config._attn_implementation, "eager"
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
