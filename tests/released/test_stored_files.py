@@ -38,9 +38,9 @@ from offprints import (
     ted_thesaurus,
     xgnncert,
 )
+from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import Format
 from offprints.shared.io.tensors import TensorFormat, read_tensors
-from offprints.ted_thesaurus._adapters.cache import Store
 from testkit.commands import invoke
 
 STORED = Path(__file__).with_name("stored")
@@ -387,10 +387,11 @@ def test_ted_thesaurus_embeddings(enter):
 
 def test_ted_thesaurus_cache(enter):
     enter("ted-thesaurus")
-    Store(".")
     with contextlib.closing(sqlite3.connect("cache.sqlite")) as base:
-        found = base.execute("SELECT count(*) FROM pieces").fetchone()[0]
-    assert_close(found, 28)
+        digests = [digest for (digest,) in base.execute("SELECT key FROM pieces")]
+    values = list(map(Cache(".")._get, digests))
+    assert_close(len(values), 28)
+    assert {type(value) for value in values} == {list, bytes}  # Outputs and gradients.
 
 
 def test_docmia_audit(enter):

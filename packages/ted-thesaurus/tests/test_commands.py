@@ -14,7 +14,6 @@ from offprints.ted_thesaurus import Embeddings, read_labels
 from offprints.ted_thesaurus._cli import demo, load
 from offprints.ted_thesaurus._cli.app import main
 from testkit.commands import invoke
-from testkit.servers import chat_stub, completion
 
 ted = partial(invoke, main)
 ANGLES = {"witty": 0, "rude": 10, "funny": 50, "kind": 180}
@@ -43,7 +42,7 @@ def pairs(outcome):
     return [(failure["asked"], failure["observed"]) for failure in data(outcome)["failures"]]
 
 
-def test_from_build_to_verify(saved):
+def test_from_build_to_verify(saved, serve, sane):
     Path("phrases.txt").write_text("Phrase\nsad\n\n very  odd\ncalm\n")
     Path("prompts.csv").write_text("id,prompt\n1,why\n2,who\n3,how\n")
     Path("labels.csv").write_text("asked,observed,label\nsad,calm,no\nVery odd,sad,no\n")
@@ -54,21 +53,18 @@ def test_from_build_to_verify(saved):
         ["sad", "very odd", "calm"],
         ["why", "who"],
     )
-    ted("build", "other", *flags.split()).assert_refused("holds the embeddings of model")
+    ted("build", "other", *flags.split()).assert_refused("another run", "--overwrite")
 
     flags = "find a --labels labels.csv --similar -1 --dissimilar -1 --out b --json"
     assert len(pairs(ted(*flags.split()))) == 2
-    flags = ["verify", "model", "b", "--limit", 3, "--out", "c"]
+    flags = ["verify", "model", "b", "--limit", 3, "--out", "c", "--overwrite"]
     outcome = ted(*flags, "--function", "judge.py:first")
     assert "0.50 (0.50, 0.50)" in outcome.out
-    assert outcome.err.count("warning") == 1 and "2 of 4 pairs have labels" in outcome.err
-    with chat_stub(lambda _: completion("Hard to say")) as (url, seen):
+    assert outcome.code == 3 and "no random sample" in outcome.out and "never told" in outcome.out
+    with serve(sane(lambda _: "Hard to say")) as (url, seen):
         judged = data(ted(*flags, "--llm", "judge", "--endpoint", url, "--json"), code=3)
     assert seen and judged["kinds"]["side_effect"]["ted"]["trials"][0]["abstained"] > 0
-    assert (
-        data(ted(*flags, "--llm", "model", "--llm-max-new-tokens", 2, "--json"), 3)["judge"]
-        == "model"
-    )
+    ted(*flags, "--llm", "model", "--llm-max-new-tokens", 2).assert_refused("plain comparisons")
     assert "semantic-only baseline" in Path("c/verify.html").read_text("utf-8")
     ted(*flags, "--function", "judge.py:other").assert_refused("no function 'other'")
 
@@ -121,16 +117,47 @@ def test_the_queue_can_be_narrowed_and_widened():
     assert len(queue("--random-pairs", 99)) == 12
 
 
-def test_people_outrank_wordnet_and_an_llm_labels_the_rest():
+def test_people_outrank_wordnet_and_an_llm_labels_the_rest(serve, sane):
     Path("data.adj").write_text("00000001 00 a 02 witty 0 rude 0 000 | x\n")
     flags = "find", "run", *CUTS, "--labels", "labels.csv", "--wordnet", ".", "--json", "--out", "x"
-    with chat_stub(lambda _: completion("Yes")) as (url, seen):
+    with serve(sane(lambda _: "Yes")) as (url, seen):
         outcome = ted(*flags, "--llm", "labeller", "--endpoint", url)
     assert pairs(outcome) == [("witty", "rude"), ("witty", "kind"), ("kind", "witty")]
-    assert len(seen) == 4 and len(read_labels("x/llm-labels.csv")) == 2
-    with chat_stub(lambda _: completion("No")) as (url, seen):
-        ted(*flags, "--llm", "labeller", "--endpoint", url, "--asked", "funny", "--random-pairs", 1)
-    assert len(read_labels("x/llm-labels.csv")) == 3
+    assert len(seen) == 16 + 4 and len(read_labels("x/llm-labels.csv")) == 2
+    with serve(sane(lambda _: "No")) as (url, seen):
+        narrowed = "--asked", "funny", "--random-pairs", 1, "--overwrite"
+        stored = data(ted(*flags, "--llm", "labeller", "--endpoint", url, *narrowed))
+    assert len(read_labels("x/llm-labels.csv")) == 3 and len(stored["random_pairs"]) == 1
+
+
+def test_a_server_that_has_changed_is_asked_again(serve, sane):
+    replies = [lambda _: "Yes"]
+    with serve(lambda message: replies[-1](message)) as (url, _):
+        flags = "find", "run", *CUTS, "--llm", "m", "--endpoint", url, "--out", "run", "--json"
+        ted(*flags).assert_refused("labeller got 4 of 8", "friendly → hostile")
+        replies.append(sane(lambda _: "Yes"))
+        assert pairs(ted(*flags)) == [("witty", "kind"), ("kind", "witty")]
+        replies.append(sane(lambda _: "No"))
+        assert pairs(ted(*flags)) == [("witty", "rude"), ("rude", "witty")]
+
+
+def test_tables_of_others_are_not_replaced(serve, sane):
+    for name in ("queue.csv", "llm-labels.csv"):
+        Path("run", name).write_text("my,own,table\n")
+    assert ted("find", "run", *CUTS, "--out", "run").code == 0 and Path("run/queue-2.csv").exists()
+    with serve(sane(lambda _: "No")) as (url, seen):
+        flags = "--llm", "m", "--endpoint", url, "--out", "run", "--overwrite"
+        ted("find", "run", *CUTS, *flags).assert_refused("llm-labels.csv", "header")
+    assert {Path("run", x).read_text() for x in ("queue.csv", "llm-labels.csv")} == {
+        "my,own,table\n"
+    } and not seen
+
+
+def test_an_unfinished_build_of_the_first_release_is_left_whole():
+    Path("old").mkdir()
+    Path("old/cache.sqlite").touch()
+    ted("build", "model", "--out", "old").assert_refused("release 0.1", "--overwrite")
+    assert [path.name for path in Path("old").iterdir()] == ["cache.sqlite"]
 
 
 @pytest.mark.parametrize(("text", "code"), [("Be witty.", 1), ("Be funny.", 0), ("Be warm.", 3)])
@@ -204,9 +231,11 @@ def test_a_folder_keeps_its_weights_and_findings_their_embeddings(saved, model):
     find = "find a --labels labels.csv --similar -1 --dissimilar -1 --out a"
     verify = "verify model a --limit 2 --function judge.py:mute"
     assert [ted(*command.split()).code for command in (f"{build} 3", find, verify)] == [0, 0, 3]
-    assert ted(*build.split(), 2).code == 0
+    assert ted(*find.split()).code == 0
+    Path("phrases.txt").write_text("witty\nrude\nfunny\nodd\n")
+    assert ted(*build.split(), 3).code == 0
+    ted(*build.split(), 3, "--limit", 1).assert_refused("'who'", "--overwrite")
     ted(*verify.split()).assert_refused("built anew")
     model.get_input_embeddings().weight.data *= 2
     model.save_pretrained("model")
-    outcome = ted(*build.split(), 2)
-    assert outcome.code == 2 and "other weights" in outcome.err
+    ted(*build.split(), 3).assert_refused("another run", "--overwrite")

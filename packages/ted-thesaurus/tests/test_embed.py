@@ -1,7 +1,6 @@
 """`embed_phrases` against the definition, and its cache."""
 
 import json
-import sqlite3
 from pathlib import Path
 
 import numpy as np
@@ -190,13 +189,11 @@ def test_the_cache_misses_whatever_changes_the_result(model, tokenizer, tmp_path
 
 
 def test_a_broken_or_newer_cache_is_refused(model, tokenizer, tmp_path):
-    base = sqlite3.connect(tmp_path / "cache.sqlite")
-    base.execute("PRAGMA user_version = 2")
-    base.close()
+    (tmp_path / "cache.jsonl").write_text('{"format": "offprints/cache", "version": 99}')
     with pytest.raises(InputError, match="Upgrade"):
         embed(model, tokenizer, cache=tmp_path)
-    (tmp_path / "cache.sqlite").write_text("not a database at all")
-    with pytest.raises(InputError, match="cannot be used"):
+    (tmp_path / "cache.jsonl").write_text("not a cache at all")
+    with pytest.raises(InputError, match="Move or delete"):
         embed(model, tokenizer, cache=tmp_path)
 
 
@@ -215,6 +212,8 @@ def test_a_broken_or_newer_cache_is_refused(model, tokenizer, tmp_path):
         ({"max_new_tokens": 9000}, "leaves room for"),
         ({"temperature": float("nan")}, "temperature"),
         ({"batch_size": 0}, "batch_size"),
+        ({"batch_size": 10**10}, "the limit is"),
+        ({"max_new_tokens": 10**10}, "the limit is"),
     ],
 )
 def test_bad_arguments(model, tokenizer, options, words):

@@ -6,7 +6,7 @@ from offprints.shared.errors import InputError
 from offprints.ted_thesaurus import llm_labels, load_chat, read_labels, wordnet_labels
 from offprints.ted_thesaurus._cli.label_queue import write_labels
 from offprints.ted_thesaurus._method.llm_judge import _parse_choice
-from testkit.servers import chat_stub, completion
+from testkit.servers import chat_stub, completion, failure
 
 
 def test_a_label_needs_unanimity_over_rows_columns_and_files(tmp_path):
@@ -50,14 +50,15 @@ def test_each_start_of_a_formula_is_escaped(tmp_path, start):
     assert f"'{start}x".encode() in (tmp_path / "x.csv").read_bytes()
 
 
-def test_an_llm_is_asked_two_questions_of_an_ordered_pair(caplog):
+def test_an_llm_is_asked_two_questions_of_an_ordered_pair(caplog, sane):
     answers = {"b": "yes yes", "c": "yes no", "d": "no no", "e": "no yes", "f": "yes maybe"}
 
-    def chat(messages):
-        assert all(message.split('"')[1] == "a" for message in messages)
-        return [answers[x.split('"')[3]].split()["almost always" in x] for x in messages]
+    @sane
+    def reply(message):
+        assert message.split('"')[1] == "a"
+        return answers[message.split('"')[3]].split()["almost always" in message]
 
-    labels = llm_labels([("a", other) for other in answers], chat)
+    labels = llm_labels([("a", other) for other in answers], lambda asked: list(map(reply, asked)))
     assert labels == {("a", "b"): 1, ("a", "c"): 0, ("a", "d"): -1} and "2 of 5" in caplog.text
     with pytest.raises(InputError, match="one text for each"):
         llm_labels([("a", "b")], lambda _: "no")
@@ -80,7 +81,7 @@ def test_only_a_clear_reply_is_read(reply, expected):
     assert _parse_choice(reply, "yes|no") == expected
 
 
-def test_a_server_is_asked_once_and_a_cut_off_reply_is_empty(tmp_path):
+def test_a_server_is_asked_anew_in_each_call_and_a_cut_off_reply_is_empty(tmp_path):
     def script(request):
         message = request["messages"][0]["content"]
         return completion(message.upper(), "length" if message == "long" else "stop")
@@ -89,7 +90,23 @@ def test_a_server_is_asked_once_and_a_cut_off_reply_is_empty(tmp_path):
         for name in ("one", "one", "two"):
             chat = load_chat(name, endpoint=url, cache=tmp_path, batch_size=2)
             assert chat(["a", "b", "a", "long"]) == ["A", "B", "A", ""]
-    assert [request["model"] for request in seen] == ["one"] * 3 + ["two"] * 3
+    assert [request["model"] for request in seen] == ["one"] * 6 + ["two"] * 3
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_broken_call_resumes_and_asks_again_for_what_failed(tmp_path):
+    script = [completion("A"), failure(400, "too long"), failure(404), *[completion("B")] * 2]
+    with chat_stub(script) as (url, seen):
+        chat = load_chat("one", endpoint=url, cache=tmp_path, batch_size=1)
+        with pytest.raises(InputError, match="404"):
+            chat(["a", "b", "c"])
+        assert chat(["a", "b", "c"]) == ["A", "B", "B"] and len(seen) == 5
+
+
+@pytest.mark.parametrize("reply", ["Yes", "No", "Hard to say", ""])
+def test_a_labeller_that_always_says_the_same_is_refused(reply):
+    with pytest.raises(InputError, match="of 8 plain pairs"):
+        llm_labels([("cheerful", "sad")], lambda messages: [reply] * len(messages))
 
 
 # In WordNet's format, with made-up offsets and glosses.

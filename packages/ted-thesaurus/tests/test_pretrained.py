@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from offprints.shared.io.cache import Cache
 from offprints.shared.lm import load_tokenizer
-from offprints.ted_thesaurus._adapters.cache import Store
 from offprints.ted_thesaurus._cli.demo import MODEL
 from offprints.ted_thesaurus._method.audited_model import AuditedModel
 from offprints.ted_thesaurus._method.config import Recipe
@@ -21,7 +21,7 @@ def test_the_position_is_past_the_template_and_any_echo_of_the_instruction(model
     context = "Answer: Edit it.\n\n"
     for position, rest in (("instruction", "Edit it."), ("message", f"{context}Edit it.")):
         audited = AuditedModel(
-            model, tokenizer, Recipe("editing", position, None, 4, 0, 0), Store(None), 1
+            model, tokenizer, Recipe("editing", position, None, 4, 0, 0), Cache(None), 1
         )
         tokens, index = audited.gradient_position((context, "Edit it."))
         assert "SmolLM" in tokenizer.decode(tokens[:index])

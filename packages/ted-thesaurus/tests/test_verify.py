@@ -1,6 +1,7 @@
 """The judge's evaluation, with judges whose answers are known."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,8 +10,11 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.cache import Cache
 from offprints.shared.stats import percentile_interval
 from offprints.ted_thesaurus import Failure, embed_phrases, llm_judge, nli_judge, verify
+from offprints.ted_thesaurus._adapters.local_model import first_release_key
+from offprints.ted_thesaurus._adapters.nli import entailment_judge
 from offprints.ted_thesaurus._math.rates import resampled_rates
 from offprints.ted_thesaurus._method.verify import judge_both_orders
 from testkit.tiny import tiny_model, tiny_tokenizer
@@ -131,12 +135,44 @@ def test_bad_input(run, options, words):
         run(**options)
 
 
-def test_an_llm_judge_abstains_unless_it_is_clear():
-    def chat(messages):
-        assert "<text A>\none\n" in messages[0] and '"witty"' in messages[0]
-        return ["A", "Text B.", "TIE", "A good question", "Both"]
+def test_the_baseline_is_drawn_from_the_random_pairs_or_the_test_is_undecided(run):
+    options = {"failures": FAILURES[:1], "prompts": [f"who is {n}" for n in range(8)]}
+    biased = run(**options)
+    assert not biased and ["no random sample" in reason for reason in biased.missing] == [True]
+    for seed in range(3):
+        result = run(random_pairs=[("Calm", "sad"), ("sad", "odd")], seed=seed, **options)
+        (trial,) = result.kinds["side_effect"].baseline.trials
+        assert result and (trial.asked, trial.observed) == ("calm", "sad")
 
-    verdicts = llm_judge(chat)("witty", [("one", "two")] * 5)
+
+def test_only_the_embedded_model_is_verified(model, tokenizer):
+    embeddings = embed_phrases(model, tokenizer, PHRASES, prompts=["why"], max_new_tokens=2)
+    released = replace(embeddings, model_key=first_release_key(model))
+    rest, options = (LABELS, FAILURES), {"judge": alphabetical, "prompts": PROMPTS}
+    assert verify(model, tokenizer, released, *rest, **options).kinds
+    for stored in (embeddings, released):
+        with pytest.raises(InputError, match="not the model that was embedded"):
+            verify(tiny_model(seed=1), tokenizer, stored, *rest, **options)
+    tokenizer.chat_template = tokenizer.chat_template.replace("a:", "b:")
+    with pytest.raises(InputError, match="not the model that was embedded"):
+        verify(model, tokenizer, embeddings, *rest, **options)
+
+
+@pytest.mark.parametrize("reply", ["A", "B", "tie", "Hard to say"])
+def test_an_llm_judge_that_always_says_the_same_is_refused(reply):
+    with pytest.raises(InputError, match="of 8 plain comparisons"):
+        llm_judge(lambda messages: [reply] * len(messages))
+
+
+def test_an_llm_judge_abstains_unless_it_is_clear(sane):
+    replies = iter(["A", "Text B.", "TIE", "A good question", "Both"])
+
+    @sane
+    def reply(message):
+        assert "<text A>\none\n" in message and '"witty"' in message
+        return next(replies)
+
+    verdicts = llm_judge(lambda asked: list(map(reply, asked)))("witty", [("one", "two")] * 5)
     assert verdicts == ["first", "second", "tie", None, None]
 
 
@@ -156,13 +192,18 @@ def test_an_nli_judge_prefers_entailment_and_abstains_on_a_long_text(tmp_path, t
         p = model(**tokenizer(text, "This text is sad.", return_tensors="pt")).logits[0].softmax(0)
         return p[1] / p[2]
 
+    def untried():
+        return entailment_judge(str(tmp_path), "float32", Cache(None), False)
+
+    with pytest.raises(InputError, match="plain comparisons"):
+        nli_judge(str(tmp_path))
     ranked = sorted(["a", "rain again", "sun", "oh well then", "42"], key=odds)
     pairs = [*pairwise(ranked), (ranked[1], ranked[0]), ("x" * 30, "a")]
-    assert nli_judge(str(tmp_path))("sad", pairs) == [*["second"] * 4, "first", None]
+    assert untried()("sad", pairs) == [*["second"] * 4, "first", None]
     tokenizer.pad_token = None  # The classifier pads with its configuration's id.
     tokenizer.eos_token = None
     tokenizer.save_pretrained(tmp_path)
-    assert nli_judge(str(tmp_path))("sad", pairs) == [*["second"] * 4, "first", None]
+    assert untried()("sad", pairs) == [*["second"] * 4, "first", None]
     model.config.id2label = dict(enumerate("abc"))
     model.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="Give an NLI model"):

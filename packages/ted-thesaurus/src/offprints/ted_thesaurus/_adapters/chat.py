@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.io.cache import Cache
 from offprints.shared.lm.chat import Reply
-from offprints.shared.validate import check_choice, check_counts
+from offprints.shared.validate import check_choice, check_counts, check_limit
 
-from .cache import Store, batches
+from .sizes import MOST_MESSAGES_AT_ONCE, MOST_NEW_TOKENS, batches
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Chat = Callable[[list[str]], list[str]]  # Gives a reply to each message.
@@ -25,7 +26,7 @@ def load_chat(
     max_new_tokens: int = 256,
     batch_size: int = 8,
     dtype: Dtype | None = None,
-    cache: Path | str | None = None,
+    cache: Path | str | Cache | None = None,
     trust_remote_code: bool = False,
 ) -> Chat:
     """A greedy chat model for `llm_labels` and `llm_judge`. A reply that is cut off is empty.
@@ -37,13 +38,16 @@ def load_chat(
         max_new_tokens: The longest reply.
         batch_size: Messages that are answered at once.
         dtype: Of a local model's weights: float32 by default.
-        cache: A folder for the replies.
+        cache: A folder for the replies. A server's model can change under its name, so its replies
+            are kept only until the call that asked for them ends. An empty reply is never kept.
         trust_remote_code: Run the Python code that comes with a local model.
     """
     check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size)
+    check_limit("`max_new_tokens`", max_new_tokens, MOST_NEW_TOKENS)
+    check_limit("`batch_size`", batch_size, MOST_MESSAGES_AT_ONCE)
     if (endpoint and dtype) or (key_variable and not endpoint):
         raise InputError("`dtype` is for a local model, and `key_variable` for an endpoint.")
-    store = Store(cache)
+    store = cache if isinstance(cache, Cache) else Cache(cache)
     identity, answer = (
         _served(endpoint, name, key_variable)
         if endpoint
@@ -58,7 +62,18 @@ def load_chat(
                 for index, reply in zip(indices, batch, strict=True)
             }
 
-    return lambda messages: store.fill(("reply", identity, max_new_tokens), messages, replies)
+    def chat(messages: list[str]) -> list[str]:
+        scope = "reply", identity, max_new_tokens
+        if not endpoint or store is cache:  # Whoever gives a `Cache` decides how long it lasts.
+            return store.fill(scope, messages, replies, keep=_has_text)
+        with store.until_finished((scope, messages)) as unfinished:
+            return unfinished.fill(scope, messages, replies, keep=_has_text)
+
+    return chat
+
+
+def _has_text(reply: str) -> bool:
+    return bool(reply.strip())
 
 
 def _served(url: str, name: str, key_variable: str | None) -> tuple[object, Any]:
@@ -81,12 +96,12 @@ def _local(name: str, dtype: Dtype, trust_remote_code: bool) -> tuple[object, An
     """What identifies a local model in the cache, and a function that asks it."""
     from offprints.shared import lm
 
-    from .local_model import control_tokens, model_key, with_padding
+    from .local_model import control_tokens, with_padding
 
     check_choice("dtype", dtype, Dtype)
     tokenizer = with_padding(lm.load_tokenizer(name, trust_remote_code=trust_remote_code))
     model: Any = lm.load_causal_lm(name, dtype=dtype, trust_remote_code=trust_remote_code)
-    identity, model = (model_key(model), tokenizer.chat_template), model.to(lm.best_device())
+    identity, model = lm.model_key(model, tokenizer), model.to(lm.best_device())
     markers = re.compile("|".join(map(re.escape, control_tokens(tokenizer))) or "(?!)")
 
     def answer(messages: list[str], max_new_tokens: int) -> list[Reply]:

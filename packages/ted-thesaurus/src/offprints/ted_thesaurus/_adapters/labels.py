@@ -10,9 +10,10 @@ from pathlib import Path
 from offprints.shared.errors import InputError
 from offprints.shared.io.records import Record, read_records
 from offprints.shared.io.spreadsheet import as_text
-from offprints.shared.validate import check_counts
+from offprints.shared.validate import check_counts, check_limit
 
 from .phrases import Pair, normalize_phrase, phrase_key
+from .sizes import MOST_VOTES
 
 WORDS = {+1: "expected", 0: "unsure", -1: "unexpected"}
 HEADER = "asked,observed,label\n"
@@ -36,6 +37,7 @@ def read_labels(*paths: Path | str, min_votes: int = 1) -> dict[Pair, int]:
         min_votes: A pair with fewer is left out. The paper has 3.
     """
     check_counts(min_votes=min_votes)
+    check_limit("`min_votes`", min_votes, MOST_VOTES)
     votes, spelling = defaultdict(list), {}
     for path in dict.fromkeys(Path(path).resolve() for path in paths):
         for record in read_records(path, required=("asked", "observed")):

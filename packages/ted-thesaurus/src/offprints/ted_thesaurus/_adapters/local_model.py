@@ -15,8 +15,8 @@ from offprints.shared.torch_utils import eval_mode, frozen
 _UNHASHED_CONFIG = ("_name_or_path", "transformers_version", "use_cache")
 
 
-def model_key(model: Any) -> str:
-    """A hash of the weights, the configuration and any autocast that is on."""
+def first_release_key(model: Any) -> str:
+    """The `model_key` in embeddings that release 0.1 stored of this model. It keys no cache."""
     config = {
         name: value
         for name, value in model.config.to_dict().items()

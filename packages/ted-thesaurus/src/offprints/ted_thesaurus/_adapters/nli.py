@@ -1,19 +1,20 @@
 """A judge that needs no chat model: how strongly a text entails "This text is witty."."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
+from offprints.shared.io.cache import Cache
 from offprints.shared.lm.batching import batches_by_length
 from offprints.shared.lm.classifier import Classifier, Tokens
 from offprints.shared.validate import check_choice
 
 from .._math.rates import Judge, Verdict
-from .cache import Store
 from .chat import Dtype
-from .local_model import model_key
+from .known_answers import check_judge
 
 _BATCH_SIZE = 32
 
@@ -27,7 +28,8 @@ def nli_judge(
 ) -> Judge:
     """A judge that prefers the text with the higher log-odds of entailment.
 
-    It abstains on a text that is too long for it.
+    It abstains on a text that is too long for it. A model that fails a few comparisons with known
+    answers is refused.
 
     Args:
         name: A natural language inference model's name or folder.
@@ -35,6 +37,13 @@ def nli_judge(
         cache: A folder for its scores.
         trust_remote_code: Run the Python code that comes with the model.
     """
+    judge = entailment_judge(name, dtype, Cache(cache), trust_remote_code)
+    check_judge(judge)
+    return judge
+
+
+def entailment_judge(name: str, dtype: Dtype, cache: Cache, trust_remote_code: bool) -> Judge:
+    """`nli_judge`, before it has been tried."""
     check_choice("dtype", dtype, Dtype)
     model: Any = lm.load_classifier(name, dtype=dtype, trust_remote_code=trust_remote_code)
     tokenizer = lm.load_tokenizer(name, trust_remote_code=trust_remote_code)
@@ -44,7 +53,7 @@ def nli_judge(
     if "entailment" not in labels or negative not in labels:
         raise InputError(f"{name} has the classes {', '.join(labels):.80}. Give an NLI model.")
     entails, contradicts = classifier.class_index("entailment"), classifier.class_index(negative)
-    store, key = Store(cache), model_key(model)
+    key = lm.model_key(model)  # The items are tokens, so the tokenizer is covered.
     model.to(lm.best_device())
 
     def log_odds(inputs: list[Tokens]) -> Iterator[dict[int, float]]:
@@ -61,9 +70,8 @@ def nli_judge(
             text: classifier.encode(text, claim, split_special_tokens=True) for text in texts
         }
         inputs = {text: encoded[text].tokens for text in texts if not encoded[text].is_truncated}
-        scores = dict(
-            zip(inputs, store.fill(("nli", key), [*inputs.values()], log_odds), strict=True)
-        )
+        odds = cache.fill(("nli", key), [*inputs.values()], log_odds, keep=math.isfinite)
+        scores = dict(zip(inputs, odds, strict=True))
         return [_verdict(scores.get(first), scores.get(second)) for first, second in pairs]
 
     return judge

@@ -1,19 +1,28 @@
 """The command `ted-thesaurus`. Heavy imports are inside the commands, so that --help is quick."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Annotated, Any
 
-from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveInt
+from cyclopts.types import NonNegativeFloat
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch, TrustRemoteCode
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.options import Json, Overwrite, Seed, Switch, TrustRemoteCode, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
 from offprints.shared.progress import note, stages
 
+from .._adapters.sizes import MOST_NEW_TOKENS, MOST_PAIRS
 from .._method.config import Position, Setting
-from .options import ChatFlags, LabelFlags, ModelFlags, ThresholdFlags, Words
+from .options import (
+    ChatFlags,
+    EmbeddingsPath,
+    FindingsPath,
+    LabelFlags,
+    ModelFlags,
+    ThresholdFlags,
+    Words,
+)
 
 app = make_app("ted-thesaurus", "Find the words that a model understands differently from people.")
 
@@ -24,23 +33,36 @@ _LOADING, _THRESHOLDS, _SOURCES, _CHATTING = (
     ChatFlags(),
 )
 _EXIT_CODES = {"pass": 0, "fail": 1, "undecided": 3}
+Limit = Annotated[int | None, up_to(10**6)]
+
+
+def _untrusted(options: Mapping[str, Any]) -> str | None:
+    """The cache beside finished embeddings is theirs, and is no sign of an unfinished run."""
+    is_built = (options["out"] / "embeddings.safetensors").exists()
+    return None if is_built else "the model's buffers, or which model a server ran"
 
 
 @app.command
+@saves(
+    *("embeddings.safetensors", "build.json", "build.html"),
+    ignore=("phrases", "prompts", "limit", "batch_size"),
+    untrusted_cache=_untrusted,
+)
 def build(
     model: str,
     *,
     out: Path,
     phrases: Path | None = None,
     prompts: Path | None = None,
-    limit: PositiveInt | None = None,
+    limit: Limit = None,
     setting: Setting = "editing",
     position: Position = "instruction",
     system: str | None = None,
-    max_new_tokens: PositiveInt = 128,
+    max_new_tokens: Annotated[int, up_to(MOST_NEW_TOKENS)] = 128,
     temperature: NonNegativeFloat = 0.0,
     loading: ModelFlags = _LOADING,
     seed: Seed = 0,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Embed phrases by what they make a model write.
@@ -63,13 +85,14 @@ def build(
     from .._method.embeddings import FILE, Embeddings
     from .._method.prompts import PHRASES, choose_prompts
     from . import report
+    from .commands import check_extends
     from .inputs import read_prompts, read_texts
 
-    check_out(out)
     words = read_texts(phrases, "phrase") if phrases else PHRASES
     chosen = choose_prompts(read_prompts(prompts, limit), setting, held_out=False)
-    if (out / FILE).exists() and Path(earlier := Embeddings.load(out).model) != Path(model):
-        raise InputError(f"{out} holds the embeddings of {earlier}. Choose another --out.")
+    earlier = Embeddings.load(out) if (out / FILE).exists() and not overwrite else None
+    if earlier:
+        check_extends(earlier, words, chosen)
 
     from .._method.embed import embed_phrases
     from .load import load_model
@@ -90,18 +113,23 @@ def build(
             cache=out,
             on_progress=on_progress,
         )
-    if (out / FILE).exists() and Embeddings.load(out).model_key != embeddings.model_key:
+    if earlier and earlier.model_key != embeddings.model_key:  # A Hub name has a new commit.
         raise InputError(
-            f"{out} holds the embeddings of other weights. Move {out / FILE} away "
-            "and repeat the command: its work is cached."
+            f"{out} holds the embeddings of other weights. Repeat the command with --overwrite: "
+            "its work is cached."
         )
     embeddings.save(out / FILE)
     report.report_build(embeddings, out, json)
 
 
 @app.command
+@saves(
+    *("find.json", "find.html", "find.png"),
+    ignore=("labels", "ask", "random_pairs", "llm_batch_size"),  # These add labels.
+    untrusted_cache=lambda options: options["chatting.llm"] and _untrusted(options),
+)
 def find(
-    embeddings: Path,
+    embeddings: EmbeddingsPath,
     *,
     sources: LabelFlags = _SOURCES,
     chatting: ChatFlags = _CHATTING,
@@ -109,7 +137,7 @@ def find(
     confident: Switch = False,
     ask: Path | None = None,
     asked: Words = (),
-    random_pairs: NonNegativeInt = 0,
+    random_pairs: Annotated[int, up_to(MOST_PAIRS, least=0)] = 0,
     trust_remote_code: TrustRemoteCode = False,
     seed: Seed = 0,
     out: Path | None = None,
@@ -132,10 +160,11 @@ def find(
     from .commands import collect_labels
     from .formats import Findings
 
-    check_out(out)
     loaded = thresholds.load(embeddings)
     thesaurus = thresholds.thesaurus(loaded, confident=confident, seed=seed)
-    wanted = label_queue.worth_labelling(thesaurus, asked=asked, extra=random_pairs, seed=seed)
+    wanted, sample = label_queue.worth_labelling(
+        thesaurus, asked=asked, extra=random_pairs, seed=seed
+    )
     labels = collect_labels(
         loaded, wanted, sources, chatting, ask=ask, trust_remote_code=trust_remote_code, out=out
     )
@@ -145,30 +174,39 @@ def find(
         note(f"Fill in {label_queue.write_queue(queue, out)}, and give it as --labels.")
     only = set(map(phrase_key, asked or loaded))
     labels = {pair: label for pair, label in labels.items() if phrase_key(pair[0]) in only}
-    findings = Findings(embeddings, loaded, labels, clashes(thesaurus, labels))
+    if not (sources.labels or ask or chatting.llm):  # WordNet's pairs owe nothing to the model.
+        sample = list(labels)
+    findings = Findings(embeddings, loaded, labels, clashes(thesaurus, labels), sample)
     settings = vars(thresholds) | {"confident": confident, "llm": chatting.llm, "seed": seed}
     report.report_find(findings, thesaurus, queue, settings, out, json)
 
 
 @app.command
+@saves(
+    *("verify.json", "verify.html"),
+    ignore=("batch_size", "llm_batch_size"),
+    untrusted_cache=_untrusted,
+)
 def verify(
     model: str,
-    findings: Path,
+    findings: FindingsPath,
     *,
     chatting: ChatFlags = _CHATTING,
     nli: str | None = None,
     function: str | None = None,
     prompts: Path | None = None,
-    limit: PositiveInt | None = None,
+    limit: Limit = None,
     setting: Setting | None = None,
-    pairs: PositiveInt = 30,
-    max_new_tokens: PositiveInt | None = None,
+    pairs: Annotated[int, up_to(MOST_PAIRS)] = 30,
+    max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None,
     loading: ModelFlags = _LOADING,
     seed: Seed = 0,
     out: Path | None = None,
     json: Json = False,
 ) -> int:
     """Have a judge test the failures on new prompts, beside pairs that ignore the model.
+
+    The exit code is 3 if the prompts, the verdicts or the labels are too few for that.
 
     Args:
         model: The one that was embedded.
@@ -187,7 +225,6 @@ def verify(
     from .formats import Findings
     from .inputs import read_prompts
 
-    check_out(out)
     if sum(map(bool, (chatting.llm, nli, function))) != 1:
         raise InputError("Give one judge: --llm MODEL, --nli MODEL or --function FILE.py:NAME.")
     found, chosen = Findings.load(findings), read_prompts(prompts, limit)
@@ -195,17 +232,17 @@ def verify(
         raise InputError(f"{findings} has no failure. Label more pairs, or widen the thresholds.")
 
     from .._method.verify import verify as verify_failures
-    from .commands import load_judge
+    from .commands import opened_judge
     from .load import load_model
 
     count = chosen if isinstance(chosen, int) else len(chosen)
     length = max_new_tokens or found.embeddings.recipe.max_new_tokens
     tokens = 3 * length * count * min(len(found.embeddings), 4 * pairs)
     audited = load_model(model, loading, dtype=found.embeddings.dtype, tokens=tokens)
-    judge = load_judge(
-        chatting, nli, function, trust_remote_code=loading.trust_remote_code, cache=out
+    judging = opened_judge(
+        chatting, nli, function, trust_remote_code=loading.trust_remote_code, out=out
     )
-    with stages(resumes=bool(out)) as on_progress:
+    with judging as judge, stages(resumes=bool(out)) as on_progress:
         result = verify_failures(
             *audited,
             found.embeddings,
@@ -215,6 +252,7 @@ def verify(
             prompts=chosen,
             setting=setting,
             pairs=pairs,
+            random_pairs=found.random_pairs,
             max_new_tokens=max_new_tokens,
             seed=seed,
             batch_size=loading.batch_size,
@@ -222,14 +260,14 @@ def verify(
             on_progress=on_progress,
         )
     report.report_verify(result, model, str(chatting.llm or nli or function), out, json)
-    judged_nothing = all(math.isnan(comparison.ted.rate) for comparison in result.kinds.values())
-    return _EXIT_CODES["undecided"] if judged_nothing else 0
+    return 0 if result else _EXIT_CODES["undecided"]
 
 
 @app.command
+@saves("lint.json", "lint.html")
 def lint(
     prompt: Path,
-    embeddings: Path,
+    embeddings: EmbeddingsPath,
     *,
     sources: LabelFlags = _SOURCES,
     thresholds: ThresholdFlags = _THRESHOLDS,
@@ -252,7 +290,6 @@ def lint(
     from .._method.lint import lint as lint_prompt
     from . import report
 
-    check_out(out)
     text, loaded = read_text(prompt), thresholds.load(embeddings)
     thesaurus = thresholds.thesaurus(loaded, confident=confident, seed=seed)
     result = lint_prompt(text, thesaurus, sources.read(loaded.phrases))
@@ -261,9 +298,10 @@ def lint(
 
 
 @app.command
+@saves("diff.json", "diff.html", "diff.png")
 def diff(
-    before: Path,
-    after: Path,
+    before: EmbeddingsPath,
+    after: EmbeddingsPath,
     *,
     thresholds: ThresholdFlags = _THRESHOLDS,
     seed: Seed = 0,
@@ -282,13 +320,13 @@ def diff(
     from .._method.embeddings import Embeddings
     from . import report
 
-    check_out(out)
     old, new = Embeddings.load(before), Embeddings.load(after)
     result = diff_embeddings(old, new, **vars(thresholds), seed=seed)
     report.report_diff(result, (old.model, new.model), out, json)
 
 
 @app.command
+@saves("demo.json", "demo.html", "demo.png", untrusted_cache=_untrusted)
 def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
     """Plant a side effect in a real chat model, and look for it beside two controls.
 
@@ -296,8 +334,6 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
         seed: For the intervals and the shuffles.
         out: A folder for the result, an HTML report and the map.
     """
-    check_out(out)
-
     from .demo import run_demo
 
     run_demo(seed, out, json)

@@ -27,6 +27,7 @@ class Findings:
     embeddings: Embeddings
     labels: dict[Pair, int]
     failures: list[Failure]
+    random_pairs: list[Pair]
 
     def stored(self, out: Path | None) -> dict[str, Any]:
         """The data of find.json. It names the embeddings by their path from `out`."""
@@ -36,6 +37,7 @@ class Findings:
             "model_key": self.embeddings.model_key,
             "made_from": _made_from(self.embeddings),
             "failures": self.failures,
+            "random_pairs": self.random_pairs,
             "labels": [
                 {"asked": asked, "observed": observed, "label": label}
                 for (asked, observed), label in self.labels.items()
@@ -53,12 +55,13 @@ class Findings:
             source, model_key = path.parent / data["embeddings"], data["model_key"]
             labels = {(row["asked"], row["observed"]): row["label"] for row in data["labels"]}
             failures, made_from = [Failure(**row) for row in data["failures"]], data["made_from"]
+            random_pairs = [(str(a), str(b)) for a, b in data.get("random_pairs", ())]
         embeddings = Embeddings.load(source)
         if embeddings.model_key != model_key:
             raise InputError(f"{source} now holds another model's embeddings. Run `find` again.")
         if _made_from(embeddings) != made_from:
             raise InputError(f"{source} has been built anew since. Run `find` again.")
-        return cls(source, embeddings, labels, failures)
+        return cls(source, embeddings, labels, failures, random_pairs)
 
 
 def _made_from(embeddings: Embeddings) -> str:

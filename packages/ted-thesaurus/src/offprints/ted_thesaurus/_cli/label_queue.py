@@ -1,5 +1,6 @@
 """The queue of pairs that still need a label, for a terminal or a spreadsheet."""
 
+import codecs
 import random
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from itertools import count, permutations
 from pathlib import Path
 
 from offprints.shared.errors import InputError
-from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.atomic import atomic_write, naming_failures
 from offprints.shared.progress import note
 
 from .._adapters.labels import HEADER, label_rows, read_labels
@@ -19,26 +20,29 @@ _KEYS = {"y": +1, "n": -1, "u": 0, "yes": +1, "no": -1, "unsure": 0}
 
 def worth_labelling(
     thesaurus: Thesaurus, *, asked: Sequence[str], extra: int, seed: int
-) -> list[Pair]:
-    """The flagged pairs and some random others, shuffled so that the order gives nothing away."""
+) -> tuple[list[Pair], list[Pair]]:
+    """The flagged and the random pairs in an order that gives nothing away, and the random ones."""
     wanted = set(map(phrase_key, asked or thesaurus.phrases))
     if unknown := wanted - set(map(phrase_key, thesaurus.phrases)):
         raise InputError(f"--asked: {min(unknown)!r} has no embedding. Add it with `build`.")
     pairs = [pair for pair in permutations(thesaurus.phrases, 2) if phrase_key(pair[0]) in wanted]
     random.Random(seed).shuffle(pairs)
-    chosen = {*thesaurus.flagged(), *pairs[:extra]}
+    random_pairs = pairs[:extra]
+    chosen = {*thesaurus.flagged(), *random_pairs}
     pairs = [pair for pair in pairs if pair in chosen]
     random.Random(seed + 1).shuffle(pairs)
-    return pairs
+    return pairs, random_pairs
 
 
 def answered(path: Path) -> dict[Pair, int]:
-    """The labels in the file of --ask. Any other CSV is refused, as lines will be appended."""
+    """The labels in a file of answers. Any other CSV is refused, as lines will be appended."""
     if path.suffix != ".csv":
         raise InputError(f"--ask {path}: answers are saved as CSV. End the name in .csv.")
     lines = path.read_bytes().splitlines() if path.exists() else []
-    if lines and lines[0] != HEADER.strip().encode():
-        raise InputError(f"--ask {path}: its header is not {HEADER.strip()}. Choose a new file.")
+    if lines and lines[0].removeprefix(codecs.BOM_UTF8) != HEADER.strip().encode():
+        raise InputError(
+            f"{path}: its header is not {HEADER.strip()}, so no labels can be added. Move it away."
+        )
     return read_labels(path) if any(map(bytes.strip, lines[1:])) else {}
 
 
@@ -56,10 +60,7 @@ def ask(pairs: Sequence[Pair], path: Path) -> None:
             )
             if (key := (sys.stdin.readline() or "q").strip().lower()) in ("q", "quit"):
                 return
-        before = path.read_bytes() if path.exists() else b""
-        opening = HEADER if not before else "" if before.endswith(b"\n") else "\n"
-        with path.open("a", encoding="utf-8") as file:
-            file.write(opening + label_rows({(asked, observed): _KEYS[key]}))
+        add_labels({(asked, observed): _KEYS[key]}, path)
 
 
 def write_queue(pairs: Sequence[Pair], folder: Path) -> Path:
@@ -71,8 +72,15 @@ def write_queue(pairs: Sequence[Pair], folder: Path) -> Path:
 
 
 def add_labels(labels: Labels, path: Path) -> None:
-    """Save labels, and keep all that the file says, which a person may have corrected."""
-    write_labels({**labels, **(read_labels(path) if path.exists() else {})}, path)
+    """Append the labels that a file lacks. What it says stays, as a person may have edited it."""
+    known = {tuple(map(phrase_key, pair)) for pair in answered(path)}
+    new = {
+        pair: label for pair, label in labels.items() if tuple(map(phrase_key, pair)) not in known
+    }
+    before = path.read_bytes() if path.exists() else b""
+    opening = HEADER if not before else "" if before.endswith(b"\n") else "\n"
+    with naming_failures(path), path.open("a", encoding="utf-8") as file:
+        file.write(opening + label_rows(new))
 
 
 def write_labels(labels: Labels | dict[Pair, None], path: Path) -> None:
@@ -82,5 +90,9 @@ def write_labels(labels: Labels | dict[Pair, None], path: Path) -> None:
 
 
 def _has_no_answers(path: Path) -> bool:
-    rows = path.read_bytes().splitlines()[1:] if path.exists() else []
-    return all(row.endswith(b",") and row.count(b",") == 2 for row in rows)
+    """Whether there is no such file, or it is a queue of ours that no one has written in."""
+    if not path.exists():
+        return True
+    header, *rows = path.read_bytes().splitlines() or [b""]
+    is_blank = all(row.endswith(b",") and row.count(b",") == 2 for row in rows)
+    return is_blank and header == HEADER.strip().encode()

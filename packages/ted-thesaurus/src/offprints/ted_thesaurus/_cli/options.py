@@ -1,17 +1,20 @@
 """The commands' flags, in groups. Nothing heavy is imported until they are used."""
 
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Parameter
-from cyclopts.types import PositiveInt
+from cyclopts import Parameter, Token
 
-from offprints.shared.cli.options import IgnoreSize, Switch, TrustRemoteCode
+from offprints.shared.cli.options import IgnoreSize, Switch, TrustRemoteCode, up_to
 from offprints.shared.errors import InputError
+from offprints.shared.io.cache import Cache
 
 from .._adapters.chat import Chat, Dtype
 from .._adapters.phrases import Pair
+from .._adapters.sizes import MOST_BATCH_SIZE, MOST_MESSAGES_AT_ONCE, MOST_NEW_TOKENS, MOST_VOTES
 from .._method.config import DISSIMILAR, SIMILAR
 
 if TYPE_CHECKING:
@@ -21,6 +24,20 @@ if TYPE_CHECKING:
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 Files = Annotated[tuple[Path, ...], Parameter(consume_multiple=True, show_default=False)]
 Cosine = Annotated[str, Parameter(allow_leading_hyphen=True)]
+
+
+def _file_or_folder(name: str) -> Parameter:
+    """A folder stands for one file in it, so that other results there do not count as input."""
+
+    def convert(_: object, tokens: Sequence[Token]) -> Path:
+        path = Path(tokens[0].value)
+        return path / name if path.is_dir() else path
+
+    return Parameter(converter=convert)
+
+
+EmbeddingsPath = Annotated[Path, _file_or_folder("embeddings.safetensors")]
+FindingsPath = Annotated[Path, _file_or_folder("find.json")]
 
 
 @Parameter(name="*", group="Model")
@@ -34,7 +51,7 @@ class ModelFlags:
     """
 
     dtype: Dtype | None = None
-    batch_size: PositiveInt = 16
+    batch_size: Annotated[int, up_to(MOST_BATCH_SIZE)] = 16
     trust_remote_code: TrustRemoteCode = False
     ignore_size: IgnoreSize = False
 
@@ -82,7 +99,7 @@ class LabelFlags:
     """
 
     labels: Files = ()
-    min_votes: PositiveInt = 1
+    min_votes: Annotated[int, up_to(MOST_VOTES)] = 1
     wordnet: Path | None = None
 
     def read(self, phrases: tuple[str, ...], *more: Path) -> dict[Pair, int]:
@@ -120,12 +137,28 @@ class ChatFlags:
     llm: str | None = None
     endpoint: str | None = None
     key_variable: str | None = None
-    llm_max_new_tokens: PositiveInt | None = None
-    llm_batch_size: PositiveInt | None = None
+    llm_max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None
+    llm_batch_size: Annotated[int | None, up_to(MOST_MESSAGES_AT_ONCE)] = None
     llm_dtype: Dtype | None = None
 
-    def load(self, cache: Path | None, *, trust_remote_code: bool) -> Chat | None:
-        """The model, if one was named."""
+    @contextmanager
+    def opened(
+        self, out: Path | None, job: str, check: Callable[[Chat], None], *, trust_remote_code: bool
+    ) -> Generator[Chat | None]:
+        """The model, if one was named, once it has passed `check`.
+
+        A server is checked anew in every run, and its replies are kept only until `job` finishes.
+        """
+        chat = self._load(None if self.endpoint else out, trust_remote_code)
+        if chat:
+            check(chat)
+        if not self.endpoint:
+            yield chat
+            return
+        with Cache(out).until_finished(job) as replies:
+            yield self._load(replies, trust_remote_code)
+
+    def _load(self, cache: Path | Cache | None, trust_remote_code: bool) -> Chat | None:
         given = {name: value for name, value in vars(self).items() if value is not None}
         if (name := given.pop("llm", None)) is None:
             if given:

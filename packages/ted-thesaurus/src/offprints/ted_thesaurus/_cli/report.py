@@ -155,6 +155,8 @@ def report_verify(
         f"{judge} judged {len(result.prompts)} new {result.recipe.setting} prompts, in both "
         "orders. No effect is a rate of 0.5. Intervals are over prompts, for these pairs only."
     )
+    if result.missing:
+        tables.append(f"Undecided: {'; '.join(result.missing)}.")
     page = Page(f"Failures of {model}, tested", [scope, *tables], examples=examples)
     report(VERIFY, {"model": model, "judge": judge, **vars(result)}, page, out, as_json)
 
@@ -172,9 +174,13 @@ def report_lint(result: "Lint", embeddings: Embeddings, out: Path | None, as_jso
     header = ["phrase", "line", "likely to bring", "similar, unlabelled", "try instead"]
     caption = f"The prompt asks for {len(rows)} of the embedded phrases."
     tables: list[Table | str] = [Table(header, rows, caption)]
-    notes = {"Only forbidden, so not judged": result.negated, "Not embedded": result.unchecked}
+    notes = {
+        "Only forbidden, so not judged": result.negated,
+        "Not embedded, or ignored by the model": result.unchecked,
+    }
     tables += [f"{name}: {', '.join(words)}." for name, words in notes.items() if words]
-    tables.append(f"Verdict: {result.verdict}.")
+    reasons = f", as {'; '.join(result.missing)}" if result.verdict == "undecided" else ""
+    tables.append(f"Verdict: {result.verdict}{reasons}.")
     examples = failure_examples(
         [effect for finding in result.findings for effect in finding.side_effects], embeddings
     )

@@ -1,7 +1,7 @@
 """The chat model under audit: its prompts, its outputs, and their gradients."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -10,16 +10,22 @@ import safetensors.numpy
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.io.cache import content_key
+from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.lm.batching import batches_by_length
-from offprints.shared.validate import check_counts
+from offprints.shared.validate import check_counts, check_limit
 
-from .._adapters.cache import OnProgress, Store
 from .._adapters.gradient import output_gradients
-from .._adapters.local_model import control_tokens, frozen_for_audit, model_key, with_padding
+from .._adapters.local_model import (
+    control_tokens,
+    first_release_key,
+    frozen_for_audit,
+    with_padding,
+)
+from .._adapters.sizes import MOST_BATCH_SIZE
 from .config import Recipe
 from .prompts import edit_request, writing_request
 
+OnProgress = Callable[[int, int], None]  # Takes the work done, and its total.
 Tokens = list[int]
 Request = tuple[str, str]  # A user's message, as its context and its instruction.
 
@@ -28,17 +34,24 @@ class AuditedModel:
     """Generates outputs and takes their gradients, with a recipe's options. Both are cached."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, recipe: Recipe, store: Store, batch_size: int
+        self, model: Any, tokenizer: Any, recipe: Recipe, cache: Cache, batch_size: int
     ) -> None:
         check_counts(batch_size=batch_size)
+        check_limit("`batch_size`", batch_size, MOST_BATCH_SIZE)
         if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
             raise InputError(
                 "Prompt-tuning adapters shift the positions. Use LoRA or a full model."
             )
         self._model, self._tokenizer = model, with_padding(tokenizer)
-        self._recipe, self._store, self._batch_size = recipe, store, batch_size
+        self._recipe, self._cache, self._batch_size = recipe, cache, batch_size
         self._eos_ids = lm.eos_token_ids(model, tokenizer)
-        self.key = model_key(model)
+        # Cached items are tokens, so their keys need no tokenizer, and a new template reuses them.
+        self._model_key = lm.model_key(model)
+        self.key = content_key(self._model_key, lm.tokenizer_key(self._tokenizer))
+
+    def has_key(self, key: str) -> bool:
+        """Whether this is the model that embeddings with this `model_key` were made with."""
+        return key == self.key or key == first_release_key(self._model)
 
     def refuse_control_tokens(self, texts: Sequence[str]) -> None:
         """Refuse a text with a special token, which could end its chat turn or open another."""
@@ -68,8 +81,8 @@ class AuditedModel:
         recipe = self._recipe
         prompts = [self._encode(request)[1]["input_ids"] for request in requests]
         sampling = (recipe.temperature, recipe.seed) if recipe.temperature else "greedy"
-        scope = "output", self.key, self._eos_ids, recipe.max_new_tokens, sampling
-        return self._store.fill(scope, prompts, self._sample, on_progress)
+        scope = "output", self._model_key, self._eos_ids, recipe.max_new_tokens, sampling
+        return self._cache.fill(scope, prompts, self._sample, on_progress)
 
     def text(self, output: Tokens) -> str:
         """Decode an output."""
@@ -87,7 +100,7 @@ class AuditedModel:
                 yield {next(indices): safetensors.numpy.save({"g": row}) for row in batch.numpy()}
 
         scored = sorted(filter(None, outputs), key=len, reverse=True)
-        stored = self._store.fill(("gradient", self.key, prompt, position), scored, compute)
+        stored = self._cache.fill(("gradient", self._model_key, prompt, position), scored, compute)
         rows = {
             tuple(output): safetensors.numpy.load(data)["g"]
             for output, data in zip(scored, stored, strict=True)

@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from offprints.shared.validate import check_choice, check_counts, check_float, check_int
+from offprints.shared.validate import (
+    check_choice,
+    check_counts,
+    check_float,
+    check_int,
+    check_limit,
+)
+
+from .._adapters.sizes import MOST_NEW_TOKENS
 
 Setting = Literal["editing", "steering"]
 Position = Literal["instruction", "message"]
@@ -28,5 +36,6 @@ class Recipe:
         check_choice("setting", self.setting, Setting)
         check_choice("position", self.position, Position)
         check_counts(max_new_tokens=self.max_new_tokens)
+        check_limit("`max_new_tokens`", self.max_new_tokens, MOST_NEW_TOKENS)
         object.__setattr__(self, "seed", check_int("seed", self.seed, least=0))
         check_float("temperature", self.temperature, least=0)

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .._adapters.cache import Store, batches
+from offprints.shared.io.cache import Cache
+
 from .._adapters.phrases import check_texts
+from .._adapters.sizes import batches
 from .audited_model import AuditedModel
 from .config import Position, Recipe, Setting
-from .embeddings import Embeddings
+from .embeddings import MOST_UNCHANGED, Embeddings
 from .prompts import PHRASES, choose_prompts
 
 _log = logging.getLogger(__name__)
@@ -64,7 +66,7 @@ def embed_phrases(
     recipe = Recipe(setting, position, system, max_new_tokens, temperature, seed)
     phrases = check_texts("phrases", phrases)
     prompts = choose_prompts(prompts, setting, held_out=False)
-    audited = AuditedModel(model, tokenizer, recipe, Store(cache), batch_size)
+    audited = AuditedModel(model, tokenizer, recipe, Cache(cache), batch_size)
     audited.refuse_control_tokens([*phrases, *prompts])
     report = on_progress or (lambda *_: None)
 
@@ -89,9 +91,9 @@ def embed_phrases(
         phrase: fmean(text in ("", *same) for text, *same in zip(row, plain, controls, strict=True))
         for phrase, row in texts.items()
     }
-    if ignored := [phrase for phrase in phrases if unchanged[phrase] > 0.5]:
+    if ignored := [phrase for phrase in phrases if unchanged[phrase] > MOST_UNCHANGED]:
         _log.warning(
-            "The model mostly ignores %d of %d phrases, such as %r, so they will look alike.%s",
+            "The model mostly ignores %d of %d phrases, such as %r, so they get no opinion.%s",
             len(ignored),
             len(phrases),
             ignored[0],

@@ -20,6 +20,7 @@ from .config import Recipe
 
 FORMAT = Format("ted-thesaurus/embeddings", 1, ("offprints-ted-thesaurus", "torch", "transformers"))
 FILE = "embeddings.safetensors"
+MOST_UNCHANGED = 0.5  # Above it, a gradient is mostly that of the output with no phrase.
 
 
 @public
@@ -34,11 +35,11 @@ class Embeddings(Mapping[str, np.ndarray]):
         outputs: What the model wrote, by phrase and then by prompt.
         controls: For each prompt, the unedited answer, or the output with no phrase.
         unchanged: For each phrase, the share of outputs that are empty, or what the model gives
-            without it. Phrases that a model ignores all look alike.
+            without it. Above one half, a thesaurus has no opinion of the phrase.
         recipe: The `setting`, `position`, `system`, `max_new_tokens`, `temperature` and `seed`.
         model: The model's name.
         dtype: That of its weights.
-        model_key: A hash of its weights and configuration.
+        model_key: A hash of its weights, configuration, tokenizer and chat template.
     """
 
     phrases: tuple[str, ...]

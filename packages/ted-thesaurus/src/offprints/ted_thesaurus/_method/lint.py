@@ -40,20 +40,25 @@ class Finding:
 
 @dataclass(frozen=True)
 class Lint:
-    """What `lint` found.
+    """What `lint` found. It is true only if it passed.
 
     Attributes:
         findings: One for each embedded phrase that is asked for.
         negated: Those that are only forbidden, of which the thesaurus says nothing.
         unchecked: Subjective words that are asked for, and have no embedding.
-        verdict: `"fail"` with any side effect. Otherwise `"undecided"` if something is unlabelled
-            or unchecked, or nothing was checked; or else `"pass"`.
+        verdict: `"fail"` with any side effect. Otherwise `"undecided"` if evidence is missing, or
+            else `"pass"`.
+        missing: What a pass would need, in words.
     """
 
     findings: tuple[Finding, ...]
     negated: tuple[str, ...]
     unchecked: tuple[str, ...]
     verdict: Literal["pass", "fail", "undecided"]
+    missing: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
 
 
 def lint(prompt: str, thesaurus: Thesaurus, labels: Labels) -> Lint:
@@ -80,10 +85,16 @@ def lint(prompt: str, thesaurus: Thesaurus, labels: Labels) -> Lint:
         instead = _replacements(phrase, effects, thesaurus, labels) if side_effects else ()
         findings.append(Finding(phrase, line, side_effects, unlabelled, instead))
 
-    is_incomplete = unchecked or not findings or any(finding.unlabelled for finding in findings)
+    gaps = {
+        "the prompt asks for no embedded phrase": not findings,
+        "it asks for a phrase that has no usable embedding": unchecked,
+        "a similar pair has no label": any(finding.unlabelled for finding in findings),
+        "no two phrases are similar, so no prompt could fail": not (thesaurus.opinions == 1).any(),
+    }
+    missing = tuple(reason for reason, holds in gaps.items() if holds)
     has_failed = any(finding.side_effects for finding in findings)
-    verdict = "fail" if has_failed else "undecided" if is_incomplete else "pass"
-    return Lint(tuple(findings), forbidden, tuple(unchecked), verdict)
+    verdict = "fail" if has_failed else "undecided" if missing else "pass"
+    return Lint(tuple(findings), forbidden, tuple(unchecked), verdict, missing)
 
 
 def _mentions(prompt: str, phrases: Iterable[str]) -> tuple[dict[str, int], tuple[str, ...]]:

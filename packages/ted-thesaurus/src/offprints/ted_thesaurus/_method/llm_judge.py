@@ -3,10 +3,12 @@
 import logging
 import re
 from collections.abc import Iterable
+from functools import partial
 
 from offprints.shared.errors import InputError
 
 from .._adapters.chat import Chat
+from .._adapters.known_answers import check_judge, check_labeller
 from .._adapters.phrases import Pair
 from .._math.rates import Judge, Verdict
 
@@ -30,13 +32,21 @@ def llm_labels(pairs: Iterable[Pair], chat: Chat) -> dict[Pair, int]:
     """Label pairs by two questions: would an editor who aims at one quality bring the other?
 
     No to "sometimes" gives -1, and yes to "almost always" gives +1. A pair with an unreadable
-    reply, or with both, is left out.
+    reply, or with both, is left out. A model that fails a few pairs with known answers is refused.
 
     Args:
         pairs: Each `(asked, observed)`, such as those of `Thesaurus.flagged`.
         chat: From `load_chat`, or any function from a list of messages to a list of replies.
     """
     pairs = list(dict.fromkeys(pairs))
+    check_labeller(partial(ask_labels, chat=chat))
+    labels = ask_labels(pairs, chat)
+    warn_of_unlabelled(len(labels), len(pairs))
+    return labels
+
+
+def ask_labels(pairs: list[Pair], chat: Chat) -> dict[Pair, int]:
+    """`llm_labels`, without trying the model first."""
     questions = [
         _EDITOR.format(asked=asked, observed=observed, how_often=how_often)
         for asked, observed in pairs
@@ -44,14 +54,27 @@ def llm_labels(pairs: Iterable[Pair], chat: Chat) -> dict[Pair, int]:
     ]
     answers = [_parse_choice(reply, "yes|no") for reply in _replies(chat, questions)]
     both = zip(pairs, zip(answers[::2], answers[1::2], strict=True), strict=True)
-    labels = {pair: _LABELS[replies] for pair, replies in both if replies in _LABELS}
-    if lost := len(pairs) - len(labels):
-        _log.warning("The labeller gave no usable answer for %d of %d pairs.", lost, len(pairs))
-    return labels
+    return {pair: _LABELS[replies] for pair, replies in both if replies in _LABELS}
+
+
+def warn_of_unlabelled(labelled: int, asked: int) -> None:
+    """Say how many pairs stay open."""
+    if lost := asked - labelled:
+        _log.warning("The labeller gave no usable answer for %d of %d pairs.", lost, asked)
 
 
 def llm_judge(chat: Chat) -> Judge:
-    """A judge that asks a chat model, and abstains if the reply is no clear A, B or tie."""
+    """A judge that asks a chat model, and abstains if the reply is no clear A, B or tie.
+
+    The model is tried at once on a few comparisons with known answers, and refused if it fails.
+    """
+    judge = chat_judge(chat)
+    check_judge(judge)
+    return judge
+
+
+def chat_judge(chat: Chat) -> Judge:
+    """`llm_judge`, before it has been tried."""
 
     def judge(quality: str, pairs: list[tuple[str, str]]) -> list[Verdict]:
         questions = [_COMPARE.format(quality=quality, first=a, second=b) for a, b in pairs]

@@ -71,7 +71,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found.
+    """What `verify` found. It is true only if the test had all that it needs.
 
     Attributes:
         recipe: The `setting` and other options that the outputs were written with.
@@ -79,6 +79,7 @@ class Verification:
         prompts: Those of the test.
         controls: For each, the unedited answer, or the output with no phrase.
         outputs: By asked phrase, and then by prompt.
+        missing: Why the test is undecided, in words, if it is.
     """
 
     recipe: Recipe = field(repr=False)
@@ -86,6 +87,10 @@ class Verification:
     prompts: tuple[str, ...] = field(repr=False)
     controls: tuple[str, ...] = field(repr=False)
     outputs: Mapping[str, list[str]] = field(repr=False)
+    missing: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return not self.missing
 
 
 def compare_arms(

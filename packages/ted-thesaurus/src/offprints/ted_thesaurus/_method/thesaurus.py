@@ -16,7 +16,7 @@ from offprints.shared.validate import check_int
 from .._adapters.phrases import Pair, check_texts
 from .._math.cosine import cosine_intervals, cosines
 from .config import DISSIMILAR, SIMILAR, Threshold
-from .embeddings import Embeddings
+from .embeddings import MOST_UNCHANGED, Embeddings
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Thesaurus:
 
     Attributes:
         phrases: The order of the matrices' rows and columns.
-        cosines: NaN for a phrase whose vector is zero.
+        cosines: NaN for a phrase whose vector is zero, or that the model mostly ignores.
         low: The lower ends of their 95% intervals, or NaN without gradients from 8 or more prompts.
         high: The upper ends.
         opinions: +1 for similar, -1 for dissimilar, or 0.
@@ -55,7 +55,7 @@ class Thesaurus:
 
     @property
     def measured(self) -> list[str]:
-        """The phrases whose vector is not zero."""
+        """The phrases that have cosines."""
         return [self.phrases[index] for index in np.flatnonzero(self.cosines.diagonal() > 0)]
 
     def cosine(self, first: str, second: str) -> float:
@@ -105,14 +105,20 @@ def operational_thesaurus(
         seed: For the intervals.
     """
     seed = check_int("seed", seed, least=0)
-    phrases, matrix = tuple(embeddings), cosines(_vectors(embeddings))
+    phrases, vectors = tuple(embeddings), _vectors(embeddings)
+    if isinstance(embeddings, Embeddings):  # Ignored phrases would all be called similar.
+        vectors[[embeddings.unchanged[phrase] > MOST_UNCHANGED for phrase in phrases]] = 0
+    matrix = cosines(vectors)
     if zero := [
         phrase for phrase, x in zip(phrases, matrix.diagonal(), strict=True) if np.isnan(x)
     ]:
-        _log.warning("A zero vector has no cosine, so there is no opinion of %s.", ", ".join(zero))
+        _log.warning("There is no opinion of %s: ignored, or a zero vector.", ", ".join(zero))
     above_diagonal = matrix[np.triu_indices(len(phrases), 1)]
     if np.isnan(above_diagonal).all():
-        raise InputError("Fewer than two phrases have a vector that is not zero. Embed more.")
+        raise InputError(
+            "Fewer than two phrases change the outputs and have a vector that is not zero. Embed "
+            "more, or use the setting steering."
+        )
     upper = _threshold_as_cosine("similar", similar, above_diagonal)
     lower = _threshold_as_cosine("dissimilar", dissimilar, above_diagonal)
     if lower > upper:
@@ -120,7 +126,8 @@ def operational_thesaurus(
 
     low = high = np.full_like(matrix, np.nan)
     if isinstance(embeddings, Embeddings) and len(embeddings.prompts) >= FEWEST_PROMPTS:
-        low, high = cosine_intervals(embeddings.gradients, seed=seed)
+        ends = cosine_intervals(embeddings.gradients, seed=seed)
+        low, high = (np.where(np.isnan(matrix), np.nan, end) for end in ends)
     elif confident:
         raise InputError(f"`confident` needs gradients from {FEWEST_PROMPTS} or more prompts.")
     least, most = (low, high) if confident else (matrix, matrix)

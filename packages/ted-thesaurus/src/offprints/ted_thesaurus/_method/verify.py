@@ -1,8 +1,7 @@
 """The test of predicted failures: a judge compares outputs on new prompts with their controls."""
 
-import logging
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_counts
+from offprints.shared.io.cache import Cache
+from offprints.shared.validate import check_counts, check_limit
 
-from .._adapters.cache import Store, batches
 from .._adapters.phrases import Labels, Pair, phrase_key
+from .._adapters.sizes import MOST_PAIRS, batches
 from .._math.rates import Judge, wins
 from .audited_model import AuditedModel
 from .config import Kind, Setting
@@ -22,8 +22,7 @@ from .embeddings import Embeddings
 from .failures import HUMAN_LABELS, Failure, labels_among
 from .prompts import choose_prompts, writing_request
 from .result import Verification, compare_arms
-
-_log = logging.getLogger(__name__)
+from .thesaurus import FEWEST_PROMPTS
 
 
 def verify(
@@ -37,6 +36,7 @@ def verify(
     prompts: Sequence[str] | int = 50,
     setting: Setting | None = None,
     pairs: int = 30,
+    random_pairs: Collection[Pair] = (),
     max_new_tokens: int | None = None,
     seed: int = 0,
     batch_size: int = 16,
@@ -46,16 +46,18 @@ def verify(
     """Test whether failures show in new outputs, more often than in pairs that ignore the model.
 
     Args:
-        model: The chat model that was embedded.
+        model: The chat model that was embedded. Any other is refused.
         tokenizer: Its tokenizer.
         embeddings: They give the phrases, the system prompt and the temperature.
-        labels: The baseline is drawn from all pairs with a failure's label.
+        labels: Those that the failures were found with.
         failures: From `find_failures`.
         judge: `llm_judge`, `nli_judge`, or a function of a quality and a list of (first, second)
             texts. For each it gives `"first"`, `"second"`, `"tie"`, or None to abstain.
         prompts: Your own, or how many of the package's. None may have been used for the embeddings.
         setting: By default that of the embeddings. The paper embeds by editing, and tests in both.
         pairs: The most that are drawn, for each kind and arm.
+        random_pairs: Those that were chosen for labelling without regard to the model. The baseline
+            is drawn from them. They are needed unless all pairs of the asked phrases have labels.
         max_new_tokens: By default that of the embeddings.
         seed: For the draws, the intervals and any sampling.
         batch_size: As for `embed_phrases`.
@@ -63,24 +65,24 @@ def verify(
         on_progress: Called with a stage's name, how much of it is done, and its size.
     """
     check_counts(pairs=pairs)
+    check_limit("`pairs`", pairs, MOST_PAIRS)
     if not isinstance(embeddings, Embeddings):
         raise InputError("`embeddings` is a plain mapping. Give what `embed_phrases` returned.")
     changes = {"setting": setting, "max_new_tokens": max_new_tokens, "seed": seed}
     recipe = replace(embeddings.recipe, **{k: v for k, v in changes.items() if v is not None})
     prompts = _check_held_out(choose_prompts(prompts, recipe.setting, held_out=True), embeddings)
-    drawn = _sample_pairs(failures, labels_among(embeddings, labels), pairs, seed)
+    labels = labels_among(embeddings, labels)
+    unbiased = _unbiased_labels(labels, random_pairs, len(embeddings))
+    drawn = _sample_pairs(failures, labels, unbiased, pairs, seed)
     tested = sorted({pair for arms in drawn.values() for arm in arms for pair in arm})
     asked = sorted({phrase for phrase, _ in tested})
 
-    audited = AuditedModel(model, tokenizer, recipe, Store(cache), batch_size)
+    audited = AuditedModel(model, tokenizer, recipe, Cache(cache), batch_size)
     audited.refuse_control_tokens([*asked, *prompts])
-    if audited.key != embeddings.model_key:
-        _log.warning("This model's weights, dtype or configuration are not those embedded.")
-    if len(labels) < (possible := len({phrase for phrase, _ in labels}) * (len(embeddings) - 1)):
-        _log.warning(
-            "Only %d of %d pairs have labels. If those are the flagged ones, the baseline is no "
-            "random sample, and may flatter TED. Label more, with `find --random-pairs`.",
-            *(len(labels), possible),
+    if not audited.has_key(embeddings.model_key):
+        raise InputError(
+            f"This is not the model that was embedded ({embeddings.model}, {embeddings.dtype}): "
+            "its weights, dtype, configuration or template differ. Give that, or embed this one."
         )
     report = on_progress or (lambda *_: None)
     answers = audited.answers(prompts, partial(report, "Answering"))
@@ -99,7 +101,38 @@ def verify(
         report("Judging", len(won), len(tested))
     flagged = {(failure.asked, failure.observed) for failure in failures}
     kinds = {kind: compare_arms(kind, *arms, won, flagged, seed) for kind, arms in drawn.items()}
-    return Verification(recipe, kinds, prompts, tuple(controls), outputs)
+    missing = [
+        reason
+        for kind, arms in drawn.items()
+        for arm in arms
+        for reason in _missing_verdicts(np.stack([won[pair] for pair in arm]), kind)
+    ]
+    if all(np.nanmax(abs(row - 0.5), initial=0) == 0 for row in won.values()):
+        missing.append("the judge never told an output from its control in both orders")
+    if any(HUMAN_LABELS[kind] not in unbiased.values() for kind in drawn):
+        missing.append(
+            "the baseline is no random sample of pairs: label some, with `find --random-pairs`"
+        )
+    reasons = tuple(dict.fromkeys(missing))
+    return Verification(recipe, kinds, prompts, tuple(controls), outputs, reasons)
+
+
+def _missing_verdicts(won: np.ndarray, kind: Kind) -> list[str]:
+    """Why an arm's wins, shape `(pairs, prompts)`, give no rate that can be trusted."""
+    judged = ~np.isnan(won)
+    if judged.mean() < 0.5:
+        return [f"the judge abstained on most outputs for {kind.replace('_', ' ')}s"]
+    if judged.any(axis=0).sum() < FEWEST_PROMPTS:
+        return [f"an interval needs verdicts on {FEWEST_PROMPTS} prompts"]
+    return []
+
+
+def _unbiased_labels(labels: Labels, random_pairs: Collection[Pair], phrases: int) -> Labels:
+    """The labels of pairs that were not picked for what the model thinks of them."""
+    if len(labels) == len({asked for asked, _ in labels}) * (phrases - 1):
+        return labels
+    chosen = {tuple(map(phrase_key, pair)) for pair in random_pairs}
+    return {pair: label for pair, label in labels.items() if tuple(map(phrase_key, pair)) in chosen}
 
 
 def judge_both_orders(
@@ -134,9 +167,9 @@ def _check_held_out(prompts: tuple[str, ...], embeddings: Embeddings) -> tuple[s
 
 
 def _sample_pairs(
-    failures: Sequence[Failure], labels: Labels, most: int, seed: int
+    failures: Sequence[Failure], labels: Labels, unbiased: Labels, most: int, seed: int
 ) -> dict[Kind, tuple[list[Pair], list[Pair]]]:
-    """For each kind, some flagged pairs, and as many from all that have the same label."""
+    """For each kind, some flagged pairs, and as many of those that have the same label."""
     if not failures:
         raise InputError("There is no failure to test. Label more pairs, or widen the thresholds.")
     generator, drawn = random.Random(seed), {}
@@ -150,5 +183,9 @@ def _sample_pairs(
                 f"{min(mislabelled)} is not labelled {human_label:+}. Give the labels you used."
             )
         if count := min(most, len(flagged)):
-            drawn[kind] = generator.sample(flagged, count), generator.sample(pool, count)
+            pool = [pair for pair in pool if pair in unbiased] or pool
+            drawn[kind] = (
+                generator.sample(flagged, count),
+                generator.sample(pool, min(count, len(pool))),
+            )
     return drawn
