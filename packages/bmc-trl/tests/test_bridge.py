@@ -1,5 +1,6 @@
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from datasets import Dataset, DatasetDict
@@ -7,6 +8,7 @@ from datasets import Dataset, DatasetDict
 from offprints.bmc_trl import EndpointEditor, LocalEditor, bridge, from_corrections
 from offprints.bmc_trl._method.edit_checks import same_last_number
 from offprints.shared import lm
+from offprints.shared.lm.chat import Reply
 from testkit.servers import chat_stub, completion, failure
 from testkit.tiny import tiny_model, tiny_tokenizer
 
@@ -26,14 +28,18 @@ def sums(count):
 
 
 class Adder:
-    """Repairs `sums`, and notes what it was asked."""
+    """Repairs `sums`, and notes what it was asked. Like a server's, its state cannot be hashed."""
 
     def __init__(self, fails=lambda n: None):
-        self.asked, self._fails = [], fails
+        self._state = SimpleNamespace(asked=[], fails=fails)
+
+    @property
+    def asked(self):
+        return self._state.asked
 
     def __call__(self, prompt, chosen, rejected):
         n = int(prompt.split()[0])
-        if error := self._fails(n):
+        if error := self._state.fails(n):
             raise error
         self.asked.append(n)
         return f"The sum is {n + 1}."
@@ -184,21 +190,22 @@ def test_other_columns_keep_their_types_and_values():
 
 
 def test_more_room_asks_again_only_for_what_was_cut_off(tmp_path):
-    script = [completion("The sum is 1."), completion("The", "length"), completion("The sum is 2.")]
+    script = [completion("The sum is 1."), *[completion("The", "length")] * 2]
+    script.append(completion("The sum is 2."))
     with chat_stub(script) as (url, seen):
         for limit, last in ((5, "cut_off"), (5, "cut_off"), (9, "edited")):
             editor = EndpointEditor(url, "m", max_new_tokens=limit)
-            statuses = bridge(sums(2), editor, cache=tmp_path, workers=1)["bridge_status"]
-            assert list(statuses) == ["edited", last]
-    assert len(seen) == 3
+            statuses = bridge(sums(2), editor, cache=tmp_path, workers=1, editor_name="v1")
+            assert list(statuses["bridge_status"]) == ["edited", last]
+    assert len(seen) == 4
 
 
 def test_a_larger_fraction_pays_only_for_its_further_rows(tmp_path):
     rows, editor = sums(20), Adder()
-    statuses = bridge(rows, editor, fraction=0.2, cache=tmp_path)["bridge_status"]
+    statuses = bridge(rows, editor, fraction=0.2, cache=tmp_path, editor_name="v1")["bridge_status"]
     assert Counter(statuses) == {"edited": 4, "skipped": 16}
     assert list(bridge(rows, Adder(), fraction=0.2, seed=1)["bridge_status"]) != list(statuses)
-    bridge(rows[::-1], editor, fraction=0.5, cache=tmp_path)
+    bridge(rows[::-1], editor, fraction=0.5, cache=tmp_path, editor_name="v1")
     assert len(editor.asked) == len(set(editor.asked)) == 10
 
 
@@ -221,11 +228,11 @@ def test_an_interrupted_run_repeats_no_finished_edit(tmp_path, workers):
 
 def test_the_cache_tells_editors_and_templates_apart_but_not_verifiers(tmp_path):
     editor = Adder()
-    bridge(sums(1), editor, cache=tmp_path)
-    strict = bridge(sums(1), editor, cache=tmp_path, verifier=lambda *_: False)
+    bridge(sums(1), editor, cache=tmp_path, editor_name="v1")
+    strict = bridge(sums(1), editor, cache=tmp_path, editor_name="v1", verifier=lambda *_: False)
     assert (strict[0]["bridge_status"], len(editor.asked)) == ("wrong", 1)
     bridge(sums(1), editor, cache=tmp_path, editor_name="another")
-    bridge(sums(1), editor, cache=tmp_path, template="Fix {rejected}")
+    bridge(sums(1), editor, cache=tmp_path, editor_name="v1", template="Fix {rejected}")
     assert len(editor.asked) == 3
 
 
@@ -255,13 +262,14 @@ def test_a_broken_editor_stops_the_run(rows, expected):
 
 def test_an_endpoints_retries_cut_offs_and_errors_are_counted(tmp_path):
     script = [failure(429), completion("The sum is 1."), completion("The su", "length")]
-    script += [failure(500), failure(500), completion("The sum is 4."), completion("The sum is 3.")]
+    script += [failure(500), failure(500), completion("The sum is 4.")]
+    script += [completion("The sum is 2."), completion("The sum is 3.")]
     with chat_stub(script) as (url, seen):
         options = {"editor": EndpointEditor(url, "m", retries=1), "cache": tmp_path, "workers": 1}
         statuses = bridge(sums(4), **options)["bridge_status"]
         assert list(statuses) == ["edited", "cut_off", "error", "edited"]
         assert bridge(sums(4), **options)[2]["chosen"] == " The sum is 3."
-    assert len(seen) == 7
+    assert len(seen) == 8
 
 
 def test_a_local_model_is_asked_in_batches_and_only_loaded_if_needed(tmp_path, monkeypatch):
@@ -276,8 +284,59 @@ def test_a_local_model_is_asked_in_batches_and_only_loaded_if_needed(tmp_path, m
 
     first = run()
     assert (sizes, {row["bridge_status"] for row in first}) == ([2, 1], {"cut_off"})
-    monkeypatch.setattr(lm, "load_causal_lm", None)
-    assert run() == first
+    monkeypatch.setattr(lm, "reply", lambda *a, **_: sizes.append(1) or [Reply(EDIT)] * len(a[2]))
+    whole = run()
+    assert whole != first  # What was cut off is asked again.
+    with monkeypatch.context() as patch:
+        patch.setattr(lm, "load_causal_lm", None)
+        assert run() == whole and len(sizes) == 4
+    tiny_model(seed=1).save_pretrained(tmp_path / "model")
+    assert run() == whole and len(sizes) == 6
+
+
+def test_a_model_in_memory_is_known_by_its_weights_template_and_seed(tmp_path, monkeypatch):
+    calls, model, tokenizer = [], tiny_model(), tiny_tokenizer()
+    monkeypatch.setattr(lm, "reply", lambda *_, **__: calls.append(1) or [Reply(EDIT)])
+    editor = LocalEditor(model, tokenizer, temperature=1)
+
+    def is_asked(editor, **options):
+        calls.clear()
+        bridge([PAIR], editor, cache=tmp_path, **options)
+        return bool(calls)
+
+    assert is_asked(editor) and not is_asked(LocalEditor(tiny_model(), tokenizer, temperature=1))
+    assert is_asked(LocalEditor(tiny_model(seed=1), tokenizer, temperature=1))
+    assert is_asked(editor, seed=1)
+    model.lm_head.weight.data[-1, -1] += 1
+    assert is_asked(editor)
+    tokenizer.chat_template += " "
+    assert is_asked(editor) and not is_asked(editor)
+
+
+def test_a_function_is_known_by_its_code_and_what_it_closes_over(tmp_path):
+    def replacing(word):
+        return lambda prompt, chosen, rejected: rejected.replace("six", word)
+
+    for word in ("ten", "eight"):
+        assert (
+            word in bridge([PAIR], replacing(word), cache=tmp_path, editor_name="v1")[0]["chosen"]
+        )
+
+
+@pytest.mark.parametrize(("name", "second"), [(None, "eight"), ("v1", "ten")])
+def test_a_finished_run_asks_a_server_again_unless_its_version_is_named(tmp_path, name, second):
+    options = {"cache": tmp_path, "editor_name": name}
+    script = [completion(EDIT.replace("eight", "ten")), completion(EDIT)]
+    with chat_stub(script) as (url, _), chat_stub([completion(EDIT)]) as (other, _):
+        edits = [bridge([PAIR], EndpointEditor(at, "m"), **options) for at in (url, url, other)]
+    assert [rows[0]["chosen"].split()[3] for rows in edits] == ["ten", second, "eight"]
+
+
+def test_an_empty_reply_is_asked_again(tmp_path):
+    with chat_stub([completion(" "), completion(EDIT)]) as (url, _):
+        for status in ("empty", "edited"):
+            rows = bridge([PAIR], EndpointEditor(url, "m"), cache=tmp_path, editor_name="v1")
+            assert rows[0]["bridge_status"] == status
 
 
 def test_corrections_are_pairs_without_an_editor(caplog):
@@ -315,6 +374,7 @@ def test_corrections_keep_a_gold_answer_and_need_a_prompt():
         ({"editor": lambda _: [{"text": EDIT}]}, "as text"),
         ({"fraction": 20}, "`fraction` is 20.*at most 1"),
         ({"workers": 0}, "`workers`"),
+        ({"workers": 10**6}, "from 1 to 1024"),
         ({"template": "Fix {chosen}"}, "no {rejected}"),
         ({"template": "{rejected} {answer}"}, "answer"),
         ({"verifier": lambda row, _: row["answer"]}, "row 0: the verifier raised KeyError"),

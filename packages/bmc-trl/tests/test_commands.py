@@ -84,9 +84,23 @@ def test_a_function_may_import_its_neighbours_and_be_asked_anew(command, sums):
     Path("code").mkdir()
     Path("mine.py").rename("code/neighbour.py")
     Path("code/editor.py").write_text("from neighbour import repair")
-    for name in (None, None, "second"):
-        assert command("bridge", function="code/editor.py:repair", editor_name=name).code == 0
-    assert len(Path("asked.txt").read_text().split()) == 20
+    for name, asked in ((None, 10), (None, 20), ("v1", 30), ("v1", 30), ("v2", 40)):
+        flags = {"function": "code/editor.py:repair", "editor_name": name}
+        assert command("bridge", "--overwrite", **flags).code == 0
+        assert len(Path("asked.txt").read_text().split()) == asked
+
+
+def test_edits_are_reused_only_until_the_function_changes(command, sums):
+    def bridge(word, *flags):
+        Path("edit.py").write_text(
+            f"def edit(prompt, chosen, rejected): return rejected + {word!r}"
+        )
+        return command("bridge", "--json", *flags, function="edit.py:edit")
+
+    assert [data_of(bridge("!"))["cached"] for _ in range(2)] == [0, 10]
+    bridge("?").assert_refused("another run", "--overwrite")
+    assert data_of(bridge("?", "--overwrite"))["cached"] == 0
+    assert {row["chosen"][-1] for row in load()} == {"?"}
 
 
 def test_a_run_that_is_killed_half_way_repeats_no_finished_edit(command, sums, monkeypatch):
@@ -164,7 +178,7 @@ def test_a_bad_row_is_named_before_any_edit_or_left_out(command, sums):
         ({"function": "mine.py:other"}, "no function 'other'"),
         ({"function": "yours.py:repair"}, "cannot be loaded"),
         ({"function": "mine.py:repair", "split": "test"}, "no splits"),
-        ({"function": "mine.py:repair", "out": "."}, "is the input"),
+        ({"function": "mine.py:repair", "out": "."}, "is an input"),
         ({"function": "mine.py:repair", "out": "mine.py"}, "is a file"),
     ],
 )
@@ -176,13 +190,11 @@ def test_bridge_refuses_in_one_line(command, sums, flags, words):
 def test_bridge_overwrites_only_its_own_pairs_of_the_same_data(command, sums):
     save(sums, "other.jsonl")
     command("bridge", function="mine.py:repair", data="other.jsonl", out=".").assert_refused(
-        "overwritten"
+        "no result of this command"
     )
     for fraction in (0.5, 1):
         assert command("bridge", function="mine.py:repair", fraction=fraction).code == 0
-    command("bridge", function="mine.py:repair", data="other.jsonl").assert_refused(
-        "holds the pairs"
-    )
+    command("bridge", function="mine.py:repair", data="other.jsonl").assert_refused("another run")
 
 
 @pytest.mark.parametrize("flags", [{"delta": 1.5}, {"loss_type": "simpo", "beta": 2}])

@@ -223,10 +223,24 @@ def test_sums_cached_for_dpo_are_not_mistaken_for_that_cache(bmc):
     assert_same(trained(bmc(data=rows, precompute_ref_log_probs=True)), trained(bmc()))
 
 
-def test_a_cache_for_another_length_is_refused(bmc):
+@pytest.mark.parametrize(("seed", "options"), [(1, {}), (0, {"max_length": 16})])
+def test_a_cache_of_another_reference_or_length_is_computed_anew(bmc, seed, options):
     cached = bmc(precompute_ref_log_probs=True).train_dataset
-    with pytest.raises(ValueError, match="another `max_length`"):
-        bmc(data=cached, precompute_ref_log_probs=True, max_length=16).train()
+    reused = bmc(tiny_model(seed=seed), data=cached, precompute_ref_log_probs=True, **options)
+    assert_same(trained(reused), trained(bmc(tiny_model(seed=seed), **options)))
+
+
+def test_a_cache_of_the_same_reference_is_reused(bmc, monkeypatch):
+    cached = bmc(data=tiny_pairs(40), precompute_ref_log_probs=True).train_dataset
+    scored, score = [], BMCTrainer.score_reference
+
+    def counted(trainer, batch):
+        scored.append(len(batch["input_ids"]) // 2)
+        return score(trainer, batch)
+
+    monkeypatch.setattr(BMCTrainer, "score_reference", counted)
+    bmc(data=cached, precompute_ref_log_probs=True)
+    assert sum(scored) == 8
 
 
 def test_a_stream_is_marked_as_a_table_is(bmc):

@@ -45,8 +45,8 @@ def bridge(
         fraction: The share of rows to edit. A larger one includes the rows of a smaller one.
         verifier: Called as `verifier(row, edit)`. It returns whether the edit is right.
         cache: A folder that keeps each reply as it arrives, so that a rerun asks only for the rest.
-        editor_name: Keeps this editor's replies apart from others' in the cache. Functions, and
-            models changed in memory, cannot be told apart without it.
+        editor_name: Names this version of a server, or of a function that reaches outside itself.
+            Their replies then stay in the cache after a finished run. Change it when they change.
         template: The editor's instruction, with the fields `{prompt}`, `{chosen}` and `{rejected}`.
         workers: How many threads call the editor: 4 for an endpoint, and 1 otherwise.
         seed: For the choice of rows, and for a local model's sampling.
@@ -70,11 +70,6 @@ def bridge(
             cache=store,
             seed=seed,
             on_progress=on_progress,
-        )
-    if bridged.cached and callable(editor) and editor_name is None:
-        logger.warning(
-            "Replies taken from the cache: %d. If the function has changed, set `editor_name`.",
-            bridged.cached,
         )
     failed = {kind: n for kind, n in bridged.counts.items() if kind not in ("edited", "skipped")}
     if failed:

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.cache import content_key
+from offprints.shared.io.identity import Identity, function_identity
 from offprints.shared.lm.chat import Reply
 from offprints.shared.validate import check_int
 
+from .._method.limits import MOST_WORKERS
 from .._method.replies import Editor
 from .._method.request import Request
 from .endpoint import EndpointEditor
@@ -24,18 +27,28 @@ def as_editor(
     def instructions(requests: Sequence[Request]) -> list[str]:
         return [request.instruction(template) for request in requests]
 
+    def identity(found: Identity) -> Identity:
+        """With a name, the user vouches for what cannot be seen of the editor."""
+        return Identity(content_key(name, found.key, template), found.is_complete or bool(name))
+
     if workers is not None:
-        check_int("workers", workers)
-    if isinstance(editor, LocalEditor | EndpointEditor):
-        key, limit = (name, editor._key, template), int(editor._options["max_tokens"])
-        if isinstance(editor, EndpointEditor):
-            return Editor(
-                lambda batch: editor._ask(instructions(batch)), key, 1, workers or 4, limit
-            )
+        check_int("workers", workers, below=MOST_WORKERS + 1)
+    if isinstance(editor, EndpointEditor):
+        return Editor(
+            lambda batch: editor._ask(instructions(batch)),
+            lambda: identity(Identity(editor._key, is_complete=False)),
+            workers=workers or 4,
+            max_new_tokens=int(editor._options["max_tokens"]),
+        )
+    if isinstance(editor, LocalEditor):
         if workers not in (None, 1):
             raise InputError("A local model takes no `workers`. Raise its batch size instead.")
-        size = editor._batch_size
-        return Editor(lambda batch: editor._ask(instructions(batch), seed), key, size, 1, limit)
+        return Editor(
+            lambda batch: editor._ask(instructions(batch), seed),
+            lambda: identity(Identity(editor._key(seed), is_complete=True)),
+            batch_size=editor._batch_size,
+            max_new_tokens=int(editor._options["max_tokens"]),
+        )
 
     function: Any = editor
     takes_texts = _takes_texts(function)
@@ -52,7 +65,7 @@ def as_editor(
             raise InputError(f"The editor returned {text!r:.60}. It must return the edit as text.")
         return [Reply(text or "")]
 
-    return Editor(ask, (name, "function", template), workers=workers or 1)
+    return Editor(ask, lambda: identity(function_identity(function)), workers=workers or 1)
 
 
 def _takes_texts(function: Any) -> bool:

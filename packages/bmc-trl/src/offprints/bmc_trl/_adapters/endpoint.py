@@ -5,8 +5,11 @@ from typing import Any
 
 from offprints.shared.errors import require_extra
 from offprints.shared.exports import public
+from offprints.shared.io.cache import content_key
 from offprints.shared.lm.chat import Reply
-from offprints.shared.validate import check_counts, check_float
+from offprints.shared.validate import check_float, check_int
+
+from .._method.limits import MOST_NEW_TOKENS, MOST_RETRIES
 
 
 @public
@@ -40,13 +43,14 @@ class EndpointEditor:
         require_extra("openai", package="bmc-trl", extra="endpoint")
         from offprints.shared.lm.endpoint import Endpoint
 
-        check_counts(max_new_tokens=max_new_tokens)
+        check_int("max_new_tokens", max_new_tokens, below=MOST_NEW_TOKENS + 1)
+        check_int("retries", retries, least=0, below=MOST_RETRIES + 1)
         check_float("temperature", temperature, least=0)
         self._endpoint = Endpoint(
             url, model, key_variable=key_variable, retries=retries, timeout=timeout
         )
         self._options: dict[str, Any] = {"max_tokens": max_new_tokens, "temperature": temperature}
-        self._key = ("endpoint", model, temperature)  # Not the URL: a server may change its port.
+        self._key = content_key("endpoint", self._endpoint.url, model, temperature)
 
     def _ask(self, instructions: Sequence[str]) -> list[Reply]:
         return [self._endpoint(instruction, **self._options) for instruction in instructions]

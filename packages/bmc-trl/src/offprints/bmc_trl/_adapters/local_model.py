@@ -5,8 +5,11 @@ from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.io.cache import content_key
 from offprints.shared.lm.chat import Reply
-from offprints.shared.validate import check_counts, check_float
+from offprints.shared.validate import check_float, check_int
+
+from .._method.limits import MOST_IN_A_BATCH, MOST_NEW_TOKENS
 
 
 @public
@@ -34,7 +37,8 @@ class LocalEditor:
     ) -> None:
         from offprints.shared import lm
 
-        check_counts(max_new_tokens=max_new_tokens, batch_size=batch_size)
+        check_int("max_new_tokens", max_new_tokens, below=MOST_NEW_TOKENS + 1)
+        check_int("batch_size", batch_size, below=MOST_IN_A_BATCH + 1)
         check_float("temperature", temperature, least=0)
         self._model, self._trust = model, {"trust_remote_code": trust_remote_code}
         self._options = {"max_tokens": max_new_tokens, "temperature": temperature}
@@ -47,14 +51,33 @@ class LocalEditor:
         if self._tokenizer.pad_token is None:
             raise InputError("The tokenizer has no `pad_token`. Set it, to its `eos_token` say.")
         self._batch_size = batch_size
-        self._key = ("local", name, lm.files_stamp(name) if name else None, temperature)
+        self._loaded_from: object = None  # For a name, its `_source` when the model was loaded.
+
+    def _key(self, seed: int) -> str:
+        """A hash of the editor as it is now: a model in memory may have been trained since."""
+        from offprints.shared import lm
+
+        if hasattr(self._model, "config"):
+            model = self._loaded_from or lm.model_key(self._model)
+        else:
+            model = self._source()
+        temperature = self._options["temperature"]
+        sampling = temperature and (temperature, seed)
+        return content_key("local", model, lm.tokenizer_key(self._tokenizer), sampling)
+
+    def _source(self) -> tuple[str, str]:
+        """A hash of the files that the name loads, and the dtype that they are loaded in."""
+        from offprints.shared import lm
+
+        dtype = "float32" if lm.best_device().type == "cpu" else "auto"
+        return lm.source_key(str(self._model)), dtype
 
     def _ask(self, instructions: Sequence[str], seed: int) -> list[Reply]:
         from offprints.shared import lm
 
         if not hasattr(self._model, "config"):  # Loaded late, as every edit may be cached.
-            device = lm.best_device()
-            dtype = "float32" if device.type == "cpu" else "auto"
-            self._model = lm.load_causal_lm(str(self._model), dtype=dtype, **self._trust).to(device)
+            _, dtype = self._loaded_from = self._source()
+            model = lm.load_causal_lm(str(self._model), dtype=dtype, **self._trust)
+            self._model = model.to(lm.best_device())
         options: dict[str, Any] = self._options
         return lm.reply(self._model, self._tokenizer, instructions, seed=seed, **options)

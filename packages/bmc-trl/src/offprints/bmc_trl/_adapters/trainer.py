@@ -104,8 +104,24 @@ class BMCTrainer(PairTrainer):
         if isinstance(dataset, IterableDataset):
             raise InputError("`precompute_ref_log_probs` is not supported for a stream.")
         if set(CACHE_COLUMNS) <= set(dataset.column_names):
-            return dataset
+            if self._has_this_reference(dataset, name, batch_size):
+                return dataset
+            dataset = dataset.remove_columns(list(CACHE_COLUMNS))
+        return self._with_reference_columns(dataset, name, batch_size)
 
+    def _has_this_reference(self, dataset: Dataset, name: str, batch_size: int) -> bool:
+        """Whether some rows, spread over the data, get their stored log-probabilities again."""
+        stored = dataset.with_format(None).select(range(0, len(dataset), -(-len(dataset) // 8)))
+        fresh = self._with_reference_columns(
+            stored.remove_columns(list(CACHE_COLUMNS)), name, batch_size
+        )
+        return all(
+            len(old) == len(new) and all(abs(a - b) < 1e-3 for a, b in zip(old, new, strict=True))
+            for column in CACHE_COLUMNS
+            for old, new in zip(stored[column], fresh[column], strict=True)
+        )
+
+    def _with_reference_columns(self, dataset: Any, name: str, batch_size: int) -> Dataset:
         loader = DataLoader(dataset, batch_size, collate_fn=self.data_collator)
         pairs = []
         with progress_bar() as bar:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-
-from cyclopts.types import PositiveInt
+from typing import Annotated
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed
+from offprints.shared.cli.options import Json, Seed, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.cli.training import train_and_report
 from offprints.shared.progress import note
 
@@ -16,6 +16,12 @@ app = make_app("bmc-trl", "Bridge preference pairs, and train on the tokens that
 
 
 @app.command
+@saves(
+    "bridge.json",
+    "pairs.jsonl",
+    ignore=("fraction", "max_new_tokens", "batch_size", "retries", "timeout"),
+    untrusted_cache=lambda _: "which version of the function, server or model made its edits",
+)
 def bridge(
     *,
     data: str,
@@ -71,11 +77,12 @@ def train(
 
 
 @app.command
+@saves("inspect.json", "pairs.html")
 def inspect(
     *,
     options: WeightFlags = WeightFlags(),
     out: Path | None = None,
-    pairs: PositiveInt = 32,
+    pairs: Annotated[int, up_to(10**6)] = 32,
     reference: str | None = None,
     json: Json = False,
 ) -> None:
@@ -92,6 +99,7 @@ def inspect(
 
 
 @app.command
+@saves("demo.json", "demo.png")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Teach distilgpt2 made-up facts with DPO, with each half of BMC, and with both.
 

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared import lm
-from offprints.shared.cli.report import check_out
 from offprints.shared.cli.user_code import load_function
-from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.records import column_name
@@ -33,7 +31,6 @@ def run_bridge(
     edits: EditFlags, data: str, out: Path, *, split: str | None, drop_bad_rows: bool, as_json: bool
 ) -> None:
     """Bridge the pairs of `data`, save them in `out`, and report their statuses."""
-    _check_overwrite(out, data)
     try:
         if edits.corrected:
             bridged = _from_corrections(edits, data, split, drop_bad_rows)
@@ -80,7 +77,7 @@ def _from_editor(
     if edits.verifier and not verifier:
         verifier = load_function(edits.verifier, "--verifier")
 
-    seed, name = edits.seed or 0, edits.editor_name or edits.function
+    seed, name = edits.seed or 0, edits.editor_name
     editor = as_editor(
         _load_editor(edits), template=template, name=name, workers=edits.workers, seed=seed
     )
@@ -108,22 +105,8 @@ def _load_editor(edits: EditFlags) -> Any:
     return LocalEditor(edits.editor, **options, **edits.given("batch_size", "trust_remote_code"))
 
 
-def _check_overwrite(folder: Path, source: str) -> None:
-    """Refuse to replace any file but pairs that `bridge` made from the same source."""
-    target = folder / _PAIRS
-    check_out(folder)
-    if target.resolve() == Path(source).resolve():
-        raise InputError(f"{target} is the input, and would be overwritten. Choose another --out.")
-    if (folder / _SUMMARY).exists():
-        earlier = BRIDGING.read(folder / _SUMMARY)["data"]
-        if Path(earlier).resolve() != Path(source).resolve():
-            raise InputError(f"{folder} holds the pairs of {earlier}. Choose another --out.")
-    elif target.exists():
-        raise InputError(f"{target} would be overwritten. Choose another --out.")
-
-
 def _save_pairs(folder: Path, rows: list[dict[str, Any]], summary: Mapping[str, Any]) -> None:
-    """Save the pairs, and the summary by which a later run recognises them."""
+    """Save the pairs and their summary."""
     with atomic_write(folder / _PAIRS) as draft:
         with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
             file.writelines(f"{json.dumps(row, ensure_ascii=False, default=str)}\n" for row in rows)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared import lm
-from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
 from offprints.shared.progress import tracker
 from offprints.shared.trainer.setup import set_up
@@ -24,7 +23,6 @@ def run_inspect(
     options: WeightFlags, out: Path | None, *, pairs: int, reference: str | None, as_json: bool
 ) -> None:
     """Compute the statistics of marks and weights, and report them."""
-    check_out(out)
     with tempfile.TemporaryDirectory() as scratch, tracker("Scoring") as on_progress:
         trainer, title = _scoring_trainer(options, reference, scratch)
         rows = trainer.train_dataset.to_list()

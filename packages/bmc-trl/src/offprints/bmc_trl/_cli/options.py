@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
-from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from cyclopts.types import NonNegativeFloat, PositiveFloat
 
-from offprints.shared.cli.options import Seed
+from offprints.shared.cli.options import Seed, up_to
 from offprints.shared.cli.training import PairFlags, TrainFlags
 from offprints.shared.errors import InputError
+
+from .._method.limits import MOST_IN_A_BATCH, MOST_NEW_TOKENS, MOST_RETRIES, MOST_WORKERS
 
 Fraction = Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))]
 
@@ -34,7 +36,8 @@ class EditFlags:
         endpoint: The root of an OpenAI-compatible API, such as http://localhost:8000/v1.
         function: A Python editor, as FILE.py:NAME. It takes (prompt, chosen, rejected), or the
             instruction alone, and returns the edit.
-        editor_name: A new name sets the cached replies aside, as after a change to --function.
+        editor_name: A name for this version of the server or function. Its replies then stay in
+            the cache after a finished run. Change the name when the editor changes.
         corrected: Use no editor, as this column holds a correction of each answer.
         original: The column that --corrected corrects: "original" if there is one, else "rejected".
         fraction: The share of rows to edit: all by default.
@@ -61,12 +64,12 @@ class EditFlags:
     fraction: Fraction | None = None
     verifier: str | None = None
     template_file: Path | None = None
-    max_new_tokens: PositiveInt | None = None
+    max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None
     temperature: NonNegativeFloat | None = None
-    batch_size: PositiveInt | None = None
-    workers: PositiveInt | None = None
+    batch_size: Annotated[int | None, up_to(MOST_IN_A_BATCH)] = None
+    workers: Annotated[int | None, up_to(MOST_WORKERS)] = None
     key_variable: str | None = None
-    retries: NonNegativeInt | None = None
+    retries: Annotated[int | None, up_to(MOST_RETRIES, least=0)] = None
     timeout: PositiveFloat | None = None
     seed: Seed | None = None
     trust_remote_code: bool | None = None

@@ -56,7 +56,7 @@ def report_bridging(summary: Mapping[str, Any], folder: Path, *, as_json: bool) 
     if "edited" not in summary["counts"]:
         footer += " None of them is bridged."
     if summary["cached"]:
-        footer += f" Replies taken from the cache: {summary['cached']} (see --editor-name)."
+        footer += f" Replies taken from the cache: {summary['cached']}."
     table = Table(["status", "rows"], rows, summary["data"], footer)
     finish(BRIDGING, summary, [table], out=folder, as_json=as_json, is_saved=True)
 

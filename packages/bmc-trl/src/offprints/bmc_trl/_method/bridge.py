@@ -12,7 +12,8 @@ from offprints.shared.lm.chat import Reply
 from offprints.shared.validate import check_float
 
 from .edit_checks import STATUSES, edit_text, failure_status
-from .replies import Editor, cached_reply, collect_replies
+from .replies import Editor, collect_replies
+from .reply_store import open_store
 from .request import Request, Row, match_outer_spaces, with_edit
 
 Verifier = Callable[[Row, str], bool]
@@ -62,12 +63,15 @@ def bridge_rows(
             bridged[index] = _with_status(rows[index], "unsupported")
 
     on_progress(0, len(rows_by_request))
-    known = {request: cached_reply(request, editor, cache) for request in rows_by_request}
-    with closing(collect_replies(known, editor, cache)) as replies:
-        for done, (request, reply) in enumerate(replies, 1):
-            for index in rows_by_request[request]:
-                bridged[index] = _apply_reply(rows[index], places[index], request, reply, verifier)
-            on_progress(done, len(rows_by_request))
+    with open_store(cache, editor.identify, editor.max_new_tokens, list(rows_by_request)) as store:
+        known = {request: store.get(request) for request in rows_by_request}
+        with closing(collect_replies(known, editor, store)) as replies:
+            for done, (request, reply) in enumerate(replies, 1):
+                store.has_errors |= reply is None
+                for index in rows_by_request[request]:
+                    row, place = rows[index], places[index]
+                    bridged[index] = _apply_reply(row, place, request, reply, verifier)
+                on_progress(done, len(rows_by_request))
     cached = sum(reply is not None for reply in known.values())
     return Bridged(bridged, _count_statuses(row[STATUS] for row in bridged), cached)
 

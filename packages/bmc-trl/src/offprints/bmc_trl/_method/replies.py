@@ -9,9 +9,10 @@ from itertools import islice
 from typing import TypeVar
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.io.cache import Cache
+from offprints.shared.io.identity import Identity
 from offprints.shared.lm.chat import Reply
 
+from .reply_store import ReplyStore
 from .request import Request
 
 logger = logging.getLogger(__name__)
@@ -29,35 +30,28 @@ class Editor:
 
     Attributes:
         ask: Answers up to `batch_size` requests.
-        key: Tells its replies from another editor's in a cache.
+        identify: Gives what tells its replies from another editor's in a cache. If that is not
+            complete, the editor can change unseen, and its replies are kept only for resuming.
         workers: How many calls may run at once.
         max_new_tokens: The longest reply, if there is a limit.
     """
 
     ask: Callable[[Sequence[Request]], list[Reply]]
-    key: object
+    identify: Callable[[], Identity]
     batch_size: int = 1
     workers: int = 1
     max_new_tokens: int = 0
 
 
-def cached_reply(request: Request, editor: Editor, cache: Cache | None) -> Reply | None:
-    """A request's cached reply, or None. A cut-off one is not reused if `max_new_tokens` grew."""
-    stored = cache.get((editor.key, request)) if cache is not None else None
-    if stored and (stored["finished"] or stored["max_new_tokens"] >= editor.max_new_tokens):
-        return Reply(stored["text"], stored["finished"])
-    return None
-
-
 def collect_replies(
-    requests: Mapping[Request, Reply | None], editor: Editor, cache: Cache | None
+    requests: Mapping[Request, Reply | None], editor: Editor, store: ReplyStore
 ) -> Generator[tuple[Request, Reply | None]]:
     """Yield each request with its reply, or with None if the editor raised an error.
 
     Args:
         requests: Each with its cached reply, or None. The cached ones are yielded first.
         editor: Is asked for the others.
-        cache: Stores each new reply as it arrives.
+        store: Keeps each new reply as it arrives.
     """
     yield from ((request, reply) for request, reply in requests.items() if reply)
     ordered = list(requests)
@@ -72,10 +66,7 @@ def collect_replies(
         except Exception as error:
             return positions, error
         for request, reply in zip(batch, replies, strict=True):
-            if cache is not None:  # Here, so that an edit under way at an interrupt is kept too.
-                cache.put(
-                    (editor.key, request), {**vars(reply), "max_new_tokens": editor.max_new_tokens}
-                )
+            store.put(request, reply)  # Here, so that an edit under way at an interrupt is kept.
         return positions, replies
 
     size = editor.batch_size
@@ -92,7 +83,7 @@ def collect_replies(
             if _has_consecutive(
                 failed, positions[-1], min(MAX_CONSECUTIVE_FAILURES, len(requests))
             ):
-                kept = " Finished edits are in the cache." if cache is not None else ""
+                kept = " Finished edits are in the cache." if store.cache else ""
                 raise InputError(f"The editor keeps failing ({cause}).{kept}") from outcome
             if is_first:
                 logger.warning("The editor failed (%s). Such rows keep their pair.", cause)

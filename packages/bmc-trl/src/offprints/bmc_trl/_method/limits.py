@@ -1,0 +1,6 @@
+"""The largest sizes that an editor takes, in Python and on the command line."""
+
+MOST_NEW_TOKENS = 10**6
+MOST_IN_A_BATCH = 10**6
+MOST_WORKERS = 1024
+MOST_RETRIES = 100
