@@ -148,12 +148,15 @@ def test_an_interrupted_pipe_keeps_its_pairs(monkeypatch):
 @pytest.mark.parametrize(
     "row", ["0.1,nan,0", "0.1,,0", "0.1", "0.1,1.5,0", "0.1,high,0", "0,0,0,0"]
 )
-def test_a_bad_row_is_named_and_nothing_is_stored(row, source, monkeypatch):
+def test_a_bad_row_is_named_and_only_a_pipes_earlier_rows_are_stored(row, source, monkeypatch):
     text = "".join([*LINES[:6], f"{row}\n", *LINES[6:]])
     Path("scores.csv").write_text(text)
     monkeypatch.setattr("sys.stdin", piped(text))
     invoke(main, "test", source, *QUIET, "--state", "state", "--append").assert_refused("line 7")
-    assert not Path("state").exists()
+    if source == "-":
+        assert Audit.load("state").log_wealth == Audit().update(*SCORES[:5, :2].T).log_wealth
+    else:
+        assert not Path("state").exists()
 
 
 @pytest.mark.parametrize("source", ["scores.csv", "-"])
@@ -232,13 +235,16 @@ def test_live_on_local_models_leaves_pairs_for_the_other_commands():
     columns = ("--baseline", "baseline", "--audited", "audited")
     assert found("test", "out/live-pairs.jsonl", *columns)[0]["log_wealth"] == result["log_wealth"]
     assert found(*command.split(), "--keep-going")[0]["pairs"] == 60
-    assert found(*command.split(), "--keep-going", "--replace", "--max-pairs", 70)[0]["pairs"] == 70
+    drawn = "--keep-going", "--replace", "--max-pairs", 70, "--overwrite"
+    assert found(*command.split(), *drawn)[0]["pairs"] == 70
 
 
 def test_live_on_servers_resumes_and_keeps_each_key_to_its_server(monkeypatch):
     monkeypatch.setenv("BASELINE_KEY", "secret")
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    rows = [{"prompt": {"text": f"{n} a b c"}, "reference": f"{n} a b c"} for n in range(30)]
+    rows = [
+        {"prompt": {"text": f"{n} a b c"}, "reference": f"{n % 2 * n} a b c"} for n in range(30)
+    ]
     Path("prompts.json").write_text(json.dumps(rows))
 
     def echo(request):

@@ -148,6 +148,11 @@ def test_translation_scores():
     assert chrf[:2] == [1, 0] and 0.5 < chrf[2] < 1
 
 
+def test_bleu_counts_characters_in_a_script_without_spaces():
+    (score,) = translation_scorer({"a": "猫坐在垫子上"})(["a"], ["猫坐在垫子"])
+    assert score == pytest.approx(np.exp(1 - 6 / 5))
+
+
 def test_a_server_gets_the_settings_and_its_failure_stops_the_audit():
     def script(request):
         text = request["messages"][-1]["content"]

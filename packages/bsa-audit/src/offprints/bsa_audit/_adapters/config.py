@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_float, check_int
+from offprints.shared.validate import check_float, check_int, check_limit
+
+from .._method.limits import MOST_NEW_TOKENS
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class GenerationOptions:
             raise InputError(f"template is {self.template!r:.40}. Put {{prompt}} into it.")
         check_float("temperature", self.temperature, least=0)
         check_int("max_new_tokens", self.max_new_tokens)
+        check_limit("max_new_tokens", self.max_new_tokens, MOST_NEW_TOKENS)
         check_float("top_p", self.top_p, above=0, most=1)
 
     def message(self, prompt: str) -> str:

@@ -3,8 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from offprints.shared.errors import require_extra
-from offprints.shared.validate import check_int
+from offprints.shared.validate import check_int, check_limit
 
+from .._method.limits import MOST_WORKERS
 from .._method.live import Model
 from .config import GenerationOptions
 
@@ -35,7 +36,7 @@ def endpoint_model(
         workers: Requests at once.
     """
     options = GenerationOptions(template, system, temperature, top_p, max_new_tokens)
-    check_int("workers", workers)
+    check_limit("workers", check_int("workers", workers), MOST_WORKERS)
     require_extra("openai", package="bsa-audit", extra="endpoint")
     from offprints.shared.lm.endpoint import Endpoint
 

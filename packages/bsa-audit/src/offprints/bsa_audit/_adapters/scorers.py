@@ -1,5 +1,6 @@
 """Scorers for a live audit: a Hugging Face classifier, and the quality of a translation."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,6 +11,8 @@ from .._method.live import Scorer
 
 Metric = Literal["bleu", "chrf"]
 _BATCH_SIZE = 32
+# Scripts with no spaces between words: Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 def classifier_scorer(
@@ -63,7 +66,9 @@ def translation_scorer(
     *,
     metric: Metric = "bleu",
 ) -> Scorer:
-    """SacreBLEU's sentence BLEU or chrF, divided by 100. BLEU needs spaces between words.
+    """SacreBLEU's sentence BLEU or chrF, divided by 100.
+
+    BLEU counts characters where the reference is in a script without spaces, such as Chinese.
 
     Args:
         references: For each prompt, its reference translation, or several.
@@ -73,12 +78,17 @@ def translation_scorer(
     require_extra("sacrebleu", package="bsa-audit", extra="translation")
     from sacrebleu.metrics import BLEU, CHRF
 
-    measure = BLEU(effective_order=True) if metric == "bleu" else CHRF()
+    if metric == "bleu":
+        spaced, unspaced = BLEU(effective_order=True), BLEU(effective_order=True, tokenize="char")
+    else:
+        spaced = unspaced = CHRF()
 
     def score_one(prompt: str, answer: str) -> float:
         if not (reference := references.get(prompt)):
             raise InputError(f"The prompt {prompt!r:.40} has no reference. Add one.")
         accepted = [reference] if isinstance(reference, str) else reference
+        text = "".join(accepted)
+        measure = unspaced if len(_UNSPACED.findall(text)) > len(text) / 4 else spaced
         found = measure.sentence_score(answer.strip(), accepted)
         return min(found.score / 100, 1.0)  # A perfect BLEU rounds to a little over 100.
 

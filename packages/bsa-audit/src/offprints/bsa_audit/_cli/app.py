@@ -1,19 +1,18 @@
 """The command `bsa-audit`. Numba is imported inside the commands, so that --help is quick."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.progress import note
 
-from .options import AuditOptions, Bettor, ColumnOptions, ModelOptions, ScorerOptions
+from .._method.limits import MOST_PAIRS, MOST_PER_BATCH
+from .options import TEST_FILES, AuditOptions, Bettor, ColumnOptions, ModelOptions, ScorerOptions
 
 app = make_app(
     "bsa-audit", "Test for a change in a model's behaviour, and stop as soon as it shows."
@@ -23,7 +22,15 @@ Scores = Annotated[Path, Parameter(allow_leading_hyphen=True)]
 _AUDIT, _MODEL, _SCORER = AuditOptions(), ModelOptions(), ScorerOptions()
 
 
+def _state_identity(options: Mapping[str, Any]) -> object:
+    """Runs that go on from one state are one audit, whatever rows each of them brings."""
+    if options["state"] is None:
+        return None
+    return options["state"].resolve(), options["columns.baseline"], options["columns.audited"]
+
+
 @app.command
+@saves(*TEST_FILES, continues=_state_identity)
 def test(
     scores: Scores,
     *,
@@ -36,7 +43,7 @@ def test(
     out: Path | None = None,
     json: Json = False,
 ) -> int:
-    """Test pairs of scores, one pair for each prompt. Exit code 1: there is a shift.
+    """Test pairs of scores, one pair for each prompt. Exit code 1: a shift, 3: undecided.
 
     Args:
         scores: A CSV, TSV, JSON, JSONL or Parquet file. With -, a pipe, up to the first shift.
@@ -49,15 +56,21 @@ def test(
     from .commands import test_scores
     from .report import report_test
 
-    check_out(out)
     tests, place_of = test_scores(
-        scores, columns, terms, state=state, append=append, shuffle=shuffle, seed=seed
+        scores, columns, terms, state=state, append=append, shuffle=shuffle, seed=seed, out=out
     )
     report_test(tests, place_of, out, as_json=json)
-    return _exit_code(tests.values(), terms)
+    return _exit_code(tests.values())
 
 
 @app.command
+@saves(
+    "live.json",
+    "live-pairs.jsonl",
+    "wealth.png",
+    ignore=("max_pairs", "keep_going"),
+    untrusted_cache=lambda _: "which version of each model answered, or which requests failed",
+)
 def live(
     prompts: Path,
     *,
@@ -65,8 +78,8 @@ def live(
     audited: ModelOptions = _MODEL,
     scoring: ScorerOptions = _SCORER,
     terms: AuditOptions = _AUDIT,
-    max_pairs: PositiveInt = 2000,
-    batch_size: PositiveInt = 25,
+    max_pairs: Annotated[int, up_to(MOST_PAIRS)] = 2000,
+    batch_size: Annotated[int, up_to(MOST_PER_BATCH)] = 25,
     replace: Switch = False,
     keep_going: Switch = False,
     trust_remote_code: Switch = False,
@@ -74,7 +87,7 @@ def live(
     out: Path | None = None,
     json: Json = False,
 ) -> int:
-    """Ask two models until a shift shows. Exit code 1: there is one.
+    """Ask two models until a shift shows. Exit code 1: there is one, 3: undecided.
 
     The audited model has the baseline's value for each option that is not given.
 
@@ -86,13 +99,11 @@ def live(
         keep_going: Do not stop at a shift, as for calibration.
         trust_remote_code: Run the Python code that comes with the models.
         seed: For the prompts' order and local sampling.
-        out: A folder for the result, the pairs and the figure. The same command resumes in it.
+        out: A folder for the result, the pairs and the figure. An interrupted run resumes in it.
     """
     from .commands import audit_models
-    from .report import check_pairs_file, report_live
+    from .report import report_live
 
-    check_out(out)
-    check_pairs_file(out, prompts)
     audit = terms.tests(["live"], seed)["live"]
     audited = audited.with_defaults_from(baseline)
     pairs = audit_models(
@@ -110,16 +121,17 @@ def live(
     )
     settings = {"baseline": baseline, "audited": audited, "scoring": scoring, "seed": seed}
     report_live(audit, pairs, settings, out, as_json=json)
-    return _exit_code([audit], terms)
+    return _exit_code([audit])
 
 
 @app.command
+@saves("tolerance.json")
 def calibrate(
     scores: Scores,
     *,
     columns: ColumnOptions,
     bettor: Bettor = "mixture",
-    budget: PositiveInt | None = None,
+    budget: Annotated[int | None, up_to(MOST_PAIRS)] = None,
     seed: Seed | None = None,
     out: Path | None = None,
     json: Json = False,
@@ -137,7 +149,6 @@ def calibrate(
     from .inputs import ScoreColumns
     from .report import report_tolerance
 
-    check_out(out)
     if bettor == "mixture" and (budget, seed) != (None, None):
         raise InputError("--budget and --seed are for --bettor network. Leave them out.")
     if len((layout := ScoreColumns(columns)).behaviours) > 1:
@@ -150,6 +161,7 @@ def calibrate(
 
 
 @app.command
+@saves("demo.json", "wealth.png")
 def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
     """Audit distilgpt2 against another seed, and against a hidden opening line.
 
@@ -157,7 +169,6 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
         seed: For the prompts' order and the sampling.
         out: A folder for the result and its figure.
     """
-    check_out(out)
     require_extra("transformers", package="bsa-audit", extra="hf")
 
     from .demo import run_demo
@@ -165,13 +176,10 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
     run_demo(seed=seed, out=out, as_json=json)
 
 
-def _exit_code(tests: Collection[Any], terms: AuditOptions) -> int:
+def _exit_code(tests: Collection[Any]) -> int:
     if any(test.rejected for test in tests):
         return 1
-    if terms.bettor == "network" and all(test.pairs < 200 for test in tests):
-        note("Undecided: the network's first trained bet is on the pairs 101 to 200.")
-        return 3
-    return 0
+    return 3 if any(test.undecided for test in tests) else 0
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

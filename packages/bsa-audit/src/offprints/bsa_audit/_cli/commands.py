@@ -1,8 +1,7 @@
 """The work behind the commands `test` and `live`."""
 
-import signal
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import cache
 from itertools import count
@@ -14,6 +13,7 @@ import numpy as np
 from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.io.cache import Cache
+from offprints.shared.io.claim import claim_file
 from offprints.shared.io.records import Record
 from offprints.shared.io.text import is_pipe
 from offprints.shared.progress import note, tracker
@@ -26,7 +26,8 @@ from .._method.live import Model, Scorer, live_audit
 from .._method.result import Pair
 from .._method.sequential import SequentialTest
 from .inputs import ScoreColumns, Scores, read_prompts
-from .options import AuditOptions, ColumnOptions, ModelOptions, ScorerOptions
+from .options import TEST_FILES, AuditOptions, ColumnOptions, ModelOptions, ScorerOptions
+from .report import save_broken_stream
 
 Tests = dict[str, SequentialTest]  # By behaviour.
 # From a pair's index to its place, such as "scores.csv, line 3". None if this run did not read it.
@@ -47,6 +48,7 @@ def test_scores(
     append: bool,
     shuffle: bool,
     seed: int,
+    out: Path | None,
 ) -> tuple[Tests, PlaceOf]:
     """Run a test for each behaviour on a file or a pipe, going on from any stored state."""
     if append and not state:
@@ -55,35 +57,37 @@ def test_scores(
         raise InputError("With --state, a pipe or shuffled rows must all be new. Give --append.")
     if shuffle and (terms.monitor or is_pipe(path)):
         raise InputError("A pipe, or a monitor's rows, cannot be shuffled. Leave --shuffle out.")
+    if state and out and state.resolve() in (out.resolve() / name for name in TEST_FILES):
+        raise InputError(f"--state {state} is a file that --out would replace. Give another name.")
     layout = ScoreColumns(columns)
     tests, notes = terms.tests(layout.behaviours, seed), {"range": list(columns.range)}
-    if state and state.exists():
-        tests = _resumed(state, tests, notes)
+    places: dict[int, str] = {}
 
     def save() -> None:
         if state:
             write_state(state, {name: test._to_stored() for name, test in tests.items()}, notes)
 
-    if state:  # A folder that cannot be written must be found before a pipe's rows are taken.
-        state.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=state.parent).close()
-    # Stopping a service, which sends SIGTERM, then saves the state as Ctrl-C does.
-    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        if is_pipe(path):
-            place_of = _feed_pipe(path, layout, tests)
-        else:
+    with claim_file(state, "--state") if state else nullcontext():
+        if state and state.exists():
+            tests = _resumed(state, tests, notes)
+        if not is_pipe(path):
             place_of = _feed_file(path, layout, tests, append=append, shuffle=shuffle, seed=seed)
-    except KeyboardInterrupt:
-        # A pipe's rows cannot be read again, so they are saved, unless one is only half processed.
-        pairs = _pair_count(tests)
-        if is_pipe(path) and all(len(test.history) == pairs for test in tests.values()):
             save()
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, previous_handler)
-    save()
-    return tests, place_of
+            return tests, place_of
+
+        before = _pair_count(tests)
+        try:
+            _feed_pipe(path, layout, tests, places)
+            save()
+        except BaseException:  # A pipe's rows cannot be read again.
+            whole = min(len(test.history) for test in tests.values())
+            if whole > before and (state or out):
+                tests = {name: test._rewound(whole) for name, test in tests.items()}
+                save()
+                if out:
+                    save_broken_stream(tests, places.get, out)
+            raise
+    return tests, places.get
 
 
 def _feed_file(
@@ -102,16 +106,14 @@ def _feed_file(
     return lambda pair: where(order[pair - first_pair]) if pair >= first_pair else None
 
 
-def _feed_pipe(path: Path, layout: ScoreColumns, tests: Tests) -> PlaceOf:
-    """Give the tests a pipe's rows one by one, until one of them rejects."""
-    places = {}
+def _feed_pipe(path: Path, layout: ScoreColumns, tests: Tests, places: dict[int, str]) -> None:
+    """Give the tests a pipe's rows until one of them rejects, and note each in `places`."""
     for scores, where in layout.read_rows(path):
         places[_pair_count(tests)] = where
         for test, pairs in zip(tests.values(), scores, strict=True):
             test.update(pairs[:, 0], pairs[:, 1])
         if any(test.rejected for test in tests.values()):
             break
-    return places.get
 
 
 def _pair_count(tests: Tests) -> int:
@@ -182,16 +184,19 @@ def audit_models(
     scorer = _make_scorer(scoring, records, load)
     models = [_make_model(side, records, load) for side in sides]
     reused: list[int] = []
-    if out:
-        store = Cache(out / "cache")
-        models = [
-            _cached(model, side, store, reused) for model, side in zip(models, sides, strict=True)
-        ]
+    store = Cache(out and out / "cache")
 
     rng = np.random.default_rng(seed)
     draws = (prompts[rng.integers(len(prompts))] for _ in count())
     total = max_pairs if replace else min(max_pairs, len(prompts))
-    with tracker("Pairs") as update:
+    with store.until_finished(sides) as unfinished, tracker("Pairs") as update:
+        if out:
+            models = [
+                _cached_server(model, side, unfinished, reused)
+                if side.endpoint
+                else _cached_local(model, side, store, reused)
+                for model, side in zip(models, sides, strict=True)
+            ]
         pairs = live_audit(
             test,
             models[0],
@@ -203,8 +208,8 @@ def audit_models(
             progress=lambda done: update(done, total),
             **options,
         )
-    if reused:
-        note(f"{sum(reused):,} answers are from {out}. To ask the models anew, give another --out.")
+    if any(reused):
+        note(f"{sum(reused):,} answers are from {out}.")
     return pairs
 
 
@@ -259,20 +264,33 @@ def _make_model(side: ModelOptions, records: list[Record], load: Callable[..., A
     return model
 
 
-def _cached(model: Model, side: ModelOptions, store: Cache, reused: list[int]) -> Model:
-    """The model, with its answers cached. The seed in the key differs by model and by batch."""
-    if side.endpoint:
-        stamp = None
-    else:
-        from offprints.shared.lm import files_stamp
+def _cached_local(model: Any, side: ModelOptions, store: Cache, reused: list[int]) -> Model:
+    """A local model whose answers are kept. The seed in the key differs by model and by batch."""
+    from offprints.shared.lm import source_key
 
-        stamp = files_stamp(str(side.model))
+    identity = side, source_key(str(side.model)), str(model.model.dtype), model.model.device.type
 
     def answer(prompts: list[str], *, seed: int) -> list[str]:
-        if (answers := store.get(key := (side, stamp, prompts, seed))) is not None:
+        if (answers := store.get(key := (identity, prompts, seed))) is not None:
             reused.append(len(answers))
             return answers
-        store.put(key, answers := model(prompts) if side.endpoint else model(prompts, seed=seed))
+        store.put(key, answers := model(prompts, seed=seed))
         return list(answers)
+
+    return answer
+
+
+def _cached_server(model: Model, side: ModelOptions, store: Cache, reused: list[int]) -> Model:
+    """A server whose answers are kept, but for empty ones, as a rejected request gives."""
+
+    def answer(prompts: list[str], *, seed: int) -> list[str]:
+        reused.append(len(prompts))
+
+        def ask(new: list[tuple[int, str]]) -> Iterator[dict[int, str]]:
+            reused[-1] -= len(new)
+            yield dict(enumerate(model([prompt for _, prompt in new])))
+
+        numbered = list(enumerate(prompts))  # A prompt that is drawn twice is asked twice.
+        return store.fill((side, seed), numbered, ask, keep=lambda text: bool(text.strip()))
 
     return answer

@@ -5,15 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveInt
 
-from offprints.shared.cli.options import Switch
+from offprints.shared.cli.options import Switch, up_to
 from offprints.shared.errors import InputError
+
+from .._method.limits import MOST_NEW_TOKENS
 
 if TYPE_CHECKING:
     from .._method.sequential import SequentialTest
 
 Bettor = Literal["mixture", "network"]
+TEST_FILES = ("test.json", "wealth.png")
 
 
 @Parameter(name="*")
@@ -33,7 +35,7 @@ class AuditOptions:
     tolerance: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
     alpha: float | None = None
     bettor: Bettor = "mixture"
-    monitor: PositiveInt | None = None
+    monitor: Annotated[int | None, up_to(10**9)] = None
 
     def tests(self, names: list[str], seed: int) -> dict[str, "SequentialTest"]:
         """A fresh test for each behaviour, which share the chance of a false alarm."""
@@ -104,7 +106,7 @@ class ModelOptions:
     chat: Annotated[bool | None, Parameter(negative_bool="no-", negative=None)] = None
     temperature: float | None = None
     top_p: float | None = None
-    max_new_tokens: PositiveInt | None = None
+    max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None
 
     def with_defaults_from(self, baseline: "ModelOptions") -> "ModelOptions":
         """Fill the gaps with the baseline's values. Its API key never goes to another server."""

@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli.report import Table, Writers, finish
-from offprints.shared.errors import InputError
+from offprints.shared.cli.report import Table, Writers, draw_figures, finish
 from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.formats import Format
 
@@ -31,6 +30,21 @@ def report_test(
     as_json: bool,
 ) -> None:
     """Show each behaviour's verdict, and where in the file its examples are."""
+    data, table = _test_result(tests, place_of)
+    finish(TEST, data, [table], out=out, as_json=as_json, figures=wealth_figure(tests))
+
+
+def save_broken_stream(
+    tests: dict[str, SequentialTest], place_of: Callable[[int], str | None], out: Path
+) -> None:
+    """Save the verdicts on the rows that a pipe gave before a bad row or a signal."""
+    TEST.write(out / "test.json", _test_result(tests, place_of)[0] | {"ended_early": True})
+    draw_figures(out, wealth_figure(tests), package="bsa-audit")
+
+
+def _test_result(
+    tests: dict[str, SequentialTest], place_of: Callable[[int], str | None]
+) -> tuple[dict[str, Any], Table]:
     verdicts, rows, lines = {name: test.verdict() for name, test in tests.items()}, [], []
     for name, verdict in verdicts.items():
         examples = verdict.change.examples if verdict.change else ()
@@ -39,14 +53,7 @@ def report_test(
         lines.append(f"{name}: {verdict}" if len(tests) > 1 else str(verdict))
         lines += [f"  See {place}" for place in places[:3]]
     data = {"rejected": any(test.rejected for test in tests.values()), "behaviours": rows}
-    table = _verdict_table(verdicts, lines)
-    finish(TEST, data, [table], out=out, as_json=as_json, figures=wealth_figure(tests))
-
-
-def check_pairs_file(out: Path | None, prompts: Path) -> None:
-    """Refuse an --out in which `live` would overwrite its own prompts."""
-    if out and (out / _PAIRS_FILE).resolve() == prompts.resolve():
-        raise InputError(f"{prompts} would be replaced. Give another --out.")
+    return data, _verdict_table(verdicts, lines)
 
 
 def report_live(

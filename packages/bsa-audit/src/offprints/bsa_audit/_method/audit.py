@@ -49,6 +49,8 @@ class Audit(SequentialTest):
         settings = {"epsilon": epsilon, "alpha": alpha, "bettor": bettor, "seed": seed}
         super().__init__(settings, dimensions, -math.log(alpha))
         self._bettor: MixtureBettor | NetworkBettor | None = None
+        if bettor == "network":
+            self._fewest_pairs = 200  # Its first trained bet is on the pairs 101 to 200.
 
     @property
     def alpha(self) -> float:
@@ -86,6 +88,7 @@ class Audit(SequentialTest):
             alpha=self.alpha,
             bettor=self._settings["bettor"],
             change=self._change() if self.rejected else None,
+            undecided=self.undecided,
         )
 
     def _change(self) -> Change:

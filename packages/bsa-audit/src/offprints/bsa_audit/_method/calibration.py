@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.formats import Format, parsing
-from offprints.shared.validate import check_float, check_int
+from offprints.shared.validate import check_float, check_int, check_limit
 
 from .._math.gap_bound import gap_upper_bound
+from .limits import MOST_PAIRS, MOST_REPEATS
 from .validate import Bettor, check_bettor, paired
 
 TOLERANCE = Format("bsa-audit/tolerance", 1, ["offprints-bsa-audit"])
@@ -94,6 +95,8 @@ def calibrate(
     else:
         budget = check_int("budget", budget, least=200)
         repeats = check_int("repeats", repeats, least=2)
+        check_limit("budget", budget, MOST_PAIRS)
+        check_limit("repeats", repeats, MOST_REPEATS)
         estimates = _paper_estimates(pairs, budget, repeats, check_int("seed", seed, least=0))
         epsilon = estimate = float(estimates.mean())
         spread = float(estimates.std(ddof=1))

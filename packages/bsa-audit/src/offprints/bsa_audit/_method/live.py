@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_int
+from offprints.shared.validate import check_int, check_limit
 
+from .limits import MOST_PAIRS, MOST_PER_BATCH
 from .result import Pair
 from .sequential import SequentialTest
 
@@ -49,6 +50,8 @@ def live_audit(
     """
     batch_size, seed = check_int("batch_size", batch_size), check_int("seed", seed, least=0)
     max_pairs = None if max_pairs is None else check_int("max_pairs", max_pairs)
+    check_limit("batch_size", batch_size, MOST_PER_BATCH)
+    check_limit("max_pairs", max_pairs or 0, MOST_PAIRS)
     stream, pairs = islice(_in_random_order(prompts, seed, audit.pairs), max_pairs), []
     while not (stop and audit.rejected) and (batch := list(islice(stream, batch_size))):
         seeds = np.random.SeedSequence([seed, audit.pairs]).generate_state(2).tolist()
@@ -58,6 +61,7 @@ def live_audit(
             audit.update(*scores)
         except InputError as error:
             raise InputError(f"The scorer, on the batch of {batch[0]!r:.40}, {error}") from None
+        audit._note_answers(answers[0] + answers[1])
         listed = (np.asarray(side, dtype=float).tolist() for side in scores)
         pairs += [Pair(*row) for row in zip(batch, *answers, *listed, strict=True)]
         if progress:

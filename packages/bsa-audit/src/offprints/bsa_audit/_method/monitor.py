@@ -53,6 +53,7 @@ class Monitor(SequentialTest):
             self.epsilon,
             self._settings["run_length"],
             change,
+            self.undecided,
         )
 
     def _evidence(self, pairs: NDArray, state: dict[str, NDArray] | None) -> NDArray:

@@ -69,6 +69,11 @@ class Panel(Mapping[str, Audit]):
         """The behaviours that have shifted."""
         return [name for name, audit in self.items() if audit.rejected]
 
+    @property
+    def undecided(self) -> list[str]:
+        """The behaviours that could not have been found to shift. Each one's audit says why."""
+        return [name for name, audit in self.items() if audit.undecided]
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Store all that is needed to go on, the scores included."""
         write_state(Path(path), {name: audit._to_stored() for name, audit in self.items()})

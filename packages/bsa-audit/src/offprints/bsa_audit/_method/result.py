@@ -6,6 +6,8 @@ from offprints.shared.exports import public
 
 from .validate import Bettor
 
+_NO_TRUTH_VALUE = "This result has three outcomes. Read its `rejected` and `undecided`."
+
 
 @public
 @dataclass(frozen=True)
@@ -48,8 +50,14 @@ class Verdict:
     alpha: float
     bettor: Bettor
     change: Change | None
+    undecided: str | None = None
+
+    def __bool__(self) -> bool:
+        raise TypeError(_NO_TRUTH_VALUE)
 
     def __str__(self) -> str:
+        if self.undecided:
+            return f"Undecided: {self.undecided}"
         terms = f"ε = {self.epsilon:.3g}, α = {self.alpha:.3g}"
         if not self.rejected:
             return (
@@ -74,8 +82,14 @@ class Alarm:
     epsilon: float
     run_length: float
     change: Change | None
+    undecided: str | None = None
+
+    def __bool__(self) -> bool:
+        raise TypeError(_NO_TRUTH_VALUE)
 
     def __str__(self) -> str:
+        if self.undecided:
+            return f"Undecided: {self.undecided}"
         if not self.rejected:
             return f"No alarm in {self.pairs:,} pairs (ε = {self.epsilon:.3g})."
         return (

@@ -3,6 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,17 +17,23 @@ from .growing_array import GrowingArray
 from .result import Alarm, Verdict
 from .validate import paired
 
+_ROUNDING = 1e-6  # Scores this close, in proportion, differ only by a scorer's floating point.
+
 
 class SequentialTest(ABC):
     """Keeps the pairs, the log evidence after each, and when that first reached a threshold."""
 
     _is_mid_update = False
+    _fewest_pairs = 1  # With fewer, only luck could make it reject.
 
     def __init__(self, settings: dict[str, Any], dimensions: int | None, threshold: float) -> None:
         self._settings, self._dimensions, self._threshold = settings, dimensions, threshold
         self._pairs, self._history = GrowingArray(2, 1), GrowingArray()
         self._highest = -math.inf
         self._rejected_at: int | None = None
+        self._largest_shift: Self | None = None  # A twin that gets only pairs of 0 and 1.
+        self._scores_vary = False
+        self._answers: set[str] = set()  # Up to two different ones, from a live audit.
 
     def update(self, baseline_scores: Any, audited_scores: Any) -> Self:
         """Take more pairs. If one is refused, none is taken.
@@ -57,6 +64,28 @@ class SequentialTest(ABC):
     def rejected_at(self) -> int | None:
         """The number of pairs at which it first rejected, or None."""
         return self._rejected_at
+
+    @property
+    def undecided(self) -> str | None:
+        """Why it could not have rejected on these pairs, or None. Only then is no alarm a pass."""
+        if self.rejected:
+            return None
+        if not self._could_reject():
+            return (
+                f"{self.pairs:,} pairs are too few to reject on these terms, even if every score "
+                "had gone from 0 to 1. Give more pairs, or a smaller ε."
+            )
+        if len(self._answers) == 1:
+            return (
+                f"both models answered every prompt with {min(self._answers)!r:.40}. Check the "
+                "models and the prompts."
+            )
+        if not self._scores_vary:
+            return (
+                "all scores of both models are the same, so nothing shows that the scorer can tell "
+                "answers apart. Check it, or add prompts on which the behaviour shows."
+            )
+        return None
 
     @property
     def history(self) -> NDArray:
@@ -93,6 +122,28 @@ class SequentialTest(ABC):
         """The arrays to save beside the pairs."""
         return {}
 
+    def _could_reject(self) -> bool:
+        """Whether this many pairs of the largest possible shift would have been rejected."""
+        if self.pairs < self._fewest_pairs:
+            return False
+        twin = self._largest_shift = self._largest_shift or type(self)(**self._settings)
+        while not twin.rejected and twin.pairs < self.pairs:
+            count = min(max(twin.pairs, 100), self.pairs - twin.pairs)
+            zeros = np.zeros((count, self._dimensions or 1))
+            twin.update(zeros, zeros + 1)
+        return twin.rejected
+
+    def _note_answers(self, answers: Iterable[str]) -> None:
+        self._answers = set(sorted({*self._answers, *map(str.strip, answers)})[:2])
+
+    def _rewound(self, pairs: int) -> Self:
+        """The test as it was after its first `pairs`, also if an update was interrupted since."""
+        if pairs == self.pairs and not self._is_mid_update:
+            return self
+        test = type(self)(**self._settings)
+        test._add_pairs(self._pairs.array[:pairs])
+        return test
+
     def _validated_pairs(self, baseline_scores: Any, audited_scores: Any) -> NDArray:
         return paired(baseline_scores, audited_scores, self._dimensions)
 
@@ -104,6 +155,9 @@ class SequentialTest(ABC):
         if not self.pairs:
             self._dimensions, self._pairs = new.shape[2], GrowingArray(*new.shape[1:])
         self._pairs.extend(len(new))[:] = new
+        if not self._scores_vary:
+            first = self._pairs.array[0, 0]
+            self._scores_vary = bool((np.abs(new - first) > _ROUNDING * first).any())
         path = self._evidence(self._pairs.array, state)
         self._highest = max(self._highest, float(path.max()))
         if not self.rejected and self._highest >= self._threshold:
