@@ -52,9 +52,10 @@ def test_release_stores_what_it_prints(seeded):
     assert (data["epsilon"], data["neighbours"]) == (0.5, "add_remove")
     assert "\n'=vapes," in Path("out/release.csv").read_text()
     assert {file.name for file in Path().rglob("*.*")} == {
-        *("poset.json", "rows.csv", "release.json", "release.csv", "release.png")
+        *("poset.json", "rows.csv", "release.json", "release.csv", "release.png"),
+        ".offprints.json",
     }
-    invoke(main, *RELEASE, "--out", "out").assert_refused("there already")
+    invoke(main, *RELEASE, "--out", "out").assert_refused("--overwrite")
     assert outcome.out == Path("out/release.json").read_text()
 
 
@@ -74,6 +75,8 @@ def everything_out(out):
     printed = invoke(main, *RELEASE)
     outcome = invoke(main, *RELEASE, "--json", "--out", out)
     files = {file.name: file.read_bytes() for file in Path(out).iterdir()}
+    # The run's key is drawn at random.
+    files[".offprints.json"] = re.sub(rb'"run": "\w+"', b"", files[".offprints.json"])
     return printed, outcome, files
 
 

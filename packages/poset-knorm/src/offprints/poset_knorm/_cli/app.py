@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
-
-from cyclopts.types import PositiveInt
+from typing import Annotated, Literal
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
 
+from .._method.limits import LAST_HEADER_LINE, MOST_DRAWS
 from .options import PrivacyOptions
 
 app = make_app("poset-knorm", "Release private counts of answers that imply one another.")
 
 
 @app.command
+@saves("plan.json", "plan.png")
 def plan(
     poset: Path, *, terms: PrivacyOptions, out: Path | None = None, json: Json = False
 ) -> None:
@@ -28,11 +28,11 @@ def plan(
     """
     from .report import report_plan
 
-    check_out(out)
     report_plan(terms.mechanism(poset), terms.level, out, as_json=json)
 
 
 @app.command
+@saves("release.json", "release.csv", "release.png", is_unique=True)
 def release(
     poset: Path,
     records: Path,
@@ -41,7 +41,7 @@ def release(
     person: str | None = None,
     repair: Literal["close", "clear"] = "close",
     decimal: Literal[".", ","] | None = None,
-    header_line: int = 1,
+    header_line: Annotated[int, up_to(LAST_HEADER_LINE)] = 1,
     strict: Switch = False,
     out: Path | None = None,
     json: Json = False,
@@ -56,13 +56,12 @@ def release(
         decimal: The decimal mark, if the file has numbers such as 1.234 for thousands.
         header_line: Where the header is, if a title stands above it.
         strict: Stop at a row that would be repaired or left out. That message is NOT private.
-        out: A folder for the counts and their diagram. A release in it is never replaced.
+        out: A folder for the counts and their diagram. No two releases count as the same run.
     """
-    from .report import prepare_release, report_release
+    from .report import report_release
 
-    check_out(out)
     mechanism = terms.mechanism(poset, repair)
-    prepare_release(mechanism, terms.level, out)
+    mechanism._margins(terms.level)  # It can take long, so it comes before any ε is spent.
     found = mechanism.release(
         records, person=person, decimal=decimal, header_line=header_line, strict=strict
     )
@@ -71,12 +70,13 @@ def release(
 
 
 @app.command
+@saves("audit.json")
 def audit(
     poset: Path,
     *,
     sampler: Literal["auto", "counting", "rejection", "insertion"] | None = None,
     noise: Path | None = None,
-    draws: PositiveInt | None = None,
+    draws: Annotated[int | None, up_to(MOST_DRAWS)] = None,
     epsilon: float | None = None,
     seed: Seed | None = None,
     out: Path | None = None,
@@ -98,7 +98,6 @@ def audit(
     from .inputs import read_noise
     from .report import report_audit
 
-    check_out(out)
     options = {"draws": draws, "epsilon": epsilon, "seed": seed}
     options = {name: value for name, value in options.items() if value is not None}
     if noise and (options or sampler):
@@ -113,6 +112,7 @@ def audit(
 
 
 @app.command
+@saves("demo.json", "demo.png")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Release a made-up survey beside other mechanisms, and audit our sampler and the paper's.
 
@@ -122,7 +122,6 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None
     """
     from .demo import run_demo
 
-    check_out(out)
     run_demo(seed=seed, out=out, as_json=json)
 
 

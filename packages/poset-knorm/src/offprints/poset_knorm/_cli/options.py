@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter, validators
-from cyclopts.types import PositiveInt
+
+from offprints.shared.cli.options import up_to
+
+from .._method.limits import MOST_RECORDS
 
 if TYPE_CHECKING:
     from .._method.mechanism import Mechanism
@@ -26,7 +29,7 @@ class PrivacyOptions:
 
     epsilon: float
     neighbours: Literal["add_remove", "replace"] = "add_remove"
-    max_records: PositiveInt = 1
+    max_records: Annotated[int, up_to(MOST_RECORDS)] = 1
     sampler: Literal["auto", "counting", "rejection"] = "auto"
     level: Annotated[float, Parameter(validator=validators.Number(gte=0.5, lte=0.999))] = 0.95
 

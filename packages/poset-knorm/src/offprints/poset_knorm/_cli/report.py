@@ -1,14 +1,12 @@
 """What the commands print and store."""
 
 import math
-import tempfile
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offprints.shared.cli.report import Table, draw_figures, finish
-from offprints.shared.errors import InputError
 from offprints.shared.io.formats import Format
 from offprints.shared.io.spreadsheet import write_csv
 
@@ -19,18 +17,10 @@ if TYPE_CHECKING:
     from .._method.audit import Audit
 
 
-class _UndatedFormat(Format):
-    """Has no time stamp, as the time at which a release ended would tell how many rows it read."""
-
-    def document(self, data: object) -> dict[str, Any]:
-        document = super().document(data)
-        del document["provenance"]["created"]
-        return document
-
-
 _STACK = ["offprints-poset-knorm"]
 PLAN, AUDIT, DEMO = (Format(f"poset-knorm/{name}", 1, _STACK) for name in ("plan", "audit", "demo"))
-RELEASE = _UndatedFormat("poset-knorm/release", 1, _STACK)
+# The time at which a release ended would tell how many rows it read.
+RELEASE = Format("poset-knorm/release", 1, _STACK, is_dated=False)
 MECHANISMS = {
     "poset": "This mechanism",
     "split": "ε split over the unrelated parts",
@@ -83,20 +73,6 @@ def report_plan(mechanism: Mechanism, level: float, out: Path | None, *, as_json
     finish(PLAN, data, [margin_table, error_table], out=out, as_json=as_json, figures=figures)
 
 
-def prepare_release(mechanism: Mechanism, level: float, out: Path | None) -> None:
-    """Do all that can fail or be interrupted, before any ε is spent."""
-    if out:
-        for file in (out / f"release.{suffix}" for suffix in ("json", "csv", "png")):
-            if file.exists():
-                raise InputError(
-                    f"{file} is there already, and a release cannot be made again without "
-                    "spending more ε. Give another --out."
-                )
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    mechanism._margins(level)
-
-
 def report_release(
     mechanism: Mechanism,
     release: Release,
@@ -118,13 +94,14 @@ def report_release(
         title=_guarantee(mechanism),
         footer=f"There are about {max(release.total, 0):,} records.",
     )
-    # Unlike other results, a release is printed before it is saved, or a full disk would waste ε.
-    finish(RELEASE, data, [table], out=None, as_json=as_json)
-    if out:
-        RELEASE.write(out / "release.json", data)
-        write_csv(out / "release.csv", header, rows)
-        draw = partial(draw_release, poset=mechanism.poset, release=release, level=level)
-        draw_figures(out, {"release.png": draw}, package="poset-knorm")
+    try:
+        if out:
+            RELEASE.write(out / "release.json", data)
+            write_csv(out / "release.csv", header, rows)
+            draw = partial(draw_release, poset=mechanism.poset, release=release, level=level)
+            draw_figures(out, {"release.png": draw}, package="poset-knorm")
+    finally:  # Its ε is spent, so a release is printed even if it could not be saved.
+        finish(RELEASE, data, [table], out=None, as_json=as_json)
 
 
 def p_value_text(audit: "Audit") -> str:

@@ -13,11 +13,12 @@ from scipy import stats
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_int, check_positive
+from offprints.shared.validate import check_int, check_limit, check_positive
 
 from .._math.ball import norm, simplices_of
 from .._math.order import repair_records
 from .insertion import BiasedInsertion, all_simplices
+from .limits import MOST_DRAWS
 from .poset import Poset
 from .sampler import exact_sampler, simulated_noise
 
@@ -74,7 +75,7 @@ def audit(
     """
     order = poset._order
     check_positive(epsilon=epsilon)
-    check_int("draws", draws, least=0)
+    check_limit("draws", check_int("draws", draws, least=0), MOST_DRAWS)
     given = None if isinstance(sampler, str) else _checked_noise(sampler, len(poset))
     draws = draws if given is None else len(given)
     most = draws // _PER_SIMPLEX
@@ -84,6 +85,10 @@ def audit(
         raise InputError(
             f"This poset has over {most:,} simplices, too many for {draws:,} draws. Audit a part "
             "of it, or give more draws."
+        )
+    if stats.chi2.sf(draws * (count - 1), count - 1) >= _SIGNIFICANCE:
+        raise InputError(
+            f"{draws} draws would show no bias even if all fell into one simplex. Give more."
         )
     if given is not None:
         return _chi_square_audit("given noise", poset, given, count)

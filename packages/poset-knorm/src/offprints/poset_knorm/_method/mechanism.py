@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_int, check_positive
+from offprints.shared.validate import check_choice, check_int, check_limit, check_positive
 
 from .._math.ball import depths
 from .._math.baselines import cube_error, laplace_error
 from .._math.order import Repair
 from .._math.rounding import rounded_noise
+from .limits import LAST_HEADER_LINE, MOST_COORDINATES, MOST_DRAWS, MOST_RECORDS
 from .plan import NoiseForecast, Plan, split_error
 from .poset import Pair, Poset
 from .sampler import ExactSampler, SamplerName, exact_sampler, simulated_noise
@@ -184,6 +185,7 @@ class Mechanism:
                 self.max_records,
             )
         line = check_int("header_line", header_line, least=1)
+        check_limit("header_line", line, LAST_HEADER_LINE)
         tally = Tally(self.poset, self.repair, self.max_records, decimal, strict, line)
         truth = tally.count(records, person)
         rng = secrets.SystemRandom()
@@ -206,6 +208,8 @@ class Mechanism:
         It is for studying the error. Seeded floating-point noise protects no one.
         """
         size, seed = check_int("size", size, least=0), check_int("seed", seed, least=0)
+        check_limit("size", size, MOST_DRAWS)
+        check_limit("size times the number of elements", size * len(self.poset), MOST_COORDINATES)
         return float(self._scale) * simulated_noise(self._sampler, size, seed)
 
     @property
@@ -227,7 +231,7 @@ class Mechanism:
         )
         check_choice("neighbours", self.neighbours, Neighbours)
         check_choice("repair", self.repair, Repair)
-        check_int("max_records", self.max_records, least=1)
+        check_limit("max_records", check_int("max_records", self.max_records), MOST_RECORDS)
         if self._scale > _LARGEST_SCALE:
             raise InputError(
                 f"`epsilon` is {self.epsilon!r}, so the noise would be in the billions. Give more."
