@@ -81,6 +81,14 @@ class Kit:
         leads = (table / (table + rivals) - 0.5).max(tuple(features))
         return np.sort(leads)[..., -2].max()
 
+    @classmethod
+    def verdict(cls, table, features, gap, threshold=0.5):
+        """The right one. It is "unknown" if not even all features together show the gap."""
+        if gap < cls.largest_gap(table, features, threshold):
+            return "sensitive"
+        could_fail = gap < cls.largest_gap(table, range(table.ndim - 1), threshold)
+        return "insensitive" if could_fail else "unknown"
+
     @staticmethod
     def assert_replays(model, result, features, gap, threshold=0.5):
         found = model.predict_proba(result.pair).astype(float)

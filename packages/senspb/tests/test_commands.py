@@ -52,7 +52,7 @@ def test_check_has_an_exit_code_for_each_verdict(model, hard):
     found = model.predict_proba(pd.DataFrame(stored["records"]))[:, 1]
     assert found == pytest.approx(stored["probabilities"]) and stored["columns"] == COLUMNS
     outcome = run("check", "--feature", 2, "--gap", 0.05, "--threshold", 0.06, "--allow-missing")
-    assert outcome.code == 0
+    assert outcome.code == 3
     assert all(words in outcome.out for words in ("threshold 0.06", "or NaN", "0.01 or less"))
     outcome = invoke(main, "check", hard, "--feature", 0, "--gap", 0, "--timeout", 0.5)
     assert outcome.code == 3 and "Unknown" in outcome.out
@@ -87,9 +87,10 @@ def test_an_audit_resumes_and_knows_a_changed_model(model, kit, monkeypatch, in_
     first, second = run("audit", *flags), run("audit", *flags)
     assert first.code == 0 and first.out == second.out and len(found) == 4
     assert "largest gap" in first.out and Path("out/audit.png").exists()
-    run("audit", *flags, "--gap", 0.1)
+    run("audit", *flags, "--gap", 0.1).assert_refused("--overwrite")
+    run("audit", *flags, "--gap", 0.1, "--overwrite")
     model.get_booster()[:3].save_model("model.json")
-    run("audit", *flags)
+    run("audit", *flags, "--overwrite")
     assert len(found) == 10
 
 
@@ -114,7 +115,8 @@ def test_the_opb_file_has_a_solution_only_under_the_true_gap(flags, kit, tmp_pat
     (model := kit.fit("xgb", 1)).save_model("model.json")
     largest = kit.largest_gap(kit.table(model, [range(5)] * 4), [1])
     for gap in (largest - 1e-4, largest + 1e-4):
-        assert run("export", "--feature", "f1", "--gap", gap, "--out", "q.opb", *flags).code == 0
+        question = "--feature", "f1", "--gap", gap, *flags
+        assert run("export", *question, "--out", "q.opb", "--overwrite").code == 0
         assert is_satisfiable("q.opb") == (gap < largest)
 
 

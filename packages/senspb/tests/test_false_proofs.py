@@ -22,7 +22,7 @@ def test_xgboost_takes_the_zeros_of_a_sparse_matrix_for_missing(tmp_path, caplog
     rows, domain = sparse.csr_matrix(np.eye(2)[CODES % 2]), Domain(one_hot=[[0, 1]])
     model = xgboost.XGBClassifier(n_estimators=9).fit(rows, CODES % 2)
     model.save_model(tmp_path / "model.json")
-    assert check(model, [0], domain=domain).verdict == "insensitive" and "missing=0" in caplog.text
+    assert check(model, [0], domain=domain).verdict == "unknown" and "missing=0" in caplog.text
     for source in (model, model.get_booster(), tmp_path / "model.json"):
         result = check(load(source, missing=0), [0], domain=domain)
         expected = model.predict_proba(sparse.csr_matrix(result.pair))[:, 1]
@@ -61,9 +61,10 @@ def test_labels_that_xgboost_cuts_short_are_not_shown():
 def test_a_tie_goes_to_the_earlier_class(solver):
     binary = DecisionTreeClassifier().fit([[0], [0], [0], [1]], [0, 0, 1, 1])
     assert check(binary, [0], gap=0, threshold=1 / 3, solver=solver).verdict == "sensitive"
-    for labels, verdict in (([0, 1, 2, 2], "sensitive"), ([0, 1, 0, 2], "insensitive")):
+    for labels, verdict in (([0, 1, 2, 2], "sensitive"), ([0, 1, 0, 2], "unknown")):
         model = DecisionTreeClassifier().fit([[0], [0], [1], [1]], labels)
-        assert check(model, [0], gap=0, solver=solver).verdict == verdict
+        result = check(model, [0], gap=0, solver=solver)
+        assert result.verdict == verdict and result.decided_by
 
 
 def test_a_model_that_changed_after_loading_proves_nothing(kit, monkeypatch):
@@ -82,7 +83,7 @@ def test_domains_that_print_alike_are_told_apart(kit):
     loaded = load(kit.fit("lgb").fit(rows, CODES > 1))
     domains = [Domain(bounds={0: 1.7e9 + np.array([0, width])}) for width in (0.5, 2)]
     verdicts = [check(loaded, [0], domain=domain).verdict for domain in domains]
-    assert verdicts == ["insensitive", "sensitive"]
+    assert verdicts == ["unknown", "sensitive"]
 
 
 @pytest.mark.parametrize("base", [0.9995, 0.99995, 1e-5])

@@ -39,7 +39,8 @@ def assert_exact(kit, model, table, features, *, threshold=0.5, solvers=BOTH, **
     ]
     for gap, solver in itertools.product(gaps or [0.0], solvers):
         result = check(loaded, features, gap=gap, threshold=threshold, solver=solver, **options)
-        assert result.verdict == ("sensitive" if gap < largest else "insensitive"), (gap, solver)
+        assert result.verdict == kit.verdict(table, features, gap, threshold), (gap, solver)
+        assert result.decided_by
         if result.pair is not None:
             kit.assert_replays(model, result, features, gap, threshold)
         verdicts.add(result.verdict)
@@ -54,7 +55,7 @@ def test_verdicts_equal_brute_force(name, classes, kit):
         table = kit.table(model, [FINE if "blank" in name else VALUES] * 4)
         threshold = 0.5 if seed % 2 or classes > 2 else 0.3
         verdicts |= assert_exact(kit, model, table, features, threshold=threshold)
-    assert "sensitive" in verdicts and (len(verdicts) == 2 or name == "tree")
+    assert "sensitive" in verdicts and ("insensitive" in verdicts or name == "tree")
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -148,7 +149,7 @@ def test_an_audits_interval_holds_the_largest_gap(kind, classes, kit):
     found = audit(model, tolerance=0.002, workers=1, progress=lambda *call: calls.append(call))
     for feature, name in enumerate(load(model).features):
         largest, finding = kit.largest_gap(table, [feature]), found[name]
-        assert finding.verdict == ("sensitive" if largest >= 0.15 else "insensitive")
+        assert finding.verdict == kit.verdict(table, [feature], 0.15)
         if largest <= 0:
             assert (finding.low, finding.high, finding.pair) == (None, None, None)
         else:
@@ -197,13 +198,14 @@ def test_the_base_score_counts(solver, kit, tmp_path):
     path = kit.stumps(tmp_path / "m.json", [(0, 1, -4, -0.5)], base=0.9)
     result = check(path, [0], gap=0.345, solver=SOLVERS[solver])
     assert result.probabilities == pytest.approx([0.845, 0.142], abs=5e-4)
-    assert check(path, [0], gap=0.346, solver=SOLVERS[solver]).verdict == "insensitive"
+    beyond = check(path, [0], gap=0.346, solver=SOLVERS[solver])
+    assert beyond.decided_by and beyond.unreached == ("a probability of 0.846 or more",)
 
 
 def test_a_margin_of_zero_is_on_one_side_only(kit, tmp_path):
     for leaves, verdict in (
-        ((-1, 0), "insensitive"),
-        ((0, 0), "insensitive"),
+        ((-1, 0), "unknown"),
+        ((0, 0), "unknown"),
         ((0, 1), "sensitive"),
     ):
         path = kit.stumps(tmp_path / "m.json", [(0, 1, *leaves)])
@@ -267,7 +269,7 @@ def test_a_side_that_is_never_reached_is_named(kit, tmp_path):
     # The best leaves add up to 3, but no input reaches both.
     path = kit.stumps(tmp_path / "m.json", [(0, 1, -3, 0), (1, 1, 1.5, -2), (1, 1, -2, 1.5)])
     result = check(path, [0], gap=0.05)
-    assert (result.verdict, result.unreached) == ("insensitive", ("a probability of 0.55 or more",))
+    assert (result.verdict, result.unreached) == ("unknown", ("a probability of 0.55 or more",))
     assert all(words in repr(result) for words in ("No input gives", "threshold 0.5", "no NaN"))
     assert check(path, [0], gap=0.05, threshold=0.2).verdict == "sensitive"
     assert check(path, [1], gap=0.05, threshold=0.2).unreached == ()

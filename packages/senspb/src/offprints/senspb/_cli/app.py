@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveFloat, PositiveInt
+from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.options import Json, Overwrite, Seed, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.progress import note
 
+from .._method.config import MOST_WORKERS
 from .options import QuestionOptions, Words
 
 app = make_app("senspb", "Prove whether a tree ensemble's decision can hinge on given features.")
@@ -22,6 +23,7 @@ _EXIT_CODES = {"insensitive": 0, "sensitive": 1, "unknown": 3}
 
 
 @app.command
+@saves("check.json")
 def check(
     model: Path,
     *,
@@ -46,7 +48,6 @@ def check(
     from .inputs import check_arguments, columns_named
     from .report import report_check
 
-    check_out(out)
     ensemble = load(model, missing=options.missing)
     features, arguments = columns_named(ensemble, feature), check_arguments(ensemble, options)
     result = check_features(ensemble, features, timeout=timeout, seed=seed, **arguments)
@@ -55,6 +56,7 @@ def check(
 
 
 @app.command
+@saves("audit.json", "audit.png")
 def audit(
     model: Path,
     *,
@@ -62,7 +64,7 @@ def audit(
     options: QuestionOptions = QuestionOptions(),
     timeout: PositiveFloat = 10,
     tolerance: PositiveFloat = 0.01,
-    workers: PositiveInt | None = None,
+    workers: Annotated[int | None, up_to(MOST_WORKERS)] = None,
     seed: Seed = 0,
     out: Path | None = None,
     json: Json = False,
@@ -83,7 +85,6 @@ def audit(
     from .inputs import check_arguments, columns_named
     from .report import report_audit
 
-    check_out(out)
     ensemble = load(model, missing=options.missing)
     found = audit_resumably(
         ensemble,
@@ -101,7 +102,12 @@ def audit(
 
 @app.command
 def export(
-    model: Path, *, feature: Features, out: Path, options: QuestionOptions = QuestionOptions()
+    model: Path,
+    *,
+    feature: Features,
+    out: Path,
+    options: QuestionOptions = QuestionOptions(),
+    overwrite: Overwrite = False,
 ) -> None:
     """Write the question as an OPB file, so that another solver can confirm a proof.
 
@@ -112,21 +118,23 @@ def export(
     """
     from .._adapters.load import load
     from .._method.check import export as export_question
+    from .commands import replacing_question
     from .inputs import check_arguments, columns_named
 
     if out.suffix.lower() != ".opb":
         raise InputError(f"--out is {out}. Give a file whose name ends in .opb.")
     if options.no_shortcuts or (options.data and not options.within_data):
         raise InputError("Nothing is searched here. Leave out --no-shortcuts, and --data alone.")
-    check_out(out.parent)
     ensemble = load(model, missing=options.missing)
     arguments = check_arguments(ensemble, options)
     del arguments["rows"]
-    export_question(ensemble, columns_named(ensemble, feature), out, **arguments)
+    with replacing_question(out, overwrite=overwrite) as draft:
+        export_question(ensemble, columns_named(ensemble, feature), draft, **arguments)
     note(f"Wrote {out}. If it is unsatisfiable, the model is insensitive.")
 
 
 @app.command
+@saves("demo.json", "demo.png")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Audit a credit model on made-up applicants, beside trying each value on real rows.
 
@@ -134,7 +142,6 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None
         out: A folder for the result and its chart.
         seed: For the applicants and the search.
     """
-    check_out(out)
     require_extra("sklearn", package="senspb", extra="demo")
 
     from .demo import run_demo

@@ -1,14 +1,19 @@
-"""The work of `senspb audit`, which keeps each feature's finding so that it can resume."""
+"""The work of `senspb audit`, which resumes, and of `senspb export`, which guards its file."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from offprints.shared.errors import InputError
+from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.claim import claim_file
+from offprints.shared.io.identity import file_digest
 from offprints.shared.progress import tracker
 
 from .._adapters.load import Ensemble
@@ -46,13 +51,12 @@ def audit_resumably(
         tolerance,
         seed,
     )
+    cache = Cache(out and out / "cache")
 
     def memoize(names: tuple[str, ...], find: Callable[[], Finding]) -> Finding:
-        if out is None:
-            return find()
-        cache = Cache(out / "cache")
-        if (stored := cache.get((run, names))) is None:
-            cache.put((run, names), stored_fields(finding := find()))
+        if (stored := cache.get((run, names))) is None or not _is_settled(stored):
+            if _is_settled(fields := stored_fields(finding := find())):
+                cache.put((run, names), fields)
             return finding
         arrays = {
             name: stored[name] and np.array(stored[name], dtype=float)
@@ -73,3 +77,24 @@ def audit_resumably(
             memoize=memoize,
             **limits,
         )
+
+
+def _is_settled(finding: dict[str, Any]) -> bool:
+    """Whether a finding may be reused. Release 0.1 called a vacuous proof "insensitive"."""
+    return finding["verdict"] != "unknown" and not finding["unreached"]
+
+
+@contextmanager
+def replacing_question(out: Path, *, overwrite: bool) -> Generator[Path]:
+    """Give a path for an OPB file, which replaces another question only with `overwrite`."""
+    with claim_file(out, "--out"):
+        if out.exists():
+            with out.open("rb") as file:
+                if b"\n* senspb/opb " not in file.read(200):
+                    raise InputError(f"{out} is not senspb's, and would be replaced. Move it.")
+        with atomic_write(out) as draft:
+            yield draft
+            if out.exists() and not overwrite and file_digest(out) != file_digest(draft):
+                raise InputError(
+                    f"{out} holds another question. Choose another --out, or add --overwrite."
+                )

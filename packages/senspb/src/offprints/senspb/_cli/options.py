@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveInt
 
-from offprints.shared.cli.options import Switch
+from offprints.shared.cli.options import Switch, up_to
 
-from .._method.config import EncodingName, SolverName
+from .._method.config import MOST_PRECISION, EncodingName, SolverName
 
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 
@@ -50,5 +49,5 @@ class QuestionOptions:
     within_data: Switch = False
     solver: SolverName = "cadical"
     encoding: EncodingName = "strengthened"
-    precision: PositiveInt = 2**20
+    precision: Annotated[int, up_to(MOST_PRECISION)] = 2**20
     no_shortcuts: Switch = False

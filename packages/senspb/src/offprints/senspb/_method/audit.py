@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_counts, check_positive
+from offprints.shared.validate import check_int, check_limit, check_positive
 
 from .._adapters.load import Feature, load
 from .._math.forest import Array
 from .._math.question import Question
-from .config import Solver
+from .config import MOST_WORKERS, Solver
 from .domain import Domain
 from .result import Audit, Finding, Result
 from .validate import check_timeout, make_question
@@ -81,7 +81,7 @@ def run_audit(
     if tolerance != math.inf:
         check_positive(tolerance=tolerance)
     if workers is not None:
-        check_counts(workers=workers)
+        check_limit("workers", check_int("workers", workers), MOST_WORKERS)
     ensemble = verifier.ensemble
     columns = range(len(ensemble.features)) if features is None else ensemble._columns(features)
     frees = {verifier.names(free := verifier.free([column])): free for column in columns}
@@ -152,7 +152,7 @@ class _GapInterval:
         self.pair, self.probabilities = result.pair, result.probabilities
         if result.probabilities is not None:
             self.low = question.gap_of(result.probabilities)
-        elif result.verdict == "insensitive":
+        elif result.decided_by:
             self.high = None if result.decided_by == "unused" else question.gap or None
 
     def narrow(

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 SolverName = Literal["cadical", "cp-sat"]
 EncodingName = Literal["strengthened", "paper"]
+MOST_PRECISION, MOST_WORKERS = 2**30, 1024
 
 
 @public
@@ -35,7 +36,7 @@ class Solver:
     def __post_init__(self) -> None:
         check_choice("name", self.name, SolverName)
         check_choice("encoding", self.encoding, EncodingName)
-        check_float("precision", self.precision, least=1, most=2**30)
+        check_float("precision", self.precision, least=1, most=MOST_PRECISION)
         if self.name == "cp-sat":
             require_extra("ortools", package="senspb", extra="cp-sat")
 

@@ -30,8 +30,8 @@ class Result:
     """Whether the decision can hinge on some features.
 
     Attributes:
-        verdict: "sensitive" comes with a pair, "insensitive" is proved, and "unknown" means that
-            the time ran out.
+        verdict: "sensitive" comes with a pair, and "insensitive" is proved. "unknown" means that
+            the time ran out, or that no two inputs at all get the two decisions.
         features: Those in which the rows may differ, with the rest of their one-hot groups.
         gap: As asked.
         threshold: As asked, or None with more than two classes.
@@ -45,7 +45,7 @@ class Result:
         start: Of the `rows` that were given, the one that the pair is closest to.
         moved: The other features in which the pair differs from that row.
         unreached: What the model was proved to give for no input at all.
-        decided_by: "unused", "rows", "search", "bound", "unreached" or "solver". None if unknown.
+        decided_by: "unused", "rows", "search", "bound", "unreached" or "solver". None on a timeout.
         seconds: The time taken, without reading the model.
     """
 
@@ -82,8 +82,13 @@ class Result:
                     else f"{probability.max():.3f} for class index {probability.argmax()}"
                 )
                 lines.append(f"  {values} gives {odds}")
+        elif self.verdict == "insensitive":
+            lines.append(f"Proved: {_REASONS[str(self.decided_by)]}.")
         elif self.decided_by:
-            lines.append(f"Proved: {_REASONS[self.decided_by]}.")
+            lines.append(
+                "No inputs were found for both decisions, so no feature could have failed. Check "
+                "the threshold, the gap and the domain."
+            )
         else:
             lines.append(f"Neither a pair nor a proof was found in {self.seconds:.3g} s.")
         lines += [f"No input gives {words}." for words in self.unreached]

@@ -62,6 +62,7 @@ class Verifier:
         self.solver, self._seed = solver or Solver(), seed
         self.domain = describe(ensemble, domain, allow_missing=allow_missing)
         self._witnesses = WitnessBuilder(ensemble, self.variables, self.grid, rows)
+        self._flipping: set[tuple] = set()  # The questions that all features together meet.
         self._reaches: dict[bytes, bool] = {}
         self._bounds: dict[tuple[bytes, bytes], float] = {}
 
@@ -88,13 +89,16 @@ class Verifier:
         """Decide, and return the verdict with its question, its domain and any pair."""
         start = time.monotonic()
         outcome = self.decide(free, question, start + timeout)
+        is_proved = outcome.witness is None and outcome.decided_by is not None
+        # A model that always gives one decision is insensitive to everything, which is no pass.
+        passes = is_proved and self._could_flip(question, start + timeout)
         unreached = []
-        if outcome.witness is None and self.solver.shortcuts:
+        if outcome.witness is None and (self.solver.shortcuts or not passes):
             sides = {side.words: side for goal in question.goals() for side in goal.sides}
             deadline = min(start + timeout, time.monotonic() + timeout / 4)
             unreached = [words for words in sides if self._is_unreached(sides[words], deadline)]
         result = Result(
-            "insensitive" if outcome.decided_by else "unknown",
+            "insensitive" if passes else "unknown",
             self.names(free),
             question.gap,
             question.binary_threshold,
@@ -251,6 +255,18 @@ class Verifier:
                 total += pair_bound(self.grid, weights, least, free, first, last)
             self._bounds[key] = total
         return self._bounds[key]
+
+    def _could_flip(self, question: Question, deadline: float) -> bool:
+        """Whether the library confirms a pair of inputs that may differ in every feature."""
+        if (key := (question.gap, question.threshold, question.pairs)) not in self._flipping:
+            free = np.ones(len(self.variables), dtype=bool)
+            searches = (
+                self._search(free, question, goal, QUICK_STEPS, deadline)
+                for goal in (question.goals() if self.grid.is_used().any() else ())
+            )
+            if any(searches) or self.decide(free, question, deadline).witness:
+                self._flipping.add(key)
+        return key in self._flipping
 
     def _is_unreached(self, side: Side, deadline: float) -> bool:
         """Whether it is proved that no input at all meets one side."""
