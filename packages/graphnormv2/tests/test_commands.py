@@ -125,6 +125,14 @@ def test_spellings_of_a_name_are_one_node_and_repeats_one_edge(caplog):
     assert sorted(graph.edges.T.tolist()) == [[0, 1], [1, 0], [1, 1], [1, 2], [2, 1]]
 
 
+def test_names_that_differ_only_in_case_need_a_table_of_nodes():
+    Path("edges.csv").write_text(EDGES.replace("cy,ann", "cy,Ann"))
+    invoke(main, "probe", "edges.csv").assert_refused("'Ann'", "'ann'", "only in case")
+    invoke(main, "probe", *TABLES).assert_refused("line 4", "'Ann' is not in nodes.csv")
+    Path("nodes.csv").write_text(f"{NODES}Ann,60,1.4,,\n")
+    assert result("probe", *TABLES)["nodes"] == 7
+
+
 def test_another_encoding_is_refused():
     Path("edges.csv").write_text(EDGES.replace("flo", "Łucja"), "cp1250")
     invoke(main, "probe", "edges.csv").assert_refused("line 7", "Save it as UTF-8")
@@ -139,7 +147,11 @@ def test_a_probe_shows_what_a_norm_prevents():
     outcome = invoke(main, *flags, "--out", "out")
     firsts = [line.split()[0] for line in outcome.out.splitlines() if line.strip()]
     assert firsts[3:-1] == ["1", "2", "4", "8", "16", "32", "64", "100"]
-    assert sorted(path.name for path in Path("out").iterdir()) == ["probe.json", "probe.png"]
+    assert sorted(path.name for path in Path("out").iterdir()) == [
+        ".offprints.json",
+        "probe.json",
+        "probe.png",
+    ]
 
 
 def test_a_probe_of_edges_alone_says_what_the_features_are():
@@ -168,11 +180,14 @@ def test_compare_resumes_and_writes_only_to_out(data):
     assert ("tie for the highest" if data[0] == "toy" else "noise of the seeds") in outcome.out
     stored = json.loads(Path("out/compare.json").read_text())
     assert (stored["format"], stored["version"]) == ("graphnormv2/compare", 1)
-    cached = list(Path("out/cache").iterdir())
-    assert len(stored["data"]["runs"]) == len(cached) == 8
-    times = [path.stat().st_mtime_ns for path in cached]
+    cached = Path("out/cache/cache.jsonl").read_text()
+    assert len(stored["data"]["runs"]) == cached.count("\n") == 8
     assert result("compare", *data, *QUICK, "--seeds", 2, "--out", "out") == stored["data"]
-    assert [path.stat().st_mtime_ns for path in cached] == times
+    assert Path("out/cache/cache.jsonl").read_text() == cached
+    assert len(result("compare", *data, *QUICK, "--seeds", 3, "--out", "out")["runs"]) == 12
+    invoke(main, "compare", *data, *QUICK, "--dropout", 0, "--out", "out").assert_refused(
+        "--overwrite"
+    )
     outside = (path for path in Path().rglob("*") if path.is_file() and "out" not in path.parts)
     assert {path: path.read_bytes() for path in outside} == before
 
@@ -247,10 +262,13 @@ def test_a_bad_file_gets_one_line(file, old, new, words):
         ("probe toy --model net.py:wide", "5 features"),
         ("probe toy --out toy/results", "inside the input's folder"),
         ("probe toy --out edges.csv", "is a file"),
-        ("probe toy --out mine", "no graphnormv2/probe file"),
-        ("demo --out mine", "demo.png would be replaced"),
+        ("probe toy --out mine", "probe.json is no result of this command"),
+        ("demo --out mine", "demo.png is no result of this command"),
         ("compare edges.csv", "no labels"),
-        ("probe toy --width 1000000", "--ignore-size"),
+        ("probe toy --width 16000 --depth 9000", "--ignore-size"),
+        ("probe toy --width 1000000", "--width"),
+        ("compare toy --epochs 10000000000", "--epochs"),
+        ("compare toy --depths 2 10000000000", "--depths"),
         ("compare toy --norms batch --alpha 0.5", "--alpha has no effect"),
         ("compare toy --norms batch -k 2", "--k has no effect"),
         ("compare toy --dropout 1", "`dropout` is 1"),

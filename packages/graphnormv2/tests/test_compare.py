@@ -143,6 +143,18 @@ def test_the_cache_resumes_and_knows_its_data_and_recipe(club, tmp_path, monkeyp
     assert len(trained) == 4
 
 
+def test_absurd_sizes_are_refused(club):
+    for call in (
+        lambda: Recipe(width=10**10),
+        lambda: Recipe(epochs=10**10),
+        lambda: Recipe(k=10**10),
+        lambda: compare(club, depths=[10**10], ignore_size=True),
+        lambda: compare(club, seeds=range(10**10)),
+    ):
+        with pytest.raises(ValueError, match="the limit is"):
+            call()
+
+
 def test_what_cannot_be_trained_is_refused(club):
     everyone = torch.ones(34, dtype=torch.bool)
     masks = dict.fromkeys(trainer.MASKS, everyone)
@@ -150,7 +162,7 @@ def test_what_cannot_be_trained_is_refused(club):
         "no norm 'layer'": ({}, {"norms": ["layer"]}),
         "depth of 1 or more": ({}, {"depths": [0]}),
         "Leave out the batch size": ({}, {"recipe": Recipe(batch_size=8)}),
-        "GiB.*ignore-size": ({}, {"recipe": Recipe(width=10**6)}),
+        "GiB.*ignore-size": ({}, {"recipe": Recipe(width=2**14), "depths": [9000]}),
         "finite features": ({"x": club.x / 0}, {}),
         "whole number": ({"y": club.y + 0.5}, {}),
         "fewer than two classes": ({"y": 0 * club.y}, {}),

@@ -1,7 +1,5 @@
 """The layer against its definition, PyG's norms and autograd."""
 
-import warnings
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -157,11 +155,10 @@ def test_the_papers_basis_can_be_started_at_centring(zoo, float64, operator):
         AddSpectralBasis(operator=operator, kind="orthonormal")(zoo.karate()),
         GraphNormV2(3),
     )
-    with pytest.warns(UserWarning, match="reset_parameters"):
+    with pytest.raises(ValueError, match="reset_parameters"):
         norm(data.x, basis=data.basis)
     norm.reset_parameters(data.basis)
-    with warnings.catch_warnings(action="error"):
-        assert_close(norm(data.x, basis=data.basis), InstanceNorm(3)(data.x))
+    assert_close(norm(data.x, basis=data.basis), InstanceNorm(3)(data.x))
 
 
 def test_resetting_with_the_anchored_basis_gives_ones(zoo, scrambled):

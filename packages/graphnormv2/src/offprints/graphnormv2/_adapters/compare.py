@@ -1,8 +1,8 @@
 """Train the same network with each norm, at each depth, over several seeds."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch_geometric.data import Batch, Data
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
 from offprints.shared.torch_utils import tensor_digest
+from offprints.shared.validate import check_limit
 
-from .._method.config import ARMS, Arm, Recipe
+from .._method.config import ARMS, MOST_DEPTH, MOST_SEEDS, Arm, Recipe
 from .._method.result import Comparison, Run
 from .memory import check_memory
 from .network import GraphSource
@@ -21,6 +22,7 @@ from .trainer import MASKS, split, train
 from .transform import unpack_graph
 
 _DEFAULTS = Recipe()
+_TRAINING_VERSION = "0.1.0"  # The last release that changed what a run gives. It is in each key.
 
 
 def compare(
@@ -51,9 +53,12 @@ def compare(
         ignore_size: Start even if the deepest network seems too large for this machine.
     """
     norms = list(dict.fromkeys(norms))
+    for name, numbers, most in (("depths", depths, MOST_DEPTH), ("seeds", seeds, MOST_SEEDS)):
+        check_limit(f"The number of {name}", operator.length_hint(numbers), most)
     depths, seeds = (list(dict.fromkeys(map(int, numbers))) for numbers in (depths, seeds))
     if not (norms and depths and seeds) or min(depths) < 1 or min(seeds) < 0:
         raise InputError("Give at least one norm, one depth of 1 or more, and one seed from 0.")
+    check_limit("A depth", max(depths), MOST_DEPTH)
     for norm in norms:
         Arm.named(norm)
     joined = _joined(data)
@@ -67,16 +72,16 @@ def compare(
         raise InputError("Batch norm cannot train on one node alone. Use batches of 3 or more.")
     if not ignore_size:
         check_memory(joined, max(depths), recipe, training=True)
-    source, store = GraphSource(joined, recipe), Cache(Path(cache)) if cache else None
-    setting = _digest(joined), recipe, version("offprints-graphnormv2"), torch.__version__
+    source, store = GraphSource(joined, recipe), Cache(cache or None)
+    setting = _digest(joined), recipe, _TRAINING_VERSION, torch.__version__
     cases, runs = list(itertools.product(seeds, depths, norms)), []
     for seed, depth, norm in cases:
         if progress:
             progress(len(runs), len(cases))
         key = *setting, norm, depth, seed
-        stored = store.get(key) if store else None
+        stored = store.get(key)
         runs.append(Run(**stored) if stored else train(source, norm, depth, seed, recipe))
-        if store and not stored:
+        if not stored:
             store.put(key, runs[-1])
     return Comparison(tuple(runs))
 

@@ -20,7 +20,7 @@ from .._math.measures import Smoothness, SmoothnessMeter
 from .._math.operator import OperatorName
 from .._method.result import Probe
 from .._method.validate import operator_from_tensors
-from .supply import graphnormv2_layers, supply_basis
+from .supply import check_edges_given, graphnormv2_layers, supply_basis
 from .transform import unpack_graph
 
 logger = logging.getLogger(__name__)
@@ -86,6 +86,7 @@ def probe(
         for name, module in _select_layers(model, layers).items():
             stack.enter_context(module.register_forward_hook(partial(record, name)))
         if "basis" in data and graphnormv2_layers(model):
+            check_edges_given(model, data.basis, data.batch, data.to_dict())
             stack.enter_context(supply_basis(model, data.basis, data.batch))
         run()
     if not found:

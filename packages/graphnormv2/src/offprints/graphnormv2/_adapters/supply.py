@@ -1,16 +1,18 @@
 """Bring the basis to layers whose model calls them with the features alone."""
 
 import inspect
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from offprints.shared.errors import InputError
 
 from .._method.layer import GraphNormV2, SuppliedInputs
+from .._method.staleness import check_basis_of_edges
 
 _SEVERAL = (
     "One basis cannot serve several graphs. In `forward`, run each within `supply_basis(self, "
@@ -24,6 +26,7 @@ def supply_basis(
 ) -> Generator[None]:
     """Within this block, the model's `GraphNormV2` layers use these where a call leaves them out.
 
+    No edges are seen here, so the basis may be another graph's on purpose, as for DropEdge.
     With gradient checkpointing, keep `backward()` inside the block too.
     """
     if not graphnormv2_layers(model):
@@ -38,6 +41,14 @@ def supply_basis(
 def graphnormv2_layers(model: nn.Module) -> list[GraphNormV2]:
     """A model's `GraphNormV2` layers."""
     return [module for module in model.modules() if isinstance(module, GraphNormV2)]
+
+
+def check_edges_given(
+    model: nn.Module, basis: Tensor, batch: Tensor | None, inputs: Mapping[str, Any]
+) -> None:
+    """Refuse a stale basis, unless no layer checks. `inputs` are a graph's, or a call's."""
+    if not torch.compiler.is_compiling() and any(n.check for n in graphnormv2_layers(model)):
+        check_basis_of_edges(basis, inputs.get("edge_index"), batch, inputs.values())
 
 
 def accept_basis(model: Any) -> None:
@@ -80,6 +91,8 @@ class _SupplyHook:
             basis = getattr(data, "basis", None) if basis is None else basis
             batch = batch if isinstance(batch, Tensor) else data.batch
         if basis is not None:
+            stored = {name: value for data in graphs.values() for name, value in data.items()}
+            check_edges_given(model, basis, batch, stored | given)
             model._previously_supplied = _supply(
                 model, SuppliedInputs(basis, batch, given.get("batch_size"))
             )

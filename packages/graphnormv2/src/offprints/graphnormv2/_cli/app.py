@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch
+from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.cli.report import check_out
 from offprints.shared.errors import InputError
-from offprints.shared.io.formats import Format
 from offprints.shared.progress import tracker
 
-from .._method.config import ARMS, Arm, Recipe
+from .._method.config import ARMS, MOST_DEPTH, MOST_SEEDS, Arm, Recipe
 from .options import Untrained, UserModel, Words
 
 app = make_app("graphnormv2", "Measure oversmoothing in a GNN, and compare norms against it.")
@@ -28,6 +27,7 @@ _UNTRAINED, _USER_MODEL, _RECIPE = Untrained(), UserModel(), Recipe()
 
 
 @app.command
+@saves("probe.json", "probe.png")
 def probe(
     data: Path,
     *,
@@ -55,7 +55,7 @@ def probe(
         raise InputError(f"--{flag} has no effect {word} --model. Leave it out.")
     norm, recipe = new.norm or "none", Recipe(layer=new.layer or "gcn", width=new.width or 32)
     Arm.named(norm)
-    _check_out(out, "probe", data)
+    check_out(out, apart_from=data)
 
     from .inputs import read_graph
 
@@ -84,14 +84,18 @@ def probe(
 
 
 @app.command
+@saves("compare.json", "compare.png", ignore=("seeds",))
 def compare(
     data: Path,
     *,
     features: Path | None = None,
     ignore: Words = (),
     norms: Words = ARMS,
-    depths: Annotated[tuple[int, ...], Parameter(consume_multiple=True)] = (2, 8),
-    seeds: PositiveInt = 3,
+    depths: Annotated[tuple[int, ...], Parameter(consume_multiple=True), up_to(MOST_DEPTH)] = (
+        2,
+        8,
+    ),
+    seeds: Annotated[int, up_to(MOST_SEEDS)] = 3,
     recipe: Recipe = _RECIPE,
     device: str = "cpu",
     ignore_size: Switch = False,
@@ -120,7 +124,7 @@ def compare(
         raise InputError("--alpha has no effect, as none of --norms has a residual. Leave it out.")
     if recipe.k != _RECIPE.k and not {"graphnormv2", "orthonormal"} & {arm.norm for arm in arms}:
         raise InputError("--k has no effect, as none of --norms has a basis. Leave it out.")
-    _check_out(out, "compare", data)
+    check_out(out, apart_from=data)
 
     from .inputs import read_graph
 
@@ -148,6 +152,7 @@ def compare(
 
 
 @app.command
+@saves("demo.json", "demo.png")
 def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
     """Follow features through 256 layers, with and without residuals and norms.
 
@@ -155,25 +160,12 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
         seed: For the features and weights.
         out: A folder for the result and a figure.
     """
-    _check_out(out, "demo")
-
     from .demo import run_demo
     from .report import report_demo
 
     with tracker("Probing") as progress:
         found = run_demo(seed, progress)
     report_demo(found, out, as_json=json)
-
-
-def _check_out(out: Path | None, name: str, data: Path | None = None) -> None:
-    """Refuse an --out in which anything but this command's earlier result would be replaced."""
-    check_out(out, apart_from=data)
-    if out is None:
-        return
-    if (result := out / f"{name}.json").exists():
-        Format(f"graphnormv2/{name}", 1).read(result)
-    elif (picture := out / f"{name}.png").exists():
-        raise InputError(f"{picture} would be replaced. Move it, or choose another --out.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -145,7 +145,7 @@ def read_tables(
     links = read_columns(edges, required=["source", "target"], keep=["source", "target", "weight"])
     nodes = read_columns(features, required=["node"]) if features else None
     codes, names = _node_names(links, "source", "target")
-    node_names = sorted(set(names)) if nodes is None else _listed_nodes(nodes)
+    node_names = _linked_nodes(links, codes, names) if nodes is None else _listed_nodes(nodes)
     index_of = {name: index for index, name in enumerate(node_names)}
     ends = np.array([index_of.get(name, -1) for name in names])[codes]
     if (ends < 0).any():
@@ -201,6 +201,19 @@ def _node_names(table: Columns, *columns: str) -> tuple[Ints, list[str]]:
         row, column = np.argwhere(np.array([not name for name in names])[codes])[0]
         raise InputError(f"{table.where(row)}: {columns[column]} is empty. Name a node there.")
     return codes, names
+
+
+def _linked_nodes(links: Columns, codes: Ints, names: list[str]) -> list[str]:
+    """The nodes that the edges name. Two that differ only in case may be one or two."""
+    spellings: dict[str, str] = {}
+    for code, name in enumerate(names):
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise InputError(
+                f"{links.where(int((codes == code).any(axis=1).argmax()))}: {name!r:.40} and "
+                f"{other!r:.40} differ only in case. Spell them alike or, if they are two nodes, "
+                "list all nodes in --features."
+            )
+    return sorted(spellings.values())
 
 
 def _listed_nodes(nodes: Columns) -> list[str]:

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveInt
 
-from offprints.shared.cli.options import Switch
+from offprints.shared.cli.options import Switch, up_to
 
-from .._method.config import Layer
+from .._method.config import MOST_DEPTH, MOST_WIDTH, Layer
 
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 
@@ -30,8 +29,8 @@ class Untrained:
 
     norm: str | None = None
     layer: Layer | None = None
-    depth: PositiveInt | None = None
-    width: PositiveInt | None = None
+    depth: Annotated[int | None, up_to(MOST_DEPTH)] = None
+    width: Annotated[int | None, up_to(MOST_WIDTH)] = None
     activation: Literal["relu", "none"] | None = None
     ignore_size: Switch = False
 

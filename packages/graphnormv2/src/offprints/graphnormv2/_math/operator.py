@@ -64,6 +64,24 @@ def make_operator(
     return Operator(name, symmetric, root if name == "mean" else np.ones(nodes), adjacency, degrees)
 
 
+def eigenvector_misfit(operator: Operator, columns: Floats, graph_ids: Ints) -> float:
+    r"""How far the columns are from being each graph's eigenvectors.
+
+    It is the largest entry of $S q - \lambda q$ for the best $\lambda$, as a share of the graph's
+    largest entry of $|S| |q|$ or $|q|$. Unlike a norm, that shows one edge in a large graph.
+    """
+    if not columns.size:
+        return 0.0
+    nodes, vectors = len(graph_ids), columns * operator.similarity[:, None]
+    sum_by_graph = sparse.csr_array((np.ones(nodes), (graph_ids, np.arange(nodes))))
+    products, lengths = operator.symmetric @ vectors, sum_by_graph @ vectors**2
+    values = sum_by_graph @ (vectors * products) / np.where(lengths > 0, lengths, 1)
+    sizes = np.maximum(abs(operator.symmetric) @ np.abs(vectors), np.abs(vectors))
+    scales = np.full(len(values), np.finfo(float).tiny)
+    np.maximum.at(scales, graph_ids, sizes.max(axis=1))
+    return float((np.abs(products - values[graph_ids] * vectors) / scales[graph_ids, None]).max())
+
+
 def _undirected(adjacency: sparse.csr_array, *, symmetrize: bool) -> sparse.csr_array:
     """Mirror one-way edges, and average the others, which may differ by rounding."""
     mirrored = adjacency.T.tocsr()

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_int
+from offprints.shared.validate import check_choice, check_int, check_limit
 
 from .._math.anchored import anchored_basis
 from .._math.operator import OperatorName
 from .._math.orthonormal import orthonormal_basis
+from .config import MOST_K
 from .validate import operator_from_tensors
 
 Kind = Literal["anchored", "orthonormal"]
@@ -67,6 +68,6 @@ def spectral_basis(
 
 def check_settings(k: int, operator: str, kind: str) -> None:
     """Refuse an invalid `k`, operator or kind of basis."""
-    check_int("k", k, least=0)
+    check_limit("k", check_int("k", k, least=0), MOST_K)
     check_choice("operator", operator, OperatorName)
     check_choice("kind", kind, Kind)

@@ -1,6 +1,5 @@
 """The layer, and the checks that its basis belongs to its input."""
 
-import warnings
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -8,10 +7,11 @@ from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_float, check_int
+from offprints.shared.validate import check_choice, check_float, check_int, check_limit
 
 from .._math.formula import GraphSegments, normalise, without_autocast
 from .._math.fused import FusedNormalise, can_fuse
+from .config import MOST_K
 
 Scale = Literal["rms", "norm"]
 
@@ -39,8 +39,8 @@ class GraphNormV2(nn.Module):
         k: That of `AddSpectralBasis`. The basis has `k + 1` columns.
         eps: $\epsilon$.
         scale: "norm" takes the sum of $z_j^2$ in place of its mean, as the paper's theorems do.
-        check: Refuse a basis whose values do not fit the graphs. On a GPU this waits for the
-            device once a call.
+        check: Refuse a basis whose values do not fit the graphs or, after `swap_norms`, the
+            edges that the model is called with. On a GPU this waits for the device once a call.
 
     Attributes:
         tau: Shape `(in_channels, k + 1)`. It starts at ones. Keep weight decay off it.
@@ -61,7 +61,7 @@ class GraphNormV2(nn.Module):
     ) -> None:
         super().__init__()
         check_int("in_channels", in_channels)
-        check_int("k", k, least=0)
+        check_limit("k", check_int("k", k, least=0), MOST_K)
         check_float("eps", eps, least=0)
         check_choice("scale", scale, Scale)
         self.in_channels, self.k, self.eps = in_channels, k, eps
@@ -200,10 +200,9 @@ class GraphNormV2(nn.Module):
                 "AddSpectralBasis again. For a basis of your own making, set `check=False`."
             )
         if can_fuse(basis) and (self.tau == 1).all() and unanchored.max() > tolerance:
-            warnings.warn(
+            raise InputError(
                 "With an orthonormal basis, a tau of ones does not centre. Start it with "
-                "`norm.reset_parameters(basis, batch)`, or `swap_norms(model, basis=basis)`.",
-                stacklevel=1,
+                "`norm.reset_parameters(basis, batch)`, or `swap_norms(model, basis=basis)`."
             )
 
 
