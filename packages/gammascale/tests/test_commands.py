@@ -131,9 +131,12 @@ def test_endless_data_and_regression():
         assert (found["passes"] == 0) == ("endless" in data)
 
 
-def test_classes_stored_as_floats_get_a_warning(blobs):
+def test_classes_stored_as_floats_are_refused(blobs):
     np.savez("floats.npz", x=blobs[0], y=blobs[1].double())
-    assert "store them as integers" in run(f"sweep floats.npz {SMALL}").err
+    run(f"sweep floats.npz {SMALL}").assert_refused("store them as integers", "--regression")
+    found = result(f"sweep floats.npz {SMALL} --regression")
+    assert {cell["accuracy"] for cell in found["cells"]} == {None}
+    run(f"sweep blobs.npz {SMALL} --regression").assert_refused("give floats")
     assert not run(f"sweep blobs.npz {SMALL}").err
 
 
@@ -233,11 +236,16 @@ def test_the_demo_concludes_from_its_runs(monkeypatch):
         ("sweep blobs.npz --noise inf", "noise"),
         ("sweep blobs.npz --readout head", "readout"),
         ("sweep blobs.npz --device abacus", "--device abacus"),
-        ("sweep blobs.npz --width 10000000", "--ignore-size"),
-        ("sweep blobs.npz --steps 1000000000 --out out", "--ignore-size"),
+        ("sweep blobs.npz --width 60000 --depth 900", "--ignore-size"),
+        ("sweep blobs.npz --width 10000000", "--width"),
+        (
+            "sweep blobs.npz --gammas-per-decade 100 --rates-per-decade 100 --seeds 9",
+            "the limit is",
+        ),
+        ("sweep blobs.npz --steps 10000000 --out out", "--ignore-size"),
         ("sweep blobs.npz --out blobs.csv", "is a file"),
-        ("sweep blobs.npz --out .", "sweep.png would be replaced"),
-        ("demo --out .", "no gammascale/demo file"),
+        ("sweep blobs.npz --out .", "sweep.png is no result of this command"),
+        ("demo --out .", "demo.json is no result of this command"),
         ("lr nan --gamma 1 --depth 2", "`lr` is nan"),
         ("lr 1 --gamma 1 0 --depth 2", "`gamma` is 0"),
         ("lr 1 --gamma 1e-200 --depth 2", "no float64 number"),

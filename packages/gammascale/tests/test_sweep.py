@@ -319,6 +319,24 @@ def test_it_resumes_and_notices_every_change(blobs, tmp_path, monkeypatch):
         assert trained, change
 
 
+def test_the_cache_notices_a_change_of_the_backward_pass_alone(blobs, tmp_path):
+    class Net(nn.Module):
+        def __init__(self, *, is_detached):
+            super().__init__()
+            self.body, self.head, self.is_detached = nn.Linear(8, 8), nn.Linear(8, 4), is_detached
+
+        def forward(self, inputs):
+            features = self.body(inputs).tanh()
+            return self.head(features.detach() if self.is_detached else features)
+
+    def run(is_detached, cache):
+        grid = {"gammas": [1], "learning_rates": [1], "seeds": [0], "resolution": None}
+        model = partial(Net, is_detached=is_detached)
+        return sweep(model, blobs, recipe=Recipe(steps=20), cache=cache, **grid).cells
+
+    assert run(False, tmp_path) != run(True, tmp_path) == run(True, None)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -330,7 +348,7 @@ def test_it_resumes_and_notices_every_change(blobs, tmp_path, monkeypatch):
         ({"max_loss": 0.6}, "starts at 0.5"),
         ({"min_accuracy": 90}, "`min_accuracy` is 90.* at most 1"),
         ({"lazy_below": 1e3}, "both"),
-        ({"recipe": Recipe(steps=10**10)}, "ignore_size"),
+        ({"recipe": Recipe(steps=10**7), "gammas": range(1, 10**4)}, "ignore_size"),
         ({"recipe": Recipe(batch_size=290)}, "too few"),
         ({"recipe": {"steps": 3}}, "Give a `Recipe`"),
         ({"data": DataLoader([(1, 2)])}, "is a DataLoader"),

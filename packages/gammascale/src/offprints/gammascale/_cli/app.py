@@ -4,38 +4,41 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter, validators
-from cyclopts.types import PositiveInt
+from cyclopts import Parameter
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import IgnoreSize, Json, Seed
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.options import IgnoreSize, Json, Seed, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.io.formats import Format
 from offprints.shared.progress import tracker
 
 from .._math.choices import Optimizer
+from .._math.limits import MOST_DEPTH, MOST_SEEDS, MOST_WIDTH
 from .._method.config import Recipe
 from .options import GridOptions, TableOptions
 
 app = make_app("gammascale", "Set a network's feature-learning strength γ, and its learning rate.")
-Depth = Annotated[int, Parameter(validator=validators.Number(gte=2))]
 
 
 _TABLE, _GRID, _RECIPE = TableOptions(), GridOptions(), Recipe()
 
 
 @app.command
+@saves(
+    "sweep.json",
+    "sweep.png",
+    untrusted_cache=lambda options: options["model"] and "the gradients of your model",
+)
 def sweep(
     data: str,
     *,
     model: str | None = None,
-    depth: Depth | None = None,
-    width: PositiveInt | None = None,
+    depth: Annotated[int | None, up_to(MOST_DEPTH, least=2)] = None,
+    width: Annotated[int | None, up_to(MOST_WIDTH)] = None,
     table: TableOptions = _TABLE,
     recipe: Annotated[Recipe, Parameter(name="*")] = _RECIPE,
     grid: GridOptions = _GRID,
-    seeds: PositiveInt = 3,
+    seeds: Annotated[int, up_to(MOST_SEEDS)] = 3,
     device: str = "cpu",
     ignore_size: IgnoreSize = False,
     out: Path | None = None,
@@ -58,7 +61,6 @@ def sweep(
     """
     if model and (depth or width):
         raise InputError("--depth and --width have no effect with --model. Leave them out.")
-    _check_out(out, "sweep")
 
     from .commands import run_sweep
 
@@ -88,7 +90,7 @@ def lr(
     base_gamma: float = 1.0,
     widen: float | None = None,
     plateau: float | None = None,
-    steps: PositiveInt | None = None,
+    steps: Annotated[int | None, up_to(10**9)] = None,
     json: Json = False,
 ) -> None:
     """Move a tuned learning rate to another γ or width, and predict the plateau.
@@ -117,6 +119,7 @@ def lr(
 
 
 @app.command
+@saves("demo.json", "demo.png")
 def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
     """Sweep a small MLP on handwritten digits, and train it with the rule and without.
 
@@ -125,7 +128,6 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
         out: A folder for the result and a figure.
     """
     require_extra("sklearn", package="gammascale", extra="demo")
-    _check_out(out, "demo")
 
     from .demo import run_demo
     from .report import report_demo
@@ -133,17 +135,6 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
     with tracker("Sweeping") as progress:
         found = run_demo(seed, progress)
     report_demo(found, out, as_json=json)
-
-
-def _check_out(out: Path | None, name: str) -> None:
-    """Refuse an --out in which this command would replace a file that it did not write."""
-    check_out(out)
-    if out is None:
-        return
-    if (result := out / f"{name}.json").exists():
-        Format(f"gammascale/{name}", 1).read(result)
-    elif (picture := out / f"{name}.png").exists():
-        raise InputError(f"{picture} would be replaced. Move it, or choose another --out.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

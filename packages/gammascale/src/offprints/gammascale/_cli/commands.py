@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from offprints.shared.cli.user_code import names_function
 from offprints.shared.errors import InputError
 from offprints.shared.progress import stages
-from offprints.shared.validate import check_float
+from offprints.shared.validate import check_float, check_limit
 
+from .._math.limits import MOST_CELLS
 from .._method.config import Recipe, decades
 from .inputs import read_arrays, read_table
 from .options import GridOptions, TableOptions
@@ -36,6 +37,7 @@ def run_sweep(
     """Sweep the user's model, or else an MLP of this depth and width. Return the exit code."""
     gammas = _log_grid("--gammas", grid.gammas, grid.gammas_per_decade)
     rates = _log_grid("--learning-rates", grid.learning_rates, grid.rates_per_decade)
+    check_limit("The grid's number of runs", seeds * len(gammas) * len(rates), MOST_CELLS)
     with redirect_stdout(sys.stderr):  # What the user's code prints is no result.
         examples = _load_data(data, table, in_order=bool(model))
 
@@ -43,7 +45,7 @@ def run_sweep(
         from .._method.sweep import sweep
         from .load import default_model, on_device, sizes_of, user_model
 
-        sizes = sizes_of(examples, data)
+        sizes = sizes_of(examples, data, regression=table.regression)
         if model:
             build = user_model(model, sizes)
         else:
@@ -78,8 +80,8 @@ def _load_data(data: str, table: TableOptions, *, in_order: bool) -> "Data":
     path, is_function = Path(data), names_function(data)
     if not (is_function or path.is_file()):
         raise InputError(f"{data}: there is no such file. Give a table, an .npz or FILE.py:NAME.")
-    if (is_function or path.suffix.lower() == ".npz") and table != TableOptions():
-        raise InputError(f"--label, --ignore and --regression go with a table, not with {data}.")
+    if (is_function or path.suffix.lower() == ".npz") and (table.label or table.ignore):
+        raise InputError(f"--label and --ignore go with a table, not with {data}.")
     if is_function:
         from .load import data_from_function
 

@@ -1,7 +1,6 @@
 """Build the model for `gammascale sweep`, and load the user's Python functions."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -18,8 +17,6 @@ from offprints.shared.torch_utils import seeded
 from .._adapters.wrapper import check_module
 from .._method.batches import MAX_HELD_OUT, Batch, Data, as_examples
 
-logger = logging.getLogger(__name__)
-
 
 def data_from_function(spec: str) -> Data:
     """Load FILE.py:NAME, and return its examples. If it draws batches, return the function."""
@@ -32,17 +29,18 @@ def data_from_function(spec: str) -> Data:
     return _with_short_errors(function, f"--data {spec}")
 
 
-def sizes_of(data: Data, source: str) -> tuple[int, int]:
+def sizes_of(data: Data, source: str, *, regression: bool) -> tuple[int, int]:
     """The model's number of input features, and the number of outputs that the targets need."""
     drawn = data(MAX_HELD_OUT, torch.Generator().manual_seed(0)) if callable(data) else data
     inputs, targets = _examples(drawn, source)
     if not targets.is_floating_point():
+        if regression:
+            raise InputError(f"{source}: the targets are integers. For --regression, give floats.")
         return inputs[0].numel(), max(1, int(targets.max()) + 1)
-    if targets[0].numel() == 1 and not targets.frac().any():
-        logger.warning(
-            "%s: the targets are whole numbers stored as floats, and are fitted as a quantity. If "
-            "they are classes, store them as integers.",
-            source,
+    if targets[0].numel() == 1 and not targets.frac().any() and not regression:
+        raise InputError(
+            f"{source}: the targets are whole numbers stored as floats. If they are classes, store "
+            "them as integers. If they are a quantity, add --regression."
         )
     return inputs[0].numel(), targets[0].numel()
 

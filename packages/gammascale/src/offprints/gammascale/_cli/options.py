@@ -19,7 +19,7 @@ class TableOptions:
     Args:
         label: A table's column of targets: label by default.
         ignore: A table's columns that are no features.
-        regression: A table's targets are quantities, not classes.
+        regression: The targets are quantities, not classes.
     """
 
     label: str | None = None

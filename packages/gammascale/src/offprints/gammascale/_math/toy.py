@@ -10,9 +10,10 @@ from scipy.integrate import quad
 from scipy.special import expit
 
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_float, check_int
+from offprints.shared.validate import check_choice, check_float, check_int, check_limit
 
 from .choices import Loss
+from .limits import MOST_STEPS
 
 _SOFT_LABEL = float(expit(1))  # The soft label that cross-entropy fits with an output of 1.
 Vector = NDArray[np.float64]
@@ -92,6 +93,7 @@ def _descend(
     """Gradient descent. `network` returns f(w) − f(w₀), not yet divided by γ, and its gradient."""
     lr, gamma = check_float("lr", lr, above=0), check_float("gamma", gamma, above=0)
     steps = check_int("steps", steps)
+    check_limit("steps", steps, MOST_STEPS)
     weights, rows = np.array(start), []
     with np.errstate(all="ignore"):
         for _ in range(steps + 1):

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
+from offprints.shared.cli.options import up_to
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_float, check_int
+from offprints.shared.validate import check_choice, check_float, check_int, check_limit
 
 from .._math.choices import FanIn, Init, Loss, Optimizer
+from .._math.limits import MOST_PER_BATCH, MOST_STEPS
 
 
 def decades(low: float, high: float, per_decade: int) -> tuple[float, ...]:
@@ -41,8 +44,8 @@ class Recipe:
 
     loss: Loss = "mse"
     optimizer: Optimizer = "sgd"
-    steps: int = 1000
-    batch_size: int = 16
+    steps: Annotated[int, up_to(MOST_STEPS)] = 1000
+    batch_size: Annotated[int, up_to(MOST_PER_BATCH)] = 16
     noise: float = 0.0
     held_out: float = 0.2
     init: Init = "keep"
@@ -55,8 +58,9 @@ class Recipe:
         check_choice("optimizer", self.optimizer, Optimizer)
         check_choice("init", self.init, Init)
         check_choice("fan_in", self.fan_in, FanIn)
-        for name in ("steps", "batch_size"):
+        for name, most in (("steps", MOST_STEPS), ("batch_size", MOST_PER_BATCH)):
             object.__setattr__(self, name, check_int(name, getattr(self, name)))
+            check_limit(name, getattr(self, name), most)
         if self.noise != 0:
             object.__setattr__(self, "noise", check_float("noise", self.noise, above=0))
         held_out = check_float("held_out", self.held_out, above=0, below=1)

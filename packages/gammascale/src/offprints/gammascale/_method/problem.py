@@ -190,18 +190,22 @@ class Problem:
             self.batches(),
             [repr((list(stack.weights), self.seed, self.device.type))],
             [all_outputs, all_targets, self.inputs, self.targets, *held_out.values()],
-            [self._perturbed_outputs(), *self.module.parameters()],
+            [*self._perturbed_pass(), *self.module.parameters()],
         )
         key = tensor_digest(key_parts)
         at_zero, _ = loss_and_gradient(torch.zeros_like(all_targets), all_targets, self.recipe.loss)
         return InitialOutputs(outputs, targets, held_out, buffers, float(at_zero.max()), key)
 
-    def _perturbed_outputs(self) -> Tensor:
-        """The outputs at perturbed weights, since a readout of zeros would hide earlier layers."""
+    def _perturbed_pass(self) -> list[Tensor]:
+        """The outputs at perturbed weights, since a readout of zeros would hide earlier layers.
+
+        Unless the model is a plain MLP, the gradients follow: a `detach` changes only those.
+        """
         stack = self.stack(1)
         for weight in stack.weights.values():
             weight += torch.arange(weight.numel()).sin().view(weight.shape).to(weight) / 20
-        return stack.forward(self._first_batch, 0)
+        outputs = stack.forward(self._first_batch, 0)
+        return [outputs] if self._layers else [outputs, *stack.gradients(outputs).values()]
 
     def _device_batches(self) -> Iterator[Batch]:
         return map(self._to_device, self._source)

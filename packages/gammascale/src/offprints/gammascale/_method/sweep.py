@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple
@@ -15,9 +16,10 @@ import torch
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import parsing
-from offprints.shared.validate import check_float, check_int
+from offprints.shared.validate import check_float, check_int, check_limit
 
 from .._adapters.precision import dtype_for
+from .._math.limits import MOST_CELLS, MOST_SEEDS
 from .._math.losses import TRAINED_LOSS_RATIO, constant_loss, loss_and_gradient
 from .batches import Data, load_examples
 from .config import Recipe, check_recipe, decades
@@ -77,7 +79,9 @@ def sweep(
         ignore_size: Start even if the work seems to need more than four hours, or too much memory.
     """
     gammas, rates = _grid("gammas", gammas), _grid("learning_rates", learning_rates)
+    check_limit("The number of seeds", operator.length_hint(seeds), MOST_SEEDS)
     seeds = [check_int("seeds", seed, least=0, below=2**32) for seed in _as_list("seeds", seeds)]
+    check_limit("The grid's number of runs", len(seeds) * len(gammas) * len(rates), MOST_CELLS)
     if resolution is not None:
         check_float("resolution", resolution, least=1e-6)
     if check_float("lazy_below", lazy_below, above=0) > check_float(
@@ -119,7 +123,7 @@ class _Runner:
     """Trains cells a stack at a time, caches each stack's scores and reports progress."""
 
     def __init__(self, folder: Path | None, progress: Callable[[int, int], None] | None) -> None:
-        self._folder, self._cache = folder, Cache(folder) if folder else None
+        self._folder, self._cache = folder, Cache(folder)
         self._progress, self._done, self.total = progress, 0, 0
 
     def explore(
@@ -156,13 +160,12 @@ class _Runner:
     def _scores(self, problem: Problem, points: list[Point]) -> list[Any]:
         """Each point's (loss, accuracy, peak), which are None if it diverged."""
         key = "gammascale/cells", 1, problem.initial.key, astuple(problem.recipe), points
-        if (scores := self._cache.get(key) if self._cache else None) is None:
+        if (scores := self._cache.get(key)) is None:
             found = {}
             for snapshot in train_stack(problem, points):
                 found |= snapshot.scores
             scores = [astuple(found[k]) if k in found else (None,) * 3 for k in range(len(points))]
-            if self._cache:
-                self._cache.put(key, scores)
+            self._cache.put(key, scores)
         else:
             with parsing(str(self._folder), "Delete the folder, and start again."):
                 scores = [_parse_score(*score) for _, score in zip(points, scores, strict=True)]

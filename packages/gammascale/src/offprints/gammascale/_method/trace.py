@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_float, check_int
+from offprints.shared.validate import check_float, check_int, check_limit
 
 from .._adapters.precision import dtype_for
 from .._adapters.wrapper import GammaScaled
+from .._math.limits import MOST_STEPS
 from .._math.losses import TRAINED_LOSS_RATIO, constant_loss
 from .._math.metrics import crossing
 from .batches import Data, load_examples
@@ -56,6 +57,7 @@ def trace(
     check_recipe(recipe)
     seed, data = check_int("seed", seed, least=0, below=2**32), load_examples(data)
     marks = check_int("marks", marks)
+    check_limit("marks", marks, MOST_STEPS)
     steps = sorted({round(step) for step in np.geomspace(recipe.steps, 1, marks)})
     start, by_dtype, runs = initial_model(model, recipe, seed), defaultdict(list), {}
     for point in dict.fromkeys(points):
