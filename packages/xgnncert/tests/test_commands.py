@@ -154,7 +154,7 @@ def test_train_tests_on_graphs_that_it_held_out(here):
     assert stored["graphs"] + len(graphs) == 30 and len(graphs) in (5, 6)
     assert stored["test"]["accuracy"] == np.mean(right) > stored["test"]["commonest_class"]
     saved = {path.name for path in Path("model").iterdir()}
-    assert saved == {"model.json", "model.safetensors", "train.png"}
+    assert saved == {".offprints.json", "model.json", "model.safetensors", "train.png"}
     assert len(list(Path("data").rglob("*"))) == 7
     assert "edges withheld" in train(out="model").out
 
@@ -183,6 +183,7 @@ def test_train_replaces_a_model_only_when_asked(here):
         file(kind).unlink()
     train(*flags, out="model").assert_refused("--overwrite")
     before = snapshot("model")
+    del before[Path("model/.offprints.json")]  # It records the checkpoint of a failed run.
     assert train(*flags, "--overwrite", "--learning-rate", 1e30, out="model").code == 2
     with failing_writes("model.json"):
         assert train(*flags, "--overwrite", out="model").code == 2

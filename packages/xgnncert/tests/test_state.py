@@ -41,11 +41,19 @@ def test_one_algorithm_serves_a_plain_explainer_too(make_explainer, make_model, 
     assert base.model_config is plain.model_config and masks[0].equal(masks[1])
 
 
-def test_a_sigmoid_at_the_end_gets_a_warning(make_model, make_graph):
+def test_a_sigmoid_at_the_end_is_refused(make_model, make_graph, make_explainer):
     model, graph = make_model(classes=1), make_graph()
     model.head = torch.nn.Sequential(model.head, torch.nn.Sigmoid())
-    with pytest.warns(UserWarning, match="sigmoid"):
+    with pytest.raises(ValueError, match="sigmoid"):
         VotingClassifier(model)(graph.x, graph.edge_index)
+    with pytest.raises(ValueError, match="sigmoid"):
+        make_explainer(model, kind="phenomenon")(
+            graph.x, graph.edge_index, target=torch.tensor([1])
+        )
+    model.head.append(torch.nn.Linear(1, 1))  # A logit that happens to lie between 0 and 1.
+    torch.nn.init.constant_(model.head[2].weight, 0.5)
+    torch.nn.init.zeros_(model.head[2].bias)
+    assert VotingClassifier(model)(graph.x, graph.edge_index).tolist() == [[0, 1]]
 
 
 def test_a_batch_under_another_name_is_named(make_graph):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 from torch_geometric.data import Batch
 from torch_geometric.explain.algorithm.utils import set_masks
 from torch_geometric.nn import MessagePassing
@@ -87,6 +88,25 @@ def _as_logits(output: Any, graphs: int) -> Tensor:
         f"For {graphs} graphs the model returned {found}, not logits of shape ({graphs}, classes). "
         "Pool the nodes by `batch`, or pass `batched=False` if it pools one graph only."
     )
+
+
+def ends_in_sigmoid(forward_pass: Callable[[], Tensor]) -> bool:
+    """Whether the second of the two logits that a pass gives came straight from a sigmoid."""
+    with torch.no_grad(), _LastSigmoid() as mode:
+        outputs = forward_pass()[:, 1]
+    return mode.output is not None and torch.equal(mode.output.flatten().to(outputs), outputs)
+
+
+class _LastSigmoid(TorchFunctionMode):
+    output: Tensor | None = None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in ("sigmoid", "sigmoid_", "special_expit"):
+            self.output = result
+        return result
 
 
 @contextmanager

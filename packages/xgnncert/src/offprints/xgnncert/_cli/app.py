@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
-from cyclopts.types import PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch
+from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.cli.report import check_out
 
+from .._method.limits import MOST_NODES
 from .options import ExplainOptions, TrainOptions, select_graphs
 
 app = make_app("xgnncert", "Explain a graph classifier, with a certificate against edge flips.")
@@ -19,12 +20,13 @@ _DEFAULTS = TrainOptions()
 
 
 @app.command
+@saves("model.json", "model.safetensors", "checkpoint.safetensors", "train.png", has_own_key=True)
 def train(
     data: Path,
     *,
     out: Path,
     options: TrainOptions = _DEFAULTS,
-    max_nodes: PositiveInt = 1000,
+    max_nodes: Annotated[int, up_to(MOST_NODES)] = 1000,
     overwrite: Switch = False,
     json: Json = False,
 ) -> None:
@@ -39,6 +41,7 @@ def train(
     from .inputs import read_dataset
 
     check_out(out, apart_from=data)
+    options.check()
     dataset = read_dataset(data)
 
     from .report import report_training
@@ -49,6 +52,7 @@ def train(
 
 
 @app.command
+@saves("explain.json", "graph-[0-9]*.json", "graph-[0-9]*.png", has_own_key=True)
 def explain(
     data: Path,
     *,
@@ -56,7 +60,7 @@ def explain(
     options: ExplainOptions,
     graphs: Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)] = (),
     out: Path | None = None,
-    max_nodes: PositiveInt = 1000,
+    max_nodes: Annotated[int, up_to(MOST_NODES)] = 1000,
     overwrite: Switch = False,
     json: Json = False,
 ) -> int:
@@ -84,12 +88,17 @@ def explain(
     job = ExplainJob(dataset, TrainedModel.load(model, max_nodes=max_nodes), options, truth)
     rows = job.run(numbers, out, overwrite=overwrite)
     report_explanations(dataset.name, options, rows, as_json=json)
-    return int(any(row["attack"] and row["attack"]["violation"] for row in rows))
+    attacks = [row["attack"] for row in rows if row["attack"]]
+    if any(attack["violation"] for attack in attacks):
+        return 1
+    return 3 if attacks and all(attack["undecided"] for attack in attacks) else 0
 
 
 @app.command
 def verify(certificate: Path, *, json: Json = False) -> int:
-    """Check that a certificate's claims follow from its votes. The exit code is 1 if not.
+    """Check that a certificate's claims follow from its votes. Exit code 1: they do not.
+
+    The exit code is 3 if they do, but certify nothing.
 
     Args:
         certificate: A file from `explain --out` or `Certificate.save`. No model is needed.
@@ -99,10 +108,11 @@ def verify(certificate: Path, *, json: Json = False) -> int:
 
     reissued, faults = recheck(certificate)
     report_verdict(reissued, faults, as_json=json)
-    return int(bool(faults))
+    return 1 if faults else 3 if reissued.undecided else 0
 
 
 @app.command
+@saves("demo.json", "certificate.json", "certificate.png")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Attack the explanations of a small GNN, with and without voting.
 
@@ -110,8 +120,6 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None
         out: A folder for the result, a certificate and its figure.
         seed: For the graphs, the training and the attack.
     """
-    check_out(out)
-
     from .demo import run_demo
     from .report import report_demo
 

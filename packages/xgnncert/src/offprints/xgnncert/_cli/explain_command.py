@@ -28,7 +28,7 @@ from .load import TrainedModel
 from .options import ExplainOptions
 from .report import certificate_path, save_explanations
 
-_RESULT_FILES = ("graph-[0-9]*.json", "graph-[0-9]*.png", "cache/*.json")
+_RESULT_FILES = ("graph-[0-9]*.json", "graph-[0-9]*.png", "cache/*.json", "cache/cache.jsonl")
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,16 @@ class ExplainJob:
     def _rows(
         self, graphs: dict[int, Data], explainer: Explainer, out: Path | None
     ) -> list[dict[str, Any]]:
-        cache, rows = Cache(out / "cache") if out else None, []
+        cache, rows = Cache(out and out / "cache"), []
         with tracker("Graphs") as update:
             for number, graph in graphs.items():
                 update(len(rows), len(graphs))
                 file = certificate_path(out, number) if out else None
-                row = cache.get((self._key, number)) if cache and file and file.exists() else None
-                if row is None:
+                row = cache.get((self._key, number)) if file and file.exists() else None
+                # An attack of release 0.1 does not say whether it could have succeeded.
+                if row is None or (row["attack"] and "undecided" not in row["attack"]):
                     row = self._row(number, graph, explainer, file)
-                    if cache:
-                        cache.put((self._key, number), row)
+                    cache.put((self._key, number), row)
                 rows.append(row)
         return rows
 
@@ -122,5 +122,5 @@ class ExplainJob:
             "same_label_without_edges": use.label == use.label_without_edges,
             "same_edges_without_edges": use.shared_edges,
             "precision": precision(set(certificate.edges), truth) if truth else None,
-            "attack": asdict(attack) if attack else None,
+            "attack": None if attack is None else asdict(attack),
         }

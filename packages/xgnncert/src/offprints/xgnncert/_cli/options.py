@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
-from cyclopts.types import NonNegativeInt, PositiveFloat, PositiveInt
+from cyclopts.types import PositiveFloat
 
-from offprints.shared.cli.options import Seed, Switch
+from offprints.shared.cli.options import Seed, Switch, up_to
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_limit
+
+from .._method.limits import MOST_EDGES, MOST_EPOCHS, MOST_FLIPS, MOST_GROUPS, MOST_PER_BATCH
 
 
 @Parameter(name="*")
@@ -34,18 +37,24 @@ class TrainOptions:
     """
 
     layer: Literal["gcn", "gin", "sage"] = "gcn"
-    width: PositiveInt = 32
-    depth: PositiveInt = 3
-    epochs: PositiveInt = 20
-    hybrids: NonNegativeInt = 1
+    width: Annotated[int, up_to(2**14)] = 32
+    depth: Annotated[int, up_to(1000)] = 3
+    epochs: Annotated[int, up_to(MOST_EPOCHS)] = 20
+    hybrids: Annotated[int, up_to(MOST_GROUPS, least=0)] = 1
     learning_rate: PositiveFloat = 0.01
-    batch_size: PositiveInt = 64
+    batch_size: Annotated[int, up_to(MOST_PER_BATCH)] = 64
     balance: Switch = False
     held_out: Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))] = 0.2
-    groups: PositiveInt = 70
+    groups: Annotated[int, up_to(MOST_GROUPS)] = 70
     padding: Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))] = 0.3
     hash: Literal["md5", "sha1", "sha256"] = "md5"
     seed: Seed = 0
+
+    def check(self) -> None:
+        """Refuse options that do not go together."""
+        check_limit("--depth times the square of --width", self.depth * self.width**2, 10**8)
+        if self.hybrids > self.groups:
+            raise InputError(f"--hybrids is {self.hybrids}. Give at most --groups, {self.groups}.")
 
 
 @Parameter(name="*")
@@ -60,17 +69,17 @@ class ExplainOptions:
         attacker: With keeps-explanation, the paper's, no edge of the explanation is deleted.
         bound: The paper's is never larger.
         attack: Search for this many flips that change each explanation. The exit code is 1 if they
-            break a certificate.
+            break a certificate, and 3 if they could not have.
         truth: Report precision, against the edges whose first attribute is 1.
         seed: For the base explainer and the attack.
     """
 
-    k: Annotated[PositiveInt, Parameter(name=["--k", "-k"])]
+    k: Annotated[int, up_to(MOST_EDGES), Parameter(name=["--k", "-k"])]
     explainer: Literal["gradient", "gnnexplainer", "pgexplainer"] = "gradient"
     vote_share: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))] = 0.3
     attacker: Literal["any", "keeps-explanation"] = "any"
     bound: Literal["pairwise", "paper"] = "pairwise"
-    attack: PositiveInt | None = None
+    attack: Annotated[int | None, up_to(MOST_FLIPS)] = None
     truth: Switch = False
     seed: Seed = 0
 

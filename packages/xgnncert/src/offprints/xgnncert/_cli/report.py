@@ -117,11 +117,12 @@ def _findings(rows: list[dict[str, Any]], options: ExplainOptions) -> list[str]:
     if options.attack:
         broken = [str(row["graph"]) for row in rows if row["attack"]["violation"]]
         tried = sum(row["attack"]["tried"] for row in rows)
-        findings.append(
-            f"An attack BROKE the certificate of graph {', '.join(broken)}."
-            if broken
-            else f"None of {tried:,} attacks broke a certificate."
-        )
+        if broken:
+            findings.append(f"An attack BROKE the certificate of graph {', '.join(broken)}.")
+        elif all(reasons := [row["attack"]["undecided"] for row in rows]):
+            findings.append(f"Undecided: no attack could have broken a certificate. {reasons[0]}")
+        else:
+            findings.append(f"None of {tried:,} attacks broke a certificate.")
     return findings
 
 
@@ -129,17 +130,19 @@ def report_verdict(certificate: Certificate, faults: list[str], *, as_json: bool
     """Show what a certificate's votes prove, and whether its file claims the same."""
     terms = {"attacker": certificate.attacker, "bound": certificate.bound}
     verdict = {"holds": not faults, "faults": faults, **terms, **claims(certificate)}
+    verdict["undecided"] = None if faults else certificate.undecided
     rows = [[f"class {certificate.label}", certificate.label_radius]]
     rows += [[f"{kept} of the edges", radius] for kept, radius in enumerate(certificate.radii, 1)]
     title = (
         f"By its votes, the explanation is {_format_edges(certificate.edges)}. Against "
         f"{_ATTACKERS[certificate.attacker]}, by the {certificate.bound} bound:"
     )
-    footer = (
-        f"The certificate does NOT hold. {' '.join(faults)}"
-        if faults
-        else "The certificate holds, provided that these votes are the model's."
-    )
+    if faults:
+        footer = f"The certificate does NOT hold. {' '.join(faults)}"
+    elif certificate.undecided:
+        footer = f"Undecided: the claims follow from the votes. {certificate.undecided}"
+    else:
+        footer = "The certificate holds, provided that these votes are the model's."
     table = Table(["What stays", "Flips survived"], rows, title, footer)
     finish(VERDICT, verdict, [table], out=None, as_json=as_json)
 

@@ -28,10 +28,6 @@ def run_training(
     dataset: GraphDataset, options: TrainOptions, out: Path, *, max_nodes: int, overwrite: bool
 ) -> TrainedModel:
     """Train the model that these options describe, or resume its training, and save it."""
-    if options.hybrids > options.groups:
-        raise InputError(
-            f"--hybrids is {options.hybrids}. Give at most --groups, {options.groups}."
-        )
     encoding, key = Encoding.of(dataset), content_key(dataset.key, options)
     shape = {"layer": options.layer, "width": options.width, "depth": options.depth}
     classifier = VotingClassifier(

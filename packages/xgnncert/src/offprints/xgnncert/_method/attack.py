@@ -11,7 +11,7 @@ from torch_geometric.explain.config import ExplanationType
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_int
+from offprints.shared.validate import check_choice, check_int, check_limit
 
 from .._adapters.graph import Graph, one_graph
 from .._adapters.model import frozen_eval
@@ -21,6 +21,7 @@ from .._math.partition import IntArray, as_pairs, count_pairs
 from .._math.votes import top_edges
 from .certificate import Certificate
 from .explainer import CertifiedExplainer
+from .limits import MOST_FLIPS, MOST_TRIES
 
 
 @public
@@ -33,12 +34,17 @@ class Attack:
         kept: How many edges of the explanation are left after the first, the second, ... of them.
         tried: How many changed graphs were explained.
         violation: Flips that broke the certificate's promise, or None. Any is a leak or a bug.
+        undecided: Why no flips could have done so, or None. Only then is no violation a pass.
     """
 
     flips: tuple[tuple[int, int], ...]
     kept: tuple[int, ...]
     tried: int
     violation: tuple[tuple[int, int], ...] | None
+    undecided: str | None = None
+
+    def __bool__(self) -> bool:
+        raise TypeError("An attack has three outcomes. Read its `violation` and `undecided`.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +86,8 @@ def search_attack(
         inputs: The model's further inputs. An added edge gets what a padded pair gets.
     """
     flips, tries = check_int("flips", flips), check_int("tries", tries)
+    check_limit("flips", flips, MOST_FLIPS)
+    check_limit("tries", tries, MOST_TRIES)
     seed = check_int("seed", seed, least=0)
     k, attacker = _resolve_settings(explainer, k, attacker)
     graph, generator = one_graph(x, edge_index, inputs), np.random.default_rng(seed)
@@ -106,7 +114,14 @@ def search_attack(
         path.append(pair)
         kept.append(left)
     found = as_pairs(np.array(path, dtype=np.int64), graph.num_nodes)
-    return Attack(found, tuple(kept), tried, violation)
+    undecided = None if violation else _why_unbreakable(certificate, tried)
+    return Attack(found, tuple(kept), tried, violation, undecided)
+
+
+def _why_unbreakable(certificate: Certificate | None, tried: int) -> str | None:
+    if certificate is None:
+        return "The explainer gives no certificate."
+    return certificate.undecided if tried else "The graph has no pair that may be flipped."
 
 
 def _resolve_settings(

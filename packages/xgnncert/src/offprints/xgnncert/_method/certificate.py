@@ -116,6 +116,21 @@ class Certificate:
             bound=self.bound,
         )
 
+    @cached_property
+    def undecided(self) -> str | None:
+        """Why these votes are no evidence of robustness, or None."""
+        if self.label_radius < 1:
+            return "The certificate promises nothing: one flip may change the label."
+        ballots = self._ballots
+        held = ballots.partition.held(ballots.num_nodes, ballots.edges)
+        had_choice = (votes_per_hybrid(held, ballots.vote_share) < held.sum(axis=1)).any()
+        if had_choice and np.array_equal(ballots.votes, held):
+            return (
+                "All hybrids gave one class, and all their pairs one score. Check that the model "
+                "and the base explainer depend on the edges."
+            )
+        return None
+
     def edges_kept(self, flips: int) -> int:
         """How many of `edges` are certain to be in the explanation after this many flips."""
         flips = check_int("flips", flips, least=0)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -16,13 +15,14 @@ from torch_geometric.explain.algorithm.utils import clear_masks
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_float, check_int
+from offprints.shared.validate import check_choice, check_float, check_int, check_limit
 
 from .._adapters.dense import ForwardPass
 from .._adapters.graph import Graph, is_edge_input, split_batch
 from .._adapters.hybrids import Hybrids
-from .._adapters.model import LogitsModel, frozen_eval
+from .._adapters.model import LogitsModel, ends_in_sigmoid, frozen_eval
 from .._math.partition import Draw, Hash, Partition, checked_table, padding_table
+from .limits import MOST_GROUPS, MOST_NODES
 
 _ENTRIES_AT_ONCE = 2**18  # Adjacency entries in one pass. More only takes more memory.
 
@@ -66,8 +66,10 @@ class VotingClassifier(Module):
             raise InputError(f"`model` is a {type(model).__name__}. Give a torch.nn.Module.")
         check_choice("hash", hash, Hash)
         groups = check_int("groups", groups)
+        check_limit("groups", groups, MOST_GROUPS)
         padding = check_float("padding", padding, least=0, most=1)
         self.model, self.batched, self.max_nodes = model, batched, check_int("max_nodes", max_nodes)
+        check_limit("max_nodes", self.max_nodes, MOST_NODES)
         self._partition = Partition(_table(table, groups, padding, seed), hash)
 
     @property
@@ -105,8 +107,7 @@ class VotingClassifier(Module):
         edge_index, inputs = self._without_masked_edges(edge_index, inputs)
         with frozen_eval(self.model):
             graphs = split_batch(x, edge_index, batch, inputs)
-            logits = [predict(self._forward_passes(graph)) for graph in graphs]
-        _warn_of_probabilities(torch.cat(logits))
+            logits = [self._checked(predict(self._forward_passes(g)), g) for g in graphs]
         return torch.stack([rows.argmax(1).bincount(minlength=rows.size(1)) for rows in logits])
 
     def hybrid(self, graph: Data, number: int) -> Data:
@@ -148,6 +149,17 @@ class VotingClassifier(Module):
             yield ForwardPass(
                 model, Hybrids.of(graph, self._partition, numbers), dense=self.batched
             )
+
+    def _checked(self, logits: Tensor, graph: Graph) -> Tensor:
+        """The hybrids' logits, unless they are one probability, which would always vote for 1."""
+        is_single = logits.size(1) == 2 and not logits[:, 0].any()
+        could_be = is_single and ((logits >= 0) & (logits <= 1)).all()
+        if could_be and ends_in_sigmoid(next(self._forward_passes(graph))):
+            raise InputError(
+                "The model's one output is a probability, and would be read as a logit. Take the "
+                "sigmoid off."
+            )
+        return logits
 
     def _hybrids_per_pass(self, nodes: int) -> int:
         """How many hybrids go into one forward pass."""
@@ -204,16 +216,6 @@ def check_no_nan(logits: Tensor) -> Tensor:
     if logits.isnan().any():
         raise InputError("The model returned NaN for a hybrid. Check its weights, and `x`.")
     return logits
-
-
-def _warn_of_probabilities(logits: Tensor) -> None:
-    is_single = logits.size(1) == 2 and not logits[:, 0].any()
-    if is_single and ((logits >= 0) & (logits <= 1)).all():
-        warnings.warn(
-            "The model's one output is between 0 and 1 for every hybrid. It is read as a logit: if "
-            "it is a probability, take the sigmoid off, or every vote goes to class 1.",
-            stacklevel=3,
-        )
 
 
 def _refuse_caches(model: Module) -> None:

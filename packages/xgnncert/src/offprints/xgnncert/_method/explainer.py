@@ -21,7 +21,7 @@ from torch_geometric.explain.config import MaskType, ModelMode, ModelTaskLevel
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_float, check_int
+from offprints.shared.validate import check_choice, check_float, check_int, check_limit
 
 from .._adapters.graph import Graph, column_ranks, one_graph
 from .._math.bounds import Attacker, Bound
@@ -29,6 +29,7 @@ from .._math.votes import top_edges
 from .certificate import Ballots, Certificate
 from .classifier import VotingClassifier, check_state_version, share_dtype
 from .isolation import audit
+from .limits import MOST_EDGES
 from .poll import Poll, Scoring, connected, take_poll
 from .training import fit_pgexplainer
 
@@ -79,6 +80,7 @@ class CertifiedExplainer(ExplainerAlgorithm):
         check_choice("attacker", attacker, Attacker)
         check_choice("bound", bound, Bound)
         self.base, self.k, self.seed = base, check_int("k", k), check_int("seed", seed, least=0)
+        check_limit("k", self.k, MOST_EDGES)
         self.vote_share = check_float("vote_share", vote_share, above=0, most=1)
         self.audit_always = audit_always
         self.attacker: Attacker = attacker

@@ -103,7 +103,8 @@ def take_poll(
             logits.append(found)
             scores.append(np.where(voting, pair_means(matrices), 0))
             votes.append(_votes(scores[-1], voting, scoring))
-    return Poll(torch.cat(logits), target, np.vstack(scores), np.vstack(votes))
+        joined = classifier._checked(torch.cat(logits), graph)
+    return Poll(joined, target, np.vstack(scores), np.vstack(votes))
 
 
 def _predict_and_score(

@@ -12,13 +12,14 @@ from torch_geometric.data import Data
 from torch_geometric.explain import PGExplainer
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_int
+from offprints.shared.validate import check_int, check_limit
 
 from .._adapters.graph import Graph
 from .._adapters.hybrids import Hybrids
 from .._adapters.model import LogitsModel, frozen_eval
 from .._adapters.seeds import derived_seed, seeded
 from .classifier import VotingClassifier
+from .limits import MOST_EPOCHS, MOST_PER_BATCH
 
 Sample = tuple[Tensor, Tensor, dict[str, Tensor]]  # x, edge_index and further inputs.
 _WHOLE = -1  # In place of a hybrid's number: the graph itself.
@@ -56,6 +57,7 @@ def train_on_hybrids(
         Each epoch's mean loss.
     """
     epochs, seed = check_int("epochs", epochs), check_int("seed", seed, least=0)
+    check_limit("epochs", epochs, MOST_EPOCHS)
     training_set = TrainingSet.of(
         classifier, graphs, hybrids, batch_size, balance=balance, inputs=inputs
     )
@@ -98,6 +100,7 @@ class TrainingSet:
         labels = torch.tensor([_label(graph, number) for number, graph in enumerate(graphs)])
         weights = 1 / labels.bincount()[labels] if balance else torch.ones(len(labels))
         size = check_int("batch_size", batch_size)
+        check_limit("batch_size", size, MOST_PER_BATCH)
         return cls(classifier, checked, labels, weights / weights.mean(), hybrids, size)
 
     def train_epoch(self, optimizer: torch.optim.Optimizer, seed: int) -> float:
