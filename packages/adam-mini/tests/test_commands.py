@@ -59,6 +59,15 @@ def test_plan_prints_a_table_and_saves_it_with_a_figure(model):
     assert Path("out/plan.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_plan_replaces_only_its_own_result(model):
+    flags = "plan", "model", "--out", "out"
+    assert [invoke(main, *flags).code for _ in range(2)] == [0, 0]
+    invoke(main, *flags, "--dtype", "float16").assert_refused("--overwrite")
+    assert invoke(main, *flags, "--dtype", "float16", "--overwrite").code == 0
+    Path("out/plan.json").write_text("my notes")
+    invoke(main, *flags, "--overwrite").assert_refused("has been edited")
+
+
 def test_plan_takes_options(model):
     options = ["--single-value-block", "--override", "embedding=tensor", "--override", "*c_fc.w*=8"]
     rows = {row["name"]: row["blocks"] for row in planned("model", *options)["parameters"]}
@@ -85,6 +94,8 @@ def test_a_configuration_saved_on_windows_reads_the_same(model, encoding):
     ("text", "words"),
     [
         ("{\n,", "line 2: this is not JSON"),
+        ('{"model_type": "gpt2", "n_layer": 10000000000}', "the limit is 10,000"),
+        ('{"model_type": "llava", "text_config": {"num_hidden_layers": 99999}}', "the limit is"),
         ("[]", "has no model_type"),
         ('{"model_type": "lama"}', "knows no model_type 'lama'"),
         ('{"model_type": "gpt2", "n_head": 7}', "divisible"),

@@ -1,6 +1,7 @@
 """A Hugging Face model without its weights, built on the meta device from its configuration."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,11 @@ from torch import nn
 from offprints.shared import lm
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.text import read_text
+from offprints.shared.validate import check_limit
+
+# Each layer or expert is a Python object, also on the meta device.
+_MODULE_COUNT = re.compile(r"layers?$|experts$|^depth$")
+_MOST_MODULES = 10_000
 
 
 def meta_model(name: str, *, trust_remote_code: bool) -> nn.Module:
@@ -62,7 +68,16 @@ def _read_config_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}, line {error.lineno}: this is not JSON ({error.msg}).") from error
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
         raise InputError(f"{path} has no model_type. Give the config.json of save_pretrained.")
+    _check_counts(settings, path)
     return settings
+
+
+def _check_counts(settings: dict[str, Any], path: Path) -> None:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            _check_counts(value, path)
+        elif isinstance(value, int) and _MODULE_COUNT.search(name):
+            check_limit(f"{path}: {name}", value, _MOST_MODULES)
 
 
 def _build(config: Any, trust_remote_code: bool) -> nn.Module:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json, Seed, TrustRemoteCode
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError, require_extra
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ app = make_app("adam-mini", "Train with half of AdamW's optimiser state.")
 
 
 @app.command
+@saves("plan.json", "plan.png")
 def plan(
     model: str,
     *,
@@ -38,7 +39,7 @@ def plan(
         out: A folder for the result and its figure.
     """
     overrides = dict(map(_parse_override, override))
-    _check_extra_and_out("hf", out)
+    require_extra("transformers", package="adam-mini", extra="hf")
     from .._adapters.load import meta_model
     from .._method.savings import savings
     from .report import report_plan
@@ -49,6 +50,7 @@ def plan(
 
 
 @app.command
+@saves("demo.json", "demo.png")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Pre-train a small Llama with AdamW and with Adam-mini, and compare loss and memory.
 
@@ -56,7 +58,7 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None
         out: A folder for the result and its figure.
         seed: For the first weights and the batches, which both runs share.
     """
-    _check_extra_and_out("demo", out)
+    require_extra("transformers", package="adam-mini", extra="demo")
     from .demo import compare
     from .report import report_demo
 
@@ -68,11 +70,6 @@ def _parse_override(text: str) -> tuple[str, "Rule"]:
     if not key or not rule:
         raise InputError(f"--override is {text!r}. Write KEY=RULE, such as '*.mlp.*=tensor'.")
     return key, int(rule) if rule.isdecimal() else rule  # ty: ignore[invalid-explicit-return]
-
-
-def _check_extra_and_out(extra: str, out: Path | None) -> None:
-    require_extra("transformers", package="adam-mini", extra=extra)
-    check_out(out)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
