@@ -230,11 +230,18 @@ def test_the_command_writes_the_mixture_and_guards_other_files(command):
     assert written == list(mix("docs", None, "pairs.jsonl", weights={"domain": 2}).dataset)
     assert len(mix("docs", None, "out/preferences.jsonl").preferences) == 12
 
-    assert json.loads(command("mix", "--json", domain="docs").out)["data"]["domain"]["rows"] == 6
-    assert sorted(path.name for path in Path("out").iterdir()) == ["mix.json", "mixture.jsonl"]
-    command("mix", domain="docs", out=".").assert_refused("instructions.jsonl", "overwritten")
-    command("mix", domain="docs", out="docs/out").assert_refused("overlaps")
-    command("mix", domain="docs", weights="domain").assert_refused("domain=2")
+    assert (
+        json.loads(command("mix", "--json", "--overwrite", domain="docs").out)["data"]["domain"][
+            "rows"
+        ]
+        == 6
+    )
+    assert sorted(path.name for path in Path("out").glob("[!.]*")) == ["mix.json", "mixture.jsonl"]
+    command("mix", domain="docs", out=".").assert_refused(
+        "instructions.jsonl", "no result of this command"
+    )
+    command("mix", domain="docs", out="docs/out").assert_refused("inside the input's folder")
+    command("mix", domain="docs", weights="domain", out="new").assert_refused("domain=2")
     command("mix", domain="pairs.jsonl", out="new").assert_refused("line 1", "text_column")
     assert not Path("new").exists()
 

@@ -1,13 +1,17 @@
 """A run that takes the place of another."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
+import datasets
+import huggingface_hub
 import pytest
 from safetensors.torch import load_file
 from transformers import Trainer
 
 from offprints.mixcpt import adapt
 from offprints.mixcpt._method.stage_store import StageStore
+from offprints.shared.trainer.policy import PolicySource
 from testkit.files import failing_writes, snapshot
 from testkit.training import assert_same
 
@@ -93,3 +97,43 @@ def test_a_run_killed_while_it_moves_in_loses_no_stage(moves, monkeypatch):
     assert worked.count("new") == 3
     assert [Path("out", stage, "weights").read_text() for stage in stages] == ["new"] * 3
     assert {path.name for path in Path("out").iterdir()} == {*stages, "manifest.json"}
+
+
+def test_a_finished_run_notices_new_data_on_the_hub_and_an_unfinished_one_resumes(monkeypatch):
+    hub = SimpleNamespace(sha="first", rows=[{"text": "the first version"}])
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda _: hub)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: hub.rows)
+    with failing_writes("manifest.json"), pytest.raises(OSError, match="No space"):
+        run(domain="owner/name")
+    hub.sha, hub.rows = "second", hub.rows * 2
+    assert run(domain="owner/name").sources["domain"]["rows"] == 1
+    with pytest.raises(ValueError, match="the version of the data on the Hub changed"):
+        run(domain="owner/name")
+    assert run(domain="owner/name", overwrite=True).sources["domain"]["rows"] == 2
+
+
+def test_a_model_is_known_by_its_commit_on_the_hub_and_by_its_code(monkeypatch):
+    Path("model/modeling.py").write_text("")
+    run()
+    Path("model/modeling.py").write_text("scale = 2")
+    with pytest.raises(ValueError, match="the model's version changed"):
+        run()
+    monkeypatch.setattr(PolicySource, "names", ["owner/name"])
+    monkeypatch.setattr(PolicySource, "stamps", lambda _: ["first"])
+    run("hub")
+    monkeypatch.setattr(PolicySource, "stamps", lambda _: ["second"])
+    with pytest.raises(ValueError, match="the model's version changed"):
+        run("hub")
+
+
+def test_no_absolute_path_is_stored():
+    assert run().start == "model"
+    here = str(Path.cwd().resolve()).encode()
+    assert [path for path, content in snapshot("out").items() if here in content] == []
+
+
+def test_the_mixture_of_other_documents_is_replaced_only_on_request(command):
+    assert command("mix", domain="docs").code == command("mix", domain="docs").code == 0
+    Path("docs/0.md").write_text("changed")
+    command("mix", domain="docs").assert_refused("another run", "--overwrite")
+    assert command("mix", "--overwrite", domain="docs").code == 0

@@ -244,6 +244,8 @@ def test_flags_override_the_configuration(command, monkeypatch):
             "dpo: {per_device_train_batch_size: 0}",
             ["batch_size` is 0", "at least 1"],
         ),
+        ({"epochs": 1e9}, None, ["--epochs"]),
+        ({}, "cpt: {max_steps: 1000000000000}", ["cpt: max_steps", "limit"]),
         ({"weights": "domain=1e13"}, None, ["at most 10000"]),
         ({"instructions": None, "preferences": None, "rule": "random"}, None, ["for stage 2"]),
         ({"preferences": None}, "dpo: {beta: 1}", ["no preferences"]),
@@ -261,7 +263,10 @@ def test_a_run_that_could_not_finish_is_refused_before_it_trains(command, monkey
     assert not Path("out/cpt").exists()
     Path("out/sft").mkdir()
     Path("out/sft/mine.txt").touch()
-    command("run", "--overwrite", **FLAGS).assert_refused("in the way")
+    command("run", "--overwrite", **FLAGS).assert_refused("mine.txt", "no result of this command")
+    with pytest.raises(ValueError, match="in the way"):
+        adapt("model", **SOURCES, out="out", overwrite=True)
+    Path("out/sft/mine.txt").unlink()
     monkeypatch.setattr(hardware, "_memory", lambda _: 1000)
     command("run", **FLAGS).assert_refused("--ignore-size")
     with pytest.raises(ValueError, match="save_pretrained"):

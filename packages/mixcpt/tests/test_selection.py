@@ -137,7 +137,7 @@ def test_the_command_writes_the_rows_that_python_selects(command):
     assert written == list(expected.rows)
     result = json.loads(command("select", "--json", **options).out)["data"]
     assert (result["rule"], result["picks"][0]) == ("format_alignment", vars(expected.picks[0]))
-    command("select", **options | {"data": "out/selected.jsonl"}).assert_refused("overlaps")
+    command("select", **options | {"data": "out/selected.jsonl"}).assert_refused("is an input")
 
 
 def test_cached_scores_follow_an_adapters_switches(tmp_path):

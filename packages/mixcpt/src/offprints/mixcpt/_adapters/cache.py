@@ -17,7 +17,6 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
-from offprints.shared.io.cache import content_key
 from offprints.shared.torch_utils import tensor_digest
 
 logger = logging.getLogger(__name__)
@@ -26,14 +25,6 @@ _FORMAT = {"format": "mixcpt/states", "version": "1"}
 _SPARE_BYTES = 2**31  # What is left free on the disk.
 # Inputs that follow from the position ids.
 _BOUNDARY_INPUTS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
-# What trainers and loaders write into a configuration, without changing what the model computes.
-_IRRELEVANT_SETTINGS = (
-    "_name_or_path",
-    "use_cache",
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
-)
 
 
 class HiddenStateCache:
@@ -100,18 +91,6 @@ class HiddenStateCache:
                 content = torch.stack([ids, position_ids, real]).flatten(1)[:, indices]
                 name = tensor_digest([content])[:32]
                 yield self._folder / name[:2] / f"{name[2:]}.safetensors", indices
-
-
-def model_key(fingerprint: str, config: Any, device: torch.device) -> str:
-    """A hash of all that a model's outputs depend on, apart from the input tokens."""
-    settings = {
-        name: value for name, value in config.to_dict().items() if name not in _IRRELEVANT_SETTINGS
-    }
-    precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    attention = config._attn_implementation
-    return content_key(
-        _FORMAT, fingerprint, repr(sorted(settings.items())), attention, f"{precision}"
-    )
 
 
 def separates_sequences(states_of: Callable[[dict], Tensor], device: torch.device) -> bool:

@@ -64,7 +64,7 @@ def check_no_overlap(out: Path, owned: Iterable[Path], inputs: Iterable[Path]) -
 
 
 def source_digest(source: Source | None, name: str, limit: int | None) -> str:
-    """A hash of a source's content. For a data set on the Hub, only its name is hashed."""
+    """A hash of a source's content. For a data set on the Hub, see `hub_commits`."""
     if isinstance(source, Iterator):
         raise InputError(f"`{name}` can be read only once. Give a list, a data set or a path.")
     digest, rows = hashlib.sha256(), 0
@@ -83,6 +83,23 @@ def source_digest(source: Source | None, name: str, limit: int | None) -> str:
                     with path.open("rb") as file:
                         digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+def hub_commits(source: Source | None) -> list[str | None]:
+    """The commit at which each data set of a source stands on the Hub."""
+    if isinstance(source, list | tuple):
+        return [commit for item in source for commit in hub_commits(item)]
+    if not (isinstance(source, str | os.PathLike) and (match := _hub_name(os.fspath(source)))):
+        return []
+    from huggingface_hub import dataset_info
+
+    try:
+        return [dataset_info(match[1]).sha]
+    except Exception as error:  # Its HTTP library's errors share no other base.
+        raise InputError(
+            f"{source} is no file or folder, and cannot be found on the Hugging Face Hub: "
+            f"{first_line(error).rstrip('.')}. A data set is given as OWNER/NAME:CONFIG:SPLIT."
+        ) from error
 
 
 def _items(source: Any) -> Iterable[Any]:
@@ -134,9 +151,16 @@ def _saved_records(folder: Path) -> Iterator[Record]:
         yield _record(f"{split}, row {number}", row)
 
 
-def _hub_records(place: str) -> Iterator[Record]:
+def _hub_name(place: str) -> re.Match[str] | None:
+    """The name, configuration and split of a data set on the Hub, if that is what this is."""
     match = _HUB_NAME.fullmatch(place)
-    if not match or suffix_of(Path(place)) in SUFFIXES or Path(place).parent.is_dir():
+    if not match or os.path.exists(place) or suffix_of(Path(place)) in SUFFIXES:  # noqa: PTH110
+        return None
+    return None if Path(place).parent.is_dir() else match
+
+
+def _hub_records(place: str) -> Iterator[Record]:
+    if not (match := _hub_name(place)):
         hint = ' A text in memory is given as {"text": ...}.' if len(place.split()) > 3 else ""
         raise InputError(f"{place[:200]!r}: there is no such file or folder. Check the path.{hint}")
     import datasets

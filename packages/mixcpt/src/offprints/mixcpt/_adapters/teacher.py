@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from trl.models.utils import prepare_fsdp
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.cache import content_key
 from offprints.shared.io.formats import Format
-from offprints.shared.lm import weights_digest
+from offprints.shared.lm import model_key, weights_digest
 from offprints.shared.lm.model_info import unwrap_model
 from offprints.shared.trainer.weights import drop_stale_forward
 
 from .._math.chunked import LazyLogits
-from .cache import HiddenStateCache, model_key, separates_sequences
+from .cache import HiddenStateCache, separates_sequences
 from .head import LMHead
 
 _RECORD, _RECORD_FILE = Format("mixcpt/teacher", 1), "teacher.json"
@@ -39,7 +40,8 @@ class Teacher:
     ) -> None:
         self._accelerator, self._cache_folder = accelerator, cache
         teacher = snapshot(student) if model is None else model
-        self.fingerprint = weights_digest(teacher)
+        self.fingerprint = weights_digest(teacher)  # What checkpoints hold.
+        self._key = cache and model_key(unwrap_model(teacher))  # Before FSDP shards the weights.
         student_ids = set(map(id, student.parameters()))
         self._shared = [weight for weight in teacher.parameters() if id(weight) in student_ids]
         self._check_frozen()
@@ -90,7 +92,9 @@ class Teacher:
                 "model, or one that is no plain linear layer, cannot be applied apart. Omit it."
             )
         device = self._accelerator.device
-        name = model_key(self.fingerprint, unwrap_model(self.model).config, device)
+        precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        attention = unwrap_model(self.model).config._attn_implementation
+        name = content_key(self._key, attention, str(precision))
         is_separated = separates_sequences(self._all_states, device)
         return HiddenStateCache(Path(self._cache_folder) / name, by_sequence=is_separated)
 

@@ -3,20 +3,22 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
-
-from cyclopts.types import PositiveInt
+from typing import Annotated, Literal
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import IgnoreSize, Json, Seed, TrustRemoteCode
+from offprints.shared.cli.options import IgnoreSize, Json, Seed, TrustRemoteCode, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.progress import note
 
-from .options import DataFlags, Rule, Strings, TrainFlags
+from .._method.formats import FIGURE_FILE, MANIFEST_FILE, STAGES
+from .._method.limits import MOST
+from .options import DataFlags, Length, Rows, Rule, Strings, TrainFlags
 
 app = make_app("mixcpt", "Adapt a language model to a domain without forgetting (Mix-CPT).")
 
 
 @app.command(name="run")
+@saves(MANIFEST_FILE, FIGURE_FILE, *(f"{stage}/**/*" for stage in STAGES), has_own_key=True)
 def run_stages(
     *,
     model: str,
@@ -24,12 +26,12 @@ def run_stages(
     data: DataFlags,
     training: TrainFlags = TrainFlags(),
     rule: Rule = "perplexity",
-    keep_instructions: PositiveInt = 10_000,
-    keep_preferences: PositiveInt = 5_000,
+    keep_instructions: Rows = 10_000,
+    keep_preferences: Rows = 5_000,
     chat_template: str | None = None,
     eval_domain: Strings | None = None,
     eval_general: Strings | None = None,
-    eval_tokens: PositiveInt = 4096,
+    eval_tokens: Annotated[int, up_to(MOST["eval_tokens"])] = 4096,
     trust_remote_code: TrustRemoteCode = False,
     ignore_size: IgnoreSize = False,
     overwrite: bool = False,
@@ -79,6 +81,7 @@ def run_stages(
 
 
 @app.command
+@saves("mix.json", "mixture.jsonl", "instructions.jsonl", "preferences.jsonl")
 def mix(*, data: DataFlags, out: Path, json: Json = False) -> None:
     """Write the template-free mixture as JSON Lines, for any trainer.
 
@@ -93,15 +96,16 @@ def mix(*, data: DataFlags, out: Path, json: Json = False) -> None:
 
 
 @app.command
+@saves("select.json", "selected.jsonl", untrusted_cache=lambda _: "the model's buffers")
 def select(
     *,
     model: str,
     data: Strings,
-    keep: PositiveInt,
+    keep: Rows,
     out: Path,
     rule: Rule = "perplexity",
     chat_template: str | None = None,
-    max_length: PositiveInt | None = None,
+    max_length: Length | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] = "float32",
     seed: Seed = 0,
     drop_bad_rows: bool = False,
@@ -138,6 +142,7 @@ def select(
 
 
 @app.command
+@saves("demo.json", "demo.png")
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Teach distilgpt2 a made-up handbook in three ways, and compare what each forgets.
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.errors import InputError
-from offprints.shared.io.formats import Format
+from offprints.shared.cli.report import check_out
+from offprints.shared.io.atomic import TEMPORARY
 from offprints.shared.io.run_dir import replacing_files
 from offprints.shared.progress import tracker
 
 from .._adapters.rows import Reader, Row
-from .._adapters.sources import check_no_overlap, named_paths
+from .._adapters.sources import named_paths
 from .._method.formats import MIX, SELECT, write_jsonl
 from .._method.mixture import KINDS, Share, mix
 
@@ -27,11 +27,10 @@ _MIXTURE_FILES = {
 
 def export_mixture(arguments: Mapping[str, Any], out: Path) -> dict[str, Share]:
     """Call `mix`, and write its three data sets and `mix.json`."""
-    inputs = [path for kind in KINDS for path in named_paths(arguments[kind])]
-    _check_overwrite(out, "mix.json", MIX, list(_MIXTURE_FILES.values()), inputs)
-    # Beside the output, as the system's temporary folder may be held in memory.
-    near = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    scratch = tempfile.TemporaryDirectory(prefix=".mixcpt-", dir=near, ignore_cleanup_errors=True)
+    for path in (path for kind in KINDS for path in named_paths(arguments[kind])):
+        check_out(out, apart_from=path)
+    # In the output's folder, as the system's temporary one may be held in memory.
+    scratch = tempfile.TemporaryDirectory(prefix=TEMPORARY, dir=out, ignore_cleanup_errors=True)
     with scratch as folder:
         mixture = mix(**arguments, folder=folder)
         with replacing_files(out, last="mix.json", stale=_MIXTURE_FILES.values()) as draft:
@@ -44,7 +43,8 @@ def export_mixture(arguments: Mapping[str, Any], out: Path) -> dict[str, Share]:
 
 def read_candidates(sources: Sequence[str], out: Path, *, drop_bad_rows: bool) -> list[Row]:
     """The rows to select from, once it is known that the result can be written."""
-    _check_overwrite(out, "select.json", SELECT, ["selected.jsonl"], named_paths(sources))
+    for path in named_paths(sources):
+        check_out(out, apart_from=path)
     return list(Reader(drop_bad_rows=drop_bad_rows).dialogues(sources))
 
 
@@ -88,14 +88,3 @@ def export_selection(
         SELECT.write(draft / "select.json", summary(selection))
         write_jsonl(draft / "selected.jsonl", selection.rows)
     return summary(selection)
-
-
-def _check_overwrite(
-    out: Path, record: str, kind: Format, names: list[str], inputs: list[Path]
-) -> None:
-    """Refuse to write over any files but those of an earlier call of the same command."""
-    check_no_overlap(out, [out / name for name in names], inputs)
-    if (out / record).exists():
-        kind.read(out / record)
-    elif taken := [name for name in names if (out / name).exists()]:
-        raise InputError(f"{out / taken[0]} would be overwritten. Choose another --out.")

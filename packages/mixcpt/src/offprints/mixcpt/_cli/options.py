@@ -5,13 +5,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
-from cyclopts.types import PositiveFloat, PositiveInt
+from cyclopts.types import PositiveFloat
 
-from offprints.shared.cli.options import Seed
+from offprints.shared.cli.options import Epochs, Seed, up_to
 from offprints.shared.errors import InputError
+
+from .._method.limits import MOST
 
 Strings = Annotated[list[str], Parameter(consume_multiple=1)]
 UnitFloat = Annotated[float, Parameter(validator=validators.Number(gte=0, lte=1))]
+Rows = Annotated[int, up_to(MOST["samples"])]
+Length = Annotated[int, up_to(MOST["max_length"])]
 Rule = Literal["perplexity", "format_alignment", "random"]
 
 
@@ -37,7 +41,7 @@ class DataFlags:
     preferences: Strings | None = None
     weights: Strings | None = None
     text_column: str = "text"
-    limit: PositiveInt | None = None
+    limit: Rows | None = None
     drop_bad_rows: bool = False
     seed: Seed = 0
 
@@ -76,13 +80,13 @@ class TrainFlags:
     config: Path | None = None
     alpha: UnitFloat | None = None
     learning_rate: PositiveFloat | None = None
-    epochs: PositiveFloat | None = None
-    max_steps: PositiveInt | None = None
+    epochs: Epochs | None = None
+    max_steps: Annotated[int | None, up_to(MOST["max_steps"])] = None
     teacher_cache: Path | None = None
-    max_length: PositiveInt | None = None
-    batch_size: PositiveInt | None = None
-    accumulate: PositiveInt | None = None
-    lora: PositiveInt | None = None
+    max_length: Length | None = None
+    batch_size: Annotated[int | None, up_to(MOST["per_device_train_batch_size"])] = None
+    accumulate: Annotated[int | None, up_to(MOST["gradient_accumulation_steps"])] = None
+    lora: Annotated[int | None, up_to(MOST["lora_r"])] = None
 
     def sections(self) -> dict[str, Any]:
         """The configuration file with these flags written over it, as `adapt` takes it."""

@@ -14,6 +14,7 @@ MIX = Format("mixcpt/mix", 1, _STACK[:2])
 SELECT = Format("mixcpt/select", 1, _STACK)
 DEMO = Format("mixcpt/demo", 1, _STACK)
 
+STAGES = ("mixture", "cpt", "selection", "sft", "dpo")
 MANIFEST_FILE, FIGURE_FILE = "manifest.json", "forgetting.png"
 
 

@@ -22,10 +22,11 @@ from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.atomic import atomic_write
 from offprints.shared.progress import progress_bar
-from offprints.shared.validate import check_float
+from offprints.shared.validate import check_float, check_limit
 
 from .._adapters.rows import Kind, Reader, Row, plain_text
 from .._adapters.sources import Source
+from .limits import MOST
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 BATCH_CHARACTERS = 2**22
@@ -153,6 +154,9 @@ def assemble(
     texts, picks, shares, dialogues, offset = [], [], {}, {}, 0
     for kind, weight in weights.items():
         rows = Dataset.from_file(str(folder / f"{kind}.arrow"))
+        check_limit(
+            f"The number of samples of the {kind}", round(weight * len(rows)), MOST["samples"]
+        )
         picked = _pick(len(rows), weight, np.random.default_rng([seed, KINDS.index(kind)]))
         size = int(rows.data.column("characters").to_numpy()[picked].sum())
         shares[kind] = Share(len(rows), skipped[kind], weight, len(picked), size)

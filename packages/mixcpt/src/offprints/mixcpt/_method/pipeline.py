@@ -20,14 +20,18 @@ from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.identity import path_key
 from offprints.shared.io.run_dir import REPLACEMENT_FOLDER
+from offprints.shared.trainer.policy import PolicySource
 from offprints.shared.validate import check_choice, check_counts, check_int
 
 from .._adapters.load import model_source
 from .._adapters.rows import Reader
-from .._adapters.sources import Source, check_no_overlap, named_paths, source_digest
+from .._adapters.sources import Source, check_no_overlap, hub_commits, named_paths, source_digest
 from .._adapters.template import response_passage, template_settings, with_template
 from .eval_texts import first_passages
+from .formats import STAGES
+from .limits import MOST
 from .mixture import Mixture, assemble, complete_weights, copy_to_arrow
 from .selection import Rule, no_dialogue_fits
 from .settings import (
@@ -38,7 +42,7 @@ from .settings import (
     options_in_key,
     stage_options,
 )
-from .stage_store import STAGES, StageStore, on_main_process
+from .stage_store import StageStore, on_main_process, unfinished_dependencies
 from .stages import Stages
 
 
@@ -49,7 +53,7 @@ class Manifest:
 
     Attributes:
         model: The folder of the finished model or adapter.
-        start: The model that the run started from.
+        start: The model that the run started from, as it was given.
         sources: For each, the fields of a mixture's share, and its `tokens` in one epoch.
         selections: For the instructions and the preferences, the fields of a `Selection`.
         stages: For `"cpt"`, `"sft"` and `"dpo"`: `steps`, `settings`, the trainer's `history`, and
@@ -148,7 +152,7 @@ def adapt(
     weights, reader, out = complete_weights(weights, sources), Reader(**reader_options), Path(out)
     check_choice("rule", rule, Rule)
     check_counts(keep_instructions=keep_instructions, keep_preferences=keep_preferences)
-    check_int("eval_tokens", eval_tokens)
+    check_int("eval_tokens", eval_tokens, below=MOST["eval_tokens"] + 1)
     options = stage_options(every_stage, {"cpt": cpt, "sft": sft, "dpo": dpo}, weights)
     if len(options) == 1 and (chat_template is not None or rule != "perplexity"):
         raise InputError(
@@ -174,15 +178,10 @@ def adapt(
     check_no_overlap(out, [out / name for name in (*STAGES, REPLACEMENT_FOLDER)], inputs)
     # A hash is wrapped in a list, so that a message says that it "changed" and does not show it.
     dependencies = {
-        "mixture": {
-            **{
-                f"the {name}": [source_digest(source, name, limit)]
-                for name, source in sources.items()
-            },
-            **reader_options,
-        },
+        "mixture": _mixture_dependencies(sources, reader_options, out),
         "cpt": {
             "the model": [_model_digest(name) for name in start.names],
+            **_model_versions(start),
             "the text to measure on": [content_key(held_out)],
             **{"weights": weights, "seed": seed, "eval_tokens": eval_tokens},
             **options_in_key(loading, "model_options"),
@@ -214,13 +213,34 @@ def adapt(
         seed=seed,
         out=out,
     )
-    manifest = _run_stages(stages, store, mixture, rule, keep)
+    manifest = _run_stages(os.fspath(model), stages, store, mixture, rule, keep)
     on_main_process(lambda: store.finish(manifest))
     return manifest
 
 
+def _mixture_dependencies(
+    sources: Mapping[str, Any], reader_options: Mapping[str, Any], out: Path
+) -> dict[str, Any]:
+    """What the copied rows depend on. An unfinished run keeps its copy if the Hub's has changed."""
+    limit = reader_options["limit"]
+    digests = {f"the {name}": [source_digest(rows, name, limit)] for name, rows in sources.items()}
+    given, begun = {**digests, **reader_options}, unfinished_dependencies(out, "mixture")
+    if begun and all(begun.get(name) == value for name, value in given.items()):
+        return begun
+    commits = hub_commits(list(sources.values()))
+    return given | ({"the version of the data on the Hub": commits} if commits else {})
+
+
+def _model_versions(start: PolicySource) -> dict[str, Any]:
+    """What `_model_digest` cannot see: a commit on the Hub, and a folder's own code."""
+    stamps = dict(zip(start.names, start.stamps(), strict=True))
+    versions = [stamps[name] for name in start.names if not Path(name).is_dir()]
+    versions += [path_key(path) for name in start.names for path in sorted(Path(name).glob("*.py"))]
+    return {"the model's version": versions} if versions else {}
+
+
 def _model_digest(name: str) -> str:
-    """A hash of the content of a model's files. For a model on the Hub, of its name."""
+    """A hash of the content of a model's files, or of its name on the Hub, as 0.1 stored it."""
     hashes = {}
     for file, *_ in lm.files_stamp(name):
         with (Path(name) / file).open("rb") as stream:
@@ -244,7 +264,12 @@ def _copy_sources(store: StageStore, sources: Mapping[str, Any], reader: Reader)
 
 
 def _run_stages(
-    stages: Stages, store: StageStore, mixture: Mixture, rule: Rule, keep: Mapping[str, int]
+    start: str,
+    stages: Stages,
+    store: StageStore,
+    mixture: Mixture,
+    rule: Rule,
+    keep: Mapping[str, int],
 ) -> Manifest:
     format_stages = [stage for stage in TRAINED_ON if stage in stages.settings]
     _check_fit(stages, mixture, format_stages)
@@ -268,7 +293,7 @@ def _run_stages(
         else "the model's own samples",
     }
     model = str(stages.out / latest.name)
-    return Manifest(model, stages.start.name, sources, selections, results, measured_on)
+    return Manifest(model, start, sources, selections, results, measured_on)
 
 
 def _check_fit(stages: Stages, mixture: Mixture, format_stages: list[str]) -> None:

@@ -7,6 +7,7 @@ import random
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,6 @@ from offprints.shared.exports import public
 from offprints.shared.io.cache import Cache
 from offprints.shared.validate import check_choice, check_int
 
-from .._adapters.cache import model_key
 from .._adapters.rows import Reader
 from .._adapters.scoring import Passage, Scorer
 from .._adapters.sources import Source
@@ -123,7 +123,7 @@ class Selector:
         self._scorer, self._tokenizer = Scorer(model), tokenizer
         self._rule, self._max_length, self._seed = rule, max_length, seed
         self._cache = Cache(cache) if cache and rule != "random" else None
-        self._model, self._weights = model, lm.weights_digest(model) if self._cache else ""
+        self._model = model
 
     def select(
         self, rows: Any, keep: int, track: Callable[[int, int], None] | None = None
@@ -168,8 +168,13 @@ class Selector:
             scores = [given_query / max(alone, 1e-12) for given_query, alone in pairs]
         return list(zip(scores, fitting, (passage.scored for passage in passages), strict=True))
 
+    @cached_property
+    def _model_key(self) -> str:
+        """It is taken at the first scores, so that it covers any autocast around them."""
+        return lm.model_key(self._model) if self._cache else ""
+
     def _losses(self, passages: Sequence[Passage]) -> list[float]:
-        key = model_key(self._weights, self._model.config, self._model.device), passages
+        key = self._model_key, passages
         sums = self._cache.get(key) if self._cache else None
         if sums is None:
             sums = self._scorer(passages)

@@ -12,10 +12,11 @@ from offprints.shared.errors import InputError, first_line
 from offprints.shared.trainer.hardware import check_memory, machine_settings
 from offprints.shared.trainer.policy import PolicySource
 from offprints.shared.trainer.recipe import convert_option, read_yaml, refuse_pointless
-from offprints.shared.validate import check_int
+from offprints.shared.validate import check_int, check_limit
 
 from .._adapters.config import MixCPTConfig
 from .._adapters.dpo import FormatDPOConfig
+from .limits import MOST
 from .selection import length_limit
 
 Options = Mapping[str, Any] | None
@@ -77,6 +78,8 @@ def check_options(
             raise InputError(f"{section}: {name} is {value!r}. Use one of {', '.join(allowed)}.")
         if name in _COUNTS:
             check_int(f"{section}: {name}", converted[name])
+        if name in MOST and converted[name] is not None:
+            check_limit(f"{section}: {name}", converted[name], MOST[name])
     is_model = config_class is ModelConfig
     refuse_pointless(converted if is_model else {}, {} if is_model else converted, section)
     return converted

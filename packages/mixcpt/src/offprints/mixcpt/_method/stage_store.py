@@ -14,9 +14,8 @@ from offprints.shared.io.cache import content_key
 from offprints.shared.io.formats import Format, to_json
 from offprints.shared.io.run_dir import REPLACEMENT_FOLDER
 
-from .formats import FIGURE_FILE, MANIFEST_FILE, RUN
+from .formats import FIGURE_FILE, MANIFEST_FILE, RUN, STAGES
 
-STAGES = ("mixture", "cpt", "selection", "sft", "dpo")
 _RECORD, _RECORD_FILE = Format("mixcpt/stage", 1), "stage.json"
 _TRAINED = ("cpt", "sft", "dpo")
 
@@ -28,6 +27,15 @@ def on_main_process(action: Callable[[], object]) -> None:
     if state.is_main_process:
         action()
     state.wait_for_everyone()
+
+
+def unfinished_dependencies(out: Path, stage: str) -> dict[str, Any]:
+    """What a finished stage depends on, if the run that it belongs to is not finished."""
+    path = out / stage / _RECORD_FILE
+    if (out / MANIFEST_FILE).exists() or not path.is_file():
+        return {}
+    record = _RECORD.read(path)
+    return {} if record["result"] is None else record["causes"]
 
 
 class StageStore:
@@ -158,6 +166,8 @@ class StageStore:
             for name in now | was:
                 if was.get(name) != now.get(name):
                     values = [side.get(name, "not set") for side in (was, now)]
+                    if name not in was and isinstance(now[name], list):
+                        return f"{name} was not recorded"
                     if any(isinstance(value, list | dict) for value in values):
                         return f"{name} changed"
                     return "{} was {}, and is now {}".format(name, *values)
