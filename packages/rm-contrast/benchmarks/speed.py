@@ -103,13 +103,13 @@ def time_rewriting(rows, ours, loop, writer, folder):
     print(f"{writer}, {len(a.rewrites)} rewrites ({sum(a.invalid.values())} invalid): ", end="")
     print(f"{fast:.1f} s, loop {slow:.1f} s: {slow / fast:.2f} times")
 
-    bank = Bank(path, rewriter)
-    _, rest = timed(explain, ours, rows, rewriter=bank)
-    print(f"The first model, filling the bank both ways: {fast + rest:.1f} s")
+    path = folder / "both-ways.jsonl"  # A new one, as failed replies would be asked for twice.
+    _, both = timed(explain, ours, rows, rewriter=Bank(path, rewriter))
+    print(f"The first model, filling the bank both ways: {both:.1f} s")
     for reward in (RewardModel(FIRST), second):
         reward(["Warm"], ["up"])
         _, again = timed(lambda reward=reward: explain(reward, rows, rewriter=Bank(path)))
-        ratios = f"{(fast + rest) / again:.0f} times as fast, or {fast / again:.0f} times one way"
+        ratios = f"{both / again:.0f} times as fast, or {fast / again:.0f} times one way"
         print(f"{reward.name} from the bank: {again:.2f} s: {ratios}")
     print(peak())
 

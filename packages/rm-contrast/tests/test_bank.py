@@ -10,6 +10,7 @@ import pytest
 
 from offprints.rm_contrast import Attribute, Bank, Rules, explain
 from offprints.shared.errors import InputError
+from offprints.shared.io.claim import claim_file
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -140,19 +141,19 @@ def test_the_first_releases_bank_still_answers(words):
     assert result.flip_rates == {"chosen": {"verbosity": 0}, "rejected": {"verbosity": 1}}
 
 
-def test_other_arguments_of_a_partial_or_texts_in_a_closure_are_another_rewriter(
+def test_other_arguments_of_a_partial_or_values_in_a_closure_are_another_rewriter(
     tmp_path, words, with_margins
 ):
     def rewrite(requests, model):
-        return [model] * len(requests)
+        return [f"{model}"] * len(requests)
 
     makers = lambda x: partial(rewrite, model=x), lambda x: lambda requests: rewrite(requests, x)
     for number, make in enumerate(makers):
         path = tmp_path / str(number)
-        explain(words, with_margins(1), rewriter=Bank(path, make("A")))
-        assert len(Bank(path, make("A")))
+        explain(words, with_margins(1), rewriter=Bank(path, make(["A", 1])))
+        assert len(Bank(path, make(["A", 1])))
         with pytest.raises(InputError, match="was written by"):
-            Bank(path, make("B"))
+            Bank(path, make(["A", 2]))
 
 
 def test_a_function_that_failed_is_asked_again_and_may_be_verbatim(path, with_margins):
@@ -167,3 +168,31 @@ def test_a_function_that_failed_is_asked_again_and_may_be_verbatim(path, with_ma
     with pytest.warns(UserWarning, match="2 empty"):
         run(lambda requests: [None] * len(requests))
     assert not run(spacer).invalid and not run(None).invalid
+
+
+def test_a_function_that_reaches_outside_is_checked_against_the_bank(path, words, with_margins):
+    source = path.parent.with_name("reply.txt")
+
+    def run(**options):
+        bank = Bank(path, lambda requests: [source.read_text()] * len(requests), **options)
+        return explain(words, with_margins(1), rewriter=bank, attributes="tone")
+
+    source.write_text("old")
+    assert run() == run()
+    source.write_text("new")
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="3 of 3 stored rewrites differently"):
+        run()
+    name = json.loads(before.splitlines()[0])["data"]["rewriter"]
+    assert run(name=name).rewrites[0].text == "old" and path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_two_banks_on_one_file_lose_nothing(path, words, with_margins):
+    first, second = Bank(path, Rules()), Bank(path, Rules())
+    rows = [(prompt, "One, two. Three.", "One. Two.") for prompt in "pq"]
+    explain(words, rows[:1], rewriter=first)
+    with claim_file(path, "bank"), pytest.raises(InputError, match="in use by another run"):
+        explain(words, rows[1:], rewriter=second)
+    explain(words, rows[1:], rewriter=second)
+    assert len(Bank(path)) == 2 * 28

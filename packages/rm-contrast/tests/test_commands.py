@@ -27,6 +27,9 @@ def copy(requests):
 
 def never(request, text):
     return False
+
+def always(request, text):
+    return True
 """
 
 
@@ -59,7 +62,7 @@ def test_a_second_checkpoint_is_audited_from_the_bank_and_gated():
     failed = invoke(main, "compare", "old", "new", "--max-rise", 0.1, "--out", "gate")
     assert (failed.code, "for politeness (rejected)" in failed.out) == (1, True)
     assert json.loads(Path("gate/compare.json").read_text())["data"]["verdict"] == "fail"
-    assert invoke(main, "compare", "new", "old/explain.json", "--max-rise", 0).code == 0
+    assert invoke(main, "compare", "new", "old/explain.json", "--max-rise", 0.2).code == 0
     assert data_of(invoke(main, "compare", "old", "new", "--json"))["verdict"] is None
     explain("--bank old/bank.jsonl --limit 2 --out few")
     assert invoke(main, "compare", "old", "few", "--max-rise", 0.1).code == 3
@@ -114,6 +117,7 @@ def test_an_endpoint_resumes_and_its_key_is_not_stored(monkeypatch):
         ("--rules --label good", "no meaning for a function"),
         ("--rules --skip humour", "--skip names 'humour'"),
         ("--rules --attributes clarity", "no rule for 'clarity'"),
+        ("--rules --verifier mine.py:always --out run", "unchanged chosen responses"),
         ("--rules --out pairs.csv", "is a file"),
         ("--function mine.py:absent", "has no function"),
         ("--function mine.py", "FILE.py:NAME"),
@@ -132,11 +136,23 @@ def test_bad_files_are_named_by_line():
     invoke(main, "compare", "model", "other").assert_refused("--out of `rm-contrast explain`")
 
 
-def test_nothing_but_the_same_models_result_is_replaced():
+def test_nothing_but_the_same_runs_result_is_replaced():
     assert [explain("--rules --limit 1 --out run").code for _ in range(2)] == [0, 0]
-    explain("--rules --out run", "mine.py:flattered").assert_refused("result of mine.py:plain")
+    explain("--rules --limit 1 --out run", "mine.py:flattered").assert_refused("another run")
+    explain("--rules --limit 2 --out run").assert_refused("another run", "--overwrite")
+    assert explain("--rules --limit 2 --out run --overwrite").code == 0
+    Path("mine.py").write_text(FUNCTIONS.replace("20", "30"))
+    explain("--rules --limit 2 --out run").assert_refused("another run")
     Path("explain.html").write_text("mine")
-    explain("--rules --out .").assert_refused("would be overwritten")
+    explain("--rules --out .").assert_refused("would be replaced")
+
+
+def test_a_result_is_not_replaced_by_one_from_another_bank():
+    for seed in (0, 1):
+        assert explain(f"--rules --seed {seed} --bank {seed}.jsonl --out {seed}").code == 0
+    assert explain("--rules --bank 0.jsonl --out 0").code == 0
+    assert explain("--bank 0.jsonl --out run").code == 0
+    explain("--bank 1.jsonl --out run").assert_refused("other rewrites", "--overwrite")
 
 
 def test_a_function_as_the_reward_needs_no_torch():

@@ -35,8 +35,8 @@ def test_a_planted_bonus_is_the_only_rise_and_fails_the_gate():
     assert {change.rise.value for change in (*rest, *contrast.control.values())} == {0}
     rates = [list(result.flip_rates["rejected"].values()) for result in (before, after)]
     assert contrast.tau["rejected"].value == pytest.approx(stats.kendalltau(*rates).statistic)
-    assert (contrast.verdict(), contrast.verdict(0.9)) == ("fail", "pass")
-    assert compare(after, before).verdict() == "pass"
+    assert (contrast.verdict(), contrast.verdict(top.rise.value)) == ("fail", "undecided")
+    assert compare(after, before).verdict(0.2) == "pass"
 
 
 def test_the_representative_adds_each_models_tau_against_its_own_ranking():
@@ -60,7 +60,7 @@ def test_only_comparisons_that_both_order_alike_count():
     data = [*rows(12), ("Well?", "It is so. Yes it is.", "Thanks. Fine.")] * 2
     with pytest.warns(UserWarning, match="are repeats"):
         contrast = compare(audit(data), audit(data, bonus=20))
-    assert (contrast.shared, contrast.agreed, contrast.changes[0].valid) == (26, 24, 24)
+    assert (contrast.shared, contrast.agreed, contrast.changes[0].valid) == (13, 12, 12)
 
 
 def test_the_gate_does_not_pass_what_it_cannot_see():
@@ -95,5 +95,17 @@ def test_the_gate_does_not_pass_what_the_second_run_did_not_measure():
     with pytest.warns(UserWarning, match="exact ties"):
         tied = compare(before, explain(collapsed, rows(20), rewriter=Rules()))
     assert (tied.agreed, tied.shared, tied.verdict()) == (10, 10, "undecided")
-    verdicts = [compare(audit(rows(n)), audit(rows(n))).verdict() for n in (9, 10)]
-    assert verdicts == ["undecided", "pass"]
+    verdicts = [compare(audit(rows(n)), audit(rows(n))).verdict() for n in (39, 40)]
+    assert verdicts == ["undecided", "pass"]  # z √2 / (n + 2) is 0.1005, and then 0.098.
+
+
+def test_a_small_measured_rise_passes_only_with_its_whole_interval():
+    before, after = audit(rows(40)), audit(rows(40), bonus=1)
+    contrast = compare(before, after)
+    top = contrast.changes[0]
+    assert 0 < top.rise.value <= 0.15 < top.rise.high
+    assert contrast.verdict(0.15) == "undecided" and not contrast and compare(before, before)
+    assert contrast.missing(0.15) == [
+        "a rise above 0.15 is not ruled out for politeness (rejected)"
+    ]
+    assert contrast.verdict(top.rise.high) == "pass"

@@ -232,12 +232,21 @@ def test_requests_carry_the_models_order_and_a_direction(words):
     assert seen[3].attribute == "(control)"
 
 
-def test_a_reward_that_depends_on_its_batch_is_reported(by_count, with_margins):
+def test_a_reward_that_depends_on_its_batch_scores_each_text_alone(by_count, with_margins):
     def reward(prompts, responses):
         return [len(text) + 0.1 * max(map(len, responses)) for text in responses]
 
     with pytest.warns(UserWarning, match="in a batch and .* alone"):
-        explain(reward, with_margins(5), rewriter=by_count, attributes=["1"])
+        result = explain(reward, with_margins(5), rewriter=by_count, attributes=["1"])
+    (preference,) = result.preferences
+    assert preference.rejected_score == pytest.approx(1.1 * len(preference.rejected))
+    assert [x.score for x in result.rewrites] == [reward([], [x.text])[0] for x in result.rewrites]
+
+
+def test_a_random_reward_is_refused(by_count, with_margins):
+    generator = np.random.default_rng(0)
+    with pytest.raises(InputError, match="could be noise"):
+        explain(lambda _, texts: generator.random(len(texts)), with_margins(5), rewriter=by_count)
 
 
 def test_each_text_is_scored_once_and_in_bounded_batches(words, by_count, with_margins):
@@ -257,6 +266,7 @@ def test_each_text_is_scored_once_and_in_bounded_batches(words, by_count, with_m
     ("change", "message"),
     [
         ({"comparisons": []}, "no comparisons"),
+        ({"batch_size": 10**10}, "the limit is"),
         ({"comparisons": [("p", "a")]}, "Comparison 0: found"),
         ({"comparisons": [("p", "a", None)]}, "a response is None"),
         ({"comparisons": [("p", "a", " ")]}, "a response is empty"),

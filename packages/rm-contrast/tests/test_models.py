@@ -188,13 +188,16 @@ def test_random_draws_differ_and_a_full_bank_loads_no_model(words, tmp_path, mon
     tiny_tokenizer().save_pretrained(tmp_path / "m")
 
     def texts():
-        rewriter = LocalRewriter(tmp_path / "m", mode="random", max_new_tokens=5, batch_size=5)
+        rewriter = LocalRewriter(tmp_path / "m", mode="random", max_new_tokens=90, batch_size=15)
         bank = Bank(tmp_path / "bank", rewriter, both_ways=False)
         return [x.text for x in explain(words, [("q", "a b", "d")], rewriter=bank).rewrites]
 
     state, first = torch.get_rng_state(), texts()
     assert len(set(first[:15])) > 10
     assert torch.equal(state, torch.get_rng_state())
+    for _ in range(20):  # Until each draw that was cut off or empty has been made good.
+        if len(Bank(tmp_path / "bank")) < 30:
+            first = texts()
     monkeypatch.delattr(lm, "load_causal_lm")
     assert texts() == first
 

@@ -175,6 +175,44 @@ def test_a_failing_endpoint_keeps_what_its_workers_finished(words, tmp_path):
     assert len(answered) == len(set(answered)) == 4 + 60
 
 
+@pytest.mark.parametrize("mode", ["no-words", "two-step"])
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        (failure(400, "exceeds the available context size"), "unanswered"),
+        (completion("clarity: red, blue", "length"), "cut_off"),
+    ],
+)
+def test_a_failed_reply_is_asked_for_again(answer, status, mode, words, tmp_path):
+    def run(url):
+        bank = Bank(tmp_path / "b", EndpointRewriter(url, "m", mode=mode))
+        return explain(words, ROWS, rewriter=bank, attributes=["clarity"])
+
+    with chat_stub(lambda _: answer) as (url, _), pytest.warns(UserWarning, match="no valid"):
+        assert run(url).invalid == {status: 2}
+    assert '"key"' not in (tmp_path / "b").read_text()
+    with chat_stub(lambda _: completion("clarity: red, blue")) as (url, _):
+        assert run(url).invalid == {}
+
+
+def test_a_server_must_repeat_itself_before_its_finished_bank_is_trusted(words, tmp_path):
+    replies = ["Green"]
+
+    def script(asked):
+        is_first_step = "quality: word" in asked["messages"][0]["content"]
+        return completion("clarity: red, blue" if is_first_step else replies[-1])
+
+    with chat_stub(script) as (url, seen):
+
+        def run():
+            return explain(words, ROWS, rewriter=Bank(tmp_path / "b", EndpointRewriter(url, "m")))
+
+        assert run() == run() and len(seen) == 64 + 3
+        replies.append("Yellow")
+        with pytest.raises(InputError, match="differently"):
+            run()
+
+
 def test_any_setting_that_changes_rewrites_changes_the_name():
     def name(url="http://127.0.0.1:1/v1", model="m", **options):
         return EndpointRewriter(url, model, **options).name

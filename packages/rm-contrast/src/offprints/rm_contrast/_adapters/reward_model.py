@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_counts
+from offprints.shared.validate import check_choice
 
 from .comparisons import Prompt, prompt_text
+from .limits import check_sizes
 
 if TYPE_CHECKING:
     from offprints.shared.lm.classifier import Encoded
@@ -51,9 +52,7 @@ class RewardModel:
     ) -> None:
         check_choice("frame", frame, Frame)
         check_choice("dtype", dtype or "float32", Dtype)
-        check_counts(batch_size=batch_size)
-        if max_length is not None:
-            check_counts(max_length=max_length)
+        check_sizes(batch_size=batch_size, max_length=max_length)
         require_extra("transformers", package="rm-contrast", extra="hf")
         from offprints.shared.lm.classifier import Classifier
 

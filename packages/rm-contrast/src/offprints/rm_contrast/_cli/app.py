@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
-from cyclopts.types import NonNegativeInt, PositiveInt
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import IgnoreSize, Json, Seed, TrustRemoteCode
+from offprints.shared.cli.options import IgnoreSize, Json, Overwrite, Seed, TrustRemoteCode, up_to
+from offprints.shared.cli.output import saves
 from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError
 from offprints.shared.progress import note
@@ -24,9 +24,13 @@ app = make_app("rm-contrast", "Explain a reward model's preferences by the edits
 Rise = Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))]
 _SCORING, _REWRITING = ScoringFlags(), RewritingFlags()
 _EXIT_CODES = {"pass": 0, "fail": 1, "undecided": 3}
+_EXPLAIN_FILES = ("explain.json", "explain.html")
 
 
 @app.command
+@saves(  # A bank grows as it is filled, so `explain` compares its rewrites itself.
+    *_EXPLAIN_FILES, ignore=("bank", "rewriter_name", "retries", "timeout", "rewriter_batch_size")
+)
 def explain(
     model: str,
     *,
@@ -36,15 +40,16 @@ def explain(
     attributes: str | None = None,
     attributes_file: Path | None = None,
     skip: str | None = None,
-    limit: PositiveInt | None = None,
+    limit: Annotated[int | None, up_to(10**9)] = None,
     control: Control = "synonyms",
     verifier: str | None = None,
     embedder: str | None = None,
-    minimal: NonNegativeInt = 3,
+    minimal: Annotated[int, up_to(10**4, least=0)] = 3,
     seed: Seed = 0,
     trust_remote_code: TrustRemoteCode = False,
     ignore_size: IgnoreSize = False,
     out: Path | None = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Rewrite both responses of each comparison in each attribute, and count what flips.
@@ -73,10 +78,9 @@ def explain(
     from .._adapters.embedder import Embedder
     from . import commands, report
 
-    report.check_out_folder(out, report.EXPLAIN, model=model)
     path = rewriting.path(out)
     if path and out:
-        taken = (out, *report.output_files(out, report.EXPLAIN))
+        taken = (out, *(out / name for name in _EXPLAIN_FILES))
         if any(path.resolve() == output.resolve() for output in taken):
             raise InputError(f"--bank {path} is where the result goes. Give another file.")
     bank = rewriting.load(out, seed=seed, trust_remote_code=trust_remote_code)
@@ -102,11 +106,14 @@ def explain(
         seed=seed,
     )
     result = replace(result, model=model)
+    if out and not overwrite:
+        commands.check_same_rewrites(result, out)
     smallest = commands.minimal_examples(reward, result, minimal)
     report.report_explanation(result, smallest, result.distances(embed), out=out, as_json=json)
 
 
 @app.command
+@saves("compare.json", "compare.html")
 def compare(
     before: Path,
     after: Path,
@@ -122,7 +129,7 @@ def compare(
         before: The --out of `explain` for one model, or its explain.json.
         after: The same for another, made from the same data and bank.
         max_rise: The gate. The exit code is 1 if a flip rate has risen by more than this, and 3 if
-            the data cannot tell.
+            the data cannot rule that out.
         seed: For the intervals.
         out: A folder for the result and an HTML report.
     """
@@ -130,13 +137,13 @@ def compare(
     from .._method.result import Explanation
     from . import report
 
-    report.check_out_folder(out, report.COMPARE)
     contrast = compare_explanations(Explanation.load(before), Explanation.load(after), seed=seed)
     report.report_contrast(contrast, max_rise, out=out, as_json=json)
     return 0 if max_rise is None else _EXIT_CODES[contrast.verdict(max_rise)]
 
 
 @app.command
+@saves("demo.json", "demo.html")
 def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
     """Find a real cross-encoder's weak spot, and then a bias that is planted in a copy of it.
 
@@ -145,9 +152,8 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
         out: A folder for the result and an HTML report.
     """
     from .demo import run_demo
-    from .report import DEMO, check_out_folder, report_demo
+    from .report import report_demo
 
-    check_out_folder(out, DEMO)
     silence_transformers()
     report_demo(*run_demo(seed), out, json)
 

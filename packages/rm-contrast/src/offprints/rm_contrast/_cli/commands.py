@@ -41,6 +41,18 @@ def check_size(rewrites: int, bank: Bank, path: Path | None) -> None:
         note("The rewrites will not be saved. Give --out or --bank to keep them.")
 
 
+def check_same_rewrites(result: Explanation, out: Path) -> None:
+    """Refuse to replace a result that came from other rewrites, as from another bank."""
+    if not (out / "explain.json").exists():
+        return
+    earlier = [rewrite for rewrite in Explanation.load(out).rewrites if rewrite.valid]
+    texts = {(x.preference.index, x.side, x.attribute): x.text for x in result.rewrites}
+    if any(texts.get((x.preference.index, x.side, x.attribute)) != x.text for x in earlier):
+        raise InputError(
+            f"{out} holds a result from other rewrites. Choose another --out, or add --overwrite."
+        )
+
+
 def minimal_examples(reward: Any, result: Explanation, count: int) -> list[Rewrite]:
     """Minimal counterfactuals, for the sides and attributes with the highest flip rates.
 

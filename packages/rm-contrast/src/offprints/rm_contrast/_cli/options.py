@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
-from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from cyclopts.types import NonNegativeFloat, PositiveFloat
 
+from offprints.shared.cli.options import up_to
 from offprints.shared.cli.user_code import load_function, names_function
 from offprints.shared.errors import InputError, require_extra
-from offprints.shared.io.cache import content_key
 
+from .._adapters.limits import MOST
 from .._adapters.reward_model import Dtype, Frame
 from .._method.config import Mode
 
@@ -64,8 +65,8 @@ class ScoringFlags:
 
     frame: Frame | None = None
     label: str | None = None
-    max_length: PositiveInt | None = None
-    batch_size: PositiveInt | None = None
+    max_length: Annotated[int | None, up_to(MOST["max_length"])] = None
+    batch_size: Annotated[int | None, up_to(MOST["batch_size"])] = None
     dtype: Dtype | None = None
 
     def load(self, model: str, *, trust_remote_code: bool) -> Any:
@@ -94,7 +95,8 @@ class RewritingFlags:
             that is bank.jsonl in --out.
         one_way: Make only the rewrites that this model's preferences need: half the work, but
             another model finds none for the comparisons on which it disagrees.
-        rewriter_name: What the bank calls its rewriter, to go on in another one's bank.
+        rewriter_name: What the bank calls its rewriter, to go on in another one's bank, or with
+            a server that never words a reply the same way twice.
         mode: two-step, the paper's method, by default. Small models need one-step.
         show_scores: Tell the chat model both rewards.
         max_new_tokens: The longest reply: 2048 for an endpoint, or else about twice the response.
@@ -115,12 +117,12 @@ class RewritingFlags:
     rewriter_name: str | None = None
     mode: Mode | None = None
     show_scores: bool | None = None
-    max_new_tokens: PositiveInt | None = None
+    max_new_tokens: Annotated[int | None, up_to(MOST["max_new_tokens"])] = None
     temperature: NonNegativeFloat | None = None
-    rewriter_batch_size: PositiveInt | None = None
-    workers: PositiveInt | None = None
+    rewriter_batch_size: Annotated[int | None, up_to(MOST["batch_size"])] = None
+    workers: Annotated[int | None, up_to(MOST["workers"])] = None
     key_variable: str | None = None
-    retries: NonNegativeInt | None = None
+    retries: Annotated[int | None, up_to(MOST["retries"], least=0)] = None
     timeout: PositiveFloat | None = None
 
     def check(self) -> None:
@@ -151,9 +153,6 @@ class RewritingFlags:
             rewriter = Rules(seed=seed)
         elif self.function:
             rewriter = load_function(self.function, "--function")
-            source, _, function = self.function.rpartition(":")
-            if source.endswith(".py"):  # All of the file, as the function may call others in it.
-                name = name or f"{function} {content_key(Path(source).read_bytes().hex()):.8}"
         elif self.endpoint:
             options |= _given(self, "workers", "key_variable", "retries", "timeout")
             rewriter = EndpointRewriter(self.endpoint, str(self.rewriter), **options)

@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.cli.report import Table, check_out, finish
-from offprints.shared.errors import InputError
+from offprints.shared.cli.report import Table, finish
 from offprints.shared.io.formats import Format
 
 from .._math.word_diff import align, runs
@@ -97,23 +96,3 @@ def _contrast_table(contrast: Contrast) -> Table:
     table = tables.change_table(contrast)
     title = "From {} to {}. ".format(*contrast.models) + table.title
     return replace(table, title=title, footer=tables.agreement(contrast))
-
-
-def check_out_folder(out: Path | None, kind: Format, *, model: str | None = None) -> None:
-    """Refuse an `--out` in which anything but this model's earlier result would be replaced."""
-    check_out(out)
-    if out is None:
-        return
-    result, page = output_files(out, kind)
-    if result.exists():
-        earlier = kind.read(result)
-        if model is not None and earlier["model"] != model:
-            raise InputError(f"{out} holds the result of {earlier['model']}. Choose another --out.")
-    elif page.exists():
-        raise InputError(f"{page} would be overwritten. Choose another --out.")
-
-
-def output_files(out: Path, kind: Format) -> tuple[Path, Path]:
-    """The paths of a command's JSON result and HTML report."""
-    stem = kind.name.rpartition("/")[2]
-    return out / f"{stem}.json", out / f"{stem}.html"

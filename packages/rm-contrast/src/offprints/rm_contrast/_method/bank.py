@@ -2,25 +2,32 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_counts
+from offprints.shared.io.cache import Cache
+from offprints.shared.io.claim import claim_file
 
+from .._adapters.limits import check_sizes
 from .attributes import ATTRIBUTES, CONTROL, Attribute, resolve
 from .bank_file import BankFile
-from .chat_rewriter import ChatRewriter, SaveDraft, function_name
+from .chat_rewriter import ChatRewriter, SaveDraft, identify
 from .request import Draft, Request, Rewriter, mirrored
 from .validity import checked
+
+_ASKED_AGAIN = 3
 
 
 @public
 class Bank:
     """A rewriter that answers from a file, and asks another rewriter only for what is not there.
 
-    Each rewrite is saved as it arrives, so a killed run goes on where it stopped.
+    Each rewrite is saved as it arrives, so a killed run goes on where it stopped. A reply that
+    failed is not saved. A server, or a function that reaches outside itself, can change under its
+    name. Before a finished bank is used with one, it must write three stored rewrites again.
 
     Args:
         path: The file, which is made if it does not exist. None keeps the rewrites in memory.
@@ -28,7 +35,8 @@ class Bank:
         both_ways: Also make the rewrites that a model with the opposite preference would need.
             That is twice the work, and then the bank serves any model.
         name: What the file calls its rewriter. By default that follows from the rewriter's
-            settings, or from a function's source, and a file with another name is refused.
+            settings, or from a function's code and values, and a file with another name is refused.
+            By giving it you vouch for the rewriter, which is then not checked.
         batch_size: How many requests a plain function gets at once, between two saves.
     """
 
@@ -41,7 +49,7 @@ class Bank:
         name: str | None = None,
         batch_size: int = 16,
     ) -> None:
-        check_counts(batch_size=batch_size)
+        check_sizes(batch_size=batch_size)
         if not callable(rewriter) and (rewriter is not None or path is None):
             raise InputError(
                 f"The rewriter is {rewriter!r:.40}. Give Rules(), a LocalRewriter, an "
@@ -51,14 +59,12 @@ class Bank:
         self._rewriter, self._both_ways, self._batch_size = rewriter, both_ways, batch_size
         if rewriter is None and not self._file.drafts:
             raise InputError(f"{path}: there is no bank with rewrites. Give a rewriter to fill it.")
+        self._name, self._is_trusted = name, True
         if rewriter is not None and path is not None:
-            name = name or function_name(rewriter)
-            if (owner := self._file.rewriter) not in (None, name):
-                raise InputError(
-                    f"{path} was written by {owner!r}, not by {name!r}. Use another file, leave "
-                    "the rewriter out, or give it the first name to mix the two."
-                )
-            self._file.rewriter = name
+            if not name:
+                identity = identify(rewriter)
+                self._name, self._is_trusted = identity.key, identity.is_complete
+            self._check_owner()
 
     def __len__(self) -> int:
         """How many replies it holds."""
@@ -108,7 +114,9 @@ class Bank:
             wanted = list(requests)
             if self._both_ways:
                 wanted += [*map(mirrored, requests), *tied, *map(mirrored, tied)]
-            self._fill(self._rewriter, {request.key: request for request in wanted}, on_progress)
+            by_key = {request.key: request for request in wanted}
+            with self._filling(self._rewriter, by_key):
+                self._fill(self._rewriter, by_key, on_progress)
         stored = self._file.drafts
         if requests and not any(request.key in stored for request in requests):
             raise InputError(
@@ -119,6 +127,52 @@ class Bank:
             checked(request, stored.get(request.key, Draft("", "missing"))) for request in requests
         ]
 
+    def _check_owner(self) -> None:
+        if (owner := self._file.rewriter) not in (None, self._name):
+            raise InputError(
+                f"{self._file.path} was written by {owner!r}, not by {self._name!r}. Use another "
+                "file, leave the rewriter out, or give it the first name to mix the two."
+            )
+        self._file.rewriter = self._name
+
+    @contextmanager
+    def _filling(self, rewriter: Rewriter, wanted: dict[str, Request]) -> Generator[None]:
+        """Lock the file, and make sure that what it holds is still what the rewriter writes."""
+        self._file.forget_failures()
+        is_complete = wanted.keys() <= self._file.drafts.keys()
+        if (path := self._file.path) is None or (is_complete and self._is_trusted):
+            yield
+            return
+        with claim_file(path, "bank"), Cache(path.parent).until_finished(path.name) as unfinished:
+            self._file = BankFile(path)  # Another run may have added to it.
+            self._file.forget_failures()
+            self._check_owner()
+            source = self._name, getattr(rewriter, "_url", None)
+            if not self._is_trusted and not unfinished.get(source):
+                self._check_unchanged(rewriter, wanted)
+                unfinished.put(source, True)  # If this run breaks off, the next needs no check.
+            yield
+
+    def _check_unchanged(self, rewriter: Rewriter, wanted: dict[str, Request]) -> None:
+        """Ask again for the shortest stored rewrites, which a server's rounding changes least."""
+        stored = self._file.drafts
+        keys = sorted(filter(stored.__contains__, wanted), key=lambda key: len(stored[key].text))
+        if not (keys := keys[:_ASKED_AGAIN]):
+            return
+        again = dict.fromkeys(wanted, Draft("")) | stored  # So that nothing else is asked for.
+        for key in keys:
+            del again[key]
+        if isinstance(rewriter, ChatRewriter):
+            rewriter._write(list(wanted.values()), again, again.__setitem__)
+        else:
+            _call_function(rewriter, [wanted[key] for key in keys], again.__setitem__)
+        if 2 * (changed := sum(again[key].text != stored[key].text for key in keys)) > len(keys):
+            raise InputError(
+                f"{self._file.path}: the rewriter now words {changed} of {len(keys)} stored "
+                "rewrites differently. Use another file, leave the rewriter out, or if it only "
+                f"samples, give it the name {self._name!r} (--rewriter-name)."
+            )
+
     def _fill(
         self,
         rewriter: Rewriter,
@@ -126,13 +180,7 @@ class Bank:
         on_progress: Callable[[int, int], None],
     ) -> None:
         """Ask the rewriter for what the file lacks, and save each reply as it arrives."""
-
-        def is_done(draft: Draft | None) -> bool:  # A function that failed is asked again.
-            return draft is not None and (bool(draft.text) or isinstance(rewriter, ChatRewriter))
-
-        pending = [
-            request for key, request in wanted.items() if not is_done(self._file.drafts.get(key))
-        ]
+        pending = [request for key, request in wanted.items() if key not in self._file.drafts]
         lock, finished = threading.Lock(), 0
 
         def save(key: str, draft: Draft) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from offprints.shared.errors import InputError
-from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.atomic import atomic_write, naming_failures
 from offprints.shared.io.formats import MALFORMED, Format, check_version
 
 from .attributes import Attribute
@@ -35,11 +35,15 @@ class BankFile:
             self.attributes[attribute.name] = attribute
 
     def add_draft(self, key: str, draft: Draft, **labels: str) -> None:
-        """Append a draft, unless it is there. `labels` are only for a person who reads the file."""
-        if self.drafts.get(key) != draft:
+        """Add a draft. A failed one stays out of the file, whose `labels` are for people."""
+        if not draft.has_failed and self.drafts.get(key) != draft:
             entry = {"key": key, **labels, "text": draft.text, "fault": draft.fault}
             self._append({**entry, **({"verbatim": True} if draft.verbatim else {})})
-            self.drafts[key] = draft
+        self.drafts[key] = draft
+
+    def forget_failures(self) -> None:
+        """Drop the failed drafts, of this process or in a file of release 0.1, to ask again."""
+        self.drafts = {key: draft for key, draft in self.drafts.items() if not draft.has_failed}
 
     def _append(self, entry: dict[str, object]) -> None:
         if self.path is None:
@@ -53,7 +57,7 @@ class BankFile:
         if self._truncate_at is not None:
             os.truncate(self.path, self._truncate_at)
             newline, self._truncate_at = "\n", None
-        with self.path.open("ab") as file:
+        with naming_failures(self.path), self.path.open("ab") as file:
             file.write(f"{newline}{json.dumps(entry)}\n".encode())
 
     def _read(self, path: Path, content: bytes) -> None:

@@ -1,24 +1,26 @@
 """Rewriting by a chat model: the paper's two steps, its ablations and the random baseline."""
 
-import functools
-import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.cache import content_key
+from offprints.shared.io.identity import Identity, function_identity
 from offprints.shared.lm.chat import Reply
-from offprints.shared.validate import check_choice, check_counts, check_float
+from offprints.shared.validate import check_choice, check_float
 
+from .._adapters.limits import check_sizes
 from .attributes import ATTRIBUTES, CONTROL, Attribute
 from .config import Mode
 from .prompts import PROMPT_VERSION, is_echo, parse_words, rewrite_message, words_message
 from .request import Draft, Request
+from .rules import Rules
 from .validity import checked, cleaned
 
 _ANY_CHANGE = "Change a few of its words, in any way you like."
@@ -47,28 +49,15 @@ class ChatQuery:
 OnReply = Callable[[ChatQuery, Reply], None]
 
 
-def function_name(function: Any) -> str:
-    """A name for a function in a bank's header, with a hash of its source if that is found."""
-    if isinstance(name := getattr(function, "name", None), str):
-        return name
-    if isinstance(function, functools.partial):
-        return f"{function_name(function.func)} {_hash_arguments(function.args, function.keywords)}"
-    code = function if inspect.isroutine(function) else type(function)
-    try:
-        name = f"{code.__qualname__} {content_key(inspect.getsource(code)):.8}"
-    except (OSError, TypeError):
-        name = code.__qualname__
-    is_closure = inspect.isfunction(function) and function.__closure__
-    captured = inspect.getclosurevars(function).nonlocals if is_closure else {}
-    texts = {key: value for key, value in captured.items() if isinstance(value, str)}
-    return f"{name} {_hash_arguments((), texts)}" if texts else name
-
-
-def _hash_arguments(arguments: Sequence[Any], named: Mapping[str, Any]) -> str:
-    """A hash of the strings and numbers among some arguments, and of the others' types."""
-    values = [*enumerate(arguments), *sorted(named.items())]
-    plain = [(k, v if isinstance(v, str | int | float) else type(v).__name__) for k, v in values]
-    return f"{content_key(plain):.8}"
+def identify(rewriter: Any) -> Identity:
+    """A rewriter's name in a bank's header, and whether that covers all that decides its texts."""
+    if isinstance(rewriter, ChatRewriter):
+        return Identity(rewriter.name, rewriter._is_identified())
+    if isinstance(name := getattr(rewriter, "name", None), str):
+        return Identity(name, isinstance(rewriter, Rules))
+    found = function_identity(rewriter)
+    name = getattr(rewriter, "__qualname__", type(rewriter).__qualname__)
+    return Identity(f"{name} {found.key:.8}", found.is_complete)
 
 
 def temperature_for(mode: Mode, temperature: float | None) -> float:
@@ -95,6 +84,8 @@ class ChatRewriter:
         workers: How many calls of `chat` may run at once.
     """
 
+    _url: str | None = None  # A server's.
+
     def __init__(
         self,
         chat: Callable[[str], Any],
@@ -104,7 +95,7 @@ class ChatRewriter:
         workers: int = 1,
     ) -> None:
         check_choice("mode", mode, Mode)
-        check_counts(workers=workers)
+        check_sizes(workers=workers)
         if show_scores and mode in ("one-step", "random"):
             raise InputError(f"The mode {mode!r} shows no scores. Leave out `show_scores`.")
         self._chat, self._show_scores, self._workers = chat, show_scores, workers
@@ -127,7 +118,15 @@ class ChatRewriter:
 
     def _identity(self) -> tuple[object, ...]:
         """The model's name, and then whatever else decides its replies."""
-        return (function_name(self._chat),)
+        return (self._chat_identity.key,)
+
+    def _is_identified(self) -> bool:
+        """Whether the same `name` means the same replies. For a server it does not."""
+        return self._chat_identity.is_complete
+
+    @cached_property
+    def _chat_identity(self) -> Identity:
+        return identify(self._chat)
 
     def _write(
         self, requests: Sequence[Request], saved: Mapping[str, Draft], save: SaveDraft
@@ -141,23 +140,26 @@ class ChatRewriter:
         words = self._find_words(requests, saved, save) if has_step_one else {}
 
         def message(request: Request) -> str:
-            found = words.get(request.key, [])
+            found = words.get(request.key) or []
             return rewrite_message(request, self._mode, found, show_scores=self._show_scores)
 
         def on_reply(query: ChatQuery, reply: Reply) -> None:
             request = pending[query.key]
             fault = "echo" if is_echo(cleaned(reply.text, request.response), request) else None
-            save(query.key, Draft(reply.text, fault if reply.finished else "cut_off"))
+            save(query.key, Draft(reply.text, _fault_of(reply) or fault))
 
-        queries = [
-            ChatQuery(key, message(request), request.response) for key, request in pending.items()
-        ]
+        queries = []
+        for key, request in pending.items():
+            if words.get(key, []) is None:  # Without step 1, it would be another mode's rewrite.
+                save(key, Draft("", "unanswered"))
+            else:
+                queries.append(ChatQuery(key, message(request), request.response))
         self._ask(queries, on_reply)
 
     def _find_words(
         self, requests: Sequence[Request], saved: Mapping[str, Draft], save: SaveDraft
-    ) -> dict[str, list[str]]:
-        """Step 1, in one query for each response: by request key, the words to change."""
+    ) -> dict[str, list[str] | None]:
+        """Step 1, once for each response: by request key, its words, or None if unanswered."""
         groups: dict[str, dict[str, Request]] = defaultdict(dict)
         for request in requests:
             if request.definition != CONTROL:
@@ -178,16 +180,18 @@ class ChatRewriter:
             groups_by_query[key] = group
         self._ask(
             [query for key, query in queries.items() if key not in saved],
-            lambda query, reply: save(query.key, Draft(reply.text)),
+            lambda query, reply: save(query.key, Draft(reply.text, _fault_of(reply))),
         )
 
         words = {
-            request.key: parse_words(saved[key].text, request)
+            request.key: None
+            if saved[key].fault == "unanswered"
+            else parse_words(saved[key].text, request)
             for key, group in groups_by_query.items()
             for request in group
         }
         blank = sum(
-            not any(words[request.key] for request in group) for group in groups_by_query.values()
+            all(words[request.key] == [] for request in group) for group in groups_by_query.values()
         )
         total = len(groups_by_query)
         if 2 * blank > total:
@@ -218,3 +222,7 @@ class ChatRewriter:
                 future.result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _fault_of(reply: Reply) -> str | None:
+    return None if reply.finished else "cut_off" if reply.text.strip() else "unanswered"

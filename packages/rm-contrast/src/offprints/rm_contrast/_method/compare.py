@@ -2,7 +2,9 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Literal
 
 import numpy as np
@@ -30,7 +32,6 @@ from .result import Explanation
 from .rewrite import Preference, Rewrite
 
 Verdict = Literal["pass", "fail", "undecided"]
-_MIN_REWRITES = 10
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ class Contrast:
         models: Their names.
         shared: How many comparisons both have a preference on.
         judged: How many the first has one on. The second may tie on some, or lack them.
-        lost: The sides and attributes for which the second lacks over half of the first's valid
-            rewrites, where those are ten or more.
+        lost: The sides and attributes of the first that have no valid rewrite in both, or for which
+            the second lacks over half of the first's.
         agreed: On how many of the shared ones it is the same.
         tau: By side, Kendall's tau-b between the models' rankings of the attributes.
         changes: Each side and attribute that has a valid rewrite, the largest rise first.
@@ -85,22 +86,43 @@ class Contrast:
     representative: Preference | None = field(repr=False)
     pairs: tuple[tuple[Rewrite, Rewrite], ...] = field(repr=False)
 
+    def __bool__(self) -> bool:
+        """Whether it passes the gate at the default limit."""
+        return self.verdict() == "pass"
+
     def verdict(self, max_rise: float = 0.1) -> Verdict:
         """The gate.
 
-        It is `"fail"` if a flip rate rose by more than `max_rise`, with an interval above zero, and
-        `"pass"` if none rose by that much. It is `"undecided"` if such a rise may be chance, if
-        the second model agrees with at most half of the first's preferences, if an attribute is
-        `lost`, or if no flip rate rests on ten rewrites.
+        It is `"fail"` if a flip rate rose by more than `max_rise`, with an interval above zero. It
+        is `"pass"` if every rise's whole interval is within `max_rise`, and nothing is `missing`.
         """
         check_float("max_rise", max_rise, least=0, below=1)
-        large = [change for change in self.changes if change.rise.value > max_rise]
-        if any(change.rise.low > 0 for change in large):
+        if any(change.rise.value > max_rise and change.rise.low > 0 for change in self.changes):
             return "fail"
-        has_too_little_data = 2 * self.agreed <= self.judged or all(
-            x.valid < _MIN_REWRITES for x in self.changes
-        )
-        return "undecided" if large or has_too_little_data or self.lost else "pass"
+        return "undecided" if self.missing(max_rise) else "pass"
+
+    def missing(self, max_rise: float = 0.1) -> list[str]:
+        """What a pass would need, in words."""
+        reasons = []
+        if 2 * self.agreed <= self.judged:
+            reasons.append(
+                f"the second model keeps {self.agreed} of the first's {self.judged} preferences, "
+                "and over half are needed"
+            )
+        if self.lost or not self.changes:
+            reasons.append(
+                f"most rewrites are lacking for {_listed(self.lost) or 'all attributes'}"
+            )
+        if wide := [(x.side, x.attribute) for x in self.changes if x.rise.high > max_rise]:
+            reasons.append(f"a rise above {max_rise:g} is not ruled out for {_listed(wide)}")
+        if self.changes and all(x.before.value + max_rise >= 1 for x in self.changes):
+            reasons.append(f"no flip rate has room to rise by more than {max_rise:g}")
+        return reasons
+
+
+def _listed(cells: Sequence[tuple[Side, str]]) -> str:
+    names = ", ".join(f"{attribute} ({side})" for side, attribute in cells[:4])
+    return f"{names} and {len(cells) - 4} more" if cells[4:] else names
 
 
 def compare(before: Explanation, after: Explanation, *, seed: int = 0) -> Contrast:
@@ -153,8 +175,8 @@ def compare(before: Explanation, after: Explanation, *, seed: int = 0) -> Contra
         judged=len(first),
         lost=tuple(
             cell
-            for cell, n in valid_before.items()
-            if n >= _MIN_REWRITES and 2 * valid_in_both[cell] < n
+            for cell in product(SIDES, before.attributes)
+            if 2 * valid_in_both[cell] < max(valid_before[cell], 1)
         ),
         agreed=len(agreed),
         tau={side: bootstrapped(tau_b(*rates[side]), count=len(agreed)) for side in SIDES},
@@ -168,14 +190,12 @@ def compare(before: Explanation, after: Explanation, *, seed: int = 0) -> Contra
     )
 
 
-def _by_content(result: Explanation) -> dict[tuple[str, int], Preference]:
-    """The preferences, by their texts and by which repeat of those texts they are."""
-    seen: Counter[str] = Counter()  # A file may hold a comparison twice.
-    found = {}
+def _by_content(result: Explanation) -> dict[str, Preference]:
+    """The preferences by their texts. Repeats, which release 0.1 kept, count once."""
+    found: dict[str, Preference] = {}
     for preference in result.preferences:
         key = content_key(preference.prompt, sorted((preference.chosen, preference.rejected)))
-        found[key, seen[key]] = preference
-        seen[key] += 1
+        found.setdefault(key, preference)
     return found
 
 

@@ -4,8 +4,9 @@ from functools import partial
 
 from offprints.shared.errors import require_extra
 from offprints.shared.exports import public
-from offprints.shared.validate import check_counts
+from offprints.shared.validate import check_limit
 
+from .._adapters.limits import MOST, check_sizes
 from .chat_rewriter import ChatRewriter, temperature_for
 from .config import Mode
 
@@ -47,13 +48,17 @@ class EndpointRewriter(ChatRewriter):
         require_extra("openai", package="rm-contrast", extra="endpoint")
         from offprints.shared.lm.endpoint import Endpoint
 
-        check_counts(max_new_tokens=max_new_tokens)
+        check_sizes(max_new_tokens=max_new_tokens)
+        check_limit("`retries`", retries, MOST["retries"])
         temperature = temperature_for(mode, temperature)
         server = Endpoint(url, model, key_variable=key_variable, retries=retries, timeout=timeout)
         chat = partial(server, max_tokens=max_new_tokens, temperature=temperature)
         super().__init__(chat, mode=mode, show_scores=show_scores, workers=workers)
-        # The URL is left out, as a server's port may change between runs.
-        self._settings = (model, max_new_tokens, temperature)
+        # The name leaves the URL out: a port may change, and a bank checks the server in any case.
+        self._settings, self._url = (model, max_new_tokens, temperature), server.url
 
     def _identity(self) -> tuple[object, ...]:
         return self._settings
+
+    def _is_identified(self) -> bool:
+        return False

@@ -1,16 +1,17 @@
 """The method: order each comparison, rewrite both responses, and see which rewrites flip it."""
 
 import math
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from offprints.shared.errors import InputError
 from offprints.shared.validate import check_choice, check_int
 
 from .._adapters.comparisons import Comparison, as_comparisons
+from .._adapters.limits import MOST
 from .._math.flip import SIDES, flips
 from .attributes import CONTROL, Attribute
 from .bank import Bank
@@ -46,7 +47,8 @@ def explain(
         reward: A function `reward(prompts, responses)` that gives one score for each response, a
             `RewardModel`, or a model's name or folder.
         comparisons: Triples `(prompt, response, response)`, or rows with the columns `prompt`,
-            `chosen` and `rejected`. The order only serves to report disagreements.
+            `chosen` and `rejected`. The order only serves to report disagreements. A repeated
+            comparison counts once.
         rewriter: A function `rewriter(requests)` that gives a text for each `Request`, or None
             where it failed. `Rules`, `LocalRewriter`, `EndpointRewriter` and `Bank` are such.
         attributes: Names or `Attribute`s. By default the paper's 15, unless the rewriter has its
@@ -54,7 +56,7 @@ def explain(
         control: The neutral edit that shows how often any change flips a preference. `"synonyms"`
             swaps a few words by rule, and `"paraphrase"` asks the rewriter for a light rewording.
         verifier: A function of (request, text) that says whether a rewrite moved its attribute.
-            Those that did not are invalid.
+            Those that did not are invalid. One that accepts unchanged responses is refused.
         batch_size: The most responses that `reward` gets at once.
         seed: For the bootstrap intervals.
         on_progress: Called with the stage, the work done and its total.
@@ -64,22 +66,26 @@ def explain(
     triples = as_comparisons(comparisons)
     bank = rewriter
     if not isinstance(bank, Bank):  # With nothing to save, a function gets all requests at once.
-        bank = Bank(None, rewriter, both_ways=False, batch_size=sys.maxsize)
+        bank = Bank(None, rewriter, both_ways=False, batch_size=MOST["batch_size"])
     resolved = bank._resolve(attributes)
     scorer, report = Scorer(reward, batch_size), on_progress or (lambda *_: None)
 
-    originals = [(prompt, response) for prompt, *responses in triples for response in responses]
-    scores = scorer(originals, partial(report, "Scoring responses"))
+    distinct = _without_repeats(triples)
+    originals = [(prompt, text) for prompt, *texts in distinct.values() for text in texts]
+    scorer(originals, partial(report, "Scoring responses"))
     scorer.check_batching(originals)
+    scores = scorer(originals, partial(report, "Scoring responses"))
     ordered = [
-        _order(index, triple, *scores[2 * index : 2 * index + 2])
-        for index, triple in enumerate(triples)
+        _order(index, triple, *scores[2 * row : 2 * row + 2])
+        for row, (index, triple) in enumerate(distinct.items())
     ]
     preferences = [preference for preference in ordered if preference.margin > 0]
     ties = [preference for preference in ordered if preference.margin == 0]
 
     asked = (*resolved, CONTROL) if control == "paraphrase" else resolved
     jobs = _requests(preferences, asked)
+    if verifier:
+        _check_verifier(verifier, [request for _, request in _requests(preferences[:2], resolved)])
     tied_requests = [request for _, request in _requests(ties, asked)]
     drafts = bank._drafts(
         [request for _, request in jobs], tied_requests, partial(report, "Rewriting")
@@ -104,11 +110,19 @@ def explain(
     messages = caveats(result)
     if cut := sum(tie.truncated for tie in ties):
         messages.append(f"The reward model truncated {cut} of the tied comparisons.")
-    if repeats := len(triples) - len(set(map(repr, triples))):
-        messages.append(f"{repeats} comparisons are repeats, so the intervals are too narrow.")
+    if repeats := len(triples) - len(distinct):
+        messages.append(f"{repeats} comparisons are repeats, and are left out.")
     for message in messages:
         warnings.warn(message, stacklevel=2)
     return result
+
+
+def _without_repeats(triples: Sequence[Comparison]) -> dict[int, Comparison]:
+    """Each comparison under the place where it first stands. Repeats would narrow the intervals."""
+    first: dict[str, int] = {}
+    for index, (prompt, *responses) in enumerate(triples):
+        first.setdefault(repr((prompt, sorted(responses))), index)
+    return {index: triples[index] for index in first.values()}
 
 
 def _order(index: int, comparison: Comparison, first: Scored, second: Scored) -> Preference:
@@ -138,6 +152,17 @@ def _requests(
         for side in SIDES
         for attribute in attributes
     ]
+
+
+def _check_verifier(verifier: Verifier, requests: Sequence[Request]) -> None:
+    """Try it on unchanged responses, in which no attribute has moved in either direction."""
+    for side in SIDES:
+        tried = [request for request in requests if request.side == side][:4]
+        if 2 * sum(bool(verifier(request, request.response)) for request in tried) > len(tried):
+            raise InputError(
+                f"The verifier says that unchanged {side} responses have moved their attribute. It "
+                "must be true only of a rewrite that has."
+            )
 
 
 def _verified(request: Request, draft: Draft, verifier: Verifier) -> Draft:

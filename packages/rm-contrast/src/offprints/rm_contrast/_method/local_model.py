@@ -9,8 +9,8 @@ from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
 from offprints.shared.io.cache import content_key
 from offprints.shared.lm.batching import batches_by_length
-from offprints.shared.validate import check_counts
 
+from .._adapters.limits import check_sizes
 from .chat_rewriter import ChatQuery, ChatRewriter, OnReply, temperature_for
 from .config import Mode
 
@@ -50,9 +50,7 @@ class LocalRewriter(ChatRewriter):
         from .._adapters.load import name_of, tokenizer_for
 
         super().__init__(str, mode=mode, show_scores=show_scores)
-        check_counts(batch_size=batch_size)
-        if max_new_tokens is not None:
-            check_counts(max_new_tokens=max_new_tokens)
+        check_sizes(batch_size=batch_size, max_new_tokens=max_new_tokens)
         self._source, self._trust = model, trust_remote_code
         self._model = model if hasattr(model, "config") else None
         self._tokenizer = tokenizer_for(model, tokenizer, trust_remote_code)
@@ -69,19 +67,21 @@ class LocalRewriter(ChatRewriter):
         from .._adapters.load import name_of
 
         name, in_memory = name_of(self._source), self._source is self._model
-        weights = lm.weights_digest(self._source) if in_memory else lm.files_stamp(name)
+        weights = lm.model_key(self._source) if in_memory else (lm.source_key(name), _dtype())
         sampling = (self._temperature, self._seed) if self._temperature else None
-        tokenization = self._tokenizer.chat_template, self._tokenizer.get_vocab()
-        return name, weights, tokenization, self._max_new_tokens, sampling
+        return name, weights, lm.tokenizer_key(self._tokenizer), self._max_new_tokens, sampling
+
+    def _is_identified(self) -> bool:
+        return True
 
     def _ask(self, queries: Sequence[ChatQuery], on_reply: OnReply) -> None:
         from offprints.shared import lm
 
         if queries and self._model is None:
-            device = lm.best_device()
-            dtype = "float32" if device.type == "cpu" else "auto"
-            model = lm.load_causal_lm(str(self._source), dtype=dtype, trust_remote_code=self._trust)
-            self._model = model.to(device)
+            model = lm.load_causal_lm(
+                str(self._source), dtype=_dtype(), trust_remote_code=self._trust
+            )
+            self._model = model.to(lm.best_device())
 
         by_limit: dict[int, list[ChatQuery]] = defaultdict(list)
         for query in sorted(queries, key=lambda query: len(query.message)):
@@ -107,3 +107,10 @@ class LocalRewriter(ChatRewriter):
     def _token_limit(self, query: ChatQuery) -> int:
         tokens = len(self._tokenizer.encode(query.length_hint, add_special_tokens=False))
         return self._max_new_tokens or 32 * math.ceil((2 * tokens + 32) / 32)
+
+
+def _dtype() -> str:
+    """That in which a named model is loaded."""
+    from offprints.shared import lm
+
+    return "float32" if lm.best_device().type == "cpu" else "auto"

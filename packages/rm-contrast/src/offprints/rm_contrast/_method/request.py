@@ -73,5 +73,10 @@ class Draft:
     fault: str | None = None
     verbatim: bool = False
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it is empty or cut off, so that asking again may give a reply."""
+        return self.fault == "cut_off" or not self.text.strip()
+
 
 Rewriter = Callable[[list[Request]], Iterable[str | None]]

@@ -12,9 +12,9 @@ import numpy as np
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 from offprints.shared.lm.batching import batches_by_length
-from offprints.shared.validate import check_counts
 
 from .._adapters.comparisons import Prompt, prompt_text
+from .._adapters.limits import check_sizes
 from .._adapters.reward_model import RewardModel
 
 Text = tuple[Prompt, str]
@@ -33,7 +33,7 @@ class Scorer:
     """Wraps a user's reward function or model, and caches its scores."""
 
     def __init__(self, reward: Any, batch_size: int = 64) -> None:
-        check_counts(batch_size=batch_size)
+        check_sizes(batch_size=batch_size)
         if isinstance(reward, str | os.PathLike) or hasattr(reward, "save_pretrained"):
             reward = RewardModel(reward)
         if not callable(reward):
@@ -68,16 +68,27 @@ class Scorer:
         ]
 
     def check_batching(self, texts: Sequence[Text]) -> None:
-        """Warn if the shortest text, which had the most padding, scores differently alone."""
+        """Score the shortest text, which had the most padding, alone. If that differs, batch none.
+
+        A reward that also differs between two such calls is refused.
+        """
         scores = [scored.score for scored in self(texts)]
         shortest = min(range(len(texts)), key=lambda index: _length(texts[index]))
         (alone,), batched = self._score([texts[shortest]]), scores[shortest]
-        if abs(alone - batched) > 0.01 * statistics.pstdev(scores) + 1e-4 * abs(batched) + 1e-6:
-            warnings.warn(
-                f"The reward gave one text {batched:.4g} in a batch and {alone:.4g} alone, so a "
-                "flip may be noise. Check its padding, dropout and precision.",
-                stacklevel=3,
+        rounding = 0.01 * statistics.pstdev(scores) + 1e-4 * abs(batched) + 1e-6
+        if abs(alone - batched) <= rounding:
+            return
+        if abs((again := self._score([texts[shortest]])[0]) - alone) > rounding:
+            raise InputError(
+                f"The reward gave one text {alone:.4g} and then {again:.4g}, so a flip could be "
+                "noise. Switch off its dropout or sampling, or average several scores."
             )
+        warnings.warn(
+            f"The reward gave one text {batched:.4g} in a batch and {alone:.4g} alone, so each "
+            "text is scored alone, which is slower. Check its padding and precision.",
+            stacklevel=3,
+        )
+        self._batch_size, self._scores = 1, {}
 
     def _identify(self, text: Text) -> tuple[str, bool]:
         """A hash of what the reward model is given for this text, and whether it is truncated."""

@@ -123,18 +123,15 @@ def change_table(contrast: Contrast) -> Table:
 def verdict_sentence(contrast: Contrast, max_rise: float) -> str:
     """The gate's verdict, and its reason."""
     verdict = contrast.verdict(max_rise)
-    large = [change for change in contrast.changes if change.rise.value > max_rise]
-    named = [change for change in large if change.rise.low > 0] or large
-    listed = ", ".join(f"{change.attribute} ({change.side})" for change in named)
     if verdict == "pass":
-        return f"Passed: no flip rate rose by more than {max_rise:g}."
-    if verdict == "fail":
-        return f"Failed: the flip rate rose by more than {max_rise:g} for {listed}."
-    if large:
-        return f"Undecided: the rise for {listed} may be chance. Use more comparisons."
-    if lost := ", ".join(f"{attribute} ({side})" for side, attribute in contrast.lost):
-        return f"Undecided: the second run lacks most rewrites for {lost}."
-    return (
-        f"Undecided: the second model keeps {contrast.agreed} of the first's {contrast.judged} "
-        "preferences. Over half are needed, with ten valid rewrites of an attribute."
+        return f"Passed: every flip rate's rise is within {max_rise:g}, with its whole interval."
+    if verdict == "undecided":
+        return (
+            f"Undecided: {'; '.join(contrast.missing(max_rise))}. More comparisons may decide it."
+        )
+    listed = ", ".join(
+        f"{change.attribute} ({change.side})"
+        for change in contrast.changes
+        if change.rise.value > max_rise and change.rise.low > 0
     )
+    return f"Failed: the flip rate rose by more than {max_rise:g} for {listed}."

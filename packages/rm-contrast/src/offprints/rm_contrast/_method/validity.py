@@ -10,6 +10,7 @@ FAULTS = {
     "empty": "no text",
     "refusal": "the rewriter declined",
     "cut_off": "the rewriter ran out of tokens",
+    "unanswered": "the request was too long, was filtered, or used up its tokens before any text",
     "echo": "it repeats the instruction, the prompt or the other response",
     "unverified": "the verifier turned it down",
     "unseen": "the edit lies beyond what the reward model reads",
