@@ -47,7 +47,9 @@ def test_two_machines_match_one_process(package, files):
     arguments = [*command.split(), "--learning-rate=0.05", "--max-steps=3", "--json"]
     module = f"offprints.{package}"
     first, second = run_two_machines("-m", module, *arguments, "--batch-size=2", "--out=two")
-    alone = invoke(import_module(f"{module}._cli.app").main, *arguments, "--batch-size=4", "--out=one")
+    alone = invoke(
+        import_module(f"{module}._cli.app").main, *arguments, "--batch-size=4", "--out=one"
+    )
 
     assert json.loads(first).keys() == json.loads(alone.out).keys()
     assert not second

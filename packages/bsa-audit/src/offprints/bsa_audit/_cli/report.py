@@ -17,7 +17,7 @@ from .._method.sequential import SequentialTest
 from .plot import draw_wealth
 
 TEST, LIVE, DEMO = (
-    Format(f"bsa-audit/{name}", 1, ["offprints-bsa-audit"]) for name in ("test", "live", "demo")
+    Format(f"bsa-audit/{name}", 2, ["offprints-bsa-audit"]) for name in ("test", "live", "demo")
 )
 _PAIRS_FILE = "live-pairs.jsonl"
 

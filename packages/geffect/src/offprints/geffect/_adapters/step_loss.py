@@ -21,7 +21,7 @@ from .._method.teacher_forcing import BatchOutput, run_batch, trainable
 from .config import UnlearningConfig
 
 FILE = "unlearning.safetensors"
-_FORMAT = TensorFormat("geffect/reference", 1, "Resume from another checkpoint.")
+_FORMAT = TensorFormat("geffect/reference", 2, "Resume from another checkpoint.")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from .._method.result import Result
 from .inputs import Sample
 from .options import PICTURES
 
-AUDIT = Format("gsbak/audit", 1, ["offprints-gsbak", "torch"])
+AUDIT = Format("gsbak/audit", 2, ["offprints-gsbak", "torch"])
 AUDIT_FILE = "audit.json"
 _STALE = (PICTURES, f"searches/{'[0-9a-f]' * 32}.safetensors", "audit.png")
 

@@ -19,10 +19,11 @@ from .plot import draw_rates
 if TYPE_CHECKING:  # It imports scikit-learn, which `suspects` does without.
     from .._method.self_test import SelfTest
 
-TRAIN, SUSPECTS, PREDICT, SELF_TEST = (
-    Format(f"mcci/{name}", 1, ("offprints-mcci", "torch"))
-    for name in ("train", "suspects", "predict", "self-test")
-)
+_DISTRIBUTIONS = ("offprints-mcci", "torch")
+TRAIN = Format("mcci/train", 2, _DISTRIBUTIONS)
+SUSPECTS = Format("mcci/suspects", 2, _DISTRIBUTIONS)
+PREDICT = Format("mcci/predict", 1, _DISTRIBUTIONS)
+SELF_TEST = Format("mcci/self-test", 1, _DISTRIBUTIONS)
 
 
 def describe_suspects(suspects: Suspects, pictures: ImageSet) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from .distances import Distances, Embed, distances_of
 from .effects import Effect, Grid, effects_of
 from .rewrite import KINDS, Preference, Rewrite
 
-FORMAT = Format("rm-contrast/explain", 1, ("offprints-rm-contrast",))
+FORMAT = Format("rm-contrast/explain", 2, ("offprints-rm-contrast",))
 
 
 @public

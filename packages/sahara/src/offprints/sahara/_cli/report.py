@@ -17,9 +17,10 @@ from .commands import Findings
 from .options import ScanOptions
 from .plot import plot_heads, plot_overlap
 
-FINDINGS, COMPARE, CHECK, DEMO = (
-    Format(f"sahara/{name}", 1, DISTRIBUTIONS) for name in ("findings", "compare", "check", "demo")
-)
+FINDINGS = Format("sahara/findings", 1, DISTRIBUTIONS)
+COMPARE = Format("sahara/compare", 1, DISTRIBUTIONS)
+CHECK = Format("sahara/check", 2, DISTRIBUTIONS)
+DEMO = Format("sahara/demo", 1, DISTRIBUTIONS)
 
 
 def report_findings(

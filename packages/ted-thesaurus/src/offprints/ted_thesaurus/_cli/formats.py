@@ -13,10 +13,13 @@ from .._adapters.phrases import Pair
 from .._method.embeddings import Embeddings
 from .._method.failures import Failure
 
-FIND, BUILD, VERIFY, LINT, DIFF, DEMO = (
-    Format(f"ted-thesaurus/{name}", 1, ("offprints-ted-thesaurus",))
-    for name in ("find", "build", "verify", "lint", "diff", "demo")
-)
+_DISTRIBUTIONS = ("offprints-ted-thesaurus",)
+FIND = Format("ted-thesaurus/find", 2, _DISTRIBUTIONS)
+BUILD = Format("ted-thesaurus/build", 1, _DISTRIBUTIONS)
+VERIFY = Format("ted-thesaurus/verify", 2, _DISTRIBUTIONS)
+LINT = Format("ted-thesaurus/lint", 2, _DISTRIBUTIONS)
+DIFF = Format("ted-thesaurus/diff", 1, _DISTRIBUTIONS)
+DEMO = Format("ted-thesaurus/demo", 1, _DISTRIBUTIONS)
 
 
 @dataclass(frozen=True)
