@@ -56,6 +56,7 @@ def assert_refused_unchanged(line, *words):
 
 def test_the_same_run_may_be_repeated_and_another_needs_overwrite():
     assert command("count a.txt --out o").code == command("count a.txt --out o --json").code == 0
+    assert command(f"count {Path('a.txt').absolute()} --out o").code == 0
     assert_refused_unchanged("count a.txt --out o --scale 2", "another run", "--overwrite")
     Path("a.txt").write_text("4")
     assert_refused_unchanged("count a.txt --out o", "another run")

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -116,6 +117,15 @@ def test_a_runs_key_follows_its_rows_and_not_its_folder(folder):
     key = setup_of().key
     assert setup_of(out="elsewhere").key == key
     Path("pairs.json").write_text(json.dumps(tiny_pairs(seed=1)))
+    assert setup_of().key != key
+
+
+def test_a_runs_key_follows_the_models_bytes_and_not_their_time(folder):
+    key, weights = setup_of().key, Path("model/model.safetensors")
+    os.utime(weights, (0, 0))
+    assert setup_of().key == key
+    tiny_model(seed=1).save_pretrained("model")
+    os.utime(weights, (0, 0))
     assert setup_of().key != key
 
 

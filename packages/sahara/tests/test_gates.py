@@ -31,7 +31,7 @@ test_contract = gate_contract(app, main, {"check": check})
 
 @pytest.mark.parametrize(
     ("case", "flags", "words"),
-    [("tiny", (), "needs 5 prompts"), ("sound", ("--min-ratio", 0), "nothing can fail")],
+    [("tiny", (), "needs 3 prompts"), ("sound", ("--min-ratio", 0), "nothing can fail")],
 )
 def test_undecided_is_exit_code_3(case, flags, words, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

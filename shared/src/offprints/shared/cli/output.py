@@ -74,7 +74,10 @@ def saves(
                 key = uuid.uuid4().hex
             elif not has_own_key:
                 parts = {
-                    name: (repr(value), [_input_key(path, out, files) for path in inputs[name]])
+                    name: (
+                        _spelling(value),
+                        [_input_key(path, out, files) for path in inputs[name]],
+                    )
                     for name, value in options.items()
                     if name.rpartition(".")[2] not in {*ignore, *_NOT_IN_A_KEY}
                 }
@@ -131,6 +134,11 @@ def _paths(name: str, value: object) -> Iterator[Path]:
         yield from _paths(
             name, source if source.endswith(".py") else f"{source.replace('.', '/')}.py"
         )
+
+
+def _spelling(value: object) -> str:
+    """An existing path counts by what it holds, however it is written."""
+    return "" if isinstance(value, Path) and value.exists() else repr(value)
 
 
 def _input_key(path: Path, out: Path, files: Collection[str]) -> str:

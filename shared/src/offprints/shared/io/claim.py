@@ -212,8 +212,9 @@ def _refuse_replacing(
             )
     for name in found if key and not overwrite else ():
         if owners.files[name]["run"] != key:
+            why = "with other options or input" if owners.files[name]["run"] else "or is unrecorded"
             raise InputError(
-                f"{folder / name} is the result of another run, with other options or input. "
+                f"{folder / name} is the result of another run, {why}. "
                 "Choose another --out, or add --overwrite."
             )
 

@@ -102,7 +102,8 @@ class _Walk:
             "unicodedata",
         ]
     )
-    _READS = frozenset({"open", "input", "load", "loadtxt", "read_text", "read_bytes", "eval"})
+    # Names, such as `open` and `np.genfromtxt`, by which even those reach files or other code.
+    _READS = re.compile("open|load|read|from(file|txt|regex)|memmap|^(input|eval|exec|__import__)$")
 
     def __init__(self) -> None:
         self.is_complete = True
@@ -135,7 +136,7 @@ class _Walk:
             yield str(value.dtype), value.shape
             yield self.describe(value.tolist()) if is_objects else _hash(value.tobytes())
         elif isinstance(value, types.CodeType):
-            self.is_complete &= self._READS.isdisjoint(value.co_names)
+            self.is_complete &= not any(map(self._READS.search, value.co_names))
             self.is_complete &= not _imports(value) - self._PURE
             yield _hash(value.co_code), value.co_names, self.describe(value.co_consts)
         elif isinstance(value, types.MethodType):
@@ -151,11 +152,17 @@ class _Walk:
         elif hasattr(type(value), "__wrapped__") or "__wrapped__" in getattr(value, "__dict__", ()):
             yield self.describe(value.__wrapped__)  # Under a library's decorator.
         elif isinstance(value, type) and _is_users(value):
-            members = {k: v for k, v in vars(value).items() if k[:2] != "__" or k == "__call__"}
+            members = {
+                name: member
+                for name, member in vars(value).items()
+                if name[:2] != "__"
+                or isinstance(member, types.FunctionType | staticmethod | classmethod)
+            }
             yield self.describe((value.__bases__, members))
         elif callable(value) and isinstance(getattr(value, "__name__", None), str):
             library = (getattr(value, "__module__", None) or "builtins").partition(".")[0]
             self.is_complete &= library.lstrip("_") in self._PURE
+            self.is_complete &= not self._READS.search(value.__name__)
             owner = getattr(value, "__self__", None)  # As of `pattern.sub` or `table.get`.
             yield library, value.__name__, self.describe(owner), self.describe(_closure(value))
         else:
@@ -163,7 +170,7 @@ class _Walk:
 
     def _function(self, function: types.FunctionType) -> Iterator[object]:
         yield self.describe((function.__code__, function.__defaults__, function.__kwdefaults__))
-        yield self.describe(_closure(function))
+        yield self.describe((_closure(function), vars(function)))
         for name in sorted(_names(function.__code__) & function.__globals__.keys()):
             yield name, self.describe(function.__globals__[name])
 
@@ -179,6 +186,8 @@ class _Walk:
         if torch and isinstance(value, torch.nn.Module):
             yield repr(value), self.describe((type(value), value.state_dict()))
             self.is_complete = False  # Its settings and hooks are not in its state.
+        elif type(value).__module__ == "dataclasses":
+            yield type(value).__name__  # A marker in a generated `__init__`.
         elif dataclasses.is_dataclass(value):
             fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
             yield self.describe((type(value), fields))

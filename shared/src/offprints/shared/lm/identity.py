@@ -8,7 +8,7 @@ import torch
 from transformers.utils import cached_file, find_adapter_config_file
 
 from ..io.cache import content_key
-from ..io.identity import path_key
+from ..io.identity import file_digest
 from ..torch_utils import tensor_digest
 from .load import load_errors
 from .model_info import weights_digest
@@ -59,13 +59,13 @@ def tokenizer_key(tokenizer: Any) -> str:
 def source_key(name: str, *, revision: str | None = None) -> str:
     """A hash of the files that a name loads, without loading them. An adapter's base counts too.
 
-    A folder counts by `path_key`, and a Hub name by the commit that its revision points to.
+    A folder counts by its files' bytes, and a Hub name by the commit that its revision points to.
     """
     with load_errors(name):
         adapter = find_adapter_config_file(name, revision=revision)
         if Path(name).is_dir():
             files = sorted(path for path in Path(name).glob("*") if path.suffix in _MODEL_SUFFIXES)
-            files_key = [(path.name, path_key(path)) for path in files if _is_loaded(path)]
+            files_key = [(path.name, file_digest(path)) for path in files if _is_loaded(path)]
         else:  # The Hub's cache keeps each commit's files in a folder of that name.
             config = adapter or cached_file(name, "config.json", revision=revision)
             files_key = name, Path(str(config)).parent.name

@@ -61,6 +61,8 @@ def run_training(
 
     args = trainer_class.config_class(**settings)
     status = run.status()
+    if status == "new" and setup.released_key:
+        status = Run(folder, setup.released_key, run.result).status()
     if status == "finished" and setup.is_identified and not overwrite:
         note(f"{folder} already holds this run. Add --overwrite to train again.")
         return Training(**result.read(folder / run.result)) if args.process_index == 0 else None

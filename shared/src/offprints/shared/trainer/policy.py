@@ -53,15 +53,10 @@ class PolicySource:
         """The names or folders that the weights come from."""
         return sorted({self.name, self._base[0]})
 
-    def stamps(self) -> list[object]:
-        """For each of `names`, what changes with it: a folder's files, or a commit on the Hub."""
+    def source_key(self, name: str) -> str:
+        """`lm.source_key` of one of `names`, at the revision that is loaded."""
         revisions = {self._base[0]: str(self._base[1]["revision"]), self.name: self._revision}
-        return [
-            lm.files_stamp(name)
-            if Path(name).is_dir()
-            else lm.source_key(name, revision=revisions[name])
-            for name in self.names
-        ]
+        return lm.source_key(name, revision=revisions[name])
 
     def weight_bytes(self, copies: int | None = None) -> float:
         """What `copies` of the weights take; by default, with gradients, moments and reference."""

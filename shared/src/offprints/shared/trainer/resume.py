@@ -76,7 +76,11 @@ def _interrupts() -> Generator[threading.Event]:
         note("Stopping after this step. Interrupt again to stop without saving it.")
 
     is_main = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in STOP_SIGNALS if is_main and signal.getsignal(n) != signal.SIG_IGN]
+    numbers = [
+        number
+        for number in (STOP_SIGNALS if is_main else ())
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN  # Not under nohup.
+    ]
     previous = {number: signal.signal(number, hold) for number in numbers}
     try:
         yield event

@@ -37,6 +37,8 @@ class Setup:
         policy: The model, whose weights are not yet loaded.
         settings: The options for the trainer's configuration, completed for this machine.
         key: Changes with the recipe, the data and the model's files, but not with the machine.
+        released_key: What release 0.1 stored for this run, if that key can be trusted. It knew a
+            model's files by their size and time of change, and no Hub model or stream at all.
         is_identified: False if the data streams from the Hub, where the key cannot see a change.
     """
 
@@ -46,6 +48,7 @@ class Setup:
     peft_config: Any
     settings: dict[str, Any]
     key: str
+    released_key: str | None
     is_identified: bool
 
 
@@ -78,9 +81,11 @@ def set_up(
 
     tokens = _batch_tokens(train, chosen)
     settings = machine_settings(chosen, policy.meta_model, tokens=tokens, weight_bytes=weight_bytes)
-    key = _key(recipe, policy, train, held_out)
+    key, released_key = _keys(recipe, policy, train, held_out)
     is_identified = all(path.is_dir() for path in _streamed(recipe.sources))
-    return Setup(policy, train, held_out, policy.new_adapter(), settings, key, is_identified)
+    return Setup(
+        policy, train, held_out, policy.new_adapter(), settings, key, released_key, is_identified
+    )
 
 
 def _load_data(sources: Sources, training: dict[str, Any]) -> tuple[Pairs, Pairs | None]:
@@ -136,8 +141,8 @@ def _streamed(sources: Sources) -> list[Path]:
     return [Path(name) for name in names if name]
 
 
-def _key(recipe: Recipe, policy: PolicySource, *splits: Pairs | None) -> str:
-    files = policy.stamps()
+def _keys(recipe: Recipe, policy: PolicySource, *splits: Pairs | None) -> tuple[str, str | None]:
+    files = [policy.source_key(name) for name in policy.names]
     files += [path_key(path) for path in _streamed(recipe.sources) if path.is_dir()]
     rows = [
         content_key([row.get(name) for name in TEXT_COLUMNS + TEMPLATE_COLUMNS])
@@ -147,4 +152,9 @@ def _key(recipe: Recipe, policy: PolicySource, *splits: Pairs | None) -> str:
     ]
     # Neither where the run is stored nor which checkpoint it resumes from makes it another run.
     training = {**recipe.training, "output_dir": None, "resume_from_checkpoint": None}
-    return content_key(dataclasses.replace(recipe, training=training), files, rows)
+    options = dataclasses.replace(recipe, training=training)
+    stamps = [lm.files_stamp(name) for name in policy.names]
+    is_trusted = all(stamps) and not recipe.sources.dataset_streaming
+    return content_key(options, files, rows), content_key(
+        options, stamps, rows
+    ) if is_trusted else None

@@ -22,6 +22,8 @@ from .options import Options
 
 app = make_app("chipo-trl", "Align a language model with χ²-preference optimisation (χPO).")
 
+_NOT_IN_OLD_KEYS = "which weights each model had"
+
 
 @app.command
 def train(
@@ -99,8 +101,6 @@ def sweep(
         reward = RewardModel(reward_model, label=reward_label, trust_remote_code=trust)
     key = content_key(setup.key, held_out, reward.key if reward else None, samples, max_new_tokens)
     out = Path(setup.settings["output_dir"])
-    is_local = all(Path(name).is_dir() for name in setup.policy.names)
-    untrusted = None if is_local and not reward else "which version of each model it used"
     with claim_folder(
         out,
         ["sweep.json", "sweep.png"],
@@ -108,7 +108,7 @@ def sweep(
         key=key,
         overwrite=overwrite,
         inputs=[Path(name) for name in (options.data, options.eval_data) if name],
-        untrusted_cache=untrusted,
+        untrusted_cache=_NOT_IN_OLD_KEYS,
     ):
         task = preference_sweep(
             setup,
@@ -128,7 +128,7 @@ def sweep(
 
 
 @app.command
-@saves("sweep.json", "sweep.png", untrusted_cache=lambda _: "which version of each model it used")
+@saves("sweep.json", "sweep.png", untrusted_cache=lambda _: _NOT_IN_OLD_KEYS)
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
     """Teach distilgpt2 to write kinder reviews, with χPO and with DPO.
 

@@ -233,8 +233,7 @@ def _mixture_dependencies(
 
 def _model_versions(start: PolicySource) -> dict[str, Any]:
     """What `_model_digest` cannot see: a commit on the Hub, and a folder's own code."""
-    stamps = dict(zip(start.names, start.stamps(), strict=True))
-    versions = [stamps[name] for name in start.names if not Path(name).is_dir()]
+    versions = [start.source_key(name) for name in start.names if not Path(name).is_dir()]
     versions += [path_key(path) for name in start.names for path in sorted(Path(name).glob("*.py"))]
     return {"the model's version": versions} if versions else {}
 

@@ -23,7 +23,7 @@ from .runner import AblationRunner
 FINGERPRINT = Format("sahara/fingerprint", 1, DISTRIBUTIONS)
 
 _LEAST_SCORE = 1e-4  # Below it, a ratio of scores is one of rounding errors.
-_FEWEST_PROMPTS = 5  # With fewer, one prompt is more than the default fall of the rate.
+_FEWEST_PROMPTS = 3  # One or two say nothing of a behaviour beyond those very prompts.
 
 
 @public
