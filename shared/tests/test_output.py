@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.output import saves
+from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.cli.report import finish
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache, content_key
@@ -170,6 +170,12 @@ def test_after_a_kill_the_lock_is_free_and_the_next_run_cleans_up():
 
 def test_an_out_that_is_a_file_is_refused():
     assert_refused_unchanged("count a.txt --out a.txt/o", "is a file")
+
+
+def test_an_out_among_the_inputs_can_be_refused():
+    check_outside(Path("../elsewhere"), Path())
+    with pytest.raises(InputError, match="inside the input's folder"):
+        check_outside(Path("o"), Path())
 
 
 def test_the_flag_is_described():

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from offprints.shared.cli import report
-from offprints.shared.cli.report import Table, check_out, finish, print_tables
-from offprints.shared.errors import InputError
+from offprints.shared.cli.report import Table, finish, print_tables
 from offprints.shared.io.formats import Format
 
 SCAN = Format("test/scan", 1)
@@ -50,12 +49,3 @@ def test_users_text_cannot_steer_the_terminal(capsys):
     text = "a\x1b[2J\x9b\u202eé"
     print_tables([Table([text], [[text]], text, text), text])
     assert capsys.readouterr().out.count(r"a\x1b[2J\x9b\u202eé") == 5
-
-
-def test_an_out_that_is_a_file_or_among_the_inputs_is_refused(tmp_path):
-    (tmp_path / "file").touch()
-    check_out(tmp_path / "new" / "deeper")
-    with pytest.raises(InputError, match="is a file"):
-        check_out(tmp_path / "file" / "out")
-    with pytest.raises(InputError, match="inside the input's folder"):
-        check_out(tmp_path / "out", apart_from=tmp_path)

@@ -34,7 +34,7 @@ test_contract = gate_contract(app, main, {"check": model_case})
 def test_a_threshold_that_the_model_never_reaches_is_no_pass(kit):
     path = kit.stumps(Path("rare.json"), [(0, 1, -5, -2)])  # 0.7% against 12%.
     outcome = invoke(main, "check", path, "--feature", 0)
-    assert outcome.code == 3 and "no feature could have failed" in outcome.out
+    assert outcome.code == 3 and "could not have failed" in outcome.out
     assert "No input gives a probability of 0.65 or more" in outcome.out
     assert check(path, [0], solver=Solver(shortcuts=False)).verdict == "unknown"
     assert audit(path)["f0"].verdict == "unknown"
@@ -45,6 +45,12 @@ def test_a_domain_with_one_decision_is_no_pass(kit):
     path = kit.stumps(Path("model.json"), SOUND)
     assert check(path, [0]).verdict == "insensitive"
     assert check(path, [0], domain=Domain(bounds={1: (2, 9)})).verdict == "unknown"
+
+
+def test_a_feature_that_the_domain_pins_is_no_pass(kit):
+    path = kit.stumps(Path("model.json"), SOUND)
+    assert check(path, [0], domain=Domain(bounds={0: (3, 4)})).verdict == "insensitive"
+    assert check(path, [0], domain=Domain(bounds={0: (3, 3)})).verdict == "unknown"
 
 
 def test_a_feature_whose_time_ran_out_is_tried_again(kit, monkeypatch):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from ..errors import InputError
 from ..io.cache import content_key
 from ..io.claim import claim_folder
 from ..io.identity import path_key
@@ -150,3 +151,9 @@ def _input_key(path: Path, out: Path, files: Collection[str]) -> str:
         inner = path / out.resolve().relative_to(path.resolve())
         return path_key(path, skip=lambda file: file.is_relative_to(inner))
     return path_key(path)
+
+
+def check_outside(out: Path | None, inputs: Path) -> None:
+    """Refuse an `--out` inside a folder of input, where results would be read as input."""
+    if out is not None and inputs.is_dir() and out.resolve().is_relative_to(inputs.resolve()):
+        raise InputError(f"--out {out} is inside the input's folder. Choose one outside {inputs}.")

@@ -1,12 +1,11 @@
 """How every command ends: save the result, draw it, and then print a table or JSON."""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import InputError, missing_extra
+from ..errors import missing_extra
 from ..io.formats import Format, to_json
 from ..progress import escape_controls, note
 
@@ -116,18 +115,3 @@ def print_tables(tables: Iterable[Table | str]) -> None:
                 grid.add_row(*map(escape_controls, row))
             write(grid)
         print_paragraph(table.footer)
-
-
-def check_out(out: Path | None, *, apart_from: Path | None = None) -> None:
-    """Refuse an `--out` that cannot be written, or lies in a folder of input, before any work."""
-    if out is None:
-        return
-    if apart_from and apart_from.is_dir() and out.resolve().is_relative_to(apart_from.resolve()):
-        raise InputError(
-            f"--out {out} is inside the input's folder. Choose one outside {apart_from}."
-        )
-    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise InputError(f"--out {out}: {nearest} is a file. Give a folder.")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"--out {out}: {nearest} cannot be written to. Choose another folder.")

@@ -12,8 +12,7 @@ from cyclopts import Parameter
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json, Seed, Switch, up_to
-from offprints.shared.cli.output import saves
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.errors import InputError
 from offprints.shared.progress import tracker
 
@@ -55,7 +54,7 @@ def probe(
         raise InputError(f"--{flag} has no effect {word} --model. Leave it out.")
     norm, recipe = new.norm or "none", Recipe(layer=new.layer or "gcn", width=new.width or 32)
     Arm.named(norm)
-    check_out(out, apart_from=data)
+    check_outside(out, data)
 
     from .inputs import read_graph
 
@@ -124,7 +123,7 @@ def compare(
         raise InputError("--alpha has no effect, as none of --norms has a residual. Leave it out.")
     if recipe.k != _RECIPE.k and not {"graphnormv2", "orthonormal"} & {arm.norm for arm in arms}:
         raise InputError("--k has no effect, as none of --norms has a basis. Leave it out.")
-    check_out(out, apart_from=data)
+    check_outside(out, data)
 
     from .inputs import read_graph
 

@@ -10,8 +10,7 @@ from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json, Seed, Switch, TrustRemoteCode, up_to
-from offprints.shared.cli.output import saves
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.errors import InputError
 
 from .._method.limits import MOST_IN_A_BATCH, MOST_QUERIES
@@ -118,7 +117,7 @@ def _check_flags(options: Options, radius: float | None, max_share: float) -> No
 
 
 def _check_out(out: Path | None, images: Path) -> None:
-    check_out(out, apart_from=images)
+    check_outside(out, images)
     if out and images.resolve().is_relative_to(out.resolve() / "adversarial"):
         raise InputError(f"--out {out} would write among the images. Choose another folder.")
 

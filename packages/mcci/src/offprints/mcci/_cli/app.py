@@ -8,8 +8,7 @@ from cyclopts import Parameter, validators
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json, Overwrite, Seed, Switch
-from offprints.shared.cli.output import saves
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.errors import InputError
 
 from .._method.config import Indicator, Reference, Trigger
@@ -53,7 +52,7 @@ def train(
         device: Such as cpu or cuda:1. By default a GPU, if there is one.
         overwrite: Start anew, and replace another model in --out.
     """
-    check_out(out, apart_from=images)
+    check_outside(out, images)
     if options.indicator == "none" and (clean or reference):
         raise InputError("--indicator none has nothing to fake. Leave out --clean and --reference.")
     reference = reference or ("mean-embedding" if clean else "median")
@@ -99,7 +98,7 @@ def suspects(
         out: A folder for the whole ranking and a contact sheet.
         image_size: The side to which images are squeezed. By default their usual one, up to 224.
     """
-    check_out(out, apart_from=images)
+    check_outside(out, images)
 
     from .._method.suspects import find_suspects
     from .inputs import read_classes
@@ -130,7 +129,7 @@ def predict(
         out: A folder for the predictions, as JSON and CSV.
         device: Such as cpu or cuda:1. By default a GPU, if there is one.
     """
-    check_out(out, apart_from=images)
+    check_outside(out, images)
 
     from .._method.load import load_classifier
     from .commands import run_prediction
@@ -170,7 +169,7 @@ def self_test(
         out: A folder for the result and a figure. The same command resumes in it.
         device: Such as cpu or cuda:1. By default a GPU, if there is one.
     """
-    check_out(out, apart_from=images)
+    check_outside(out, images)
 
     from .commands import run_self_test
     from .inputs import read_classes

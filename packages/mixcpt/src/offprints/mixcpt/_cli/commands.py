@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.output import check_outside
 from offprints.shared.io.atomic import TEMPORARY
 from offprints.shared.io.run_dir import replacing_files
 from offprints.shared.progress import tracker
@@ -28,7 +28,7 @@ _MIXTURE_FILES = {
 def export_mixture(arguments: Mapping[str, Any], out: Path) -> dict[str, Share]:
     """Call `mix`, and write its three data sets and `mix.json`."""
     for path in (path for kind in KINDS for path in named_paths(arguments[kind])):
-        check_out(out, apart_from=path)
+        check_outside(out, path)
     # In the output's folder, as the system's temporary one may be held in memory.
     scratch = tempfile.TemporaryDirectory(prefix=TEMPORARY, dir=out, ignore_cleanup_errors=True)
     with scratch as folder:
@@ -44,7 +44,7 @@ def export_mixture(arguments: Mapping[str, Any], out: Path) -> dict[str, Share]:
 def read_candidates(sources: Sequence[str], out: Path, *, drop_bad_rows: bool) -> list[Row]:
     """The rows to select from, once it is known that the result can be written."""
     for path in named_paths(sources):
-        check_out(out, apart_from=path)
+        check_outside(out, path)
     return list(Reader(drop_bad_rows=drop_bad_rows).dialogues(sources))
 
 

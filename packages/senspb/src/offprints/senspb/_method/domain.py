@@ -81,6 +81,12 @@ class Variable:
     def __len__(self) -> int:
         return len(self.low) + len(self.points)
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the domain leaves it only one value."""
+        is_range = len(self.low) > 0 or self.other is not None
+        return len(self) == 1 and (not is_range or self.bounds[0] == self.bounds[1])
+
     def value(self, cell: int, forest: Forest) -> Any:
         """Values for its columns that lie in a cell. In an interval, it is one with few digits."""
         if cell >= len(self.low):

@@ -31,7 +31,8 @@ class Result:
 
     Attributes:
         verdict: "sensitive" comes with a pair, and "insensitive" is proved. "unknown" means that
-            the time ran out, or that no two inputs at all get the two decisions.
+            the time ran out, that the domain pins the features to one value, or that no two
+            inputs at all get the two decisions.
         features: Those in which the rows may differ, with the rest of their one-hot groups.
         gap: As asked.
         threshold: As asked, or None with more than two classes.
@@ -86,8 +87,8 @@ class Result:
             lines.append(f"Proved: {_REASONS[str(self.decided_by)]}.")
         elif self.decided_by:
             lines.append(
-                "No inputs were found for both decisions, so no feature could have failed. Check "
-                "the threshold, the gap and the domain."
+                "This could not have failed: the domain pins the features to one value, or no "
+                "inputs were found for both decisions. Check the threshold, the gap and the domain."
             )
         else:
             lines.append(f"Neither a pair nor a proof was found in {self.seconds:.3g} s.")

@@ -91,7 +91,9 @@ class Verifier:
         outcome = self.decide(free, question, start + timeout)
         is_proved = outcome.witness is None and outcome.decided_by is not None
         # A model that always gives one decision is insensitive to everything, which is no pass.
-        passes = is_proved and self._could_flip(question, start + timeout)
+        # Nor is one to features that the domain does not let vary.
+        can_vary = not all(self.variables[index].is_pinned for index in np.flatnonzero(free))
+        passes = is_proved and can_vary and self._could_flip(question, start + timeout)
         unreached = []
         if outcome.witness is None and (self.solver.shortcuts or not passes):
             sides = {side.words: side for goal in question.goals() for side in goal.sides}

@@ -9,8 +9,7 @@ from cyclopts import Parameter
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json, Seed, Switch, up_to
-from offprints.shared.cli.output import saves
-from offprints.shared.cli.report import check_out
+from offprints.shared.cli.output import check_outside, saves
 
 from .._method.limits import MOST_NODES
 from .options import ExplainOptions, TrainOptions, select_graphs
@@ -40,7 +39,7 @@ def train(
     """
     from .inputs import read_dataset
 
-    check_out(out, apart_from=data)
+    check_outside(out, data)
     options.check()
     dataset = read_dataset(data)
 
@@ -76,7 +75,7 @@ def explain(
     """
     from .inputs import read_dataset, read_truth
 
-    check_out(out, apart_from=data)
+    check_outside(out, data)
     dataset = read_dataset(data)
     numbers = select_graphs(graphs, len(dataset))
     truth = read_truth(data, dataset) if options.truth else None
