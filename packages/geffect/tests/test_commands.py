@@ -139,6 +139,8 @@ def test_an_adapter_is_unlearned_calibrated_and_evaluated(command, tokenizer, re
     model.save_pretrained("start")
     flags = "--objective", "ga", "--regularizer", "none", "--lora", 4, "--out", "run"
     assert command("unlearn", "--learning-rate", 0.2, *flags).code == 0
+    adapter = json.loads(Path("run/model/adapter_config.json").read_text())
+    assert adapter["base_model_name_or_path"] == "start"
     assert (
         command("preview", "--objectives", "kl", "--reference", "start", model="run/model").code
         == 0

@@ -119,15 +119,16 @@ def test_a_model_is_known_by_its_commit_on_the_hub_and_by_its_code(monkeypatch):
     with pytest.raises(ValueError, match="the model's version changed"):
         run()
     monkeypatch.setattr(PolicySource, "names", ["owner/name"])
-    monkeypatch.setattr(PolicySource, "stamps", lambda _: ["first"])
+    monkeypatch.setattr(PolicySource, "source_key", lambda *_: "first")
     run("hub")
-    monkeypatch.setattr(PolicySource, "stamps", lambda _: ["second"])
+    monkeypatch.setattr(PolicySource, "source_key", lambda *_: "second")
     with pytest.raises(ValueError, match="the model's version changed"):
         run("hub")
 
 
-def test_no_absolute_path_is_stored():
-    assert run().start == "model"
+@pytest.mark.parametrize("model_options", [{}, {"use_peft": True}], ids=["full", "lora"])
+def test_no_absolute_path_is_stored(model_options):
+    assert run(model_options=model_options).start == "model"
     here = str(Path.cwd().resolve()).encode()
     assert [path for path, content in snapshot("out").items() if here in content] == []
 

@@ -78,9 +78,7 @@ def check_memory(
 
 def _load(name: str, source: DataFlags) -> Any:
     base = base_of(name)
-    # By its full path, so that an adapter that is trained on it finds it from any folder.
-    place = str(Path(base).resolve()) if Path(base).is_dir() else base
-    model = lm.load_causal_lm(place, dtype=source.dtype, **_trust(source))
+    model = lm.load_causal_lm(base, dtype=source.dtype, **_trust(source))
     if base == name:
         return model
     from peft import PeftModel

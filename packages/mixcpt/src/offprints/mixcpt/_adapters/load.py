@@ -12,7 +12,5 @@ from offprints.shared.trainer.recipe import Recipe, Sources
 
 def model_source(name: str | Path, options: Mapping[str, Any], *, trust: bool) -> PolicySource:
     """A model or an adapter, whose weights are not loaded yet."""
-    # An adapter remembers where its base is, and must find it from any working directory.
-    place = str(Path(name).resolve()) if Path(name).is_dir() else str(name)
-    config = ModelConfig(model_name_or_path=place, **options)
+    config = ModelConfig(model_name_or_path=str(name), **options)
     return PolicySource(Recipe(Sources(trust_remote_code=trust), config, {}), "mixcpt")
