@@ -92,9 +92,11 @@ def test_a_torn_last_line_is_mended(lost, again, path, words, by_count, with_mar
         explain(words, with_margins(*margins), rewriter=Bank(path, by_count), attributes=["2"])
 
     run(1)
+    assert len(by_count.seen) == 4
+    by_count.seen.clear()  # What a function holds is part of its identity.
     path.write_bytes(path.read_bytes()[:-lost])
     run(1, 2)
-    assert (len(by_count.seen), len(Bank(path))) == (8 + again, 8)
+    assert (len(by_count.seen), len(Bank(path))) == (4 + again, 8)
     assert len([json.loads(line) for line in path.read_text().splitlines()]) == 10
 
 
