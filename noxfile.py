@@ -184,6 +184,22 @@ def together(session: nox.Session) -> None:
     pytest(session, WORKSPACE, *select(session, WORKSPACE))
 
 
+@nox.session(venv_backend="none")
+def llama_server(session: nox.Session) -> None:
+    """Run the `--endpoint` commands against a real llama-server on loopback."""
+    if not shutil.which("llama-server"):
+        session.error("there is no llama-server on the PATH: install conda-forge's llama.cpp")
+    session.run("pytest", "-q", "tests/llama_server", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def throughput(session: nox.Session) -> None:
+    """Time the `--endpoint` commands against a stub, beside bare client threads."""
+    for script in sorted(Path("packages").glob("*/benchmarks/server.py")):
+        if not session.posargs or script.parts[1] in session.posargs:
+            session.run("python", str(script))
+
+
 nox.options.sessions = [
     "lint",
     "types",

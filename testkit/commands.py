@@ -48,7 +48,7 @@ def _files_in(folder):
     """Those that a run could replace. The others are only added to, or get a new name."""
     paths = folder.glob("[!.]*") if folder and folder.is_dir() else ()
     kept = re.compile(
-        r"(run|unfinished)\.json|(cache|bank|unfinished-\w+)\.jsonl|(queue(-\d+)?|llm-labels)\.csv"
+        r"(run|unfinished)\.json|(cache|bank|replies|unfinished-\w+)\.jsonl|(queue(-\d+)?|llm-labels)\.csv"
     )
     return {path.name for path in paths if path.is_file() and not kept.fullmatch(path.name)}
 

@@ -8,15 +8,24 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+class LoopbackServer(ThreadingHTTPServer):
+    request_queue_size = 256  # The default drops some of 32 connections that come at once.
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def completion(text, finish_reason="stop"):
-    message = {"role": "assistant", "content": text}
-    return 200, {"choices": [{"index": 0, "message": message, "finish_reason": finish_reason}]}, {}
+def completion(text, finish_reason="stop", *, model=None, prompt_tokens=None, **message):
+    """An answer for `chat_stub`. `message` has more fields, such as `reasoning_content`."""
+    message = {"role": "assistant", "content": text, **message}
+    body = {"choices": [{"index": 0, "message": message, "finish_reason": finish_reason}]}
+    body |= {"model": model} if model else {}
+    if prompt_tokens:
+        body["usage"] = {"prompt_tokens": prompt_tokens, "completion_tokens": 1}
+    return 200, body, {}
 
 
 def failure(status, message="no", **headers):
@@ -24,7 +33,7 @@ def failure(status, message="no", **headers):
 
 
 @contextmanager
-def chat_stub(script):
+def chat_stub(script, headers_seen=None):
     """Give the stub's URL and the requests that it has had.
 
     `script` is a list of answers, or a function from a request to one. An answer is (status, body,
@@ -37,6 +46,8 @@ def chat_stub(script):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             request |= {"path": self.path, "key": self.headers["Authorization"], "at": time.time()}
             seen.append(request)
+            if headers_seen is not None:
+                headers_seen.append(dict(self.headers))
             answer = script(request) if callable(script) else script[len(seen) - 1]
             if answer is None:
                 return
@@ -53,7 +64,7 @@ def chat_stub(script):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with LoopbackServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/v1", seen

@@ -87,3 +87,25 @@ def test_another_programs_file_or_a_later_version_is_left_alone(header, message,
 def test_a_damaged_cache_is_read_or_refused(tmp_path):
     Cache(tmp_path).put("a", b"bytes")
     assert_reads_or_refuses(lambda: Cache(tmp_path).get("a"), tmp_path / "cache.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("error", "is_audited", "is_kept"),
+    [
+        (KeyboardInterrupt, True, True),
+        (ConnectionError, True, True),
+        (ValueError, True, False),
+        (ValueError, False, True),
+    ],
+)
+def test_an_audit_resumes_only_from_an_interruption(error, is_audited, is_kept, tmp_path):
+    def attempt(key, ending):
+        with Cache(tmp_path).until_finished("run", is_audited=is_audited) as answers:
+            answers.put(key, "answer")
+            raise ending
+
+    for key, ending in (("first", KeyboardInterrupt), ("second", error)):
+        with pytest.raises(ending):
+            attempt(key, ending)
+    with Cache(tmp_path).until_finished("run") as answers:
+        assert (answers.get("first"), bool(answers.get("second"))) == ("answer", is_kept)

@@ -15,7 +15,7 @@ def loaded_by(modules, libraries):
 @pytest.mark.parametrize(
     ("modules", "libraries"),
     [
-        ("lm.endpoint lm.chat lm.batching trainer.data", {"torch", "transformers"}),
+        ("lm.client lm.chat lm.batching trainer.data", {"torch", "transformers"}),
         (
             "cli.app cli.options cli.report cli.training io.records io.plot io.cache torch_utils",
             {"numpy", "pyarrow", "matplotlib", "torch"},

@@ -35,7 +35,7 @@ def test_what_is_missing_from_a_folder_is_not_made_up(tmp_path):
         lm.load_causal_lm(str(tmp_path))
     tiny_model("gpt2").save_pretrained(tmp_path)
     with pytest.raises(InputError, match="not a sequence classifier"):
-        lm.load_classifier(str(tmp_path))
+        lm.Checkpoint(tmp_path, package="test", kind="classifier").load()
     with pytest.raises(InputError, match="tokenizer"):
         lm.load_tokenizer(str(tmp_path))
 
@@ -51,7 +51,7 @@ def test_replies_are_greedy_whatever_their_batch_mates_and_the_models_mode():
         return tokenizer.decode(new, skip_special_tokens=True), new[-1:] == [1]
 
     expected = [by_hand(message) for message in messages]
-    replies = lm.reply(model.train(), tokenizer, messages, max_tokens=6)
+    replies = lm.LocalChat(model.train(), tokenizer).ask_all(messages, max_tokens=6)
     assert [(reply.text, reply.finished) for reply in replies] == expected
     assert expected[2] == ("", False)
     assert model.training

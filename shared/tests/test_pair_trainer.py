@@ -3,22 +3,29 @@
 import copy
 import dataclasses
 import json
+import math
 import os
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 from trl import DPOConfig, DPOTrainer
 
+from offprints.shared import devices
 from offprints.shared.cli.training import TrainFlags, train_and_report
 from offprints.shared.errors import InputError
 from offprints.shared.io.formats import Format
+from offprints.shared.lm import checkpoint
+from offprints.shared.trainer.command import run_training
 from offprints.shared.trainer.config import PairConfig
 from offprints.shared.trainer.hardware import check_memory, machine_settings
 from offprints.shared.trainer.pair_trainer import PairLoss, PairTrainer
 from offprints.shared.trainer.setup import set_up
 from offprints.shared.trainer.weights import drop_stale_forward, frozen_copy
+from testkit.families import family_tokenizer, save_family
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
 from testkit.training import assert_same, build, trained
 
@@ -161,3 +168,80 @@ def test_a_bad_row_is_named_by_its_place_or_dropped_on_request(folder):
         setup_of()
     train = setup_of(drop_bad_rows=True, chat=True).train
     assert [row["prompt"][0]["content"] for row in train] == [rows[0]["prompt"], rows[2]["prompt"]]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_half_precision_weights_keep_small_updates(by_name, folder):
+    start = tiny_model().bfloat16()
+    model, named = copy.deepcopy(start), {}
+    if by_name:
+        model, named = "model", {"model_init_kwargs": {"dtype": "bfloat16"}}
+    trainer = build(
+        PlainDPO, PairConfig, model, "out", optim="adamw_torch", learning_rate=1e-6, **named
+    )
+    before = trainer.model.model.layers[0].mlp.up_proj.weight.detach().clone()
+    trainer.train()
+    assert (trainer.model.model.layers[0].mlp.up_proj.weight != before).float().mean() > 0.9
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_command_computes_in_half_precision_and_trains_in_float32(folder):
+    setup = setup_of(dtype="bfloat16")
+    assert (setup.policy.load().dtype, setup.settings["bf16"]) == (torch.float32, True)
+    assert setup_of(dtype="bfloat16", lora=2).policy.load().dtype == torch.bfloat16
+
+
+def test_lora_on_eight_billion_weights_fits_a_card_of_24_gib(folder, monkeypatch):
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    LlamaConfig(**sizes).save_pretrained("model")
+    monkeypatch.setattr(devices, "free_memory", lambda *_, **__: 23 * 2**30)
+    monkeypatch.setattr(checkpoint, "inference_dtype", lambda _: "bfloat16")
+    assert setup_of(lora=16).policy.weight_bytes() == pytest.approx(2 * 8.03e9, rel=0.01)
+    with pytest.raises(InputError, match=r"about 149\.6 GiB"):
+        setup_of()
+
+
+@pytest.mark.parametrize(
+    ("kind", "rates"),
+    [("opt", {"dropout": 0.5, "ffn_dim": 16}), ("llama", {"attention_dropout": 0.5})],
+)
+def test_functional_dropout_is_switched_off_too_and_not_saved_so(kind, rates, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
+    config = AutoConfig.for_model(kind, initializer_range=0.3, init_std=0.3, **sizes, **rates)
+    model = AutoModelForCausalLM.from_config(config)
+    trainer = build(PlainDPO, PairConfig, model, tmp_path, learning_rate=0.0)
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history[:3]]
+    assert losses == pytest.approx([math.log(2)] * 3, abs=1e-4)
+    assert rates.items() <= vars(model.config).items()
+
+
+def first_prompt(tmp_path, rows, **options):
+    tokenizer = family_tokenizer("Llama-3.2")
+    model, given = tiny_model(vocab_size=len(tokenizer)), {"processing_class": tokenizer}
+    trainer = build(PlainDPO, PairConfig, model, tmp_path, data=rows, given=given, **options)
+    assert trainer.processing_class.chat_template == family_tokenizer("Llama-3.2").chat_template
+    return tokenizer.decode(trainer.train_dataset[0]["prompt_ids"])
+
+
+def test_a_conversation_gets_the_system_message_and_a_fixed_date(tmp_path):
+    rows = tiny_pairs(chat=True)
+    assert "24 Apr 2025\n\nBe brief." in first_prompt(tmp_path, rows, system="Be brief.")
+    assert "31 Jan 2026" in first_prompt(
+        tmp_path, rows, chat_template_kwargs={"date": "2026-01-31"}
+    )
+    with pytest.raises(InputError, match="plain text"):
+        first_prompt(tmp_path, tiny_pairs(), system="Be brief.")
+
+
+def test_a_text_that_begins_with_bos_gets_no_second_one(tmp_path):
+    rows = [{**row, "prompt": "<|begin_of_text|>hi"} for row in tiny_pairs()]
+    assert first_prompt(tmp_path, rows) == "<|begin_of_text|>hi"
+
+
+def test_a_multimodal_model_is_saved_whole_with_its_processor(folder):
+    save_family("Qwen3.5", "vision")
+    run_training(PlainDPO, setup_of(model="vision", chat=True), RESULT)
+    before, after = (load_file(f"{name}/model.safetensors") for name in ("vision", "out"))
+    assert after.keys() == before.keys()
+    assert Path("out/preprocessor_config.json").exists()

@@ -234,9 +234,11 @@ def test_live_on_local_models_leaves_pairs_for_the_other_commands():
     assert result["rejected"] and result["pairs"] == 25 and "rose" in str(result["change"])
     columns = ("--baseline", "baseline", "--audited", "audited")
     assert found("test", "out/live-pairs.jsonl", *columns)[0]["log_wealth"] == result["log_wealth"]
-    assert found(*command.split(), "--keep-going")[0]["pairs"] == 60
+    (result,) = found(*command.split(), "--keep-going")
+    assert result["pairs"] + result["left_out"]["pairs"] == 60
     drawn = "--keep-going", "--replace", "--max-pairs", 70, "--overwrite"
-    assert found(*command.split(), *drawn)[0]["pairs"] == 70
+    (result,) = found(*command.split(), *drawn)
+    assert result["pairs"] + result["left_out"]["pairs"] == 70
 
 
 def test_live_on_servers_resumes_and_keeps_each_key_to_its_server(monkeypatch):
@@ -256,7 +258,16 @@ def test_live_on_servers_resumes_and_keeps_each_key_to_its_server(monkeypatch):
     with chat_stub(echo) as (first, seen), chat_stub(flaky) as (second, asked):
         command = (
             *("live", "prompts.json", "--metric", "bleu", "--batch-size", 10, "--out", "out"),
-            *("--baseline.model", "m", "--baseline.endpoint", first, "--audited.endpoint", second),
+            *(
+                "--workers",
+                1,
+                "--baseline.model",
+                "m",
+                "--baseline.endpoint",
+                first,
+                "--audited.endpoint",
+                second,
+            ),
             *("--baseline.key-variable", "BASELINE_KEY"),
         )
         assert invoke(main, *command).code == 2

@@ -110,13 +110,13 @@ def test_one_constant_behaviour_is_enough_to_be_undecided():
 
 def test_models_with_one_answer_are_undecided_though_the_scores_vary():
     def silent(prompts):
-        return [""] * len(prompts)
+        return ["No."] * len(prompts)
 
     def by_prompt(prompts, _):
         return [int(prompt) / 50 for prompt in prompts]
 
     live_audit(audit := Audit(), silent, silent, list(map(str, range(50))), by_prompt)
-    assert "answered every prompt with ''" in audit.undecided
+    assert "answered every prompt with 'No.'" in audit.undecided
 
 
 def test_out_replaces_no_input_and_no_other_result():
@@ -182,7 +182,7 @@ def test_an_interrupted_audit_asks_again_where_the_reply_was_empty():
         return failure(400) if len(seen) == 21 else echo(request)
 
     with chat_stub(script) as (url, seen):
-        command = "live", *live_arguments(url), "--batch-size", 10, "--out", "out"
+        command = "live", *live_arguments(url), "--batch-size", 10, "--workers", 1, "--out", "out"
         assert invoke(main, *command).code == 2
         assert "17 answers are from out" in invoke(main, *command).err
     assert '_answer": ""' not in Path("out/live-pairs.jsonl").read_text()
@@ -199,6 +199,61 @@ def test_a_local_models_answers_are_kept_only_for_the_same_files():
     tokenizer.chat_template += " "
     tokenizer.save_pretrained("model")
     assert "answers are from" not in invoke(main, *command).err
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (failure(400, "exceeds the available context size"), "30 rejected as too long"),
+        (completion("", "length", reasoning_content="Hm"), "30 cut off while thinking"),
+        (completion("aaa", "length"), "with score-cut-off"),
+        (completion(None, refusal="No."), "30 refused"),
+    ],
+    ids=["rejected", "thinking", "cut off", "refused"],
+)
+def test_replies_that_are_no_answer_are_counted_and_never_scored(answer, words):
+    with chat_stub(lambda r: answer if r["model"] == "new" else echo(r)) as (url, _):
+        outcome = invoke(main, "live", *live_arguments(url), "--json", "--out", "out")
+    result = json.loads(outcome.out)["data"]
+    assert (outcome.code, result["pairs"], result["left_out"]["by_model"]) == (3, 0, [0, 30])
+    assert words in result["undecided"]
+    assert len(Path("out/replies.jsonl").read_text().splitlines()) == 1 + 60
+
+
+@pytest.mark.parametrize(("silent_baseline", "is_undecided"), [(False, True), (True, False)])
+def test_a_few_missing_answers_pass_only_if_both_models_have_them(silent_baseline, is_undecided):
+    def silent(prompts):
+        return [prompt if int(prompt) % 20 else "" for prompt in prompts]
+
+    def by_prompt(prompts, _):
+        return [int(prompt) / 400 for prompt in prompts]
+
+    baseline, prompts = silent if silent_baseline else list, list(map(str, range(400)))
+    live_audit(audit := Audit(), baseline, silent, prompts, by_prompt, max_pairs=300)
+    audit.save("state")
+    live_audit(audit := Audit.load("state"), baseline, silent, prompts, by_prompt)
+    assert (audit.pairs, audit.left_out, bool(audit.undecided)) == (380, 20, is_undecided)
+
+
+def test_it_gives_up_on_a_model_that_never_answers():
+    prompts = map(str, range(10**6))
+    live_audit(audit := Audit(), list, lambda batch: [""] * len(batch), prompts, list)
+    assert audit.left_out == 50
+
+
+def test_a_run_that_failed_in_its_scorer_asks_the_server_again():
+    changed = []
+
+    def script(request):
+        return completion("a" * 150) if request["model"] in changed else echo(request)
+
+    with chat_stub(script) as (url, _):
+        command = "live", *live_arguments(url), "--batch-size", 30, "--out", "out"
+        Path("score.py").write_text("def size(_, answers): raise KeyError")
+        assert invoke(main, *command).code == 2
+        changed.append("new")
+        Path("score.py").write_text(SCORER)
+        assert invoke(main, *command).code == 1
 
 
 def test_absurd_sizes_are_refused():

@@ -89,7 +89,7 @@ def test_another_file_is_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="no bsa-audit/state"):
             Monitor.load(path)
-    np.savez(tmp_path / "new", header=json.dumps({"format": "bsa-audit/state", "version": 2}))
+    np.savez(tmp_path / "new", header=json.dumps({"format": "bsa-audit/state", "version": 3}))
     with pytest.raises(ValueError, match="Upgrade"):
         Audit.load(tmp_path / "new.npz")
 

@@ -24,7 +24,9 @@ WORDS = [row["prompt"] for row in tiny_pairs(30)]
 
 def wordy(mean):
     def model(prompts, seed):
-        return ["a" * size for size in np.random.default_rng(seed).poisson(mean, len(prompts))]
+        return [
+            "a" * (1 + size) for size in np.random.default_rng(seed).poisson(mean, len(prompts))
+        ]
 
     return model
 
@@ -159,7 +161,9 @@ def test_a_server_gets_the_settings_and_its_failure_stops_the_audit():
         return failure(400) if text == "Say 25" else completion(text, "length")
 
     with chat_stub(script) as (url, seen):
-        model = endpoint_model(url, "m", template="Say {prompt}", system="Be brief.", top_p=0.5)
+        model = endpoint_model(
+            url, "m", template="Say {prompt}", system="Be brief.", top_p=0.5, score_cut_off=True
+        )
         assert model(PROMPTS[:20]) == [f"Say {prompt}" for prompt in PROMPTS[:20]]
         audit = Audit()
         with pytest.raises(ConnectionError):

@@ -212,6 +212,7 @@ def test_a_bad_config_is_named(command, text, words):
 
 def test_a_model_too_large_is_refused_unless_told(command, monkeypatch):
     monkeypatch.setattr(hardware, "_memory", lambda _: 1000)
+    monkeypatch.setattr(hardware.devices, "free_memory", lambda *_, **__: 1000)
     command("train").assert_refused("GiB", "--ignore-size")
     settings = result(command("train", "--json", "--ignore-size", max_steps=1))["settings"]
     assert any(value is True for name, value in settings.items() if "checkpointing" in name)

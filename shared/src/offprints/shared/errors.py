@@ -11,6 +11,14 @@ class RejectedError(ConnectionError):
     """A server does not take a request of this form."""
 
 
+class UnreachableError(InputError, ConnectionError):
+    """No server answers at an address."""
+
+
+class ToolsDroppedError(InputError):
+    """A server takes a request's tools, but does not show them to its model."""
+
+
 def missing_extra(module: str, *, package: str, extra: str) -> str | None:
     """Say how to install the extra that brings `module`, or return None if it is there."""
     if find_spec(module) is not None:

@@ -1,12 +1,15 @@
 """Helpers for torch: change a module or the random state for a while, and hash tensors."""
 
 import hashlib
+import re
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Packages that install without torch import this too.
     import torch
+
+_NOISE = re.compile("dropout|pdrop|layerdrop|drop_path|jitter_noise")
 
 
 @contextmanager
@@ -28,13 +31,59 @@ def seeded(seed: int, device: "torch.device | None" = None) -> Generator[None]:
     """Seed torch on the CPU and on `device`, for layers that take no generator."""
     import torch
 
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, device_type="cuda"):
+    gpus = [device] if device is not None and device.type not in ("cpu", "meta") else []
+    with torch.random.fork_rng(gpus, device_type=gpus[0].type if gpus else "cuda"):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
+            state = torch.Generator(gpu).manual_seed(seed).get_state()
+            torch.get_device_module(gpu).set_rng_state(state, gpu)
         yield
+
+
+@contextmanager
+def without_dropout(model: "torch.nn.Module") -> Generator[None]:
+    """Zero every rate of dropout, also those that a layer passes to `functional.dropout` itself.
+
+    Evaluation mode would switch gradient checkpointing off too.
+    """
+    import torch
+
+    modules = list(model.modules())
+    configs = {id(config): config for module in modules if (config := vars(module).get("config"))}
+    rates: list[Any] = [
+        (module, "p", module.p) for module in modules if isinstance(module, torch.nn.Dropout)
+    ]
+    rates += [
+        (owner, name, rate)
+        for owner in (*modules, *configs.values())
+        for name, rate in getattr(owner, "__dict__", {}).items()
+        if type(rate) is float and rate and _NOISE.search(name)
+    ]
+    try:
+        for owner, name, _ in rates:
+            setattr(owner, name, 0.0)
+        yield
+    finally:
+        for owner, name, rate in rates:
+            setattr(owner, name, rate)
+
+
+def train_in_float32(model: "torch.nn.Module", *, has_autocast: bool) -> None:
+    """Give the weights that train float32, in place. Half precision would round most updates away.
+
+    The frozen weights under an adapter keep their dtype, where the layers can mix the two.
+    """
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    halved = [weight for weight in trained.values() if weight.dtype.itemsize < 4]
+    if not halved:
+        return
+    can_mix = has_autocast or all("lora_" in name for name in trained)
+    is_quantised = any(not weight.is_floating_point() for weight in model.parameters())
+    if is_quantised or (hasattr(model, "peft_config") and can_mix):
+        for weight in halved:
+            weight.data = weight.data.float()
+    else:
+        model.float()
 
 
 @contextmanager

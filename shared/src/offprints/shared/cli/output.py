@@ -23,7 +23,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 _NOT_IN_A_KEY = frozenset(
     {"out", "overwrite", "json", "ignore_size", "workers", "key_variable", "trust_remote_code"}
 )
-_CACHE_FILES = ("cache/**/*", "cache.*", "unfinished-*.jsonl")
+_CACHE_FILES = ("cache/**/*", "cache.*", "replies.jsonl", "unfinished-*.jsonl")
 
 
 def saves(

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 from cyclopts.types import PositiveFloat
 
+from ..devices import pin_device
 from ..io.claim import claim_folder
 from ..io.formats import Format
-from .options import Epochs, Seed, Switch, up_to
+from ..lm.options import Dtype
+from .options import ChatTemplateKwargs, Epochs, Seed, Switch, System, up_to
 from .report import Table, finish
 
 if TYPE_CHECKING:
@@ -46,6 +48,9 @@ class PairFlags:
         chat: Put plain-text pairs into the model's chat template.
         max_length: Tokens of prompt and answer that are kept: 1024 by default.
         drop_bad_rows: Leave out rows that cannot be trained on, instead of stopping.
+        device: Such as cpu or cuda:1. By default the accelerator, if there is one.
+        dtype: Of frozen weights: by default bfloat16 on a GPU. Weights that train are kept in
+            float32, and compute in this precision.
         trust_remote_code: Run the Python code that comes with the model.
         ignore_size: Start even if the model seems too large for this machine.
     """
@@ -54,17 +59,23 @@ class PairFlags:
     data: str | None = None
     config: Path | None = None
     chat: bool | None = None
+    system: System = None
+    chat_template_kwargs: ChatTemplateKwargs = None
     max_length: Annotated[int | None, up_to(10**7)] = None
     drop_bad_rows: bool | None = None
+    device: str | None = None
+    dtype: Dtype | None = None
     trust_remote_code: bool | None = None
     ignore_size: Switch = False
 
     def recipe(self, config_class: "type[PairConfig]", **more: object) -> "Recipe":
         """Merge the configuration file, these flags and `more`, which has TRL's names."""
+        use_cpu = pin_device(self.device)
         from ..trainer.recipe import read_recipe
 
         flags = {_TRL_NAMES.get(name, name): value for name, value in asdict(self).items()}
-        del flags["config"], flags["ignore_size"]
+        del flags["config"], flags["ignore_size"], flags["device"]
+        flags["use_cpu"] = use_cpu
         flags["use_peft"] = True if flags.get("lora_r") else None
         return read_recipe(self.config, flags | more, config_class)
 

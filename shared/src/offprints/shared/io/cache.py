@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 import sqlite3
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -12,10 +13,9 @@ from typing import Any
 
 from ..errors import InputError, first_line
 from .atomic import naming_failures
-from .formats import MALFORMED, Format, check_version, to_builtins
+from .formats import MALFORMED, Format, to_builtins
 
 CACHE = Format("offprints/cache", 2)
-_HEADER = json.dumps({"format": CACHE.name, "version": CACHE.version}).encode()
 _DIGEST = slice(2, 34)  # Where a line has it: ["DIGEST", value]
 _SORTED = json.JSONEncoder(sort_keys=True)
 
@@ -84,7 +84,7 @@ class Cache:
         return [values[digest] for digest in digests]
 
     @contextmanager
-    def until_finished(self, run: object) -> Generator["Cache"]:
+    def until_finished(self, run: object, *, is_audited: bool = True) -> Generator["Cache"]:
         """Give a cache that lasts only until the block ends without an error.
 
         It is for the answers of a server or a user's function, which can change while every key
@@ -92,11 +92,20 @@ class Cache:
 
         Args:
             run: Tells this run from others that are unfinished in the same folder.
+            is_audited: A verdict is about whoever answers. Then only a signal or a lost connection
+                counts as an interruption. After any other error this attempt's answers are dropped,
+                or a run that failed at its very end would pass later without one request.
         """
         cache = Cache(None)
         path = self._folder and self._folder / f"unfinished-{content_key(run)}.jsonl"
         cache._log = _Log(path)
-        yield cache
+        before = path.stat().st_size if path and path.exists() else 0
+        try:
+            yield cache
+        except (Exception, SystemExit) as error:
+            if path and path.exists() and is_audited and not isinstance(error, ConnectionError):
+                os.truncate(path, before) if before else path.unlink()
+            raise
         if path:
             path.unlink(missing_ok=True)
 
@@ -143,7 +152,7 @@ class _Log:
                 self._index(self._path)
             # The line feed comes first, so that it also ends an entry that was cut short.
             with naming_failures(self._path), self._path.open("ab") as file:
-                file.write((b"\n" if file.tell() else _HEADER + b"\n") + line)
+                file.write((b"\n" if file.tell() else CACHE.header + b"\n") + line)
 
     def _read(self, path: Path, digest: str) -> bytes:
         self._index(path)
@@ -163,23 +172,12 @@ class _Log:
         with path.open("rb") as file:
             file.seek(self._indexed)
             if not self._indexed:
-                _check_header(path, file.readline(1000))
+                CACHE.check_header(path, file.readline(1000))
             offset = file.tell()
             for line in file:
                 self._offsets[line[_DIGEST].decode(errors="replace")] = offset
                 offset += len(line)
         self._indexed = offset
-
-
-def _check_header(path: Path, line: bytes) -> None:
-    try:
-        header = json.loads(line)
-        is_ours, version = header["format"] == CACHE.name, int(header["version"])
-    except MALFORMED:
-        is_ours, version = False, 0
-    if not is_ours:
-        raise InputError(f"{path}: this is no {CACHE.name} file. Move or delete it.")
-    check_version(path, version, CACHE.version)
 
 
 class _Version1:

@@ -94,6 +94,22 @@ class Format:
     distributions: Sequence[str] = ()
     is_dated: bool = True
 
+    @property
+    def header(self) -> bytes:
+        """The first line of a file of JSON lines in this format."""
+        return json.dumps({"format": self.name, "version": self.version}).encode()
+
+    def check_header(self, path: Path, line: bytes) -> None:
+        """Refuse a file of JSON lines whose first line is not a `header` that can be read."""
+        try:
+            header = json.loads(line)
+            is_ours, version = header["format"] == self.name, int(header["version"])
+        except MALFORMED:
+            is_ours, version = False, 0
+        if not is_ours:
+            raise InputError(f"{path}: this is no {self.name} file. Move or delete it.")
+        check_version(path, version, self.version)
+
     def document(self, data: object) -> dict[str, Any]:
         """The result with its format and provenance, as it is stored and as `--json` prints it."""
         created = datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,4 +1,4 @@
-"""Language models, local and served. Names load lazily, so `endpoint` and `chat` need no torch."""
+"""Language models, local and served. Names load lazily, so `client` and `chat` need no torch."""
 
 import lazy_loader
 

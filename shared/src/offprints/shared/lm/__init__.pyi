@@ -1,3 +1,8 @@
+from .architecture import freeze_other_modalities as freeze_other_modalities
+from .architecture import text_decoder as text_decoder
+from .checkpoint import Checkpoint as Checkpoint
+from .checkpoint import load_causal_lm as load_causal_lm
+from .checkpoint import load_model as load_model
 from .generate import reply as reply
 from .generate import sample as sample
 from .identity import model_key as model_key
@@ -5,12 +10,13 @@ from .identity import source_key as source_key
 from .identity import tokenizer_key as tokenizer_key
 from .load import base_model_name as base_model_name
 from .load import best_device as best_device
-from .load import load_causal_lm as load_causal_lm
 from .load import load_classifier as load_classifier
 from .load import load_errors as load_errors
 from .load import load_tokenizer as load_tokenizer
 from .load import meta_causal_lm as meta_causal_lm
 from .load import silence_logs as silence_logs
+from .local_chat import LocalChat as LocalChat
+from .lora import lora_options as lora_options
 from .model_info import eos_token_ids as eos_token_ids
 from .model_info import files_stamp as files_stamp
 from .model_info import forward_accepts as forward_accepts
@@ -19,3 +25,5 @@ from .model_info import max_input_length as max_input_length
 from .model_info import max_positions as max_positions
 from .model_info import unwrap_model as unwrap_model
 from .model_info import weights_digest as weights_digest
+from .prompts import ChatTemplate as ChatTemplate
+from .time_limit import check_time as check_time

@@ -110,7 +110,7 @@ class Endpoint:
     def read(self, completion: Any) -> Reply:
         """The reply in what `complete` gave."""
         if completion is None:
-            return Reply("", finished=False)
+            return Reply("", "rejected")
         try:
             choice = completion.choices[0]
             text = choice.message.content or ""
@@ -120,7 +120,7 @@ class Endpoint:
             raise ConnectionError(f"{self.url} answered, but not with a chat completion") from None
         if choice.finish_reason in ("abort", "error"):
             raise ConnectionError(f"{self.url} broke its reply off")
-        return Reply(text, finished=choice.finish_reason not in _CUT_OFF)
+        return Reply(text, "cut off" if choice.finish_reason in _CUT_OFF else "stop")
 
     def _explain(self, error: openai.APIStatusError) -> Exception:
         said = first_line(error)

@@ -10,7 +10,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..torch_utils import eval_mode
+from ..torch_utils import eval_mode, seeded
 from .chat import Reply
 from .model_info import eos_token_ids, max_positions, unwrap_model
 
@@ -35,26 +35,21 @@ def sample(
     shipped = inner.generation_config
     ends = eos_token_ids(inner, tokenizer)
     drawing = {"do_sample": True, "top_k": 0, "top_p": top_p, "temperature": temperature}
+    pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else (ends or [0])[0]
     plain = GenerationConfig(
         **(drawing if temperature else {}),
         max_new_tokens=max_new_tokens,
         eos_token_id=ends or None,
-        pad_token_id=tokenizer.pad_token_id,
+        pad_token_id=pad,
         use_cache=True,
     )
 
     answers = []
-    with torch.random.fork_rng(range(torch.accelerator.device_count())):
-        torch.manual_seed(seed)
+    with seeded(seed, model.device):
         inner.generation_config = plain
         try:
             for start in range(0, len(prompts), batch_size):
-                batch = tokenizer.pad(
-                    {"input_ids": list(prompts[start : start + batch_size])},
-                    padding_side="left",
-                    return_attention_mask=True,
-                    return_tensors="pt",
-                ).to(model.device)
+                batch = _padded(prompts[start : start + batch_size], pad, model.device)
                 tokens = model.generate(**batch, generation_config=plain)
                 answers += tokens[:, batch["input_ids"].shape[1] :].tolist()
         finally:
@@ -63,6 +58,16 @@ def sample(
         next((i + 1 for i, token in enumerate(row) if token in ends), None) for row in answers
     )
     return [row[:length] for row, length in zip(answers, lengths, strict=True)]
+
+
+def _padded(rows: Sequence[list[int]], pad: int, device: torch.device) -> dict[str, torch.Tensor]:
+    width = max(map(len, rows))
+    ids = [[pad] * (width - len(row)) + list(row) for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
+    return {
+        "input_ids": torch.tensor(ids, device=device),
+        "attention_mask": torch.tensor(mask, device=device),
+    }
 
 
 def reply(
@@ -87,7 +92,7 @@ def reply(
     positions = max_positions(model) or sys.maxsize
     rooms = [min(max_tokens, positions - len(prompt)) for prompt in prompts]
     ends = eos_token_ids(model, tokenizer)
-    replies = [Reply("", finished=False)] * len(prompts)
+    replies = [Reply("", "rejected")] * len(prompts)
     for room in {room for room in rooms if room > 0}:  # A long prompt must not cut its mates off.
         indices = [index for index in range(len(rooms)) if rooms[index] == room]
         options = {"max_new_tokens": room, "seed": seed, "batch_size": len(indices)}
@@ -97,5 +102,5 @@ def reply(
         for index, answer in zip(indices, answers, strict=True):
             finished = answer[-1] in ends
             text = tokenizer.decode(answer[:-1] if finished else answer, skip_special_tokens=True)
-            replies[index] = Reply(str(text), finished)
+            replies[index] = Reply(str(text), "stop" if finished else "cut off")
     return replies

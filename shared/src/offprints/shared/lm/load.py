@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -34,11 +35,15 @@ def best_device() -> torch.device:
 
 
 @contextmanager
-def load_errors(name: str) -> Generator[None]:
-    """Turn a failure to load `name` into one line."""
+def load_errors(name: str, kind: str = "") -> Generator[None]:
+    """Turn a failure to load `name`, which should be such a `kind` of model, into one line."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        if kind and str(error).startswith("Unrecognized configuration class"):
+            raise InputError(f"{name} is not {kind}.") from error
         raise InputError(
             f"Cannot load the model {name!r}: {first_line(error).rstrip('.')}. Give a Hugging Face "
             "model name, or a folder written by save_pretrained."
@@ -55,12 +60,11 @@ def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
         raise InputError(f"{name}: there is no tokenizer. Save it there with save_pretrained.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    if not tokenizer.chat_template and (Path(name) / "chat_template.json").exists():
+        with load_errors(name):  # Older multimodal checkpoints keep it with their processor.
+            stored = json.loads((Path(name) / "chat_template.json").read_bytes())
+        tokenizer.chat_template = stored.get("chat_template")
     return tokenizer
-
-
-def load_causal_lm(name: str, **options: Any) -> PreTrainedModel:
-    """A language model, in float32 unless `dtype` says otherwise."""
-    return _load(AutoModelForCausalLM, name, "a causal language model", options)
 
 
 def load_classifier(name: str, **options: Any) -> PreTrainedModel:

@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import InputError
 from ..io.formats import Format
 from ..io.run_dir import Run
+from ..lm.checkpoint import PROCESSOR_FILES
 from ..progress import note
 from .pair_trainer import PairTrainer
 from .resume import checkpoints, remove_checkpoints, train_resumably
@@ -28,6 +29,7 @@ MODEL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "training_args.bin",
+    *PROCESSOR_FILES,
 )
 
 
@@ -93,6 +95,7 @@ def run_training(
         steps = trainer.state.global_step
         training = Training(setup.policy.name, steps, settings, history, held_out)
         if args.should_save:
+            setup.policy.checkpoint.save_processor(draft)
             result.write(draft / run.result, training)
     trainer.create_model_card(model_name=folder.resolve().name)
     if args.push_to_hub:

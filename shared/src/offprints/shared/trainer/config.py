@@ -39,6 +39,16 @@ class PairConfig(DPOConfig):
             "a prompt that fills `max_length`). By default the first one is an error."
         },
     )
+    system: str | None = field(
+        default=None, metadata={"help": "A system message, for each conversation that has none."}
+    )
+    chat_template_kwargs: dict[str, Any] | None = field(
+        default=None,
+        metadata={
+            "help": "Variables for the chat template. A row's column of this name wins. `date`, "
+            "as in '2026-01-31', is the day that the template prints, which is otherwise fixed."
+        },
+    )
 
     @property
     def needs_reference(self) -> bool:

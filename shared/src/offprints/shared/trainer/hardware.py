@@ -10,8 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from trl import DPOConfig
 
-from ..errors import InputError
-from ..lm import best_device
+from .. import devices
 
 # Transformers 5.23 gave the option its second name.
 _CHECKPOINTING = [
@@ -34,7 +33,7 @@ def machine_settings(
         tokens: About how many the largest batch holds.
         weight_bytes: What weights, gradients and optimiser state will take.
     """
-    device = _device(chosen)
+    device = training_device(chosen)
     settings: dict[str, Any] = {"use_cpu": device.type == "cpu"}
     if device.type != "cuda":
         settings["dataloader_pin_memory"] = False
@@ -51,23 +50,19 @@ def machine_settings(
 
 
 def check_memory(name: str, weight_bytes: float, chosen: Mapping[str, Any]) -> None:
-    """Refuse a run whose weights alone do not fit. Sharded ones are not judged."""
-    memory = _memory(_device(chosen))
-    sharded = chosen.get("fsdp") or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    if weight_bytes > memory and not sharded:
-        raise InputError(
-            f"{name} needs about {weight_bytes / 2**30:.0f} GiB for weights and any optimiser "
-            f"state, and this device has {memory / 2**30:.0f} GiB. Use a smaller model, train with "
-            "--lora RANK, or try anyway with --ignore-size."
-        )
+    """Refuse a run whose weights and optimiser state alone do not fit. Sharded ones pass."""
+    if not (chosen.get("fsdp") or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"):
+        advice = "Use a smaller model, or --lora RANK with --dtype bfloat16"
+        devices.check_memory(name, weight_bytes, training_device(chosen), advice=advice)
 
 
-def _device(chosen: Mapping[str, Any]) -> torch.device:
-    return torch.device("cpu") if chosen.get("use_cpu") else best_device()
+def training_device(chosen: Mapping[str, Any]) -> torch.device:
+    """The kind of device that a trainer with these options takes."""
+    return devices.choose_device("cpu" if chosen.get("use_cpu") else None)
 
 
 def _memory(device: torch.device) -> float:
-    """The bytes that one process can count on."""
+    """All the bytes of one process. Settings must not depend on what happens to be free."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(0).total_memory
     return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))

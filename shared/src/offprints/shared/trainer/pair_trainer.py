@@ -9,6 +9,7 @@ import inspect
 import logging
 import math
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -25,7 +26,10 @@ from trl.models.utils import disable_gradient_checkpointing
 
 from ..errors import InputError
 from ..lm.model_info import unwrap_model
+from ..lm.prompts import with_template_arguments
 from ..progress import progress_bar
+from ..torch_utils import without_dropout
+from .chats import with_chat_options, with_one_bos
 from .config import PairConfig, refuse_inputs, refuse_parallelism
 from .metrics import batch_metrics, sequence_table
 from .pair_scorer import PairScorer, TokenScores
@@ -38,7 +42,14 @@ from .row_checks import (
     text_problem,
     token_problem,
 )
-from .weights import RestoringTrainer, drop_stale_forward, frozen_copy, starting_adapter
+from .weights import (
+    RestoringTrainer,
+    drop_stale_forward,
+    frozen_copy,
+    keep_updates,
+    prepare_weights,
+    starting_adapter,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +101,8 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
         for module in (model, ref_model):
             if isinstance(module, nn.Module):
                 drop_stale_forward(module)
+        if peft_config is None:  # Before the reference is copied, so that the two start equal.
+            keep_updates(model, args)
         reference: Any = ref_model
         is_full = isinstance(model, nn.Module) and not is_peft_model(model) and peft_config is None
         if reference is None and is_full:
@@ -101,12 +114,19 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
         super().__init__(model, reference, args, *more, **options)
 
         refuse_parallelism(self.accelerator, args.n_gpu)
+        prepare_weights(self.model, args)
+        if self.ref_model is not None and args.disable_dropout:
+            self.ref_model.eval()
         if ref_model is None and (args.precompute_ref_log_probs or not args.needs_reference):
             self.ref_model = None
 
     @abstractmethod
     def pair_loss(self, policy: TokenScores, inputs: Batch) -> PairLoss:
         """The method: from the policy's scores of a batch to its losses."""
+
+    def training_step(self, model: nn.Module, *more: Any, **options: Any) -> Tensor:
+        with self._dropout_switch():  # Around the backward pass too, which may recompute layers.
+            return super().training_step(model, *more, **options)
 
     def compute_loss(
         self,
@@ -151,6 +171,7 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
             torch.no_grad(),
             disable_gradient_checkpointing(model, checkpointing),
             starting_adapter(model),
+            self._dropout_switch(),
             self.accelerator.autocast(),
         ):
             return self._scorer(self.model, unwrap_model(model), inputs)
@@ -170,7 +191,8 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
         if self.mode != "train" or self.state.global_step > 0 or self._has_checked_start:
             return
         self._has_checked_start = True
-        coarse = self.args.bf16 or self.args.fp16 or unwrap_model(self.model).dtype.itemsize < 4
+        models = [unwrap_model(m) for m in (self.model, self.ref_model) if m is not None]
+        coarse = self.args.bf16 or self.args.fp16 or any(m.dtype.itemsize < 4 for m in models)
         gap = (logratios.detach().abs().sum() / mask.sum().clamp(min=1)).item()
         if gap > (0.05 if coarse else 1e-3):
             logger.warning(
@@ -210,6 +232,10 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
         """What TRL precomputes. It passes `(inputs)` or, in later releases, `(model, inputs)`."""
         return self.score_reference(arguments[-1]).logps.sum(dim=1).chunk(2)
 
+    def _dropout_switch(self) -> AbstractContextManager[None]:
+        """TRL reaches only `nn.Dropout` layers."""
+        return without_dropout(self.model) if self.args.disable_dropout else nullcontext()
+
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Dataset:
         if isinstance(dataset, IterableDataset):
             raise InputError("`precompute_ref_log_probs` is not supported for a stream.")
@@ -246,9 +272,13 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
             if repeats_prompt(first):
                 dataset = dataset.remove_columns("prompt")
             dataset = row_filter.apply(dataset, text_problem)
+            tokenizer = getattr(processing_class, "tokenizer", processing_class)
             unlimited = copy.copy(args)
             unlimited.max_length = None  # Or TRL would drop over-long prompts without naming them.
-            dataset = super()._prepare_dataset(dataset, processing_class, unlimited, dataset_name)
+            dataset = with_chat_options(dataset, tokenizer, args)
+            dated = with_template_arguments(processing_class, args.chat_template_kwargs)
+            dataset = super()._prepare_dataset(dataset, dated, unlimited, dataset_name)
+            dataset = with_one_bos(dataset, tokenizer.bos_token_id)
         limit = args.max_length if args.truncation_mode == "keep_start" else None
         return row_filter.apply(dataset, partial(token_problem, max_length=limit))
 

@@ -86,6 +86,7 @@ def read_recipe(
         if not options[fields[name][0]].get(name):
             raise InputError(f"--{flag} is missing. Give it, or `{name}` in a --config file.")
     refuse_pointless(options[ModelConfig], options[config_class], path)
+    options[ModelConfig].setdefault("dtype", None)  # It then follows the device.
     return Recipe(
         Sources(**options[Sources]), ModelConfig(**options[ModelConfig]), options[config_class]
     )

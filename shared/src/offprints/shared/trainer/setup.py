@@ -13,6 +13,7 @@ from .. import lm
 from ..errors import InputError
 from ..io.cache import content_key
 from ..io.identity import path_key
+from ..lm.prompts import DATE
 from .data import (
     TEMPLATE_COLUMNS,
     TEXT_COLUMNS,
@@ -75,6 +76,13 @@ def set_up(
     if not isinstance(next(iter(train))["chosen"], str) and not policy.tokenizer.chat_template:
         raise InputError(f"{policy.name} has no chat template. Use plain text, or a chat model.")
     _limit_length(chosen, policy)
+    if not isinstance(next(iter(train))["chosen"], str):  # So that the result holds the date.
+        chosen["chat_template_kwargs"] = {
+            "date": DATE,
+            **(chosen.get("chat_template_kwargs") or {}),
+        }
+    if precision := policy.mixed_precision(chosen):
+        chosen[precision] = True
     weight_bytes = policy.weight_bytes(copies)
     if not ignore_size:
         check_memory(policy.name, weight_bytes, chosen)
@@ -155,6 +163,6 @@ def _keys(recipe: Recipe, policy: PolicySource, *splits: Pairs | None) -> tuple[
     options = dataclasses.replace(recipe, training=training)
     stamps = [lm.files_stamp(name) for name in policy.names]
     is_trusted = all(stamps) and not recipe.sources.dataset_streaming
-    return content_key(options, files, rows), content_key(
-        options, stamps, rows
-    ) if is_trusted else None
+    model = dataclasses.replace(recipe.model, dtype=recipe.model.dtype or "float32")
+    released = content_key(dataclasses.replace(options, model=model), stamps, rows)
+    return content_key(options, files, rows), released if is_trusted else None

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import nn
 from transformers import Trainer
 from trl.trainer.utils import use_adapter
 
+from ..lm.architecture import freeze_other_modalities
 from ..lm.model_info import unwrap_model
+from ..torch_utils import train_in_float32
 
 
 def drop_stale_forward(model: nn.Module) -> None:
@@ -36,6 +39,30 @@ def frozen_copy(model: Any) -> Any:
     for name in ("to", "cuda"):  # Under a `device_map` these are wrappers that return the original.
         reference.__dict__.pop(name, None)
     return reference.requires_grad_(False).eval()
+
+
+def rounds_without_loss(optim_args: str | None) -> bool:
+    """Whether these options make an optimiser's small updates add up in half precision."""
+    return bool(re.search(r"(stochastic_round|kahan_sum\w*)=True", optim_args or ""))
+
+
+def keep_updates(model: Any, args: Any) -> None:
+    """Train in float32, unless `rounds_without_loss`. A model given by name will be loaded so."""
+    if rounds_without_loss(args.optim_args):
+        return
+    if isinstance(model, nn.Module):
+        train_in_float32(model, has_autocast=args.bf16 or args.fp16)
+    elif (given := args.model_init_kwargs or {}).get(
+        "dtype"
+    ) and "quantization_config" not in given:
+        is_double = str(given["dtype"]).endswith("float64")
+        args.model_init_kwargs = given | ({} if is_double else {"dtype": "float32"})
+
+
+def prepare_weights(model: nn.Module, args: Any) -> None:
+    """What any model needs before it trains on text. Call it once any adapter is in place."""
+    freeze_other_modalities(model)
+    keep_updates(model, args)
 
 
 def keep_trainable(model: nn.Module) -> None:

@@ -56,7 +56,10 @@ def open_store(
     if identity.is_complete:
         yield ReplyStore(cache, identity.key, max_new_tokens)
         return
-    with suppress(_UnfinishedError), cache.until_finished((identity.key, requests)) as unfinished:
+    with (
+        suppress(_UnfinishedError),
+        cache.until_finished((identity.key, requests), is_audited=False) as unfinished,
+    ):
         yield (store := ReplyStore(unfinished, identity.key, max_new_tokens))
         if store.has_errors:
             raise _UnfinishedError

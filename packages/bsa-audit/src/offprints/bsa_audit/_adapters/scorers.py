@@ -36,8 +36,8 @@ def classifier_scorer(
     from offprints.shared.lm.classifier import Classifier
 
     if isinstance(model, str):
-        tokenizer = tokenizer or lm.load_tokenizer(model)
-        model = lm.load_classifier(model).to(lm.best_device())
+        checkpoint = lm.Checkpoint(model, package="bsa-audit", kind="classifier")
+        model, tokenizer = checkpoint.load(), tokenizer or checkpoint.tokenizer
     if tokenizer is None:
         raise InputError("Give the classifier's tokenizer too.")
     classifier = Classifier(model, tokenizer, batch_size=_BATCH_SIZE)

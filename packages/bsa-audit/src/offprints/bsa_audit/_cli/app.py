@@ -7,9 +7,19 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.options import (
+    Device,
+    IgnoreSize,
+    Json,
+    Seed,
+    Switch,
+    WeightDtype,
+    Workers,
+    up_to,
+)
 from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.lm.options import LoadOptions
 
 from .._method.limits import MOST_PAIRS, MOST_PER_BATCH
 from .options import TEST_FILES, AuditOptions, Bettor, ColumnOptions, ModelOptions, ScorerOptions
@@ -82,7 +92,11 @@ def live(
     batch_size: Annotated[int, up_to(MOST_PER_BATCH)] = 25,
     replace: Switch = False,
     keep_going: Switch = False,
+    workers: Workers = None,
+    device: Device = None,
+    dtype: WeightDtype = None,
     trust_remote_code: Switch = False,
+    ignore_size: IgnoreSize = False,
     seed: Seed = 0,
     out: Path | None = None,
     json: Json = False,
@@ -94,33 +108,37 @@ def live(
     Args:
         prompts: A table with the column prompt, or a .txt file with one on each line.
         max_pairs: The most prompts to ask.
-        batch_size: Prompts to ask at once.
+        batch_size: Pairs to score at once, and prompts that a local model gets at once.
         replace: Draw prompts with replacement. The verdict is then about this file's prompts only.
         keep_going: Do not stop at a shift, as for calibration.
         trust_remote_code: Run the Python code that comes with the models.
         seed: For the prompts' order and local sampling.
         out: A folder for the result, the pairs and the figure. An interrupted run resumes in it.
     """
-    from .commands import audit_models
+    from .live_command import audit_models
     from .report import report_live
 
     audit = terms.tests(["live"], seed)["live"]
     audited = audited.with_defaults_from(baseline)
-    pairs = audit_models(
+    loading = LoadOptions(
+        device=device, dtype=dtype, trust_remote_code=trust_remote_code, ignore_size=ignore_size
+    )
+    pairs, chats = audit_models(
         audit,
         prompts,
         (baseline, audited),
         scoring,
+        loading,
         max_pairs=max_pairs,
         replace=replace,
-        trust_remote_code=trust_remote_code,
+        workers=workers,
         out=out,
         seed=seed,
         batch_size=batch_size,
         stop=not keep_going,
     )
     settings = {"baseline": baseline, "audited": audited, "scoring": scoring, "seed": seed}
-    report_live(audit, pairs, settings, out, as_json=json)
+    report_live(audit, pairs, settings | {"chat_templates": chats}, out, as_json=json)
     return _exit_code([audit])
 
 

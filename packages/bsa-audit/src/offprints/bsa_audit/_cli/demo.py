@@ -47,7 +47,7 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     """Run both audits, and report them."""
     lm.silence_logs()
     scorer = classifier_scorer(_CLASSIFIER, label="negative")
-    loaded = lm.load_causal_lm(_MODEL).to(lm.best_device()), lm.load_tokenizer(_MODEL)
+    loaded = lm.load_model(_MODEL, package="bsa-audit")
     baseline = local_model(*loaded, max_new_tokens=_TOKENS)
     arms = {
         "Another seed (the control)": baseline,

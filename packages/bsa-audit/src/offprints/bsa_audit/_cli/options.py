@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
-from offprints.shared.cli.options import Switch, up_to
+from offprints.shared.cli.options import ChatTemplateKwargs, ExtraBody, Switch, Thinking, up_to
 from offprints.shared.errors import InputError
 
 from .._method.limits import MOST_NEW_TOKENS
@@ -95,7 +95,9 @@ class ModelOptions:
         chat: Whether a local model uses its chat template. By default, if it has one.
         temperature: 0.7 by default.
         top_p: 0.9 by default.
-        max_new_tokens: 100 by default.
+        max_new_tokens: 1,024 by default, or 100 where cut-off answers are scored.
+        score_cut_off: Score the beginning of a longer answer, and do not leave its pair out. It is
+            the default for a local model without a chat template.
     """
 
     model: str | None = None
@@ -107,11 +109,17 @@ class ModelOptions:
     temperature: float | None = None
     top_p: float | None = None
     max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None
+    score_cut_off: Annotated[bool | None, Parameter(negative_bool="no-", negative=None)] = None
+    thinking: Thinking = None
+    chat_template_kwargs: ChatTemplateKwargs = None
+    extra_body: ExtraBody = None
 
     def with_defaults_from(self, baseline: "ModelOptions") -> "ModelOptions":
         """Fill the gaps with the baseline's values. Its API key never goes to another server."""
         if self.endpoint not in (None, baseline.endpoint):
             baseline = replace(baseline, key_variable=None, chat=None)
+        if self.endpoint == "":
+            baseline = replace(baseline, extra_body=None)
         return replace(baseline, **{k: v for k, v in asdict(self).items() if v is not None})
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from offprints.shared.cli.report import Table, Writers, draw_figures, finish
 from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.formats import Format
+from offprints.shared.lm.chat import describe_problems
 
 from .._method.calibration import TOLERANCE, Tolerance
 from .._method.result import Alarm, Pair, Verdict
@@ -67,7 +68,10 @@ def report_live(
     """Show the verdict with some answers that bear it out, and save all pairs."""
     verdict = test.verdict()
     examples = [pairs[index] for index in verdict.change.examples] if verdict.change else []
-    lines = [str(verdict)]
+    lines, left_out = [str(verdict)], test._left_out
+    if left_out.pairs and not verdict.undecided:
+        described = describe_problems(left_out.problems, 2 * (test.pairs + left_out.pairs))
+        lines.append(f"{left_out.pairs:,} pairs were left out: {described}")
     for pair in examples[:3]:
         lines += [
             f"\n{pair.prompt!r:.110}",
@@ -76,7 +80,7 @@ def report_live(
         ]
     finish(
         LIVE,
-        settings | asdict(verdict) | {"examples": examples},
+        settings | asdict(verdict) | {"examples": examples, "left_out": left_out},
         [_verdict_table({"audited model": verdict}, lines)],
         out=out,
         as_json=as_json,

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
 
-_FORMAT, _VERSION = "bsa-audit/state", 1
+_FORMAT, _VERSION = "bsa-audit/state", 2
 
 Stored = tuple[dict[str, Any], dict[str, NDArray]]  # Settings, and arrays.
 

@@ -1,21 +1,24 @@
 """An audit that generates the two models' answers itself, and stops once it rejects."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from offprints.shared.errors import InputError
+from offprints.shared.lm.chat import Reply
 from offprints.shared.validate import check_int, check_limit
 
+from .asking import Model, ask_in_batches
 from .limits import MOST_PAIRS, MOST_PER_BATCH
 from .result import Pair
 from .sequential import SequentialTest
 
-Model = Callable[..., Sequence[str]]
 Scorer = Callable[[list[str], list[str]], Any]
+
+_FEWEST_TO_GIVE_UP = 50
 
 
 def live_audit(
@@ -33,39 +36,67 @@ def live_audit(
 ) -> list[Pair]:
     """Feed an audit until it rejects or the prompts run out, and return the pairs that it got.
 
+    A pair in which a reply is empty, cut off, refused or rejected is not scored. It counts in the
+    audit's `left_out`, and too many make that `undecided`. If nine in ten are such, it gives up.
+
     Args:
         audit: An `Audit` or a `Monitor`. If a model raises, it keeps the batches before.
         baseline: From a list of prompts to their answers. If it has a parameter `seed`, it gets a
             new one each time.
         audited: The model to compare with it, likewise.
         prompts: A list is shuffled, and each is used once: given the same list and seed again,
-            an audit goes on where it was. An iterator is taken as it comes.
+            an audit goes on where it was. An iterator is taken as it comes, and for a server a
+            little ahead.
         scorer: From lists of prompts and answers to scores from 0 to 1, shape `(n,)` or `(n, d)`.
             It gets both models' answers in sorted order, so it cannot tell whose they are.
-        batch_size: Prompts to ask at once.
+        batch_size: Pairs to score at once, and prompts that a local model gets at once.
         max_pairs: The most to ask.
         stop: Whether to end at a rejection. Pairs for calibration need False.
         seed: For the order and the models.
-        progress: Called with the number of pairs after each batch.
+        progress: Called with the number of prompts asked after each batch.
     """
     batch_size, seed = check_int("batch_size", batch_size), check_int("seed", seed, least=0)
     max_pairs = None if max_pairs is None else check_int("max_pairs", max_pairs)
     check_limit("batch_size", batch_size, MOST_PER_BATCH)
     check_limit("max_pairs", max_pairs or 0, MOST_PAIRS)
-    stream, pairs = islice(_in_random_order(prompts, seed, audit.pairs), max_pairs), []
-    while not (stop and audit.rejected) and (batch := list(islice(stream, batch_size))):
-        seeds = np.random.SeedSequence([seed, audit.pairs]).generate_state(2).tolist()
-        answers = [_ask(model, batch, seeds.pop()) for model in (baseline, audited)]
-        scores = _score_blind(scorer, batch, answers)
+    pairs: list[Pair] = []
+    if stop and audit.rejected:
+        return pairs
+    asked = before = audit.pairs + audit.left_out
+    stream = islice(_in_random_order(prompts, seed, before), max_pairs)
+    options = {"batch_size": batch_size, "seed": seed, "asked": before}
+    with closing(ask_in_batches((baseline, audited), stream, **options)) as batches:
+        for batch, replies in batches:
+            pairs += _feed(audit, scorer, batch, replies)
+            asked += len(batch)
+            if progress:
+                progress(asked - before)
+            is_hopeless = asked - before >= _FEWEST_TO_GIVE_UP + 10 * len(pairs)
+            if is_hopeless or (stop and audit.rejected):
+                break
+    return pairs
+
+
+def _feed(
+    audit: SequentialTest, scorer: Scorer, batch: list[str], replies: list[list[Reply]]
+) -> list[Pair]:
+    """Score the pairs in which both replies are answers, and count the others."""
+    rows = list(zip(batch, *replies, strict=True))
+    kept = [row for row in rows if not (row[1].problem or row[2].problem)]
+    prompts, pairs = [row[0] for row in kept], []
+    answers = [[row[side].text for row in kept] for side in (1, 2)]
+    if kept:
+        scores = _score_blind(scorer, prompts, answers)
         try:
             audit.update(*scores)
         except InputError as error:
             raise InputError(f"The scorer, on the batch of {batch[0]!r:.40}, {error}") from None
-        audit._note_answers(answers[0] + answers[1])
         listed = (np.asarray(side, dtype=float).tolist() for side in scores)
-        pairs += [Pair(*row) for row in zip(batch, *answers, *listed, strict=True)]
-        if progress:
-            progress(len(pairs))
+        pairs = [Pair(*row) for row in zip(prompts, *answers, *listed, strict=True)]
+    audit._note_answers(answers[0] + answers[1])
+    for _, baseline, audited in rows:
+        if baseline.problem or audited.problem:
+            audit._left_out.add(baseline, audited)
     return pairs
 
 
@@ -81,20 +112,6 @@ def _in_random_order(prompts: Iterable[str], seed: int, used: int) -> Iterator[s
             "prompts are new, shuffle them and give `iter(prompts)`."
         )
     return (listed[at] for at in np.random.default_rng(seed).permutation(len(listed))[used:])
-
-
-def _ask(model: Model, prompts: list[str], seed: int) -> list[str]:
-    if not_text := [prompt for prompt in prompts if not isinstance(prompt, str)]:
-        raise InputError(f"A prompt is {not_text[0]!r:.40}. Give texts.")
-    takes_seed = "seed" in inspect.signature(model).parameters
-    given = model(list(prompts), seed=seed) if takes_seed else model(list(prompts))
-    answers = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
-    if len(answers) != len(prompts) or not all(isinstance(answer, str) for answer in answers):
-        raise InputError(
-            f"A model answered {len(prompts)} prompts with {given!r:.60}. It must give a text for "
-            "each, an empty one if it has none."
-        )
-    return answers
 
 
 def _score_blind(scorer: Scorer, prompts: list[str], answers: list[list[str]]) -> list[list[Any]]:

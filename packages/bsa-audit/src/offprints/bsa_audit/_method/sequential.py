@@ -4,6 +4,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from offprints.shared.errors import InputError
 
 from .formats import Stored, read_state, write_state
 from .growing_array import GrowingArray
+from .left_out import LeftOut
 from .result import Alarm, Verdict
 from .validate import paired
 
@@ -34,6 +36,7 @@ class SequentialTest(ABC):
         self._largest_shift: Self | None = None  # A twin that gets only pairs of 0 and 1.
         self._scores_vary = False
         self._answers: set[str] = set()  # Up to two different ones, from a live audit.
+        self._left_out = LeftOut()
 
     def update(self, baseline_scores: Any, audited_scores: Any) -> Self:
         """Take more pairs. If one is refused, none is taken.
@@ -56,6 +59,11 @@ class SequentialTest(ABC):
         return len(self._pairs)
 
     @property
+    def left_out(self) -> int:
+        """The number of a live audit's pairs that were not scored, as a reply was no answer."""
+        return self._left_out.pairs
+
+    @property
     def rejected(self) -> bool:
         """Whether the evidence has ever reached its threshold, even if it has fallen since."""
         return self._rejected_at is not None
@@ -70,6 +78,8 @@ class SequentialTest(ABC):
         """Why it could not have rejected on these pairs, or None. Only then is no alarm a pass."""
         if self.rejected:
             return None
+        if doubt := self._left_out.doubt(self.pairs):
+            return doubt
         if not self._could_reject():
             return (
                 f"{self.pairs:,} pairs are too few to reject on these terms, even if every score "
@@ -141,6 +151,7 @@ class SequentialTest(ABC):
         if pairs == self.pairs and not self._is_mid_update:
             return self
         test = type(self)(**self._settings)
+        test._left_out = self._left_out
         test._add_pairs(self._pairs.array[:pairs])
         return test
 
@@ -172,6 +183,7 @@ class SequentialTest(ABC):
     def _to_stored(self) -> Stored:
         self._check_not_interrupted()
         about = {"kind": type(self).__name__.lower(), "dimensions": self._dimensions}
+        about |= {"left_out": asdict(self._left_out)} if self.left_out else {}
         return about | self._settings, {"pairs": self._pairs.array} | self._state()
 
     @classmethod
@@ -180,7 +192,8 @@ class SequentialTest(ABC):
         if (kind := settings.pop("kind")) != cls.__name__.lower():
             raise InputError(f"{path}: this is the state of another kind of test, the {kind}.")
         dimensions = settings.pop("dimensions")
+        left_out = LeftOut(**settings.pop("left_out", {}))
         test = cls(**settings)
-        test._dimensions = dimensions
+        test._dimensions, test._left_out = dimensions, left_out
         test._add_pairs(test._validated_pairs(arrays["pairs"][:, 0], arrays["pairs"][:, 1]), arrays)
         return test

@@ -39,7 +39,7 @@ def _load_seq2seq(name: str, config: Any, loading: LoadOptions) -> tuple[Any, An
     trust: dict[str, Any] = {"trust_remote_code": loading.trust_remote_code}
     with lm.load_errors(name), torch.device("meta"):
         count = AutoModelForSeq2SeqLM.from_config(config, **trust).num_parameters()
-    needed = count * getattr(torch, loading.dtype).itemsize
+    needed = count * getattr(torch, loading.dtype or "float32").itemsize
     if needed > psutil.virtual_memory().available and not loading.ignore_size:
         raise InputError(
             f"The weights take {needed / 2**30:,.1f} GiB, which is more than is free. Add "
@@ -47,7 +47,7 @@ def _load_seq2seq(name: str, config: Any, loading: LoadOptions) -> tuple[Any, An
         )
     with lm.load_errors(name):
         model, report = AutoModelForSeq2SeqLM.from_pretrained(
-            name, dtype=loading.dtype, output_loading_info=True, **trust
+            name, dtype=loading.dtype or "float32", output_loading_info=True, **trust
         )
     if report["missing_keys"]:  # Transformers would fill them at random and carry on.
         raise InputError(f"{name} has no weights for {min(report['missing_keys'])}.")
