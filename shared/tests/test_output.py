@@ -90,6 +90,14 @@ def test_an_unrecorded_checkpoint_is_ours_if_it_says_so():
         claim_folder(Path("other"), ["a.*"], package="shared", key=None).__enter__()
 
 
+def test_a_file_of_unknown_origin_beside_an_unrecorded_result_is_not_lost():
+    Format("shared/result", 1).write(Path("old/result.json"), {})
+    Path("old/plot.png").write_text("mine")
+    with claim_folder(Path("old"), ["*.*g", "r*.json"], package="shared", key="k", overwrite=True):
+        Path("old/plot.png").write_text("new")
+    assert [path.read_text() for path in Path("old/.offprints-kept").iterdir()] == ["mine"]
+
+
 @pytest.mark.parametrize("out", [".", "results"])
 def test_results_inside_a_folder_of_input_do_not_count_as_input(out):
     assert [command(f"count . --out {out}").code for _ in range(2)] == [0, 0]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from offprints.shared.cli.user_code import load_function, names_function
+from offprints.shared.cli.user_code import load_function, names_function, source_files
 from offprints.shared.errors import InputError
 
 MINE = """
@@ -58,3 +58,16 @@ def test_a_models_name_is_no_function(name):
 def test_a_failure_names_the_flag_and_the_cause(spec, words):
     with pytest.raises(InputError, match=f"--function.*{words}"):
         load_function(spec, "--function")
+
+
+def test_a_functions_source_includes_the_files_beside_it_that_it_imports(tmp_path):
+    sources = {
+        "main": "import json, helper",
+        "helper": "from deep import x",
+        "deep": "",
+        "other": "",
+    }
+    for name, source in sources.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    found = source_files(f"{tmp_path}/main.py:score")
+    assert [path.stem for path in found] == ["main", "deep", "helper"]

@@ -272,7 +272,7 @@ def test_a_bad_file_gets_one_line(file, old, new, words):
         ("compare toy --norms batch --alpha 0.5", "--alpha has no effect"),
         ("compare toy --norms batch -k 2", "--k has no effect"),
         ("compare toy --dropout 1", "`dropout` is 1"),
-        ("compare toy --device abacus", "--device abacus"),
+        ("compare toy --device abacus", "'abacus' cannot be used"),
     ],
 )
 def test_bad_options_get_one_line(arguments, words):

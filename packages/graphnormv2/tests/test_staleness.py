@@ -87,7 +87,18 @@ def test_the_weights_are_found_and_must_stay(zoo, model):
 def test_another_graphs_basis_can_be_used_on_purpose(zoo, model):
     data = AddSpectralBasis()(zoo.karate())
     data.edge_index = without_first_edge(data.edge_index)
+    with supply_basis(model, data.basis), pytest.raises(ValueError, match="not that of these"):
+        model(data.x, data.edge_index)
+    model.norms[0].check = False
     with supply_basis(model, data.basis):
         supplied = model(data.x, data.edge_index)
-    model.norms[0].check = False
     assert torch.equal(run(model, data), supplied)
+
+
+def test_a_compiled_model_notices_changed_edges(zoo, model):
+    data = AddSpectralBasis()(zoo.karate())
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(run(compiled, data), run(model, data))
+    data.edge_index = without_first_edge(data.edge_index)
+    with pytest.raises(ValueError, match="not that of these edges"):
+        run(compiled, data)

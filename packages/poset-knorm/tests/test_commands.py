@@ -152,7 +152,6 @@ def test_strict_is_the_way_to_see_a_bad_row():
         ("release poset.json poset.json --epsilon 1", "CSV or TSV"),
         ("release poset.json rows.csv --epsilon 1 --seed 1", "--seed"),
         ("release poset.json rows.csv --epsilon 1 --sampler insertion", "insertion"),
-        ("audit poset.json --draws 50", "too many"),
         ("audit poset.json --epsilon 2", "only matters"),
         ("audit poset.json --noise rows.csv --seed 1", "its own draws"),
     ],

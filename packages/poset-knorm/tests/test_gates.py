@@ -42,6 +42,11 @@ def test_draws_that_could_show_no_bias_are_refused():
     assert audit(Poset(["a"]), np.full((11, 1), 0.5)).biased
 
 
+def test_too_few_draws_leave_the_command_undecided():
+    outcome = invoke(main, "audit", "poset.json", "--draws", 9)
+    assert (outcome.code, outcome.out) == (3, "") and "too many for 9 draws" in outcome.err
+
+
 def test_out_replaces_no_input_and_no_foreign_file():
     Path("poset.json").rename("plan.json")
     Path("audit.json").write_text(text := '{"format": "prefmanip/audit", "version": 1}')

@@ -7,6 +7,10 @@ class InputError(ValueError):
     """Bad input. The message is one line: where it is, what was found, and the fix."""
 
 
+class UndecidedError(InputError):
+    """A gate cannot even be run on so little. A command then exits with 3, and not with 2."""
+
+
 class RejectedError(ConnectionError):
     """A server does not take a request of this form."""
 

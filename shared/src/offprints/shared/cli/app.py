@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from ..errors import InputError, first_line
+from ..errors import InputError, UndecidedError, first_line
 from ..progress import STOP_SIGNALS, note
 
 
@@ -52,6 +52,9 @@ def run(app: App, arguments: Sequence[str] | None = None) -> NoReturn:
     except KeyboardInterrupt as interrupt:
         note(f"Interrupted. {interrupt}".strip())
         code = 130
+    except UndecidedError as error:
+        note(f"Undecided: {_describe(error)}")
+        code = 3
     except (Exception, SystemExit) as error:
         if tokens != arguments:
             logger.exception("the command failed")

@@ -15,7 +15,7 @@ from ..io.claim import claim_folder
 from ..io.identity import path_key
 from ..io.text import is_pipe
 from .options import Overwrite
-from .user_code import names_function
+from .user_code import names_function, source_files
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -131,10 +131,7 @@ def _paths(name: str, value: object) -> Iterator[Path]:
         if is_data or any(Path(value).glob("*config.json")):
             yield Path(value)
     elif names_function(value):
-        source = value.rpartition(":")[0]
-        yield from _paths(
-            name, source if source.endswith(".py") else f"{source.replace('.', '/')}.py"
-        )
+        yield from source_files(value)
 
 
 def _spelling(value: object) -> str:

@@ -5,7 +5,8 @@ import pkgutil
 import re
 import sys
 from collections.abc import Generator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,21 @@ from ..errors import InputError, first_line
 def names_function(spec: str) -> bool:
     """Whether it reads FILE.py:NAME or MODULE:NAME, which no model's name does."""
     return bool(re.fullmatch(r"(.+\.py|[\w.]{2,}):[\w.]+", spec)) and not Path(spec).exists()
+
+
+def source_files(spec: str) -> list[Path]:
+    """The file of a function that a command line names, and those beside it that it imports."""
+    source = spec.rpartition(":")[0]
+    is_file = source.endswith(".py")
+    root = Path(source).parent if is_file else Path()
+    first = Path(source if is_file else f"{source.replace('.', '/')}.py")
+    if not first.is_file():
+        return []
+    finder = ModuleFinder([str(root)])
+    with suppress(Exception):  # `load_function` says what is wrong with it.
+        finder.run_script(str(first))
+    found = {Path(file) for module in finder.modules.values() if (file := vars(module)["__file__"])}
+    return [first, *sorted(found - {first})]
 
 
 def load_function(spec: str, flag: str) -> Any:

@@ -5,6 +5,7 @@ result can be told from the same run's, and both from a file that someone else w
 """
 
 import os
+import shutil
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..errors import InputError
-from .atomic import remove_leftovers
+from ..progress import note
+from .atomic import atomic_write, remove_leftovers
 from .cache import has_version_1_cache
 from .formats import Format, format_of, parsing
 from .identity import file_digest
@@ -22,6 +24,7 @@ from .run_dir import is_claimed
 OWNERS = Format("offprints/owners", 1, is_dated=False)
 OWNERS_FILE = ".offprints.json"
 _LOCK_FILE = ".offprints.lock"
+_KEPT_FOLDER = ".offprints-kept"
 _MOST_HASHED_BYTES = 2**24  # A larger file, such as a model's weights, is known by its size.
 
 
@@ -76,8 +79,9 @@ def claim_folder(
     with _locked(folder / _LOCK_FILE, f"{folder} is in use by another run", "--out"):
         owners, existing = _read_owners(folder), _digests(folder, files)
         _refuse_inputs(folder, existing, inputs)
-        _adopt_unrecorded(folder, owners, existing, package)
+        unproven = _adopt_unrecorded(folder, owners, existing, package)
         _refuse_replacing(folder, owners, existing, key=key, overwrite=overwrite)
+        _keep_copies(folder, unproven if overwrite else [])
         for place in {folder, *((folder / name).parent for name in existing)}:
             remove_leftovers(place)
         for place in (folder / "cache").rglob(""):
@@ -186,19 +190,32 @@ def _refuse_inputs(folder: Path, names: Iterable[str], inputs: Iterable[Path]) -
             raise InputError(f"{path} is an input, and would be replaced. Choose another --out.")
 
 
-def _adopt_unrecorded(folder: Path, owners: _Owners, found: dict[str, str], package: str) -> None:
+def _adopt_unrecorded(
+    folder: Path, owners: _Owners, found: dict[str, str], package: str
+) -> list[str]:
     """Record the files of a result that has no record, as one from release 0.1 or from Python.
 
     They count as ours if none states the format of another package, and either one states ours or
-    the folder has a long job's key.
+    the folder has a long job's key. It returns those that state no format, and so may not be.
     """
     unrecorded = {name: digest for name, digest in found.items() if name not in owners.files}
     formats = {format_of(folder / name) for name in unrecorded}
     packages = {kind.partition("/")[0] for kind in formats if kind} - {"offprints"}
     if not unrecorded or packages - {package}:
-        return
+        return []
     if packages or (not (folder / OWNERS_FILE).exists() and is_claimed(folder)):
         owners.files |= {name: {"digest": found[name], "run": ""} for name in unrecorded}
+    return [name for name in unrecorded if not format_of(folder / name)]
+
+
+def _keep_copies(folder: Path, names: Iterable[str]) -> None:
+    """Copy files that are about to be replaced, and that another program may have written."""
+    small = [name for name in names if (folder / name).lstat().st_size <= _MOST_HASHED_BYTES]
+    for name in small:
+        with atomic_write(folder / _KEPT_FOLDER / name) as draft:
+            shutil.copyfile(folder / name, draft)
+    if small:
+        note(f"Files of unknown origin, such as {small[0]}, are kept in {folder / _KEPT_FOLDER}.")
 
 
 def _refuse_replacing(

@@ -1,16 +1,14 @@
 """Refuse a network that cannot fit, before it is built."""
 
-import psutil
-import torch
 from torch_geometric.data import Data
 
-from offprints.shared.errors import InputError
+from offprints.shared import devices
 
 from .._method.config import Recipe
 
 
 def check_memory(data: Data, depth: int, recipe: Recipe, *, training: bool) -> None:
-    """Refuse a network whose estimated size is above the device's total memory."""
+    """Refuse a network whose estimated size is above the device's free memory."""
     x = data["x"]
     rows = 8 * len(x)  # A block holds about eight tensors of node features.
     if recipe.layer == "gat":
@@ -20,10 +18,6 @@ def check_memory(data: Data, depth: int, recipe: Recipe, *, training: bool) -> N
         numbers = rows * max(1, depth * share) + 12 * depth * recipe.width
     else:
         numbers = rows + 3 * depth * recipe.width
-    needed = numbers * recipe.width * (x.element_size() if training else 8)
-    total = torch.cuda.mem_get_info(x.device)[1] if x.is_cuda else psutil.virtual_memory().total
-    if needed > total:
-        raise InputError(
-            f"{depth} layers of width {recipe.width} need about {needed / 2**30:,.0f} GiB, and "
-            f"there are {total / 2**30:.0f}. Lower either, or pass --ignore-size."
-        )
+    needed = numbers * recipe.width * x.element_size()
+    what = f"A network of {depth} layers of width {recipe.width}"
+    devices.check_memory(what, needed, x.device, advice="Lower either")

@@ -12,7 +12,7 @@ from torch_geometric.data import Data
 from offprints.shared.errors import InputError
 
 from .._method.layer import GraphNormV2, SuppliedInputs
-from .._method.staleness import check_basis_of_edges
+from .._method.staleness import check_basis_of_edges, checked_basis
 
 _SEVERAL = (
     "One basis cannot serve several graphs. In `forward`, run each within `supply_basis(self, "
@@ -26,16 +26,28 @@ def supply_basis(
 ) -> Generator[None]:
     """Within this block, the model's `GraphNormV2` layers use these where a call leaves them out.
 
-    No edges are seen here, so the basis may be another graph's on purpose, as for DropEdge.
-    With gradient checkpointing, keep `backward()` inside the block too.
+    A call of the model with other edges than the basis was made for is refused. With gradient
+    checkpointing, keep `backward()` inside the block too.
     """
     if not graphnormv2_layers(model):
         raise InputError("The model has no GraphNormV2 layer. Call `swap_norms(model)` first.")
     before = _supply(model, SuppliedInputs(basis, batch, batch_size))
     try:
-        yield
+        if torch.compiler.is_compiling():  # Inside a `forward`, which is not called again.
+            yield
+        else:
+            with model.register_forward_pre_hook(_check_supplied, with_kwargs=True):
+                yield
     finally:
         _restore(before)
+
+
+def _check_supplied(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+    given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+    graphs = [value for value in given.values() if isinstance(value, Data)]
+    basis, batch, _ = graphnormv2_layers(model)[0]._supplied
+    if basis is not None and len(graphs) < 2 and given.get("basis") is None:
+        check_edges_given(model, basis, batch, (graphs[0].to_dict() if graphs else {}) | given)
 
 
 def graphnormv2_layers(model: nn.Module) -> list[GraphNormV2]:
@@ -45,10 +57,21 @@ def graphnormv2_layers(model: nn.Module) -> list[GraphNormV2]:
 
 def check_edges_given(
     model: nn.Module, basis: Tensor, batch: Tensor | None, inputs: Mapping[str, Any]
-) -> None:
-    """Refuse a stale basis, unless no layer checks. `inputs` are a graph's, or a call's."""
-    if not torch.compiler.is_compiling() and any(n.check for n in graphnormv2_layers(model)):
-        check_basis_of_edges(basis, inputs.get("edge_index"), batch, inputs.values())
+) -> Tensor:
+    """Refuse a stale basis, unless no layer checks, and return the one to use.
+
+    `inputs` are a graph's, or a call's.
+    """
+    edge_index = inputs.get("edge_index")
+    if not isinstance(edge_index, Tensor) or not any(n.check for n in graphnormv2_layers(model)):
+        return basis
+    if not torch.compiler.is_compiling():
+        check_basis_of_edges(basis, edge_index, batch, inputs.values())
+    elif not basis.requires_grad:  # A basis that is learned is no graph's eigenvectors.
+        others = [value for value in inputs.values() if isinstance(value, Tensor)]
+        weights = [value.detach() for value in others if value.is_floating_point()]
+        return checked_basis(basis, edge_index, batch, weights)
+    return basis
 
 
 def accept_basis(model: Any) -> None:
@@ -92,7 +115,7 @@ class _SupplyHook:
             batch = batch if isinstance(batch, Tensor) else data.batch
         if basis is not None:
             stored = {name: value for data in graphs.values() for name, value in data.items()}
-            check_edges_given(model, basis, batch, stored | given)
+            basis = check_edges_given(model, basis, batch, stored | given)
             model._previously_supplied = _supply(
                 model, SuppliedInputs(basis, batch, given.get("batch_size"))
             )

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.options import Device, Json, Seed, Switch, up_to
 from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.errors import InputError
 from offprints.shared.progress import tracker
@@ -22,6 +22,7 @@ from .options import Untrained, UserModel, Words
 app = make_app("graphnormv2", "Measure oversmoothing in a GNN, and compare norms against it.")
 
 
+Dtype = Literal["float32", "float64"]
 _UNTRAINED, _USER_MODEL, _RECIPE = Untrained(), UserModel(), Recipe()
 
 
@@ -34,6 +35,8 @@ def probe(
     ignore: Words = (),
     new: Untrained = _UNTRAINED,
     user: UserModel = _USER_MODEL,
+    device: Device = None,
+    dtype: Dtype | None = None,
     seed: Seed = 0,
     out: Path | None = None,
     json: Json = False,
@@ -45,6 +48,8 @@ def probe(
             and perhaps weight. It is only read.
         features: With a table of edges, one of nodes: the column node, and numbers.
         ignore: Columns of --features that are no features.
+        dtype: By default your model's own. A new network has float64, so that a collapse can be
+            followed far.
         seed: For weights that are drawn at random.
         out: A folder for the result and a figure.
     """
@@ -61,17 +66,27 @@ def probe(
     arrays = read_graph(data, features, ignore, in_order=bool(user.model))
 
     from .._adapters.memory import check_memory
-    from .commands import as_data, probe_untrained, probe_user_model
+    from .commands import as_data, on_device, probe_untrained, probe_user_model
     from .report import report_probe
 
     graph = as_data(arrays)
     if user.model:
         operator = user.operator or "gcn"
         with redirect_stdout(sys.stderr):  # What the model prints is no result.
-            found = probe_user_model(graph, user.model, user.layers, operator, user.kind, seed)
+            found = probe_user_model(
+                graph,
+                user.model,
+                user.layers,
+                operator,
+                user.kind,
+                seed,
+                device=device,
+                dtype=dtype,
+            )
         options = {"model": user.model, "operator": operator, "kind": user.kind}
     else:
         depth, activation = new.depth or 32, new.activation or "relu"
+        graph = on_device(graph, device, dtype or "float64")
         if not new.ignore_size:
             check_memory(graph, depth, recipe, training=False)
         found = probe_untrained(graph, norm, depth, recipe, activation, seed)
@@ -96,7 +111,8 @@ def compare(
     ),
     seeds: Annotated[int, up_to(MOST_SEEDS)] = 3,
     recipe: Recipe = _RECIPE,
-    device: str = "cpu",
+    device: Device = None,
+    dtype: Dtype = "float32",
     ignore_size: Switch = False,
     out: Path | None = None,
     json: Json = False,
@@ -113,7 +129,7 @@ def compare(
             the paper's basis, and a norm with a residual, such as batch+residual.
         depths: Numbers of layers.
         seeds: Runs of each norm and depth.
-        device: Where to train.
+        dtype: Of the features and the weights.
         ignore_size: Start even if the network seems too large for this machine.
         out: A folder for the result and a figure. The same command resumes in it.
     """
@@ -138,7 +154,7 @@ def compare(
 
     with tracker("Training") as progress:
         found = compare_norms(
-            on_device(as_data(arrays), device),
+            on_device(as_data(arrays), device, dtype),
             norms=norms,
             depths=depths,
             seeds=range(seeds),

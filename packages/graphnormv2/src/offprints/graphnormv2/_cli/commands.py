@@ -10,6 +10,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import MessagePassing
 
 from offprints.shared.cli.user_code import load_function
+from offprints.shared.devices import choose_device
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.torch_utils import seeded
 
@@ -51,12 +52,14 @@ def as_data(graph: GraphArrays) -> Data:
     return Data(**(tensors | floats))
 
 
-def on_device(data: Data, name: str) -> Data:
-    """Move the graph, or say why not."""
-    try:
-        return data.to(name)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"--device {name} cannot be used: {first_line(error)}") from error
+def on_device(data: Data, device: str | None, dtype: str) -> Data:
+    """The graph on the device of this name, with its features in `dtype`."""
+    chosen = choose_device(device)
+    if chosen.type == "mps" and dtype == "float64":  # Apple's GPUs have no float64.
+        if device:
+            raise InputError("--device mps has no float64. Add --dtype float32.")
+        chosen = torch.device("cpu")
+    return data.clone().update({"x": data["x"].to(getattr(torch, dtype))}).to(chosen)
 
 
 def probe_untrained(
@@ -67,8 +70,7 @@ def probe_untrained(
     activation: Literal["relu", "none"],
     seed: int,
 ) -> Probe:
-    """Probe the blocks of a new network, in float64, so that a collapse can be followed far."""
-    data = data.clone().update({"x": data["x"].double()})
+    """Probe the blocks of a new network, on the device and in the dtype of the features."""
     arm, source = Arm.named(norm), GraphSource(data, recipe)
     with seeded(seed, torch.device("cpu")):
         network = Network(source, arm, depth, recipe, activation=activation)
@@ -90,6 +92,9 @@ def probe_user_model(
     operator: OperatorName,
     kind: Kind | None,
     seed: int,
+    *,
+    device: str | None,
+    dtype: str | None,
 ) -> Probe:
     """Probe the user's model. One with `GraphNormV2` layers is given their basis."""
     with seeded(seed, torch.device("cpu")):
@@ -98,7 +103,9 @@ def probe_user_model(
         data = AddSpectralBasis(norms[0].k, operator=operator, kind=kind or "anchored")(data)
     elif kind:
         raise InputError(f"--kind is for GraphNormV2 layers, and {spec} has none. Leave it out.")
-    like = next(model.parameters(), data["x"])
+    own_dtype = str(next(model.parameters(), data["x"]).dtype).removeprefix("torch.")
+    like = on_device(data, device, dtype or own_dtype)["x"]
+    model.to(like.device, like.dtype if dtype else None)
     data = data.apply(lambda tensor: tensor.to(like if tensor.is_floating_point() else like.device))
     # Running statistics that have never seen a batch would normalise nothing.
     is_new = any(getattr(module, "num_batches_tracked", None) == 0 for module in model.modules())

@@ -29,7 +29,8 @@ def run_demo(seed: int, progress: Callable[[int, int], None]) -> Demo:
     """Probe each arm, on the same random features and weights."""
     edges, generator = KarateClub().get(0)["edge_index"], torch.Generator().manual_seed(seed)
     graphs = [
-        Data(x=torch.randn(34, WIDTH, generator=generator), edge_index=edges) for _ in range(DRAWS)
+        Data(x=torch.randn(34, WIDTH, generator=generator).double(), edge_index=edges)
+        for _ in range(DRAWS)
     ]
     curves = {}
     for arm in ARMS:

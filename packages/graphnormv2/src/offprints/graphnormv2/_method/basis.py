@@ -60,7 +60,7 @@ def spectral_basis(
     )
     # Weights that were rounded to float32 split a repeated eigenvalue by more than 1e-8.
     rounded = edge_weight is not None and edge_weight.dtype != torch.float64
-    tolerance = 1e-6 if rounded and edge_weight.double().frac().any() else 1e-8
+    tolerance = 1e-6 if rounded and edge_weight.cpu().double().frac().any() else 1e-8
     solve = anchored_basis if kind == "anchored" else orthonormal_basis
     found = solve(matrix, graph_ids, int(graph_ids.max(initial=0)) + 1, k, tolerance)
     return SpectralBasis(*map(torch.from_numpy, found))

@@ -54,9 +54,24 @@ def check_basis_of_edges(
         raise InputError(
             "The basis is not that of these edges. Run AddSpectralBasis again after edges are "
             "dropped, added or renumbered, with `weight=None` if the model gets no edge weights. "
-            "To use another graph's basis on purpose, as for DropEdge, call the model without it "
-            "inside `supply_basis`, or set each layer's `check` to False."
+            "To use another graph's basis on purpose, as for DropEdge, drop the edges inside "
+            "`forward`, or set each layer's `check` to False."
         )
+
+
+@torch.library.custom_op("graphnormv2::checked_basis", mutates_args=())
+def checked_basis(
+    basis: Tensor, edge_index: Tensor, batch: Tensor | None, other_inputs: list[Tensor]
+) -> Tensor:
+    """`check_basis_of_edges` as an operator, which a compiled model runs at each call too.
+
+    It returns a copy of the basis, since the compiler drops an operator whose output is not used.
+    """
+    check_basis_of_edges(basis, edge_index, batch, other_inputs)
+    return basis.clone()
+
+
+checked_basis.register_fake(lambda basis, *_: torch.empty_like(basis))
 
 
 def _could_be_weights(value: Any, edges: int) -> bool:

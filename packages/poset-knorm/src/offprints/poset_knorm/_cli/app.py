@@ -82,7 +82,7 @@ def audit(
     out: Path | None = None,
     json: Json = False,
 ) -> int:
-    """Test whether a sampler is uniform on a small poset. Exit code 1: it is biased.
+    """Test whether a sampler is uniform on a small poset. Exit code 1: biased, 3: too few draws.
 
     Args:
         poset: A TOML, JSON or CSV file with the answers and what they imply.

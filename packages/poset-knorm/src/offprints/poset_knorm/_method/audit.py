@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import stats
 
-from offprints.shared.errors import InputError
+from offprints.shared.errors import InputError, UndecidedError
 from offprints.shared.exports import public
 from offprints.shared.validate import check_int, check_limit, check_positive
 
@@ -82,12 +82,12 @@ def audit(
     # A poset has 2^n simplices or more.
     count = most + 1 if len(order) > most.bit_length() else _count_simplices(poset, most + 1)
     if count > most:
-        raise InputError(
+        raise UndecidedError(
             f"This poset has over {most:,} simplices, too many for {draws:,} draws. Audit a part "
             "of it, or give more draws."
         )
     if stats.chi2.sf(draws * (count - 1), count - 1) >= _SIGNIFICANCE:
-        raise InputError(
+        raise UndecidedError(
             f"{draws} draws would show no bias even if all fell into one simplex. Give more."
         )
     if given is not None:
