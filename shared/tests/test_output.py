@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -158,9 +159,10 @@ def test_a_failed_run_leaves_the_old_result_protected():
 
 KILLED = """
 import os, signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from offprints.shared.io.atomic import atomic_write
-from offprints.shared.io.claim import claim_folder
+from offprints.shared.io.claim import lock_folder, claim_folder
 with claim_folder(Path("o"), ["*.html"], package="shared", key="first"):
     Path("o/count.html").write_text("1")
     with atomic_write(Path("o/count.json")) as draft:
@@ -188,3 +190,14 @@ def test_an_out_among_the_inputs_can_be_refused():
 
 def test_the_flag_is_described():
     assert "Replace the result of another run" in command("count --help").out
+
+
+def test_a_job_inside_a_claim_may_lock_its_folder_but_another_thread_may_not():
+    def lock():
+        with lock_folder(Path("o")):
+            pass
+
+    with claim_folder(Path("o"), ["a"], package="shared", key=None), ThreadPoolExecutor(1) as pool:
+        lock()
+        with pytest.raises(InputError, match="in use"):
+            pool.submit(lock).result()

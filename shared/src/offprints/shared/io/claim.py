@@ -6,6 +6,7 @@ result can be told from the same run's, and both from a file that someone else w
 
 import os
 import shutil
+import threading
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from .run_dir import is_claimed
 OWNERS = Format("offprints/owners", 1, is_dated=False)
 OWNERS_FILE = ".offprints.json"
 _LOCK_FILE = ".offprints.lock"
+_held_folders: set[tuple[int, Path]] = set()
 _KEPT_FOLDER = ".offprints-kept"
 _MOST_HASHED_BYTES = 2**24  # A larger file, such as a model's weights, is known by its size.
 
@@ -70,13 +72,13 @@ def claim_folder(
         untrusted_cache: What release 0.1's cache keys left out for this run, if anything. An
             unfinished run of that release is then refused, and not silently started again.
     """
-    if os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ:
+    if _is_later_rank():
         yield
         return
     _check_writable(folder)
     if untrusted_cache and not overwrite:
         _refuse_untrusted(folder, files, untrusted_cache)
-    with _locked(folder / _LOCK_FILE, f"{folder} is in use by another run", "--out"):
+    with lock_folder(folder, "--out", may_nest=False):
         owners, existing = _read_owners(folder), _digests(folder, files)
         _refuse_inputs(folder, existing, inputs)
         unproven = _adopt_unrecorded(folder, owners, existing, package)
@@ -99,11 +101,30 @@ def claim_folder(
 
 
 @contextmanager
+def lock_folder(folder: Path, flag: str = "`out`", *, may_nest: bool = True) -> Generator[None]:
+    """Only `claim_folder`'s lock. A thread that holds it already passes, and so do later ranks."""
+    held = threading.get_ident(), folder.resolve()
+    if _is_later_rank() or (may_nest and held in _held_folders):
+        yield
+        return
+    with _locked(folder / _LOCK_FILE, f"{folder} is in use by another run", flag):
+        _held_folders.add(held)
+        try:
+            yield
+        finally:
+            _held_folders.remove(held)
+
+
+@contextmanager
 def claim_file(path: Path, flag: str) -> Generator[None]:
     """Lock a file that a run reads and then writes again, such as a `--state`."""
     with _locked(path.with_name(f".{path.name}.lock"), f"{path} is in use by another run", flag):
         remove_leftovers(path.parent, of=path.name)
         yield
+
+
+def _is_later_rank() -> bool:
+    return os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ
 
 
 def _check_writable(folder: Path) -> None:

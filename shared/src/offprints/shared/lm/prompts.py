@@ -3,7 +3,7 @@
 import copy
 import datetime
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
@@ -108,26 +108,12 @@ class ChatTemplate:
     def _render(self, prompt: str | Turns, **arguments: Any) -> str:
         turns = as_turns(prompt, self.system)
         try:
-            return self._apply(_in_parts(turns) if self._needs_parts else turns, **arguments)
+            return self._renderer.apply_chat_template(turns, tokenize=False, **arguments)
         except TemplateError as error:
             raise InputError(
                 f"The chat template of {self._name} refuses the conversation "
                 f"({first_line(error):.150}). Change its turns, or use another template."
             ) from error
-
-    def _apply(self, turns: Turns, **arguments: Any) -> str:
-        return self._renderer.apply_chat_template(list(turns), tokenize=False, **arguments)
-
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Some vision models' templates silently skip a message that is plain text."""
-        turns = as_turns(_QUESTION)
-        try:
-            return _QUESTION not in self._apply(turns) and _QUESTION in self._apply(
-                _in_parts(turns)
-            )
-        except (TemplateError, TypeError):
-            return False
 
     @cached_property
     def _bridge(self) -> str:
@@ -177,9 +163,11 @@ def with_template_arguments(tokenizer: Any, given: Mapping[str, Any] | None = No
         tokenizer.chat_template = (
             {n: clock + source[n] for n in source} if is_named else clock + source
         )
-    if arguments:
-        render, tokenizer = tokenizer.apply_chat_template, copy.copy(tokenizer)
-        tokenizer.apply_chat_template = partial(render, **arguments)
+    render = partial(tokenizer.apply_chat_template, **arguments)
+    needs_parts = bool(source) and not hasattr(tokenizer, "tokenizer") and _needs_parts(render)
+    if arguments or needs_parts:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.apply_chat_template = partial(_render_parts, render) if needs_parts else render
     return tokenizer
 
 
@@ -217,10 +205,21 @@ def _open_mark(prompt: str) -> str:
     return next((mark for mark in THOUGHT_MARKS if prompt.rstrip().endswith(mark)), "")
 
 
-def _in_parts(turns: Turns) -> Turns:
-    return [
+def _needs_parts(render: Callable[..., Any]) -> bool:
+    """Some vision models' templates silently skip a message that is plain text."""
+    turns = as_turns(_QUESTION)
+    try:
+        is_skipped = _QUESTION not in render(turns, tokenize=False)
+        return is_skipped and _QUESTION in _render_parts(render, turns, tokenize=False)
+    except (TemplateError, TypeError):
+        return False
+
+
+def _render_parts(render: Callable[..., Any], conversation: Turns, **options: Any) -> Any:
+    turns = [
         {**turn, "content": [{"type": "text", "text": turn["content"]}]}
         if isinstance(turn.get("content"), str)
         else turn
-        for turn in turns
+        for turn in conversation
     ]
+    return render(turns, **options)
