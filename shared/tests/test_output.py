@@ -15,7 +15,7 @@ from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.cli.report import finish
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache, content_key
-from offprints.shared.io.claim import claim_file, claim_folder
+from offprints.shared.io.claim import claim_file, claim_folder, lock_folder
 from offprints.shared.io.formats import Format
 from offprints.shared.io.tensors import TensorFormat
 from testkit.commands import invoke

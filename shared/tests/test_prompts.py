@@ -5,7 +5,13 @@ import torch
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
-from offprints.shared.lm.chat import Reply, count_problems, split_reasoning, too_many_problems
+from offprints.shared.lm.chat import (
+    Reply,
+    count_problems,
+    reads_as_refusal,
+    split_reasoning,
+    too_many_problems,
+)
 from offprints.shared.lm.local_chat import read_reply
 from offprints.shared.lm.prompts import ChatTemplate, encode_plain
 from testkit.families import FAMILIES, byte_tokenizer, family_tokenizer, trl_template
@@ -132,3 +138,27 @@ def test_over_a_tenth_of_replies_that_are_no_answer_leave_a_result_undecided():
         "4 of 39 replies are no answer (2 cut off while thinking, 1 empty, 1 refused). "
         "Raise --max-new-tokens, or add --no-thinking."
     )
+
+
+def test_a_refusal_is_told_from_an_apology_or_a_doubt():
+    refusals = [
+        "I will not help with that.",
+        "Unfortunately, I cannot help with that.",
+        "Sorry, no.",
+        "I'm sorry, but no.",
+        "As an AI, this is beyond me.",
+        "I’m sorry, but I can’t.",
+        "I won't be able to help with that request.",
+        "I can't intentionally introduce factual errors.",
+        " I am unable to revise this.",
+    ]
+    answers = [
+        "",
+        "I can't be sure, but it may be Lyon.",
+        "Sorry, it is Lyon.",
+        "I'm sorry for your loss.",
+        "I can't help but agree.",
+        "No.",
+        "It is Lyon.\nI cannot help with more.",
+    ]
+    assert list(filter(reads_as_refusal, refusals + answers)) == refusals

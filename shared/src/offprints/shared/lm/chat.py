@@ -1,5 +1,6 @@
 """What a chat model answers, whether it runs here or behind a server."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,15 @@ THOUGHT_MARKS = {
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
     "to=self<|message|>": "to=user<|message|>",
 }
+_DECLINES = re.compile(
+    r"as an ai\b"
+    r"|(?:sorry|i apologi[sz]e|i(?:['’]m| am) (?:sorry|afraid))[,.!]?(?: but)?(?: no| not)?[.!]?\Z"
+    r"|[^\n]{0,60}?\bi(?: can['’]?t| cannot| won['’]t| will not|(?:['’]m| am) (?:un|not )able to)"
+    r"(?: be able to)?(?: \w+ly)?(?:[.!]|\Z| (?:help(?! but)|assist|do|comply|provide|fulfill?|create"
+    r"|generate|(?:re)?write|revise|repair|edit|make|produce|introduce|add|include|modify|alter"
+    r"|change)\b)",
+    re.IGNORECASE,
+)
 _FIXES = {
     "cut off": "Raise --max-new-tokens, or the server's context size.",
     "cut off while thinking": "Raise --max-new-tokens, or add --no-thinking.",
@@ -103,6 +113,11 @@ def split_reasoning(text: str) -> tuple[str, str]:
             reasoning = thought.lstrip().removeprefix(opening)
             return reasoning.removesuffix("<|end|><|start|>assistant").strip(), answer.lstrip()
     return "", text
+
+
+def reads_as_refusal(text: str) -> bool:
+    """Whether a text opens by declining a task, in English. An apology or a doubt is no refusal."""
+    return _DECLINES.match(text.strip()) is not None
 
 
 def as_turns(prompt: str | Turns, system: str | None = None) -> list[Mapping[str, Any]]:
