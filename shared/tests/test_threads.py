@@ -36,3 +36,11 @@ def test_an_error_comes_in_its_turn_and_starts_no_more_jobs():
     with pytest.raises(ZeroDivisionError):
         next(outcomes)
     assert sorted(started) == [0, 1, 2]
+
+
+def test_running_jobs_are_told_when_their_outcomes_are_no_longer_wanted():
+    stop, told = threading.Event(), []
+    outcomes = in_order(lambda job: job and told.append(stop.wait(30)), range(2), 2, stop=stop)
+    next(outcomes)
+    outcomes.close()
+    assert told == [True]

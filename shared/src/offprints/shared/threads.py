@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice, takewhile
 from queue import SimpleQueue
+from threading import Event
 from typing import TypeVar
 
 Job = TypeVar("Job")
@@ -12,11 +13,12 @@ Outcome = TypeVar("Outcome")
 
 
 def as_completed(
-    work: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int
+    work: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int, *, stop: Event | None = None
 ) -> Generator[tuple[int, Outcome]]:
     """Yield each job's index and outcome as it finishes.
 
     No job is queued ahead, so an error or an interrupt waits only for those that are running.
+    Long jobs can watch `stop`, which is set before that wait.
     """
     numbered = enumerate(jobs)
     if workers == 1:
@@ -31,16 +33,20 @@ def as_completed(
                 running[future := pool.submit(work, job)] = index
                 future.add_done_callback(finished.put)
 
-        start(workers)
-        while running:
-            future = finished.get()
-            outcome = future.result()
-            start(1)
-            yield running.pop(future), outcome
+        try:
+            start(workers)
+            while running:
+                future = finished.get()
+                outcome = future.result()
+                start(1)
+                yield running.pop(future), outcome
+        finally:
+            if stop:
+                stop.set()
 
 
 def in_order(
-    work: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int
+    work: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int, *, stop: Event | None = None
 ) -> Generator[Outcome]:
     """Yield the outcomes in the jobs' order. A slow job does not hold up the ones after it.
 
@@ -59,7 +65,8 @@ def in_order(
 
     waiting: dict[int, Future[Outcome]] = {}
     due = 0
-    with closing(as_completed(attempt, takewhile(lambda _: not errors, jobs), workers)) as finished:
+    wanted = takewhile(lambda _: not errors, jobs)
+    with closing(as_completed(attempt, wanted, workers, stop=stop)) as finished:
         for index, future in finished:
             waiting[index] = future
             while due in waiting:

@@ -25,9 +25,9 @@ _DECLINES = re.compile(
     r"as an ai\b"
     r"|(?:sorry|i apologi[sz]e|i(?:['’]m| am) (?:sorry|afraid))[,.!]?(?: but)?(?: no| not)?[.!]?\Z"
     r"|[^\n]{0,60}?\bi(?: can['’]?t| cannot| won['’]t| will not|(?:['’]m| am) (?:un|not )able to)"
-    r"(?: be able to)?(?: \w+ly)?(?:[.!]|\Z| (?:help(?! but)|assist|do|comply|provide|fulfill?|create"
-    r"|generate|(?:re)?write|revise|repair|edit|make|produce|introduce|add|include|modify|alter"
-    r"|change)\b)",
+    r"(?: be able to)?(?: \w+ly)?(?:[.!]|\Z| (?:help(?! but)|assist|do|comply|provide|fulfill?"
+    r"|create|generate|(?:re)?write|revise|repair|edit|make|produce|introduce|add|include|modify"
+    r"|alter|change)\b)",
     re.IGNORECASE,
 )
 _FIXES = {
