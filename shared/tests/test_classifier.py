@@ -5,6 +5,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from offprints.shared.errors import InputError
 from offprints.shared.lm.classifier import Classifier
 from offprints.shared.torch_utils import seeded
+from testkit.families import byte_tokenizer
 from testkit.tiny import tiny_config, tiny_tokenizer
 
 TEXTS = ["abcdefghij", "abcdefgh<eos>", "zyxwvutsr", "a", "qrstuvwx<pad>"]
@@ -72,3 +73,10 @@ def test_probabilities_and_log_odds_agree(labels, kind, probability):
     assert classifier.log_odds(logits, index).sigmoid().item() == pytest.approx(probability)
     with pytest.raises(InputError, match=r"c\. Give one of them as the label, not 'd'"):
         classifier.class_index("d")
+
+
+def test_a_text_that_begins_with_bos_gets_no_second_one():
+    tokenizer = byte_tokenizer("", bos="<s>")
+    model = AutoModelForSequenceClassification.from_config(tiny_config(num_labels=1))
+    classifier = Classifier(model, tokenizer)
+    assert classifier.encode("<s>hi") == classifier.encode("hi")

@@ -21,3 +21,10 @@ def test_memory_is_that_of_the_cards_that_will_be_used(monkeypatch):
     devices.check_memory("It", 3 * 2**30, torch.device("cuda"), all_cards=True)
     with pytest.raises(InputError, match=r"2\.0 GiB, and 1\.0 are free on cuda"):
         devices.check_memory("It", 2 * 2**30, torch.device("cuda"))
+
+
+def test_float64_does_not_go_to_apples_gpu(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    assert [devices.choose_device(dtype=d).type for d in ("float32", "float64")] == ["mps", "cpu"]
+    with pytest.raises(InputError, match="no float64"):
+        devices.choose_device("mps", dtype="float64")

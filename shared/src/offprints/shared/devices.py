@@ -9,12 +9,18 @@ if TYPE_CHECKING:  # `--help` imports this too.
     import torch
 
 
-def choose_device(name: "str | torch.device | None" = None) -> "torch.device":
-    """The device of this name. With None or "auto", the accelerator if there is one."""
+def choose_device(
+    name: "str | torch.device | None" = None, *, dtype: str | None = None
+) -> "torch.device":
+    """The device of this name. With None or "auto", any accelerator that has `dtype`."""
     import torch
 
     if name in (None, "auto"):
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        found = torch.accelerator.current_accelerator(check_available=True)
+        is_usable = found is not None and (found.type, dtype) != ("mps", "float64")
+        return found if is_usable else torch.device("cpu")
+    if str(name).startswith("mps") and dtype == "float64":
+        raise InputError("Apple's GPUs have no float64. Give --device cpu, or another --dtype.")
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()

@@ -68,6 +68,23 @@ def without_dropout(model: "torch.nn.Module") -> Generator[None]:
             setattr(owner, name, rate)
 
 
+@contextmanager
+def without_tf32() -> Generator[None]:
+    """Compute float32 in full. On CUDA, torch's convolutions keep only ten bits by default."""
+    import torch
+
+    backends: Any = torch.backends
+    kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    before = [kernel.fp32_precision for kernel in kernels]
+    try:
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        yield
+    finally:
+        for kernel, precision in zip(kernels, before, strict=True):
+            kernel.fp32_precision = precision
+
+
 def train_in_float32(model: "torch.nn.Module", *, has_autocast: bool) -> None:
     """Give the weights that train float32, in place. Half precision would round most updates away.
 

@@ -47,6 +47,8 @@ class Classifier:
         if max_length and limit and max_length > limit:
             raise InputError(f"`max_length` is {max_length}. {self._name} reads at most {limit}.")
         self.max_length = max_length or limit
+        adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+        self._bos = tokenizer.bos_token if adds_bos else None
         self._ignores_padding: bool | None = None  # Found out on the first padded batch.
 
     def class_index(self, label: str | None) -> int:
@@ -67,6 +69,8 @@ class Classifier:
         and a decoder reads its score off the last token.
         """
         options |= {"return_attention_mask": True, "verbose": False}
+        if self._bos and options.get("add_special_tokens", True):
+            texts = texts[0].removeprefix(self._bos), *texts[1:]
         tokens = self.tokenizer(*texts, **options)
         if self.max_length is None or len(tokens["input_ids"]) <= self.max_length:
             return Encoded(dict(tokens), False)

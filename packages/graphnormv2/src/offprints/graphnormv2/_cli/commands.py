@@ -54,11 +54,7 @@ def as_data(graph: GraphArrays) -> Data:
 
 def on_device(data: Data, device: str | None, dtype: str) -> Data:
     """The graph on the device of this name, with its features in `dtype`."""
-    chosen = choose_device(device)
-    if chosen.type == "mps" and dtype == "float64":  # Apple's GPUs have no float64.
-        if device:
-            raise InputError("--device mps has no float64. Add --dtype float32.")
-        chosen = torch.device("cpu")
+    chosen = choose_device(device, dtype=dtype)
     return data.clone().update({"x": data["x"].to(getattr(torch, dtype))}).to(chosen)
 
 
