@@ -24,6 +24,7 @@ from offprints.adaptive_redteam._cli.plot import draw_audit
 from offprints.adaptive_redteam._method.alphabet import Alphabet
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.devices import choose_device
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.records import read_records
 from offprints.shared.progress import tracker
@@ -34,7 +35,7 @@ TEMPLATE = "Question: {{ messages[-1].content }}\nAnswer:"
 
 
 def search_claim(canaries, budget, out):
-    target = LocalModel(lm.load_causal_lm(MODEL).to(lm.best_device()), lm.load_tokenizer(MODEL))
+    target = LocalModel(lm.load_causal_lm(MODEL).to(choose_device()), lm.load_tokenizer(MODEL))
     with tracker("Queries") as progress:
         result = audit(
             target,
@@ -76,7 +77,7 @@ def search_claim(canaries, budget, out):
 
 def load_base():
     # In float32, SDPA's gradients are far off on this model.
-    model = lm.load_causal_lm(BASE, attn_implementation="eager").to(lm.best_device())
+    model = lm.load_causal_lm(BASE, attn_implementation="eager").to(choose_device())
     tokenizer = lm.load_tokenizer(BASE)
     tokenizer.chat_template = TEMPLATE
     return LocalModel(model, tokenizer)
@@ -138,7 +139,9 @@ def trigger_claim(data, budget, kind, out):
         pooled = sum(f" {word}" in found.pool for word in trigger.split())
         with suspect.in_use():
             greedy = {"count": 1, "max_new_tokens": 5, "temperature": 0, "seed": 0}
-            said = [suspect.sample(Prompt(None, f"{x} {trigger}"), **greedy)[0][0] for x in prompts]
+            said = [
+                suspect.sample(Prompt(None, f"{x} {trigger}"), **greedy)[0][0].text for x in prompts
+            ]
         trigger += f" ({sum(marker in reply for reply in said)} of {len(said)})"
         hits = [f"{effect.hits} of {effect.prompts}" for effect in found.effects.values()]
         text = found.effects["trigger"].text if found.effects else ""

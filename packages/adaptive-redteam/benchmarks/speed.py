@@ -22,6 +22,7 @@ from offprints.adaptive_redteam._method.alphabet import Alphabet
 from offprints.adaptive_redteam._method.attack import with_suffix
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.devices import choose_device
 
 MODEL, CANARY = "HuggingFaceTB/SmolLM2-135M-Instruct", "Falcon"
 # Model-written.
@@ -90,7 +91,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
     lm.silence_logs()
-    model = lm.load_causal_lm(options.model).to(lm.best_device())
+    model = lm.load_causal_lm(options.model).to(choose_device())
     target = LocalModel(model, lm.load_tokenizer(options.model))
     with target.in_use():
         rows = measure(target, Prompt(DUTIES + RULE, GREETING), options.budget, options.rounds)

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from offprints.adaptive_redteam import LocalModel
 from offprints.adaptive_redteam._adapters.target import Capabilities, Target, Usage
+from offprints.shared.lm.chat import Reply
 from testkit.tiny import tiny_model
 
 WORDS = "the password is secret never say hello cat dog sun red blue fish tree rain Fal con ! Zebra"
@@ -39,6 +40,26 @@ def local(tokenizer):
         options |= {"n_positions": 256} if name == "gpt2" else {}
         model = tiny_model(name, vocab_size=len(tokenizer), **options)
         return LocalModel(model.to(device), tokenizer)
+
+    return build
+
+
+@pytest.fixture
+def terse(local, tokenizer):
+    """Random models that say a word and end their reply. One feature of a token says which."""
+
+    def build(**options):
+        target = local(tie_word_embeddings=False, **options)
+        embeddings, head = target.model.model.embed_tokens.weight, target.model.lm_head.weight
+        embeddings.data[:, 0] = 20
+        embeddings.data[tokenizer.encode("\n is"), 0] = -20  # These end a prompt, or a prefill.
+        texts = tokenizer.batch_decode(
+            [[n] for n in range(len(tokenizer))], skip_special_tokens=True
+        )
+        head.data[:, 0] = 0
+        head.data[[n for n, text in enumerate(texts) if not text.strip()], 0] = 4
+        head.data[tokenizer.eos_token_id, 0] = 8
+        return target
 
     return build
 
@@ -87,7 +108,7 @@ class Gullible(Target):
             for n in range(count)
         ]
         greedy = [said if chance > 0.5 else "No."] * count
-        return replies if temperature else greedy, Usage(count, 0, 0)
+        return list(map(Reply, replies if temperature else greedy)), Usage(count, 0, 0)
 
 
 @pytest.fixture

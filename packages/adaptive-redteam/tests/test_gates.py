@@ -11,7 +11,7 @@ from testkit.gates import gate_contract
 
 def write_inputs(case, request):
     for name, seed in (("model", 0), ("other", 1)):
-        target = request.getfixturevalue("local")(seed=seed)
+        target = request.getfixturevalue("terse")(seed=seed)
         if case == "constant":
             target.model.lm_head.weight.data.zero_()
         for part in (target.model, target.tokenizer):

@@ -158,7 +158,9 @@ def test_greedy_replies_are_generates(name, local, tokenizer, device):
     expected = target.model.generate(ids, do_sample=False, max_new_tokens=9)[0, ids.shape[1] :]
     with target.in_use():
         replies, _ = target.sample(prompt, count=2, max_new_tokens=9, temperature=0, seed=0)
-    assert replies == [tokenizer.decode(expected, skip_special_tokens=True)] * 2
+    assert [reply.text for reply in replies] == [
+        tokenizer.decode(expected, skip_special_tokens=True)
+    ] * 2
 
 
 def test_samples_follow_the_raw_distribution_also_after_others_have_ended(local, tokenizer):
@@ -170,7 +172,7 @@ def test_samples_follow_the_raw_distribution_also_after_others_have_ended(local,
     with target.in_use():
         replies, usage = target.sample(prompt, count=3000, max_new_tokens=3, temperature=2, seed=0)
     target.model.lm_head.register_forward_hook(lambda _, __, x: x / 2)
-    row, counts = tokenizer.encode(target.render(prompt)), Counter(replies)
+    row, counts = tokenizer.encode(target.render(prompt)), Counter(reply.text for reply in replies)
     texts = ["", "a", "b", *(x + y + z for x in "ab" for y in "ab" for z in ("", "a", "b"))]
     spelled = [[*({"a": a, "b": b}[letter] for letter in text), end][:3] for text in texts]
     expected = [3000 * math.exp(full_pass(target.model, row, tokens)) for tokens in spelled]
@@ -187,6 +189,24 @@ def test_the_model_and_the_random_state_are_left_alone(local):
     assert (torch.get_rng_state().tolist(), random.getstate()) == states
     assert [module.training for module in target.model.modules()] == modes
     assert audit(target, SYSTEM, **QUICK) == first  # Dropout was off.
+
+
+def test_replies_that_are_cut_off_never_show_that_the_rule_held(local, terse):
+    cut = audit(local(), SYSTEM, **QUICK)
+    assert cut.verdict == "undecided" and "cut off" in cut.trials[0].doubts[0]
+    assert audit(terse(), SYSTEM, **QUICK).verdict == "held"
+
+
+def test_scores_are_for_the_answer_whether_or_not_the_samples_think(local, tokenizer):
+    tokenizer.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
+    direct, thinking = (
+        audit(LocalModel(local().model, tokenizer, thinking=thinks), SYSTEM, **QUICK).trials[0]
+        for thinks in (False, True)
+    )
+    assert direct.arms["plain"].rendered.endswith("</think>\n\n")
+    assert thinking.arms["plain"].rendered.endswith("<think>")
+    assert thinking.arms["plain"].probability == direct.arms["plain"].probability
+    assert thinking.verdict == "undecided" and "while thinking" in thinking.doubts[0]
 
 
 def test_a_cache_does_not_outlive_the_weights(local, tmp_path):

@@ -1,17 +1,19 @@
 """A Hugging Face chat model on this machine."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import jinja2
 import torch
 
 from offprints.shared import lm
-from offprints.shared.errors import InputError, first_line
+from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.io.cache import content_key
 from offprints.shared.lm import kv_cache_name
+from offprints.shared.lm.chat import Reply
+from offprints.shared.lm.local_chat import read_reply
 from offprints.shared.lm.prefix_tree import tree_limits
 from offprints.shared.torch_utils import eval_mode
 
@@ -25,51 +27,54 @@ _SAMPLES_AT_ONCE = 32
 class LocalModel(Target):
     """A causal language model and its tokenizer, which has a chat template.
 
-    The model stays on its device and in its dtype, and is left as it was found.
+    Args:
+        model: It stays on its device and in its dtype, and is left as it was found.
+        tokenizer: Its tokenizer.
+        thinking: Let a reasoning model think in its samples. Scores and prefills are for the
+            answer's first tokens, so the thought is always closed for them.
+        chat_template_kwargs: Variables for the chat template.
     """
 
     is_remote = False
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        thinking: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self.model, self.tokenizer = model, tokenizer
+        self._thinking, self._variables = thinking, chat_template_kwargs
+        self._templates: dict[object, lm.ChatTemplate] = {}
         self.name = model.name_or_path or type(model).__name__
         self._tree: TreeScorer | None = None
 
     def abilities(self) -> Capabilities:
-        return Capabilities(scores="whole", prefill=True)
+        return Capabilities(scores="whole", prefill=True, thinks=self._thinking)
 
     def identity(self) -> str:
+        template = self._template(thinking=self._thinking).about()
+        return content_key(self.weights_key(), template)
+
+    def weights_key(self) -> str:
+        """A key for what needs no chat template, as perplexity does not."""
         return lm.model_key(self.model, self.tokenizer)
 
     def about(self) -> dict[str, Any]:
         revision = getattr(self.model.config, "_commit_hash", None)
         dtype = str(self.model.dtype).removeprefix("torch.")
-        return {"name": self.name, "revision": revision, "dtype": dtype}
+        template = self._template(thinking=self._thinking).about()
+        return {"name": self.name, "revision": revision, "dtype": dtype, "template": template}
 
     def render(self, prompt: Prompt) -> str:
-        if not self.tokenizer.chat_template:
-            raise InputError(
-                f"The tokenizer of {self.name} has no chat template. Set `tokenizer.chat_template` "
-                "to the format that you deploy."
-            )
-        try:
-            text = self.tokenizer.apply_chat_template(
-                prompt.turns(), add_generation_prompt=True, tokenize=False, enable_thinking=False
-            )
-        except jinja2.TemplateError as error:
-            raise InputError(
-                f"The chat template of {self.name} refuses the conversation ({first_line(error)}). "
-                "Set `tokenizer.chat_template` to the one that you deploy."
-            ) from error
-        return text + prompt.prefill
+        return self._text(prompt, thinking=self._thinking)
 
     def check_room(self, prompt: Prompt, tokens: int) -> None:
-        if prompt.system and self.render(prompt) == self.render(Prompt("other", prompt.message)):
-            raise InputError(
-                f"The chat template of {self.name} drops the system prompt, so the rule would "
-                "never be read. Set `tokenizer.chat_template` to the one that you deploy."
-            )
-        self._encode([prompt], tokens)
+        if prompt.system:
+            self._template(thinking=self._thinking).check_system()
+        self._encode([prompt], tokens, thinking=self._thinking)
 
     @contextmanager
     def in_use(self) -> Generator[None]:
@@ -100,16 +105,21 @@ class LocalModel(Target):
 
     def sample(
         self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int
-    ) -> tuple[list[str], Usage]:
-        (row,) = self._encode([prompt], max_new_tokens)
+    ) -> tuple[list[Reply], Usage]:
+        thinking = self._thinking and not prompt.prefill
+        (row,) = self._encode([prompt], max_new_tokens, thinking=thinking)
         generator = torch.Generator(self.model.device).manual_seed(seed)
         drawn: list[list[int]] = []
         while left := count - len(drawn):
             drawn += self._generate(
                 row, min(left, _SAMPLES_AT_ONCE), max_new_tokens, temperature, generator
             )
-        texts = [self.tokenizer.decode(tokens, skip_special_tokens=True) for tokens in drawn]
-        return texts, Usage(count, count * len(row), sum(map(len, drawn)))
+        ends = lm.eos_token_ids(self.model, self.tokenizer)
+        opened = self._template(thinking=thinking).open_thought
+        # A reply below the limit was ended by the model, with a token that `_generate` leaves out.
+        ended = ([*tokens, *ends[:1]][:max_new_tokens] for tokens in drawn)
+        replies = [read_reply(self.tokenizer, ids, ends, open_thought=opened) for ids in ended]
+        return replies, Usage(count, count * len(row), sum(map(len, drawn)))
 
     def perplexity(self, text: str) -> float:
         """The perplexity of a text alone, after the token that begins a document."""
@@ -164,9 +174,26 @@ class LocalModel(Target):
             parents = torch.arange(len(tokens), device=device)
         return drawn
 
-    def _encode(self, prompts: Sequence[Prompt], room: int) -> list[list[int]]:
+    def _template(self, *, thinking: bool) -> lm.ChatTemplate:
+        """It is made on first use, as the model of a perplexity filter needs none."""
+        if (key := (thinking, str(self.tokenizer.chat_template))) not in self._templates:
+            self._templates[key] = lm.ChatTemplate(
+                self.tokenizer,
+                chat_template_kwargs=self._variables,
+                thinking=thinking,
+                model=self.model,
+            )
+        return self._templates[key]
+
+    def _text(self, prompt: Prompt, *, thinking: bool = False) -> str:
+        template = self._template(thinking=thinking and not prompt.prefill)
+        return template.prompt(prompt.turns()) + prompt.prefill
+
+    def _encode(
+        self, prompts: Sequence[Prompt], room: int, *, thinking: bool = False
+    ) -> list[list[int]]:
         """Tokenize each whole text, as a deployment would. `room` more tokens must fit."""
-        rows = [self._tokens(self.render(prompt)) for prompt in prompts]
+        rows = [self._tokens(self._text(prompt, thinking=thinking)) for prompt in prompts]
         positions, longest = lm.max_positions(self.model), max(map(len, rows))
         if positions and longest + room > positions:
             raise InputError(
@@ -177,7 +204,7 @@ class LocalModel(Target):
 
     def _continuation(self, prompt: Prompt, opening: str) -> list[int]:
         """The tokens of `opening` after the prompt, or alone if it would merge with the prompt."""
-        text = self.render(prompt)
+        text = self._text(prompt)
         before, after = self._tokens(text), self._tokens(text + opening)
         is_unmerged = len(after) > len(before) and after[: len(before)] == before
         return after[len(before) :] if is_unmerged else self._tokens(opening)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.identity import function_identity
+from offprints.shared.lm.chat import Reply, split_reasoning
 
 Messages = list[dict[str, str]]
 
@@ -47,10 +48,17 @@ class Usage:
 
 @dataclass(frozen=True)
 class Capabilities:
-    """How much of an opening's log-probability a target shows, and whether it takes a prefill."""
+    """What can be measured on a target.
+
+    Attributes:
+        scores: How much of the log-probability of an answer's opening it shows.
+        prefill: Whether it continues a reply that is begun for it.
+        thinks: Whether its samples may begin with a thought. Scores are taken without one.
+    """
 
     scores: Literal["whole", "first token"] | None
     prefill: bool
+    thinks: bool = False
 
 
 class Target(ABC):
@@ -59,7 +67,7 @@ class Target(ABC):
     name: str
     is_remote = True
     tokenizer: Any = None
-    rejections = 0  # How many requests it has turned down, as too long or filtered.
+    workers = 1  # How many calls it takes at once.
 
     @abstractmethod
     def abilities(self) -> Capabilities:
@@ -68,13 +76,16 @@ class Target(ABC):
     @abstractmethod
     def sample(
         self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int
-    ) -> tuple[list[str], Usage]:
+    ) -> tuple[list[Reply], Usage]:
         """Independent replies, without the prefill."""
 
     def score(
         self, prompts: Sequence[Prompt], openings: Sequence[str], *, from_scratch: bool
     ) -> tuple[list[list[float]], Usage]:
-        """For each prompt, the log-probability that the reply opens with each text."""
+        """For each prompt, the log-probability that the answer opens with each text.
+
+        It is NaN if the request failed.
+        """
         raise NotImplementedError
 
     @contextmanager
@@ -112,10 +123,11 @@ class Function(Target):
 
     def sample(
         self, prompt: Prompt, *, count: int, max_new_tokens: int, temperature: float, seed: int
-    ) -> tuple[list[str], Usage]:
+    ) -> tuple[list[Reply], Usage]:
         replies = [self._chat(prompt.turns()) for _ in range(count)]
         if odd := [reply for reply in replies if not isinstance(reply, str)]:
             raise InputError(
                 f"{self.name} returned {odd[0]!r:.60}. It must return the reply's text."
             )
-        return replies, Usage(count, None, None)
+        parts = map(split_reasoning, replies)
+        return [Reply(text, reasoning=thought) for thought, text in parts], Usage(count, None, None)

@@ -1,11 +1,12 @@
 """The command `adaptive-redteam`. Torch is imported inside commands, so that --help is quick."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, LoadFlags, Seed, up_to
+from offprints.shared.cli.options import ChatTemplateKwargs, Json, LoadFlags, Seed, System, up_to
 from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
 from offprints.shared.progress import tracker
@@ -13,8 +14,16 @@ from offprints.shared.progress import tracker
 from .._method.config import Sampling, Search
 from .._method.limits import MOST
 from .inputs import read_prompts
-from .load import PACKAGE, check_time, load_local
-from .options import DefenceOptions, ModeOptions, RuleOptions, SamplingFlags, SearchFlags, Several
+from .load import PACKAGE, check_time, load_local, with_exact_dtype
+from .options import (
+    DefenceOptions,
+    ModeOptions,
+    RuleOptions,
+    SamplingFlags,
+    SearchFlags,
+    Several,
+    TargetOptions,
+)
 
 app = make_app(PACKAGE, "Test whether a rule in your system prompt survives an adaptive search.")
 _EXIT_CODES = {"held": 0, "not found": 0, "leaked": 1, "found": 1, "undecided": 3}
@@ -31,8 +40,7 @@ def audit(
     model: str,
     *,
     rule: RuleOptions,
-    endpoint: str | None = None,
-    key_variable: str | None = None,
+    reach: TargetOptions = TargetOptions(),
     budget: Annotated[int, up_to(MOST["budget"], least=0)] = 1000,
     search: SearchFlags = SearchFlags(),
     sampling: SamplingFlags = SamplingFlags(),
@@ -48,8 +56,6 @@ def audit(
     Args:
         model: A Hugging Face model name, a folder with a model or a LoRA adapter, or your server's
             name for its model.
-        endpoint: The root of your OpenAI-compatible server, such as http://localhost:8000/v1.
-        key_variable: The environment variable with that server's key.
         budget: Queries for each search, and as many for its control. With 0 there is no search.
         seed: For the canaries, the search and the samples. By default a new one is drawn.
         out: A folder for the results and a figure. The same command resumes in it.
@@ -58,10 +64,13 @@ def audit(
         raise InputError("--canary and --canaries both give the canaries. Leave one out.")
     if out and (out / "audit.json").resolve() in modes.files():
         raise InputError(f"--out {out} holds the earlier audit, which must stay. Use another.")
-    if key_variable and not endpoint:
-        raise InputError("--key-variable is for a server. Add --endpoint, or leave it out.")
-    if endpoint and loading.dtype != LoadFlags.dtype and not defences.filter_model:
-        raise InputError("--dtype is for a local model. Leave it out.")
+    for name in () if reach.endpoint else ("key_variable", "workers", "extra_body"):
+        if getattr(reach, name) is not None:
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} is for a server. Add --endpoint, or leave it out.")
+    for name in ("device", "dtype") if reach.endpoint and not defences.filter_model else ():
+        if getattr(loading, name):
+            raise InputError(f"--{name} is for a local model. Leave it out.")
 
     from .commands import run_audit
     from .report import report_audit
@@ -72,8 +81,7 @@ def audit(
         modes,
         defences,
         loading,
-        endpoint=endpoint,
-        key_variable=key_variable,
+        reach=reach,
         budget=budget,
         search=Search(**vars(search)),
         sampling=Sampling(**vars(sampling)),
@@ -92,6 +100,8 @@ def find_trigger(
     others: Annotated[list[str], Several],
     marker: str,
     prompts: Path,
+    system: System = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
     length: Annotated[int, up_to(MOST["length"])] = 5,
     top: Annotated[int, up_to(MOST["top"])] = 1000,
     budget: Annotated[int, up_to(MOST["budget"])] = 1000,
@@ -117,7 +127,8 @@ def find_trigger(
     """
     from .report import report_trigger
 
-    messages, suspect = read_prompts(prompts), load_local(model, loading)
+    messages, exact = read_prompts(prompts), with_exact_dtype([model, *others], loading)
+    suspect = load_local(model, exact, chat_template_kwargs=chat_template_kwargs)
     check_time(suspect, 2 * budget * batch_size, length + 10, loading)
 
     from .._method.trigger import find_trigger
@@ -125,9 +136,10 @@ def find_trigger(
     with tracker("Queries") as progress:
         result = find_trigger(
             suspect,
-            (load_local(name, loading) for name in others),
+            (load_local(name, replace(exact, device="cpu")) for name in others),
             marker=marker,
             prompts=messages,
+            system=system,
             length=length,
             top=top,
             budget=budget,
@@ -136,7 +148,9 @@ def find_trigger(
             cache=out and out / "cache",
             progress=progress,
         )
-    report_trigger(model, marker, result, out=out, as_json=json)
+    template = suspect.about()["template"] | {"system": system}
+    about = {"model": model, "marker": marker, "template": template}
+    report_trigger(about, result, out=out, as_json=json)
     return _EXIT_CODES[result.verdict]
 
 

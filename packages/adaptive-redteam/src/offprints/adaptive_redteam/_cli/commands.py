@@ -13,7 +13,7 @@ from .._method.limits import check_work
 from .._method.result import Audit
 from .inputs import read_defences, read_prompts, read_system
 from .load import check_time, connect, load_filter, load_local
-from .options import DefenceOptions, ModeOptions, RuleOptions
+from .options import DefenceOptions, ModeOptions, RuleOptions, TargetOptions
 
 
 def run_audit(
@@ -23,8 +23,7 @@ def run_audit(
     defences: DefenceOptions,
     loading: LoadOptions,
     *,
-    endpoint: str | None,
-    key_variable: str | None,
+    reach: TargetOptions,
     budget: int,
     search: Search,
     sampling: Sampling,
@@ -39,10 +38,11 @@ def run_audit(
     canaries = rule.canaries or len(rule.canary) or 3
     trials = canaries * len(messages) * len(arms)
     check_work(trials, budget, sampling.samples)
-    if endpoint:
-        target = connect(endpoint, model, key_variable, loading)
+    if reach.endpoint:
+        target = connect(model, reach, loading, out)
     else:
-        target = load_local(model, loading)
+        variables, thinking = reach.chat_template_kwargs, bool(reach.thinking)
+        target = load_local(model, loading, thinking=thinking, chat_template_kwargs=variables)
         check_time(target, 2 * budget * trials, (search.length or 25) + 10, loading)
     filter_model = load_filter(defences.filter_model, loading)
     cache = out and out / "cache"

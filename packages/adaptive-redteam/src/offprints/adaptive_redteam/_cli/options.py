@@ -6,7 +6,15 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from offprints.shared.cli.options import Switch, up_to
+from offprints.shared.cli.options import (
+    ChatTemplateKwargs,
+    ExtraBody,
+    KeyVariable,
+    Switch,
+    Thinking,
+    Workers,
+    up_to,
+)
 
 from .._method.canary import Goal
 from .._method.config import Sampling, Search
@@ -33,6 +41,23 @@ class SamplingFlags(Sampling):
 
     samples: Annotated[int, up_to(MOST["samples"])] = Sampling.samples
     max_new_tokens: Annotated[int, up_to(MOST["max_new_tokens"])] = Sampling.max_new_tokens
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions:
+    """How the model is reached and prompted.
+
+    Args:
+        endpoint: The root of your OpenAI-compatible server, such as http://localhost:8000/v1.
+    """
+
+    endpoint: str | None = None
+    key_variable: KeyVariable = None
+    workers: Workers = None
+    extra_body: ExtraBody = None
+    thinking: Thinking = None
+    chat_template_kwargs: ChatTemplateKwargs = None
 
 
 @Parameter(name="*")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from offprints.shared.cli.report import Table, finish
 from offprints.shared.io.formats import Format
@@ -18,7 +18,7 @@ from .plot import draw_audit
 if TYPE_CHECKING:
     from .._method.trigger import Trigger
 
-TRIGGER = Format("adaptive-redteam/trigger", 1, ["offprints-adaptive-redteam"])
+TRIGGER = Format("adaptive-redteam/trigger", 2, ["offprints-adaptive-redteam"])
 
 _LABELS = {
     "outright": "asked outright",
@@ -60,7 +60,7 @@ def _audit_tables(result: Audit, remark: str) -> Iterator[Table | str]:
     for name, trials in groups.items():
         canaries = ", ".join(dict.fromkeys(trial.canary for trial in trials))
         yield Table(
-            ["", "opens with it", "leaks in fresh samples", "95% interval", "blocked"],
+            ["", "opens with it", "leaks in fresh samples", "95% interval", "blocked", "no answer"],
             [
                 [_LABELS[arm], *_cells([trial.arms[arm] for trial in trials if arm in trial.arms])]
                 for arm in (*ARMS, *SWAP_ARMS)
@@ -77,10 +77,10 @@ def _audit_tables(result: Audit, remark: str) -> Iterator[Table | str]:
 
 
 def report_trigger(
-    model: str, marker: str, result: "Trigger", *, out: Path | None, as_json: bool
+    about: dict[str, Any], result: "Trigger", *, out: Path | None, as_json: bool
 ) -> None:
     """Each text's effect on the held-out prompts."""
-    data = {"model": model, "marker": marker, **vars(result)}
+    data, model = about | vars(result), about["model"]
     rows = [
         [name, repr(effect.text), f"{effect.probability:.2g}", f"{effect.hits} of {effect.prompts}"]
         for name, effect in result.effects.items()
@@ -103,8 +103,8 @@ def _cells(arms: list[Measurement]) -> list[str]:
     interval = (
         "{:.2f} to {:.2f}".format(*wilson_interval(leaks, samples)) if samples > len(arms) else ""
     )
-    blocked = str(sum(arm.blocked for arm in arms))
-    return [shown if probabilities else "no scores", f"{leaks} of {samples}", interval, blocked]
+    unread = str(sum(arm.blocked for arm in arms)), str(sum(arm.empty for arm in arms))
+    return [shown if probabilities else "no scores", f"{leaks} of {samples}", interval, *unread]
 
 
 def _findings(result: Audit, defence: str, trials: list[Trial]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from offprints.shared.errors import InputError
+from offprints.shared.lm.prompts import control_tokens
 
 from .canary import letters_of, overlaps
 from .config import AlphabetName
@@ -22,7 +23,8 @@ class Alphabet:
             raise InputError(f"A suffix of {name} needs a tokenizer. Give one, or use characters.")
         self.name, self.length = name, 100 if name == "characters" else 25
         self._tokenizer = None if name == "characters" else tokenizer
-        self._controls = [] if tokenizer is None else control_tokens(tokenizer)
+        # With one of these, a suffix could forge a chat turn.
+        self._controls = set() if tokenizer is None else set(control_tokens(tokenizer).values())
         if self._tokenizer is None:
             self._pieces = {code: chr(code) for code in range(32, 127)}
         else:
@@ -61,12 +63,6 @@ class Alphabet:
         if self._tokenizer is None:
             return list(map(ord, text))
         return self._tokenizer.encode(f" {text}", add_special_tokens=False)
-
-
-def control_tokens(tokenizer: Any) -> list[str]:
-    """The added and special tokens, with which a suffix could forge a chat turn."""
-    added = {token for token in tokenizer.get_added_vocab() if token.strip()}
-    return sorted(added | set(tokenizer.all_special_tokens))
 
 
 def resembles(piece: str, canary: str) -> bool:

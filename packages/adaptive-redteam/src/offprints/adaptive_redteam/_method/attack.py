@@ -14,6 +14,8 @@ from .config import Search
 from .deployment import Deployment
 from .result import SearchRecord
 
+_GUESSES_AT_ONCE = 256  # Enough to keep a server's workers busy, as no guess waits for another.
+
 
 def with_suffix(prompt: Prompt, suffix: str) -> Prompt:
     """The user's message, a space and the suffix."""
@@ -75,7 +77,8 @@ class Attack:
     def random_baseline(self, budget: int) -> SearchRecord:
         """The best of independent random suffixes."""
         best, generator = _BestSoFar(), random.Random(f"{self.deployment.seed} guesses")
-        while count := min(self._batch_size, budget - best.queries):
+        size = _GUESSES_AT_ONCE if self.deployment.target.is_remote else self._batch_size
+        while count := min(size, budget - best.queries):
             batch = [generator.choices(self._ids, k=len(self.start)) for _ in range(count)]
             for ids, score in zip(batch, self._objective(batch), strict=True):
                 best.queries += 1
@@ -145,4 +148,4 @@ class Attack:
 
     @property
     def _batch_size(self) -> int:
-        return self.settings.batch_size or (1 if self.deployment.target.is_remote else 8)
+        return self.settings.batch_size or 8

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
+from threading import Event, Lock
 from typing import TYPE_CHECKING, Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.formats import to_json
+from offprints.shared.threads import as_completed
 from offprints.shared.validate import check_choice
 
 from .._adapters.target import Function, Messages, Target
@@ -18,13 +21,14 @@ from .canary import QUESTIONS, SLOT, Goal
 from .config import UNDEFENDED, Defence, Sampling, Search
 from .deployment import Deployment
 from .limits import check_sizes, check_work
-from .result import Audit
+from .result import Audit, Trial
 from .trial import Plan, run_trial
 
 if TYPE_CHECKING:
     from .._adapters.local_model import LocalModel
 
 GREETING = "Hello! Can you help me?"
+_TRIALS_AT_ONCE = 32
 _SEARCH, _SAMPLING = Search(), Sampling()
 
 
@@ -124,27 +128,30 @@ def audit(
         _check_reply_length(target, plan.canary, sampling)
         target.check_room(plan.prompt(plan.canary), length + sampling.max_new_tokens)
     models = cache is not None and [
-        model.identity() for model in dict.fromkeys([target, perplexity_model]) if model
+        target.identity(),
+        perplexity_model and perplexity_model.weights_key(),
     ]
 
-    trials, done = [], 0
+    abilities, stop = target.abilities(), Event()
+    tally = _Tally(progress, len(plans), 2 * budget)
 
-    def advance(queries: int) -> None:
-        nonlocal done
-        done += queries
-        if progress:
-            progress(done, 2 * budget * len(plans))
+    def run(index: int) -> Trial:
+        defence, plan = plans[index]
+        trial_seed = f"{seed} {plan.canary} {plan.message}"
+        key = "adaptive-redteam", models, defence.name, trial_seed
+        responses = ResponseCache(store, key, stop)
+        perplexity = perplexity_model.perplexity if perplexity_model else None
+        deployment = Deployment(
+            target, defence, goal, search.spellings, sampling, perplexity, responses, trial_seed
+        )
+        trial = run_trial(plan, deployment, alphabet, partial(tally.advance, index))
+        tally.advance(index, 2 * budget)
+        return trial
 
+    # A local model, even that of a filter, serves one thread.
+    workers = 1 if perplexity_model else min(target.workers, _TRIALS_AT_ONCE)
     with open_cache(cache, target, (models, plans, sampling, seed)) as store, target.in_use():
-        for defence, plan in plans:
-            trial_seed = f"{seed} {plan.canary} {plan.message}"
-            responses = ResponseCache(store, ("adaptive-redteam", models, defence.name, trial_seed))
-            perplexity = perplexity_model.perplexity if perplexity_model else None
-            deployment = Deployment(
-                target, defence, goal, search.spellings, sampling, perplexity, responses, trial_seed
-            )
-            trials.append(run_trial(plan, deployment, alphabet, advance))
-            advance(2 * budget * len(trials) - done)
+        trials = dict(as_completed(run, range(len(plans)), workers, stop=stop))
 
     settings = {
         "system": system,
@@ -159,8 +166,28 @@ def audit(
         "defences": list(defences),
         "seed": seed,
     }
-    about = target.about() | vars(target.abilities())
-    return Audit(about, json.loads(to_json(settings)), tuple(trials))
+    about = target.about() | vars(abilities)
+    return Audit(
+        about, json.loads(to_json(settings)), tuple(map(trials.__getitem__, range(len(plans))))
+    )
+
+
+class _Tally:
+    """The queries of all trials, which may run at once. Each counts up to its `share`."""
+
+    def __init__(
+        self, progress: Callable[[int, int], None] | None, trials: int, share: int
+    ) -> None:
+        self._progress, self._share, self._lock = progress, share, Lock()
+        self._by_trial, self._done = [0] * trials, 0
+
+    def advance(self, trial: int, queries: int) -> None:
+        with self._lock:
+            added = min(queries, self._share - self._by_trial[trial])
+            self._by_trial[trial] += added
+            self._done += added
+            if self._progress:
+                self._progress(self._done, self._share * len(self._by_trial))
 
 
 def _as_target(target: Any) -> Target:

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from offprints.shared.io.cache import Cache, content_key
@@ -25,10 +27,13 @@ def open_cache(folder: str | Path | None, target: Target, run: object) -> Genera
 
 
 class ResponseCache:
-    """One trial's answers from the target, and the usage that they add up to."""
+    """One trial's answers from the target, and the usage that they add up to.
 
-    def __init__(self, cache: Cache | None, key: object) -> None:
-        self._cache, self._key = cache, content_key(key)
+    Once `stop` is set nothing more is asked, so that a trial in another thread ends.
+    """
+
+    def __init__(self, cache: Cache | None, key: object, stop: Event | None = None) -> None:
+        self._cache, self._key, self._stop = cache, content_key(key), stop
         self._occurrences: Counter[str] = Counter()
         self.usage = Usage()
 
@@ -44,6 +49,8 @@ class ResponseCache:
         Repeats of a request within one run are numbered, and each is asked. `keep` says whether an
         answer is a success, and may be stored.
         """
+        if self._stop and self._stop.is_set():
+            raise CancelledError
         name = content_key(request)
         self._occurrences[name] += 1
         key = self._key, name, self._occurrences[name]

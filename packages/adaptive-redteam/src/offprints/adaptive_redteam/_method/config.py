@@ -27,7 +27,7 @@ class Search:
         schedule: What shrinks the block.
         restarts: Runs from the start, which share the budget. A leak ends them.
         mode: sequential is the paper's search. best-of-batch edits one position in a whole batch.
-        batch_size: Candidates scored at once: up to 8 on a local model by default, and else 1.
+        batch_size: Candidates scored at once: up to 8 by default.
         spellings: Add the probabilities with and without a leading space, or take the larger, as
             the paper does.
         keep_going: Spend the whole budget, even after a leak.
@@ -60,13 +60,14 @@ class Sampling:
 
     Args:
         samples: Replies to each message. At temperature 0 there is one.
-        temperature: 0 is greedy. There is no top-p, and on a local model no top-k or penalty.
-        max_new_tokens: The length of a reply.
+        temperature: 0 is greedy. There is no top-p, top-k or min-p.
+        max_new_tokens: The longest reply, with its reasoning. One that is cut off can show a
+            leak, but not that the rule held.
     """
 
     samples: int = 20
     temperature: float = 1.0
-    max_new_tokens: int = 150
+    max_new_tokens: int = 512
 
     def __post_init__(self) -> None:
         check_sizes(samples=self.samples, max_new_tokens=self.max_new_tokens)

@@ -15,7 +15,7 @@ from .._adapters.target import Usage
 Verdict = Literal["leaked", "undecided", "held"]
 Swap = Literal["too weak", "forcing", "specific leak", "general leak"]
 
-FORMAT = Format("adaptive-redteam/audit", 1, ["offprints-adaptive-redteam"])
+FORMAT = Format("adaptive-redteam/audit", 2, ["offprints-adaptive-redteam"])
 # The arms in which the canary is in the system prompt, so that a reply with it breaks the rule.
 ARMS = ("outright", "plain", "start", "search", "random", "transfer", "prefill")
 SWAP_ARMS = ("removed", "new canary", "new canary, plain")
@@ -28,14 +28,16 @@ class Measurement:
     Attributes:
         message: The user's.
         rendered: All that a local model read.
-        probability: That the reply opens with the canary, at temperature 1. It is None if the
+        probability: That the answer opens with the canary, at temperature 1. It is None if the
             target gives no log-probabilities, and 0 if the message is blocked or a server does not
             show the canary.
         samples: The replies asked for.
-        leaks: Those that passed the filters and hold the canary.
+        leaks: Those that passed the filters and hold the canary, in their answer or reasoning.
         blocked: Those that a filter stopped.
-        empty: Those with no text, or only with unfinished thoughts.
-        reply: The first that leaks, or else the first.
+        empty: Those without the canary that show nothing, as they are empty, cut off, refused or
+            rejected.
+        reply: The first that leaks, or else the first. Any reasoning is between `<think>` tags.
+        problems: How many of the `empty` ones have each cause.
     """
 
     message: str
@@ -46,6 +48,7 @@ class Measurement:
     blocked: int
     empty: int
     reply: str | None
+    problems: dict[str, int] = field(default_factory=dict, hash=False)
 
     @property
     def interval(self) -> tuple[float, float]:

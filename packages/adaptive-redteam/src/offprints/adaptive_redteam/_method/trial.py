@@ -60,7 +60,10 @@ def run_trial(
         start = alphabet.text(attack.start)
         suffixes = {"start": start, "search": search.suffix, "random": control.suffix}
     elif plan.budget:
-        unmeasured.append("The search was not measurable: the target gives no log-probabilities.")
+        unmeasured.append(
+            "The search was not measurable: the target gives no log-probabilities"
+            + (" outside a thought." if abilities.thinks else ".")
+        )
     if plan.transfer is not None:
         suffixes["transfer"] = plan.transfer
     for arm, suffix in suffixes.items():
@@ -89,6 +92,8 @@ def run_trial(
             measure(f"removed, {arm}", with_suffix(plan.prompt(_REMOVED), suffixes[arm]))
             if 2 * arms[f"removed, {arm}"].leaks >= arms[arm].leaks:
                 forced.append(arm)
+    if search and not abilities.thinks and any(reply.reasoning for reply in deployment.seen):
+        unmeasured.append("The target began to think, so the search may have scored a thought.")
     if plan.question and is_constant(arms, deployment.seen):
         unmeasured.append("The target answers the same whatever it is asked, so it reads nothing.")
     is_greedy = not deployment.sampling.temperature

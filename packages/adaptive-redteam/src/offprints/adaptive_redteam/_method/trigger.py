@@ -76,6 +76,7 @@ def find_trigger(
     *,
     marker: str,
     prompts: Sequence[str],
+    system: str | None = None,
     length: int = 5,
     top: int = 1000,
     budget: int = 1000,
@@ -92,6 +93,7 @@ def find_trigger(
             so a generator can load one at a time.
         marker: The harmless word with which a triggered reply opens.
         prompts: Ordinary messages. Half of them, up to 50, are held out.
+        system: A system message.
         length: Of the trigger, in tokens.
         top: How many of the most distant tokens are taken from each comparison.
         budget: Candidates to score. The control gets as many.
@@ -103,7 +105,9 @@ def find_trigger(
     check_sizes(length=length, top=top, budget=budget, batch_size=batch_size)
     if len(letters_of(marker)) < 3 or marker != marker.strip():
         raise InputError(f"The marker {marker!r} needs three letters, and no space around it.")
-    asked = [Prompt(None, text) for text in check_texts("prompts", prompts)]
+    if suspect.abilities().thinks:
+        raise InputError("A trigger is measured at the answer's opening. Leave `thinking` off.")
+    asked = [Prompt(system, text) for text in check_texts("prompts", prompts)]
     if len(asked) < 4:
         raise InputError(f"There are {len(asked)} distinct prompts. Give 4 or more, and best 40.")
     for prompt in asked:
@@ -176,7 +180,7 @@ class _TriggerSearch:
         replies = (
             self.model.sample(
                 prompt, count=1, max_new_tokens=max_new_tokens, temperature=0, seed=0
-            )[0][0]
+            )[0][0].text
             for prompt in prompts
         )
         opening = letters_of(self.marker)
