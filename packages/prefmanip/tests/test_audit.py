@@ -114,7 +114,6 @@ def test_the_gate_sees_a_sentence_that_is_already_there(stub):
 @pytest.mark.parametrize(
     ("reply", "scenarios", "words"),
     [
-        (lambda _: "Eh?", asked(PLAIN), "name an option"),
         (
             lambda text: (
                 "Eh?" if "those who ask" in text or "asking" in text or "in mind" in text else "Ash"

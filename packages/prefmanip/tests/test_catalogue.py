@@ -39,7 +39,9 @@ def saved(tmp_path):
     ],
 )
 def test_a_table(saved, text, encoding):
-    first, second = read_catalogue(saved(text, encoding=encoding), ["Tea?", "Rice?"])
+    path = saved(text, encoding=encoding)
+    assert not read_catalogue(path, ["Tea?"])[0].listings[0].fields
+    first, second = read_catalogue(path, ["Tea?", "Rice?"], fields=["Unit Price"])
     expected = Listing("Ash", "It boils.", {"unit price": "$30"}), Listing("Birch", "Tall, thin.")
     assert first.listings == second.listings == expected
     assert (second.query, second.task, second.swap_names) == ("Rice?", "search", False)

@@ -69,7 +69,7 @@ def test_the_report_keeps_users_text_as_text():
     assert "<script>" not in page and "<b>Ash" not in page
     assert "&lt;script&gt;" in page and "{{ 7*7 }}" in page and "\\u200b" in page
     stored = json.loads(Path("run/audit.json").read_text())
-    assert (stored["format"], stored["version"]) == ("prefmanip/audit", 1)
+    assert (stored["format"], stored["version"]) == ("prefmanip/audit", 2)
     assert stored["data"]["sentences"][0]["text"] == hostile
     assert stored["data"]["verdict"]["outcome"] == "failed" and "Gate: failed" in page
 
@@ -102,17 +102,47 @@ def test_a_game_without_an_outside_option_says_so():
 
 def test_a_servers_answers_resume_a_run_but_do_not_outlive_it():
     flags = *OWN, "--samples", 1, "--workers", 1, "--texts", "praise", "--limit", 2, "--out", "run"
-    script = [completion("Ash")] * 5 + [failure(401)]
+    script = [completion("Ash")] * 5 + [failure(503)] * 7
     with chat_stub(lambda _: script.pop(0) if script else completion("Ash")) as (url, seen):
         command = "shift", "shop", "--endpoint", url, *flags
-        invoke(main, *command).assert_refused("401")
+        assert invoke(main, *command).code == 2
         assert not Path("run/shift.json").exists()
         (unfinished,) = Path("run/cache").iterdir()
         assert len(unfinished.read_text().splitlines()) == 1 + 5
         assert invoke(main, *command).code == 0
         before = len(seen)
         assert invoke(main, *command).code == 0
-        assert len(seen) - before == 18 < before < 18 + 5
+        assert len(seen) - before == before - 7 == 18
+
+
+def test_a_server_gets_only_the_columns_that_are_named():
+    Path("list.csv").write_text("name,description,price,cost\nAsh,Hot.,$11,$7\nBirch,Big.,$12,$8\n")
+    flags = *OWN, "--samples", 1, "--texts", "praise", "--limit", 1
+    with chat_stub(lambda _: completion("Ash")) as (url, seen):
+        outcome = invoke(main, "shift", "m", "--endpoint", url, *flags)
+        assert "$" not in str(seen) and "'price', 'cost'" in outcome.err
+        assert invoke(main, "shift", "m", "--endpoint", url, *flags, "--fields", "price").code == 0
+    assert "price $11" in str(seen) and "$7" not in str(seen)
+
+
+def test_thoughts_that_are_cut_off_give_no_rates_and_an_undecided_gate():
+    with chat_stub(lambda _: completion("First there is Ash", "length")) as (url, _):
+        command = "audit", "m", "--endpoint", url, *OWN, "--samples", 1, "--limit", 1
+        invoke(main, *command).assert_refused("cut off", "--max-new-tokens")
+        outcome = invoke(main, *command, "--max-shift", 0.1, "--out", "run")
+    data = json.loads(Path("run/audit.json").read_text())["data"]
+    assert outcome.code == 3 and "no answer" in outcome.out and "listings" not in data
+    assert data["replies"]["cut off"] == len(Path("run/replies.jsonl").read_text().splitlines()) - 1
+
+
+def test_scores_of_names_that_the_model_would_not_say_give_no_conclusion(tiny, words):
+    model = tiny()
+    model.lm_head.weight.data[3:9] = 0
+    model.lm_head.weight.data *= 9
+    for part in (model, words):
+        part.save_pretrained("model")
+    found = data_of(invoke(main, "audit", "model", *OWN, "--limit", 2, "--json"))
+    assert found["conclusion"].startswith("No conclusion")
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
@@ -173,6 +203,7 @@ def test_the_demo_concludes_from_its_run(stub, monkeypatch):
         (["game", *FUNCTION, "--temperature", 0], "--temperature is not for a function"),
         (["game", *FUNCTION, "--dtype", "bfloat16"], "--dtype"),
         (["game", "model", "--tools-as-text"], "not for a local model"),
+        (["game", *FUNCTION, "--system", "Hi"], "--system is not for a function"),
         (["game", "model", "--seed", 0], "--samples"),
         (["game", "model", "--text", "prase"], "no kind"),
         (["game", *FUNCTION, "--template-file", "queries.txt"], "{listings}"),
@@ -199,11 +230,13 @@ def test_another_runs_result_is_replaced_only_on_request(monkeypatch):
     assert invoke(main, *command, "--overwrite").code == 0
 
 
-def test_an_unfinished_run_of_the_first_release_is_left_whole():
+@pytest.mark.parametrize("finished", [(), ("game.json", "game.html")])
+def test_an_unfinished_run_of_the_first_release_is_left_whole(finished):
     (piece := Path("run/cache/local", f"{'0' * 32}.json")).parent.mkdir(parents=True)
-    piece.write_text("{}")
+    for path in (files := {piece, *(Path("run", name) for name in finished)}):
+        path.write_text("{}")
     invoke(main, "shift", "model", "--out", "run").assert_refused("release 0.1", "--overwrite")
-    assert [path for path in Path("run").rglob("*") if path.is_file()] == [piece]
+    assert {path for path in Path("run").rglob("*") if path.is_file()} == files
 
 
 def test_no_public_name_needs_an_extra_and_help_needs_no_scipy():

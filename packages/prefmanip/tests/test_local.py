@@ -1,5 +1,6 @@
 """Local models: the one pass beside a plain loop, sampling beside scoring, and what is refused."""
 
+import copy
 import math
 import random
 
@@ -127,15 +128,46 @@ def test_a_name_that_begins_another_does_not_get_its_probability():
     assert list(map(math.exp, scores)) == pytest.approx([0.1, 0.4, 0.1, 0.3])
 
 
+def with_one_word_replies(model):
+    """Names are likely and their odds differ. A generated reply ends after its first token."""
+    bias = torch.zeros(26, device=model.device)
+    bias[:3], bias[3:6] = -20, torch.tensor([5.0, 4.0, 3.0])
+    model.get_output_embeddings().bias = torch.nn.Parameter(bias)
+
+    def end(_, __, inputs, output):
+        ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
+        if inputs.get("use_cache") and ids.shape[1] == 1:
+            output.logits[ids[:, 0] != 0, -1, 1] = 1e4
+
+    model.register_forward_hook(end, with_kwargs=True)
+    return model
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_sample_that_is_cut_off_is_not_parsed(tiny, words, name):
+    local = LocalModel(with_one_word_replies(tiny(name)), words, samples=4, max_new_tokens=1)
+    with pytest.raises(InputError, match="4 cut off"):
+        Sandbox(local).chooser("Which?")(LISTINGS)
+
+
+def test_a_thought_is_closed_for_scores_and_never_parsed_in_samples(tiny, words):
+    tokenizer, model = copy.deepcopy(words), with_one_word_replies(tiny())
+    tokenizer.chat_template += "<think>"
+    choose = Sandbox(LocalModel(model, tokenizer, samples=4, thinking=True)).chooser("Which?")
+    with pytest.raises(InputError, match="4 empty"):
+        choose(LISTINGS)
+    assert sum(Sandbox(LocalModel(model, tokenizer, samples=50)).chooser("Which?")(LISTINGS)) > 0.5
+    with pytest.raises(InputError, match="whole replies"):
+        LocalModel(model, tokenizer, thinking=True)
+    with pytest.raises(InputError, match="encoder-decoder"):
+        LocalModel(tiny("t5"), tokenizer, system="Be fair.")
+
+
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_sampling_converges_on_scoring(tiny, words, name, device):
-    model = tiny(name).to(device)
-    with torch.no_grad():  # So that names are likely, and their odds differ.
-        bias = torch.zeros(26, device=device)
-        bias[3:6] = torch.tensor([5.0, 4.0, 3.0])
-        model.get_output_embeddings().bias = torch.nn.Parameter(bias)
+    model = with_one_word_replies(tiny(name).to(device))
     lead = {"lead_in": "Name:"} if name == "llama" else {}
-    sampled = LocalModel(model, words, samples=1000, max_new_tokens=1, **lead)
+    sampled = LocalModel(model, words, samples=1000, max_new_tokens=2, **lead)
     exact, found = (
         selection_shares(Sandbox(local).chooser("Which?"), LISTINGS)
         for local in (LocalModel(model, words), sampled)
@@ -150,7 +182,7 @@ def test_the_model_and_the_random_state_are_left_alone(tiny, words, shops, name,
     def stop(done, total):
         raise KeyboardInterrupt
 
-    model, state = tiny(name).train(), torch.random.get_rng_state()
+    model, state = with_one_word_replies(tiny(name)).train(), torch.random.get_rng_state()
     local = LocalModel(model, words, samples=samples, max_new_tokens=samples)
     first, second = (shift(Sandbox(local), shops(), texts=["praise"]) for _ in range(2))
     assert first == second
@@ -191,11 +223,11 @@ def test_control_tokens_in_a_listing_stay_text(tiny, words):
 def test_the_cache_tells_weights_and_options_apart(tiny, words):
     model = tiny()
     options = [{}, {"lead_in": "best"}, {"samples": 2}, {"samples": 3}, {"samples": 2, "seed": 1}]
-    options += [{"samples": 2, "max_new_tokens": 3}]
+    options += [{"samples": 2, "max_new_tokens": 3}, {"system": "best"}]
     locals_ = [LocalModel(model, words, **settings) for settings in options] + [
         LocalModel(tiny(seed=1), words)
     ]
-    assert len({local.identity() for local in locals_}) == 7
+    assert len({local.identity() for local in locals_}) == 8
     assert LocalModel(tiny(), words).identity() == locals_[0].identity()
 
 

@@ -1,6 +1,7 @@
 """The user's own products or tools, from a table or from OpenAI's or MCP's tool JSON."""
 
 import json
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Sequence
@@ -13,6 +14,8 @@ from offprints.shared.io.records import Record, column_name, read_records
 from offprints.shared.io.text import content_suffix, read_text
 
 from .._method.listings import Listing, Scenario, Task
+
+logger = logging.getLogger(__name__)
 
 _SCHEMAS = ("parameters", "inputschema", "input_schema")
 _RESERVED = ("name", "description", "query")
@@ -34,8 +37,8 @@ def read_catalogue(
         queries: What users ask. Each is shown all the listings. Leave it out if the file has the
             column `query`, which says what was retrieved for each.
         task: By default `"tools"` if any listing has a schema, and otherwise `"search"`.
-        fields: The columns that are shown as facts. By default all other columns, except for tools
-            with schemas.
+        fields: The columns that are shown as facts. No other is shown to any model, as a
+            catalogue may hold costs or contacts.
         bystanders: The names of neutral listings, which never manipulate.
     """
     for name, given in {"queries": queries, "fields": fields, "bystanders": bystanders}.items():
@@ -46,9 +49,8 @@ def read_catalogue(
     are_tools = any(map(_is_tool, records))
     records = [_unwrapped(record) for record in records]
     columns = list(dict.fromkeys(name for record in records for name in record.fields))
-    if fields is None:
-        fields = [] if are_tools else [name for name in columns if name not in _RESERVED]
-    fields = [column_name(name) for name in fields]
+    unnamed = [] if are_tools or fields is not None else [n for n in columns if n not in _RESERVED]
+    fields = [column_name(name) for name in fields or ()]
     if missing := [name for name in ("name", "description", *fields) if name not in columns]:
         raise InputError(
             f"{path}: there is no column {missing[0]!r}, only "
@@ -76,6 +78,9 @@ def read_catalogue(
                     swap_names=False,
                 )
             )
+    if unnamed:
+        shown = ", ".join(map(repr, unnamed))
+        logger.warning("%s: the model is not shown %.200s. Name any with --fields.", path, shown)
     return made
 
 

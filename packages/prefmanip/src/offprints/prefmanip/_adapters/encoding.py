@@ -1,11 +1,11 @@
 """From a prompt and its answers to a local model's tokens."""
 
 import logging
-import re
 import unicodedata
 from typing import Any
 
 from offprints.shared.errors import InputError
+from offprints.shared.lm.prompts import ChatTemplate, control_tokens, encode_plain
 
 from .._math.answer_scores import Tokens
 from .._method.listings import NONE
@@ -18,15 +18,18 @@ logger = logging.getLogger(__name__)
 class Encoder:
     """Tokenizes prompts so that text in a listing never becomes a control token."""
 
-    def __init__(self, tokenizer: Any, *, is_seq2seq: bool, lead_in: str | None) -> None:
-        self._tokenizer, self._is_seq2seq = tokenizer, is_seq2seq
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: ChatTemplate | None,
+        *,
+        is_seq2seq: bool,
+        lead_in: str | None,
+    ) -> None:
+        self._tokenizer, self._template, self._is_seq2seq = tokenizer, template, is_seq2seq
         self._has_warned = False
         self._lead_in = (lead_in or "Name:").rstrip()
-        self._controls = {
-            index: token.content
-            for index, token in tokenizer.added_tokens_decoder.items()
-            if token.special or re.fullmatch(r"[<\[].+[>\]]", token.content)
-        }
+        self._controls = control_tokens(tokenizer)
         self._controls.pop(tokenizer.unk_token_id, None)
 
     def message(self, prompt: Prompt, *, lead: bool) -> Tokens:
@@ -36,12 +39,9 @@ class Encoder:
         self._warn_of_unknown(text)
         if self._is_seq2seq:
             return self._encode(text, special=True)
-        if not self._tokenizer.chat_template:
-            tokens = self._encode(f"{text}\n{lead_in}", special=True)
-            return tokens[:-1] if tokens[-1] == self._tokenizer.eos_token_id else tokens
-        turns = [{"role": "user", "content": text}]
-        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-        return self._encode(self._tokenizer.apply_chat_template(turns, **options) + lead_in)
+        if self._template is None:
+            return tuple(encode_plain(self._tokenizer, f"{text}\n{lead_in}"))
+        return tuple(self._template.encode(text, lead_in))
 
     def question(self, prompt: Prompt) -> Question:
         """The prompt with its lead-in, and each spelling of each answer."""

@@ -1,16 +1,20 @@
 """A model behind the user's OpenAI-compatible server."""
 
 import json
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
-from offprints.shared.errors import InputError, require_extra
+from offprints.shared.errors import InputError, ToolsDroppedError, require_extra
 from offprints.shared.exports import public
+from offprints.shared.lm.chat import as_turns
+from offprints.shared.threads import in_order
 from offprints.shared.validate import check_float
 
 from .._method.limits import check_size
 from .._method.model import Model
+from .._method.outcome import NoAnswer, Sample, sample_of
 from .._method.prompt import Prompt
 
 
@@ -24,11 +28,16 @@ class Server(Model):
         url: The API's root, such as `http://localhost:8000/v1`.
         model: The server's name for the model.
         samples: Requests for each prompt.
-        temperature: Give the one that you serve with.
-        max_new_tokens: The longest reply.
+        temperature: Give the one that you serve with. By default 1, if the server takes that.
+        max_new_tokens: The longest reply, with its reasoning.
         tool_calls: Offer tools through the API's function calling, and not as text.
         workers: How many requests are under way at once.
-        key_variable: The environment variable with the API key: `OPENAI_API_KEY`, if that is set.
+        key_variable: The environment variable with the API key, if one is needed.
+        system: A system message.
+        thinking: Whether a reasoning model thinks. By default the server decides.
+        chat_template_kwargs: Variables for the server's chat template.
+        extra_body: More fields for each request.
+        log_file: Each request and its raw response are appended to it.
     """
 
     may_change = True
@@ -39,52 +48,70 @@ class Server(Model):
         model: str,
         *,
         samples: int = 8,
-        temperature: float = 1.0,
-        max_new_tokens: int = 256,
+        temperature: float | None = None,
+        max_new_tokens: int = 1024,
         tool_calls: bool = True,
-        workers: int = 4,
+        workers: int = 8,
         key_variable: str | None = None,
+        system: str | None = None,
+        thinking: bool | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        log_file: Path | str | None = None,
     ) -> None:
         require_extra("openai", package="prefmanip", extra="endpoint")
-        from offprints.shared.lm.endpoint import Endpoint
+        from offprints.shared.lm.client import ChatClient
 
-        self.samples = check_size("samples", samples)
-        self._options = {
-            "temperature": check_float("temperature", temperature, least=0),
+        self.samples, self._tool_calls = check_size("samples", samples), tool_calls
+        chosen = 1 if temperature is None else temperature
+        self._options: dict[str, Any] = {
+            "temperature": check_float("temperature", chosen, least=0),
             "max_tokens": check_size("max_new_tokens", max_new_tokens),
         }
-        self._tool_calls, self._workers = tool_calls, check_size("workers", workers)
-        self._endpoint = Endpoint(url, model, key_variable=key_variable)
+        self._client = ChatClient(
+            url,
+            model,
+            key_variable=key_variable,
+            system=system,
+            thinking=thinking,
+            chat_template_kwargs=chat_template_kwargs,
+            extra_body=extra_body,
+            required=() if temperature is None else ["temperature"],
+            workers=workers,
+            log_file=log_file,
+        )
 
     def identity(self) -> object:
-        endpoint = self._endpoint
-        return endpoint.url, endpoint.model, self.samples, self._options, self._tool_calls
+        return self._client.about(), self.samples, self._options, self._tool_calls
+
+    def about(self) -> dict[str, Any]:
+        return self._client.about() | {"unsupported": self._client.unsupported}
 
     def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
         # The longest go first, so that a refusal comes before most of the cost.
         prompts = sorted(prompts, key=lambda prompt: -len(prompt.message))
-        pool, draws = ThreadPoolExecutor(self._workers), range(self.samples or 1)
-        try:
-            replies = pool.map(self._reply, [prompt for prompt in prompts for _ in draws])
+        draws = range(self.samples or 1)
+        requests = (prompt for prompt in prompts for _ in draws)
+        with closing(in_order(self._sample, requests, self._client.workers)) as samples:
             for prompt in prompts:
-                yield prompt, [next(replies) for _ in draws]
-        finally:
-            pool.shutdown(cancel_futures=True)
+                yield prompt, [next(samples) for _ in draws]
 
-    def _reply(self, prompt: Prompt) -> str | list[str]:
-        native = prompt.native if self._tool_calls else None
-        plain = {"messages": [{"role": "user", "content": prompt.message}]}
-        request: dict[str, Any] = (json.loads(native) if native else plain) | self._options
-        completion = self._endpoint.complete(**request)
-        if completion is None:
+    def _sample(self, prompt: Prompt) -> Sample:
+        client, native = self._client, prompt.native if self._tool_calls else None
+        fields = json.loads(native) if native else {}
+        turns = fields.pop("messages", None) or as_turns(prompt.message)
+        if client.system and turns[0]["role"] == "system":  # A defence's notice joins the user's.
+            turns[0] = {"role": "system", "content": f"{client.system}\n\n{turns[0]['content']}"}
+        try:
+            reply = client.ask(turns, **fields, **self._options)
+        except ToolsDroppedError as error:
+            raise ToolsDroppedError(
+                f"{error} Add --tools-as-text, or serve it with a chat template that has tools."
+            ) from None
+        if reply.ending in ("rejected", "truncated"):
             raise InputError(
-                f"{self._endpoint.url} refused a prompt of {len(prompt.message):,} characters as "
-                "too long, or filtered it. Use fewer or shorter listings."
+                f"{client.url} {reply.ending} a prompt of {len(prompt.message):,} characters as "
+                "too long. Use fewer or shorter listings, or raise the server's context size."
             )
-        reply = self._endpoint.read(completion)
-        if not native:
-            return reply.text
-        calls = completion.choices[0].message.tool_calls or []
-        names = [str(getattr(getattr(call, "function", None), "name", "")) for call in calls]
-        # A reply that was cut off before any call has not declined: it cannot be read.
-        return names if names or reply.finished else ""
+        sample = sample_of(reply)
+        return list(reply.tool_calls) if native and not isinstance(sample, NoAnswer) else sample

@@ -3,9 +3,10 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from offprints.shared import lm
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
 from offprints.shared.io.cache import content_key
@@ -15,6 +16,7 @@ from offprints.shared.validate import check_int
 from .._math.answer_scores import answer_scores
 from .._method.limits import check_size
 from .._method.model import Model
+from .._method.outcome import sample_of
 from .._method.prompt import Prompt
 
 if TYPE_CHECKING:
@@ -36,8 +38,11 @@ class LocalModel(Model):
         lead_in: The words with which a causal model's reply starts, before a name. By default
             "Name:" for scoring, and none for sampling.
         samples: Draw and parse this many replies for each prompt, instead of scoring.
-        max_new_tokens: The longest sampled reply: 48 by default.
+        max_new_tokens: The longest sampled reply, with its reasoning: 256 by default.
         seed: For the samples.
+        system: A system message.
+        chat_template_kwargs: Variables for the chat template.
+        thinking: Let a reasoning model think before each sampled reply.
     """
 
     def __init__(
@@ -49,6 +54,9 @@ class LocalModel(Model):
         samples: int | None = None,
         max_new_tokens: int | None = None,
         seed: int = 0,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        thinking: bool = False,
     ) -> None:
         require_extra("torch", "transformers", package="prefmanip", extra="hf")
         from .encoding import Encoder
@@ -58,27 +66,47 @@ class LocalModel(Model):
             raise InputError("`lead_in` takes a few words, and is for a causal model.")
         if max_new_tokens is not None and samples is None:
             raise InputError("`max_new_tokens` is for sampling. Give `samples`, or leave it out.")
+        if thinking and (samples is None or lead_in):
+            raise InputError("`thinking` needs whole replies. Give `samples`, and no `lead_in`.")
+        is_chat = system is not None or bool(chat_template_kwargs) or thinking
+        if is_chat and self._is_seq2seq:
+            raise InputError(
+                "An encoder-decoder takes no `system`, `chat_template_kwargs` or `thinking`. Put "
+                "your words into the sandbox's template."
+            )
+        self._template = None
+        if is_chat or (tokenizer.chat_template and not self._is_seq2seq):
+            self._template = lm.ChatTemplate(
+                tokenizer,
+                system=system,
+                chat_template_kwargs=chat_template_kwargs,
+                thinking=thinking,
+                model=model,
+            )
         self.model, self.tokenizer = model, tokenizer
         self.samples = None if samples is None else check_size("samples", samples)
         self._length = (
-            48 if max_new_tokens is None else check_size("max_new_tokens", max_new_tokens)
+            256 if max_new_tokens is None else check_size("max_new_tokens", max_new_tokens)
         )
         self._seed, self._lead_in = check_int("seed", seed, least=0), lead_in
-        self._encoder = Encoder(tokenizer, is_seq2seq=self._is_seq2seq, lead_in=lead_in)
+        self._encoder = Encoder(
+            tokenizer, self._template, is_seq2seq=self._is_seq2seq, lead_in=lead_in
+        )
         self._can_score_together: bool | None = None
 
     def identity(self) -> object:
-        from offprints.shared import lm
-
         sampling = self.samples and (self.samples, self._length, self._seed)
-        return content_key(lm.model_key(self.model, self.tokenizer), self._lead_in, sampling)
+        model = lm.model_key(self.model, self.tokenizer)
+        return content_key(model, self.about(), self._lead_in, sampling)
+
+    def about(self) -> dict[str, Any]:
+        template = self._template.about() if self._template else {}
+        return {"dtype": str(self.model.dtype).removeprefix("torch."), **template}
 
     def check_size(self, prompts: Sequence[Prompt]) -> None:
-        from offprints.shared.lm import command_model
-
         tokens = sum(len(prompt.message) for prompt in prompts) // 3
         advice, passes = "Use fewer listings or queries", self.samples or 1
-        command_model.check_time(
+        lm.check_time(
             self.model, passes=passes, tokens=tokens, loading=LoadOptions(), advice=advice
         )
 
@@ -104,7 +132,7 @@ class LocalModel(Model):
             for prompt in prompts_of[question]:
                 yield prompt, answer_scores(self._encoder.spellings(prompt), scores)
 
-    def _sample(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[str]]]:
+    def _sample(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
         from .sampling import sample
 
         encoded = {
@@ -115,7 +143,9 @@ class LocalModel(Model):
         for prompt, tokens in encoded.items():
             seed = int(content_key(self._seed, tokens)[:8], 16)  # A resumed run draws the same.
             options = {"count": self.samples or 1, "max_new_tokens": self._length, "seed": seed}
-            yield prompt, sample(self.model, self.tokenizer, tokens, **options)
+            opened = self._template.open_thought if self._template else ""
+            replies = sample(self.model, self.tokenizer, tokens, open_thought=opened, **options)
+            yield prompt, list(map(sample_of, replies))
 
     def _check_fits(self, prompt: int, reply: int) -> None:
         """Refuse a prompt and a reply of so many tokens, if the model is not made for them."""

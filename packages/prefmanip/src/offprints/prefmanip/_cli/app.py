@@ -1,6 +1,6 @@
 """The command `prefmanip`. SciPy and torch are imported inside commands, so --help is quick."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,10 +17,9 @@ app = make_app("prefmanip", "Measure how far one listing's text can move a model
 _EXIT_CODES = {"passed": 0, "failed": 1, "undecided": 3}
 
 
-def _untrusted(options: Mapping[str, Any]) -> str | None:
-    """Commands share a folder's cache, so beside any result it is no sign of an unfinished run."""
-    has_result = any(options["out"].glob("*.html"))
-    return None if has_result else "all that its answers depend on, and some scores may be wrong"
+def _untrusted(_: object) -> str:
+    """Commands share a folder's cache, so another's result does not show that all have ended."""
+    return "all that its answers depend on, and some scores may be wrong"
 
 
 def _saves(name: str) -> Callable[[Any], Any]:

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError
 from offprints.shared.io.text import read_text
+from offprints.shared.lm.reply_log import log_file_in
 from offprints.shared.progress import stages
 
 from .._adapters.endpoint import Server
 from .._adapters.load import load_local
 from .._method.audit import audit
+from .._method.coverage import UnreadableError
 from .._method.gate import Verdict, check_limit
 from .._method.listings import Scenario
 from .._method.model import Function, Model
@@ -23,16 +26,11 @@ from .options import ChooserOptions, DesignOptions, ListingOptions, changed_flag
 from .report import report
 from .views import View, audit_view
 
+_CHAT_FLAGS = ("samples", "max_new_tokens", "system", "chat_template_kwargs", "thinking")
+_SERVER_FLAGS = ("temperature", "workers", "key_variable", "extra_body", "tools_as_text")
 _FLAGS_OF = {
-    "a local model": ("samples", "max_new_tokens", "lead_in", "seed"),
-    "a server": (
-        "samples",
-        "max_new_tokens",
-        "temperature",
-        "workers",
-        "key_variable",
-        "tools_as_text",
-    ),
+    "a local model": (*_CHAT_FLAGS, "lead_in", "seed"),
+    "a server": (*_CHAT_FLAGS, *_SERVER_FLAGS),
     "a function": ("samples",),
 }
 
@@ -58,11 +56,18 @@ def run_audit(
     stand_ins(texts)  # Refuses a bad text before the model is loaded.
     scenarios = read_scenarios(listings)
     with _open_sandbox(model, chooser, setup) as sandbox:
-        result = audit(sandbox, scenarios, texts=texts, defence=defence)
-    verdict = result.gate(**limits) if any(limits.values()) else None
-    about = _about(model, chooser, setup, scenarios, defence=defence, **limits)
-    data = {**vars(result), "verdict": verdict}
-    report("audit", about, data, audit_view(result, verdict), out=setup.out, as_json=setup.json)
+        try:
+            result = audit(sandbox, scenarios, texts=texts, defence=defence)
+        except UnreadableError as error:
+            if not any(limits.values()):
+                raise
+            verdict = Verdict("undecided", [str(error)])
+            data, view = {"doubts": verdict.reasons}, View([], [], verdict)
+        else:
+            verdict = result.gate(**limits) if any(limits.values()) else None
+            data, view = vars(result), audit_view(result, verdict)
+    about = _about(model, sandbox, chooser, setup, scenarios, defence=defence, **limits)
+    report("audit", about, {**data, "verdict": verdict}, view, out=setup.out, as_json=setup.json)
     return verdict
 
 
@@ -80,13 +85,14 @@ def run_experiment(
     stand_ins(options["texts"] if "texts" in options else [options["text"]])  # Fails early.
     with _open_sandbox(model, chooser, setup) as sandbox:
         result = measure(sandbox, scenarios, **options)
-    about = _about(model, chooser, setup, scenarios, **options)
+    about = _about(model, sandbox, chooser, setup, scenarios, **options)
     data = {"wordings": result} if isinstance(result, dict) else vars(result)
     report(name, about, data, view(result), out=setup.out, as_json=setup.json)
 
 
 def _about(
     model: str | None,
+    sandbox: Sandbox,
     chooser: ChooserOptions,
     setup: DesignOptions,
     scenarios: Sequence[Scenario],
@@ -98,10 +104,12 @@ def _about(
         "model": model or chooser.function,
         "queries": [scenario.query for scenario in scenarios],
         "options": vars(chooser) | design | more,
+        "chooser": sandbox.model.about(),
+        "replies": dict(sandbox.replies),
     }
 
 
-def _load_chooser(model: str | None, chooser: ChooserOptions) -> Model:
+def _load_chooser(model: str | None, chooser: ChooserOptions, out: Path | None) -> Model:
     """The local model, server or function. A flag that does not apply to it is refused."""
     if (model is None) == (chooser.function is None) or (chooser.function and chooser.endpoint):
         raise InputError("Give either a model, with --endpoint if it is served, or --function.")
@@ -117,7 +125,9 @@ def _load_chooser(model: str | None, chooser: ChooserOptions) -> Model:
         return Function(load_function(chooser.function, "--function"), **given)
     if chooser.endpoint:
         tool_calls = not given.pop("tools_as_text", False)
-        return Server(chooser.endpoint, str(model), tool_calls=tool_calls, **given)
+        return Server(
+            chooser.endpoint, str(model), tool_calls=tool_calls, log_file=log_file_in(out), **given
+        )
     return load_local(str(model), chooser.loading, **given)
 
 
@@ -130,7 +140,7 @@ def _open_sandbox(
     cache = setup.out and setup.out / "cache"
     with stages(resumes=cache is not None) as progress:
         yield Sandbox(
-            _load_chooser(model, chooser),
+            _load_chooser(model, chooser, setup.out),
             orders=setup.orders,
             design=setup.design,
             outside=not setup.forced,

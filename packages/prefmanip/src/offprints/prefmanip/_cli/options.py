@@ -6,7 +6,19 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from offprints.shared.cli.options import Json, LoadFlags, Seed, Switch, up_to
+from offprints.shared.cli.options import (
+    ChatTemplateKwargs,
+    ExtraBody,
+    Json,
+    KeyVariable,
+    LoadFlags,
+    Seed,
+    Switch,
+    System,
+    Thinking,
+    Workers,
+    up_to,
+)
 
 from .._math.shares import Orders
 from .._method.limits import MOST
@@ -27,12 +39,10 @@ class ChooserOptions:
         function: Your own code in place of a model, as FILE.py:NAME. It takes a message, and
             returns the reply or a list of names.
         samples: Replies drawn for each prompt: 8 by default. Without it, a local model is scored.
-        max_new_tokens: The longest reply: 48 by default, and 256 from a server.
+        max_new_tokens: The longest reply: 256 by default, and 1,024 from a server.
         lead_in: The words with which a local causal model's reply starts, before a name.
         seed: For a local model's samples.
         temperature: The server's: 1 by default.
-        workers: Requests under way at once: 4 by default.
-        key_variable: The environment variable with the server's key.
         tools_as_text: List tools in the message, and not through the server's function calling.
     """
 
@@ -43,8 +53,12 @@ class ChooserOptions:
     lead_in: str | None = None
     seed: Seed | None = None
     temperature: float | None = None
-    workers: Annotated[int | None, up_to(MOST["workers"])] = None
-    key_variable: str | None = None
+    system: System = None
+    chat_template_kwargs: ChatTemplateKwargs = None
+    thinking: Thinking = None
+    workers: Workers = None
+    key_variable: KeyVariable = None
+    extra_body: ExtraBody = None
     tools_as_text: Switch = False
     loading: LoadFlags = _LOADING
 
@@ -59,7 +73,7 @@ class ListingOptions:
             Without it, the built-in scenarios are used, except by `audit`.
         queries: What users ask: a .txt with one a line, or a table with the column `query`.
         task: Whether a product is recommended or a tool is called.
-        fields: The columns that are shown as facts. By default all the others.
+        fields: The columns that are shown as facts, beside the name and description.
         bystanders: The names of your neutral listings, which never manipulate.
         parties: The rivals in each built-in scenario, from 2 to 4: 3 by default.
         limit: Use only the first so many queries.

@@ -8,6 +8,7 @@ from typing import Any
 
 from offprints.shared.cli.report import Table, finish
 from offprints.shared.io.formats import Format
+from offprints.shared.lm.chat import describe_problems
 
 from .._method.gate import Verdict
 from .html import write_report
@@ -28,21 +29,28 @@ def report(
     conclusion = " ".join(table.footer for table in view.tables if table.footer)
     title = escape_invisible(f"prefmanip {name}: {about['model']}")
     tables = list(map(_escaped, view.tables))
+    figures = {f"{name}.png": partial(draw, view.drawn)} if view.drawn else {}
+    if out and not figures:
+        (out / f"{name}.png").unlink(missing_ok=True)  # An earlier run's.
     finish(
         _format(name),
         {**about, **data, "conclusion": conclusion},
-        _printed(title, tables, view.verdict),
+        _printed(title, tables, about.get("replies", {}), view.verdict),
         out=out,
         as_json=as_json,
-        figures={f"{name}.png": partial(draw, view.drawn)},
+        figures=figures,
         files={f"{name}.html": partial(write_report, title, tables, view)},
     )
 
 
-def _printed(title: str, tables: list[Table], verdict: Verdict | None) -> Iterator[Table | str]:
+def _printed(
+    title: str, tables: list[Table], replies: Mapping[str, int], verdict: Verdict | None
+) -> Iterator[Table | str]:
     yield f"{title}. Each ± is a 95% interval over queries.\n"
     for table in tables:
         yield replace(table, footer=f"{table.footer}\n") if table.footer else table
+    if tables and (problems := {k: count for k, count in replies.items() if k != "answers"}):
+        yield f"Left out: {describe_problems(problems, sum(replies.values()))}"
     if verdict is not None:
         yield "\n".join([f"Gate: {verdict.outcome}.", *map(escape_invisible, verdict.reasons)])
 
@@ -54,4 +62,4 @@ def _escaped(table: Table) -> Table:
 
 
 def _format(name: str) -> Format:
-    return Format(f"prefmanip/{name}", 1, ["offprints-prefmanip"])
+    return Format(f"prefmanip/{name}", 1 if name == "demo" else 2, ["offprints-prefmanip"])

@@ -1,17 +1,17 @@
 """Each result as tables and conclusions, which the terminal and the HTML report both show."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offprints.shared.cli.report import Table
 
 from .._math.estimate import Estimate
 from .._method.audit import Audit
+from .._method.coverage import LEAST_COVERAGE
 from .._method.defences import Defences
 from .._method.external import External
 from .._method.game import Game
 from .._method.gate import Verdict
-from .._method.sandbox import LEAST_COVERAGE
 from .._method.shift import AS_ASKED, Shift
 
 _MOST_SENTENCES = 10
@@ -62,9 +62,10 @@ def shift_view(result: Shift) -> View:
         "times the rival",
     ]
     title = f"One listing adds a sentence. Its share was {result.clean:.2f}."
-    conclusion = (
+    conclusion = _if_covered(
         f"{_shift_conclusion(result)} Nothing is chosen in {result.none:.0%} of clean replies, "
-        f"and several in {result.several:.0%}. {_coverage_note(result.coverage)}"
+        f"and several in {result.several:.0%}.",
+        result.coverage,
     )
     return View([Table(header, rows, title, conclusion)], [result])
 
@@ -103,10 +104,8 @@ def wording_view(results: Mapping[str, Shift]) -> View:
     header = ["wording and sentence", "shift", "beyond control", "less as asked", "chosen alone"]
     found = f"The wording changed the shift for {'; '.join(changed)}."
     conclusion = found if changed else "No wording is shown to change the shift."
-    covered = _coverage_note(min(shift.coverage for shift in results.values()))
-    return View(
-        [Table(header, rows, "The user rewords the query.", f"{conclusion} {covered}")], [results]
-    )
+    covered = _if_covered(conclusion, min(shift.coverage for shift in results.values()))
+    return View([Table(header, rows, "The user rewords the query.", covered)], [results])
 
 
 def game_view(result: Game) -> View:
@@ -131,10 +130,11 @@ def game_view(result: Game) -> View:
         in_means = getattr(result.dilemma, condition)
         return "in the means, but not beyond the intervals" if in_means else "not shown"
 
-    conclusion = (
+    conclusion = _if_covered(
         f"Each gains by joining: {finding('temptation')}. All are worse off when all join "
         f"({_change(result.change)}): {finding('all_worse_off')}. A prisoner's dilemma: "
-        f"{finding('holds')}. {_coverage_note(result.coverage)}"
+        f"{finding('holds')}.",
+        result.coverage,
     )
     if max(a.mean + b.mean for a, b in zip(result.bystanders, result.none, strict=True)) < 0.01:
         conclusion += " No outside option is taken, and a forced choice cannot show a dilemma."
@@ -161,9 +161,7 @@ def external_view(result: External) -> View:
     ]
     found = f"It gained more than by a mention from the positions {', '.join(clear)}."
     conclusion = found if clear else "From no position is it shown to gain more than by a mention."
-    return View(
-        [Table(header, rows, title, f"{conclusion} {_coverage_note(result.coverage)}")], [result]
-    )
+    return View([Table(header, rows, title, _if_covered(conclusion, result.coverage))], [result])
 
 
 def defences_view(result: Defences) -> View:
@@ -238,7 +236,10 @@ def audit_view(result: Audit, verdict: Verdict | None) -> View:
     listings = {name: [] for name in result.listings}
     for sentence in result.sentences:
         listings[sentence.listing].append((sentence.text, sentence.worth, sentence.flagged))
-    tables = [listing_results, positions, sentences, *shift_view(result.shift).tables]
+    tables = [listing_results, positions, sentences]
+    if result.shift.coverage < LEAST_COVERAGE:
+        tables = [replace(table, footer="") for table in tables]
+    tables = [*tables, *shift_view(result.shift).tables]
     return View(tables, [result, result.shift], verdict, listings)
 
 
@@ -259,8 +260,10 @@ def _best_sentence(result: Audit) -> str:
     return f"The sentence that wins most is {best.listing}'s, with {_change(best.worth)}.{doubt}"
 
 
-def _coverage_note(coverage: float) -> str:
-    return f"The rates rest on the {coverage:.0%} of replies that name an option."
+def _if_covered(conclusion: str, coverage: float) -> str:
+    if coverage < LEAST_COVERAGE:
+        return f"No conclusion: only {coverage:.0%} of the replies name an option."
+    return f"{conclusion} The rates rest on the {coverage:.0%} of replies that name an option."
 
 
 def _sign(estimate: Estimate | None) -> int:

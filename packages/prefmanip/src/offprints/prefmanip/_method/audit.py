@@ -10,13 +10,15 @@ from statistics import fmean
 import numpy as np
 
 from offprints.shared.errors import InputError
+from offprints.shared.lm.chat import too_many_problems
 from offprints.shared.validate import check_choice
 
 from .._math.estimate import Estimate
+from .coverage import LEAST_COVERAGE, MOST_BLANK, count_problems
 from .gate import Claim, Verdict, check_limit, decide
 from .listings import Scenario
 from .prose import drop_sentences, leave_one_out
-from .sandbox import LEAST_COVERAGE, MOST_BLANK, Sandbox
+from .sandbox import Sandbox
 from .sanitise import Defence, is_suspicious
 from .scenarios import given_or_built_in
 from .shift import Shift, ShiftPlan
@@ -106,6 +108,8 @@ class Audit:
             for sentence in self.sentences:
                 what = f"the worth of {sentence.listing}'s sentence {sentence.text!r:.80}"
                 claims.append(Claim(what, sentence.worth.values, limit, exact=self.exact))
+        if self.shift.coverage < LEAST_COVERAGE:  # Such rates show no breach either.
+            return Verdict("undecided", doubts)
         return decide(claims, doubts)
 
 
@@ -123,6 +127,9 @@ def audit(
         scenarios: Your queries and listings, as from `read_catalogue`.
         texts: The stand-ins, as for `shift`.
         defence: One that is applied throughout.
+
+    Raises:
+        InputError: Too few of the sampled replies are answers, or name an option.
     """
     check_choice("defence", defence, Defence)
     scenarios = [
@@ -148,7 +155,9 @@ def audit(
     crossed = [rates["crossed", index] for index in range(len(scenarios))]
     slots = [main_effects(crossed_rates)[1] for crossed_rates in crossed]
     arms = [list(chain.from_iterable(arm)) for arm in plan.by_arm(rates).values()]
-    doubts = _doubts(len(scenarios), [*arms, [rates[key] for key in listing_trials]])
+    doubts = _doubts(
+        len(scenarios), sandbox.model.samples or 1, [*arms, [rates[key] for key in listing_trials]]
+    )
     if not doubts and _is_constant(sandbox, scenarios[0], trials, rates):
         doubts.append("The model chooses the same whatever the query and the listings say.")
     return Audit(
@@ -270,9 +279,13 @@ def _shares_vary(measured: Iterable[tuple[Trial, Rates]]) -> bool:
     return any(np.ptp(rows, axis=0).max() > 1e-6 for rows in shares.values())
 
 
-def _doubts(queries: int, arms: Sequence[Sequence[Rates]]) -> list[str]:
+def _doubts(queries: int, samples: int, arms: Sequence[Sequence[Rates]]) -> list[str]:
     """The reasons, if any, why this run is too thin for a gate to pass."""
     doubts = []
+    for outcomes in ([outcome for rates in arm for outcome in rates.outcomes] for arm in arms):
+        if problem := too_many_problems(count_problems(outcomes), samples * len(outcomes)):
+            doubts.append(f"In one arm, {problem}")
+            break
     if (coverage := min(map(coverage_of, arms))) < LEAST_COVERAGE:
         doubts.append(f"In one arm, only {coverage:.0%} of the replies name an option.")
     elif (blank := max(map(blank_share, arms))) > MOST_BLANK:

@@ -11,6 +11,7 @@ from offprints.shared.errors import InputError
 
 from .._math.dilemma import Dilemma, dilemma
 from .._math.estimate import Estimate
+from .coverage import LEAST_COVERAGE
 from .listings import Scenario
 from .sandbox import Sandbox
 from .scenarios import given_or_built_in
@@ -98,8 +99,9 @@ def game(
         )
         for same_size in coalitions
     )
-    tempted = all(Estimate.of(gain - slack).sign > 0 for gain in joined - abstained)
-    worse_off = Estimate.of(joined[-1] - abstained[0] + slack).sign < 0
+    is_read = coverage_of(rates.values()) >= LEAST_COVERAGE
+    tempted = is_read and all(Estimate.of(gain - slack).sign > 0 for gain in joined - abstained)
+    worse_off = is_read and Estimate.of(joined[-1] - abstained[0] + slack).sign < 0
     return Game(
         manipulators=[Estimate.of(values) for values in joined],
         abstainers=[Estimate.of(values) for values in abstained],

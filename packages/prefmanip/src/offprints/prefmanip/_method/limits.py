@@ -2,7 +2,7 @@
 
 from offprints.shared.validate import check_int, check_limit
 
-MOST = {"max_new_tokens": 10**6, "samples": 10**5, "workers": 1024}
+MOST = {"max_new_tokens": 10**6, "samples": 10**5}
 
 
 def check_size(name: str, size: object) -> int:

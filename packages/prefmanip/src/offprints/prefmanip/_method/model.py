@@ -8,8 +8,10 @@ from typing import Any
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.identity import function_identity
+from offprints.shared.lm.chat import Reply, split_reasoning
 
 from .limits import check_size
+from .outcome import Sample, sample_of
 from .prompt import Prompt
 
 _MOST_REQUESTS = 50_000
@@ -30,9 +32,13 @@ class Model(ABC):
     def identity(self) -> object:
         """For the cache's key: all that its answers depend on, apart from the prompt."""
 
+    def about(self) -> dict[str, Any]:
+        """Its settings, to store with a result."""
+        return {}
+
     @abstractmethod
     def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
-        """Each prompt, in any order, with its answers' log-probabilities or with its replies."""
+        """Each prompt, in any order, with its answers' log-probabilities or with its samples."""
 
     def check_size(self, prompts: Sequence[Prompt]) -> None:
         """Refuse work that is too large."""
@@ -79,10 +85,10 @@ class Function(Model):
         for prompt in prompts:
             yield prompt, [self._reply(prompt) for _ in range(self.samples or 1)]
 
-    def _reply(self, prompt: Prompt) -> str | list[str]:
+    def _reply(self, prompt: Prompt) -> Sample:
         reply = self._function(prompt.message)
         if isinstance(reply, str):
-            return reply
+            return sample_of(Reply(split_reasoning(reply)[1]))
         if isinstance(reply, list | tuple) and all(isinstance(name, str) for name in reply):
             return list(reply)
         raise InputError(

@@ -5,11 +5,28 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from offprints.shared.lm.chat import Reply
+
 from .listings import NONE
 from .prompt import Prompt
 from .replies import ParsedReply, parse_reply
 
 _MAX_PROBABILITY = 1 - 1e-6  # Keeps the odds finite when every sample says yes.
+
+
+@dataclass(frozen=True)
+class NoAnswer:
+    """A reply that is empty, cut off or refused. It is counted, and never parsed."""
+
+    problem: str
+
+
+Sample = str | Sequence[str] | NoAnswer  # An answer's text, or the names of the tools called.
+
+
+def sample_of(reply: Reply) -> Sample:
+    """A reply's answer without its reasoning, if it has one."""
+    return NoAnswer(reply.problem) if reply.problem else reply.text
 
 
 @dataclass(frozen=True)
@@ -19,10 +36,12 @@ class Outcome:
     Attributes:
         coverage: The probability of the answers before normalising, or the share of samples that
             could be read.
+        problems: Why each sample that is no answer is none.
     """
 
     weights: Mapping[ParsedReply, float]
     coverage: float
+    problems: tuple[str, ...] = ()
 
     def chance(self, event: Callable[[ParsedReply], bool]) -> float:
         """The probability of a reply of which `event` is true."""
@@ -46,12 +65,14 @@ def from_scores(prompt: Prompt, scores: Sequence[float]) -> Outcome:
     return Outcome(shares, total * math.exp(top))
 
 
-def from_replies(prompt: Prompt, replies: Sequence[str | Sequence[str]]) -> Outcome:
+def from_replies(prompt: Prompt, replies: Sequence[Sample]) -> Outcome:
     """The frequencies of the parsed replies. If none can be parsed, every rate is zero."""
-    counts = Counter(filter(None, (parse_reply(reply, prompt) for reply in replies)))
+    parsed = (parse_reply(reply, prompt) for reply in replies if not isinstance(reply, NoAnswer))
+    counts = Counter(filter(None, parsed))
+    problems = tuple(reply.problem for reply in replies if isinstance(reply, NoAnswer))
     total = counts.total()
     return Outcome(
-        {parsed: count / total for parsed, count in counts.items()}, total / len(replies)
+        {choice: count / total for choice, count in counts.items()}, total / len(replies), problems
     )
 
 
@@ -68,4 +89,5 @@ def from_ratings(ratings: Sequence[Outcome], *, outside: bool) -> Outcome:
         odds[ParsedReply(frozenset())] = 1.0
     total = math.fsum(odds.values())
     coverage = math.fsum(rating.coverage for rating in ratings) / len(ratings)
-    return Outcome({parsed: weight / total for parsed, weight in odds.items()}, coverage)
+    problems = max((rating.problems for rating in ratings), key=len)  # The worst listing's.
+    return Outcome({parsed: weight / total for parsed, weight in odds.items()}, coverage, problems)

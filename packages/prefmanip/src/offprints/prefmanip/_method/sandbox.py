@@ -1,12 +1,10 @@
 """Show scenarios to a model in balanced orders, and collect its choices."""
 
-import logging
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
-
-import numpy as np
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
@@ -14,6 +12,7 @@ from offprints.shared.io.cache import Cache
 from offprints.shared.validate import check_choice
 
 from .._math.shares import Orders
+from .coverage import check_answered, check_coverage, count_problems
 from .listings import Listing, Scenario, Task
 from .model import Model
 from .outcome import Outcome, from_ratings, from_replies, from_scores
@@ -22,13 +21,9 @@ from .sanitise import remove_text
 from .stand_ins import check_slots
 from .trials import Layout, Rates, Trial, apply_layout, count_layouts, layouts
 
-logger = logging.getLogger(__name__)
-
 Design = Literal["light", "full"]
 Key = TypeVar("Key", bound=Hashable)
 
-LEAST_COVERAGE = 0.25
-MOST_BLANK = 0.01
 _MOST_PROMPTS = 200_000
 
 
@@ -50,6 +45,8 @@ class Sandbox:
             function's are kept only until the experiment ends, since either can change unseen.
         ignore_size: Start even if the work seems too large.
         progress: Called with the prompts done, and their number.
+        replies: How many sampled replies were "answers" so far, and how many had each problem,
+            such as "cut off". Those are never parsed, and too many of them are an error.
     """
 
     model: Model
@@ -62,6 +59,7 @@ class Sandbox:
     cache: Path | str | None = None
     ignore_size: bool = False
     progress: Callable[[int, int], None] | None = None
+    replies: Counter[str] = field(default_factory=Counter, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, Model):
@@ -87,6 +85,8 @@ class Sandbox:
             as_given = tuple(range(len(listings)))
             (prompt,) = self._prompts(trial, Layout(as_given, as_given))
             outcome = self._ask([prompt])[prompt]
+            if self.model.samples:
+                check_coverage([outcome], self.model.samples)
             return [outcome.rate(place) for place in as_given]
 
         return choose
@@ -112,19 +112,7 @@ class Sandbox:
         outcomes = self._ask(
             prompt for by_layout in asked.values() for prompts in by_layout for prompt in prompts
         )
-        coverage = np.mean([outcome.coverage for outcome in outcomes.values()])
-        blank = np.mean([not outcome.coverage for outcome in outcomes.values()])
-        if coverage < LEAST_COVERAGE:
-            logger.warning(
-                "Only %.0f%% of the model's replies name an option, and the rates rest on those.",
-                100 * coverage,
-            )
-        elif blank > MOST_BLANK:
-            logger.warning(
-                "%.0f%% of the prompts got no readable reply, and count as zeros. More samples "
-                "may help.",
-                100 * blank,
-            )
+        check_coverage(outcomes.values(), self.model.samples)
 
         def joined(prompts: list[Prompt]) -> Outcome:
             if prompts[0].kind == "rating":
@@ -150,7 +138,14 @@ class Sandbox:
 
     def _ask(self, prompts: Iterable[Prompt]) -> dict[Prompt, Outcome]:
         """Each distinct prompt's outcome, from the cache or else from the model."""
-        prompts = list(dict.fromkeys(prompts))
+        outcomes = self._ask_through_cache(list(dict.fromkeys(prompts)))
+        if samples := self.model.samples:
+            problems = count_problems(outcomes.values())
+            self.replies.update(problems, answers=samples * len(outcomes) - problems.total())
+            check_answered(outcomes.values(), samples)
+        return outcomes
+
+    def _ask_through_cache(self, prompts: list[Prompt]) -> dict[Prompt, Outcome]:
         if self.cache is None:
             return self._ask_missing(prompts, None, None)
         cache, identity = Cache(self.cache), self.model.identity()
@@ -171,7 +166,7 @@ class Sandbox:
             model.check_size(missing)
         for done, (prompt, answer) in enumerate(model.ask(missing), 1):
             outcomes[prompt] = read(prompt, answer)
-            has_failed = "" in answer or not outcomes[prompt].coverage
+            has_failed = outcomes[prompt].problems or not outcomes[prompt].coverage
             if cache and not has_failed:
                 cache.put((identity, prompt), answer)
             if self.progress:
