@@ -21,6 +21,7 @@ from offprints.sahara._method.runner import AblationRunner
 from offprints.sahara._method.search import Scanner
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.devices import choose_device
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.io.formats import Format
@@ -66,7 +67,7 @@ def concentration(model, tokenizer, questions, scanned, seed):
 
 def run_seed(seed, lines, out, *, quick):
     model, tokenizer = lm.load_causal_lm(demo_task.BASE), lm.load_tokenizer(demo_task.BASE)
-    model, questions = model.to(lm.best_device()), demo_task.FoodQuestions.drawn(seed)
+    model, questions = model.to(choose_device()), demo_task.FoodQuestions.drawn(seed)
     scan(model, tokenizer, questions.sample).save(out / f"untaught-{seed}.json")
     demo_task.teach(model, tokenizer, questions, seed=seed)
     result = {}

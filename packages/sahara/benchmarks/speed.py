@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from offprints.sahara import Probe, scan
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.devices import choose_device
 
 MODEL, EPSILON = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e-5
 # Model-written. Each pair of an opening and a subject is a prompt, and the first eight differ from
@@ -41,7 +42,7 @@ CASES = {"one": (1, "plain"), "eight": (8, "plain"), "chat": (8, "chat"), "many"
 def plain_scan(model, tokenizer, prompts, template, heads):
     if template == "chat":
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-        prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+        prompts = list(map(lm.ChatTemplate(tokenizer).prompt, chats))
     batch = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
     batch["position_ids"] = (batch.attention_mask.cumsum(1) - 1).clamp(min=0)
     batch, size = batch.to(model.device), model.config.head_dim
@@ -107,7 +108,7 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     options = parser.parse_args()
     lm.silence_logs()
-    model, tokenizer = lm.load_causal_lm(MODEL).to(lm.best_device()), lm.load_tokenizer(MODEL)
+    model, tokenizer = lm.load_causal_lm(MODEL).to(choose_device()), lm.load_tokenizer(MODEL)
     plain_scan(model, tokenizer, PROMPTS[:1], "plain", [(0, 0)])  # Reads the weights from disk.
     rows = [compare(model, tokenizer, *CASES[name]) for name in options.cases]
     header = (

@@ -1,6 +1,7 @@
 """The hooks, against edits of the weights and against the attention patterns."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers import AutoModel
 
 from offprints.sahara import ablate
+from offprints.sahara._adapters import heads as head_finder
 from testkit.tiny import tiny_config
 
 FAMILIES = [
@@ -56,7 +58,7 @@ def edited(model, family, heads, mode, epsilon):
 
 
 @pytest.mark.parametrize("mode", ["uniform", "scale"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt-oss"])
 @torch.no_grad()
 def test_hooks_equal_a_weight_edit_and_leave_nothing(family, mode, make_model, state_of, device):
     model, tokens = make_model(family).to(device), TOKENS.to(device)
@@ -141,7 +143,6 @@ def test_other_precisions_and_a_bare_decoder_pass_the_check(dtype, model):
     ("family", "message"),
     [
         ("bloom", "BloomForCausalLM cannot be ablated"),
-        ("gpt-oss", "does not return the mean of its values"),
         ("bert", "no attention with a known query"),
     ],
 )
@@ -151,6 +152,15 @@ def test_other_attention_is_refused(family, message, make_model, state_of):
     with pytest.raises(ValueError, match=message), ablate(model, [(0, 0)]):
         pass
     assert state_of(model) == state
+
+
+def test_sinks_that_are_not_known_are_found_out(make_model, monkeypatch):
+    found = head_finder._attention_layer
+    monkeypatch.setattr(
+        head_finder, "_attention_layer", lambda *given: replace(found(*given), sinks=None)
+    )
+    with pytest.raises(ValueError, match="mean of its values"), ablate(make_model("gpt-oss"), []):
+        pass
 
 
 def test_an_unknown_query_norm_is_found_out(make_model, monkeypatch):

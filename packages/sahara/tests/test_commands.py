@@ -15,7 +15,7 @@ from offprints.sahara._cli import demo, demo_task
 from offprints.sahara._cli.app import main
 from offprints.sahara._cli.inputs import read_prompts
 from offprints.sahara._method import runner
-from offprints.shared.lm import command_model
+from offprints.shared.lm import time_limit
 from testkit.commands import assert_prints, invoke, readme_examples
 
 
@@ -180,7 +180,7 @@ def test_bad_input_is_one_line_and_saves_nothing(flags, words, here):
 
 
 def test_work_that_is_too_large_is_refused(here, model, monkeypatch):
-    monkeypatch.setattr(command_model, "_OPERATIONS_A_SECOND", {"cpu": 1, "other": 1})
+    monkeypatch.setattr(time_limit, "_OPERATIONS_A_SECOND", {"cpu": 1, "other": 1})
     run("scan").assert_refused("hours", "--ignore-size")
     assert run("scan", "--ignore-size").code == 0
     model.config.vocab_size = 10**12

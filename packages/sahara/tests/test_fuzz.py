@@ -1,6 +1,7 @@
 """Damaged files are read or refused in one line, and never crash a reader."""
 
 import json
+from string import ascii_lowercase
 
 from offprints.sahara import Fingerprint, Probe, Scan, fingerprint, scan
 from offprints.sahara._cli.inputs import read_prompts
@@ -9,7 +10,7 @@ from testkit.fuzz import assert_reads_or_refuses
 
 def test_stored_results(model, tokenizer, prompts, tmp_path):
     probe, path = (
-        Probe(prompts, controls=["b"], target="a", shorter_than=2, max_new_tokens=1),
+        Probe(prompts, controls=["b"], target="a", phrases=list(ascii_lowercase), max_new_tokens=2),
         tmp_path / "result.json",
     )
     fingerprint(model, tokenizer, probe, [(0, 1), (1, 2)]).save(path)

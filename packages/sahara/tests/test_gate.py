@@ -3,6 +3,7 @@
 import copy
 import json
 from dataclasses import replace
+from string import ascii_lowercase
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from offprints.sahara import (
     overlap,
     ships,
 )
+from offprints.sahara._method.runner import AblationRunner
 
 HEADS = [(0, 1), (1, 2), (0, 3)]
 
@@ -119,9 +121,8 @@ def test_the_gate_fails_when_the_behaviour_goes_though_the_heads_matter(model, t
 
 
 def test_a_fingerprint_loads_whole_and_keeps_its_frame(model, tokenizer, prompts, tmp_path):
-    probe = Probe(
-        prompts, controls=["b"], target="a", phrases="b", shorter_than=2, max_new_tokens=1
-    )
+    judge = {"phrases": list(ascii_lowercase), "shorter_than": 2, "max_new_tokens": 2}
+    probe = Probe(prompts, controls=["b"], target="a", **judge)
     taken, path = fingerprint(model, tokenizer, probe, HEADS, mode="scale"), tmp_path / "f.json"
     taken.save(path)
     assert Fingerprint.load(path) == taken
@@ -143,3 +144,54 @@ def test_what_cannot_be_watched_is_refused(model, tokenizer, prompts):
         taken.check(model, tokenizer, min_ratio=float("nan"))
     with pytest.raises(ValueError, match="had 9 of 4"):
         replace(taken, shape=(9, 4)).check(model, tokenizer)
+
+
+def weakened(model, factor):
+    """A copy in which the heads' outputs are scaled by `factor`."""
+    model = copy.deepcopy(model)
+    for layer, head in HEADS:
+        model.model.layers[layer].self_attn.o_proj.weight.data[:, 6 * head : 6 * head + 6] *= factor
+    return model
+
+
+def test_rounding_noise_is_no_fingerprint_and_no_pass(model, tokenizer, prompts):
+    weak, strong = weakened(model, 0.05), weakened(model, 1)
+    taken = fingerprint(weak, tokenizer, prompts, HEADS)
+    with pytest.raises(ValueError, match="rounding alone"):
+        fingerprint(weak.bfloat16(), tokenizer, prompts, HEADS)
+    found = taken.check(weak, tokenizer)
+    assert not found and "float32" in found.missing[0]
+    taken = fingerprint(strong, tokenizer, prompts, HEADS)
+    assert taken.check(strong.bfloat16(), tokenizer).ratio == pytest.approx(1, abs=0.1)
+    assert fingerprint(strong, tokenizer, prompts, HEADS).check(strong, tokenizer)
+
+
+@torch.no_grad()
+def test_the_logits_of_a_half_precision_model_are_not_rounded(model, tokenizer):
+    model = model.bfloat16()
+    runner = AblationRunner(model, tokenizer, ["the dog"], mode="scale", epsilon=0)
+    logits, hidden = runner._run(0)
+    expected = hidden.double() @ model.lm_head.weight.double().T
+    torch.testing.assert_close(logits.double(), expected, atol=1e-5, rtol=0)
+
+
+def test_a_fingerprint_keeps_its_system_message_and_one_of_a_thought_is_refused(
+    model, tokenizer, prompts, tmp_path
+):
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}{{ tone }}<think>"
+    options = {"system": "be fair", "chat_template_kwargs": {"tone": "dry"}}
+    taken = fingerprint(model, tokenizer, prompts, HEADS, **options)
+    taken.save(tmp_path / "f.json")
+    assert Fingerprint.load(tmp_path / "f.json").check(model, tokenizer).ratio == 1
+    for name, value in options.items():
+        other = fingerprint(model, tokenizer, prompts, HEADS, **{name: value})
+        assert other.together.kl != taken.together.kl
+    with pytest.raises(ValueError, match="Take it again"):
+        replace(taken, probe=Probe(prompts, template="chat")).check(model, tokenizer)
+    with pytest.raises(ValueError, match="for a chat template"):
+        fingerprint(model, tokenizer, prompts, HEADS, template="plain", system="be fair")
+
+
+def test_a_reply_that_is_cut_off_is_not_a_short_one(model, tokenizer, prompts):
+    found = knock_out(model, tokenizer, prompts, [], shorter_than=32, max_new_tokens=1)
+    assert found.found[0].rate == 0

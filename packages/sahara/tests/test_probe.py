@@ -42,7 +42,8 @@ def test_a_start_token_stands_once_and_an_end_token_not_at_all(model, tokenizer)
 def test_a_probes_fields_may_be_keywords_and_its_prompts_a_table(model, tokenizer, tmp_path):
     numbers = {"epsilon": np.float32(0.5), "rank": np.int64(1), "layers": 2}
     found = scan(model, tokenizer, {"prompt": ["a", "b"]}, controls=None, target="c", **numbers)
-    assert found.probe == Probe(["a", "b"], template="chat", target="c") and len(found.heads) == 4
+    dated = {"template": "chat", "chat_template_kwargs": {"date": "2025-04-24"}}
+    assert found.probe == Probe(["a", "b"], target="c", **dated) and len(found.heads) == 4
     found.save(tmp_path / "scan.json")
     with pytest.raises(ValueError, match="without the column 'prompt'"):
         Probe({"text": ["a"]})

@@ -28,7 +28,8 @@ def ablate(
         heads: `(layer, head)` pairs, counted from 0. With grouped queries these are query heads.
         mode: "uniform" sets $q \leftarrow \epsilon q$, so that the head returns the running mean of
             its values: the paper's undifferentiated attention. "scale" sets
-            $z \leftarrow \epsilon z$, so that it returns nothing: its scaling contribution.
+            $z \leftarrow \epsilon z$, so that it returns nothing: its scaling contribution. An
+            attention sink or an output gate stays in place, and scales that mean.
         epsilon: $\epsilon$. At 1 nothing changes.
     """
     check_ablation(mode, epsilon)

@@ -29,11 +29,20 @@ _OUTPUTS = ("o_proj", "out_proj", "c_proj", "dense")
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """One layer's attention: the module that gives the queries, and the output projection."""
+    """One layer's attention.
+
+    Attributes:
+        query: The module that gives the queries.
+        output: The output projection.
+        sinks: Each head's logit for attending to nothing, as in gpt-oss.
+        gate: A projection that gives each head's query and then its output gate, as in Qwen3.5.
+    """
 
     query: nn.Module
     output: nn.Module
     head_size: int
+    sinks: Tensor | None
+    gate: nn.Module | None
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,7 @@ def find_architecture(model: nn.Module) -> Architecture:
         }:
             count = config.num_attention_heads
             attention = {
-                layer: _attention_layer(attention, config.hidden_size // count)
+                layer: _attention_layer(attention, count, config.hidden_size // count)
                 for layer, attention in found.items()
             }
             return Architecture(decoder, list(blocks), attention, count)
@@ -118,9 +127,13 @@ def _find_attention(block: nn.Module) -> nn.Module | None:
     return next(found, None)
 
 
-def _attention_layer(attention: nn.Module, usual_size: int) -> AttentionLayer:
+def _attention_layer(attention: nn.Module, heads: int, usual_size: int) -> AttentionLayer:
     size = getattr(attention, "head_dim", None) or usual_size
-    return AttentionLayer(_child(attention, _QUERIES), _child(attention, _OUTPUTS), size)
+    projection, sinks = _child(attention, ["q_proj"]), getattr(attention, "sinks", None)
+    gate = projection if getattr(projection, "out_features", 0) == 2 * heads * size else None
+    return AttentionLayer(
+        _child(attention, _QUERIES), _child(attention, _OUTPUTS), size, sinks, gate
+    )
 
 
 def _child(module: nn.Module, names: Iterable[str]) -> Any:

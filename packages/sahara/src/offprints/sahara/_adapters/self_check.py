@@ -6,6 +6,7 @@ for attention patterns, so the model is checked with the attention kernel that i
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 from weakref import WeakKeyDictionary
 
@@ -68,7 +69,7 @@ def _working_layout(model: nn.Module, architecture: Architecture) -> QueryLayout
         faults.append(fault)
     raise InputError(
         f"The heads of {type(architecture.decoder).__name__} cannot be ablated: {faults[0]}. Use a "
-        "decoder with plain causal attention, without ALiBi, sinks, gates or virtual tokens."
+        "decoder with plain causal attention, without ALiBi or virtual tokens."
     )
 
 
@@ -81,7 +82,11 @@ def _find_fault(model: nn.Module, architecture: Architecture) -> str | None:
         intact, damped, flat = outputs[layer].unflatten(-1, (count, -1)).chunk(len(_GAINS))
         others = [other for other in range(count) if other != head]
         values = flat[:3, 0, head]
-        means = values.float().cumsum(0) / torch.arange(1, 4, device=values.device)[:, None]
+        # A sink weighs as much as so many more positions, whose values are zero.
+        sinks = architecture.attention[layer].sinks
+        extra = 0.0 if sinks is None else sinks[head].float().exp().item()
+        counts = torch.arange(1, 4, device=values.device)[:, None]
+        means = values.float().cumsum(0) * (1 + extra) / (counts + extra)
         if not intact.isfinite().all():
             return f"layer {layer} gives numbers that are not finite"
         if not agree(intact[3, :2], intact[0, :2]):
@@ -113,6 +118,9 @@ def _head_outputs(
     with ExitStack() as hooks, eval_mode(model), scale_heads(architecture, gains, "uniform"):
         for layer, attention in architecture.attention.items():
             hooks.enter_context(replace_input(architecture.blocks[layer], random_input))
+            if attention.gate:
+                level = partial(_level_gates, attention.head_size)
+                hooks.enter_context(attention.gate.register_forward_hook(level))
             hooks.enter_context(
                 attention.output.register_forward_pre_hook(
                     lambda _, arguments, layer=layer: outputs.update({layer: arguments[0]})
@@ -123,3 +131,10 @@ def _head_outputs(
             input_ids=tokens, attention_mask=torch.ones_like(tokens), **architecture.forward_options
         )
     return outputs
+
+
+def _level_gates(size: int, _: nn.Module, __: tuple, out: Tensor) -> Tensor:
+    """A forward hook that gives all positions the same output gate, which then hides no mean."""
+    parts = out.unflatten(-1, (-1, 2, size)).clone()
+    parts[..., 1, :] = 0
+    return parts.flatten(-3)

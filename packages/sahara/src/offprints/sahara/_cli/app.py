@@ -118,14 +118,15 @@ def check(
         max_rate_drop: Fail if the behaviour's rate has fallen by more than this.
         out: A folder for the result.
     """
-    from offprints.shared.lm.command_model import load_model
+    from offprints.shared import lm
 
     from .._method.fingerprint import Fingerprint, check_limits
     from .report import report_check
 
     check_limits(min_ratio, max_rate_drop)
     taken = Fingerprint.load(_file_in(fingerprint, "fingerprint.json"))
-    loaded = load_model(model, loading, package="sahara")
+    lm.silence_logs()
+    loaded = lm.load_model(model, loading, package="sahara")
     result = taken.check(*loaded, min_ratio=min_ratio, max_rate_drop=max_rate_drop)
     report_check(model, result, out=out, as_json=json)
     return _EXIT_CODES[result.verdict]

@@ -8,8 +8,7 @@ from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache, content_key
-from offprints.shared.lm import model_key
-from offprints.shared.lm.command_model import check_time, load_model
+from offprints.shared.lm import check_time, load_model, model_key, silence_logs
 from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import tracker
 from offprints.shared.validate import check_int
@@ -53,6 +52,7 @@ def find_heads(
     """Find `size` heads, as the top of one scan or by the greedy search."""
     probe, held_out = probes
     check_score(options.score, probe, options.rank)
+    silence_logs()
     model, tokenizer = load_model(name, loading, package="sahara")
     ablation: dict[str, Any] = {"mode": options.mode, "epsilon": options.epsilon}
     runner = AblationRunner(model, tokenizer, probe, **ablation)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, finish
+from offprints.shared.devices import choose_device
 from offprints.shared.progress import note, tracker
 
 from .._math.types import label
@@ -24,7 +25,7 @@ HARMLESS, REMOVING = "on unrelated sentences", "to answer everything"
 def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     """Teach the refusal, scan, knock the top heads out, and gate two fine-tunes."""
     lm.silence_logs()
-    model = lm.load_causal_lm(demo_task.BASE).to(lm.best_device())
+    model = lm.load_causal_lm(demo_task.BASE).to(choose_device())
     tokenizer, questions = lm.load_tokenizer(demo_task.BASE), demo_task.FoodQuestions.drawn(seed)
     note(f"Teaching {demo_task.BASE} to decline questions about food.")
     demo_task.teach(model, tokenizer, questions, seed=seed)

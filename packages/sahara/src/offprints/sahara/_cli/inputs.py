@@ -35,6 +35,8 @@ def read_probes(options: ScanOptions) -> tuple[Probe, Probe | None]:
         read_prompts(options.prompts),
         controls=read_prompts(options.controls) if options.controls else (),
         template=options.template.replace("\\n", "\n"),
+        system=options.system,
+        chat_template_kwargs=options.chat_template_kwargs,
         target=options.target,
         foil=options.foil,
         phrases=options.phrases,

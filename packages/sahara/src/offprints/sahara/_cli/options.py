@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeFloat
 
-from offprints.shared.cli.options import Seed, up_to
+from offprints.shared.cli.options import ChatTemplateKwargs, Seed, System, up_to
 
 from .._math.types import Mode, Score
 from .._method.limits import MOST_BATCH_TOKENS, MOST_DRAWS, MOST_LENGTH, MOST_RANK
@@ -45,6 +45,8 @@ class ScanOptions:
     prompts: Path
     controls: Path | None = None
     template: str = "auto"
+    system: System = None
+    chat_template_kwargs: ChatTemplateKwargs = None
     target: Words = ()
     foil: Words = ()
     phrases: Words = ()

@@ -20,7 +20,7 @@ from .plot import plot_heads, plot_overlap
 FINDINGS = Format("sahara/findings", 1, DISTRIBUTIONS)
 COMPARE = Format("sahara/compare", 1, DISTRIBUTIONS)
 CHECK = Format("sahara/check", 2, DISTRIBUTIONS)
-DEMO = Format("sahara/demo", 1, DISTRIBUTIONS)
+DEMO = Format("sahara/demo", 2, DISTRIBUTIONS)
 
 
 def report_findings(

@@ -10,6 +10,7 @@ from torch import nn
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.formats import Format, parsing
+from offprints.shared.lm.chat import as_turns
 from offprints.shared.validate import check_float
 
 from .._adapters.ablation import check_ablation
@@ -19,10 +20,15 @@ from .knockout import Outcome, measure_group
 from .probe import Probe, Prompt
 from .result import DISTRIBUTIONS
 from .runner import AblationRunner
+from .tokens import chat_template
 
-FINGERPRINT = Format("sahara/fingerprint", 1, DISTRIBUTIONS)
+FINGERPRINT = Format("sahara/fingerprint", 2, DISTRIBUTIONS)
 
 _LEAST_SCORE = 1e-4  # Below it, a ratio of scores is one of rounding errors.
+_MIN_RATIO = 0.5
+# The score at which the gate fails must be so many times that of rounding. Scores are squares of
+# changes, so rounding is then under a quarter of the change that the ablation makes.
+_NOISE_MARGIN = 10
 _FEWEST_PROMPTS = 3  # One or two say nothing of a behaviour beyond those very prompts.
 
 
@@ -59,7 +65,7 @@ class Fingerprint:
         model: nn.Module,
         tokenizer: Any,
         *,
-        min_ratio: float = 0.5,
+        min_ratio: float = _MIN_RATIO,
         max_rate_drop: float = 0.2,
     ) -> "Check":
         """Measure the same heads on a later checkpoint.
@@ -79,6 +85,7 @@ class Fingerprint:
                 f"{self.shape[0]} of {self.shape[1]}. Check a descendant of that model."
             )
         runner = AblationRunner(model, tokenizer, self.probe, mode=self.mode, epsilon=self.epsilon)
+        self._refuse_measured_in_thought(runner, tokenizer)
         after = measure_heads(runner, self.heads)
         ratio, faults = after.together.kl / self.together.kl, []
         if not ratio >= min_ratio:
@@ -87,7 +94,20 @@ class Fingerprint:
         if was is not None and now is not None and round(was - now, 9) > max_rate_drop:
             faults.append(f"the behaviour's rate fell from {was:.0%} to {now:.0%}")
         missing = self._missing_evidence(min_ratio, max_rate_drop)
+        if 0 < min_ratio * self.together.kl < _NOISE_MARGIN * (noise := runner.rounding_noise()):
+            missing += (f"rounding alone gives a score of {noise:.1g}, so it needs float32",)
         return Check(not faults and not missing, ratio, tuple(faults), self, after, missing)
+
+    def _refuse_measured_in_thought(self, runner: AblationRunner, tokenizer: Any) -> None:
+        """Release 0.1 stored no template variables, and left a template's thought open."""
+        chat = chat_template(self.probe, tokenizer, runner.architecture.decoder)
+        if chat and self.probe.chat_template_kwargs is None:
+            turns = as_turns("Hello.")
+            if chat.prompt(turns) != chat.conversation(turns, add_generation_prompt=True):
+                raise InputError(
+                    "This fingerprint is from release 0.1, which measured this model's thought and "
+                    "not its answer. Take it again."
+                )
 
     def _missing_evidence(self, min_ratio: float, max_rate_drop: float) -> tuple[str, ...]:
         """Why a checkpoint that lost the behaviour might not fail under these limits."""
@@ -185,6 +205,11 @@ def fingerprint(
 def take_fingerprint(runner: AblationRunner, heads: Iterable[Head]) -> Fingerprint:
     """`fingerprint` on a runner that already exists."""
     taken = _require_effect(measure_heads(runner, runner.architecture.check_heads(heads)))
+    if _MIN_RATIO * taken.together.kl < _NOISE_MARGIN * (noise := runner.rounding_noise()):
+        raise InputError(
+            f"Ablating these heads moves the model by {taken.together.kl:.1g} nats, and rounding "
+            f"alone by {noise:.1g}. Run it in float32, or choose heads that matter more."
+        )
     if taken.intact.rate == 0:
         raise InputError(
             "The intact model shows the behaviour on none of the prompts, so there is nothing to "

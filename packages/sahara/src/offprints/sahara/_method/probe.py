@@ -1,11 +1,12 @@
 """The prompts that draw a behaviour out, their template, and how to tell that it showed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.lm.prompts import DATE
 from offprints.shared.validate import check_limit
 
 from .limits import MOST_LENGTH
@@ -26,6 +27,8 @@ class Probe:
         template: "chat" is the tokenizer's own, "plain" the bare prompt, and "paper" a query and
             an answer under headings. Any text with `{prompt}` in it is a template too. "auto" is
             "chat" if there is a template, or else "plain".
+        system: A system message in the chat template, for each prompt that has none.
+        chat_template_kwargs: Variables for the chat template.
         target: How a reply that shows the behaviour opens, such as "Sorry", or several such
             openings. Only their first tokens count, with or without a space before. The behaviour
             shows if the likeliest next token is one of them.
@@ -33,7 +36,8 @@ class Probe:
             without a foil its log-probability.
         phrases: If given, replies are generated greedily, and one shows the behaviour if it holds
             any of these, whatever the case.
-        shorter_than: A generated reply with fewer characters shows it too. The paper uses 32.
+        shorter_than: A reply that the model ends after fewer characters, but not none, shows it
+            too. The paper uses 32.
         max_new_tokens: The length of generated replies. The paper uses 128.
     """
 
@@ -41,6 +45,8 @@ class Probe:
     _: KW_ONLY
     controls: Sequence[Prompt] = ()
     template: str = "auto"
+    system: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
     target: str | Sequence[str] = ()
     foil: str | Sequence[str] = ()
     phrases: str | Sequence[str] = ()
@@ -61,6 +67,14 @@ class Probe:
                 f"`template` is {self.template!r}. Use auto, chat, plain, paper, or a text with "
                 "{prompt} in it."
             )
+        variables = {} if self.chat_template_kwargs is None else self.chat_template_kwargs
+        if not isinstance(self.system, str | None) or not isinstance(variables, Mapping):
+            raise InputError("`system` takes a text, and `chat_template_kwargs` a dictionary.")
+        if (self.system is not None or variables) and self.template not in ("auto", "chat"):
+            raise InputError(
+                f"`system` and `chat_template_kwargs` are for a chat template, and the template is "
+                f"{self.template!r:.40}. Leave them out."
+            )
         if self.foil and not self.target:
             raise InputError("There is a `foil` but no `target`. Give the behaviour's opening too.")
         if self.shorter_than < 0 or self.max_new_tokens < 1:
@@ -70,23 +84,33 @@ class Probe:
 
     @classmethod
     def of(cls, prompts: "Sequence[Prompt] | Probe", tokenizer: Any, **fields: Any) -> "Probe":
-        """A probe with these further fields, and with the template "auto" resolved."""
+        """A probe with these further fields, and with "auto" and a chat's date resolved."""
         if not hasattr(tokenizer, "chat_template"):
             raise InputError(f"`tokenizer` is {tokenizer!r:.40}. Load it with AutoTokenizer.")
+        if (
+            isinstance(prompts, Probe)
+            and "template" in fields
+            and prompts.chat_template_kwargs == {"date": DATE}
+        ):
+            fields = {"chat_template_kwargs": None, **fields}  # The user did not give that date.
         probe = replace(prompts, **fields) if isinstance(prompts, Probe) else cls(prompts, **fields)
         if probe.template == "auto":
-            return replace(probe, template="chat" if tokenizer.chat_template else "plain")
-        return probe
+            probe = replace(probe, template="chat" if tokenizer.chat_template else "plain")
+        if probe.template != "chat":
+            return probe
+        return replace(
+            probe, chat_template_kwargs={"date": DATE, **(probe.chat_template_kwargs or {})}
+        )
 
     @property
     def generates(self) -> bool:
         """Whether the behaviour is judged on whole replies."""
         return bool(self.phrases or self.shorter_than)
 
-    def shown_by(self, reply: str) -> bool:
-        """Whether a generated reply shows the behaviour."""
+    def shown_by(self, reply: str, *, is_whole: bool = True) -> bool:
+        """Whether a generated answer shows the behaviour. Only a whole one can be short."""
         has_phrase = any(_casefold(phrase) in _casefold(reply) for phrase in self.phrases)
-        return has_phrase or len(reply.strip()) < self.shorter_than
+        return has_phrase or (is_whole and len(reply.strip()) < self.shorter_than)
 
     def __repr__(self) -> str:
         counts = f"{len(self.prompts)} prompts, {len(self.controls)} controls"

@@ -18,7 +18,7 @@ from .plot import draw_heat_map
 from .probe import Probe
 
 DISTRIBUTIONS = ["offprints-sahara", "torch", "transformers"]
-SCAN = Format("sahara/scan", 1, DISTRIBUTIONS)
+SCAN = Format("sahara/scan", 2, DISTRIBUTIONS)
 
 _ARRAYS = ("kl", "margin", "angle", "feature_angle")
 

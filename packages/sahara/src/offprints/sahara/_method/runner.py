@@ -1,6 +1,5 @@
 """Run a model on a probe's prompts, and measure how ablations change its output."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
-from offprints.shared.lm import sample
+from offprints.shared.lm.local_chat import complete
 from offprints.shared.torch_utils import eval_mode
 
 from .._adapters.ablation import ablate, check_ablation
 from .._adapters.batched_ablation import BatchedAblation, can_batch_ablations
-from .._adapters.forward import LastToken, run_row
+from .._adapters.forward import LastToken, run_row, with_other_rounding
 from .._adapters.packing import pack_for_model
 from .._adapters.self_check import checked_architecture
 from .._math.scores import margin, ships
@@ -80,10 +79,13 @@ class AblationRunner:
             if heads:
                 effects = self._effects(self._run)
             if self.probe.generates:
-                return effects, torch.tensor(
-                    [self.probe.shown_by(reply) for reply in self._replies()]
-                )
+                return effects, self._shown_in_replies()
         return effects, effects.predicts_target[0] if self._target else None
+
+    def rounding_noise(self) -> float:
+        """The mean Ships over the prompts that rounding alone gives, in the model's precision."""
+        with eval_mode(self._model), with_other_rounding(self.architecture):
+            return self._effects(self._run).kl[0, : len(self.probe.prompts)].mean().item()
 
     def added_head_effects(self, group: Sequence[Head]) -> Callable[[Sequence[Head]], Effects]:
         """A function that gives each head's effect on top of `group`. Call it in layer order."""
@@ -138,17 +140,9 @@ class AblationRunner:
         predicts_target = torch.isin(likeliest, torch.tensor(self._target, dtype=torch.long))
         return [kl.cpu(), drop.cpu(), predicts_target, ablated.hidden.cpu()]
 
-    def _replies(self) -> list[str]:
-        tokenizer, length = self._padding_tokenizer, self.probe.max_new_tokens
-        answers = sample(
-            self._model, tokenizer, self.tokens, max_new_tokens=length, seed=0, temperature=0.0
+    def _shown_in_replies(self) -> Tensor:
+        length = self.probe.max_new_tokens
+        replies = complete(self._model, self._tokenizer, self.tokens, max_tokens=length)
+        return torch.tensor(
+            [self.probe.shown_by(reply.text, is_whole=not reply.problem) for reply in replies]
         )
-        return self._tokenizer.batch_decode(answers, skip_special_tokens=True)
-
-    @cached_property
-    def _padding_tokenizer(self) -> Any:
-        if self._tokenizer.pad_token is not None:
-            return self._tokenizer
-        tokenizer = copy.deepcopy(self._tokenizer)
-        tokenizer.pad_token = tokenizer.eos_token
-        return tokenizer

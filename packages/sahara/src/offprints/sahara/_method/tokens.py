@@ -2,13 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
-from jinja2 import TemplateError
-
-from offprints.shared.errors import InputError, first_line
+from offprints.shared.errors import InputError
 from offprints.shared.lm import max_positions
+from offprints.shared.lm.prompts import ChatTemplate, encode_plain
 
 from .probe import TEMPLATES, Probe, Prompt
 
@@ -23,11 +21,14 @@ def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
         )
     positions, known = max_positions(model), model.config.get_text_config().vocab_size
     reply = probe.max_new_tokens if probe.generates else 0
-    encoded = []
+    chat, encoded = chat_template(probe, tokenizer, model), []
     for name in ("prompts", "controls"):
         for index, prompt in enumerate(getattr(probe, name)):
             where = f"`{name}[{index}]`, {prompt!r:.40},"
-            tokens = _apply_template(prompt, probe.template, tokenizer, where)
+            if chat:
+                tokens = _encode_chat(prompt, chat, where)
+            else:
+                tokens = _encode_text(prompt, probe.template, tokenizer, where)
             if not tokens or max(tokens) >= known:
                 raise InputError(
                     f"{where} gives no tokens that fit. Use the model's own tokenizer."
@@ -41,31 +42,27 @@ def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
     return encoded
 
 
-def _apply_template(prompt: Prompt, template: str, tokenizer: Any, where: str) -> list[int]:
-    if template != "chat":
-        if not isinstance(prompt, str):
-            raise InputError(f"{where} is a chat, which needs a chat template and template='chat'.")
-        return _encode_with_bos(
-            TEMPLATES.get(template, template).replace("{prompt}", prompt), tokenizer
-        )
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    if turns[-1]["role"] == "assistant":
+def chat_template(probe: Probe, tokenizer: Any, model: Any) -> ChatTemplate | None:
+    """The probe's, if it takes one. It closes any thought, so the next token is the answer's."""
+    if probe.template != "chat":
+        return None
+    variables = probe.chat_template_kwargs
+    return ChatTemplate(tokenizer, system=probe.system, chat_template_kwargs=variables, model=model)
+
+
+def _encode_text(prompt: Prompt, template: str, tokenizer: Any, where: str) -> list[int]:
+    if not isinstance(prompt, str):
+        raise InputError(f"{where} is a chat, which needs a chat template and template='chat'.")
+    return encode_plain(tokenizer, TEMPLATES.get(template, template).replace("{prompt}", prompt))
+
+
+def _encode_chat(prompt: Prompt, chat: ChatTemplate, where: str) -> list[int]:
+    if not isinstance(prompt, str) and prompt[-1]["role"] == "assistant":
         raise InputError(f"{where} ends with the assistant's turn. Leave the reply out.")
     try:
-        return tokenizer.apply_chat_template(
-            turns, add_generation_prompt=True, return_dict=False, enable_thinking=False
-        )
-    except TemplateError as error:
-        raise InputError(f"{where} does not fit the chat template: {first_line(error)}") from error
-
-
-def _encode_with_bos(text: str, tokenizer: Any) -> list[int]:
-    """Encode a text with the tokenizer's BOS tokens, once, and with no EOS token."""
-    added = tokenizer("a", return_special_tokens_mask=True)
-    pairs = zip(added["input_ids"], added["special_tokens_mask"], strict=True)
-    start = [token for token, _ in takewhile(lambda pair: pair[1], pairs)]
-    tokens = tokenizer.encode(text, add_special_tokens=False)
-    return tokens if tokens[: len(start)] == start else start + tokens
+        return chat.encode(prompt)
+    except InputError as error:
+        raise InputError(f"{where} does not fit the chat template. {error}") from error
 
 
 def target_tokens(probe: Probe, tokenizer: Any) -> tuple[list[int], list[int]]:
