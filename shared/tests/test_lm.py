@@ -4,6 +4,7 @@ from scipy import stats
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
+from testkit.families import save_family
 from testkit.tiny import tiny_model, tiny_tokenizer
 
 
@@ -55,3 +56,9 @@ def test_replies_are_greedy_whatever_their_batch_mates_and_the_models_mode():
     assert [(reply.text, reply.finished) for reply in replies] == expected
     assert expected[2] == ("", False)
     assert model.training
+
+
+def test_sampling_leaves_no_offsets_behind_in_a_multimodal_model(tmp_path):
+    model, tokenizer = lm.load_model(save_family("Qwen3-VL", tmp_path), package="test")
+    lm.sample(model, tokenizer, [[5, 6], [7]], max_new_tokens=2, seed=0)
+    assert model.model.rope_deltas is None

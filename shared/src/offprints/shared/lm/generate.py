@@ -44,6 +44,8 @@ def sample(
         use_cache=True,
     )
 
+    # Qwen's multimodal models keep a batch's offsets, and would apply them to a later one.
+    offsets = {part: part.rope_deltas for part in inner.modules() if "rope_deltas" in vars(part)}
     answers = []
     with seeded(seed, model.device):
         inner.generation_config = plain
@@ -54,6 +56,8 @@ def sample(
                 answers += tokens[:, batch["input_ids"].shape[1] :].tolist()
         finally:
             inner.generation_config = shipped
+            for part, before in offsets.items():
+                part.rope_deltas = before
     lengths = (
         next((i + 1 for i, token in enumerate(row) if token in ends), None) for row in answers
     )

@@ -206,13 +206,15 @@ def _open_mark(prompt: str) -> str:
 
 
 def _needs_parts(render: Callable[..., Any]) -> bool:
-    """Some vision models' templates silently skip a message that is plain text."""
-    turns = as_turns(_QUESTION)
-    try:
-        is_skipped = _QUESTION not in render(turns, tokenize=False)
-        return is_skipped and _QUESTION in _render_parts(render, turns, tokenize=False)
-    except (TemplateError, TypeError):
-        return False
+    """Some vision models' templates skip a message that is plain text, or fail on it."""
+
+    def shows_question(attempt: Callable[..., Any]) -> bool:
+        try:
+            return _QUESTION in attempt(as_turns(_QUESTION), tokenize=False)
+        except (TemplateError, TypeError):
+            return False
+
+    return not shows_question(render) and shows_question(partial(_render_parts, render))
 
 
 def _render_parts(render: Callable[..., Any], conversation: Turns, **options: Any) -> Any:
