@@ -42,6 +42,18 @@ def test_saved_pictures_fool_the_model_through_its_own_processor(puts_blue_first
     assert Path("out/report.html").read_text("utf-8").count("<img") == 10
 
 
+def test_the_model_is_queried_in_the_dtype_that_was_asked_for(audit):
+    seen = set()
+
+    def note(layer, inputs):
+        if isinstance(layer, torch.nn.Conv2d):
+            seen.update((inputs[0].dtype, layer.weight.dtype))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        summary = data(audit("--dtype", "float64", "--device", "cpu", "--json"))
+    assert seen == {torch.float64} and any(row["success"] for row in summary["images"])
+
+
 def test_rounded_scores_do_not_change_the_label_or_pass_the_gate(audit):
     labels = [row["before"][0]["class"] for row in data(audit("--json", budget=1))["images"]]
     outcome = audit("--decimals", 0, "--radius", 5, "--json")
@@ -185,7 +197,8 @@ def test_a_multi_label_model_takes_a_table_and_rounded_scores(audit, save_model)
         (["--radius", "inf"], ["--radius"]),
         (["--radius", 0.003, "--eight-bit"], ["could not fail"]),
         (["--image-size", 24], ["--image-size"]),
-        (["--device", "abacus"], ["--device"]),
+        (["--device", "abacus"], ["device", "abacus"]),
+        (["--dtype", "bfloat16"], ["--dtype", "float32"]),
         (["--max-hours", 1e-9], ["600 queries", "--max-hours"]),
         (["--labels", "short.csv"], ["b.jpg has no label"]),
         (["--labels", "wrong.csv"], ["line 2", "z.png"]),

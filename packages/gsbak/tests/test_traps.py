@@ -340,3 +340,14 @@ def test_a_deployed_module_is_searched_like_its_original(network, kind):
         deployed = torch.jit.freeze(torch.jit.script(model))
     expected, found = (attack(net, image, budget=100, batch_size=1) for net in (model, deployed))
     assert found.success and found.norm == pytest.approx(expected.norm, rel=0.05)
+
+
+def test_no_query_is_computed_in_tf32():
+    convolutions, seen = torch.backends.cudnn.conv, set()  # Torch's default for them is TF32.
+
+    def model(images):
+        seen.add(convolutions.fp32_precision)
+        return images.mean(dim=(2, 3))
+
+    attack(model, torch.linspace(0, 1, 192).view(3, 8, 8), budget=20)
+    assert seen == {"ieee"} and convolutions.fp32_precision == "tf32"

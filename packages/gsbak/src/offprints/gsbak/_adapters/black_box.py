@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.torch_utils import eval_mode
+from offprints.shared.torch_utils import eval_mode, without_tf32
 
 from .._math.goal import Array
 
@@ -26,7 +26,8 @@ def run_batched(model: Model, searches: Sequence[Querying[T]], batch_size: int) 
     results: dict[int, T] = {}
     owner = getattr(model, "__self__", model)  # The module behind a bound method.
     evaluating = eval_mode(owner) if isinstance(owner, torch.nn.Module) else nullcontext()
-    with torch.no_grad(), evaluating, ExitStack() as first_call:
+    # TF32's rounding is larger than the probes' effect, and than the margin.
+    with torch.no_grad(), without_tf32(), evaluating, ExitStack() as first_call:
         first_call.enter_context(_refuse_training_mode())
         while True:
             waiting: dict[int, Tensor] = {}

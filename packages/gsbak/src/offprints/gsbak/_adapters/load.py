@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from offprints.shared.devices import choose_device
 from offprints.shared.errors import InputError, first_line, require_extra
 from offprints.shared.io.cache import content_key
-from offprints.shared.torch_utils import tensor_digest
+from offprints.shared.torch_utils import tensor_digest, without_tf32
 
 _TEST_COLOUR = (40, 120, 200)
 
@@ -30,6 +31,7 @@ class Classifier:
         classes: Their names.
         device: The network's.
         multilabel: Whether the model says that its classes are independent.
+        dtype: The network's.
     """
 
     name: str
@@ -39,9 +41,11 @@ class Classifier:
     classes: list[str]
     device: torch.device
     multilabel: bool = False
+    dtype: torch.dtype = torch.float32
 
     def __call__(self, images: Tensor) -> Tensor:
-        output = self.network(self.normalise(images))
+        with without_tf32():
+            output = self.network(self.normalise(images))
         return getattr(output, "logits", output)
 
     def pixels(self, picture: Image.Image) -> Tensor:
@@ -76,18 +80,21 @@ class Classifier:
 
 
 def load_classifier(
-    name: str, size: int | None, device: str | None, *, trust_remote_code: bool = False
+    name: str,
+    size: int | None,
+    device: str | None,
+    *,
+    dtype: str = "float32",
+    trust_remote_code: bool = False,
 ) -> Classifier:
     """Load a timm model with timm, and any other with Transformers."""
-    try:
-        torch_device = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
-        torch.zeros(1, device=torch_device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--device {device}: torch cannot use it here. Try cpu.") from error
+    torch_device, torch_dtype = choose_device(device, dtype=dtype), getattr(torch, dtype)
     try:
         if source := _timm_source(name):
-            return _from_timm(name, source, size, torch_device)
-        return _from_transformers(name, size, torch_device, trust_remote_code)
+            loaded = _from_timm(name, source, size, torch_device)
+        else:
+            loaded = _from_transformers(name, size, torch_device, trust_remote_code)
+        return replace(loaded, network=loaded.network.to(torch_dtype), dtype=torch_dtype)
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, KeyError) as error:

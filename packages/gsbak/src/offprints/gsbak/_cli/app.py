@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch, TrustRemoteCode, up_to
+from offprints.shared.cli.options import Device, Json, Seed, Switch, TrustRemoteCode, up_to
 from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.errors import InputError
 
@@ -35,7 +35,8 @@ def audit(
     out: Path | None = None,
     overwrite: Switch = False,
     batch_size: Annotated[int, up_to(MOST_IN_A_BATCH)] = 40,
-    device: str | None = None,
+    device: Device = None,
+    dtype: Literal["float32", "float64"] = "float32",
     max_hours: PositiveFloat = 4,
     trust_remote_code: TrustRemoteCode = False,
     json: Json = False,
@@ -54,7 +55,7 @@ def audit(
             larger budget.
         overwrite: Replace the results of another model or other options in --out.
         batch_size: The most images in one call of the model.
-        device: Such as cpu or cuda. By default the accelerator, if there is one.
+        dtype: Of the model and its queries. Half precision would round the probes' effect away.
         max_hours: A run that would take longer is refused.
     """
     from offprints.shared.io.images import find_images
@@ -68,7 +69,7 @@ def audit(
     from .inputs import read_samples
 
     classifier = load_classifier(
-        model, options.image_size, device, trust_remote_code=trust_remote_code
+        model, options.image_size, device, dtype=dtype, trust_remote_code=trust_remote_code
     )
     samples = read_samples(images, paths, others, labels, classifier, options)
     verdict = run_audit(

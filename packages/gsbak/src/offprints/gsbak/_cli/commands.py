@@ -82,7 +82,7 @@ class Audit:
         """What the search sees: logits, or probabilities if they are rounded or multi-label."""
         logits = self.classifier(images)
         probabilities = (
-            logits.double().sigmoid() if self.classifier.multilabel else logits.softmax(1)
+            logits.cpu().double().sigmoid() if self.classifier.multilabel else logits.softmax(1)
         )
         if self.options.decimals is None:
             return probabilities if self.classifier.multilabel else logits
@@ -97,7 +97,7 @@ class Audit:
         return [int(self.classifier(self._image(sample)[None]).argmax())]
 
     def _image(self, sample: Sample) -> Tensor:
-        return sample.pixels.to(self.classifier.device) / 255
+        return sample.pixels.to(self.classifier.device, self.classifier.dtype) / 255
 
     @torch.no_grad()
     def _check_time(self, sample: Sample, queries: int, max_hours: float) -> None:
