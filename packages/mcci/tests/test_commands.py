@@ -75,6 +75,20 @@ def test_suspects_are_listed_and_shown(root):
     assert quiet.code == 0 and "No alarm" in quiet.out
 
 
+def test_a_backbone_in_bfloat16_removes_the_backdoor_and_keeps_float32_weights(root):
+    train = "train", root / "poisoned", "--epochs", 12, "--batch-size", 32, "--out", "run"
+    data(*train, "--dtype", "bfloat16")
+    assert accuracy(root / "clean") > 0.85 and accuracy(root / "triggered") > 0.85
+    assert {weight.dtype for weight in load_classifier("run").parameters()} == {torch.float32}
+    invoke(main, *train).assert_refused("other images or options")
+    predict = "predict", root / "clean", "--model", "run", "--dtype"
+    full, half = (
+        [row["probability"] for row in data(*predict, dtype)["images"]]
+        for dtype in ("float32", "bfloat16")
+    )
+    assert half != full and half == pytest.approx(full, abs=0.05)
+
+
 def test_training_removes_the_backdoor(root):
     train = "train", root / "poisoned", "--epochs", 12, "--batch-size", 32
     assert "Alarm: 30 of 300" in invoke(main, *train, "--out", "run").out
@@ -196,7 +210,7 @@ def test_other_settings_of_a_backbone_get_no_stored_features(file, change, root,
 
 
 def test_images_beyond_the_memory_are_refused(root, monkeypatch):
-    monkeypatch.setattr("os.sysconf", lambda _: 100, raising=False)
+    monkeypatch.setattr("offprints.shared.devices.free_memory", lambda *_, **__: 10_000)
     invoke(main, "suspects", root / "clean").assert_refused("--ignore-size")
 
 
@@ -254,7 +268,7 @@ def test_an_untidy_folder_reads_like_a_clean_one(scenes):
         ("train all/train --out run --mode frozen", "pretrained"),
         ("train all/train --out run --backbone timm/nothing", "timm/nothing"),
         ("train all/train --out run --backbone all", "--backbone all"),
-        ("train all/train --out run --device abacus", "--device"),
+        ("train all/train --out run --device abacus", "device 'abacus'"),
         ("self-test all/train --target cat", "--target cat"),
         ("self-test all/train", "add images"),
         ("predict all --model all", "no model.json"),

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from cyclopts import Parameter, validators
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Overwrite, Seed, Switch
+from offprints.shared.cli.options import Device, Json, Overwrite, Seed, Switch
 from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.errors import InputError
 
 from .._method.config import Indicator, Reference, Trigger
-from .options import UNRECORDED, ReadOptions, Side, TrainOptions
+from .options import UNRECORDED, BackboneDtype, ReadOptions, Side, TrainOptions
 
 app = make_app("mcci", "Train a clean classifier from poisoned images, and find those images.")
 _EXIT_CODES = {"passed": 0, "failed": 1, "undecided": 3}
@@ -36,7 +36,8 @@ def train(
     reference: Reference | None = None,
     retrain: Switch = False,
     reading: ReadOptions = ReadOptions(),
-    device: str | None = None,
+    device: Device = None,
+    dtype: BackboneDtype = "float32",
     overwrite: Switch = False,
     json: Json = False,
 ) -> None:
@@ -49,7 +50,6 @@ def train(
         reference: The fake indicator: by default the training median, or with --clean the mean
             embedding. The mean spectrum is the paper's.
         retrain: If the alarm fires, train a plain model without the flagged images, and save that.
-        device: Such as cpu or cuda:1. By default a GPU, if there is one.
         overwrite: Start anew, and replace another model in --out.
     """
     check_outside(out, images)
@@ -66,7 +66,7 @@ def train(
 
     pictures = read_classes(images, options.image_size, reading)
     known = read_images(clean, pictures.side, reading).pixels if clean else None
-    training = TrainingRun.of(pictures, options, device, out, overwrite=overwrite)
+    training = TrainingRun.of(pictures, options, device, out, dtype=dtype, overwrite=overwrite)
     result = run_training(
         training,
         pictures,
@@ -118,7 +118,8 @@ def predict(
     model: Path,
     out: Path | None = None,
     reading: ReadOptions = ReadOptions(),
-    device: str | None = None,
+    device: Device = None,
+    dtype: BackboneDtype = "float32",
     json: Json = False,
 ) -> None:
     """Classify images with a trained model.
@@ -127,17 +128,20 @@ def predict(
         images: One image, or a folder. If its subfolders are classes, the accuracy is given too.
         model: The folder that `train` wrote.
         out: A folder for the predictions, as JSON and CSV.
-        device: Such as cpu or cuda:1. By default a GPU, if there is one.
     """
     check_outside(out, images)
+
+    import torch
+
+    from offprints.shared.devices import choose_device
 
     from .._method.load import load_classifier
     from .commands import run_prediction
     from .inputs import read_images
     from .report import report_prediction
-    from .training_run import choose_device
 
     plain = load_classifier(model).to(choose_device(device))
+    plain.autocast = torch.bfloat16 if dtype == "bfloat16" else None
     result = run_prediction(plain, read_images(images, plain.image_size, reading))
     report_prediction(result, out, as_json=json)
 
@@ -153,7 +157,8 @@ def self_test(
     options: TrainOptions = TrainOptions(),
     out: Path | None = None,
     reading: ReadOptions = ReadOptions(),
-    device: str | None = None,
+    device: Device = None,
+    dtype: BackboneDtype = "float32",
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> int:
@@ -167,7 +172,6 @@ def self_test(
         target: The class that the poisoned images are given. By default the first.
         rate: The share of the training images that are poisoned.
         out: A folder for the result and a figure. The same command resumes in it.
-        device: Such as cpu or cuda:1. By default a GPU, if there is one.
     """
     check_outside(out, images)
 
@@ -178,7 +182,7 @@ def self_test(
 
     pictures = read_classes(images, options.image_size, reading)
     test = run_self_test(
-        TrainingRun.of(pictures, options, device, out, overwrite=overwrite),
+        TrainingRun.of(pictures, options, device, out, dtype=dtype, overwrite=overwrite),
         pictures,
         trigger,
         target,

@@ -1,7 +1,6 @@
 """A folder of images, with a subfolder for each class, as one tensor of bytes."""
 
 import logging
-import os
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from offprints.shared.devices import check_memory
 from offprints.shared.errors import InputError
 from offprints.shared.io.images import find_images, read_image
 from offprints.shared.progress import tracker
@@ -123,15 +123,12 @@ def _read(folder: Path, paths: Sequence[Path], side: int, reading: ReadOptions) 
 
 
 def _check_memory(count: int, side: int, reading: ReadOptions) -> None:
-    if reading.ignore_size or not hasattr(os, "sysconf"):
+    if reading.ignore_size:
         return
     # Up to three copies of the bytes, and three of the floats from which the whitening is taken.
     needed = 3 * (count + 4 * min(count, 512)) * 3 * side**2
-    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-        raise InputError(
-            f"{count} images of side {side} need up to {needed / 2**30:.0f} GiB, and this machine "
-            f"has {memory / 2**30:.0f}. Take fewer or smaller ones, or add --ignore-size."
-        )
+    what = f"Holding {count} images of side {side}"
+    check_memory(what, needed, torch.device("cpu"), advice="Take fewer or smaller ones")
 
 
 def _warn_left_out(paths: Sequence[Path], reason: str) -> None:

@@ -11,6 +11,10 @@ from offprints.shared.cli.options import IgnoreSize, Seed, Switch, up_to
 from .._method.config import LONGEST_SIDE, MOST_EPOCHS, MOST_IN_A_BATCH, Indicator, Optimizer
 
 Side = Annotated[int, up_to(LONGEST_SIDE, least=8)]
+BackboneDtype = Annotated[
+    Literal["float32", "bfloat16"],
+    Parameter(help="What the backbone computes in. All weights and the spectrum stay in float32."),
+]
 UNRECORDED = "the backbone's configuration and normalisation"  # By 0.1, for Hugging Face's.
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from offprints.shared.errors import InputError, first_line
+from offprints.shared.devices import choose_device
+from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.tensors import TensorFormat, restore_training, training_state
 from offprints.shared.progress import note, tracker
@@ -23,18 +24,6 @@ from .options import UNRECORDED, TrainOptions
 
 _CHECKPOINT, _FEATURES = TensorFormat("mcci/checkpoint", 1), TensorFormat("mcci/features", 1)
 _CHUNK = 512  # Images whose features are stored together.
-
-
-def choose_device(name: str | None) -> torch.device:
-    """The device of --device, or a GPU if there is one."""
-    try:
-        return torch.zeros(
-            1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(
-            f"--device {name} is not here ({first_line(error):.80}). Try cpu."
-        ) from error
 
 
 @dataclass(frozen=True)
@@ -61,6 +50,7 @@ class TrainingRun:
         device: str | None,
         out: Path | None,
         *,
+        dtype: str = "float32",
         overwrite: bool = False,
     ) -> "TrainingRun":
         """Build the model that the flags describe."""
@@ -108,6 +98,8 @@ class TrainingRun:
             if out:
                 _clear_released_run(out, key, overwrite=overwrite)
             key = content_key(key, model_key(backbone.model), spec.mean, spec.std)
+        if dtype != "float32":
+            model.semantic.autocast, key = getattr(torch, dtype), content_key(key, dtype)
         return cls(model.to(torch_device), spec, config, key, out and out / "unfinished")
 
     def encode(self, pixels: Tensor) -> Tensor:

@@ -54,6 +54,7 @@ def find_group(responses: Tensor, in_class: Tensor) -> Group:
         responses: Of all images to one detector, shape `(n,)`.
         in_class: Which images have the detector's class as their label, shape `(n,)`.
     """
+    responses, in_class = responses.cpu(), in_class.cpu()  # Apple's GPUs have no float64.
     members, others = responses[in_class].double().sort().values, responses[~in_class].double()
     if len(others) < 2:
         return Group(0.0, torch.inf, 0.0)

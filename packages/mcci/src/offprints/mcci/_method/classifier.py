@@ -1,7 +1,7 @@
 """The semantic branch $W_f f(x) + b$, which is also the plain classifier that is exported."""
 
 from collections.abc import Callable, Generator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,10 +17,15 @@ Progress = Callable[[int, int], None]
 
 
 class Classifier(nn.Module):
-    """Raw pixels to logits: normalise, resize if asked to, then the backbone and one layer."""
+    """Raw pixels to logits: normalise, resize if asked to, then the backbone and one layer.
+
+    Attributes:
+        autocast: A dtype in which the backbone alone computes. No weight is converted.
+    """
 
     mean: Tensor
     std: Tensor
+    autocast: torch.dtype | None = None
 
     def __init__(
         self,
@@ -72,10 +77,11 @@ class Classifier(nn.Module):
         if self.backbone_size is not None:
             shrinks = self.backbone_size < max(pixels.shape[-2:])
             pixels = F.interpolate(pixels, self.backbone_size, mode="bicubic", antialias=shrinks)
-        output = self.backbone(pixels)
+        with torch.autocast(pixels.device.type, self.autocast) if self.autocast else nullcontext():
+            output = self.backbone(pixels)
         if getattr(self.backbone, "output_fmt", None) == "NHWC" and output.ndim == 4:
             output = output.permute(0, 3, 1, 2)  # As timm's Swin gives its maps.
-        return _pooled(output)
+        return _pooled(output).to(pixels.dtype) if self.autocast else _pooled(output)
 
 
 def _pooled(output: Any) -> Tensor:
