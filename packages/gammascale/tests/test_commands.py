@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from matplotlib.figure import Figure
 from torch import nn
 
 from offprints.gammascale import Recipe, plateau_steps, sweep
+from offprints.gammascale._adapters.precision import device_for
 from offprints.gammascale._cli import demo
 from offprints.gammascale._cli.app import main
 from offprints.gammascale._cli.load import mlp
@@ -235,7 +237,8 @@ def test_the_demo_concludes_from_its_runs(monkeypatch):
         ("sweep blobs.npz --steps 0", "steps"),
         ("sweep blobs.npz --noise inf", "noise"),
         ("sweep blobs.npz --readout head", "readout"),
-        ("sweep blobs.npz --device abacus", "--device abacus"),
+        ("sweep blobs.npz --device abacus", "device 'abacus'"),
+        ("sweep blobs.npz --dtype bfloat16", "--dtype"),
         ("sweep blobs.npz --width 60000 --depth 900", "--ignore-size"),
         ("sweep blobs.npz --width 10000000", "--width"),
         (
@@ -280,3 +283,21 @@ def test_the_examples_print_what_they_show(page):
     assert examples
     for code, shown in examples:
         assert_prints(code, shown)
+
+
+def test_runs_take_the_dtype_that_was_asked_for_and_no_tf32(monkeypatch):
+    convolutions, seen, train_stack = torch.backends.cudnn.conv, set(), sweep_module.train_stack
+
+    def watched(problem, points):
+        seen.add((problem.dtype, convolutions.fp32_precision))
+        return train_stack(problem, points)
+
+    monkeypatch.setattr(sweep_module, "train_stack", watched)
+    result(f"sweep blobs.npz {SMALL} --dtype float64")
+    assert seen == {(torch.float64, "ieee")} and convolutions.fp32_precision == "tf32"
+
+
+def test_float64_never_goes_to_an_apple_gpu():
+    apple, card = torch.device("mps"), torch.device("cuda")
+    assert device_for(torch.float64, apple).type == "cpu"
+    assert [device_for(torch.float32, apple), device_for(torch.float64, card)] == [apple, card]

@@ -4,7 +4,6 @@ import copy
 import math
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -371,7 +370,7 @@ def test_bad_arguments_are_refused(options, words, blobs):
 
 
 def test_a_twin_that_would_not_fit_is_refused(blobs, monkeypatch):
-    monkeypatch.setattr(sweep_module.psutil, "virtual_memory", lambda: SimpleNamespace(total=2**14))
+    monkeypatch.setattr(sweep_module, "free_memory", lambda _: 2**14)
     run = partial(sweep, NET, blobs, recipe=Recipe(steps=20), **ONE)
     with pytest.raises(InputError, match="smaller batch"):
         run()

@@ -28,6 +28,21 @@ def dtype_for(gamma: float, dtype: torch.dtype) -> torch.dtype:
     )
 
 
+def device_for(dtype: torch.dtype, device: torch.device) -> torch.device:
+    """`device`, or the CPU for float64 on one of Apple's GPUs, which have none."""
+    return torch.device("cpu") if dtype == torch.float64 and device.type == "mps" else device
+
+
+def in_float64(values: Tensor) -> Tensor:
+    """The values in float64, on their own device if it has that."""
+    return values.to(device_for(torch.float64, values.device)).double()
+
+
+def targets_on(targets: Tensor, device: torch.device) -> Tensor:
+    """The targets on a device, in float32 if it cannot hold them as they are."""
+    return (targets if device_for(targets.dtype, device) == device else targets.float()).to(device)
+
+
 def least_precise_dtype(module: nn.Module) -> torch.dtype:
     """The least precise floating-point dtype among the weights."""
     dtypes = {weight.dtype for weight in module.parameters() if weight.is_floating_point()}

@@ -99,7 +99,7 @@ def init_like_paper(module: nn.Module, roles: dict[str, Role], seed: int) -> Non
             weight.zero_()
         else:
             unit = torch.randn(weight.shape, generator=generator, dtype=torch.float64, device="cpu")
-            weight.copy_(unit * role.multiplier)
+            weight.copy_((unit * role.multiplier).to(weight.dtype))
     for layer in module.modules():
         is_padded = isinstance(layer, nn.Embedding) and layer.padding_idx is not None
         if is_padded and layer.weight.requires_grad:

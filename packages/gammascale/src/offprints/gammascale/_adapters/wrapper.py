@@ -16,7 +16,7 @@ from offprints.shared.validate import check_choice, check_float, check_int
 from .._math.choices import FanIn, Init, Optimizer
 from .._math.widths import layer_rates
 from .functional_call import FunctionalCall
-from .precision import check_arithmetic, dtype_for, least_precise_dtype
+from .precision import check_arithmetic, device_for, dtype_for, least_precise_dtype
 from .roles import confirming_readout, find_readout, find_roles, init_like_paper
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,8 @@ class GammaScaled(nn.Module):
         self.select = select or select_logits
         dtype = least_precise_dtype(module)
         needed = dtype_for(self.gamma, dtype)
+        if any(device_for(needed, w.device) != w.device for w in module.parameters()):
+            raise InputError(f"γ = {gamma:g} needs float64, which MPS lacks. Use the CPU.")
         if needed != dtype and precision == "refuse":
             raise InputError(
                 f"At γ = {gamma:g}, rounding in {dtype} would swamp (f − f₀)/γ. Convert the model "

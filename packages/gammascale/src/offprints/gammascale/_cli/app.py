@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import IgnoreSize, Json, Seed, up_to
+from offprints.shared.cli.options import Device, IgnoreSize, Json, Seed, up_to
 from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.progress import tracker
@@ -39,7 +39,8 @@ def sweep(
     recipe: Annotated[Recipe, Parameter(name="*")] = _RECIPE,
     grid: GridOptions = _GRID,
     seeds: Annotated[int, up_to(MOST_SEEDS)] = 3,
-    device: str = "cpu",
+    device: Device = None,
+    dtype: Literal["float32", "float64"] | None = None,
     ignore_size: IgnoreSize = False,
     out: Path | None = None,
     json: Json = False,
@@ -56,7 +57,8 @@ def sweep(
         depth: That MLP's weight layers: 3 by default.
         width: That MLP's width: 32 by default.
         seeds: How often to repeat it all, for intervals.
-        device: Where to train.
+        dtype: Of the runs from γ = 0.01 on: by default the model's own, and at least float32. Those
+            below are always in float64.
         out: A folder for the result and a figure. The same command resumes in it.
     """
     if model and (depth or width):
@@ -74,6 +76,7 @@ def sweep(
         grid=grid,
         seeds=seeds,
         device=device,
+        dtype=dtype,
         ignore_size=ignore_size,
         out=out,
         as_json=json,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from offprints.shared.cli.user_code import names_function
+from offprints.shared.devices import choose_device
 from offprints.shared.errors import InputError
 from offprints.shared.progress import stages
 from offprints.shared.validate import check_float, check_limit
@@ -29,7 +30,8 @@ def run_sweep(
     recipe: Recipe,
     grid: GridOptions,
     seeds: int,
-    device: str,
+    device: str | None,
+    dtype: str | None,
     ignore_size: bool,
     out: Path | None,
     as_json: bool,
@@ -45,14 +47,15 @@ def run_sweep(
         from .._method.sweep import sweep
         from .load import default_model, on_device, sizes_of, user_model
 
+        torch_device = choose_device(device, dtype=dtype)
         sizes = sizes_of(examples, data, regression=table.regression)
         if model:
             build = user_model(model, sizes)
         else:
-            build = default_model(sizes, depth, width, ignore_size=ignore_size)
+            build = default_model(sizes, depth, width, torch_device, ignore_size=ignore_size)
         with stages(resumes=out is not None) as progress:
             portrait = sweep(
-                on_device(build, device),
+                on_device(build, torch_device, dtype),
                 examples,
                 recipe=recipe,
                 gammas=gammas,

@@ -6,14 +6,15 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
 from offprints.shared.cli.user_code import load_function
+from offprints.shared.devices import check_memory
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.torch_utils import seeded
 
+from .._adapters.precision import device_for, least_precise_dtype
 from .._adapters.wrapper import check_module
 from .._method.batches import MAX_HELD_OUT, Batch, Data, as_examples
 
@@ -60,29 +61,25 @@ def user_model(spec: str, sizes: tuple[int, int]) -> Callable[[], Any]:
 
 
 def default_model(
-    sizes: tuple[int, int], depth: int, width: int, *, ignore_size: bool
+    sizes: tuple[int, int], depth: int, width: int, device: torch.device, *, ignore_size: bool
 ) -> Callable[[], nn.Module]:
     """A factory for the default MLP, unless the eight copies that a sweep holds would not fit."""
     needed = 8 * 8 * width * (sum(sizes) + (depth - 2) * width)
-    if needed > (memory := psutil.virtual_memory().total) and not ignore_size:
-        raise InputError(
-            f"An MLP of depth {depth} and width {width:,} with {sizes[1]:,} outputs needs about "
-            f"{needed / 2**30:,.0f} GiB, and there are {memory / 2**30:.0f}. Make it smaller, or "
-            "pass --ignore-size."
-        )
+    if not ignore_size:
+        what = f"An MLP of depth {depth} and width {width:,} with {sizes[1]:,} outputs"
+        check_memory(what, needed, device, advice="Make it smaller")
     return partial(mlp, *sizes, depth=depth, width=width)
 
 
-def on_device(build: Callable[[], Any], device: str) -> Callable[[], nn.Module]:
-    """Wrap a model factory, so that its module is moved to `device`."""
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--device {device} cannot be used ({first_line(error)}).") from error
+def on_device(
+    build: Callable[[], Any], device: torch.device, dtype: str | None
+) -> Callable[[], nn.Module]:
+    """Wrap a model factory, so that its module gets this device and any `dtype`."""
 
     def moved() -> nn.Module:
         check_module(module := build())
-        return module.to(device)
+        module = module.to(getattr(torch, dtype)) if dtype else module
+        return module.to(device_for(least_precise_dtype(module), device))
 
     return moved
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset, default_collate
 
+from offprints.shared.devices import free_memory
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.torch_utils import seeded
 
@@ -107,7 +107,7 @@ def _collate(dataset: Any) -> Any:
     try:
         with seeded(0):
             needed = 2 * len(dataset) * sum(part.nbytes for part in default_collate([dataset[0]]))
-            if needed <= psutil.virtual_memory().total:
+            if needed <= free_memory(torch.device("cpu")):
                 return default_collate([dataset[index] for index in range(len(dataset))])
     except (AttributeError, LookupError, RuntimeError, TypeError) as error:
         raise InputError(

@@ -4,16 +4,16 @@ import math
 from typing import Any, Literal
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from offprints.shared.devices import free_memory
 from offprints.shared.errors import InputError
 from offprints.shared.torch_utils import eval_mode
 from offprints.shared.validate import check_choice, check_int
 
-from .._adapters.precision import least_precise_dtype
+from .._adapters.precision import in_float64, least_precise_dtype, targets_on
 from .._adapters.roles import find_readout
 from .._adapters.wrapper import GammaScaled
 from .._math.choices import Loss
@@ -64,8 +64,8 @@ def sharpness(
             product = gradient @ torch.from_numpy(vector.ravel()).to(gradient)
             return (
                 _flat_gradient(product, weights, sqrt_rates, retain_graph=True)
-                .double()
                 .cpu()
+                .double()
                 .numpy()
             )
 
@@ -107,9 +107,9 @@ def alignment(
         else:
             gram = _tangent_kernel(model, inputs, single_rate=single_rate)
     if targets.is_floating_point():
-        rows = targets.reshape(len(targets), -1).double()
+        rows = in_float64(targets.reshape(len(targets), -1))
         return centred_alignment(gram, rows @ rows.T)
-    return centred_alignment(gram, (targets.view(-1, 1) == targets.view(1, -1)).double())
+    return centred_alignment(gram, in_float64(targets.view(-1, 1) == targets.view(1, -1)))
 
 
 @torch.no_grad()
@@ -121,9 +121,9 @@ def weight_movement(model: GammaScaled) -> dict[str, float]:
     _check_model(model)
     moved = {}
     for name, weight in model.module.named_parameters():
-        start = model.twin.get_buffer(name).double()
+        start = in_float64(model.twin.get_buffer(name))
         if weight.requires_grad and start.any():
-            moved[name] = float((weight - start).norm() / start.norm())
+            moved[name] = float((in_float64(weight) - start).norm() / start.norm())
     return moved
 
 
@@ -135,7 +135,7 @@ def _feature_kernel(model: GammaScaled, inputs: Tensor) -> Tensor:
         model.module(inputs.clone())
     if not readout_inputs:
         raise InputError("The model's last layer never ran. Name the one that does as `readout`.")
-    features = as_rows(readout_inputs[-1], len(inputs)).double()
+    features = in_float64(as_rows(readout_inputs[-1], len(inputs)))
     features = features - features.mean(0)
     return features @ features.T
 
@@ -144,16 +144,16 @@ def _feature_kernel(model: GammaScaled, inputs: Tensor) -> Tensor:
 def _tangent_kernel(model: GammaScaled, inputs: Tensor, *, single_rate: bool) -> Tensor:
     weights, sqrt_rates = _weights_and_sqrt_rates(model, single_rate=single_rate)
     needed = 2 * len(inputs) * sum(weight.numel() for weight in weights) * 8
-    if needed > psutil.virtual_memory().total:
+    if needed > free_memory(inputs.device):
         raise InputError(
             f"The tangent kernel of {len(inputs):,} examples needs {needed / 2**30:,.0f} GiB. Give "
             "fewer, or use the features' kernel."
         )
     outputs = [model.select(model.module(row.clone())).flatten() for row in inputs.split(1)]
-    gram = inputs.new_zeros(len(inputs), len(inputs), dtype=torch.float64)
+    gram = in_float64(inputs.new_zeros(len(inputs), len(inputs)))
     for column in zip(*outputs, strict=True):
         rows = [_flat_gradient(value, weights, sqrt_rates, retain_graph=True) for value in column]
-        jacobian = torch.stack(rows).double()
+        jacobian = in_float64(torch.stack(rows))
         gram += jacobian @ jacobian.T
     return gram
 
@@ -183,7 +183,7 @@ def _prepare_batch(model: GammaScaled, inputs: Any, targets: Any) -> tuple[Tenso
     inputs, targets = as_examples((inputs, targets))
     device = next(model.parameters()).device
     dtype = least_precise_dtype(model.module) if inputs.is_floating_point() else inputs.dtype
-    return inputs.to(device, dtype), targets.to(device)
+    return inputs.to(device, dtype), targets_on(targets, device)
 
 
 def _check_model(model: object) -> None:

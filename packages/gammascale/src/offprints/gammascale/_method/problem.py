@@ -16,7 +16,7 @@ from offprints.shared.errors import InputError, first_line
 from offprints.shared.torch_utils import seeded, tensor_digest
 
 from .._adapters.mlp_stack import MLPStack, as_mlp_layers
-from .._adapters.precision import least_precise_dtype
+from .._adapters.precision import device_for, least_precise_dtype, targets_on
 from .._adapters.roles import confirming_readout, find_readout, find_roles, init_like_paper
 from .._adapters.stack import ModelStack
 from .._adapters.wrapper import check_module, select_logits
@@ -105,12 +105,9 @@ class Problem:
         dtype: torch.dtype,
         eval_steps: Sequence[int],
     ) -> None:
-        self.module, self.recipe, self.seed = copy.deepcopy(start).to(dtype), recipe, seed
-        self.dtype, self.device, self.eval_steps = (
-            dtype,
-            next(start.parameters()).device,
-            eval_steps,
-        )
+        self.recipe, self.seed, self.dtype, self.eval_steps = recipe, seed, dtype, eval_steps
+        self.device = device_for(dtype, next(start.parameters()).device)
+        self.module = copy.deepcopy(start).to(self.device).to(dtype)
         self._source = Batches(data, recipe, seed)
         self.passes, self._cached_batches = self._source.passes, None
         self.inputs, self.labels = self._to_device(self._source.held_out)
@@ -213,7 +210,7 @@ class Problem:
     def _to_device(self, batch: Batch) -> Batch:
         inputs, targets = batch
         dtype = self.dtype if inputs.is_floating_point() else inputs.dtype
-        return inputs.to(self.device, dtype), targets.to(self.device)
+        return inputs.to(self.device, dtype), targets_on(targets, self.device)
 
     def _dry_run(self) -> tuple[int, int]:
         """Run one batch. Return the outputs per example, and the number of activations."""

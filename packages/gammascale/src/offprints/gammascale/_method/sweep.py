@@ -10,15 +10,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
+from offprints.shared.devices import free_memory
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import parsing
+from offprints.shared.torch_utils import without_tf32
 from offprints.shared.validate import check_float, check_int, check_limit
 
-from .._adapters.precision import dtype_for
+from .._adapters.precision import dtype_for, in_float64
 from .._math.limits import MOST_CELLS, MOST_SEEDS
 from .._math.losses import TRAINED_LOSS_RATIO, constant_loss, loss_and_gradient
 from .batches import Data, load_examples
@@ -36,6 +37,7 @@ _RECIPE = Recipe()
 _MAX_HOURS = 4
 
 
+@without_tf32()  # Its rounding would be divided by γ.
 def sweep(
     model: Model,
     data: Data,
@@ -184,7 +186,7 @@ def _parse_score(loss: Any, accuracy: Any, peak: Any) -> tuple[float | None, ...
 
 def _make_goal(problem: Problem, max_loss: float | None, min_accuracy: float | None) -> Goal:
     """The thresholds at which a run counts as trained."""
-    targets, loss = problem.targets.double(), problem.recipe.loss
+    targets, loss = in_float64(problem.targets), problem.recipe.loss
     if (constant := constant_loss(targets, loss)) < 1e-30:
         raise InputError("All held-out targets are the same, so there is nothing to learn.")
     start = float(loss_and_gradient(torch.zeros_like(targets), targets, loss)[0])
@@ -213,7 +215,7 @@ def _check_work(problem: Problem, runs: int, *, ignore_size: bool) -> None:
             f"{runs:,} runs of {problem.recipe.steps:,} steps may take {hours:,.0f} hours. Give "
             "fewer γ, rates, seeds or steps, or pass --ignore-size (`ignore_size=True`)."
         )
-    if not ignore_size and (needed := problem.initial_bytes) > psutil.virtual_memory().total:
+    if not ignore_size and (needed := problem.initial_bytes) > free_memory(problem.device):
         raise InputError(
             f"The twin's outputs at all steps take {needed / 2**30:,.0f} GiB. "
             "Give fewer steps or a smaller batch, or pass --ignore-size (`ignore_size=True`)."

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from offprints.shared.errors import InputError
+from offprints.shared.torch_utils import without_tf32
 from offprints.shared.validate import check_float, check_int, check_limit
 
 from .._adapters.precision import dtype_for
@@ -28,6 +29,7 @@ _RECIPE = Recipe()
 _PROBE_SIZE = 512  # The number of held-out examples for the alignment and the sharpness.
 
 
+@without_tf32()  # Its rounding would be divided by γ.
 def trace(
     model: Model,
     data: Data,
