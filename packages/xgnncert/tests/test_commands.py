@@ -14,6 +14,7 @@ from torch_geometric.io import read_tu_data
 from offprints.xgnncert import Certificate
 from offprints.xgnncert._cli import demo, explain_command, report
 from offprints.xgnncert._cli.app import main
+from offprints.xgnncert._cli.device import repeatable_device
 from offprints.xgnncert._cli.inputs import read_dataset
 from offprints.xgnncert._cli.load import Encoding, TrainedModel
 from offprints.xgnncert._method import training
@@ -325,3 +326,32 @@ def test_a_damaged_model_is_read_or_refused(here):
     assert_reads_or_refuses(
         lambda: TrainedModel.load(Path("model"), max_nodes=18), "model/model.json"
     )
+
+
+@pytest.mark.parametrize("explainer", ["gradient", "pgexplainer"])
+def test_certificates_from_any_device_and_dtype_verify(explainer, device, here):
+    place = "--device", device, "--dtype", "float64"
+    train = "train", "data", "--out", "wide", *TRAIN
+    assert invoke(main, *train, *place).code == 0
+    assert {x.dtype for x in load_file("wide/model.safetensors").values()} == {torch.float64}
+    invoke(main, *train).assert_refused("other data or options")
+
+    explain = "explain", "data", "--model", "wide", "-k", 2, "--graphs", 0, "--out", "out"
+    outcome = invoke(main, *explain, "--explainer", explainer, *place)
+    assert outcome.code == 0, outcome
+    assert json.loads(invoke(main, "verify", "out/graph-0.json", "--json").out)["data"]["holds"]
+    invoke(main, *explain, "--explainer", explainer).assert_refused("another model")
+    invoke(main, *explain, "--dtype", "bfloat16").assert_refused("--dtype")
+
+
+def test_a_gpu_sums_in_a_fixed_order_or_is_not_used(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    chooser = "offprints.xgnncert._cli.device.choose_device"
+    monkeypatch.setattr(chooser, lambda name, **_: torch.device(name or "mps"))
+    with repeatable_device("cuda", "float32"):
+        assert torch.are_deterministic_algorithms_enabled()
+    assert not torch.are_deterministic_algorithms_enabled()
+    with repeatable_device(None, "float32") as default:
+        assert default.type == "cpu"
+    with pytest.raises(ValueError, match="no fixed order"), repeatable_device("mps", "float32"):
+        pass

@@ -8,11 +8,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.options import Device, Json, Seed, Switch, up_to
 from offprints.shared.cli.output import check_outside, saves
 
 from .._method.limits import MOST_NODES
-from .options import ExplainOptions, TrainOptions, select_graphs
+from .options import ExplainOptions, Precision, TrainOptions, select_graphs
 
 app = make_app("xgnncert", "Explain a graph classifier, with a certificate against edge flips.")
 _DEFAULTS = TrainOptions()
@@ -26,6 +26,8 @@ def train(
     out: Path,
     options: TrainOptions = _DEFAULTS,
     max_nodes: Annotated[int, up_to(MOST_NODES)] = 1000,
+    device: Device = None,
+    dtype: Precision = "float32",
     overwrite: Switch = False,
     json: Json = False,
 ) -> None:
@@ -43,10 +45,14 @@ def train(
     options.check()
     dataset = read_dataset(data)
 
+    from .device import repeatable_device
     from .report import report_training
     from .train_command import run_training
 
-    trained = run_training(dataset, options, out, max_nodes=max_nodes, overwrite=overwrite)
+    with repeatable_device(device, dtype) as place:
+        trained = run_training(
+            dataset, options, out, place, dtype, max_nodes=max_nodes, overwrite=overwrite
+        )
     report_training(trained, out, as_json=json)
 
 
@@ -60,6 +66,8 @@ def explain(
     graphs: Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)] = (),
     out: Path | None = None,
     max_nodes: Annotated[int, up_to(MOST_NODES)] = 1000,
+    device: Device = None,
+    dtype: Precision = "float32",
     overwrite: Switch = False,
     json: Json = False,
 ) -> int:
@@ -80,12 +88,14 @@ def explain(
     numbers = select_graphs(graphs, len(dataset))
     truth = read_truth(data, dataset) if options.truth else None
 
+    from .device import repeatable_device
     from .explain_command import ExplainJob
     from .load import TrainedModel
     from .report import report_explanations
 
-    job = ExplainJob(dataset, TrainedModel.load(model, max_nodes=max_nodes), options, truth)
-    rows = job.run(numbers, out, overwrite=overwrite)
+    with repeatable_device(device, dtype) as place:
+        trained = TrainedModel.load(model, max_nodes=max_nodes, device=place, dtype=dtype)
+        rows = ExplainJob(dataset, trained, options, truth).run(numbers, out, overwrite=overwrite)
     report_explanations(dataset.name, options, rows, as_json=json)
     attacks = [row["attack"] for row in rows if row["attack"]]
     if any(attack["violation"] for attack in attacks):

@@ -71,7 +71,10 @@ class ExplainJob:
     def _key(self) -> str:
         weights = hashlib.sha256(save(self.trained.weights())).hexdigest()
         truth = self.truth and [sorted(edges) for edges in self.truth]
-        return content_key(self.dataset.key, truth, weights, self.trained.stored(), self.options)
+        key = content_key(self.dataset.key, truth, weights, self.trained.stored(), self.options)
+        # Another kind of device rounds and draws otherwise. Release 0.1 had only the CPU.
+        kind = next(self.trained.classifier.parameters()).device.type
+        return key if kind == "cpu" else content_key(key, kind)
 
     def _open_folder(self, out: Path, overwrite: bool) -> AbstractContextManager[Path]:
         """Make sure that the folder's certificates all come from one model and set of options."""

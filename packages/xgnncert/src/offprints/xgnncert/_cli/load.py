@@ -59,6 +59,7 @@ def fitted_pgexplainer(
     # PyG's size penalty of 0.05 empties a molecule's mask. Passing ours to the constructor would
     # change the default of every PGExplainer, as PyG updates a class attribute.
     base.coeffs = base.coeffs | {"edge_size": 0.005}
+    base.to(next(classifier.parameters()).dtype)
     CertifiedExplainer(base, k=1, seed=seed).fit(classifier, graphs[:1000])
     return base
 
@@ -101,19 +102,21 @@ class Encoding:
     def graphs(
         self, dataset: GraphDataset, numbers: Sequence[int], classifier: VotingClassifier
     ) -> list[Data]:
-        """Encode the graphs with these numbers, unless one is too large for the classifier."""
+        """These graphs on the classifier's device, unless one is too large for it."""
         largest = max(numbers, key=lambda number: len(dataset.nodes[number]))
         try:
             classifier._check_size(len(dataset.nodes[largest]))
         except InputError as error:
             raise InputError(f"{dataset.name}, graph {largest}: {error}") from error
-        return [self.graph(dataset, number) for number in numbers]
+        like = next(classifier.parameters())
+        graphs = (self.graph(dataset, number, like.dtype) for number in numbers)
+        return [graph.to(str(like.device), "x", "edge_index") for graph in graphs]
 
-    def graph(self, dataset: GraphDataset, number: int) -> Data:
+    def graph(self, dataset: GraphDataset, number: int, dtype: torch.dtype = torch.float32) -> Data:
         """One graph, with its class as `y` if it has a label that the model knows."""
         rows = dataset.nodes[number]
         x = np.hstack([self._one_hot(dataset, number), self._attributes(dataset)[rows]])
-        x = torch.tensor(x, dtype=torch.float32) if x.size else torch.ones(len(rows), 1)
+        x = torch.tensor(x, dtype=dtype) if x.size else torch.ones(len(rows), 1, dtype=dtype)
         label = None if dataset.labels is None else int(dataset.labels[number])
         y = torch.tensor([self.classes.index(label)]) if label in self.classes else None
         return Data(x=x, edge_index=torch.from_numpy(dataset.edge_indices[number]), y=y)
@@ -179,7 +182,14 @@ class TrainedModel:
         MODEL.write(folder / "model.json", self.stored())
 
     @classmethod
-    def load(cls, folder: Path, *, max_nodes: int) -> "TrainedModel":
+    def load(
+        cls,
+        folder: Path,
+        *,
+        max_nodes: int,
+        device: torch.device | str = "cpu",
+        dtype: str = "float32",
+    ) -> "TrainedModel":
         """Load a folder that `save` wrote."""
         if not (folder / "model.json").is_file():
             raise InputError(f"{folder}: there is no model.json. Give the --out of `train`.")
@@ -196,12 +206,14 @@ class TrainedModel:
             fitted = any(name.startswith("pgexplainer.") for name in weights)
             with seeded(0, torch.device("cpu")):  # With 0 epochs, PyG takes it as trained.
                 pgexplainer = PGExplainer(epochs=0) if fitted else None
-            _modules(model, pgexplainer).load_state_dict(weights)
+            modules = _modules(model, pgexplainer).to(getattr(torch, dtype))
+            modules.load_state_dict(weights)
             training = dict(data["training"])
         except (*MALFORMED, RuntimeError) as error:
             raise InputError(
                 f"{folder}: the model is damaged ({first_line(error):.120}). Train it again."
             ) from error
+        modules.to(device)
         classifier = VotingClassifier(
             model,
             groups=partition.groups,

@@ -14,6 +14,11 @@ from offprints.shared.validate import check_limit
 
 from .._method.limits import MOST_EDGES, MOST_EPOCHS, MOST_FLIPS, MOST_GROUPS, MOST_PER_BATCH
 
+Precision = Annotated[
+    Literal["float32", "float64"],
+    Parameter(help="Of the model. In half precision, rounding would decide the votes."),
+]
+
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)

@@ -25,13 +25,24 @@ _CHECKPOINT = TensorFormat("xgnncert/checkpoint", 1, "Add --overwrite to start a
 
 
 def run_training(
-    dataset: GraphDataset, options: TrainOptions, out: Path, *, max_nodes: int, overwrite: bool
+    dataset: GraphDataset,
+    options: TrainOptions,
+    out: Path,
+    device: torch.device,
+    dtype: str,
+    *,
+    max_nodes: int,
+    overwrite: bool,
 ) -> TrainedModel:
     """Train the model that these options describe, or resume its training, and save it."""
     encoding, key = Encoding.of(dataset), content_key(dataset.key, options)
+    if dtype != "float32":  # Which leaves the keys of release 0.1 as they were.
+        key = content_key(key, dtype)
     shape = {"layer": options.layer, "width": options.width, "depth": options.depth}
     classifier = VotingClassifier(
-        Network(encoding.features, len(encoding.classes), **shape, seed=options.seed),
+        Network(encoding.features, len(encoding.classes), **shape, seed=options.seed).to(
+            device, getattr(torch, dtype)
+        ),
         groups=options.groups,
         padding=options.padding,
         hash=options.hash,

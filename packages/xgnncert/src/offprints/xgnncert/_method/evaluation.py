@@ -40,10 +40,10 @@ class LabelScores:
 
 def measure_labels(classifier: VotingClassifier, graphs: Sequence[Data]) -> LabelScores:
     """Label the graphs, with their edges and without."""
-    votes = torch.cat([classifier.class_votes(g["x"], g["edge_index"]) for g in graphs])
+    votes = torch.cat([classifier.class_votes(g["x"], g["edge_index"]) for g in graphs]).cpu()
     votes_without_edges = torch.cat(
         [classifier.class_votes(g["x"], g["edge_index"][:, :0]) for g in graphs]
-    )
+    ).cpu()
     labels, truth = votes.argmax(dim=1).numpy(), true_labels(graphs)
     return LabelScores(
         accuracy=float(np.mean(labels == truth)),
@@ -63,7 +63,7 @@ def plain_labels(model: torch.nn.Module, graphs: Sequence[Data]) -> IntArray:
     """A model's classes for whole graphs, without voting."""
     batch = Batch.from_data_list(list(graphs))
     with frozen_eval(model):
-        return model(batch["x"], batch["edge_index"], batch["batch"]).argmax(dim=1).numpy()
+        return model(batch["x"], batch["edge_index"], batch["batch"]).argmax(dim=1).cpu().numpy()
 
 
 def balanced_accuracy(labels: IntArray, truth: IntArray) -> float:
