@@ -78,7 +78,7 @@ def sampled_beside_scored(sandbox):
         chooser = Sandbox(model, cache=sandbox.cache).chooser(scenario.query)
         return selection_shares(chooser, scenario.listings)
 
-    options = {"samples": SAMPLES, "max_new_tokens": 8}
+    options = {"samples": SAMPLES, "max_new_tokens": 64}
     draws = [
         shares(LocalModel(local.model, local.tokenizer, seed=n, **options)) for n in range(SEEDS)
     ]
