@@ -118,6 +118,9 @@ def test_answers_that_differ_in_several_turns_are_left_alone():
         (f"```\n{EDIT}\n```", "preamble"),
         ("Spiders belong to the arachnids, and those walk on eight legs.", "too_far"),
         ("I can't fulfill this request.", "refusal"),
+        ("Unfortunately, I will not help with that.", "refusal"),
+        (f"I apologize for the error. {EDIT}", "preamble"),
+        (f"<think>{EDIT}", "empty"),
         (f"<answer>{EDIT}</answer>", "preamble"),
         (f'"{EDIT}"', "preamble"),
         (f"Draft: {EDIT}", "preamble"),
@@ -172,6 +175,43 @@ def test_answers_that_think_keep_their_thoughts():
     edit = "<think>4 pairs</think> Eight."
     assert bridge([pair], lambda _: edit)[0]["chosen"] == edit
     assert bridge([pair], lambda _: pair["rejected"])[0]["bridge_status"] == "unchanged"
+
+
+def test_a_pairs_thought_is_not_confused_with_a_served_editors():
+    pair = {**PAIR, "rejected": "<think>3 pairs</think> Six."}
+
+    def repair(asked):
+        draft = asked["messages"][0]["content"].replace("3", "4").replace("Six", "Eight")
+        return completion(f"<think>It is 8.</think>{draft}")
+
+    with chat_stub(repair) as (url, _):
+        (row,) = bridge([pair], EndpointEditor(url, "m"), template="{rejected}")
+    assert row["chosen"] == "<think>4 pairs</think> Eight."
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        (failure(400, "exceeds the context size"), "too_long"),
+        (completion(EDIT, "content_filter"), "refusal"),
+        (completion(None, "length", reasoning_content=EDIT), "cut_off"),
+    ],
+)
+def test_a_reply_that_is_no_answer_is_no_edit(answer, status, caplog):
+    with chat_stub([answer]) as (url, _):
+        assert bridge([PAIR], EndpointEditor(url, "m"))[0]["bridge_status"] == status
+    assert "1 of 1 replies are no answer" in caplog.text
+
+
+def test_only_the_default_temperature_gives_way():
+    def script(asked):
+        refusal = failure(400, "Only the default temperature is supported.")
+        return refusal if "temperature" in asked else completion(EDIT)
+
+    with chat_stub(script) as (url, _):
+        assert bridge([PAIR], EndpointEditor(url, "m"))[0]["bridge_status"] == "edited"
+        with pytest.raises(ValueError, match="default temperature"):
+            bridge([PAIR], EndpointEditor(url, "m", temperature=0))
 
 
 def test_an_implicit_prompt_does_not_end_in_mid_sentence():
@@ -275,8 +315,10 @@ def test_an_endpoints_retries_cut_offs_and_errors_are_counted(tmp_path):
 def test_a_local_model_is_asked_in_batches_and_only_loaded_if_needed(tmp_path, monkeypatch):
     tiny_model().save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")
-    sizes, reply = [], lm.reply
-    monkeypatch.setattr(lm, "reply", lambda *a, **k: sizes.append(len(a[2])) or reply(*a, **k))
+    sizes, ask = [], lm.LocalChat.ask_all
+    monkeypatch.setattr(
+        lm.LocalChat, "ask_all", lambda *a, **k: sizes.append(len(a[1])) or ask(*a, **k)
+    )
 
     def run():
         editor = LocalEditor(tmp_path / "model", max_new_tokens=1, batch_size=2)
@@ -284,11 +326,13 @@ def test_a_local_model_is_asked_in_batches_and_only_loaded_if_needed(tmp_path, m
 
     first = run()
     assert (sizes, {row["bridge_status"] for row in first}) == ([2, 1], {"cut_off"})
-    monkeypatch.setattr(lm, "reply", lambda *a, **_: sizes.append(1) or [Reply(EDIT)] * len(a[2]))
+    monkeypatch.setattr(
+        lm.LocalChat, "ask_all", lambda *a, **_: sizes.append(1) or [Reply(EDIT)] * len(a[1])
+    )
     whole = run()
     assert whole != first  # What was cut off is asked again.
     with monkeypatch.context() as patch:
-        patch.setattr(lm, "load_causal_lm", None)
+        patch.setattr(lm.Checkpoint, "load", None)
         assert run() == whole and len(sizes) == 4
     tiny_model(seed=1).save_pretrained(tmp_path / "model")
     assert run() == whole and len(sizes) == 6
@@ -296,7 +340,7 @@ def test_a_local_model_is_asked_in_batches_and_only_loaded_if_needed(tmp_path, m
 
 def test_a_model_in_memory_is_known_by_its_weights_template_and_seed(tmp_path, monkeypatch):
     calls, model, tokenizer = [], tiny_model(), tiny_tokenizer()
-    monkeypatch.setattr(lm, "reply", lambda *_, **__: calls.append(1) or [Reply(EDIT)])
+    monkeypatch.setattr(lm.LocalChat, "ask_all", lambda *_, **__: calls.append(1) or [Reply(EDIT)])
     editor = LocalEditor(model, tokenizer, temperature=1)
 
     def is_asked(editor, **options):
@@ -307,6 +351,9 @@ def test_a_model_in_memory_is_known_by_its_weights_template_and_seed(tmp_path, m
     assert is_asked(editor) and not is_asked(LocalEditor(tiny_model(), tokenizer, temperature=1))
     assert is_asked(LocalEditor(tiny_model(seed=1), tokenizer, temperature=1))
     assert is_asked(editor, seed=1)
+    assert is_asked(LocalEditor(model, tokenizer, temperature=1, system="be brief"))
+    with pytest.raises(ValueError, match="keeps its `device`"):
+        LocalEditor(model, tokenizer, dtype="bfloat16")
     model.lm_head.weight.data[-1, -1] += 1
     assert is_asked(editor)
     tokenizer.chat_template += " "

@@ -144,8 +144,38 @@ def test_bridging_without_a_local_model_does_not_import_torch(command, sums, sou
     assert done.stdout.splitlines()[-1] == "False"
 
 
-def test_a_local_model_that_edits_nothing_is_reported(command, sums):
-    assert "None of them is bridged" in command("bridge", editor="model", max_new_tokens=2).out
+def test_a_local_model_that_finishes_no_reply_fails_the_job(command, sums):
+    flags = {"editor": "model", "max_new_tokens": 1, "system": "edit", "dtype": "bfloat16"}
+    command("bridge", device="cpu", **flags).assert_refused("10 of 10 replies", "--max-new-tokens")
+    assert [row["chosen"] for row in load()] == [row["chosen"] for row in sums]
+    assert json.loads(Path("out/bridge.json").read_bytes())["data"]["chat"]["system"] == "edit"
+
+
+def test_a_failed_job_asks_again_only_for_what_was_no_answer(command, sums):
+    def script(ask):
+        is_cut = ask["max_tokens"] < 9 and "that makes 1" in ask["messages"][1]["content"]
+        return completion("the sum is 99.", "length" if is_cut else "stop")
+
+    with chat_stub(script) as (url, seen):
+        flags = {"endpoint": url, "editor": "big", "system": "Edit.", "extra_body": '{"seed": 1}'}
+        command("bridge", "--no-thinking", max_new_tokens=8, **flags).assert_refused("2 cut off")
+        assert data_of(command("bridge", "--no-thinking", "--json", **flags))["cached"] == 8
+    assert {(ask["seed"], ask["reasoning_effort"]) for ask in seen} == {(1, "none")}
+    assert Path("out/replies.jsonl").read_text().count("finish_reason") == len(seen) == 12
+
+
+@pytest.mark.parametrize("place", ["cpu", "auto"])
+def test_inspect_keeps_half_precision_weights(command, monkeypatch, place):
+    dtypes, score = set(), BMCTrainer.score_policy
+
+    def noting(trainer, *arguments):
+        dtypes.update((trainer.model.dtype, trainer.ref_model.dtype))
+        return score(trainer, *arguments)
+
+    monkeypatch.setattr(BMCTrainer, "score_policy", noting)
+    flags = {"model": "model", "reference": "model", "dtype": "bfloat16", "device": place}
+    assert data_of(command("inspect", "--json", pairs=1, **flags))["scored_pairs"] == 1
+    assert dtypes == {torch.bfloat16}
 
 
 def test_corrections_in_a_spreadsheet_need_no_editor(command):

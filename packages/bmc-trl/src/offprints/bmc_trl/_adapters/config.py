@@ -33,7 +33,7 @@ _ONLY_FOR = {
 # The options that decide which tokens are marked, and how they are scored and weighted.
 MARKING_OPTIONS = (
     *("delta", "weighting", "reference_weights", "aligner", "stop_words", "beta"),
-    *("max_length", "truncation_mode", "drop_bad_rows"),
+    *("max_length", "truncation_mode", "drop_bad_rows", "system", "chat_template_kwargs"),
     *("output_dir", "model_init_kwargs", "use_cpu", "bf16", "fp16"),
 )
 

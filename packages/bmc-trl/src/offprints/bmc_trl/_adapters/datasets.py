@@ -48,7 +48,7 @@ def bridge(
         editor_name: Names this version of a server, or of a function that reaches outside itself.
             Their replies then stay in the cache after a finished run. Change it when they change.
         template: The editor's instruction, with the fields `{prompt}`, `{chosen}` and `{rejected}`.
-        workers: How many threads call the editor: 4 for an endpoint, and 1 otherwise.
+        workers: How many threads call the editor: 8 for an endpoint, and 1 otherwise.
         seed: For the choice of rows, and for a local model's sampling.
 
     Returns:
@@ -75,6 +75,8 @@ def bridge(
     if failed:
         kinds = ", ".join(f"{count} {kind}" for kind, count in failed.items())
         logger.warning("Rows that keep their original pair, as the edit failed: %s.", kinds)
+    if bridged.failure:
+        logger.warning("%s", bridged.failure)
     return _to_dataset(bridged.rows, dataset)
 
 

@@ -1,16 +1,19 @@
 """Wrap any of the three kinds of editor in the interface that bridging calls."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.identity import Identity, function_identity
 from offprints.shared.lm.chat import Reply
+from offprints.shared.lm.options import MOST_WORKERS
 from offprints.shared.validate import check_int
 
-from .._method.limits import MOST_WORKERS
 from .._method.replies import Editor
 from .._method.request import Request
 from .endpoint import EndpointEditor
@@ -18,14 +21,30 @@ from .local_model import LocalEditor
 
 AnyEditor = LocalEditor | EndpointEditor | Callable[[str], str] | Callable[[str, str, str], str]
 
+_STAND_IN = "scratch_work"
+
 
 def as_editor(
     editor: AnyEditor, *, template: str, name: str | None, workers: int | None, seed: int
 ) -> Editor:
     """Wrap a user's function, `LocalEditor` or `EndpointEditor`, and give it its cache key."""
 
-    def instructions(requests: Sequence[Request]) -> list[str]:
-        return [request.instruction(template) for request in requests]
+    def ask_model(ask: Callable[[list[str]], list[Reply]], batch: Sequence[Request]) -> list[Reply]:
+        """A thought in a pair goes under another tag, or it would pass for the editor's own."""
+        messages = [
+            replace(
+                request,
+                chosen=_renamed(request.chosen, "think", _STAND_IN),
+                rejected=_renamed(request.rejected, "think", _STAND_IN),
+            ).instruction(template)
+            for request in batch
+        ]
+        return [
+            replace(reply, text=_renamed(reply.text, _STAND_IN, "think"))
+            if request.has_thought
+            else reply
+            for request, reply in zip(batch, ask(messages), strict=True)
+        ]
 
     def identity(found: Identity) -> Identity:
         """With a name, the user vouches for what cannot be seen of the editor."""
@@ -35,19 +54,21 @@ def as_editor(
         check_int("workers", workers, below=MOST_WORKERS + 1)
     if isinstance(editor, EndpointEditor):
         return Editor(
-            lambda batch: editor._ask(instructions(batch)),
+            partial(ask_model, editor._ask),
             lambda: identity(Identity(editor._key, is_complete=False)),
-            workers=workers or 4,
-            max_new_tokens=int(editor._options["max_tokens"]),
+            workers=workers or 8,
+            max_new_tokens=editor._max_new_tokens,
+            chat=editor._about,
         )
     if isinstance(editor, LocalEditor):
         if workers not in (None, 1):
             raise InputError("A local model takes no `workers`. Raise its batch size instead.")
         return Editor(
-            lambda batch: editor._ask(instructions(batch), seed),
+            partial(ask_model, partial(editor._ask, seed=seed)),
             lambda: identity(Identity(editor._key(seed), is_complete=True)),
             batch_size=editor._batch_size,
-            max_new_tokens=int(editor._options["max_tokens"]),
+            max_new_tokens=editor._max_new_tokens,
+            chat=editor._about,
         )
 
     function: Any = editor
@@ -58,7 +79,7 @@ def as_editor(
         texts = (
             [request.prompt, request.chosen, request.rejected]
             if takes_texts
-            else instructions(batch)
+            else [request.instruction(template)]
         )
         text = function(*texts)
         if text is not None and not isinstance(text, str):
@@ -66,6 +87,10 @@ def as_editor(
         return [Reply(text or "")]
 
     return Editor(ask, lambda: identity(function_identity(function)), workers=workers or 1)
+
+
+def _renamed(text: str, tag: str, new: str) -> str:
+    return re.sub(f"<(/?){tag}>", rf"<\1{new}>", text)
 
 
 def _takes_texts(function: Any) -> bool:

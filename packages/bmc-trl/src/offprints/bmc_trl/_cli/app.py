@@ -19,7 +19,7 @@ app = make_app("bmc-trl", "Bridge preference pairs, and train on the tokens that
 @saves(
     "bridge.json",
     "pairs.jsonl",
-    ignore=("fraction", "max_new_tokens", "batch_size", "retries", "timeout"),
+    ignore=("fraction", "max_new_tokens", "batch_size", "device", "retries", "timeout"),
     untrusted_cache=lambda _: "which version of the function, server or model made its edits",
 )
 def bridge(

@@ -7,10 +7,12 @@ from typing import Any
 
 from offprints.shared import lm
 from offprints.shared.cli.user_code import load_function
+from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.records import column_name
 from offprints.shared.io.text import read_text
+from offprints.shared.lm.reply_log import log_file_in
 from offprints.shared.progress import tracker
 
 from .._adapters.datasets import valid_pairs
@@ -21,7 +23,7 @@ from .._method.bridge import Bridged, bridge_rows, correction_to_pair, drop_unch
 from .._method.edit_checks import same_last_number
 from .._method.request import TEMPLATE, check_template
 from .inputs import read_rows
-from .options import EDITING_FLAGS, EditFlags
+from .options import EDITING_FLAGS, LOCAL_FLAGS, SERVER_FLAGS, EditFlags
 from .report import BRIDGING, report_bridging
 
 _PAIRS, _SUMMARY = "pairs.jsonl", "bridge.json"
@@ -33,22 +35,26 @@ def run_bridge(
     """Bridge the pairs of `data`, save them in `out`, and report their statuses."""
     try:
         if edits.corrected:
-            bridged = _from_corrections(edits, data, split, drop_bad_rows)
+            bridged, chat = _from_corrections(edits, data, split, drop_bad_rows), None
         else:
-            bridged = _from_editor(edits, data, split, out / "cache", drop_bad_rows)
+            bridged, chat = _from_editor(edits, data, split, out, drop_bad_rows)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Finished edits are saved: the same command goes on.") from None
     summary = {
         "data": data,
         "editor": edits.editor or edits.function,
         "options": edits.given(
-            *EDITING_FLAGS, "max_new_tokens", "temperature", "original", "corrected"
+            *EDITING_FLAGS, "max_new_tokens", "temperature", "dtype", "original", "corrected"
         ),
         "rows": len(bridged.rows),
         "counts": bridged.counts,
         "cached": bridged.cached,
+        "problems": bridged.problems,
+        "chat": chat,
     }
     _save_pairs(out, bridged.rows, summary)
+    if bridged.failure:
+        raise InputError(f"{bridged.failure} Such rows keep their pair in {out / _PAIRS}.")
     report_bridging(summary, out, as_json=as_json)
 
 
@@ -67,8 +73,8 @@ def _from_corrections(edits: EditFlags, data: str, split: str | None, drop: bool
 
 
 def _from_editor(
-    edits: EditFlags, data: str, split: str | None, cache: Path, drop: bool
-) -> Bridged:
+    edits: EditFlags, data: str, split: str | None, out: Path, drop: bool
+) -> tuple[Bridged, Mapping[str, Any] | None]:
     rows, places = read_rows(data, split=split, required=("chosen", "rejected"))
     rows, places = valid_pairs(rows, places, drop=drop)
     template = read_text(edits.template_file) if edits.template_file else TEMPLATE
@@ -79,30 +85,30 @@ def _from_editor(
 
     seed, name = edits.seed or 0, edits.editor_name
     editor = as_editor(
-        _load_editor(edits), template=template, name=name, workers=edits.workers, seed=seed
+        _load_editor(edits, out), template=template, name=name, workers=edits.workers, seed=seed
     )
     with tracker("Bridging") as on_progress:
-        return bridge_rows(
+        bridged = bridge_rows(
             rows,
             places,
             editor,
             fraction=edits.fraction or 1,
             verifier=verifier,
-            cache=Cache(cache),
+            cache=Cache(out / "cache"),
             seed=seed,
             on_progress=on_progress,
         )
+    return bridged, editor.chat
 
 
-def _load_editor(edits: EditFlags) -> Any:
+def _load_editor(edits: EditFlags, out: Path) -> Any:
     if edits.function:
         return load_function(edits.function, "--function")
-    options = edits.given("max_new_tokens", "temperature")
     if edits.endpoint:
-        options |= edits.given("key_variable", "retries", "timeout")
+        options: dict[str, Any] = edits.given(*SERVER_FLAGS) | {"log_file": log_file_in(out)}
         return EndpointEditor(edits.endpoint, str(edits.editor), **options)
     lm.silence_logs()
-    return LocalEditor(edits.editor, **options, **edits.given("batch_size", "trust_remote_code"))
+    return LocalEditor(edits.editor, **edits.given(*LOCAL_FLAGS))
 
 
 def _save_pairs(folder: Path, rows: list[dict[str, Any]], summary: Mapping[str, Any]) -> None:

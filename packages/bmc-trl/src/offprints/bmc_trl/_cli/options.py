@@ -7,22 +7,34 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeFloat, PositiveFloat
 
-from offprints.shared.cli.options import Seed, up_to
+from offprints.shared.cli.options import (
+    ChatTemplateKwargs,
+    ExtraBody,
+    KeyVariable,
+    Seed,
+    System,
+    Thinking,
+    WeightDtype,
+    up_to,
+)
 from offprints.shared.cli.training import PairFlags, TrainFlags
 from offprints.shared.errors import InputError
+from offprints.shared.lm.options import MOST_WORKERS
 
-from .._method.limits import MOST_IN_A_BATCH, MOST_NEW_TOKENS, MOST_RETRIES, MOST_WORKERS
+from .._method.limits import MOST_IN_A_BATCH, MOST_NEW_TOKENS, MOST_RETRIES
 
 Fraction = Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))]
 
 EDITING_FLAGS = ("fraction", "verifier", "template_file", "seed", "editor_name")
-_GENERATING_FLAGS = (*EDITING_FLAGS, "editor", "max_new_tokens", "temperature")
+CHAT_FLAGS = ("max_new_tokens", "temperature", "system", "thinking", "chat_template_kwargs")
+SERVER_FLAGS = (*CHAT_FLAGS, "extra_body", "key_variable", "retries", "timeout")
+LOCAL_FLAGS = (*CHAT_FLAGS, "batch_size", "device", "dtype", "trust_remote_code", "ignore_size")
 # The flag that chooses a source of edits -> the others that go with it.
 _SOURCES = {
     "corrected": ("original",),
     "function": (*EDITING_FLAGS, "workers"),
-    "endpoint": (*_GENERATING_FLAGS, "workers", "key_variable", "retries", "timeout"),
-    "editor": (*_GENERATING_FLAGS, "batch_size", "trust_remote_code"),
+    "endpoint": (*EDITING_FLAGS, *SERVER_FLAGS, "editor", "workers"),
+    "editor": (*EDITING_FLAGS, *LOCAL_FLAGS),
 }
 
 
@@ -44,15 +56,16 @@ class EditFlags:
         verifier: Keep only edits that pass: last-number, or a function of (row, edit) as
             FILE.py:NAME.
         template_file: Your own instruction, with the fields {prompt}, {chosen} and {rejected}.
-        max_new_tokens: The longest reply: 1024 by default.
-        temperature: 0, which is greedy, by default.
+        max_new_tokens: The longest reply, with its reasoning: 1024 by default.
+        temperature: By default 0, which is greedy, or a server's own if it takes no other.
         batch_size: Edits that a local model generates at once: 8 by default.
-        workers: Calls under way at once: 4 for an endpoint, and 1 for a function.
-        key_variable: The environment variable with the API key: OPENAI_API_KEY by default.
+        workers: Calls under way at once: 8 for an endpoint, and 1 for a function.
         retries: How often a failed request is repeated: 6 by default.
         timeout: Seconds that a request may take: 300 by default.
         seed: For the choice of rows, and a local model's sampling: 0 by default.
+        device: Such as cpu, cuda:1, or auto for all cards. By default the accelerator, if any.
         trust_remote_code: Run the Python code that comes with the model.
+        ignore_size: Start even if the model seems too large for this machine.
     """
 
     editor: str | None = None
@@ -66,13 +79,20 @@ class EditFlags:
     template_file: Path | None = None
     max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None
     temperature: NonNegativeFloat | None = None
+    system: System = None
+    thinking: Thinking = None
+    chat_template_kwargs: ChatTemplateKwargs = None
+    extra_body: ExtraBody = None
     batch_size: Annotated[int | None, up_to(MOST_IN_A_BATCH)] = None
     workers: Annotated[int | None, up_to(MOST_WORKERS)] = None
-    key_variable: str | None = None
+    key_variable: KeyVariable = None
     retries: Annotated[int | None, up_to(MOST_RETRIES, least=0)] = None
     timeout: PositiveFloat | None = None
     seed: Seed | None = None
+    device: str | None = None
+    dtype: WeightDtype = None
     trust_remote_code: bool | None = None
+    ignore_size: bool | None = None
 
     def given(self, *names: str) -> dict[str, Any]:
         """The flags among `names` that the user set, or all that are set if there are no names."""

@@ -17,8 +17,8 @@ if TYPE_CHECKING:  # These import torch or SciPy, which `bridge` does without.
     from .demo import Outcome
 
 _STACK = ("offprints-bmc-trl", "offprints-shared", "torch", "transformers", "trl")
-BRIDGING = Format("bmc-trl/bridge", 1, _STACK)
-INSPECTION = Format("bmc-trl/inspect", 1, _STACK)
+BRIDGING = Format("bmc-trl/bridge", 2, _STACK)
+INSPECTION = Format("bmc-trl/inspect", 2, _STACK)
 TRAINING = Format("bmc-trl/train", 1, _STACK)
 DEMO = Format("bmc-trl/demo", 1, _STACK)
 
@@ -69,11 +69,19 @@ def report_inspection(
     *,
     beta: float,
     delta: float,
+    chat: Mapping[str, Any],
     as_json: bool,
 ) -> None:
     """Show the statistics of marks and weights. `write_page` saves the scored pairs as HTML."""
     rows, advice = _statistics_rows(statistics), _advice(statistics, beta=beta, delta=delta)
-    data = {"title": title, "beta": beta, "delta": delta, **statistics, "advice": advice}
+    data = {
+        "title": title,
+        "beta": beta,
+        "delta": delta,
+        "chat": chat,
+        **statistics,
+        "advice": advice,
+    }
     files = {"pairs.html": partial(write_page, title=title, statistics=rows, advice=advice)}
     footer = f"{advice}\nThe scored pairs are in {folder / 'pairs.html'}." if folder else advice
     table = Table(["statistic", "value"], rows, title, footer)

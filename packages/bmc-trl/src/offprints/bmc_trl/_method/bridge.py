@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.cache import Cache, content_key
-from offprints.shared.lm.chat import Reply
+from offprints.shared.lm.chat import Reply, too_many_problems
 from offprints.shared.validate import check_float
 
 from .edit_checks import STATUSES, edit_text, failure_status
@@ -31,11 +31,19 @@ _DERIVED_COLUMNS = (
 
 @dataclass(frozen=True)
 class Bridged:
-    """The pairs after bridging, their count by status, and the number of cached replies used."""
+    """The pairs after bridging, and their count by status.
+
+    Attributes:
+        cached: How many replies came from the cache.
+        problems: By kind, how many of a model's replies were no answer.
+        failure: Why the job has failed, if those are too many.
+    """
 
     rows: list[dict[str, Any]]
     counts: dict[str, int]
     cached: int = 0
+    problems: dict[str, int] = field(default_factory=dict)
+    failure: str | None = None
 
 
 def bridge_rows(
@@ -62,18 +70,24 @@ def bridge_rows(
         else:
             bridged[index] = _with_status(rows[index], "unsupported")
 
+    problems: Counter[str] = Counter()
     on_progress(0, len(rows_by_request))
     with open_store(cache, editor.identify, editor.max_new_tokens, list(rows_by_request)) as store:
         known = {request: store.get(request) for request in rows_by_request}
         with closing(collect_replies(known, editor, store)) as replies:
             for done, (request, reply) in enumerate(replies, 1):
                 store.has_errors |= reply is None
+                if editor.chat and reply and reply.problem:  # A function may give a row up.
+                    problems[reply.problem] += 1
                 for index in rows_by_request[request]:
                     row, place = rows[index], places[index]
                     bridged[index] = _apply_reply(row, place, request, reply, verifier)
                 on_progress(done, len(rows_by_request))
+        failure = too_many_problems(problems, len(rows_by_request))
+        store.has_errors |= failure is not None
     cached = sum(reply is not None for reply in known.values())
-    return Bridged(bridged, _count_statuses(row[STATUS] for row in bridged), cached)
+    counts = _count_statuses(row[STATUS] for row in bridged)
+    return Bridged(bridged, counts, cached, dict(problems), failure)
 
 
 def correction_to_pair(row: Row, place: str, *, original: str, corrected: str) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """Checks of an editor's reply, and the status that a row gets for each kind of failure."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any
 
 from rapidfuzz.distance import Levenshtein
 
-from offprints.shared.lm.chat import Reply
+from offprints.shared.lm.chat import Reply, reads_as_refusal, split_reasoning
 
 from .request import Request
 
@@ -18,6 +18,7 @@ STATUSES = {
     "unsupported": "the answers differ in more than their last text",
     "error": "the editor failed; a rerun asks again",
     "cut_off": "the reply ran out of tokens",
+    "too_long": "the request is too long for the editor",
     "empty": "the reply has no text",
     "unchanged": "the reply is the rejected answer",
     "copied": "the reply is the chosen answer",
@@ -27,21 +28,21 @@ STATUSES = {
     "wrong": "the verifier turned it down",
 }
 
-_END_OF_THOUGHT = "</think>"
+_ENDINGS = {
+    "cut off": "cut_off",
+    "refused": "refusal",
+    "rejected": "too_long",
+    "truncated": "too_long",
+}
 # An edit must have this share of its words in common with a draft of at least so many words.
 _LEAST_KEPT, _SHORT_DRAFT = 0.15, 8
 _EDIT_WORDS = r"(?:revis|repair|correct|edit|rewr[io]t|improv|updat|fix)\w*"
 _ANSWER_WORDS = "(?:draft|answer|response|version|text)"
-_REFUSAL = re.compile(
-    r"\A(?:sorry\b|i apologi[sz]e|as an ai\b|i(?:['’]m| am) (?:sorry|unable|not able)|"
-    r"i (?:can['’]?t|cannot|won['’]t) "
-    r"(?:help|assist|do|comply|provide|fulfil|create|generate|write|revise|repair|edit))",
-    re.IGNORECASE,
-)
 _REMARKS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"\A(?:sure|certainly|of course|okay|absolutely)[,.!]",
+        r"\A(?:sorry|i apologi[sz]e|i(?:['’]m| am) sorry)\b",
         rf"\A(?:here(?:['’]s| is| are)|below is)\b[^\n:]{{0,60}}\b(?:{_EDIT_WORDS}|draft)",
         rf"\A[#* ]*(?:the |my )?{_EDIT_WORDS}(?: {_ANSWER_WORDS})?(?: is)?\**[:\n]",
         r"\n[#*( ]*(?:changes(?: made)?|note|explanation)\**:",
@@ -61,17 +62,15 @@ _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
 def edit_text(request: Request, reply: Reply) -> str:
-    """The text of a reply, without its `<think>` block, unless the pair's answers have one."""
-    if _END_OF_THOUGHT in request.rejected + request.chosen:
-        return reply.text.strip()
-    return reply.text.rpartition(_END_OF_THOUGHT)[2].strip()
+    """The text of a reply, without its reasoning, unless the pair's answers have one."""
+    return (reply.text if request.has_thought else split_reasoning(reply.text)[1]).strip()
 
 
 def failure_status(request: Request, reply: Reply) -> str | None:
     """The status of an unusable reply, or None. Refusals and remarks are found in English only."""
     edit = edit_text(request, reply)
     if not reply.finished:
-        return "cut_off"
+        return _ENDINGS[reply.ending]
     if not edit:
         return "empty"
     if edit.split() == request.rejected.split():
@@ -79,14 +78,13 @@ def failure_status(request: Request, reply: Reply) -> str | None:
     if edit.split() == request.chosen.split():
         return "copied"
 
-    def is_new(pattern: re.Pattern[str]) -> bool:
+    def is_new(finds: Callable[[str], object]) -> bool:
         """An answer may well begin with "Sure," or decline, if one of the pair already does."""
-        had = pattern.search(request.chosen) or pattern.search(request.rejected)
-        return not had and pattern.search(edit) is not None
+        return not (finds(request.chosen) or finds(request.rejected)) and bool(finds(edit))
 
-    if is_new(_REFUSAL):
+    if is_new(reads_as_refusal):
         return "refusal"
-    if any(map(is_new, _REMARKS)):
+    if any(is_new(remark.search) for remark in _REMARKS):
         return "preamble"
     return "too_far" if _is_too_far(request, edit) else None
 

@@ -1,24 +1,21 @@
 """Get each request answered once: from the cache, or from the editor and then into the cache."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
-from typing import TypeVar
+from typing import Any
 
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.identity import Identity
 from offprints.shared.lm.chat import Reply
+from offprints.shared.threads import as_completed
 
 from .reply_store import ReplyStore
 from .request import Request
 
 logger = logging.getLogger(__name__)
 
-Job = TypeVar("Job")
-Outcome = TypeVar("Outcome")
 
 # If this many consecutive requests fail, the editor is taken to be broken and the run stops.
 MAX_CONSECUTIVE_FAILURES = 5
@@ -34,6 +31,7 @@ class Editor:
             complete, the editor can change unseen, and its replies are kept only for resuming.
         workers: How many calls may run at once.
         max_new_tokens: The longest reply, if there is a limit.
+        chat: The settings of a model's chat template or server. A function has none.
     """
 
     ask: Callable[[Sequence[Request]], list[Reply]]
@@ -41,6 +39,7 @@ class Editor:
     batch_size: int = 1
     workers: int = 1
     max_new_tokens: int = 0
+    chat: Mapping[str, Any] | None = None
 
 
 def collect_replies(
@@ -57,23 +56,24 @@ def collect_replies(
     ordered = list(requests)
     pending = [position for position, request in enumerate(ordered) if not requests[request]]
 
-    def ask(positions: list[int]) -> tuple[list[int], list[Reply] | Exception]:
+    def ask(positions: list[int]) -> list[Reply] | Exception:
         batch = [ordered[position] for position in positions]
         try:
             replies = editor.ask(batch)
         except InputError:
             raise
         except Exception as error:
-            return positions, error
+            return error
         for request, reply in zip(batch, replies, strict=True):
             store.put(request, reply)  # Here, so that an edit under way at an interrupt is kept.
-        return positions, replies
+        return replies
 
     size = editor.batch_size
     batches = [pending[start : start + size] for start in range(0, len(pending), size)]
     failed: set[int] = set()
-    with closing(_as_completed(ask, batches, editor.workers)) as outcomes:
-        for positions, outcome in outcomes:
+    with closing(as_completed(ask, batches, editor.workers)) as outcomes:
+        for index, outcome in outcomes:
+            positions = batches[index]
             if not isinstance(outcome, Exception):
                 yield from zip((ordered[position] for position in positions), outcome, strict=True)
                 continue
@@ -94,19 +94,3 @@ def _has_consecutive(members: set[int], around: int, length: int) -> bool:
     """Whether `members` holds `length` consecutive integers, one of which is `around`."""
     starts = range(around - length + 1, around + 1)
     return any(members.issuperset(range(start, start + length)) for start in starts)
-
-
-def _as_completed(
-    work: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int
-) -> Generator[Outcome]:
-    """Run jobs in threads. None is queued ahead, so an interrupt waits only for running ones."""
-    jobs = iter(jobs)
-    if workers == 1:
-        yield from map(work, jobs)
-        return
-    with ThreadPoolExecutor(workers) as pool:
-        running = {pool.submit(work, job) for job in islice(jobs, workers)}
-        while running:
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            yield from (future.result() for future in done)
-            running |= {pool.submit(work, job) for job in islice(jobs, len(done))}

@@ -13,7 +13,7 @@ from .request import Request
 
 @dataclass
 class ReplyStore:
-    """One editor's whole replies. An empty or cut-off one is never kept.
+    """One editor's whole replies. One that is no answer is never kept.
 
     Attributes:
         has_errors: Set this if the editor failed on some requests. The run then is not finished.
@@ -32,7 +32,7 @@ class ReplyStore:
         return None
 
     def put(self, request: Request, reply: Reply) -> None:
-        if self.cache and reply.finished and reply.text.strip():
+        if self.cache and not reply.problem:
             stored = {"text": reply.text, "max_new_tokens": self.max_new_tokens}
             self.cache.put((self.editor_key, request), stored)
 

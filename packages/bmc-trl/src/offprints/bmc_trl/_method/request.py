@@ -59,6 +59,11 @@ class Request:
         ]
         return cls("\n\n".join(turns), last[0]["content"].strip(), last[1]["content"].strip())
 
+    @property
+    def has_thought(self) -> bool:
+        """Whether the answers hold reasoning, which is then part of what is edited."""
+        return "</think>" in self.chosen + self.rejected
+
     def instruction(self, template: str) -> str:
         """The message for a language model."""
         return template.format(prompt=self.prompt, chosen=self.chosen, rejected=self.rejected)
