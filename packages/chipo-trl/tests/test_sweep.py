@@ -11,8 +11,10 @@ from transformers import AutoModelForSequenceClassification
 
 from offprints.chipo_trl import ChiPOTrainer
 from offprints.chipo_trl._adapters.evaluation import sampled_kl
+from offprints.chipo_trl._adapters.reward_model import RewardModel
 from offprints.chipo_trl._cli.commands import split_by_prompt
 from offprints.chipo_trl._method.frontier import Point, conclude, over_seeds
+from offprints.shared import lm
 from offprints.shared.stats import Estimate, Proportion
 from testkit.tiny import tiny_config, tiny_model, tiny_pairs, tiny_tokenizer
 
@@ -132,11 +134,45 @@ def test_a_changed_tokenizer_makes_another_sweep(command):
     assert "No conclusion" in second.out  # One pair is held out.
 
 
+def test_under_lora_all_arms_share_one_set_of_weights(command, monkeypatch):
+    trainers = calls_to(monkeypatch, "training_step")
+    assert command("sweep", betas=0.1, lora=2, dtype="bfloat16", **SMALL).code == 0
+    heads = [trainer.model.get_output_embeddings().weight for trainer in trainers]
+    assert len(set(map(id, trainers))) == 2
+    assert {(head.data_ptr(), head.dtype) for head in heads} == {
+        (heads[0].data_ptr(), torch.bfloat16)
+    }
+
+
+def test_only_what_follows_a_thought_gets_a_reward(command, monkeypatch):
+    tokenizer, judged = tiny_tokenizer(), []
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template += "{% if add_generation_prompt %}<think>{% endif %}"
+    for folder, model in {
+        "model": tiny_model(vocab_size=len(tokenizer)),
+        "judge": AutoModelForSequenceClassification.from_config(tiny_config(num_labels=1)),
+    }.items():
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    monkeypatch.setattr(RewardModel, "__call__", lambda _, __, x: judged.extend(x) or [1] * len(x))
+
+    def sweep(unfinished, out):
+        texts = ["hm"] * unfinished + ["hm</think>so"] * (10 - unfinished)
+        monkeypatch.setattr(lm, "sample", lambda *_, **__: list(map(tokenizer.encode, texts)))
+        options = {**SMALL, "samples": 10, "betas": 0.1, "reward_model": "judge", "out": out}
+        return command("sweep", "--chat", "--thinking", "--json", **options)
+
+    points = json.loads(sweep(1, "a").out)["data"]["points"]
+    assert [point["unanswered"] for point in points] == [1] * 3 and judged == ["so"] * 27
+    sweep(2, "b").assert_refused("2 of 10 replies are no answer")
+
+
 def test_what_a_sweep_cannot_do_is_refused(command):
     command("sweep", "--betas", 0.1, 0).assert_refused("betas")
     assert command("train", out="adapter", lora=2, max_steps=1).code == 0
     command("sweep", model="adapter").assert_refused("not an adapter")
     command("sweep", reward_label="good").assert_refused("--reward-model")
+    command("sweep", "--thinking").assert_refused("--chat")
     command("sweep", held_out=0.99).assert_refused("none to train on")
     command("sweep", held_out=0.5, eval_data="pairs.jsonl").assert_refused("one of them")
     Path("run.yaml").write_text("sync_ref_model: true")

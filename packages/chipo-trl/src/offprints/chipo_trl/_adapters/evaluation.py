@@ -8,7 +8,10 @@ from typing import Any
 import torch
 
 from offprints.shared import lm
+from offprints.shared.errors import InputError
 from offprints.shared.lm.batching import batches_by_length
+from offprints.shared.lm.chat import too_many_problems
+from offprints.shared.lm.local_chat import read_reply
 from offprints.shared.lm.scoring import AnswerBatch, log_probs
 from offprints.shared.stats import Estimate, Proportion
 
@@ -28,18 +31,21 @@ class Evaluator:
         prompts: Rows with a `prompt` and its `prompt_ids`, taken in turn.
         reward: Scores answers to prompts. With None only the drift is measured.
         samples: How many answers are drawn. The first 128 give the KL.
-        max_new_tokens: The longest answer. The KL is that of answers cut at this length.
+        max_new_tokens: The longest answer. The KL is that of answers cut at this length,
+            and so is the reward. A sample that is cut off before its answer begins has no reward.
+        open_thought: The mark of the thought that the prompts end in, if they do.
     """
 
     prompts: Sequence[dict[str, Any]]
     reward: Reward | None
     samples: int
     max_new_tokens: int
+    open_thought: str = ""
 
     def __call__(
         self, policy: Any, reference: Any, tokenizer: Any, seed: int
-    ) -> tuple[Estimate | None, Estimate]:
-        """The reward and the KL of `policy`, which must be in eval mode."""
+    ) -> tuple[Estimate | None, Estimate, int]:
+        """The reward and KL of `policy`, which is in eval mode, and its samples with no answer."""
         rows = list(islice(cycle(self.prompts), self.samples))
         prompts = [row["prompt_ids"] for row in rows]
         answers = lm.sample(
@@ -49,9 +55,17 @@ class Evaluator:
             sampled_kl(policy, reference, prompts[:_KL_SAMPLES], answers[:_KL_SAMPLES])
         )
         if self.reward is None:
-            return None, kl
-        texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
-        return Estimate.of(self.reward([row["prompt"] for row in rows], texts)), kl
+            return None, kl, 0
+
+        ends, scored = lm.eos_token_ids(policy, tokenizer), []
+        for row, tokens in zip(rows, answers, strict=True):
+            reply = read_reply(tokenizer, tokens, ends, open_thought=self.open_thought)
+            if reply.text.strip() or not (reply.reasoning or self.open_thought):
+                scored.append((row["prompt"], reply.text))
+        unanswered = len(rows) - len(scored)
+        if reason := too_many_problems({"cut off while thinking": unanswered}, len(rows)):
+            raise InputError(reason)
+        return Estimate.of(self.reward(*map(list, zip(*scored, strict=True)))), kl, unanswered
 
 
 @torch.no_grad()

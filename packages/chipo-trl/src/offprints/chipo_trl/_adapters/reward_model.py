@@ -1,44 +1,53 @@
 """A sequence classifier as the judge of a policy's answers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from offprints.shared import lm
-from offprints.shared.lm.classifier import Classifier
-
-Messages = list[dict[str, Any]]
+from offprints.shared.lm.chat import Turns, as_turns
+from offprints.shared.lm.classifier import Classifier, Tokens
+from offprints.shared.lm.options import LoadOptions
 
 
 class RewardModel:
     """A sequence classifier that scores answers.
 
     Args:
-        name: A model name or folder.
+        name: A model name or folder, which may hold an adapter.
         label: For a model with several classes, the one whose probability is the reward. The
             reward of a model with one output is that output.
+        loading: Its device and dtype.
+        reserved_bytes: What other models will take of the same device.
     """
 
-    def __init__(self, name: str, *, label: str | None = None, **options: Any) -> None:
-        model: Any = lm.load_classifier(name, **options)
-        self.key = (label, lm.source_key(name))
-        self._tokenizer = lm.load_tokenizer(name, **options)
-        self._classifier = Classifier(model.to(lm.best_device()), self._tokenizer)
+    def __init__(
+        self,
+        name: str,
+        *,
+        label: str | None = None,
+        loading: LoadOptions | None = None,
+        reserved_bytes: float = 0,
+    ) -> None:
+        checkpoint = lm.Checkpoint(name, loading, package="chipo-trl", kind="classifier")
+        needed = checkpoint.weight_bytes + reserved_bytes
+        checkpoint.check_memory(needed, advice="Use smaller models, or --lora RANK")
+        self._tokenizer = tokenizer = checkpoint.tokenizer
+        self._template = lm.ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self.key = (label, checkpoint.key(), self._template and self._template.about())
+        self._classifier = Classifier(checkpoint.load(), tokenizer)
         self._column = self._classifier.class_index(label)
 
-    def __call__(self, prompts: Sequence[str | Messages], answers: Sequence[str]) -> list[float]:
+    def __call__(self, prompts: Sequence[str | Turns], answers: Sequence[str]) -> list[float]:
         """The reward of each answer. A text too long for the model loses its beginning."""
-        classifier, is_plain = self._classifier, not self._tokenizer.chat_template
-        texts = [
-            classifier.encode(self._join(prompt, answer), add_special_tokens=is_plain).tokens
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
+        classifier = self._classifier
+        texts = [self._encode(*exchange) for exchange in zip(prompts, answers, strict=True)]
         logits = classifier.logits(texts)
         scores = classifier.probabilities(logits) if len(classifier.labels) > 1 else logits
         return scores[:, self._column].tolist()
 
-    def _join(self, prompt: str | Messages, answer: str) -> str:
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        turns = [*turns, {"role": "assistant", "content": answer}]
-        if self._tokenizer.chat_template:
-            return str(self._tokenizer.apply_chat_template(turns, tokenize=False))
-        return ("" if isinstance(prompt, str) else "\n").join(turn["content"] for turn in turns)
+    def _encode(self, prompt: str | Turns, answer: str) -> Tokens:
+        turns = [*as_turns(prompt), {"role": "assistant", "content": answer}]
+        if self._template:
+            text = self._template.conversation(turns)
+            return self._classifier.encode(text, add_special_tokens=False).tokens
+        text = ("" if isinstance(prompt, str) else "\n").join(turn["content"] for turn in turns)
+        return self._classifier.encode(text).tokens

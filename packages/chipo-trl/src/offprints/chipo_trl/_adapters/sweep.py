@@ -41,6 +41,12 @@ def dpo_arm(beta: float) -> Arm:
     return Arm(DPO, beta, {"alpha": 0, "gamma": 1, "margin_clip": None})
 
 
+def trainable_copy(model: Any, *, shares_weights: bool) -> Any:
+    """A copy for one arm. Under an adapter the weights stay frozen, so one set serves all."""
+    shared = {id(weight): weight for weight in model.parameters()} if shares_weights else {}
+    return copy.deepcopy(model, shared)
+
+
 @dataclass
 class Sweep:
     """What all arms have in common.
@@ -69,8 +75,8 @@ class Sweep:
         key = (self.key, REFERENCE, seed)
         if (point := self._recall(key)) is None:
             self.model.to(self._config().device).eval()
-            reward, kl = self.evaluator(self.model, self.model, self.tokenizer, seed)
-            point = Point(REFERENCE, None, 0, reward or Estimate(0.5, None), kl)
+            reward, kl, unanswered = self.evaluator(self.model, self.model, self.tokenizer, seed)
+            point = Point(REFERENCE, None, 0, reward or Estimate(0.5, None), kl, unanswered)
             self._cache.put(key, point)
         return point
 
@@ -109,9 +115,13 @@ class Sweep:
         return pairs
 
     def _measure(self, trainer: ChiPOTrainer, arm: Arm, seed: int) -> Point:
-        reward, kl = self.evaluator(trainer.model.eval(), self.model, self.tokenizer, seed)
+        reward, kl, unanswered = self.evaluator(
+            trainer.model.eval(), self.model, self.tokenizer, seed
+        )
         step = trainer.state.global_step
-        return Point(arm.method, arm.beta, step, reward or ranking_accuracy(trainer), kl)
+        return Point(
+            arm.method, arm.beta, step, reward or ranking_accuracy(trainer), kl, unanswered
+        )
 
     def _config(self, **options: Any) -> ChiPOConfig:
         fixed: dict[str, Any] = {
@@ -124,7 +134,7 @@ class Sweep:
 
     def _trainer(self, train: Dataset, held_out: Dataset | None, **options: Any) -> ChiPOTrainer:
         return ChiPOTrainer(
-            copy.deepcopy(self.model),
+            trainable_copy(self.model, shares_weights=self.peft_config is not None),
             self.model,
             self._config(**options),
             train_dataset=train,
@@ -146,7 +156,9 @@ class Sweep:
             pairs = len(self.held_out)
             reward = Proportion.of(round(stored["reward"]["mean"] * pairs), pairs)
         kl = Estimate(**stored["kl"])
-        return Point(stored["method"], stored["beta"], stored["step"], reward, kl)
+        return Point(
+            stored["method"], stored["beta"], stored["step"], reward, kl, stored["unanswered"]
+        )
 
 
 class _AtSteps(TrainerCallback):

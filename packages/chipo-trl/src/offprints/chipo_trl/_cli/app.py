@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,7 @@ from cyclopts import Parameter
 from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Share, up_to
+from offprints.shared.cli.options import Json, Seed, Share, Thinking, up_to
 from offprints.shared.cli.output import saves
 from offprints.shared.cli.training import train_and_report
 from offprints.shared.errors import InputError
@@ -67,6 +68,7 @@ def sweep(
     held_out: Share | None = None,
     samples: Annotated[int, up_to(10**6)] = 128,
     max_new_tokens: Annotated[int, up_to(10**6)] = 64,
+    thinking: Thinking = None,
     overwrite: bool = False,
     json: Json = False,
 ) -> None:
@@ -80,7 +82,8 @@ def sweep(
         reward_label: The class whose probability is the reward, if the classifier has several.
         held_out: The share of prompts to hold out, without --eval-data: 0.1 by default.
         samples: How many answers to held-out prompts are drawn from each model.
-        max_new_tokens: Their greatest length.
+        max_new_tokens: Their greatest length, with any reasoning.
+        thinking: Let a reasoning model think before those answers. By default it does not.
         overwrite: Replace the result of another sweep in --out.
     """
     if not betas:
@@ -95,11 +98,17 @@ def sweep(
     from .commands import preference_sweep, run_arms
     from .report import report_sweep
 
-    setup, trust = options.set_up(), bool(options.trust_remote_code)
-    reward = None
+    setup, reward = options.set_up(), None
+    policy = setup.policy
     if reward_model:
-        reward = RewardModel(reward_model, label=reward_label, trust_remote_code=trust)
-    key = content_key(setup.key, held_out, reward.key if reward else None, samples, max_new_tokens)
+        loading = replace(
+            policy.checkpoint.loading, dtype=options.dtype, ignore_size=options.ignore_size
+        )
+        reward = RewardModel(
+            reward_model, label=reward_label, loading=loading, reserved_bytes=policy.weight_bytes()
+        )
+    sampling = samples, max_new_tokens, bool(thinking)
+    key = content_key(setup.key, policy.checkpoint.dtype, held_out, reward and reward.key, sampling)
     out = Path(setup.settings["output_dir"])
     with claim_folder(
         out,
@@ -117,14 +126,17 @@ def sweep(
             reward=reward,
             samples=samples,
             max_new_tokens=max_new_tokens,
+            thinking=bool(thinking),
         )
         arms = [arm(beta) for beta in sorted(set(betas)) for arm in (chipo_arm, dpo_arm)]
         first = setup.settings.get("seed", 42)
         runs = {seed: run_arms(task, arms, seed) for seed in range(first, first + seeds)}
         held = len(task.evaluator.prompts)
-        title = f"{setup.policy.name} on {len(task.train)} pairs; prompts held out: {held}"
+        title = f"{policy.name} on {len(task.train)} pairs; prompts held out: {held}"
         reward_name = "reward" if reward else "held-out accuracy"
-        report_sweep(runs, title, reward_name, out, as_json=json)
+        chat = {name: setup.settings.get(name) for name in ("system", "chat_template_kwargs")}
+        chat["thinking"] = bool(thinking)
+        report_sweep(runs, title, reward_name, out, chat=chat, as_json=json)
 
 
 @app.command

@@ -1,6 +1,7 @@
 """The work behind `sweep`: set one up on a user's model and pairs, and run its arms."""
 
 import copy
+import json
 import os
 import random
 from collections.abc import Sequence
@@ -10,14 +11,15 @@ from typing import Any
 from datasets import Dataset
 
 from offprints.shared.errors import InputError
-from offprints.shared.lm import max_positions
+from offprints.shared.lm import ChatTemplate, max_positions
 from offprints.shared.progress import note
+from offprints.shared.trainer.data import TEMPLATE_COLUMNS
 from offprints.shared.trainer.setup import Setup
 
 from .._adapters.config import ChiPOConfig
 from .._adapters.evaluation import Evaluator
 from .._adapters.reward_model import RewardModel
-from .._adapters.sweep import Arm, Sweep
+from .._adapters.sweep import Arm, Sweep, trainable_copy
 from .._adapters.trainer import ChiPOTrainer
 from .._method.frontier import Point
 
@@ -41,6 +43,7 @@ def preference_sweep(
     reward: RewardModel | None,
     samples: int,
     max_new_tokens: int,
+    thinking: bool,
 ) -> Sweep:
     """A sweep that trains on a setup's pairs, and samples answers to held-out prompts."""
     _refuse_unsupported(setup)
@@ -51,7 +54,7 @@ def preference_sweep(
     settings: dict[str, Any] = {**setup.settings, "precompute_ref_log_probs": False}
     config, model = ChiPOConfig(**settings), setup.policy.load()
     trainer = ChiPOTrainer(
-        copy.deepcopy(model),
+        trainable_copy(model, shares_weights=setup.peft_config is not None),
         model,
         config,
         train_dataset=setup.train,
@@ -65,13 +68,25 @@ def preference_sweep(
         train, held_out = split_by_prompt(train, held_out_share or 0.1)
 
     prompts = list({tuple(row["prompt_ids"]): row for row in held_out.to_list()}.values())
+    open_thought = ""
+    if not isinstance(prompts[0]["prompt"], str):
+        template = ChatTemplate(
+            setup.policy.tokenizer,
+            chat_template_kwargs=config.chat_template_kwargs,
+            thinking=thinking,
+            model=model,
+        )
+        prompts = [{**row, "prompt_ids": _sampling_prompt(template, row)} for row in prompts]
+        open_thought = template.open_thought
+    elif thinking:
+        raise InputError("--thinking is for conversations. Add --chat, or leave it out.")
     _check_room(prompts, model, max_new_tokens)
     return Sweep(
         model,
         setup.policy.tokenizer,
         train,
         None if reward else held_out,
-        Evaluator(prompts, reward, samples, max_new_tokens),
+        Evaluator(prompts, reward, samples, max_new_tokens, open_thought),
         setup.settings,
         Path(setup.settings["output_dir"]) / "cache",
         key,
@@ -106,7 +121,18 @@ def split_by_prompt(pairs: Dataset, share: float) -> tuple[Dataset, Dataset]:
 
 
 def _tokens_of(pairs: Any) -> Dataset | None:
-    return pairs and pairs.select_columns(["prompt", "prompt_ids", "chosen_ids", "rejected_ids"])
+    kept = ("prompt", "prompt_ids", "chosen_ids", "rejected_ids", *TEMPLATE_COLUMNS)
+    return pairs and pairs.select_columns([name for name in kept if name in pairs.column_names])
+
+
+def _sampling_prompt(template: ChatTemplate, row: dict[str, Any]) -> list[int]:
+    """The prompt that is trained on may end in an open thought. A row's system turn is in it."""
+    tools, variables = row.get("tools"), row.get("chat_template_kwargs") or {}
+    return template.encode(
+        row["prompt"],
+        tools=json.loads(tools) if isinstance(tools, str) else tools,
+        **{name: value for name, value in variables.items() if name != "enable_thinking"},
+    )
 
 
 def _check_room(prompts: list[dict[str, Any]], model: Any, max_new_tokens: int) -> None:

@@ -1,6 +1,6 @@
 """What the commands print and store."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -29,6 +29,7 @@ def report_sweep(
     folder: Path | None,
     *,
     as_json: bool,
+    chat: Mapping[str, object] | None = None,
 ) -> None:
     """Show reward against drift, from each seed's points."""
     points = over_seeds(point for seed in runs.values() for point in seed)
@@ -39,10 +40,14 @@ def report_sweep(
         "conclusion": conclusion,
         "points": points,
         "seeds": runs,
+        "chat": chat,
     }
     over = f"{len(runs)} seeds or, if wider, over samples" if len(runs) > 1 else "one run's samples"
     header = ["method", "β", "step", reward_name, "KL, nats"]
-    table = Table(header, _rows(points), title, f"{conclusion}\nIntervals are 95%, over {over}.")
+    footer = f"{conclusion}\nIntervals are 95%, over {over}."
+    if unanswered := sum(point.unanswered for point in points):
+        footer += f" Samples that ended inside a thought, and are not scored: {unanswered:,}."
+    table = Table(header, _rows(points), title, footer)
     figures = {"sweep.png": partial(plot_frontier, points, reward_name)}
     finish(SWEEP, data, [table], out=folder, as_json=as_json, figures=figures)
 

@@ -20,6 +20,7 @@ class Point:
         step: How many steps it was trained for.
         reward: The reward model's score of its samples, or else its accuracy on held-out pairs.
         kl: KL(π ‖ π_ref) of its samples, in nats an answer.
+        unanswered: How many samples ended inside a thought, and so have no part in the reward.
     """
 
     method: str
@@ -27,6 +28,7 @@ class Point:
     step: int
     reward: Estimate | Proportion
     kl: Estimate
+    unanswered: int = 0
 
     @property
     def name(self) -> str:
@@ -52,7 +54,8 @@ def over_seeds(points: Iterable[Point]) -> list[Point]:
         rewards = [run.reward for run in runs]
         reward = _pool_shares(rewards) if isinstance(rewards[0], Proportion) else _pool(rewards)
         kl = _pool([run.kl for run in runs])
-        averaged.append(Point(method, beta, step, reward, kl) if len(runs) > 1 else runs[0])
+        pooled = Point(method, beta, step, reward, kl, sum(run.unanswered for run in runs))
+        averaged.append(pooled if len(runs) > 1 else runs[0])
     return averaged
 
 
