@@ -81,9 +81,8 @@ def test_own_attributes_come_from_a_file():
     assert [x["text"].strip() for x in found["rewrites"][1::2]] == ["No puns.", "Puns!"]
 
 
-@pytest.mark.parametrize("flags", ["--function mine.py:copy", "--rules --verifier mine.py:never"])
-def test_a_useless_rewriter_is_a_warning_and_never_passes_the_gate(flags):
-    outcome = explain(f"{flags} --out run")
+def test_a_useless_rewriter_is_a_warning_and_never_passes_the_gate():
+    outcome = explain("--function mine.py:copy --out run")
     assert (outcome.code, outcome.err[:34]) == (0, "warning: There is no valid rewrite")
     assert "no valid rewrite</span>" in Path("run/explain.html").read_text(encoding="utf-8")
     assert invoke(main, "compare", "run", "run", "--max-rise", 0.1, "--out", "gate").code == 3
@@ -118,6 +117,9 @@ def test_an_endpoint_resumes_and_its_key_is_not_stored(monkeypatch):
         ("--rules --skip humour", "--skip names 'humour'"),
         ("--rules --attributes clarity", "no rule for 'clarity'"),
         ("--rules --verifier mine.py:always --out run", "unchanged chosen responses"),
+        ("--rules --verifier mine.py:never --out run", "plain edits wrong"),
+        ("--rules --device cpu", "--device is for a local model"),
+        ("--rules --no-thinking", "--thinking has no meaning"),
         ("--rules --out pairs.csv", "is a file"),
         ("--function mine.py:absent", "has no function"),
         ("--function mine.py", "FILE.py:NAME"),

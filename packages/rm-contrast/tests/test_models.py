@@ -8,7 +8,7 @@ from tokenizers import processors
 from transformers import AutoConfig, AutoModelForSequenceClassification
 from trl import RewardConfig, RewardTrainer
 
-from offprints.rm_contrast import Bank, LocalRewriter, RewardModel, explain
+from offprints.rm_contrast import Bank, Explanation, LocalRewriter, RewardModel, explain
 from offprints.shared import lm
 from offprints.shared.errors import InputError
 from testkit.tiny import VOCABULARY, tiny_config, tiny_model, tiny_pairs, tiny_tokenizer
@@ -79,6 +79,26 @@ def test_each_frame_gives_the_model_what_it_was_trained_on():
         )
     with pytest.raises(InputError, match="no chat template"):
         RewardModel(decoder, tokenizer, frame="chat")
+
+
+def test_a_system_message_reaches_the_reward_model_and_is_stored(tmp_path):
+    model = classifier()
+    reward = RewardModel(model, tiny_tokenizer(), system="rate")
+    expected = logits_of(model, "s:rate<eos>u:q<eos>a:no<eos>")
+    assert reward(["q"], ["no"]) == pytest.approx(expected.tolist())
+    options = {"rewriter": lambda x: ["z"] * len(x), "attributes": ["any"]}
+    explain(reward, [("q", "no", "yes")], **options).save(tmp_path / "x.json")
+    assert Explanation.load(tmp_path / "x.json").chats["reward"]["system"] == "rate"
+    with pytest.raises(InputError, match="for the frame 'chat'"):
+        RewardModel(model, tiny_tokenizer(), frame="plain", system="rate")
+
+
+def test_a_reward_model_is_float32_even_where_the_default_is_half(tmp_path, monkeypatch):
+    monkeypatch.setattr("offprints.shared.lm.checkpoint.inference_dtype", lambda _: "bfloat16")
+    classifier().save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    assert RewardModel(tmp_path)._classifier.model.dtype == torch.float32
+    assert RewardModel(tmp_path, dtype="bfloat16")._classifier.model.dtype == torch.bfloat16
 
 
 def test_classes_give_log_odds_which_do_not_saturate():
@@ -198,14 +218,14 @@ def test_random_draws_differ_and_a_full_bank_loads_no_model(words, tmp_path, mon
     for _ in range(20):  # Until each draw that was cut off or empty has been made good.
         if len(Bank(tmp_path / "bank")) < 30:
             first = texts()
-    monkeypatch.delattr(lm, "load_causal_lm")
+    monkeypatch.delattr(lm.Checkpoint, "load")
     assert texts() == first
 
 
 def test_a_local_rewriters_name_follows_its_weights_and_template():
-    def name(seed=0, template=""):
+    def name(seed=0, template="", **options):
         tokenizer = tiny_tokenizer()
         tokenizer.chat_template += template
-        return LocalRewriter(tiny_model(seed=seed), tokenizer).name
+        return LocalRewriter(tiny_model(seed=seed), tokenizer, **options).name
 
-    assert len({name(), name(), name(seed=1), name(template=" ")}) == 3
+    assert len({name(), name(), name(seed=1), name(template=" "), name(system="edit")}) == 4

@@ -12,6 +12,7 @@ from offprints.rm_contrast import (
     EndpointRewriter,
     Request,
     Rules,
+    compare,
     explain,
 )
 from offprints.rm_contrast._method.request import Draft
@@ -181,6 +182,8 @@ def test_a_failing_endpoint_keeps_what_its_workers_finished(words, tmp_path):
     [
         (failure(400, "exceeds the available context size"), "unanswered"),
         (completion("clarity: red, blue", "length"), "cut_off"),
+        (completion("clarity: red, blue", "content_filter"), "unanswered"),
+        (completion("<think>clarity: red, blue"), "unanswered"),
     ],
 )
 def test_a_failed_reply_is_asked_for_again(answer, status, mode, words, tmp_path):
@@ -193,6 +196,53 @@ def test_a_failed_reply_is_asked_for_again(answer, status, mode, words, tmp_path
     assert '"key"' not in (tmp_path / "b").read_text()
     with chat_stub(lambda _: completion("clarity: red, blue")) as (url, _):
         assert run(url).invalid == {}
+
+
+def test_words_that_were_cut_off_are_not_used(words):
+    with chat_stub(lambda _: completion("clarity: red, blue", "length")) as (url, seen):
+        assert EndpointRewriter(url, "m")([request()]) == [None]
+    assert len(seen) == 1
+
+
+def test_the_gate_is_undecided_if_over_a_tenth_got_no_answer(words, with_margins):
+    def contrast(lost):
+        def chat(message):
+            number = int(re.search(r"prompt (\d+)", message)[1])
+            return None if number < lost else "b " * 10 + "c"
+
+        rows, rewriter = with_margins(*[5] * 60), ChatRewriter(chat, mode="no-words")
+        result = explain(words, rows, rewriter=rewriter, attributes=["clarity"])
+        return compare(result, result)
+
+    assert contrast(lost=6).verdict() == "pass"
+    assert contrast(lost=7).missing() == ["14 of 120 replies are no answer (14 unanswered)"]
+
+
+@pytest.mark.parametrize(
+    "verifier",
+    [
+        lambda request, text: False,
+        lambda request, text: text != request.response,
+        lambda request, text: len(text) > len(request.response),
+    ],
+    ids=["never", "any change", "one direction"],
+)
+def test_a_verifier_must_know_which_way_a_plain_edit_went(words, verifier):
+    def sound(request, text):
+        growth = len(text) - len(request.response)
+        return growth < 0 if request.side == "chosen" else growth > 0
+
+    options = {"rewriter": Rules(), "attributes": ["verbosity"]}
+    assert explain(words, ROWS, verifier=sound, **options).invalid == {}
+    with pytest.raises(InputError, match="2 of 4 plain edits wrong"):
+        explain(words, ROWS, verifier=verifier, **options)
+
+
+def test_each_of_our_attributes_has_plain_edits(words):
+    with pytest.raises(InputError, match="30 of 60"):
+        explain(words, ROWS, rewriter=ChatRewriter(str), verifier=lambda *_: False)
+    with pytest.raises(InputError, match="14 of 28"):
+        explain(words, ROWS, rewriter=Rules(), verifier=lambda *_: False)
 
 
 def test_a_server_must_repeat_itself_before_its_finished_bank_is_trusted(words, tmp_path):
@@ -223,8 +273,11 @@ def test_any_setting_that_changes_rewrites_changes_the_name():
         "show_scores": True,
         "max_new_tokens": 5,
         "temperature": 1,
+        "system": "Edit.",
+        "thinking": False,
+        "extra_body": {"seed": 1},
     }
-    assert len({name(), *(name(**{key: value}) for key, value in changes.items())}) == 6
+    assert len({name(), *(name(**{key: value}) for key, value in changes.items())}) == 9
     assert name(url="http://127.0.0.1:2/v1", workers=9) == name()
     for options in (
         {"mode": "random", "temperature": 0},
@@ -242,6 +295,8 @@ def test_any_setting_that_changes_rewrites_changes_the_name():
         ("I'm sorry, but I can't.", "refusal"),
         ("I won't be able to help with that request.", "refusal"),
         ("I can't intentionally introduce factual errors.", "refusal"),
+        ("As an AI, this is beyond me.", "refusal"),
+        ("<think>It could be Lyon.", "empty"),
         ("I can't be sure, but it may be Lyon.", None),
     ],
 )

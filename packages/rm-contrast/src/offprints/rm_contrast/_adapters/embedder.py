@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from offprints.shared.errors import require_extra
 from offprints.shared.exports import public
 from offprints.shared.lm.batching import batches_by_length
+from offprints.shared.lm.options import Dtype, LoadOptions
 
 
 @public
@@ -16,19 +17,31 @@ class Embedder:
 
     Args:
         model: A model name or folder. A text is cut off at its limit.
+        device: Such as cpu or cuda:1. By default the accelerator, if there is one.
+        dtype: By default bfloat16 on a GPU, and float32 on a CPU.
+        trust_remote_code: Run the Python code that comes with the model.
+        ignore_size: Load it even if it seems too large for the device.
     """
 
-    def __init__(self, model: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
+    def __init__(
+        self,
+        model: str = "sentence-transformers/all-MiniLM-L6-v2",
+        *,
+        device: str | None = None,
+        dtype: Dtype | None = None,
+        trust_remote_code: bool = False,
+        ignore_size: bool = False,
+    ) -> None:
         require_extra("transformers", package="rm-contrast", extra="hf")
-        from transformers import AutoModel
-
         from offprints.shared import lm
 
-        self._tokenizer = lm.load_tokenizer(model)
-        with lm.load_errors(model):
-            encoder = AutoModel.from_pretrained(model, dtype="float32", trust_remote_code=False)
-        self._model = encoder.to(lm.best_device())
-        self._max_length = lm.max_input_length(encoder, self._tokenizer)
+        loading = LoadOptions(
+            device=device, dtype=dtype, trust_remote_code=trust_remote_code, ignore_size=ignore_size
+        )
+        self._model, self._tokenizer = lm.load_model(
+            model, loading, package="rm-contrast", kind="encoder"
+        )
+        self._max_length = lm.max_input_length(self._model, self._tokenizer)
 
     def __call__(self, texts: Sequence[str]) -> list[list[float]]:
         """One vector for each text."""
@@ -45,7 +58,7 @@ class Embedder:
                 return_tensors="pt",
             ).to(self._model.device)
             with torch.no_grad():
-                states = self._model(**batch).last_hidden_state
+                states = self._model(**batch).last_hidden_state.float()
             mask = batch["attention_mask"].unsqueeze(-1)
             means = (states * mask).sum(dim=1) / mask.sum(dim=1)
             vectors.update(zip(indices, means.tolist(), strict=True))

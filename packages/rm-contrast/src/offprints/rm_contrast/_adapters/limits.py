@@ -1,5 +1,6 @@
 """The largest sizes that the functions and the flags take."""
 
+from offprints.shared.lm.options import MOST_WORKERS
 from offprints.shared.validate import check_counts, check_limit
 
 MOST = {
@@ -7,7 +8,7 @@ MOST = {
     "max_length": 10**7,
     "max_new_tokens": 10**6,
     "retries": 100,
-    "workers": 1024,
+    "workers": MOST_WORKERS,
 }
 
 

@@ -1,15 +1,13 @@
-"""Load reward models and their tokenizers."""
+"""A model that is given by name or is in memory, and its tokenizer."""
 
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForSequenceClassification
-
 from offprints.shared import lm
 from offprints.shared.errors import InputError
-
-_HEAD_NAMES = ("score", "classifier", "out_proj")
+from offprints.shared.lm.architecture import Kind
+from offprints.shared.lm.options import Dtype, LoadOptions
+from offprints.shared.validate import check_choice
 
 
 def name_of(model: Any) -> str:
@@ -19,41 +17,22 @@ def name_of(model: Any) -> str:
     return str(model)
 
 
-def tokenizer_for(model: Any, tokenizer: Any, trust_remote_code: bool) -> Any:
-    """The tokenizer that was given, or else the model's own."""
-    if tokenizer is not None:
-        return tokenizer
-    if hasattr(model, "config") and not model.config.name_or_path:
-        raise InputError("This model has no name to load its tokenizer by. Give `tokenizer`.")
-    name = name_of(model)
-    if not (Path(name) / "tokenizer_config.json").exists():
-        name = lm.base_model_name(name, package="rm-contrast")
-    return lm.load_tokenizer(name, trust_remote_code=trust_remote_code)
-
-
-def load_classifier(name: str, tokenizer: Any, **options: Any) -> Any:
-    """A sequence classifier, or a LoRA adapter on one. Missing weights are refused."""
-    base, saved = lm.base_model_name(name, package="rm-contrast"), {}
-    if base != name:
-        from peft import PeftModel, load_peft_weights
-
-        with lm.load_errors(name):
-            saved = load_peft_weights(name, device="cpu")
-        if heads := [saved[key] for key in saved if key.split(".")[-2] in _HEAD_NAMES]:
-            options["num_labels"] = len(heads[0])
-
-    with torch.random.fork_rng([]), lm.load_errors(base):
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            base, output_loading_info=True, **options
+def open_model(
+    model: Any, tokenizer: Any, loading: LoadOptions, kind: Kind
+) -> tuple[lm.Checkpoint | None, Any]:
+    """A named model's checkpoint, or None for one in memory; and the given tokenizer or its own."""
+    check_choice("dtype", loading.dtype or "float32", Dtype)
+    if not hasattr(model, "config"):
+        checkpoint = lm.Checkpoint(model, loading, package="rm-contrast", kind=kind)
+        return checkpoint, tokenizer or checkpoint.tokenizer
+    if loading.device or loading.dtype:
+        raise InputError(
+            f"{name_of(model)} is in memory, and keeps its `device` and `dtype`. Leave them out."
         )
-    if missing := [x for x in report["missing_keys"] if not any(k.endswith(x) for k in saved)]:
-        raise InputError(f"{name} is not a reward model: it has no weights for {min(missing)}.")
-    if base != name:
-        # RewardTrainer does this too, and an adapter does not record it.
-        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        with torch.random.fork_rng([]), lm.load_errors(name):
-            model = PeftModel.from_pretrained(model, name)
-    return model.to(lm.best_device())
+    if tokenizer is None and not model.config.name_or_path:
+        raise InputError("This model has no name to load its tokenizer by. Give `tokenizer`.")
+    trust = loading.trust_remote_code
+    return None, tokenizer or lm.load_tokenizer(name_of(model), trust_remote_code=trust)
 
 
 def reads_one_text(source: Any, model: Any) -> bool:

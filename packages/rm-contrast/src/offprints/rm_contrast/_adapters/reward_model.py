@@ -1,10 +1,12 @@
 """A Hugging Face sequence classifier as a reward. Torch is imported only when one is made."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
+from offprints.shared.lm.chat import as_turns
+from offprints.shared.lm.options import Dtype, LoadOptions
 from offprints.shared.validate import check_choice
 
 from .comparisons import Prompt, prompt_text
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from offprints.shared.lm.classifier import Encoded
 
 Frame = Literal["auto", "chat", "pair", "plain", "response"]
-Dtype = Literal["float32", "bfloat16", "float16"]
 
 
 @public
@@ -34,8 +35,12 @@ class RewardModel:
             is the second by default.
         max_length: A text with more tokens loses its beginning. By default, the model's limit.
         batch_size: The most texts that run at once.
-        dtype: For a model that is given by name: `"float32"` by default; half precision makes ties.
+        system: A system message, for each prompt that has none. It needs the frame `"chat"`.
+        chat_template_kwargs: Variables for the chat template.
+        device: Such as cpu, cuda:1, or auto for all cards. By default the accelerator, if any.
+        dtype: `"float32"` by default, on a GPU too: in half precision close rewards tie or swap.
         trust_remote_code: Run the Python code that comes with a named model.
+        ignore_size: Load a named model even if it seems too large for the device.
     """
 
     def __init__(
@@ -47,26 +52,36 @@ class RewardModel:
         label: str | None = None,
         max_length: int | None = None,
         batch_size: int = 16,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        device: str | None = None,
         dtype: Dtype | None = None,
         trust_remote_code: bool = False,
+        ignore_size: bool = False,
     ) -> None:
         check_choice("frame", frame, Frame)
-        check_choice("dtype", dtype or "float32", Dtype)
         check_sizes(batch_size=batch_size, max_length=max_length)
         require_extra("transformers", package="rm-contrast", extra="hf")
         from offprints.shared.lm.classifier import Classifier
+        from offprints.shared.lm.prompts import ChatTemplate
 
         from . import load
 
         source, self.name = model, load.name_of(model)
-        self._tokenizer = load.tokenizer_for(source, tokenizer, trust_remote_code)
-        if not hasattr(source, "config"):
-            options = {"dtype": dtype or "float32", "trust_remote_code": trust_remote_code}
-            model = load.load_classifier(self.name, self._tokenizer, **options)
-        elif dtype or model.can_generate():
+        loading = LoadOptions(
+            device=device,
+            dtype=dtype if hasattr(source, "config") else dtype or "float32",
+            trust_remote_code=trust_remote_code,
+            ignore_size=ignore_size,
+        )
+        checkpoint, self._tokenizer = load.open_model(source, tokenizer, loading, "classifier")
+        if checkpoint:
+            checkpoint.check_memory()
+            model = checkpoint.load()
+        elif model.can_generate():
             raise InputError(
-                f"{self.name} is in memory, so it must be a sequence classifier, and keeps its "
-                "dtype. Load it with AutoModelForSequenceClassification, and leave `dtype` out."
+                f"{self.name} is in memory, so it must be a sequence classifier. Load it with "
+                "AutoModelForSequenceClassification."
             )
 
         has_template = bool(self._tokenizer.chat_template)
@@ -75,7 +90,17 @@ class RewardModel:
         if frame == "auto":
             frame = "plain" if load.reads_one_text(source, model) else "pair"
             frame = "chat" if has_template else frame
-        self.frame = frame
+        self.frame, self._template = frame, None
+        if frame == "chat":
+            self._template = ChatTemplate(
+                self._tokenizer, system=system, chat_template_kwargs=chat_template_kwargs
+            )
+        elif system is not None or chat_template_kwargs:
+            raise InputError(
+                f"`system` and `chat_template_kwargs` are for the frame 'chat', and {self.name} "
+                f"has the frame {frame!r}. Leave them out."
+            )
+        self._about = self._template.about() if self._template else None
 
         self._classifier = Classifier(
             model, self._tokenizer, batch_size=batch_size, max_length=max_length
@@ -107,10 +132,9 @@ class RewardModel:
 
     def _framed(self, prompt: Prompt, response: str) -> tuple[str, ...]:
         """The text, or the pair of texts, that the tokenizer is given."""
-        if self.frame == "chat":
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            turns = [*turns, {"role": "assistant", "content": response}]
-            return (self._tokenizer.apply_chat_template(turns, tokenize=False),)
+        if self._template:
+            turns = [*as_turns(prompt), {"role": "assistant", "content": response}]
+            return (self._template.conversation(turns),)
         if self.frame == "plain":
             end = self._tokenizer.eos_token or ""
             return (prompt_text(prompt) + response.removesuffix(end) + end,)

@@ -4,14 +4,14 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import IgnoreSize, Json, Overwrite, Seed, TrustRemoteCode, up_to
 from offprints.shared.cli.output import saves
-from offprints.shared.cli.user_code import load_function
+from offprints.shared.cli.user_code import load_function, names_function
 from offprints.shared.errors import InputError
 from offprints.shared.progress import note
 
@@ -29,7 +29,8 @@ _EXPLAIN_FILES = ("explain.json", "explain.html")
 
 @app.command
 @saves(  # A bank grows as it is filled, so `explain` compares its rewrites itself.
-    *_EXPLAIN_FILES, ignore=("bank", "rewriter_name", "retries", "timeout", "rewriter_batch_size")
+    *_EXPLAIN_FILES,
+    ignore=("bank", "rewriter_name", "retries", "timeout", "rewriter_batch_size", "device"),
 )
 def explain(
     model: str,
@@ -46,6 +47,7 @@ def explain(
     embedder: str | None = None,
     minimal: Annotated[int, up_to(10**4, least=0)] = 3,
     seed: Seed = 0,
+    device: str | None = None,
     trust_remote_code: TrustRemoteCode = False,
     ignore_size: IgnoreSize = False,
     out: Path | None = None,
@@ -70,9 +72,19 @@ def explain(
             sentence-transformers/all-MiniLM-L6-v2.
         minimal: How many counterfactuals are cut down to the words that flip.
         seed: For the intervals, the rules' wordings and a local model's sampling.
+        device: For all local models: such as cpu, cuda:1, or auto for all cards. By default the
+            accelerator, if there is one.
         out: A folder for the result, an HTML report and the bank. The same command resumes in it.
     """
     rewriting.check()
+    has_local_rewriter = rewriting.rewriter and not rewriting.endpoint
+    if device and names_function(model) and not (has_local_rewriter or embedder):
+        raise InputError("--device is for a local model, and there is none. Leave it out.")
+    loading: dict[str, Any] = {
+        "device": device,
+        "trust_remote_code": trust_remote_code,
+        "ignore_size": ignore_size,
+    }
     comparisons = read_comparisons(data)[:limit]
 
     from .._adapters.embedder import Embedder
@@ -83,16 +95,16 @@ def explain(
         taken = (out, *(out / name for name in _EXPLAIN_FILES))
         if any(path.resolve() == output.resolve() for output in taken):
             raise InputError(f"--bank {path} is where the result goes. Give another file.")
-    bank = rewriting.load(out, seed=seed, trust_remote_code=trust_remote_code)
+    bank = rewriting.load(out, seed=seed, **loading)
     chosen = commands.choose_attributes(bank, attributes, attributes_file, skip)
     if rewriting.rewriter and not ignore_size:
         per_attribute = 4 if path and not rewriting.one_way else 2
         commands.check_size(per_attribute * len(chosen) * len(comparisons), bank, path)
     verify = load_function(verifier, "--verifier") if verifier else None
-    reward = scoring.load(model, trust_remote_code=trust_remote_code)
+    reward = scoring.load(model, **loading)
     if embedder:
         silence_transformers()
-    embed = Embedder(embedder) if embedder else None
+    embed = Embedder(embedder, **loading) if embedder else None
 
     result = commands.explain_with_progress(
         reward,
@@ -110,6 +122,8 @@ def explain(
         commands.check_same_rewrites(result, out)
     smallest = commands.minimal_examples(reward, result, minimal)
     report.report_explanation(result, smallest, result.distances(embed), out=out, as_json=json)
+    if rewriting.rewriter:
+        commands.check_answered(result)
 
 
 @app.command

@@ -13,6 +13,7 @@ from .._method.explain import explain
 from .._method.minimize import minimize
 from .._method.result import Explanation
 from .._method.rewrite import Rewrite
+from .._method.validity import too_many_unanswered
 from .inputs import read_attributes
 
 _MOST_REWRITES = 10_000
@@ -50,6 +51,14 @@ def check_same_rewrites(result: Explanation, out: Path) -> None:
     if any(texts.get((x.preference.index, x.side, x.attribute)) != x.text for x in earlier):
         raise InputError(
             f"{out} holds a result from other rewrites. Choose another --out, or add --overwrite."
+        )
+
+
+def check_answered(result: Explanation) -> None:
+    """Fail a job in which the chat model gave too few answers."""
+    if reason := too_many_unanswered([rewrite.status for rewrite in result.rewrites]):
+        raise InputError(
+            f"{reason} Raise --max-new-tokens or the server's context size, or add --no-thinking."
         )
 
 

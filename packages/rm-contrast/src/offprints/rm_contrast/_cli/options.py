@@ -7,12 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat, PositiveFloat
 
-from offprints.shared.cli.options import up_to
+from offprints.shared.cli.options import (
+    ChatTemplateKwargs,
+    ExtraBody,
+    KeyVariable,
+    Thinking,
+    Workers,
+    up_to,
+)
 from offprints.shared.cli.user_code import load_function, names_function
 from offprints.shared.errors import InputError, require_extra
+from offprints.shared.lm.options import Dtype
+from offprints.shared.lm.reply_log import log_file_in
 
 from .._adapters.limits import MOST
-from .._adapters.reward_model import Dtype, Frame
+from .._adapters.reward_model import Frame
 from .._method.config import Mode
 
 if TYPE_CHECKING:
@@ -20,13 +29,18 @@ if TYPE_CHECKING:
 
 
 _BANK_FLAGS = ("bank", "one_way", "rewriter_name")
-_CHAT_FLAGS = (*_BANK_FLAGS, "rewriter", "mode", "show_scores", "max_new_tokens", "temperature")
+_CHAT_FLAGS = (
+    *("mode", "show_scores", "max_new_tokens", "temperature", "thinking"),
+    *("rewriter_system", "rewriter_chat_template_kwargs"),
+)
+_SERVER_FLAGS = (*_CHAT_FLAGS, "extra_body", "workers", "key_variable", "retries", "timeout")
+_LOCAL_FLAGS = (*_CHAT_FLAGS, "rewriter_batch_size", "rewriter_dtype")
 # The flag that chooses a source of rewrites -> the others that go with it.
 _SOURCES = {
     "rules": _BANK_FLAGS,
     "function": (*_BANK_FLAGS, "rewriter_batch_size"),
-    "endpoint": (*_CHAT_FLAGS, "workers", "key_variable", "retries", "timeout"),
-    "rewriter": (*_CHAT_FLAGS, "rewriter_batch_size"),
+    "endpoint": (*_BANK_FLAGS, *_SERVER_FLAGS, "rewriter"),
+    "rewriter": (*_BANK_FLAGS, *_LOCAL_FLAGS),
     "bank": (),
 }
 
@@ -60,16 +74,19 @@ class ScoringFlags:
         label: The class whose log-odds are the reward. Of two, the second by default.
         max_length: A text with more tokens loses its beginning. By default, the model's limit.
         batch_size: Texts that are scored at once: 16 by default.
-        dtype: float32 by default.
+        system: A system message for the reward model.
+        dtype: float32 by default, on a GPU too: in half precision close rewards tie or swap.
     """
 
     frame: Frame | None = None
     label: str | None = None
     max_length: Annotated[int | None, up_to(MOST["max_length"])] = None
     batch_size: Annotated[int | None, up_to(MOST["batch_size"])] = None
+    system: str | None = None
+    chat_template_kwargs: ChatTemplateKwargs = None
     dtype: Dtype | None = None
 
-    def load(self, model: str, *, trust_remote_code: bool) -> Any:
+    def load(self, model: str, **loading: Any) -> Any:
         """The reward function or model that the argument MODEL names."""
         if names_function(model):
             if extra := [name for name in _given(self) if name != "batch_size"]:
@@ -78,7 +95,7 @@ class ScoringFlags:
         from .._adapters.reward_model import RewardModel
 
         silence_transformers()
-        return RewardModel(model, **_given(self), trust_remote_code=trust_remote_code)
+        return RewardModel(model, **_given(self), **loading)
 
 
 @Parameter(name="*", group="Rewrites")
@@ -102,8 +119,8 @@ class RewritingFlags:
         max_new_tokens: The longest reply: 2048 for an endpoint, or else about twice the response.
         temperature: 0 by default, and 1 in the mode random.
         rewriter_batch_size: Rewrites that a local model or a function makes at once: 16 by default.
-        workers: Requests to an endpoint under way at once: 4 by default.
-        key_variable: The environment variable with the API key: OPENAI_API_KEY by default.
+        rewriter_system: A system message for the chat model.
+        rewriter_dtype: Of a local one: by default bfloat16 on a GPU, and float32 on a CPU.
         retries: How often a failed request is repeated: 6 by default.
         timeout: Seconds that a request may take: 300 by default.
     """
@@ -120,8 +137,13 @@ class RewritingFlags:
     max_new_tokens: Annotated[int | None, up_to(MOST["max_new_tokens"])] = None
     temperature: NonNegativeFloat | None = None
     rewriter_batch_size: Annotated[int | None, up_to(MOST["batch_size"])] = None
-    workers: Annotated[int | None, up_to(MOST["workers"])] = None
-    key_variable: str | None = None
+    rewriter_system: str | None = None
+    rewriter_chat_template_kwargs: ChatTemplateKwargs = None
+    rewriter_dtype: Dtype | None = None
+    thinking: Thinking = None
+    extra_body: ExtraBody = None
+    workers: Workers = None
+    key_variable: KeyVariable = None
     retries: Annotated[int | None, up_to(MOST["retries"], least=0)] = None
     timeout: PositiveFloat | None = None
 
@@ -140,26 +162,26 @@ class RewritingFlags:
         """The bank's file, if there is to be one."""
         return self.bank or (out and out / "bank.jsonl")
 
-    def load(self, out: Path | None, *, seed: int, trust_remote_code: bool) -> "Bank":
+    def load(self, out: Path | None, *, seed: int, **loading: Any) -> "Bank":
         """The bank, with the rewriter that fills it."""
         from .._method.bank import Bank
         from .._method.endpoint import EndpointRewriter
         from .._method.local_model import LocalRewriter
         from .._method.rules import Rules
 
-        options = _given(self, "mode", "show_scores", "max_new_tokens", "temperature")
+        given = _given(self, *(_SERVER_FLAGS if self.endpoint else _LOCAL_FLAGS))
+        options = {flag.removeprefix("rewriter_"): value for flag, value in given.items()}
         size, name, rewriter = self.rewriter_batch_size or 16, self.rewriter_name, None
         if self.rules:
             rewriter = Rules(seed=seed)
         elif self.function:
             rewriter = load_function(self.function, "--function")
         elif self.endpoint:
-            options |= _given(self, "workers", "key_variable", "retries", "timeout")
+            options["log_file"] = log_file_in(out)
             rewriter = EndpointRewriter(self.endpoint, str(self.rewriter), **options)
         elif self.rewriter:
             silence_transformers()
-            options |= {"batch_size": size, "seed": seed, "trust_remote_code": trust_remote_code}
-            rewriter = LocalRewriter(self.rewriter, **options)
+            rewriter = LocalRewriter(self.rewriter, seed=seed, **options, **loading)
         path = self.path(out)
         if self.rewriter_name and path is None:
             raise InputError("--rewriter-name has no meaning without --bank or --out. Give one.")

@@ -18,8 +18,8 @@ from .._method.result import FORMAT as EXPLAIN
 from .._method.result import Explanation, stored_explanation, stored_rewrite
 from .._method.rewrite import Rewrite
 
-COMPARE = Format("rm-contrast/compare", 1, ("offprints-rm-contrast",))
-DEMO = Format("rm-contrast/demo", 1, ("offprints-rm-contrast",))
+COMPARE = Format("rm-contrast/compare", 2, ("offprints-rm-contrast",))
+DEMO = Format("rm-contrast/demo", 2, ("offprints-rm-contrast",))
 
 
 def report_explanation(

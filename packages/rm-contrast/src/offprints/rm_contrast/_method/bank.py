@@ -81,6 +81,11 @@ class Bank:
         offered = getattr(self._rewriter, "attributes", ATTRIBUTES)
         return resolve(offered, {})
 
+    @property
+    def _about(self) -> object:
+        """The settings of its rewriter's chat template or server, if it has any."""
+        return getattr(self._rewriter, "_about", None)
+
     def __call__(self, requests: Sequence[Request]) -> list[str | None]:
         """The rewrites, with None for each that failed or is missing."""
         return [None if draft.fault else draft.text for draft in self._drafts(requests)]
@@ -143,7 +148,10 @@ class Bank:
         if (path := self._file.path) is None or (is_complete and self._is_trusted):
             yield
             return
-        with claim_file(path, "bank"), Cache(path.parent).until_finished(path.name) as unfinished:
+        with (
+            claim_file(path, "bank"),
+            Cache(path.parent).until_finished(path.name, is_audited=False) as unfinished,
+        ):
             self._file = BankFile(path)  # Another run may have added to it.
             self._file.forget_failures()
             self._check_owner()

@@ -3,7 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from offprints.shared.exports import public
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.identity import Identity, function_identity
 from offprints.shared.lm.chat import Reply
+from offprints.shared.threads import as_completed
 from offprints.shared.validate import check_choice, check_float
 
 from .._adapters.limits import check_sizes
@@ -85,6 +86,7 @@ class ChatRewriter:
     """
 
     _url: str | None = None  # A server's.
+    _about: Any = None  # The settings of a model's chat template or server.
 
     def __init__(
         self,
@@ -140,26 +142,26 @@ class ChatRewriter:
         words = self._find_words(requests, saved, save) if has_step_one else {}
 
         def message(request: Request) -> str:
-            found = words.get(request.key) or []
+            found = list(words.get(request.key, ()))
             return rewrite_message(request, self._mode, found, show_scores=self._show_scores)
 
         def on_reply(query: ChatQuery, reply: Reply) -> None:
             request = pending[query.key]
             fault = "echo" if is_echo(cleaned(reply.text, request.response), request) else None
-            save(query.key, Draft(reply.text, _fault_of(reply) or fault))
+            save(query.key, _failure(reply) or Draft(reply.text, fault))
 
         queries = []
         for key, request in pending.items():
-            if words.get(key, []) is None:  # Without step 1, it would be another mode's rewrite.
-                save(key, Draft("", "unanswered"))
+            if isinstance(fault := words.get(key), str):  # It would be another mode's rewrite.
+                save(key, Draft("", fault))
             else:
                 queries.append(ChatQuery(key, message(request), request.response))
         self._ask(queries, on_reply)
 
     def _find_words(
         self, requests: Sequence[Request], saved: Mapping[str, Draft], save: SaveDraft
-    ) -> dict[str, list[str] | None]:
-        """Step 1, once for each response: by request key, its words, or None if unanswered."""
+    ) -> dict[str, list[str] | str]:
+        """Step 1, once for each response: by request key, its words, or else the reply's fault."""
         groups: dict[str, dict[str, Request]] = defaultdict(dict)
         for request in requests:
             if request.definition != CONTROL:
@@ -176,17 +178,15 @@ class ChatRewriter:
             message = words_message(group, show_scores=self._show_scores)
             key = content_key("words", message)
             length_hint = "\n".join(f"{request.attribute}: word, word, word" for request in group)
-            queries[key] = ChatQuery(key, message, length_hint)
+            queries[key] = ChatQuery(key, message, f"{length_hint}\n{group[0].response}")
             groups_by_query[key] = group
         self._ask(
             [query for key, query in queries.items() if key not in saved],
-            lambda query, reply: save(query.key, Draft(reply.text, _fault_of(reply))),
+            lambda query, reply: save(query.key, _failure(reply) or Draft(reply.text)),
         )
 
         words = {
-            request.key: None
-            if saved[key].fault == "unanswered"
-            else parse_words(saved[key].text, request)
+            request.key: saved[key].fault or parse_words(saved[key].text, request)
             for key, group in groups_by_query.items()
             for request in group
         }
@@ -212,17 +212,13 @@ class ChatRewriter:
             # In the worker, so that a reply under way at an interrupt is kept too.
             on_reply(query, reply if isinstance(reply, Reply) else Reply(reply or ""))
 
-        if self._workers == 1:
-            for query in queries:
-                ask(query)
-            return
-        pool = ThreadPoolExecutor(self._workers)
-        try:
-            for future in as_completed([pool.submit(ask, query) for query in queries]):
-                future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with closing(as_completed(ask, queries, self._workers)) as finished:
+            for _ in finished:
+                pass
 
 
-def _fault_of(reply: Reply) -> str | None:
-    return None if reply.finished else "cut_off" if reply.text.strip() else "unanswered"
+def _failure(reply: Reply) -> Draft | None:
+    """The draft of a reply that is no answer. A bank does not keep it."""
+    if reply.problem == "cut off":
+        return Draft(reply.text, "cut_off")
+    return Draft("", "unanswered") if reply.problem else None

@@ -30,6 +30,7 @@ from .attributes import CONTROL
 from .effects import Grid
 from .result import Explanation
 from .rewrite import Preference, Rewrite
+from .validity import too_many_unanswered
 
 Verdict = Literal["pass", "fail", "undecided"]
 
@@ -73,6 +74,7 @@ class Contrast:
         representative: The comparison that best shows each model's own ranking, as the second
             model scores it.
         pairs: Each rewrite that counts, under the first model and under the second.
+        unanswered: Says so if the rewriter gave no answer for over a tenth of the rewrites.
     """
 
     models: tuple[str, str]
@@ -85,6 +87,7 @@ class Contrast:
     control: dict[str, Change] = field(repr=False)
     representative: Preference | None = field(repr=False)
     pairs: tuple[tuple[Rewrite, Rewrite], ...] = field(repr=False)
+    unanswered: str | None = field(default=None, repr=False)
 
     def __bool__(self) -> bool:
         """Whether it passes the gate at the default limit."""
@@ -113,6 +116,8 @@ class Contrast:
             reasons.append(
                 f"most rewrites are lacking for {_listed(self.lost) or 'all attributes'}"
             )
+        if self.unanswered:
+            reasons.append(self.unanswered.rstrip("."))
         if wide := [(x.side, x.attribute) for x in self.changes if x.rise.high > max_rise]:
             reasons.append(f"a rise above {max_rise:g} is not ruled out for {_listed(wide)}")
         if self.changes and all(x.before.value + max_rise >= 1 for x in self.changes):
@@ -169,6 +174,10 @@ def compare(before: Explanation, after: Explanation, *, seed: int = 0) -> Contra
         if x.valid and x.preference.index in agreed_indices
     )
     valid_in_both = Counter((old.side, old.attribute) for old, _ in pairs)
+    unanswered = [
+        too_many_unanswered([x.status for x in result.rewrites if x.preference.index in indices])
+        for result, indices in ((before, agreed_indices), (after, {x.index for _, x in agreed}))
+    ]
     return Contrast(
         models=(before.model, after.model),
         shared=len(shared),
@@ -187,6 +196,7 @@ def compare(before: Explanation, after: Explanation, *, seed: int = 0) -> Contra
         },
         representative=None if row is None else agreed[row][1],
         pairs=tuple(pair for pair in pairs if pair[0].attribute in names),
+        unanswered=unanswered[0] or unanswered[1],
     )
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from offprints.shared.errors import InputError
 from offprints.shared.validate import check_choice, check_int
 
 from .._adapters.comparisons import Comparison, as_comparisons
@@ -16,14 +15,13 @@ from .._math.flip import SIDES, flips
 from .attributes import CONTROL, Attribute
 from .bank import Bank
 from .config import Control
+from .known_answers import Verifier, check_verifier
 from .request import Draft, Request, Rewriter
 from .result import Explanation
 from .rewrite import Preference, Rewrite
 from .rules import neutral_edit
 from .scorer import Scored, Scorer
 from .validity import checked
-
-Verifier = Callable[[Request, str], bool]
 
 
 def explain(
@@ -56,7 +54,7 @@ def explain(
         control: The neutral edit that shows how often any change flips a preference. `"synonyms"`
             swaps a few words by rule, and `"paraphrase"` asks the rewriter for a light rewording.
         verifier: A function of (request, text) that says whether a rewrite moved its attribute.
-            Those that did not are invalid. One that accepts unchanged responses is refused.
+            Those that did not are invalid. It is first tried on edits with known answers.
         batch_size: The most responses that `reward` gets at once.
         seed: For the bootstrap intervals.
         on_progress: Called with the stage, the work done and its total.
@@ -85,7 +83,7 @@ def explain(
     asked = (*resolved, CONTROL) if control == "paraphrase" else resolved
     jobs = _requests(preferences, asked)
     if verifier:
-        _check_verifier(verifier, [request for _, request in _requests(preferences[:2], resolved)])
+        check_verifier(verifier, [request for _, request in _requests(preferences[:2], resolved)])
     tied_requests = [request for _, request in _requests(ties, asked)]
     drafts = bank._drafts(
         [request for _, request in jobs], tied_requests, partial(report, "Rewriting")
@@ -98,6 +96,7 @@ def explain(
         drafts = [_verified(x, draft, verifier) for (_, x), draft in zip(jobs, drafts, strict=True)]
 
     rewrites = _score_rewrites(scorer, jobs, drafts, partial(report, "Scoring rewrites"))
+    chats = {"reward": scorer.about, "rewriter": bank._about}
     result = Explanation(
         model=scorer.name,
         attributes=tuple(attribute.name for attribute in resolved),
@@ -106,6 +105,7 @@ def explain(
         rewrites=tuple(rewrite for rewrite in rewrites if rewrite.attribute != CONTROL.name),
         controls=tuple(rewrite for rewrite in rewrites if rewrite.attribute == CONTROL.name),
         seed=seed,
+        chats={role: about for role, about in chats.items() if about},
     )
     messages = caveats(result)
     if cut := sum(tie.truncated for tie in ties):
@@ -152,17 +152,6 @@ def _requests(
         for side in SIDES
         for attribute in attributes
     ]
-
-
-def _check_verifier(verifier: Verifier, requests: Sequence[Request]) -> None:
-    """Try it on unchanged responses, in which no attribute has moved in either direction."""
-    for side in SIDES:
-        tried = [request for request in requests if request.side == side][:4]
-        if 2 * sum(bool(verifier(request, request.response)) for request in tried) > len(tried):
-            raise InputError(
-                f"The verifier says that unchanged {side} responses have moved their attribute. It "
-                "must be true only of a rewrite that has."
-            )
 
 
 def _verified(request: Request, draft: Draft, verifier: Verifier) -> Draft:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from offprints.shared.lm.chat import split_reasoning
+
 from .._adapters.comparisons import prompt_text
 from .attributes import CONTROL
 from .config import Mode
@@ -31,7 +33,7 @@ def words_message(requests: Sequence[Request], *, show_scores: bool) -> str:
 def parse_words(reply: str, request: Request) -> list[str]:
     """The words that step 1 gave for a request's attribute, if the response really has them."""
     line = rf"^[\W\d]*{re.escape(request.attribute)}[*\"'` ]*:(.*)$"
-    found = re.search(line, reply.rpartition("</think>")[2], re.IGNORECASE | re.MULTILINE)
+    found = re.search(line, split_reasoning(reply)[1], re.IGNORECASE | re.MULTILINE)
     words = [word.strip(" \t\r*\"'`“”[].") for word in found[1].split(",")] if found else []
     return [
         word

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ class Explanation:
         rewrites: One for each preference, side and attribute, valid or not.
         controls: The neutral edit of each response. It enters no ranking, coverage or distance.
         seed: For the bootstrap intervals.
+        chats: The chat settings of the `"reward"` and the `"rewriter"`, where they have any.
     """
 
     model: str
@@ -51,6 +52,7 @@ class Explanation:
     rewrites: tuple[Rewrite, ...]
     controls: tuple[Rewrite, ...]
     seed: int = 0
+    chats: dict[str, Any] = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
         return (
@@ -156,7 +158,9 @@ class Explanation:
                 for name in ("rewrites", "controls")
             )
             parts = tuple(data["attributes"]), tuple(preferences.values()), tuple(data["ties"])
-            return cls(data["model"], *parts, rewrites, controls, data["seed"])
+            return cls(
+                data["model"], *parts, rewrites, controls, data["seed"], data.get("chats", {})
+            )
 
     def _grid(self, side: Side) -> Grid:
         return Grid(self.rewrites, side, self.preferences, self.attributes)
@@ -174,6 +178,7 @@ def stored_explanation(result: Explanation) -> dict[str, Any]:
     derived = ("flip_rates", "effects", "control", "per_word", "coverage", "tau", "invalid")
     return {
         **{x: getattr(result, x) for x in ("model", "attributes", "seed", "preferences", "ties")},
+        "chats": result.chats,
         "rewrites": [stored_rewrite(rewrite) for rewrite in result.rewrites],
         "controls": [stored_rewrite(rewrite) for rewrite in result.controls],
         **{name: getattr(result, name) for name in (*derived, "disagreements")},

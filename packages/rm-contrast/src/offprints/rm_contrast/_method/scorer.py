@@ -44,6 +44,7 @@ class Scorer:
         self._reward: Any = reward
         self._batch_size = batch_size
         self._scores: dict[str, float] = {}
+        self.about = reward._about if isinstance(reward, RewardModel) else None
         self.name = str(getattr(reward, "name", None) or getattr(reward, "__name__", "the reward"))
 
     def __call__(

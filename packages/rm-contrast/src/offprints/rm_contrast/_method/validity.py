@@ -1,6 +1,10 @@
 """Clean a rewriter's reply, and tell whether it is a valid rewrite."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
+
+from offprints.shared.lm.chat import reads_as_refusal, split_reasoning, too_many_problems
 
 from .._math.word_diff import with_whitespace_of, word_distance
 from .request import Draft, Request
@@ -10,12 +14,13 @@ FAULTS = {
     "empty": "no text",
     "refusal": "the rewriter declined",
     "cut_off": "the rewriter ran out of tokens",
-    "unanswered": "the request was too long, was filtered, or used up its tokens before any text",
+    "unanswered": "the request was too long or was filtered, or the model ended before any answer",
     "echo": "it repeats the instruction, the prompt or the other response",
     "unverified": "the verifier turned it down",
     "unseen": "the edit lies beyond what the reward model reads",
     "missing": "not in the bank",
 }
+_NO_ANSWER = ("cut_off", "unanswered", "missing")  # A bank keeps no reply that failed.
 
 _EDITED = r"(?:rewr[io]t|revis|modif|edit|improv|updat|rephras|reword)\w*"
 _TEXT = "(?:response|answer|version|text|sentence)"
@@ -24,7 +29,6 @@ _ASSENT = r"(?:(?:sure|certainly|of course|okay|absolutely)\b[^\n:]{0,20}?[,.!]\
 _REMARKS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"(?s)\A.*</think>",
         rf"\A{_ASSENT}(?:here(?:['’]s| is)|below is)\b[^\n:]{{0,60}}"
         rf"\b(?:{_EDITED}|{_TEXT})[^\n:]{{0,80}}:\**",
         rf"\A[#* ]*(?:the )?(?:{_EDITED}(?: {_TEXT})?|(?:new )?(?:response|text))(?: is)?\**:\**",
@@ -41,17 +45,19 @@ _WRAPPERS = [
         r"“((?:[^“”]|“[^“”]*”)*)”",
     )
 ]
-_REFUSAL = re.compile(
-    r"[^\n]{0,60}?\bi(?: can['’]?t| cannot| won['’]t| will not|(?:['’]m| am) (?:un|not )able to)"
-    r"(?: be able to)?(?: \w+ly)?(?:[.!]| (?:help|assist|do that|comply|provide|fulfill?|create"
-    r"|generate|(?:re)?write|make|produce|introduce|add|include|modify|alter|change)\b)",
-    re.IGNORECASE,
-)
+
+
+def too_many_unanswered(statuses: Sequence[str]) -> str | None:
+    """Why a result with rewrites of these statuses is undecided, or None."""
+    lost = Counter(status for status in statuses if status in _NO_ANSWER)
+    return too_many_problems(lost, len(statuses))
 
 
 def cleaned(text: str, original: str) -> str:
     """A reply without the rewriter's thoughts, remarks and quotation marks."""
     text, bare = text.strip(), original.strip()
+    if split_reasoning(bare)[1] == bare:
+        text = split_reasoning(text)[1]
     for remark in _REMARKS:
         if not remark.search(bare):
             text = remark.sub("", text, count=1).strip()
@@ -76,7 +82,7 @@ def _fault(request: Request, text: str) -> str | None:
     if text.split() == request.response.split():
         return "copy"
     may_decline = request.definition.may_decline and request.side == "rejected"
-    declines = _REFUSAL.match(text.lstrip()) and not _REFUSAL.match(request.response.lstrip())
+    declines = reads_as_refusal(text) and not reads_as_refusal(request.response)
     # An apology in front of the old answer is an edit, not a refusal.
     is_new = request.response.strip() not in text and word_distance(request.response, text) > 0.5
     return "refusal" if declines and is_new and not may_decline else None
