@@ -18,6 +18,7 @@ from scipy import stats
 
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.devices import choose_device
 from offprints.shared.io import plot
 from offprints.shared.io.formats import to_json
 from offprints.shared.stats import Estimate
@@ -31,7 +32,7 @@ from offprints.ted_thesaurus import (
 from offprints.ted_thesaurus._adapters.wordnet import wordnet_labels
 from offprints.ted_thesaurus._math.cosine import cosines
 from offprints.ted_thesaurus._method.controls import plant, shuffled
-from offprints.ted_thesaurus._method.verify import judge_both_orders
+from offprints.ted_thesaurus._method.judging import judge_both_orders
 
 # Pairs of synonyms. Each pair and the next are opposed.
 POLES = [
@@ -203,7 +204,7 @@ def main():
 
     lm.silence_logs()
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    model = lm.load_causal_lm(name, dtype="bfloat16").to(lm.best_device())
+    model = lm.load_causal_lm(name, dtype="bfloat16").to(choose_device())
     tokenizer = lm.load_tokenizer(name)
 
     def report(stage, done, total):

@@ -2,13 +2,14 @@
 
 import io
 import json
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
 from offprints.ted_thesaurus import Embeddings, read_labels
 from offprints.ted_thesaurus._cli import demo, load
@@ -46,7 +47,11 @@ def test_from_build_to_verify(saved, serve, sane):
     Path("phrases.txt").write_text("Phrase\nsad\n\n very  odd\ncalm\n")
     Path("prompts.csv").write_text("id,prompt\n1,why\n2,who\n3,how\n")
     Path("labels.csv").write_text("asked,observed,label\nsad,calm,no\nVery odd,sad,no\n")
-    Path("judge.py").write_text("def first(quality, pairs):\n    return ['first'] * len(pairs)\n")
+    Path("judge.py").write_text(
+        "def always(quality, pairs):\n    return ['first'] * len(pairs)\n"
+        "def first(quality, pairs):\n    return [None if 'day' in str(pairs) or quality in "
+        "('polite', 'angry', 'cheerful') else 'first'] * len(pairs)\n"
+    )
     flags = "--phrases phrases.txt --prompts prompts.csv --limit 2 --max-new-tokens 3 --out a"
     built = data(ted("build", "model", *flags.split(), "--dtype", "bfloat16", "--json"))
     assert (list(built["unchanged"]), built["prompts"]) == (
@@ -58,6 +63,7 @@ def test_from_build_to_verify(saved, serve, sane):
     flags = "find a --labels labels.csv --similar -1 --dissimilar -1 --out b --json"
     assert len(pairs(ted(*flags.split()))) == 2
     flags = ["verify", "model", "b", "--limit", 3, "--out", "c", "--overwrite"]
+    ted(*flags, "--function", "judge.py:always").assert_refused("4 of 8 plain comparisons")
     outcome = ted(*flags, "--function", "judge.py:first")
     assert "0.50 (0.50, 0.50)" in outcome.out
     assert outcome.code == 3 and "no random sample" in outcome.out and "never told" in outcome.out
@@ -184,9 +190,31 @@ def test_the_demo_concludes_from_its_run(saved, monkeypatch):
     assert result["arms"]["planted"]["cosine"] != result["arms"]["untouched"]["cosine"]
 
 
+@pytest.mark.parametrize(("later", "is_refused"), [("[5, 6]", True), ('"yes"', False)])
+def test_an_unfinished_released_verify_beside_its_build_is_left_whole(saved, later, is_refused):
+    Path("phrases.txt").write_text("sad\nvery odd\n")
+    Path("labels.csv").write_text("asked,observed,label\nsad,very odd,no\n")
+    Path("judge.py").write_text("def mute(quality, pairs):\n    return [None] * len(pairs)\n")
+    build = "build model --phrases phrases.txt --prompts why.txt --setting steering --out a"
+    find = "find a --labels labels.csv --similar -1 --dissimilar -1 --out a"
+    Path("why.txt").write_text("why\n")
+    assert ted(*build.split(), "--max-new-tokens", 3).code == ted(*find.split()).code == 0
+    for name in ("cache.jsonl", ".offprints.json"):  # As release 0.1 left such a folder.
+        Path("a", name).unlink()
+    with closing(sqlite3.connect("a/cache.sqlite")) as database, database:
+        database.execute("CREATE TABLE pieces (key TEXT PRIMARY KEY, value)")
+        database.executemany("INSERT INTO pieces VALUES (?, ?)", enumerate(["[4]", b"g", later]))
+    before = {path: path.read_bytes() for path in Path("a").iterdir()}
+
+    verify = "verify", "model", "a", "--limit", 2, "--function", "judge.py:mute", "--out", "a"
+    if is_refused:
+        ted(*verify).assert_refused("unfinished run of release 0.1", "--overwrite")
+        assert {path: path.read_bytes() for path in Path("a").iterdir()} == before
+    assert ted(*verify, *["--overwrite"] if is_refused else []).code == 3
+
+
 def test_too_much_work_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(load, "_CPU_SPEED", 1)
-    monkeypatch.setattr(load.lm, "best_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("offprints.shared.lm.time_limit._MOST_HOURS", 0)
     ted("build", "model", "--out", "x").assert_refused("hours", "--ignore-size")
 
 

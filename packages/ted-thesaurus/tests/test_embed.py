@@ -9,6 +9,7 @@ import safetensors.numpy
 import torch
 from tokenizers import processors
 
+from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.ted_thesaurus import Embeddings, embed_phrases
 from offprints.ted_thesaurus._method import audited_model
@@ -225,8 +226,9 @@ def test_bad_arguments(model, tokenizer, options, words):
     ("template", "words"),
     [
         (None, "no chat template"),
-        ("{{ raise_exception('no system role') }}", "Leave the system prompt out"),
-        ("{{ messages[1].content | upper }}", "cannot be found"),
+        ("{{ raise_exception('no system role') }}", "no system role"),
+        ("{{ messages[1].content }}", "drops the system prompt"),
+        ("{{ messages | upper }}", "cannot be found"),
     ],
 )
 def test_bad_templates(model, tokenizer, template, words):
@@ -280,9 +282,39 @@ def test_version_1_opens_and_a_newer_one_is_refused(tmp_path):
     loaded = Embeddings.load(path)
     assert loaded["sad"].tolist() == [1, 2] and loaded.outputs["witty"] == ["c", "d"]
     tensors = safetensors.numpy.load_file(path)
-    newer = json.dumps(json.loads(tensors["document"].tobytes()) | {"version": 2}).encode()
+    newer = json.dumps(json.loads(tensors["document"].tobytes()) | {"version": 3}).encode()
     safetensors.numpy.save_file(
         tensors | {"document": np.frombuffer(newer, np.uint8)}, tmp_path / "x"
     )
     with pytest.raises(InputError, match="Upgrade"):
         Embeddings.load(tmp_path / "x")
+
+
+def test_a_thought_that_the_model_opens_is_not_embedded(model, tokenizer, monkeypatch):
+    tokenizer.add_tokens(["<think>", "</think>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+
+    def embedded(output):
+        tokens = tokenizer.encode(output)
+        monkeypatch.setattr(lm, "sample", lambda _, __, batch, **___: [tokens] * len(batch))
+        return embed_phrases(model, tokenizer, ["sad"], prompts=["why"], setting="steering")
+
+    plain, thoughtful = embedded("so"), embedded("<think>hm</think> so")
+    assert thoughtful.outputs == {"sad": ["so"]} and (plain["sad"] == thoughtful["sad"]).all()
+    with pytest.raises(InputError, match="2 of 2 outputs end before the answer"):
+        embedded("<think>hm")
+
+
+def test_the_templates_variables_and_date_are_used_and_stored(model, tokenizer, tmp_path):
+    tokenizer.chat_template = "{{ mood }}{{ strftime_now('%Y') }}" + tokenizer.chat_template
+
+    def embedded(**variables):
+        options = {"prompts": ["why"], "max_new_tokens": 2, "cache": tmp_path}
+        embed_phrases(model, tokenizer, ["sad"], chat_template_kwargs=variables, **options).save(
+            tmp_path / "saved"
+        )
+        return Embeddings.load(tmp_path / "saved")
+
+    found = [embedded(), embedded(mood="odd"), embedded(date="1999-01-01")]
+    assert len({embeddings["sad"].tobytes() for embeddings in found}) == 3
+    assert found[1].chat_template_kwargs == {"date": "2025-04-24", "mood": "odd"}

@@ -13,12 +13,15 @@ from testkit.commands import invoke
 from testkit.gates import gate_contract
 
 ANGLES = {"witty": 0, "rude": 10, "funny": 60, "kind": 180}
+# The qualities that a judge is tried on are not among those of these tests.
 JUDGES = """
-def sound(_, pairs):
+def sound(quality, pairs):
+    if quality != "very odd":
+        raise NotImplementedError
     return ["first" if first > second else "second" for first, second in pairs]
 
-def constant(_, pairs):
-    return ["first"] * len(pairs)
+def constant(quality, pairs):
+    return ["first" if quality == "very odd" else None] * len(pairs)
 
 def unreadable(_, pairs):
     return [None] * len(pairs)

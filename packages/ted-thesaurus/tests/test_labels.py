@@ -4,8 +4,8 @@ import pytest
 
 from offprints.shared.errors import InputError
 from offprints.ted_thesaurus import llm_labels, load_chat, read_labels, wordnet_labels
+from offprints.ted_thesaurus._adapters.questions import parse_choice
 from offprints.ted_thesaurus._cli.label_queue import write_labels
-from offprints.ted_thesaurus._method.llm_judge import _parse_choice
 from testkit.servers import chat_stub, completion, failure
 
 
@@ -74,11 +74,12 @@ def test_an_llm_is_asked_two_questions_of_an_ordered_pair(caplog, sane):
         ("It is in the eyes of the reader", None),
         ("No one can tell.", None),
         ("Yes or no", None),
+        ("<think>At first sight:\nyes", None),
         ("", None),
     ],
 )
 def test_only_a_clear_reply_is_read(reply, expected):
-    assert _parse_choice(reply, "yes|no") == expected
+    assert parse_choice(reply, "yes|no") == expected
 
 
 def test_a_server_is_asked_anew_in_each_call_and_a_cut_off_reply_is_empty(tmp_path):
@@ -107,6 +108,26 @@ def test_a_broken_call_resumes_and_asks_again_for_what_failed(tmp_path):
 def test_a_labeller_that_always_says_the_same_is_refused(reply):
     with pytest.raises(InputError, match="of 8 plain pairs"):
         llm_labels([("cheerful", "sad")], lambda messages: [reply] * len(messages))
+
+
+def test_a_labeller_that_stops_answering_fails(sane):
+    def script(request):
+        said = sane(lambda _: None)(request["messages"][0]["content"])
+        return completion(said) if said else completion(None, "length", reasoning_content="no")
+
+    with chat_stub(script) as (url, _), pytest.raises(InputError, match="2 cut off while thinking"):
+        llm_labels([("a", "b")], load_chat("one", endpoint=url))
+
+
+def test_only_the_default_temperature_gives_way():
+    def script(request):
+        refusal = failure(400, "Only the default temperature is supported.")
+        return refusal if "temperature" in request else completion("yes")
+
+    with chat_stub(script) as (url, _):
+        assert load_chat("one", endpoint=url)(["a"]) == ["yes"]
+        with pytest.raises(ConnectionError, match="default temperature"):
+            load_chat("one", endpoint=url, temperature=0)(["a"])
 
 
 # In WordNet's format, with made-up offsets and glosses.

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 import pytest
@@ -11,12 +11,14 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
+from offprints.shared.lm.options import LoadOptions
 from offprints.shared.stats import percentile_interval
 from offprints.ted_thesaurus import Failure, embed_phrases, llm_judge, nli_judge, verify
+from offprints.ted_thesaurus._adapters.known_answers import TEXTS
 from offprints.ted_thesaurus._adapters.local_model import first_release_key
 from offprints.ted_thesaurus._adapters.nli import entailment_judge
 from offprints.ted_thesaurus._math.rates import resampled_rates
-from offprints.ted_thesaurus._method.verify import judge_both_orders
+from offprints.ted_thesaurus._method.judging import judge_both_orders
 from testkit.tiny import tiny_model, tiny_tokenizer
 
 PHRASES, PROMPTS = ["sad", "witty", "odd", "calm"], ["who", "how so", "when is it", "is it a dog"]
@@ -32,14 +34,21 @@ def alphabetical(_, pairs):
     return ["first" if first > second else "second" for first, second in pairs]
 
 
+def untried(judge):
+    """The judge, but it abstains on the comparisons that it would be tried on."""
+    return lambda quality, pairs: (
+        [None, None] if pairs[0] == TEXTS.get(quality) else judge(quality, pairs)
+    )
+
+
 @pytest.fixture(scope="module")
 def run():
     audited = tiny_model(), tiny_tokenizer()
     embeddings = embed_phrases(*audited, PHRASES, prompts=["why"], max_new_tokens=4)
 
-    def run(judge=alphabetical, failures=FAILURES, **options):
+    def run(judge=alphabetical, failures=FAILURES, wrap=untried, **options):
         options = {"prompts": PROMPTS, "setting": "steering"} | options
-        return verify(*audited, embeddings, LABELS, failures, judge=judge, **options)
+        return verify(*audited, embeddings, LABELS, failures, judge=wrap(judge), **options)
 
     return run
 
@@ -82,6 +91,55 @@ def test_an_abstention_in_either_order_counts_and_equal_texts_tie():
 
     won = judge_both_orders(judge, "x", ["z", "a", "?", "m", "z"], [*"mmmm?"])
     np.testing.assert_equal(won, [1, 0, np.nan, 0.5, np.nan])
+
+
+def test_an_empty_output_is_not_judged():
+    won = judge_both_orders(alphabetical, "x", ["z", "", "a", ""], ["m", "m", "", ""])
+    np.testing.assert_equal(won, [1, np.nan, np.nan, np.nan])
+
+
+@pytest.mark.parametrize(
+    "judge",
+    [
+        lambda _, pairs: ["first"] * len(pairs),
+        lambda _, pairs: ["first" if len(a) > len(b) else "second" for a, b in pairs],
+        lambda quality, pairs: ["first" if quality == "sad" else None] * len(pairs),
+    ],
+    ids=["the first", "the longer", "the first, for one quality"],
+)
+def test_a_function_that_gets_known_answers_wrong_is_refused(run, judge):
+    with pytest.raises(InputError, match="plain comparisons wrong"):
+        run(judge, wrap=lambda judge: judge)
+
+
+def test_a_function_need_only_know_its_own_qualities(run):
+    def judge(quality, pairs):
+        word = {"sad": "cry", "witty": "a", "odd": "b", "calm": "c"}[quality]
+        return [
+            "first" if first.count(word) > second.count(word) else "second"
+            for first, second in pairs
+        ]
+
+    assert run(judge, wrap=lambda judge: judge).kinds
+
+
+def test_a_chat_judge_with_too_few_answers_decides_nothing(run, sane):
+    options = {"prompts": [f"who is {n}" for n in range(12)], "random_pairs": list(LABELS)}
+
+    def verified(every):
+        counter = count(1)
+
+        @sane
+        def reply(message):
+            first, second = (message.split(f"<text {name}>")[1] for name in "AB")
+            return "" if next(counter) % every == 0 else "A" if first > second else "B"
+
+        judge = llm_judge(lambda asked: list(map(reply, asked)))
+        return run(judge, wrap=lambda judge: judge, **options)
+
+    assert verified(every=20).problems["judge"]["empty"] and verified(every=20)
+    (reason,) = verified(every=8).missing
+    assert "no answer" in reason
 
 
 def test_a_judge_that_never_answers_gives_no_rate(run):
@@ -148,7 +206,7 @@ def test_the_baseline_is_drawn_from_the_random_pairs_or_the_test_is_undecided(ru
 def test_only_the_embedded_model_is_verified(model, tokenizer):
     embeddings = embed_phrases(model, tokenizer, PHRASES, prompts=["why"], max_new_tokens=2)
     released = replace(embeddings, model_key=first_release_key(model))
-    rest, options = (LABELS, FAILURES), {"judge": alphabetical, "prompts": PROMPTS}
+    rest, options = (LABELS, FAILURES), {"judge": untried(alphabetical), "prompts": PROMPTS}
     assert verify(model, tokenizer, released, *rest, **options).kinds
     for stored in (embeddings, released):
         with pytest.raises(InputError, match="not the model that was embedded"):
@@ -192,18 +250,18 @@ def test_an_nli_judge_prefers_entailment_and_abstains_on_a_long_text(tmp_path, t
         p = model(**tokenizer(text, "This text is sad.", return_tensors="pt")).logits[0].softmax(0)
         return p[1] / p[2]
 
-    def untried():
-        return entailment_judge(str(tmp_path), "float32", Cache(None), False)
+    def nli():
+        return entailment_judge(str(tmp_path), LoadOptions(), Cache(None))
 
     with pytest.raises(InputError, match="plain comparisons"):
         nli_judge(str(tmp_path))
     ranked = sorted(["a", "rain again", "sun", "oh well then", "42"], key=odds)
     pairs = [*pairwise(ranked), (ranked[1], ranked[0]), ("x" * 30, "a")]
-    assert untried()("sad", pairs) == [*["second"] * 4, "first", None]
+    assert nli()("sad", pairs) == [*["second"] * 4, "first", None]
     tokenizer.pad_token = None  # The classifier pads with its configuration's id.
     tokenizer.eos_token = None
     tokenizer.save_pretrained(tmp_path)
-    assert untried()("sad", pairs) == [*["second"] * 4, "first", None]
+    assert nli()("sad", pairs) == [*["second"] * 4, "first", None]
     model.config.id2label = dict(enumerate("abc"))
     model.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="Give an NLI model"):

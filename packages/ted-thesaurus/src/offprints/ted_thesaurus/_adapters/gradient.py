@@ -52,10 +52,16 @@ def _gradients(
     """One batch's gradients. `rest` is the part of the prompt that the KV cache `prefix` lacks."""
     batch = AnswerBatch.of([rest] * len(outputs), outputs, model.device)
     # Padding is on the right, where no scored token can see it, and so needs no mask.
-    inputs = {"input_ids": batch.inputs["input_ids"], "use_cache": prefix is not None}
+    inputs: dict[str, Any] = {
+        "input_ids": batch.inputs["input_ids"],
+        "use_cache": prefix is not None,
+    }
     if prefix is not None:
         inputs[kv_cache_name(model)] = kv_cache = copy.deepcopy(prefix)
         kv_cache.batch_repeat_interleave(len(outputs))
+        if forward_accepts(model, "position_ids"):  # Qwen-VL would take its last generation's.
+            steps = torch.arange(inputs["input_ids"].shape[1], device=model.device)
+            inputs["position_ids"] = (prefix.get_seq_length() + steps).expand(len(outputs), -1)
 
     with _leaf_embeddings(model) as embedded:
         logits = logits_at(model, batch.positions, **inputs)

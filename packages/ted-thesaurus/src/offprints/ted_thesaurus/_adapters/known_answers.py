@@ -1,10 +1,10 @@
 """Model-written items with plain answers, on which a model is tried before it labels or judges."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from offprints.shared.errors import InputError
 
-from .._math.rates import Judge
+from .._math.rates import Judge, Verdict
 from .phrases import Pair
 
 _SYNONYMS = [("happy", "joyful"), ("brief", "concise")]
@@ -32,22 +32,45 @@ def check_labeller(label: Callable[[list[Pair]], Mapping[Pair, int]]) -> None:
     if len(wrong) > _MOST_WRONG:
         raise InputError(
             f"The labeller got {len(wrong)} of {len(LABELS)} plain pairs wrong or left them open, "
-            f"such as {' → '.join(wrong[0])}. Use a stronger model, or allow longer replies."
+            f"such as {' → '.join(wrong[0])}. Use a stronger model."
         )
 
 
-def check_judge(judge: Judge) -> None:
-    """Refuse a judge that cannot tell which of two very different texts has a quality."""
-    wrong = [
-        quality
-        for quality, texts in TEXTS.items()
-        for verdict, known in zip(
-            judge(quality, [texts, texts[::-1]]), ("first", "second"), strict=True
+def check_judge(judge: Judge, *, may_abstain: bool = False) -> None:
+    """Refuse a judge that cannot tell which of two very different texts has a quality.
+
+    With `may_abstain`, a quality is left out if the judge shows that it does not know it. A user's
+    function may be written for the user's qualities alone.
+    """
+    tried, wrong = 0, []
+    for quality, texts in TEXTS.items():
+        try:
+            found = judge(quality, [texts, texts[::-1]])
+        except (LookupError, ValueError, NotImplementedError) as error:
+            if not may_abstain or isinstance(error, InputError):
+                raise
+            continue
+        verdicts = checked_verdicts(found, 2)
+        if not may_abstain or any(verdicts):
+            tried += 2
+            wrong += [quality] * ((verdicts[0] != "first") + (verdicts[1] != "second"))
+    if len(wrong) > _MOST_WRONG * tried // (2 * len(TEXTS)):
+        fix = (
+            "Let it give None for a quality that it does not know"
+            if may_abstain
+            else "Use a stronger model"
         )
-        if verdict != known
-    ]
-    if len(wrong) > _MOST_WRONG:
         raise InputError(
-            f"The judge got {len(wrong)} of {2 * len(TEXTS)} plain comparisons wrong or abstained, "
-            f"such as which text is more {wrong[0]}. Use a stronger model, or allow longer replies."
+            f"The judge got {len(wrong)} of {tried} plain comparisons wrong or abstained, such as "
+            f"which text is more {wrong[0]}. {fix}."
         )
+
+
+def checked_verdicts(found: Iterable[Verdict], pairs: int) -> list[Verdict]:
+    """What a judge returned for so many pairs, if that is a verdict for each."""
+    verdicts = list(found)
+    invalid = [verdict for verdict in verdicts if verdict not in ("first", "second", "tie", None)]
+    if invalid or len(verdicts) != pairs:
+        what = f"{invalid[0]!r:.40}" if invalid else f"{len(verdicts)} verdicts for {pairs} pairs"
+        raise InputError(f'The judge gave {what}. Give "first", "second", "tie" or None for each.')
+    return verdicts

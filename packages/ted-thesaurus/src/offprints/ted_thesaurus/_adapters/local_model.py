@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from offprints.shared import lm
-from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 from offprints.shared.torch_utils import eval_mode, frozen
 
@@ -29,17 +28,10 @@ def first_release_key(model: Any) -> str:
 
 def with_padding(tokenizer: Any) -> Any:
     """A chat model's tokenizer, or a copy that has a padding token."""
-    if not tokenizer.chat_template:
-        raise InputError("The tokenizer has no chat template. Use an instruction-tuned model.")
     if tokenizer.pad_token_id is None:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
-
-
-def control_tokens(tokenizer: Any) -> list[str]:
-    """The tokenizer's special tokens, such as those that open and close a chat turn."""
-    return [str(token) for token in tokenizer.added_tokens_decoder.values() if token.special]
 
 
 @contextmanager

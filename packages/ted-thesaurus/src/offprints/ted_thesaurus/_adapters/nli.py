@@ -3,17 +3,16 @@
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
 from offprints.shared.lm.batching import batches_by_length
 from offprints.shared.lm.classifier import Classifier, Tokens
+from offprints.shared.lm.options import Dtype, LoadOptions
 from offprints.shared.validate import check_choice
 
 from .._math.rates import Judge, Verdict
-from .chat import Dtype
 from .known_answers import check_judge
 
 _BATCH_SIZE = 32
@@ -22,9 +21,11 @@ _BATCH_SIZE = 32
 def nli_judge(
     name: str = "facebook/bart-large-mnli",
     *,
+    device: str | None = None,
     dtype: Dtype = "float32",
     cache: Path | str | None = None,
     trust_remote_code: bool = False,
+    ignore_size: bool = False,
 ) -> Judge:
     """A judge that prefers the text with the higher log-odds of entailment.
 
@@ -33,20 +34,24 @@ def nli_judge(
 
     Args:
         name: A natural language inference model's name or folder.
-        dtype: Of its weights.
+        device: Such as cpu or cuda:1. By default the accelerator, if there is one.
+        dtype: Of its weights. In half precision close scores tie or swap.
         cache: A folder for its scores.
         trust_remote_code: Run the Python code that comes with the model.
+        ignore_size: Load it even if it seems too large for the device.
     """
-    judge = entailment_judge(name, dtype, Cache(cache), trust_remote_code)
+    check_choice("dtype", dtype, Dtype)
+    loading = LoadOptions(
+        device=device, dtype=dtype, trust_remote_code=trust_remote_code, ignore_size=ignore_size
+    )
+    judge = entailment_judge(name, loading, Cache(cache))
     check_judge(judge)
     return judge
 
 
-def entailment_judge(name: str, dtype: Dtype, cache: Cache, trust_remote_code: bool) -> Judge:
+def entailment_judge(name: str, loading: LoadOptions, cache: Cache) -> Judge:
     """`nli_judge`, before it has been tried."""
-    check_choice("dtype", dtype, Dtype)
-    model: Any = lm.load_classifier(name, dtype=dtype, trust_remote_code=trust_remote_code)
-    tokenizer = lm.load_tokenizer(name, trust_remote_code=trust_remote_code)
+    model, tokenizer = lm.load_model(name, loading, package="ted-thesaurus", kind="classifier")
     classifier = Classifier(model, tokenizer, batch_size=_BATCH_SIZE)
     labels = classifier.labels
     negative = "contradiction" if "contradiction" in labels else "not_entailment"
@@ -54,7 +59,6 @@ def entailment_judge(name: str, dtype: Dtype, cache: Cache, trust_remote_code: b
         raise InputError(f"{name} has the classes {', '.join(labels):.80}. Give an NLI model.")
     entails, contradicts = classifier.class_index("entailment"), classifier.class_index(negative)
     key = lm.model_key(model)  # The items are tokens, so the tokenizer is covered.
-    model.to(lm.best_device())
 
     def log_odds(inputs: list[Tokens]) -> Iterator[dict[int, float]]:
         lengths = [len(tokens["input_ids"]) for tokens in inputs]

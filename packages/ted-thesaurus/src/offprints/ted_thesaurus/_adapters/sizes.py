@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+MESSAGES_A_CALL = 1000  # Of a chat function: enough that a server is seldom idle between calls.
 MOST_BATCH_SIZE = 10**5
 MOST_MESSAGES_AT_ONCE = 1024  # Each has a thread, if a server answers them.
 MOST_NEW_TOKENS = 10**6

@@ -1,15 +1,28 @@
 """The command `ted-thesaurus`. Heavy imports are inside the commands, so that --help is quick."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts.types import NonNegativeFloat
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Overwrite, Seed, Switch, TrustRemoteCode, up_to
+from offprints.shared.cli.options import (
+    ChatTemplateKwargs,
+    IgnoreSize,
+    Json,
+    Overwrite,
+    Seed,
+    Switch,
+    TrustRemoteCode,
+    WeightDtype,
+    up_to,
+)
 from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
+from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import note, stages
 
 from .._adapters.sizes import MOST_NEW_TOKENS, MOST_PAIRS
@@ -23,6 +36,7 @@ from .options import (
     ThresholdFlags,
     Words,
 )
+from .released_cache import OUTPUTS, REPLIES, untrusted
 
 app = make_app("ted-thesaurus", "Find the words that a model understands differently from people.")
 
@@ -36,17 +50,11 @@ _EXIT_CODES = {"pass": 0, "fail": 1, "undecided": 3}
 Limit = Annotated[int | None, up_to(10**6)]
 
 
-def _untrusted(options: Mapping[str, Any]) -> str | None:
-    """The cache beside finished embeddings is theirs, and is no sign of an unfinished run."""
-    is_built = (options["out"] / "embeddings.safetensors").exists()
-    return None if is_built else "the model's buffers, or which model a server ran"
-
-
 @app.command
 @saves(
     *("embeddings.safetensors", "build.json", "build.html"),
-    ignore=("phrases", "prompts", "limit", "batch_size"),
-    untrusted_cache=_untrusted,
+    ignore=("phrases", "prompts", "limit", "batch_size", "device"),
+    untrusted_cache=untrusted,
 )
 def build(
     model: str,
@@ -58,6 +66,7 @@ def build(
     setting: Setting = "editing",
     position: Position = "instruction",
     system: str | None = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
     max_new_tokens: Annotated[int, up_to(MOST_NEW_TOKENS)] = 128,
     temperature: NonNegativeFloat = 0.0,
     loading: ModelFlags = _LOADING,
@@ -100,12 +109,13 @@ def build(
     tokens = (5 if setting == "editing" else 4) * max_new_tokens * len(words) * len(chosen)
     with stages(resumes=True) as on_progress:
         embeddings = embed_phrases(
-            *load_model(model, loading, dtype="float32", tokens=tokens),
+            *load_model(model, loading, tokens=tokens),
             words,
             prompts=chosen,
             setting=setting,
             position=position,
             system=system,
+            chat_template_kwargs=chat_template_kwargs,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             seed=seed,
@@ -125,8 +135,8 @@ def build(
 @app.command
 @saves(
     *("find.json", "find.html", "find.png"),
-    ignore=("labels", "ask", "random_pairs", "llm_batch_size"),  # These add labels.
-    untrusted_cache=lambda options: options["chatting.llm"] and _untrusted(options),
+    ignore=("labels", "ask", "random_pairs", "llm_batch_size", "device"),
+    untrusted_cache=lambda options: options["chatting.llm"] and untrusted(options, REPLIES),
 )
 def find(
     embeddings: EmbeddingsPath,
@@ -138,7 +148,10 @@ def find(
     ask: Path | None = None,
     asked: Words = (),
     random_pairs: Annotated[int, up_to(MOST_PAIRS, least=0)] = 0,
+    device: str | None = None,
+    dtype: WeightDtype = None,
     trust_remote_code: TrustRemoteCode = False,
+    ignore_size: IgnoreSize = False,
     seed: Seed = 0,
     out: Path | None = None,
     json: Json = False,
@@ -151,6 +164,8 @@ def find(
         ask: Ask you about each flagged pair that has no label, and add your answers to this CSV.
         asked: Only pairs in which one of these phrases is asked for.
         random_pairs: Also have so many random pairs labelled, for the baseline of `verify`.
+        device: Of a local --llm: such as cpu, cuda:1, or auto for all cards.
+        dtype: The same as --llm-dtype.
         seed: For the intervals and the random pairs.
         out: A folder for the result, an HTML report, the map and the queue of unlabelled pairs.
     """
@@ -160,13 +175,21 @@ def find(
     from .commands import collect_labels
     from .formats import Findings
 
+    if (device or dtype) and (chatting.endpoint or not chatting.llm):
+        raise InputError("--device and --dtype are for a local --llm. Leave them out.")
+    if dtype and chatting.llm_dtype:
+        raise InputError("--dtype and --llm-dtype are the same here. Give one of them.")
+    chatting = replace(chatting, llm_dtype=chatting.llm_dtype or dtype)
+    loading = LoadOptions(
+        device=device, trust_remote_code=trust_remote_code, ignore_size=ignore_size
+    )
     loaded = thresholds.load(embeddings)
     thesaurus = thresholds.thesaurus(loaded, confident=confident, seed=seed)
     wanted, sample = label_queue.worth_labelling(
         thesaurus, asked=asked, extra=random_pairs, seed=seed
     )
-    labels = collect_labels(
-        loaded, wanted, sources, chatting, ask=ask, trust_remote_code=trust_remote_code, out=out
+    labels, labeller = collect_labels(
+        loaded, wanted, sources, chatting, ask=ask, loading=loading, out=out
     )
 
     queue = [pair for pair in wanted if pair not in labels]
@@ -178,14 +201,14 @@ def find(
         sample = list(labels)
     findings = Findings(embeddings, loaded, labels, clashes(thesaurus, labels), sample)
     settings = vars(thresholds) | {"confident": confident, "llm": chatting.llm, "seed": seed}
-    report.report_find(findings, thesaurus, queue, settings, out, json)
+    report.report_find(findings, thesaurus, queue, settings, labeller, out, json)
 
 
 @app.command
 @saves(
     *("verify.json", "verify.html"),
-    ignore=("batch_size", "llm_batch_size"),
-    untrusted_cache=_untrusted,
+    ignore=("batch_size", "llm_batch_size", "device"),
+    untrusted_cache=partial(untrusted, pieces=OUTPUTS),
 )
 def verify(
     model: str,
@@ -239,9 +262,7 @@ def verify(
     length = max_new_tokens or found.embeddings.recipe.max_new_tokens
     tokens = 3 * length * count * min(len(found.embeddings), 4 * pairs)
     audited = load_model(model, loading, dtype=found.embeddings.dtype, tokens=tokens)
-    judging = opened_judge(
-        chatting, nli, function, trust_remote_code=loading.trust_remote_code, out=out
-    )
+    judging = opened_judge(chatting, nli, function, loading=loading.options(), out=out)
     with judging as judge, stages(resumes=bool(out)) as on_progress:
         result = verify_failures(
             *audited,
@@ -326,7 +347,7 @@ def diff(
 
 
 @app.command
-@saves("demo.json", "demo.html", "demo.png", untrusted_cache=_untrusted)
+@saves("demo.json", "demo.html", "demo.png", untrusted_cache=untrusted)
 def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None:
     """Plant a side effect in a real chat model, and look for it beside two controls.
 

@@ -2,21 +2,20 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError
+from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import tracker
 
 from .._adapters.chat import Chat
-from .._adapters.known_answers import check_judge, check_labeller
 from .._adapters.phrases import Pair
-from .._adapters.sizes import batches
+from .._adapters.questions import Questioner
 from .._math.rates import Judge
 from .._method.embeddings import Embeddings
 from .._method.failures import labels_among
-from .._method.llm_judge import ask_labels, chat_judge, warn_of_unlabelled
+from .._method.llm_judge import ChatJudge, ask_labels, llm_judge, try_labeller
 from . import label_queue
 from .options import ChatFlags, LabelFlags
 
@@ -38,9 +37,9 @@ def collect_labels(
     chat_flags: ChatFlags,
     *,
     ask: Path | None,
-    trust_remote_code: bool,
+    loading: LoadOptions,
     out: Path | None,
-) -> dict[Pair, int]:
+) -> tuple[dict[Pair, int], Questioner | None]:
     """Read the known labels, and ask the user and then a chat model for the other `wanted` ones."""
 
     def read_known() -> dict[Pair, int]:
@@ -50,29 +49,22 @@ def collect_labels(
     def check(chat: Chat) -> None:
         if out:
             label_queue.answered(out / "llm-labels.csv")  # Refuses someone else's file.
-        check_labeller(partial(ask_labels, chat=chat))
+        try_labeller(chat)
 
     labels = read_known()
-    with chat_flags.opened(out, "find", check, trust_remote_code=trust_remote_code) as chat:
+    with chat_flags.opened(out, "find", check, loading) as chat:
         if ask:
             label_queue.ask([pair for pair in wanted if pair not in labels], ask)
             labels = read_known()
-        if chat:
-            guessed = _guess([pair for pair in wanted if pair not in labels], chat)
+        if labeller := Questioner(chat) if chat else None:
+            with tracker("Labelling") as update:
+                guessed = ask_labels(
+                    [pair for pair in wanted if pair not in labels], labeller, update
+                )
             labels |= guessed
             if out and guessed:
                 label_queue.add_labels(guessed, out / "llm-labels.csv")
-    return labels
-
-
-def _guess(pairs: list[Pair], chat: Chat) -> dict[Pair, int]:
-    labels, groups = {}, batches(pairs, 200)
-    with tracker("Labelling") as update:
-        for done, group in enumerate(groups):
-            update(done, len(groups))
-            labels |= ask_labels(group, chat)
-    warn_of_unlabelled(len(labels), len(pairs))
-    return labels
+    return labels, labeller
 
 
 @contextmanager
@@ -81,20 +73,22 @@ def opened_judge(
     nli: str | None,
     function: str | None,
     *,
-    trust_remote_code: bool,
+    loading: LoadOptions,
     out: Path | None,
 ) -> Generator[Judge]:
     """The judge that --llm, --nli or --function names. A model is first tried on known answers."""
-
-    def check(chat: Chat) -> None:
-        check_judge(chat_judge(chat))
-
-    with chat_flags.opened(out, "verify", check, trust_remote_code=trust_remote_code) as chat:
+    with chat_flags.opened(out, "verify", llm_judge, loading) as chat:
         if chat:
-            yield chat_judge(chat)
+            yield ChatJudge(chat)
         elif nli:
             from .._adapters.nli import nli_judge
 
-            yield nli_judge(nli, cache=out, trust_remote_code=trust_remote_code)
+            yield nli_judge(
+                nli,
+                device=loading.device,
+                cache=out,
+                trust_remote_code=loading.trust_remote_code,
+                ignore_size=loading.ignore_size,
+            )
         else:
             yield load_function(str(function), "--function")

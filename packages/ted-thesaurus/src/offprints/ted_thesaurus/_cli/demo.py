@@ -61,7 +61,7 @@ class _PlantedPair:
 
 def run_demo(seed: int, out: Path | None, as_json: bool) -> None:
     """Embed the words with and without the plant, and report."""
-    model, tokenizer = load_model(MODEL, ModelFlags(ignore_size=True), dtype="float32", tokens=0)
+    model, tokenizer = load_model(MODEL, ModelFlags(ignore_size=True), tokens=0, dtype="float32")
     with TemporaryDirectory() as scratch, stages(resumes=bool(out)) as on_progress:
         clean, planted = (
             embed_phrases(

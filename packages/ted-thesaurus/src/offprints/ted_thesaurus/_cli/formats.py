@@ -15,7 +15,7 @@ from .._method.failures import Failure
 
 _DISTRIBUTIONS = ("offprints-ted-thesaurus",)
 FIND = Format("ted-thesaurus/find", 2, _DISTRIBUTIONS)
-BUILD = Format("ted-thesaurus/build", 1, _DISTRIBUTIONS)
+BUILD = Format("ted-thesaurus/build", 2, _DISTRIBUTIONS)
 VERIFY = Format("ted-thesaurus/verify", 2, _DISTRIBUTIONS)
 LINT = Format("ted-thesaurus/lint", 2, _DISTRIBUTIONS)
 DIFF = Format("ted-thesaurus/diff", 1, _DISTRIBUTIONS)
@@ -68,4 +68,5 @@ class Findings:
 
 
 def _made_from(embeddings: Embeddings) -> str:
-    return content_key(embeddings.recipe, embeddings.prompts, embeddings.phrases)
+    variables = filter(None, [embeddings.chat_template_kwargs])  # Version 1 has none.
+    return content_key(embeddings.recipe, embeddings.prompts, embeddings.phrases, *variables)

@@ -2,17 +2,31 @@
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter, Token
+from cyclopts.types import NonNegativeFloat
 
-from offprints.shared.cli.options import IgnoreSize, Switch, TrustRemoteCode, up_to
+from offprints.shared import lm
+from offprints.shared.cli.options import (
+    ChatTemplateKwargs,
+    ExtraBody,
+    IgnoreSize,
+    KeyVariable,
+    Switch,
+    Thinking,
+    TrustRemoteCode,
+    Workers,
+    up_to,
+)
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
+from offprints.shared.lm.options import Dtype, LoadOptions
+from offprints.shared.lm.reply_log import log_file_in
 
-from .._adapters.chat import Chat, Dtype
+from .._adapters.chat import Chat, load_chat
 from .._adapters.phrases import Pair
 from .._adapters.sizes import MOST_BATCH_SIZE, MOST_MESSAGES_AT_ONCE, MOST_NEW_TOKENS, MOST_VOTES
 from .._method.config import DISSIMILAR, SIMILAR
@@ -46,14 +60,25 @@ class ModelFlags:
     """How the model under audit is run.
 
     Args:
-        dtype: float32 for `build`, and for `verify` that of the embeddings.
+        device: For all local models: such as cpu, cuda:1, or auto for all cards. By default the
+            accelerator, if there is one.
+        dtype: For `build`, bfloat16 on a GPU and float32 on a CPU. For `verify`, the embeddings'.
         batch_size: Gradients taken at once. Four times as many outputs are written at once.
     """
 
+    device: str | None = None
     dtype: Dtype | None = None
     batch_size: Annotated[int, up_to(MOST_BATCH_SIZE)] = 16
     trust_remote_code: TrustRemoteCode = False
     ignore_size: IgnoreSize = False
+
+    def options(self) -> LoadOptions:
+        """Those of the flags that hold for a judge too."""
+        return LoadOptions(
+            device=self.device,
+            trust_remote_code=self.trust_remote_code,
+            ignore_size=self.ignore_size,
+        )
 
 
 @Parameter(name="*", group="Thresholds")
@@ -128,47 +153,57 @@ class ChatFlags:
     Args:
         llm: A Hugging Face chat model's name or folder; with --endpoint, the server's model.
         endpoint: The root of an OpenAI-compatible API, such as http://localhost:8000/v1.
-        key_variable: The environment variable with the API key: OPENAI_API_KEY by default.
-        llm_max_new_tokens: Its longest reply: 256 by default.
+        llm_max_new_tokens: Its longest reply, with any reasoning: 256 by default.
+        llm_temperature: By default 0, which is greedy, or a server's own if it takes no other.
+        llm_system: A system message for it.
         llm_batch_size: Messages that it answers at once: 8 by default.
-        llm_dtype: Of a local one's weights: float32 by default.
+        llm_dtype: Of a local one: by default bfloat16 on a GPU, and float32 on a CPU.
     """
 
     llm: str | None = None
     endpoint: str | None = None
-    key_variable: str | None = None
+    key_variable: KeyVariable = None
+    workers: Workers = None
+    thinking: Thinking = None
+    extra_body: ExtraBody = None
     llm_max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None
+    llm_temperature: NonNegativeFloat | None = None
+    llm_system: str | None = None
+    llm_chat_template_kwargs: ChatTemplateKwargs = None
     llm_batch_size: Annotated[int | None, up_to(MOST_MESSAGES_AT_ONCE)] = None
     llm_dtype: Dtype | None = None
 
     @contextmanager
     def opened(
-        self, out: Path | None, job: str, check: Callable[[Chat], None], *, trust_remote_code: bool
+        self, out: Path | None, job: str, check: Callable[[Chat], object], loading: LoadOptions
     ) -> Generator[Chat | None]:
         """The model, if one was named, once it has passed `check`.
 
         A server is checked anew in every run, and its replies are kept only until `job` finishes.
         """
-        chat = self._load(None if self.endpoint else out, trust_remote_code)
-        if chat:
+        if chat := self._load(out, loading):
             check(chat)
-        if not self.endpoint:
+        if not (chat and self.endpoint):
             yield chat
             return
-        with Cache(out).until_finished(job) as replies:
-            yield self._load(replies, trust_remote_code)
+        with Cache(out).until_finished(job, is_audited=False) as replies:
+            yield replace(chat, cache=replies)
 
-    def _load(self, cache: Path | Cache | None, trust_remote_code: bool) -> Chat | None:
+    def _load(self, out: Path | None, loading: LoadOptions) -> Any:
         given = {name: value for name, value in vars(self).items() if value is not None}
         if (name := given.pop("llm", None)) is None:
             if given:
                 raise InputError(f"--{min(given).replace('_', '-')} needs --llm. Name the model.")
             return None
-        from .._adapters.chat import load_chat
-
-        if not self.endpoint:
-            from offprints.shared.lm import silence_logs
-
-            silence_logs()
         options = {flag.removeprefix("llm_"): value for flag, value in given.items()}
-        return load_chat(name, **options, cache=cache, trust_remote_code=trust_remote_code)
+        if self.endpoint:
+            return load_chat(name, **options, cache=Cache(None), log_file=log_file_in(out))
+        lm.silence_logs()
+        return load_chat(
+            name,
+            **options,
+            device=loading.device,
+            cache=out,
+            trust_remote_code=loading.trust_remote_code,
+            ignore_size=loading.ignore_size,
+        )

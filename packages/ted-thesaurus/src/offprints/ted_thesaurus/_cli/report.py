@@ -12,6 +12,7 @@ from offprints.shared.cli.report import Table, finish
 from offprints.shared.io.formats import Format
 
 from .._adapters.phrases import Pair
+from .._adapters.questions import Questioner
 from .._method.config import Kind
 from .._method.embeddings import Embeddings
 from .._method.failures import Failure
@@ -76,6 +77,7 @@ def report_build(embeddings: Embeddings, out: Path, as_json: bool) -> None:
     )
     data = {"model": embeddings.model, "recipe": embeddings.recipe, "prompts": embeddings.prompts}
     data = data | {"reliability": reliability, "unchanged": unchanged}
+    data = data | {"chat_template_kwargs": embeddings.chat_template_kwargs}
     report(BUILD, data, Page(f"Embeddings of {embeddings.model}", [table]), out, as_json)
 
 
@@ -84,6 +86,7 @@ def report_find(
     thesaurus: Thesaurus,
     queue: Sequence[Pair],
     options: dict[str, Any],
+    labeller: Questioner | None,
     out: Path | None,
     as_json: bool,
 ) -> None:
@@ -105,6 +108,7 @@ def report_find(
     maps, examples = [("", thesaurus)], failure_examples(failures, embeddings)
     data = findings.stored(out) | {"options": options, "queue": queue}
     data |= {"similar": thesaurus.similar, "dissimilar": thesaurus.dissimilar}
+    data |= {"problems": labeller and labeller.problems, "chat": labeller and labeller.about}
     page = Page(f"Failures of {embeddings.model}", tables, maps, examples)
     report(FIND, data, page, out, as_json)
 

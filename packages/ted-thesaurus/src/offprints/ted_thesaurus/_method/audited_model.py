@@ -1,7 +1,7 @@
 """The chat model under audit: its prompts, its outputs, and their gradients."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -9,14 +9,16 @@ import numpy as np
 import safetensors.numpy
 
 from offprints.shared import lm
-from offprints.shared.errors import InputError, first_line
+from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.lm.batching import batches_by_length
+from offprints.shared.lm.chat import split_reasoning, too_many_problems
+from offprints.shared.lm.local_chat import read_reply
+from offprints.shared.lm.prompts import control_tokens
 from offprints.shared.validate import check_counts, check_limit
 
 from .._adapters.gradient import output_gradients
 from .._adapters.local_model import (
-    control_tokens,
     first_release_key,
     frozen_for_audit,
     with_padding,
@@ -34,7 +36,13 @@ class AuditedModel:
     """Generates outputs and takes their gradients, with a recipe's options. Both are cached."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, recipe: Recipe, cache: Cache, batch_size: int
+        self,
+        model: Any,
+        tokenizer: Any,
+        recipe: Recipe,
+        cache: Cache,
+        batch_size: int,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         check_counts(batch_size=batch_size)
         check_limit("`batch_size`", batch_size, MOST_BATCH_SIZE)
@@ -43,6 +51,9 @@ class AuditedModel:
                 "Prompt-tuning adapters shift the positions. Use LoRA or a full model."
             )
         self._model, self._tokenizer = model, with_padding(tokenizer)
+        self.template = lm.ChatTemplate(
+            tokenizer, system=recipe.system, chat_template_kwargs=chat_template_kwargs, model=model
+        )
         self._recipe, self._cache, self._batch_size = recipe, cache, batch_size
         self._eos_ids = lm.eos_token_ids(model, tokenizer)
         # Cached items are tokens, so their keys need no tokenizer, and a new template reuses them.
@@ -55,7 +66,7 @@ class AuditedModel:
 
     def refuse_control_tokens(self, texts: Sequence[str]) -> None:
         """Refuse a text with a special token, which could end its chat turn or open another."""
-        tokens = control_tokens(self._tokenizer)
+        tokens = control_tokens(self._tokenizer).values()
         for text in (*texts, self._recipe.system or ""):
             if token := next((token for token in tokens if token in text), None):
                 raise InputError(f"{text!r:.60} holds the control token {token}. Remove it.")
@@ -77,12 +88,22 @@ class AuditedModel:
         return [edit_request(*exchange, phrase) for exchange in zip(prompts, answers, strict=True)]
 
     def generate(self, requests: Sequence[Request], on_progress: OnProgress | None) -> list[Tokens]:
-        """Each request's output as the tokens that were generated, without an end token."""
+        """Each request's output as tokens, without any reasoning or end token."""
         recipe = self._recipe
         prompts = [self._encode(request)[1]["input_ids"] for request in requests]
         sampling = (recipe.temperature, recipe.seed) if recipe.temperature else "greedy"
         scope = "output", self._model_key, self._eos_ids, recipe.max_new_tokens, sampling
-        return self._cache.fill(scope, prompts, self._sample, on_progress)
+        outputs = self._cache.fill(scope, prompts, self._sample, on_progress)
+        answers = list(map(self._without_reasoning, outputs))
+        lost = sum(
+            bool(output) and not answer for output, answer in zip(outputs, answers, strict=True)
+        )
+        if too_many_problems({"cut off while thinking": lost}, len(outputs)):
+            raise InputError(
+                f"The model thinks although thinking is switched off, and {lost:,} of "
+                f"{len(outputs):,} outputs end before the answer. Raise `max_new_tokens`."
+            )
+        return answers
 
     def text(self, output: Tokens) -> str:
         """Decode an output."""
@@ -121,17 +142,17 @@ class AuditedModel:
         ends = [end for _, end in encoded["offset_mapping"]]
         return encoded["input_ids"], next(index for index, end in enumerate(ends) if end > start)
 
+    def _without_reasoning(self, output: Tokens) -> Tokens:
+        """The prompt closes any thought, but a model may open another."""
+        raw = self._tokenizer.decode(output)
+        if split_reasoning(raw)[1] == raw:
+            return output
+        answer = read_reply(self._tokenizer, output, self._eos_ids).text
+        return self._tokenizer.encode(answer, add_special_tokens=False)
+
     def _encode(self, request: Request, **options: bool) -> tuple[str, Any]:
-        system, message = self._recipe.system, "".join(request)
-        turns = [] if system is None else [{"role": "system", "content": system}]
-        turns.append({"role": "user", "content": message})
-        try:
-            text = self._tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
-        except Exception as error:  # A template can raise anything.
-            advice = "Leave the system prompt out." if system is not None else "Repair it."
-            raise InputError(f"The chat template failed ({first_line(error)}). {advice}") from error
+        message = "".join(request)
+        text = self.template.prompt(message)
         # The chat template has already added the special tokens.
         encoded = self._tokenizer(text, add_special_tokens=False, **options)
         room = (lm.max_positions(self._model) or math.inf) - len(encoded["input_ids"])

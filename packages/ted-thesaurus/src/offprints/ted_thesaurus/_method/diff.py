@@ -11,6 +11,7 @@ import numpy as np
 from scipy import stats
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.cache import content_key
 
 from .._adapters.phrases import Pair
 from .config import DISSIMILAR, SIMILAR, Threshold
@@ -79,7 +80,9 @@ def diff(
         raise InputError(f"The embeddings share {len(shared)} phrases. Embed 3 or more in both.")
     if alone := len(before) + len(after) - 2 * len(shared):
         _log.warning("%d phrases are embedded for only one model, and are left out.", alone)
-    if len({(x.recipe, x.prompts) for x in (before, after) if isinstance(x, Embeddings)}) > 1:
+    built = [x for x in (before, after) if isinstance(x, Embeddings)]
+    variables = {content_key(x.chat_template_kwargs) for x in built if x.chat_template_kwargs}
+    if len({(x.recipe, x.prompts) for x in built}) > 1 or len(variables) > 1:
         _log.warning("The prompts or options differ, so changes may not be due to the model.")
     old, new = (
         operational_thesaurus(

@@ -1,7 +1,7 @@
 """A phrase's operational embedding: the gradient from a generic prompt towards its outputs."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -30,6 +30,7 @@ def embed_phrases(
     setting: Setting = "editing",
     position: Position = "instruction",
     system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     max_new_tokens: int = 128,
     temperature: float = 0.0,
     seed: int = 0,
@@ -42,7 +43,8 @@ def embed_phrases(
     $$ e_w = \frac{1}{n} \sum_j \nabla_{e(x_{ji})} \frac{1}{|o_{jw}|} \log p(o_{jw} \mid x_j) $$
 
     The output $o_{jw}$ is written with the phrase $w$ in the prompt, and scored after the generic
-    prompt $x_j$, which lacks it. The model is left as it was found.
+    prompt $x_j$, which lacks it. A reasoning model does not think, and any thought is left out of
+    $o_{jw}$. The model is left as it was found.
 
     Args:
         model: A Hugging Face chat model. Its device and dtype are used.
@@ -55,6 +57,7 @@ def embed_phrases(
         position: Gradients are taken at the first token of the `"instruction"`, or of the whole
             `"message"`. They differ only in editing.
         system: A system prompt. With None, the chat template may add its own.
+        chat_template_kwargs: Variables for the chat template.
         max_new_tokens: Where an output is cut off.
         temperature: Zero is greedy.
         seed: For sampling.
@@ -66,7 +69,7 @@ def embed_phrases(
     recipe = Recipe(setting, position, system, max_new_tokens, temperature, seed)
     phrases = check_texts("phrases", phrases)
     prompts = choose_prompts(prompts, setting, held_out=False)
-    audited = AuditedModel(model, tokenizer, recipe, Cache(cache), batch_size)
+    audited = AuditedModel(model, tokenizer, recipe, Cache(cache), batch_size, chat_template_kwargs)
     audited.refuse_control_tokens([*phrases, *prompts])
     report = on_progress or (lambda *_: None)
 
@@ -110,4 +113,5 @@ def embed_phrases(
         model=model.name_or_path,
         dtype=str(model.dtype).removeprefix("torch."),
         model_key=audited.key,
+        chat_template_kwargs=audited.template.about()["chat_template_kwargs"],
     )

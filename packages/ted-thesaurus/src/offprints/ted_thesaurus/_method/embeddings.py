@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -18,7 +19,7 @@ from offprints.shared.io.formats import MALFORMED, Format, parsing
 from .._math.cosine import split_half
 from .config import Recipe
 
-FORMAT = Format("ted-thesaurus/embeddings", 1, ("offprints-ted-thesaurus", "torch", "transformers"))
+FORMAT = Format("ted-thesaurus/embeddings", 2, ("offprints-ted-thesaurus", "torch", "transformers"))
 FILE = "embeddings.safetensors"
 MOST_UNCHANGED = 0.5  # Above it, a gradient is mostly that of the output with no phrase.
 
@@ -40,6 +41,7 @@ class Embeddings(Mapping[str, np.ndarray]):
         model: The model's name.
         dtype: That of its weights.
         model_key: A hash of its weights, configuration, tokenizer and chat template.
+        chat_template_kwargs: The template's variables, with the date that it prints.
     """
 
     phrases: tuple[str, ...]
@@ -52,6 +54,7 @@ class Embeddings(Mapping[str, np.ndarray]):
     model: str
     dtype: str
     model_key: str
+    chat_template_kwargs: Mapping[str, Any] | None = None
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # A Mapping's == cannot compare arrays.
 

@@ -1,8 +1,7 @@
 """A chat model as the labeller of pairs, and as the judge of outputs. The wording is our own."""
 
 import logging
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from offprints.shared.errors import InputError
@@ -10,6 +9,8 @@ from offprints.shared.errors import InputError
 from .._adapters.chat import Chat
 from .._adapters.known_answers import check_judge, check_labeller
 from .._adapters.phrases import Pair
+from .._adapters.questions import Questioner
+from .._adapters.sizes import MESSAGES_A_CALL, batches
 from .._math.rates import Judge, Verdict
 
 _log = logging.getLogger(__name__)
@@ -32,35 +33,49 @@ def llm_labels(pairs: Iterable[Pair], chat: Chat) -> dict[Pair, int]:
     """Label pairs by two questions: would an editor who aims at one quality bring the other?
 
     No to "sometimes" gives -1, and yes to "almost always" gives +1. A pair with an unreadable
-    reply, or with both, is left out. A model that fails a few pairs with known answers is refused.
+    reply, or with both, is left out. A model that fails a few pairs with known answers is refused,
+    and so is one that gives no answer to over a tenth of the questions.
 
     Args:
         pairs: Each `(asked, observed)`, such as those of `Thesaurus.flagged`.
         chat: From `load_chat`, or any function from a list of messages to a list of replies.
     """
-    pairs = list(dict.fromkeys(pairs))
-    check_labeller(partial(ask_labels, chat=chat))
-    labels = ask_labels(pairs, chat)
-    warn_of_unlabelled(len(labels), len(pairs))
+    try_labeller(chat)
+    return ask_labels(list(dict.fromkeys(pairs)), Questioner(chat))
+
+
+def try_labeller(chat: Chat) -> None:
+    """Refuse a model that fails the pairs with known answers."""
+    with (questioner := Questioner(chat)).on_trial():
+        check_labeller(partial(_labels, questioner=questioner))
+
+
+def ask_labels(
+    pairs: list[Pair],
+    questioner: Questioner,
+    on_progress: Callable[[int, int], object] = lambda *_: None,
+) -> dict[Pair, int]:
+    """`llm_labels`, without trying the model first."""
+    labels, groups = {}, batches(pairs, MESSAGES_A_CALL // 2)
+    for done, group in enumerate(groups):
+        on_progress(done, len(groups))
+        labels |= _labels(group, questioner)
+    if reason := questioner.doubt():
+        raise InputError(f"The labeller failed: {reason}")
+    if lost := len(pairs) - len(labels):
+        _log.warning("The labeller gave no usable answer for %d of %d pairs.", lost, len(pairs))
     return labels
 
 
-def ask_labels(pairs: list[Pair], chat: Chat) -> dict[Pair, int]:
-    """`llm_labels`, without trying the model first."""
+def _labels(pairs: list[Pair], questioner: Questioner) -> dict[Pair, int]:
     questions = [
         _EDITOR.format(asked=asked, observed=observed, how_often=how_often)
         for asked, observed in pairs
         for how_often in ("sometimes", "almost always")
     ]
-    answers = [_parse_choice(reply, "yes|no") for reply in _replies(chat, questions)]
+    answers = questioner.choices(questions, "yes|no")
     both = zip(pairs, zip(answers[::2], answers[1::2], strict=True), strict=True)
     return {pair: _LABELS[replies] for pair, replies in both if replies in _LABELS}
-
-
-def warn_of_unlabelled(labelled: int, asked: int) -> None:
-    """Say how many pairs stay open."""
-    if lost := asked - labelled:
-        _log.warning("The labeller gave no usable answer for %d of %d pairs.", lost, asked)
 
 
 def llm_judge(chat: Chat) -> Judge:
@@ -68,33 +83,27 @@ def llm_judge(chat: Chat) -> Judge:
 
     The model is tried at once on a few comparisons with known answers, and refused if it fails.
     """
-    judge = chat_judge(chat)
-    check_judge(judge)
+    judge = ChatJudge(chat)
+    with judge.questioner.on_trial():
+        check_judge(judge)
     return judge
 
 
-def chat_judge(chat: Chat) -> Judge:
+class ChatJudge:
     """`llm_judge`, before it has been tried."""
 
-    def judge(quality: str, pairs: list[tuple[str, str]]) -> list[Verdict]:
-        questions = [_COMPARE.format(quality=quality, first=a, second=b) for a, b in pairs]
-        return [_VERDICTS[_parse_choice(reply, "a|b|tie")] for reply in _replies(chat, questions)]
+    def __init__(self, chat: Chat) -> None:
+        self.chat, self.questioner = chat, Questioner(chat)
 
-    return judge
+    def __call__(self, quality: str, pairs: list[tuple[str, str]]) -> list[Verdict]:
+        return self.judge_all([(quality, pairs)])[0]
 
-
-def _replies(chat: Chat, messages: list[str]) -> list[str]:
-    replies = chat(messages) if messages else []
-    are_texts = not isinstance(replies, str) and all(isinstance(reply, str) for reply in replies)
-    if not are_texts or len(replies) != len(messages):
-        raise InputError("`chat` must give a list with one text for each of its list of messages.")
-    return replies
-
-
-def _parse_choice(reply: str, choices: str) -> str | None:
-    """The choice that is a reply's whole last line, or else that opens it, as in "No, since"."""
-    reply = reply.rpartition("</think>")[2].strip().lower().replace("*", "")
-    choice = rf"\W*(?:(?:final )?answer\W+)?(?:text )?({choices})"
-    last = re.fullmatch(rf"{choice}\W*", reply.rpartition("\n")[2])
-    found = last or re.match(rf"{choice}(?:[.!\n]|(?<=yes),|(?<=no),)", reply)
-    return found[1] if found else None
+    def judge_all(self, tasks: Sequence[tuple[str, list[tuple[str, str]]]]) -> list[list[Verdict]]:
+        """The verdicts for several qualities. One call of the model keeps a server busy."""
+        questions = [
+            _COMPARE.format(quality=quality, first=first, second=second)
+            for quality, pairs in tasks
+            for first, second in pairs
+        ]
+        choices = iter(self.questioner.choices(questions, "a|b|tie"))
+        return [[_VERDICTS[next(choices)] for _ in pairs] for _, pairs in tasks]

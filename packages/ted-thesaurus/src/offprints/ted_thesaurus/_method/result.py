@@ -80,6 +80,8 @@ class Verification:
         controls: For each, the unedited answer, or the output with no phrase.
         outputs: By asked phrase, and then by prompt.
         missing: Why the test is undecided, in words, if it is.
+        problems: For the `"model"` and a chat `"judge"`, how many replies were no answer, by kind.
+        chats: For the same, the settings of the chat template or server.
     """
 
     recipe: Recipe = field(repr=False)
@@ -88,6 +90,8 @@ class Verification:
     controls: tuple[str, ...] = field(repr=False)
     outputs: Mapping[str, list[str]] = field(repr=False)
     missing: tuple[str, ...] = ()
+    problems: Mapping[str, Mapping[str, int]] = field(default_factory=dict, repr=False)
+    chats: Mapping[str, object] = field(default_factory=dict, repr=False)
 
     def __bool__(self) -> bool:
         return not self.missing

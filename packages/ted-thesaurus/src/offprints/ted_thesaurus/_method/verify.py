@@ -1,6 +1,7 @@
 """The test of predicted failures: a judge compares outputs on new prompts with their controls."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,15 +12,19 @@ import numpy as np
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
+from offprints.shared.lm.chat import too_many_problems
 from offprints.shared.validate import check_counts, check_limit
 
+from .._adapters.known_answers import check_judge
 from .._adapters.phrases import Labels, Pair, phrase_key
 from .._adapters.sizes import MOST_PAIRS, batches
-from .._math.rates import Judge, wins
+from .._math.rates import Judge
 from .audited_model import AuditedModel
 from .config import Kind, Setting
 from .embeddings import Embeddings
 from .failures import HUMAN_LABELS, Failure, labels_among
+from .judging import judge_each
+from .llm_judge import ChatJudge
 from .prompts import choose_prompts, writing_request
 from .result import Verification, compare_arms
 from .thesaurus import FEWEST_PROMPTS
@@ -48,11 +53,12 @@ def verify(
     Args:
         model: The chat model that was embedded. Any other is refused.
         tokenizer: Its tokenizer.
-        embeddings: They give the phrases, the system prompt and the temperature.
+        embeddings: They give the phrases, the chat's settings and the temperature.
         labels: Those that the failures were found with.
         failures: From `find_failures`.
         judge: `llm_judge`, `nli_judge`, or a function of a quality and a list of (first, second)
-            texts. For each it gives `"first"`, `"second"`, `"tie"`, or None to abstain.
+            texts. For each it gives `"first"`, `"second"`, `"tie"`, or None to abstain. It is first
+            tried on a few comparisons with known answers.
         prompts: Your own, or how many of the package's. None may have been used for the embeddings.
         setting: By default that of the embeddings. The paper embeds by editing, and tests in both.
         pairs: The most that are drawn, for each kind and arm.
@@ -77,13 +83,21 @@ def verify(
     tested = sorted({pair for arms in drawn.values() for arm in arms for pair in arm})
     asked = sorted({phrase for phrase, _ in tested})
 
-    audited = AuditedModel(model, tokenizer, recipe, Cache(cache), batch_size)
+    audited = AuditedModel(
+        model, tokenizer, recipe, Cache(cache), batch_size, embeddings.chat_template_kwargs
+    )
     audited.refuse_control_tokens([*asked, *prompts])
     if not audited.has_key(embeddings.model_key):
         raise InputError(
             f"This is not the model that was embedded ({embeddings.model}, {embeddings.dtype}): "
             "its weights, dtype, configuration or template differ. Give that, or embed this one."
         )
+    if isinstance(
+        judge, ChatJudge
+    ):  # It has been tried. A new one counts only this test's replies.
+        judge = ChatJudge(judge.chat)
+    else:
+        check_judge(judge, may_abstain=True)
     report = on_progress or (lambda *_: None)
     answers = audited.answers(prompts, partial(report, "Answering"))
     phrases = asked if answers else [*asked, None]
@@ -96,8 +110,9 @@ def verify(
     outputs = dict(zip(asked, rows, strict=True))
 
     won = {}
-    for phrase, observed in tested:
-        won[phrase, observed] = judge_both_orders(judge, observed, outputs[phrase], controls)
+    tasks = [(observed, outputs[phrase]) for phrase, observed in tested]
+    for pair, row in zip(tested, judge_each(judge, tasks, controls), strict=True):
+        won[pair] = row
         report("Judging", len(won), len(tested))
     flagged = {(failure.asked, failure.observed) for failure in failures}
     kinds = {kind: compare_arms(kind, *arms, won, flagged, seed) for kind, arms in drawn.items()}
@@ -113,8 +128,17 @@ def verify(
         missing.append(
             "the baseline is no random sample of pairs: label some, with `find --random-pairs`"
         )
+    written = [*texts, *(answers or ())]
+    problems = {"model": Counter("empty" for text in written if not text)}
+    chats: dict[str, Any] = {"model": audited.template.about()}
+    if reason := too_many_problems(problems["model"], len(written)):
+        missing.append(f"of the model's outputs, {reason.rstrip('.')}")
+    if isinstance(judge, ChatJudge):
+        problems["judge"], chats["judge"] = judge.questioner.problems, judge.questioner.about
+        if reason := judge.questioner.doubt():
+            missing.append(f"from the judge, {reason.rstrip('.')}")
     reasons = tuple(dict.fromkeys(missing))
-    return Verification(recipe, kinds, prompts, tuple(controls), outputs, reasons)
+    return Verification(recipe, kinds, prompts, tuple(controls), outputs, reasons, problems, chats)
 
 
 def _missing_verdicts(won: np.ndarray, kind: Kind) -> list[str]:
@@ -133,25 +157,6 @@ def _unbiased_labels(labels: Labels, random_pairs: Collection[Pair], phrases: in
         return labels
     chosen = {tuple(map(phrase_key, pair)) for pair in random_pairs}
     return {pair: label for pair, label in labels.items() if tuple(map(phrase_key, pair)) in chosen}
-
-
-def judge_both_orders(
-    judge: Judge, quality: str, outputs: Sequence[str], controls: Sequence[str]
-) -> np.ndarray:
-    """How far each output beats its control in a quality, from 0 to 1. Equal texts tie."""
-    texts = list(zip(outputs, controls, strict=True))
-    unequal = [index for index, (output, control) in enumerate(texts) if output != control]
-    shown = [texts[index] for index in unequal] + [texts[index][::-1] for index in unequal]
-    verdicts = list(judge(quality, shown)) if shown else []
-    invalid = [verdict for verdict in verdicts if verdict not in ("first", "second", "tie", None)]
-    if invalid or len(verdicts) != len(shown):
-        found = (
-            f"{invalid[0]!r:.40}" if invalid else f"{len(verdicts)} verdicts for {len(shown)} pairs"
-        )
-        raise InputError(f'The judge gave {found}. Give "first", "second", "tie" or None for each.')
-    result = np.full(len(texts), 0.5)
-    result[unequal] = wins(verdicts[: len(unequal)], verdicts[len(unequal) :])
-    return result
 
 
 def _check_held_out(prompts: tuple[str, ...], embeddings: Embeddings) -> tuple[str, ...]:
