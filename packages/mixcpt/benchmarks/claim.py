@@ -170,7 +170,7 @@ def print_format(manifest, rows, out):
     tokenizer, texts = lm.load_tokenizer(manifest.model), {"response": [], "end of turn": []}
     for row in rows:
         turn = [{"role": "user", "content": row["prompt"]}]
-        asked = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+        asked = lm.ChatTemplate(tokenizer).encode(turn)
         ids = asked + tokenizer.encode(row["completion"])
         texts["response"].append(Passage(ids, len(asked)))
         texts["end of turn"].append(Passage([*ids, tokenizer.eos_token_id], len(ids)))

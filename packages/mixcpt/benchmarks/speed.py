@@ -170,7 +170,7 @@ def loss_memory(is_chunked, tokens, vocabulary, width):
 
 
 def compare_memory(model):
-    config, table = lm.meta_causal_lm(model).config, []
+    config, table = lm.Checkpoint(model, package="mixcpt").config, []
     for tokens, sides in ((1024, (True, False)), (4096, (True, False)), (10240, (True,))):
         found = []
         for is_chunked in sides:

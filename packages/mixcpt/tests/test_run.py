@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from datasets import IterableDataset
+from filelock import FileLock
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Trainer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -18,8 +19,8 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, adapt, mix, select
 from offprints.mixcpt._method import pipeline, selection
 from offprints.mixcpt._method.frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning, conclude
-from offprints.shared import lm
-from offprints.shared.trainer import hardware, resume
+from offprints.shared import devices, lm
+from offprints.shared.trainer import resume
 from testkit.tiny import tiny_model, tiny_tokenizer
 from testkit.training import assert_same, build, trained
 
@@ -190,11 +191,13 @@ def test_only_what_can_change_the_weights_makes_a_stage_stale(command, monkeypat
 
 
 def test_an_adapter_keeps_its_bases_revision_and_its_end_token(command, monkeypatch):
-    chat, loaded, load = tiny_tokenizer(), [], lm.load_causal_lm
+    chat, loaded, load = tiny_tokenizer(), [], lm.Checkpoint.load
     chat.eos_token = "?"
     chat.save_pretrained("chat")
     monkeypatch.setattr("offprints.mixcpt._cli.report.plot_run", lambda *_: None)
-    monkeypatch.setattr(lm, "load_causal_lm", lambda *a, **k: loaded.append(k) or load(*a, **k))
+    monkeypatch.setattr(
+        lm.Checkpoint, "load", lambda self, **k: loaded.append(self) or load(self, **k)
+    )
     Path("run.yaml").write_text(
         "model_options: {model_revision: old}\ncpt: {packing: false}\n"
         "every_stage: {max_steps: 1, logging_strategy: 'no', logging_first_step: false}"
@@ -202,8 +205,33 @@ def test_an_adapter_keeps_its_bases_revision_and_its_end_token(command, monkeypa
     flags = {**FLAGS, "preferences": None, "lora": 2, "config": "run.yaml", "chat_template": "chat"}
     outcome = command("run", **flags)
     assert outcome.code == 0 and "is cut to `max_length`" in outcome.err, outcome.err
-    assert [options["revision"] for options in loaded] == ["old"] * 3
+    assert [checkpoint.base_revision for checkpoint in loaded] == ["old"] * 3
     assert chat.eos_token_id in GenerationConfig.from_pretrained("out/sft").eos_token_id
+
+
+def test_a_folder_that_another_run_is_using_is_refused_in_python_too(command):
+    Path("out").mkdir()
+    with FileLock("out/.offprints.lock"), pytest.raises(ValueError, match="in use by another run"):
+        adapt("model", "docs", out="out")
+    assert not Path("out/mixture").exists()
+
+
+def test_the_system_message_and_dtype_reach_every_stage(command, monkeypatch):
+    monkeypatch.setattr("offprints.mixcpt._cli.report.plot_run", lambda *_: None)
+    step, seen = Trainer.training_step, {}
+
+    def watched(self, model, inputs, *more, **options):
+        seen[Path(self.args.output_dir).name] = tiny_tokenizer().decode(inputs["input_ids"][0])
+        assert self.args.bf16 and model.dtype == torch.float32
+        return step(self, model, inputs, *more, **options)
+
+    monkeypatch.setattr(Trainer, "training_step", watched)
+    Path("run.yaml").write_text("every_stage: {max_steps: 1}")
+    flags = {**FLAGS, "config": "run.yaml", "system": "hi", "dtype": "bfloat16", "device": "cpu"}
+    manifest = result(command("run", "--json", **flags))
+    assert [text.count("s:hi<eos>") for text in seen.values()] == [0, 1, 1]
+    assert manifest["selections"]["instructions"]["template"]["system"] == "hi"
+    command("run", **flags | {"system": "ho"}).assert_refused("system message changed")
 
 
 def test_flags_override_the_configuration(command, monkeypatch):
@@ -248,6 +276,9 @@ def test_flags_override_the_configuration(command, monkeypatch):
         ({}, "cpt: {max_steps: 1000000000000}", ["cpt: max_steps", "limit"]),
         ({"weights": "domain=1e13"}, None, ["at most 10000"]),
         ({"instructions": None, "preferences": None, "rule": "random"}, None, ["for stage 2"]),
+        ({"instructions": None, "preferences": None, "system": "Hi."}, None, ["for stage 2"]),
+        ({}, "dpo: {system: Hi.}", ["--system"]),
+        ({"device": "auto"}, None, ["for analyses"]),
         ({"preferences": None}, "dpo: {beta: 1}", ["no preferences"]),
     ],
 )
@@ -267,7 +298,7 @@ def test_a_run_that_could_not_finish_is_refused_before_it_trains(command, monkey
     with pytest.raises(ValueError, match="in the way"):
         adapt("model", **SOURCES, out="out", overwrite=True)
     Path("out/sft/mine.txt").unlink()
-    monkeypatch.setattr(hardware, "_memory", lambda _: 1000)
+    monkeypatch.setattr(devices, "free_memory", lambda *_, **__: 1000)
     command("run", **FLAGS).assert_refused("--ignore-size")
     with pytest.raises(ValueError, match="save_pretrained"):
         adapt(tiny_model(), "docs", out="out")

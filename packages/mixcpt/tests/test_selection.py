@@ -10,6 +10,7 @@ from offprints.mixcpt import select
 from offprints.mixcpt._adapters import scoring
 from offprints.mixcpt._adapters.template import template_settings, with_template
 from offprints.mixcpt._method import selection
+from testkit.families import byte_tokenizer, trl_template
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
 
 PAIRS = tiny_pairs(9, answer=(1, 20))
@@ -61,6 +62,28 @@ def test_a_preference_is_scored_on_its_chosen_response_and_the_model_is_left_alo
     assert pairs.rows.column_names == ["prompt", "chosen", "rejected"]
     assert model.training and not model.lm_head._forward_pre_hooks
     assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize("thought", ["", "Hm."])
+def test_only_the_answer_is_scored_and_after_any_thought(thought):
+    tokenizer = byte_tokenizer(trl_template("qwen3_thinking_2507"), eos="<|im_end|>")
+    model = tiny_model(vocab_size=len(tokenizer))
+    response = f"<think>{thought}</think>Blue." if thought else "Blue."
+    rows = [{"prompt": "Sky?", "completion": text} for text in (response, "<think>Unfinished")]
+    chosen = select(model, tokenizer, rows, keep=2)
+    opening = "<|im_start|>user\nSky?<|im_end|>\n<|im_start|>assistant\n"
+    ids = torch.tensor([tokenizer.encode(f"{opening}<think>\n{thought}\n</think>\n\nBlue.")])
+    labels = ids.masked_fill(torch.arange(ids.numel()) < ids.numel() - 5, -100)
+    assert (chosen.unfit, chosen.picks[0].tokens) == (1, 5)
+    assert chosen.picks[0].score == pytest.approx(model(ids, labels=labels).loss.exp().item())
+
+
+def test_scores_in_bfloat16_are_close_to_those_in_float32():
+    full, half = (
+        {pick.origin: pick.score for pick in select(model, TOKENIZER, ROWS, keep=9).picks}
+        for model in (tiny_model(), tiny_model().bfloat16())
+    )
+    assert half == pytest.approx(full, rel=0.05)
 
 
 def test_the_random_rule_follows_its_seed():

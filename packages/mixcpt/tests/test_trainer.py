@@ -10,9 +10,11 @@ from datasets import Dataset
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import SFTConfig, SFTTrainer
+from trl.trainer.utils import disable_dropout_in_model
 
 from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, mixcpt_loss
 from offprints.mixcpt._math import chunked
+from testkit.families import byte_tokenizer
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
 from testkit.training import assert_same, build, checkpointing, trained, weights
 
@@ -51,6 +53,7 @@ def dense(model, folder, data=IDS, teacher=None, objective=None, **options):
     trainer = build(DenseTrainer, SFTConfig, model, folder, data=data, loss_type="nll", **options)
     trainer.teacher, trainer.objective = teacher.to(trainer.args.device), objective or {}
     trainer.model_accepts_loss_kwargs = True
+    disable_dropout_in_model(trainer.model)
     return trainer
 
 
@@ -350,3 +353,49 @@ def test_what_cannot_be_honoured_is_refused(options, words, tmp_path):
 def test_a_plain_sft_config_is_refused(tmp_path):
     with pytest.raises(TypeError, match="MixCPTConfig"):
         build(MixCPTTrainer, SFTConfig, tiny_model(), tmp_path, data=TEXTS)
+
+
+def test_half_precision_weights_keep_small_updates(tmp_path):
+    model = tiny_model().bfloat16()
+    before = model.model.layers[0].mlp.up_proj.weight.float().clone()
+    ours(model, tmp_path, learning_rate=1e-6, optim="adamw_torch", max_steps=1).train()
+    assert (model.model.layers[0].mlp.up_proj.weight != before).float().mean() > 0.9
+
+
+def test_the_student_starts_as_its_teacher_despite_functional_dropout(tmp_path):
+    def drift(**options):
+        trainer = ours(tiny_model(attention_dropout=0.5), tmp_path, max_steps=1, **options)
+        trainer.train()
+        return trainer.state.log_history[0]["teacher_kl"]
+
+    assert drift() < 1e-6 < 1e-3 < drift(disable_dropout=False)
+
+
+@pytest.mark.parametrize("is_formatted", [False, True])
+def test_a_text_gets_no_second_bos_token(is_formatted, tmp_path):
+    tokenizer = byte_tokenizer("", bos="<s>")
+    given = {"formatting_func": lambda row: row["words"]} if is_formatted else {}
+    rows = Dataset.from_dict({"words" if is_formatted else "text": ["<s>ab", "ab"]})
+    args = MixCPTConfig(str(tmp_path), bf16=False)
+    model = tiny_model(vocab_size=len(tokenizer))
+    trainer = MixCPTTrainer(model, args, train_dataset=rows, processing_class=tokenizer, **given)
+    assert tokenizer.batch_decode(list(trainer.train_dataset["input_ids"])) == ["<s>ab</s>"] * 2
+
+
+def test_conversations_get_a_fixed_date_a_system_message_and_variables(tmp_path):
+    tokenizer = byte_tokenizer(
+        "{{ strftime_now('%Y') ~ tone }}{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    )
+    turns = [{"from": "user", "value": "q"}, {"from": "assistant", "value": "a"}]
+
+    def first_text(rows):
+        args = MixCPTConfig(
+            str(tmp_path), bf16=False, system="s", chat_template_kwargs={"tone": "!"}
+        )
+        model, data = tiny_model(vocab_size=len(tokenizer)), Dataset.from_list(rows)
+        trainer = MixCPTTrainer(model, args, train_dataset=data, processing_class=tokenizer)
+        return tokenizer.decode(trainer.train_dataset[0]["input_ids"])
+
+    assert first_text([{"conversations": turns}]) == "2025!s</s>q</s>a</s>"
+    with pytest.raises(ValueError, match="for conversations"):
+        first_text(TEXTS)

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 from trl import SFTConfig
 
@@ -32,6 +32,10 @@ class MixCPTConfig(SFTConfig):
         swap: False distils from the teacher as it is.
         teacher_cache: A folder for the teacher's last hidden states. In later epochs and later
             runs on the same text, only its head is computed.
+        disable_dropout: By default dropout is off if there is a teacher, which has none either.
+        system: A system message, for each conversation that has none.
+        chat_template_kwargs: Variables for the chat template. A row's column of this name wins.
+            `date`, as in "2026-01-31", is the day that it prints, which is otherwise fixed.
     """
 
     alpha: float = field(
@@ -47,10 +51,21 @@ class MixCPTConfig(SFTConfig):
     teacher_cache: str | None = field(
         default=None, metadata={"help": "A folder for the teacher's last hidden states."}
     )
+    disable_dropout: bool | None = field(
+        default=None, metadata={"help": "By default dropout is off if alpha is below 1."}
+    )
+    system: str | None = field(
+        default=None, metadata={"help": "A system message, for each conversation that has none."}
+    )
+    chat_template_kwargs: dict[str, Any] | None = field(
+        default=None, metadata={"help": "Variables for the chat template."}
+    )
     loss_type: str = field(default="nll", metadata={"help": "Only nll is supported."})
 
     def __post_init__(self) -> None:
         objective_of(self)
+        if self.disable_dropout is None:
+            self.disable_dropout = self.alpha < 1
         if self.teacher_cache is not None:
             self.teacher_cache = os.fspath(self.teacher_cache)
         for name, (off, reason) in _REFUSED.items():

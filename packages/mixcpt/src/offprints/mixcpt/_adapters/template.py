@@ -1,5 +1,6 @@
 """The chat template that stage 2 teaches, and the tokens of a dialogue under it."""
 
+import copy
 import logging
 import os
 from collections.abc import Mapping
@@ -7,14 +8,14 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from offprints.shared import lm
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.text import read_text
+from offprints.shared.lm.chat import split_reasoning
 
-from .rows import Messages, response_of
+from .rows import response_of
 from .scoring import Passage
+from .texts import added_bos
 
 logger = logging.getLogger(__name__)
 
@@ -47,15 +48,15 @@ def template_settings(tokenizer: Any, source: str | os.PathLike[str] | None) -> 
             "The model has no chat template, so a plain one is used: '### User', '### Assistant'. "
             "`chat_template` gives another."
         )
-        has_start = tokenizer.bos_token and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        settings["chat_template"] = ("{{ bos_token }}" if has_start else "") + PLAIN
+        settings["chat_template"] = ("{{ bos_token }}" if added_bos(tokenizer) else "") + PLAIN
 
-    template = settings["chat_template"]
-    chosen = {"chat_template": template} if isinstance(template, str) else {}
+    trial = copy.copy(tokenizer)
+    trial.chat_template = settings["chat_template"]
     try:
-        text = tokenizer.apply_chat_template(_TRIAL_CHAT, tokenize=False, **chosen)
-    except TemplateError as error:
-        raise InputError(f"{source}: this template fails ({first_line(error)}).") from error
+        text = lm.ChatTemplate(trial).conversation(_TRIAL_CHAT)
+    except InputError as error:
+        reason = first_line(error.__cause__ or error)
+        raise InputError(f"{source}: this template fails ({reason}).") from error
     if not all(turn["content"] in text for turn in _TRIAL_CHAT):
         raise InputError(f"{source}: this is no chat template, as it leaves the messages out.")
     return settings
@@ -66,7 +67,7 @@ def _template_of_model(name: str, tokenizer: Any) -> dict[str, Any]:
     other: Any = lm.load_tokenizer(name)
     if not other.chat_template:
         raise InputError(f"{name} has no chat template. Name a chat model, or a .jinja file.")
-    text, known = other.apply_chat_template(_TRIAL_CHAT, tokenize=False), tokenizer.get_vocab()
+    text, known = lm.ChatTemplate(other).conversation(_TRIAL_CHAT), tokenizer.get_vocab()
     needed = [token for token in other.get_added_vocab() if token in text] + [other.eos_token]
     if missing := [token for token in needed if token not in known]:
         raise InputError(
@@ -83,26 +84,28 @@ def with_template(tokenizer: Any, settings: Mapping[str, Any]) -> Any:
     return tokenizer
 
 
-def response_passage(row: Mapping[str, Any], tokenizer: Any, max_length: int) -> Passage | None:
-    """A response after its templated query. None if the template or `max_length` refuses the row.
+def response_passage(
+    row: Mapping[str, Any], template: lm.ChatTemplate, max_length: int
+) -> Passage | None:
+    """An answer after its templated query. None if the template or `max_length` refuses the row.
 
-    The tokens that close a turn are not scored: the model has not been taught them yet.
+    No thought is scored, nor the tokens that close a turn, which the model has yet to be taught.
     """
-
-    def render(turns: Messages, **options: bool) -> str:
-        return tokenizer.apply_chat_template(turns, tokenize=False, **options)
-
     response = response_of(row)
+    sides = filter(None, (response, row.get("rejected")))
     try:
-        query = render(row["prompt"], add_generation_prompt=True)
-        dialogues = [
-            render(row["prompt"] + side) for side in (response, row.get("rejected")) if side
-        ]
-    except TemplateError:
+        query = template.prompt(row["prompt"])
+        dialogues = [template.conversation(row["prompt"] + side) for side in sides]
+    except InputError:
         return None
-    texts = [query, query + response[0]["content"], *dialogues]
-    query_ids, ids, *others = tokenizer(texts, add_special_tokens=False)["input_ids"]
-    # The query's last token may merge with the response's first.
+    reasoning, answer = split_reasoning(response[0]["content"])
+    if not answer.strip():
+        return None
+    if reasoning:  # The answer follows its own thought, as it will in training.
+        query = dialogues[0].rpartition(answer.strip())[0] or query
+    texts = [query, query + answer, *dialogues]
+    query_ids, ids, *others = template.tokenizer(texts, add_special_tokens=False)["input_ids"]
+    # The query's last token may merge with the answer's first.
     same = takewhile(lambda pair: pair[0] == pair[1], zip(query_ids, ids, strict=False))
     start = max(1, len(list(same)))
     fits = max(map(len, [ids, *others])) <= max_length

@@ -1,9 +1,11 @@
 """`SFTTrainer` with logit swap self-distillation as its loss."""
 
+import copy
 import inspect
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,16 +19,25 @@ from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.lm.model_info import unwrap_model
+from offprints.shared.lm.options import LoadOptions
+from offprints.shared.lm.prompts import with_template_arguments
+from offprints.shared.torch_utils import without_dropout
 from offprints.shared.trainer.config import refuse_inputs, refuse_parallelism
 from offprints.shared.trainer.resume import DIVERGED
 from offprints.shared.trainer.router_loss import RouterLoss
-from offprints.shared.trainer.weights import RestoringTrainer, drop_stale_forward
+from offprints.shared.trainer.weights import (
+    RestoringTrainer,
+    drop_stale_forward,
+    keep_updates,
+    prepare_weights,
+)
 
 from .._math.chunked import chunked_loss
 from .._math.loss import IGNORED
 from .config import MixCPTConfig, objective_of
 from .head import LMHead
 from .teacher import Teacher
+from .texts import added_bos, prepare_texts
 from .token_log import TokenLog
 
 logger = logging.getLogger(__name__)
@@ -67,10 +78,13 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
         for module in (model, teacher_model):
             if isinstance(module, nn.Module):
                 drop_stale_forward(module)
+        if given.get("peft_config") is None:
+            keep_updates(model, args)
 
         set_seed(args.seed)  # Early TRL draws a new adapter before it seeds.
         super().__init__(model, args, *more, **options)
         refuse_parallelism(self.accelerator, args.n_gpu)
+        prepare_weights(self.model, args)  # Before the teacher is copied.
         self._warn_of_truncation(given["train_dataset"])
         self.model_accepts_loss_kwargs = True  # So that `Trainer` counts a whole step's tokens.
 
@@ -86,6 +100,11 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
     def teacher_model(self) -> nn.Module | None:
         """The frozen teacher. With α = 1 there is none."""
         return self._teacher.model if self._teacher else None
+
+    def training_step(self, model: nn.Module, *more: Any, **options: Any) -> Tensor:
+        # Around the backward pass too, which may recompute layers.
+        with without_dropout(self.model) if self.args.disable_dropout else nullcontext():
+            return super().training_step(model, *more, **options)
 
     def compute_loss(
         self,
@@ -141,6 +160,34 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
             logs.update(self._token_log.pop_means("train"), num_tokens=self._total_train_tokens)
         super().log(logs, start_time)
 
+    def _prepare_dataset(
+        self,
+        dataset: Any,
+        processing_class: Any,
+        args: Any,
+        packing: bool,
+        formatting_func: Any,
+        dataset_name: str,
+    ) -> Any:
+        tokenizer: Any = getattr(processing_class, "tokenizer", processing_class)
+        if formatting_func is not None and "input_ids" not in next(iter(dataset)):
+            to_text, bos = formatting_func, added_bos(tokenizer)
+            dataset = dataset.map(lambda row: {"text": to_text(row).removeprefix(bos)})
+            formatting_func = None
+        dataset = prepare_texts(dataset, tokenizer, args, is_training=dataset_name == "train")
+        if marked := getattr(self, "chat_template", None):  # TRL's, for `assistant_only_loss`.
+            holder = copy.copy(tokenizer)
+            holder.chat_template = marked
+            dated = with_template_arguments(holder, args.chat_template_kwargs).chat_template
+            self.chat_template = dated
+        renderer = with_template_arguments(processing_class, args.chat_template_kwargs)
+        try:
+            return super()._prepare_dataset(
+                dataset, renderer, args, packing, formatting_func, dataset_name
+            )
+        finally:
+            self.chat_template = marked
+
     def _head_of(self, model: nn.Module) -> LMHead:
         if self._head is None:
             self._head = LMHead.of(model, self.accelerator.device)
@@ -189,9 +236,8 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
     def _load_teacher(self, teacher: Any) -> Any:
         if isinstance(teacher, str | Path):
             trust = getattr(self.args, "trust_remote_code", False)
-            teacher = lm.load_causal_lm(
-                str(teacher), dtype=self.model.dtype, trust_remote_code=trust
-            )
+            loading = LoadOptions(device="cpu", trust_remote_code=trust)  # Accelerate moves it.
+            teacher = lm.Checkpoint(teacher, loading, package="mixcpt").load(dtype=self.model.dtype)
         if teacher is not None:
             theirs, ours = (m.config.get_text_config().vocab_size for m in (teacher, self.model))
             if theirs != ours:

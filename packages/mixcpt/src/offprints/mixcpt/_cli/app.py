@@ -3,10 +3,19 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import IgnoreSize, Json, Seed, TrustRemoteCode, up_to
+from offprints.shared.cli.options import (
+    ChatTemplateKwargs,
+    IgnoreSize,
+    Json,
+    LoadFlags,
+    Seed,
+    System,
+    TrustRemoteCode,
+    up_to,
+)
 from offprints.shared.cli.output import saves
 from offprints.shared.progress import note
 
@@ -29,6 +38,8 @@ def run_stages(
     keep_instructions: Rows = 10_000,
     keep_preferences: Rows = 5_000,
     chat_template: str | None = None,
+    system: System = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
     eval_domain: Strings | None = None,
     eval_general: Strings | None = None,
     eval_tokens: Annotated[int, up_to(MOST["eval_tokens"])] = 4096,
@@ -54,6 +65,7 @@ def run_stages(
         overwrite: Replace the stages in --out that were trained in another way.
     """
     arguments = data.arguments()
+    sections = training.sections()  # Before anything touches CUDA.
     _silence_logs(bars=True)  # Tokenising a corpus can take long.
     from accelerate import PartialState
 
@@ -63,12 +75,14 @@ def run_stages(
     manifest = adapt(
         model,
         **arguments,
-        **training.sections(),
+        **sections,
         out=out,
         rule=rule,
         keep_instructions=keep_instructions,
         keep_preferences=keep_preferences,
         chat_template=chat_template,
+        system=system,
+        chat_template_kwargs=chat_template_kwargs,
         eval_domain=eval_domain,
         eval_general=eval_general,
         eval_tokens=eval_tokens,
@@ -105,12 +119,12 @@ def select(
     out: Path,
     rule: Rule = "perplexity",
     chat_template: str | None = None,
+    system: System = None,
+    chat_template_kwargs: ChatTemplateKwargs = None,
     max_length: Length | None = None,
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32",
+    loading: LoadFlags = LoadFlags(),
     seed: Seed = 0,
     drop_bad_rows: bool = False,
-    trust_remote_code: TrustRemoteCode = False,
-    ignore_size: IgnoreSize = False,
     json: Json = False,
 ) -> None:
     """Choose the instructions or preferences with which to teach a model the chat format.
@@ -124,7 +138,6 @@ def select(
             query helps least. random is the control.
         chat_template: A .jinja file, or a model whose template will be taught.
         max_length: Longer dialogues are not chosen: 2048 tokens by default, or the model's limit.
-        dtype: That of the model's weights.
         seed: For the random rule.
         drop_bad_rows: Leave out rows that cannot be used, instead of stopping.
     """
@@ -133,8 +146,9 @@ def select(
     from .report import report_selection
 
     rows = read_candidates(data, out, drop_bad_rows=drop_bad_rows)
-    trust = trust_remote_code
-    loaded = load_for_scoring(model, chat_template, dtype, trust=trust, ignore_size=ignore_size)
+    loaded = load_for_scoring(
+        model, loading, chat_template, system=system, chat_template_kwargs=chat_template_kwargs
+    )
     selection = export_selection(
         *loaded, rows, out, keep=keep, rule=rule, max_length=max_length, seed=seed
     )

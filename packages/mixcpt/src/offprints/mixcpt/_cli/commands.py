@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from offprints.shared.cli.output import check_outside
 from offprints.shared.io.atomic import TEMPORARY
 from offprints.shared.io.run_dir import replacing_files
+from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import tracker
 
 from .._adapters.rows import Reader, Row
@@ -16,6 +17,8 @@ from .._method.formats import MIX, SELECT, write_jsonl
 from .._method.mixture import KINDS, Share, mix
 
 if TYPE_CHECKING:
+    from offprints.shared.lm import ChatTemplate
+
     from .._method.selection import Rule
 
 _MIXTURE_FILES = {
@@ -49,25 +52,21 @@ def read_candidates(sources: Sequence[str], out: Path, *, drop_bad_rows: bool) -
 
 
 def load_for_scoring(
-    name: str, template: str | None, dtype: str, *, trust: bool, ignore_size: bool
-) -> tuple[Any, Any]:
-    """A model on the best device, and its tokenizer with the template."""
-    from offprints.shared.lm import best_device
-    from offprints.shared.trainer.hardware import check_memory
+    name: str, loading: LoadOptions, template: str | None, **chat: Any
+) -> "tuple[Any, ChatTemplate]":
+    """A model on its device, and the chat template that it will be taught."""
+    from offprints.shared import lm
 
-    from .._adapters.load import model_source
     from .._adapters.template import template_settings, with_template
 
-    source = model_source(name, {"dtype": dtype}, trust=trust)
-    if not ignore_size:
-        check_memory(name, source.weight_bytes(copies=1), {})
-    tokenizer = with_template(source.tokenizer, template_settings(source.tokenizer, template))
-    return source.load().to(best_device()), tokenizer
+    model, tokenizer = lm.load_model(name, loading, package="mixcpt")
+    with_template(tokenizer, template_settings(tokenizer, template))
+    return model, lm.ChatTemplate(tokenizer, **chat, model=model)
 
 
 def export_selection(
     model: Any,
-    tokenizer: Any,
+    template: "ChatTemplate",
     rows: list[Row],
     out: Path,
     *,
@@ -79,9 +78,7 @@ def export_selection(
     """Select, write `selected.jsonl` and `select.json`, and return what the second holds."""
     from .._method.selection import Selector, length_limit, summary
 
-    selector = Selector(
-        model, tokenizer, rule, length_limit(max_length, model), seed, out / "cache"
-    )
+    selector = Selector(model, template, rule, length_limit(max_length, model), seed, out / "cache")
     with tracker("Scoring") as track:
         selection = selector.select(rows, keep, track)
     with replacing_files(out, last="select.json") as draft:

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat
 
-from offprints.shared.cli.options import Epochs, Seed, up_to
+from offprints.shared.cli.options import Device, Epochs, Seed, up_to
+from offprints.shared.devices import pin_device
 from offprints.shared.errors import InputError
+from offprints.shared.lm.options import Dtype
 
 from .._method.limits import MOST
 
@@ -75,6 +77,8 @@ class TrainFlags:
         batch_size: Rows that a device takes at once: 8 by default.
         accumulate: Batches in a step: 1 by default.
         lora: Train a LoRA adapter of this rank, instead of all weights.
+        dtype: Of frozen weights: by default bfloat16 on a GPU. Weights that train are kept in
+            float32, and compute in this precision.
     """
 
     config: Path | None = None
@@ -87,18 +91,26 @@ class TrainFlags:
     batch_size: Annotated[int | None, up_to(MOST["per_device_train_batch_size"])] = None
     accumulate: Annotated[int | None, up_to(MOST["gradient_accumulation_steps"])] = None
     lora: Annotated[int | None, up_to(MOST["lora_r"])] = None
+    device: Device = None
+    dtype: Dtype | None = None
 
     def sections(self) -> dict[str, Any]:
         """The configuration file with these flags written over it, as `adapt` takes it."""
+        use_cpu = pin_device(self.device)
         from .._method.settings import CONFIGS, read_sections
 
         sections = read_sections(self.config) if self.config else {}
         flags = {
-            "model_options": {"use_peft": True if self.lora else None, "lora_r": self.lora},
+            "model_options": {
+                "use_peft": True if self.lora else None,
+                "lora_r": self.lora,
+                "dtype": self.dtype,
+            },
             "every_stage": {
                 "max_length": self.max_length,
                 "per_device_train_batch_size": self.batch_size,
                 "gradient_accumulation_steps": self.accumulate,
+                "use_cpu": use_cpu,
             },
             "cpt": {
                 "alpha": self.alpha,

@@ -6,6 +6,7 @@ from typing import Any
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError
+from offprints.shared.lm.prompts import encode_plain
 from offprints.shared.torch_utils import eval_mode
 from offprints.shared.trainer.weights import keep_trainable
 
@@ -19,7 +20,7 @@ def first_passages(texts: Iterable[str], tokenizer: Any, tokens: int, limit: int
     """The openings of the first texts, until they hold `tokens` tokens."""
     length, found = min(PASSAGE_TOKENS, limit), []
     for text in texts:
-        if len(ids := tokenizer.encode(text[: 64 * length], verbose=False)[:length]) > 1:
+        if len(ids := encode_plain(tokenizer, text[: 64 * length])[:length]) > 1:
             found.append(Passage(ids))
             tokens -= len(ids)
         if tokens <= 0:
@@ -35,7 +36,7 @@ def sample_passages(
     """Sample general text from the model. A later rise in loss estimates KL(start ‖ now)."""
     length = min(PASSAGE_TOKENS // 2, limit // 2, tokens)
     openings: Iterator[str] = islice(cycle(_OPENINGS), max(1, tokens // length))
-    prompts = [tokenizer.encode(opening)[: limit // 2] for opening in openings]
+    prompts = [encode_plain(tokenizer, opening)[: limit // 2] for opening in openings]
     keep_trainable(model)
     with eval_mode(model):
         answers = lm.sample(model, tokenizer, prompts, max_new_tokens=length, seed=seed)

@@ -9,9 +9,9 @@ from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.formats import Format
 
 _STACK = ("offprints-mixcpt", "offprints-shared", "torch", "transformers", "trl")
-RUN = Format("mixcpt/run", 1, _STACK)
+RUN = Format("mixcpt/run", 2, _STACK)
 MIX = Format("mixcpt/mix", 1, _STACK[:2])
-SELECT = Format("mixcpt/select", 1, _STACK)
+SELECT = Format("mixcpt/select", 2, _STACK)
 DEMO = Format("mixcpt/demo", 1, _STACK)
 
 STAGES = ("mixture", "cpt", "selection", "sft", "dpo")

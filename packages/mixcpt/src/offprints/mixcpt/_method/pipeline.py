@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 import random
+import re
 from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -20,6 +21,7 @@ from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.claim import lock_folder
 from offprints.shared.io.identity import path_key
 from offprints.shared.io.run_dir import REPLACEMENT_FOLDER
 from offprints.shared.trainer.policy import PolicySource
@@ -96,6 +98,8 @@ def adapt(
     keep_instructions: int = 10_000,
     keep_preferences: int = 5_000,
     chat_template: str | os.PathLike[str] | None = None,
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     eval_domain: Source | None = None,
     eval_general: Source | None = None,
     eval_tokens: int = 4096,
@@ -126,6 +130,8 @@ def adapt(
         keep_preferences: The same for DPO.
         chat_template: A `.jinja` file, or a model whose template to teach. By default it is the
             model's own, or a plain one if it has none.
+        system: A system message in stage 2, for each dialogue that has none.
+        chat_template_kwargs: Variables for that template.
         eval_domain: Documents that show learning. By default, some of those that are trained on.
         eval_general: Documents that show forgetting. By default, the starting model's own samples.
         eval_tokens: About how many tokens of each are measured.
@@ -154,16 +160,21 @@ def adapt(
     check_counts(keep_instructions=keep_instructions, keep_preferences=keep_preferences)
     check_int("eval_tokens", eval_tokens, below=MOST["eval_tokens"] + 1)
     options = stage_options(every_stage, {"cpt": cpt, "sft": sft, "dpo": dpo}, weights)
-    if len(options) == 1 and (chat_template is not None or rule != "perplexity"):
+    chat: dict[str, Any] = {"system": system, "chat_template_kwargs": chat_template_kwargs}
+    is_chat_set = system is not None or bool(chat_template_kwargs)
+    if len(options) == 1 and (chat_template is not None or is_chat_set or rule != "perplexity"):
         raise InputError(
-            "`chat_template` and `rule` are for stage 2. Give it instructions or preferences, or "
-            "leave them out."
+            "`chat_template`, `system`, `chat_template_kwargs` and `rule` are for stage 2. Give "
+            "it instructions or preferences, or leave them out."
         )
     loading = check_options(model_options, ModelConfig, "model_options")
 
-    start = model_source(os.fspath(model), loading, trust=trust_remote_code)
+    start = model_source(os.fspath(model), loading, options["cpt"], trust=trust_remote_code)
     settings = complete_settings(options, start, loading, out, seed=seed, ignore_size=ignore_size)
     template = template_settings(start.tokenizer, chat_template) if len(options) > 1 else {}
+    taught = None
+    if template:
+        taught = lm.ChatTemplate(with_template(copy.deepcopy(start.tokenizer), template), **chat)
     length = settings["cpt"]["max_length"]
     held_out = {
         name: first_passages(
@@ -189,6 +200,7 @@ def adapt(
         },
         "selection": {
             **{"rule": rule, "the chat template": [content_key(template)]},
+            **_chat_dependencies(taught, is_chat_set),
             **{f"keep_{name}": count for name, count in keep.items()},
             **{
                 f"the length in {stage}": config["max_length"] for stage, config in settings.items()
@@ -203,19 +215,33 @@ def adapt(
         stage: ranks | {name: bool(config.get(name)) for name in ("bf16", "fp16")}
         for stage, config in settings.items()
     }
-    store = StageStore(out, dependencies, machines, overwrite=overwrite)
+    is_lora = start.adapter or loading.get("use_peft")
+    if is_lora and "dtype" not in loading and (dtype := start.checkpoint.dtype) != "float32":
+        machines = {stage: {**known, "dtype": dtype} for stage, known in machines.items()}
 
-    skipped = _copy_sources(store, sources, reader)
-    mixture = assemble(store.folder("mixture"), skipped, weights, seed)
-    stages = Stages(
-        *(start, loading, trust_remote_code, settings, template, held_out, eval_tokens),
-        eval_cache=Cache(store.folder("cpt") / "cache"),
-        seed=seed,
-        out=out,
-    )
-    manifest = _run_stages(os.fspath(model), stages, store, mixture, rule, keep)
-    on_main_process(lambda: store.finish(manifest))
+    with lock_folder(out):
+        store = StageStore(out, dependencies, machines, overwrite=overwrite)
+        skipped = _copy_sources(store, sources, reader)
+        mixture = assemble(store.folder("mixture"), skipped, weights, seed)
+        if taught:
+            _check_fit(taught, mixture, settings)
+        stages = Stages(
+            *(start, loading, trust_remote_code, settings, template, chat, held_out, eval_tokens),
+            eval_cache=Cache(store.folder("cpt") / "cache"),
+            seed=seed,
+            out=out,
+        )
+        manifest = _run_stages(os.fspath(model), stages, store, mixture, rule, keep)
+        on_main_process(lambda: store.finish(manifest))
     return manifest
+
+
+def _chat_dependencies(template: lm.ChatTemplate | None, is_set: bool) -> dict[str, Any]:
+    """The template's settings, unless it renders as in 0.1, whose runs then still resume."""
+    source = str(template.tokenizer.chat_template) if template else ""
+    if template and (is_set or re.search("strftime_now|think|channel", source, re.IGNORECASE)):
+        return {"the template's date, variables or system message": [template.about()]}
+    return {}
 
 
 def _mixture_dependencies(
@@ -271,7 +297,6 @@ def _run_stages(
     keep: Mapping[str, int],
 ) -> Manifest:
     format_stages = [stage for stage in TRAINED_ON if stage in stages.settings]
-    _check_fit(stages, mixture, format_stages)
     results, latest, mixture_folder = {}, store.folder("cpt"), store.folder("mixture")
     results["cpt"] = store.run("cpt", partial(stages.pretrain, mixture))
     on_main_process(partial(stages.clean_up, "cpt", latest, mixture_folder))
@@ -295,10 +320,9 @@ def _run_stages(
     return Manifest(model, start, sources, selections, results, measured_on)
 
 
-def _check_fit(stages: Stages, mixture: Mixture, format_stages: list[str]) -> None:
+def _check_fit(template: lm.ChatTemplate, mixture: Mixture, settings: Mapping[str, Any]) -> None:
     """Find out before stage 1 whether stage 2 will have a row to train on."""
-    tokenizer = with_template(copy.deepcopy(stages.start.tokenizer), stages.template)
-    for stage in format_stages:
-        rows, length = getattr(mixture, TRAINED_ON[stage]), stages.settings[stage]["max_length"]
-        if not any(response_passage(row, tokenizer, length) for row in rows):
+    for stage in filter(settings.__contains__, TRAINED_ON):
+        rows, length = getattr(mixture, TRAINED_ON[stage]), settings[stage]["max_length"]
+        if not any(response_passage(row, template, length) for row in rows):
             raise no_dialogue_fits(length)

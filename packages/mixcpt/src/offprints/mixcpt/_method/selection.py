@@ -5,7 +5,7 @@ import math
 import os
 import random
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.cache import Cache
+from offprints.shared.lm.chat import as_turns
 from offprints.shared.validate import check_choice, check_int
 
 from .._adapters.rows import Reader
@@ -50,6 +51,7 @@ class Selection:
         unfit: How many were not, being longer than `max_length` or refused by the template.
         mean_tokens: The mean length of the candidates' responses.
         mean_tokens_kept: That of the kept ones. Both rules have a bias in length.
+        template: The `system` message and `chat_template_kwargs` that they were scored with.
     """
 
     rule: Rule
@@ -59,6 +61,7 @@ class Selection:
     unfit: int
     mean_tokens: float
     mean_tokens_kept: float
+    template: dict[str, Any] = field(default_factory=dict, repr=False)
 
 
 def select(
@@ -72,6 +75,8 @@ def select(
     seed: int = 0,
     drop_bad_rows: bool = False,
     cache: str | os.PathLike[str] | None = None,
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> Selection:
     r"""Keep the instructions or preferences that are best for teaching a model the chat format.
 
@@ -91,16 +96,17 @@ def select(
         seed: For the random rule.
         drop_bad_rows: Leave out, with a warning, rows that cannot be read.
         cache: A folder for finished scores, from which an interrupted call goes on.
+        system: A system message, which each dialogue that has none is scored and returned with.
+        chat_template_kwargs: Variables for the chat template.
     """
     check_choice("rule", rule, Rule)
     check_int("keep", keep)
-    if not tokenizer.chat_template:
-        raise InputError("The tokenizer has no chat template. Set `tokenizer.chat_template`.")
+    template = lm.ChatTemplate(
+        tokenizer, system=system, chat_template_kwargs=chat_template_kwargs, model=model
+    )
     dialogues = list(Reader(drop_bad_rows=drop_bad_rows).dialogues(rows))
     length = length_limit(max_length, model)
-    selector = Selector(
-        model, tokenizer, rule, length, seed, None if cache is None else Path(cache)
-    )
+    selector = Selector(model, template, rule, length, seed, None if cache is None else Path(cache))
     return selector.select(dialogues, keep)
 
 
@@ -118,9 +124,15 @@ class Selector:
     """Scores dialogues by one rule, in blocks that a cache can keep."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, rule: Rule, max_length: int, seed: int, cache: Path | None
+        self,
+        model: Any,
+        template: lm.ChatTemplate,
+        rule: Rule,
+        max_length: int,
+        seed: int,
+        cache: Path | None,
     ) -> None:
-        self._scorer, self._tokenizer = Scorer(model), tokenizer
+        self._scorer, self._template = Scorer(model), template
         self._rule, self._max_length, self._seed = rule, max_length, seed
         self._cache = Cache(cache) if cache and rule != "random" else None
         self._model = model
@@ -140,20 +152,25 @@ class Selector:
         sign = -1 if self._rule == "format_alignment" else 1
         best = heapq.nsmallest(keep, candidates, key=lambda entry: sign * entry[0])
         kept = [dict(rows[index]) for _, index, _ in best]
+        for row in kept:
+            row["prompt"] = as_turns(row["prompt"], self._template.system)
         picks = [
             Pick(row.pop("origin"), score, tokens)
             for row, (score, _, tokens) in zip(kept, best, strict=True)
         ]
         means = (statistics.fmean(tokens for *_, tokens in part) for part in (candidates, best))
         counts = len(candidates), len(rows) - len(candidates)
-        return Selection(self._rule, Dataset.from_list(kept), picks, *counts, *means)
+        about = self._template.about()
+        return Selection(
+            self._rule, Dataset.from_list(kept), picks, *counts, *means, template=about
+        )
 
     def score_block(self, rows: Any, start: int) -> list[tuple[float, int, int]]:
         """The score, row index and response length of each candidate in the block at `start`."""
         fitting = {
             index: passage
             for index in range(start, min(start + BLOCK_ROWS, len(rows)))
-            if (passage := response_passage(rows[index], self._tokenizer, self._max_length))
+            if (passage := response_passage(rows[index], self._template, self._max_length))
         }
         passages = list(fitting.values())
         if self._rule == "random":
@@ -162,7 +179,7 @@ class Selector:
             scores = [math.exp(min(loss, 700)) for loss in self._losses(passages)]
         else:
             unconditional = self._losses(
-                [without_query(passage, self._tokenizer) for passage in passages]
+                [without_query(passage, self._template.tokenizer) for passage in passages]
             )
             pairs = zip(self._losses(passages), unconditional, strict=True)
             scores = [given_query / max(alone, 1e-12) for given_query, alone in pairs]

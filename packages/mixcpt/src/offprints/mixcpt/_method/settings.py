@@ -37,6 +37,8 @@ _RESERVED = {
     *("do_eval", "eval_strategy", "eval_steps", "eval_on_start", "load_best_model_at_end"),
     *("hub_token", "push_to_hub", "sync_ref_model", "assistant_only_loss"),
 }
+# Selection must see what SFT and DPO will, so these are arguments of the whole run.
+_CHAT_OPTIONS = ("system", "chat_template_kwargs")
 # Prefixes of the options that cannot change the trained weights.
 _NOT_IN_KEY = (
     *("teacher_cache", "ddp_", "logging_", "log_", "save_"),
@@ -67,6 +69,9 @@ def check_options(
     known = [name for name in fields if name not in _RESERVED]
     converted = {}
     for name, value in (options or {}).items():
+        if name in _CHAT_OPTIONS:
+            flag = name.replace("_", "-")
+            raise InputError(f"{section}: {name!r} is for the whole run. Give it as --{flag}.")
         if name not in known:
             close = name not in _RESERVED and difflib.get_close_matches(str(name), known, n=1)
             fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
@@ -107,6 +112,8 @@ def stage_settings(
     length = length_limit(chosen.get("max_length"), source.meta_model)
     tokens = length * chosen.get("per_device_train_batch_size", 8) * (2 if stage == "dpo" else 1)
     settings = {**defaults, **chosen, "max_length": length}
+    if precision := source.mixed_precision(chosen):
+        settings[precision] = True
     return machine_settings(
         settings, source.meta_model, tokens=tokens, weight_bytes=source.weight_bytes()
     )

@@ -16,7 +16,7 @@ from offprints.shared.io.run_dir import REPLACEMENT_FOLDER
 
 from .formats import FIGURE_FILE, MANIFEST_FILE, RUN, STAGES
 
-_RECORD, _RECORD_FILE = Format("mixcpt/stage", 1), "stage.json"
+_RECORD, _RECORD_FILE = Format("mixcpt/stage", 2), "stage.json"
 _TRAINED = ("cpt", "sft", "dpo")
 
 

@@ -12,6 +12,7 @@ import torch
 from accelerate import PartialState
 from datasets import Dataset
 
+from offprints.shared import lm
 from offprints.shared.io.cache import Cache
 from offprints.shared.progress import tracker
 from offprints.shared.trainer.policy import PolicySource
@@ -21,6 +22,7 @@ from .._adapters.dpo import FormatDPOTrainer
 from .._adapters.load import model_source
 from .._adapters.scoring import EvalLossCallback, Passage
 from .._adapters.template import with_template
+from .._adapters.texts import added_bos
 from .._adapters.trainer import MixCPTTrainer
 from .eval_texts import first_passages, sample_passages
 from .formats import write_jsonl
@@ -43,6 +45,7 @@ class Stages:
         start: The model that stage 1 starts from.
         settings: The options of each trained stage's configuration.
         template: The tokenizer's attributes in stage 2.
+        chat: The `system` message and `chat_template_kwargs` of stage 2.
         held_out: The passages that the user gave to measure on, by name.
         eval_cache: Stores the passages on which losses are measured, so all stages use the same.
         out: The folder that all stages are in at the end.
@@ -53,6 +56,7 @@ class Stages:
     trust_remote_code: bool
     settings: Mapping[str, Mapping[str, Any]]
     template: Mapping[str, Any]
+    chat: Mapping[str, Any]
     held_out: Mapping[str, list[Passage]]
     eval_tokens: int
     eval_cache: Cache
@@ -75,16 +79,18 @@ class Stages:
         # Measuring a token costs a quarter of training on it. So measuring on both texts this often
         # adds about an eighth to the stage's time.
         readings = args.num_train_epochs * sum(tokens.values()) // (4 * self.eval_tokens)
-        return {**self._train("cpt", trainer, int(min(max(readings, 4), 20))), "tokens": tokens}
+        result = self._train("cpt", trainer, self.start, int(min(max(readings, 4), 20)))
+        return {**result, "tokens": tokens}
 
     def select_rows(
         self, mixture: Mixture, adapted: Path, rule: Rule, keep: Mapping[str, int], folder: Path
     ) -> dict[str, Any]:
         """Score the mixture's dialogues under the model of stage 1, and store the best."""
-        args, source = self._config("cpt", folder), self._source(adapted)
-        model = source.load()
+        args, source = self._config("cpt", folder), self._source("cpt", adapted)
+        model = source.load(trains=False)
         model = model if source.is_quantised else model.to(args.device)
         tokenizer, state = with_template(source.tokenizer, self.template), PartialState()
+        template = lm.ChatTemplate(tokenizer, **self.chat, model=model)
         rank, size = state.process_index, state.num_processes
         precision = torch.bfloat16 if args.bf16 else torch.float16
         results = {}
@@ -92,7 +98,7 @@ class Stages:
             if (rows := getattr(mixture, kind)) is None:
                 continue
             length = self.settings[stage]["max_length"]
-            selector = Selector(model, tokenizer, rule, length, self.seed, adapted / "cache")
+            selector = Selector(model, template, rule, length, self.seed, adapted / "cache")
             with (
                 torch.autocast(args.device.type, precision, enabled=args.bf16 or args.fp16),
                 tracker(f"Scoring the {kind}") as track,
@@ -109,7 +115,7 @@ class Stages:
 
     def align(self, stage: str, previous: Path, selected: Path, folder: Path) -> dict[str, Any]:
         """SFT or DPO on the selected rows, from the model in `previous`."""
-        args, source = self._config(stage, folder), self._source(previous)
+        args, source = self._config(stage, folder), self._source(stage, previous)
         with (selected / f"{TRAINED_ON[stage]}.jsonl").open(encoding="utf-8") as file:
             rows = Dataset.from_list([json.loads(line) for line in file])
         trainer = (MixCPTTrainer if stage == "sft" else FormatDPOTrainer)(
@@ -118,9 +124,11 @@ class Stages:
             train_dataset=rows,
             processing_class=with_template(source.tokenizer, self.template),
         )
-        return self._train(stage, trainer, 1)
+        return self._train(stage, trainer, source, 1)
 
-    def _train(self, stage: str, trainer: Any, readings: int) -> dict[str, Any]:
+    def _train(
+        self, stage: str, trainer: Any, source: PolicySource, readings: int
+    ) -> dict[str, Any]:
         stored = self.eval_cache.get("passages")
         texts = {name: [Passage(**passage) for passage in stored[name]] for name in stored}
         callback = EvalLossCallback(trainer, texts, readings, at_start=stage == "cpt")
@@ -129,6 +137,8 @@ class Stages:
         folder = Path(trainer.args.output_dir)
         trainer.create_model_card(model_name=f"{self.out.resolve().name}-{stage}")
         trainer.save_model()
+        if trainer.args.should_save:
+            source.checkpoint.save_processor(folder)
         if hasattr(trainer.model, "peft_config") and trainer.args.should_save:
             trainer.model.generation_config.save_pretrained(folder)  # It names the end tokens.
         return {
@@ -163,21 +173,22 @@ class Stages:
         self.eval_cache.put("passages", {"domain": domain, "general": general})
 
     def _config(self, stage: str, folder: Path) -> Any:
-        return CONFIGS[stage](str(folder), **self.settings[stage])
+        chat = self.chat if stage in TRAINED_ON else {}
+        return CONFIGS[stage](str(folder), **self.settings[stage], **chat)
 
-    def _source(self, folder: Path) -> PolicySource:
+    def _source(self, stage: str, folder: Path) -> PolicySource:
         gc.collect()  # The last trainer refers to itself, and holds a model and its optimiser.
         options = {k: v for k, v in self.model_options.items() if k.startswith(_LOADING)}
-        return model_source(folder, options, trust=self.trust_remote_code)
+        return model_source(folder, options, self.settings[stage], trust=self.trust_remote_code)
 
 
 def _tokenise(dataset: Dataset, tokenizer: Any, args: Any) -> tuple[Dataset, dict[str, int]]:
     """The samples as the trainer would tokenise them, and each source's number of tokens."""
-    end = args.eos_token or tokenizer.eos_token
+    bos, end = added_bos(tokenizer), args.eos_token or tokenizer.eos_token
 
     def encode(texts: list[str]) -> dict[str, list]:
         ended = [text if text.endswith(end) else text + end for text in texts]
-        ids = tokenizer(ended, verbose=False)["input_ids"]
+        ids = tokenizer([text.removeprefix(bos) for text in ended], verbose=False)["input_ids"]
         return {"input_ids": ids, "tokens": list(map(len, ids))}
 
     samples = dataset.map(
