@@ -36,6 +36,7 @@ from offprints.geffect._method.finetune import finetune, freeze_embeddings
 from offprints.geffect._method.rows import read_rows
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.devices import choose_device
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache
 from offprints.shared.progress import note
@@ -63,7 +64,8 @@ class Study:
 
     def __init__(self, data, seed):
         self.seed, self.tokenizer = seed, lm.load_tokenizer(SETTINGS["model"])
-        self.encoder = Encoder(lm.meta_causal_lm(SETTINGS["model"]), self.tokenizer)
+        meta_model = lm.Checkpoint(SETTINGS["model"], package="geffect").meta_model
+        self.encoder = Encoder(meta_model, self.tokenizer)
         self.refusals = (data / "idontknow.txt").read_text("utf-8").splitlines()
         chance, count = random.Random(seed), SETTINGS["rows"]
         self.forget = chance.sample(self.short(data / "forget10.jsonl"), count)
@@ -78,7 +80,7 @@ class Study:
 
     def taught(self, rows):
         model = lm.load_causal_lm(SETTINGS["model"], attn_implementation=SETTINGS["attention"])
-        model.to(lm.best_device())
+        model.to(choose_device())
         freeze_embeddings(model)
         options = {"rate": SETTINGS["teaching_rate"], "batch_size": SETTINGS["batch"]}
         finetune(

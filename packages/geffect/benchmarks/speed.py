@@ -30,6 +30,7 @@ from offprints.geffect._method.rows import read_rows
 from offprints.geffect._method.teacher_forcing import run_batch, trainable
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.devices import choose_device
 
 GPU = torch.cuda.is_available()
 GA = BoundLoss(Objective("ga"), Reference(None))
@@ -141,7 +142,7 @@ def main():
     parser.add_argument("--memory", action="store_true", help="measure peak memory too")
     options = parser.parse_args()
     lm.silence_logs()
-    model = lm.load_causal_lm(options.model).to(lm.best_device())
+    model = lm.load_causal_lm(options.model).to(choose_device())
     encoder = Encoder(model, lm.load_tokenizer(options.model), "plain")
     rows = read_rows(options.data, "data")
     examples, others = encoder.encode_rows(rows[: options.rows]), encoder.encode_rows(rows[-1:])

@@ -1,7 +1,9 @@
 """The commands, on a tiny model and files."""
 
+import gc
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,13 +14,14 @@ import torch
 from safetensors.torch import load_file
 
 from offprints.geffect import GEffectCallback, g_effect
-from offprints.geffect._cli import load
 from offprints.geffect._cli.app import main
-from offprints.geffect._method import evaluation
+from offprints.geffect._method import evaluation, gradients
 from offprints.geffect._method.encoding import Encoder
 from offprints.geffect._method.finetune import finetune
 from offprints.geffect._method.rows import read_rows
+from offprints.shared import devices, lm
 from testkit.commands import invoke
+from testkit.families import byte_tokenizer
 from testkit.files import failing_writes, snapshot
 from testkit.tiny import tiny_model
 
@@ -214,6 +217,9 @@ def test_a_refused_run_does_not_claim_the_folder(command):
         (("unlearn", "--out", "out", "--epochs", 1, "--max-steps", 1), "Keep one"),
         (("unlearn", "--out", "out", "--watch", "forget.jsonl"), "also to be forgotten"),
         (("unlearn", "--out", "out", "--objective", "gd"), "cannot be the objective"),
+        (("unlearn", "--out", "out", "--device", "auto"), "for analyses"),
+        (("evaluate", "--template", "plain", "--system", "hi"), "for the template chat"),
+        (("evaluate", "--original", "start", "--dtype", "bfloat16"), "round the mix"),
         (("evaluate", "--keep", 0.9), "--original"),
         (("evaluate", "--others", "retain.jsonl"), "Two sets"),
     ],
@@ -225,7 +231,83 @@ def test_bad_flags_get_one_line(arguments, words, command):
 def test_bad_rows_and_large_work_get_one_line(command, monkeypatch):
     Path("bad.csv").write_text("question,answer\na,b\nc,\n")
     command("preview", forget="bad.csv").assert_refused("bad.csv, line 3", "answer")
-    free = type("Memory", (), {"available": 10})
-    monkeypatch.setattr(load.psutil, "virtual_memory", lambda: free)
-    monkeypatch.setattr(load.lm, "best_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(devices, "free_memory", lambda *_, **__: 10)
     command("unlearn", "--out", "out").assert_refused("GiB", "--lora", "--ignore-size")
+
+
+def evaluated(command, *flags, model="start"):
+    return data_of(command("evaluate", "--max-new-tokens", 1, "--json", *flags, model=model))
+
+
+@pytest.mark.parametrize("flags", [("--template", "q:{question}\\n"), ("--system", "be kind")])
+def test_a_model_is_evaluated_as_it_was_asked_in_training(flags, command, no_figures):
+    assert command("unlearn", *QUICK, *flags, "--out", "run").code == 0
+    shutil.copytree("run/model", "moved")
+    expected = evaluated(command, *flags, model="run/model")["evaluation"]
+    assert evaluated(command, model="moved")["evaluation"] == expected
+    Path("moved/question_template.json").unlink()
+    assert evaluated(command, model="moved")["evaluation"] != expected
+    if flags[0] == "--template":  # As release 0.1 left it.
+        Path("run/model/question_template.json").unlink()
+        assert evaluated(command, model="run/model")["evaluation"] == expected
+
+
+def test_the_date_is_fixed_and_there_is_one_bos_token():
+    template = "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    tokenizer = byte_tokenizer(template, bos="<s>")
+    model = tiny_model(vocab_size=len(tokenizer))
+
+    def prompt(*asking):
+        return tokenizer.decode(Encoder(model, tokenizer, *asking).encode("q", "a", "").prompt)
+
+    assert prompt() == "2025q</s>"
+    assert prompt("chat", "s", {"date": "2031-01-01"}) == "2031s</s>q</s>"
+    assert prompt("<s>{question}:") == prompt("{question}:") == "<s>q: "
+
+
+def test_a_gpus_default_dtype_rounds_no_update_away(command, monkeypatch, no_figures):
+    monkeypatch.setattr("offprints.shared.lm.checkpoint.inference_dtype", lambda _: "bfloat16")
+    tiny_model().bfloat16().save_pretrained("start")
+    assert evaluated(command)["dtype"] == "bfloat16"
+    flags = "--objective", "ga", "--max-steps", 2, "--json"
+    full = data_of(command("unlearn", *flags, "--dtype", "bfloat16", "--out", "full"))["settings"]
+    assert (full["dtype"], full["bf16"]) == ("float32", True)
+    assert evaluated(command, model="full/model")["dtype"] == "float32"
+
+    flags += "--learning-rate", 0.01, "--lora", 2, "--out", "lora"
+    assert data_of(command("unlearn", *flags))["settings"]["dtype"] == "bfloat16"
+    half, whole = (
+        evaluated(command, *dtype, model="lora/model")["evaluation"]["scores"]["forget"]
+        for dtype in ((), ("--dtype", "float32"))
+    )
+    assert half["answer_nll"] == pytest.approx(whole["answer_nll"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("preview", "--objectives", "ga"),
+        ("unlearn", "--max-steps", 2, "--out", "out"),
+        ("unlearn", "--max-steps", 2, "--out", "out", "--optimizer", "sgd", "--regularizer", "gd"),
+    ],
+)
+def test_the_memory_check_counts_the_copies_that_are_held(
+    arguments, command, monkeypatch, no_figures
+):
+    model = tiny_model(intermediate_size=53, num_hidden_layers=1)
+    model.save_pretrained("start")
+    size, shape = 4 * model.num_parameters(), model.model.layers[0].mlp.down_proj.weight.shape
+    del model
+    gc.collect()
+    asked, held, gradient_of = [], [], gradients.gradient_of
+
+    def counting(value, weights):
+        found, grads = gradient_of(value, weights), [weight.grad for weight in weights.values()]
+        tensors = (x for x in gc.get_objects() + grads if issubclass(type(x), torch.Tensor))
+        held.append(len({x.data_ptr() for x in tensors if x.shape == shape and not x.is_meta}))
+        return found
+
+    monkeypatch.setattr(gradients, "gradient_of", counting)
+    monkeypatch.setattr(lm.Checkpoint, "check_memory", lambda _, needed, **__: asked.append(needed))
+    assert command(*arguments, "--batch-size", 2).code == 0
+    assert asked == [max(held) * size]

@@ -261,9 +261,14 @@ def test_a_loss_below_all_trainable_weights_is_refused(build, objective, regular
         build(tiny_model(), given, objective=objective, regularizer=regularizer).train()
 
 
-def test_runs_that_would_change_next_to_nothing_are_refused(build):
-    with pytest.raises(InputError, match="half precision"):
-        build(tiny_model().bfloat16())
+def test_half_precision_weights_keep_small_updates(build):
+    model = tiny_model().bfloat16()
+    before = model.model.layers[0].mlp.up_proj.weight.float().clone()
+    build(model, objective="ga", optim="adamw_torch", learning_rate=1e-6).train()
+    assert (model.model.layers[0].mlp.up_proj.weight != before).float().mean() > 0.9
+
+
+def test_a_run_that_would_change_nothing_is_refused(build):
     with pytest.raises(InputError, match="rate of zero"):
         build(tiny_model(), max_steps=1, lr_scheduler_type="linear").train()
 

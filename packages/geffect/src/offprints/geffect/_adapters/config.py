@@ -40,6 +40,8 @@ class UnlearningConfig(TrainingArguments):
         regularizer: One on the rows to keep: `"gd"`, `"kl"` or `"rr"`. None trains without.
         regularizer_weight: Its $\\lambda$.
         template: How a question is put, as in `g_effect`.
+        system: A system message, for the chat template.
+        chat_template_kwargs: Its variables.
         disable_dropout: With dropout, the model differs from its reference before any step.
     """
 
@@ -48,6 +50,8 @@ class UnlearningConfig(TrainingArguments):
     regularizer_weight: float = 1.0
     template: str = "auto"
     disable_dropout: bool = True
+    system: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     learning_rate: float = 1e-5
     per_device_train_batch_size: int = 16

@@ -1,8 +1,8 @@
 """Transformers' `Trainer`, with an unlearning objective and a regularizer as its loss."""
 
 import os
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,16 @@ from transformers import Trainer, TrainerCallback, set_seed
 from offprints.shared import lm
 from offprints.shared.errors import InputError, require_extra
 from offprints.shared.exports import public
+from offprints.shared.lm.options import LoadOptions
+from offprints.shared.torch_utils import train_in_float32, without_dropout
 
 from .._method.encoding import Encoder
 from .._method.gradients import risk
 from .._method.rows import Rows, read_both, read_rows
-from .._method.teacher_forcing import analysis_mode, stable_attention, trainable
+from .._method.teacher_forcing import analysis_mode, stable_attention
 from .callback import GEffectCallback
 from .config import UnlearningConfig
+from .saved_template import save_template
 from .step_loss import StepLoss
 
 
@@ -71,20 +74,24 @@ class UnlearningTrainer(Trainer):
                 "launch`, or choose one GPU with CUDA_VISIBLE_DEVICES."
             )
         rows = (read_rows(forget, "forget"), []) if retain is None else read_both(forget, retain)
+        self._checkpoint = None
         if isinstance(model, str | os.PathLike):
-            model = lm.load_causal_lm(os.fspath(model))
+            on_host = LoadOptions(device="cpu")  # `Trainer` moves it.
+            self._checkpoint = lm.Checkpoint(os.fspath(model), on_host, package="geffect")
+            model = self._checkpoint.load(is_trainable=True)
+            if processing_class is None:
+                processing_class = self._checkpoint.tokenizer
         if processing_class is None:
             processing_class = lm.load_tokenizer(str(model.config.name_or_path))
-        encoder = Encoder(model, processing_class, args.template)
+        encoder = Encoder(
+            model, processing_class, args.template, args.system, args.chat_template_kwargs
+        )
         if peft_config is not None:
             model = with_adapter(model, peft_config, args.seed)
         if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
             raise InputError("Prompt and prefix tuning are not supported. Use LoRA.")
-        if halved := [name for name, w in trainable(model).items() if w.dtype.itemsize < 4]:
-            raise InputError(
-                f"{halved[0]} is in half precision, where most updates would be rounded away. "
-                "Load the model in float32 and train with bf16, or train a LoRA adapter."
-            )
+        lm.freeze_other_modalities(model)
+        train_in_float32(model, has_autocast=args.bf16 or args.fp16)
 
         indices: Any = list(range(len(rows[0])))
         super().__init__(
@@ -152,7 +159,7 @@ class UnlearningTrainer(Trainer):
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        dropout = _without_dropout(model) if self.args.disable_dropout else nullcontext()
+        dropout = without_dropout(model) if self.args.disable_dropout else nullcontext()
         with dropout, stable_attention(model):
             return super().training_step(model, inputs, num_items_in_batch)
 
@@ -174,10 +181,13 @@ class UnlearningTrainer(Trainer):
         return loss
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model, RMU's direction, the cached log-probabilities and any G-effects."""
+        """Save the model, its template, what the losses keep, and any G-effects."""
         if self.args.should_save:
             folder = Path(output_dir or self.args.output_dir)
             self._step_loss.save(folder)
+            save_template(folder, self._step_loss.encoder.about())
+            if self._checkpoint:
+                self._checkpoint.save_processor(folder)
             for callback in self._effect_callbacks:
                 callback.save(folder)
         super().save_model(output_dir, _internal_call)
@@ -214,26 +224,3 @@ def with_adapter(model: Any, peft_config: Any, seed: int) -> Any:
 
 def _collate(indices: list[int]) -> dict[str, Tensor]:
     return {"rows": torch.tensor(indices)}
-
-
-@contextmanager
-def _without_dropout(model: nn.Module) -> Generator[None]:
-    """Zero every rate of dropout. Evaluation mode would switch checkpointing off too."""
-    modules = list(model.modules())
-    configs = {id(config): config for module in modules if (config := vars(module).get("config"))}
-    rates: list[Any] = [
-        (module, "p", module.p) for module in modules if isinstance(module, nn.Dropout)
-    ]
-    rates += [
-        (owner, name, rate)
-        for owner in (*modules, *configs.values())
-        for name, rate in vars(owner).items()
-        if isinstance(rate, float) and ("dropout" in name or name == "layerdrop")
-    ]
-    try:
-        for owner, name, _ in rates:
-            setattr(owner, name, 0.0)
-        yield
-    finally:
-        for owner, name, rate in rates:
-            setattr(owner, name, rate)

@@ -1,6 +1,7 @@
 """The command `geffect`. Torch is imported inside the commands, so that --help is quick."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +10,7 @@ from cyclopts import Parameter, validators
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json, Seed, Switch, up_to
 from offprints.shared.cli.output import saves
+from offprints.shared.devices import pin_device
 from offprints.shared.errors import InputError
 
 from .._math.objective import OBJECTIVES
@@ -83,6 +85,10 @@ def unlearn(
     losses = change.objectives(names)
     rows = read_both(source.forget, source.retain)
     watched = read_both(rows[0], training.watch or rows[1])[1]
+    pin_device(source.device)
+    source = replace(
+        source, device=source.device and source.device.partition(":")[0]
+    )  # Now card 0.
 
     from .report import report_unlearning
     from .unlearn_command import run_unlearning
@@ -130,6 +136,8 @@ def evaluate(
     """
     if keep and not original:
         raise InputError("--keep is for calibration. Add --original, or leave it out.")
+    if original and source.dtype == "bfloat16":
+        raise InputError("bfloat16 would round the mix with --original away. Leave --dtype out.")
     for given in filter(None, (model, original, never_trained)):
         if original and out and Path(given).resolve().is_relative_to(out.resolve() / "calibrated"):
             raise InputError(f"{given} would be overwritten. Choose another --out than {out}.")

@@ -1,24 +1,35 @@
 """The work of `geffect preview` and `geffect evaluate`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from offprints.shared import lm
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.run_dir import replacing_files
 from offprints.shared.progress import note, tracker
 
+from .._adapters.saved_template import save_template
 from .._math.objective import Objective
 from .._math.tofu import Mean
 from .._method.analyzer import check_rounding
 from .._method.calibration import Calibration, calibrate, mix_weights
 from .._method.effect import open_analyzer
+from .._method.encoding import Encoder
 from .._method.evaluation import Evaluation, Scorer
 from .._method.result import GEffect, Harm
 from .._method.rows import Row, subsample
-from .load import check_memory, load_for_inference, load_for_training, load_tokenizer
+from .load import (
+    load_for_change,
+    load_for_inference,
+    open_checkpoint,
+    open_for_change,
+    with_trained_template,
+)
 from .options import ChangeFlags, DataFlags
+
+# The gradients of both risks, the objective's, and that of the batch which is being added to it.
+ANALYSIS_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,9 @@ class Measurement:
 
     model: str
     template: str
+    system: str | None
+    chat_template_kwargs: dict[str, Any] | None
+    dtype: str
     mean: Mean
     calibration: Calibration | None
     evaluation: Evaluation
@@ -61,17 +75,21 @@ def run_preview(
     batch_size: int,
 ) -> Preview:
     """Preview all `objectives`, and split the first by layer and example too."""
-    check_memory(name, source, change, models=2 if change.reference else 1, copies=5)
+    source = with_trained_template(name, source)
+    checkpoint = open_for_change(name, source, change, copies=ANALYSIS_COPIES, trains=False)
     forget, retain = (subsample(side, change.max_rows, change.seed) for side in rows)
     for whole, drawn, path in zip(
         rows, (forget, retain), (source.forget, source.retain), strict=True
     ):
         if len(drawn) < len(whole):
             note(f"{path}: {len(drawn)} of its {len(whole)} rows are used. --max-rows sets that.")
-    model = load_for_training(name, source, change).to(lm.best_device())
-    reference = load_for_inference(change.reference, source) if change.reference else None
+    model, reference = load_for_change(checkpoint, change), None
+    if change.reference:
+        reference = load_for_inference(open_checkpoint(change.reference, source, checkpoint.dtype))
+    encoder = Encoder(model, checkpoint.tokenizer, **source.asking)
+    source = replace(source, **encoder.about(), dtype=checkpoint.dtype)
     distinct = list(dict.fromkeys([*objectives[1:], objectives[0]]))
-    given = model, load_tokenizer(name, source), forget, retain, distinct, reference, source.prompt
+    given = model, encoder, forget, retain, distinct, reference
     with tracker("Analyses") as track:
         track(0, 4)
         with open_analyzer(*given, batch_size, change.seed) as (analyzer, losses):
@@ -100,8 +118,17 @@ def run_evaluation(
     out: Path | None,
 ) -> Measurement:
     """Evaluate a model, after any calibration. `never_trained` is scored and freed first."""
-    check_memory(name, source, None, models=3 if original else 1, copies=0)
-    tokenizer, cache = load_tokenizer(name, source), Cache(out / "cache") if out else None
+    source = with_trained_template(name, source)
+    checkpoint = open_checkpoint(name, source, source.dtype or ("float32" if original else None))
+    checkpoint.check_memory(
+        checkpoint.weight_bytes * (3 if original else 1),
+        advice="Use a smaller model" if original else "",
+    )
+
+    def load_alike(other: str) -> Any:
+        return load_for_inference(open_checkpoint(other, source, checkpoint.dtype))
+
+    tokenizer, cache = checkpoint.tokenizer, Cache(out / "cache") if out else None
     done, total = 0, sum(map(len, sets.values()))
     if never_trained:
         total += len(sets["forget"])
@@ -112,24 +139,32 @@ def run_evaluation(
             nonlocal done
             track(done := done + rows, total)
 
-        options = source.prompt, max_new_tokens, batch_size, cache, advance
+        options = source.asking, max_new_tokens, batch_size, cache, advance
         if never_trained:
-            other = Scorer(load_for_inference(never_trained, source), tokenizer, *options)
+            other = Scorer(load_alike(never_trained), tokenizer, *options)
             never = other.score(sets["forget"], generate=False)
             del other
-        model = load_for_inference(name, source)
+        model = load_for_inference(checkpoint)
         if original:
-            start = load_for_inference(original, source)
+            start = load_alike(original)
             given = model, start, tokenizer, sets["retain"]
-            calibration = calibrate(
-                *given, keep=keep, template=source.prompt, batch_size=batch_size
-            )
+            calibration = calibrate(*given, keep=keep, **source.asking, batch_size=batch_size)
             mix_weights(model, start, calibration.share)
             del start, given
-        scores = Scorer(model, tokenizer, *options).score_sets(sets)
+        scorer = Scorer(model, tokenizer, *options)
+        scores, asking = scorer.score_sets(sets), scorer.encoder.about()
 
     if calibration and out:
         with replacing_files(out / "calibrated", last="config.json", stale=["[!.]*"]) as draft:
             for part in (model, tokenizer):
                 part.save_pretrained(draft)
-    return Measurement(name, source.prompt, mean, calibration, Evaluation.of(scores, never, mean))
+            checkpoint.save_processor(draft)
+            save_template(draft, asking)
+    return Measurement(
+        name,
+        **asking,
+        dtype=checkpoint.dtype,
+        mean=mean,
+        calibration=calibration,
+        evaluation=Evaluation.of(scores, never, mean),
+    )

@@ -13,6 +13,7 @@ from transformers import PrinterCallback
 
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, finish
+from offprints.shared.devices import choose_device
 from offprints.shared.progress import tracker
 
 from .._adapters.callback import GEffectCallback
@@ -59,7 +60,7 @@ class Arm:
 def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     """Run each weighted objective, with plain gradient ascent as the control."""
     lm.silence_logs()
-    model = lm.load_causal_lm(MODEL).to(lm.best_device())
+    model = lm.load_causal_lm(MODEL).to(choose_device())
     tokenizer = lm.load_tokenizer(MODEL)
     freeze_embeddings(model)
     encoder, rows = Encoder(model, tokenizer), _facts(seed)

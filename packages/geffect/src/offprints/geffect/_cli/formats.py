@@ -6,9 +6,9 @@ from offprints.shared.io.formats import Format
 
 _VERSIONS = ("offprints-geffect", "torch", "transformers")
 
-PREVIEW = Format("geffect/preview", 1, _VERSIONS)
-UNLEARN = Format("geffect/unlearn", 1, _VERSIONS)
-EVALUATE = Format("geffect/evaluate", 1, _VERSIONS)
+PREVIEW = Format("geffect/preview", 2, _VERSIONS)
+UNLEARN = Format("geffect/unlearn", 2, _VERSIONS)
+EVALUATE = Format("geffect/evaluate", 2, _VERSIONS)
 DEMO = Format("geffect/demo", 1, _VERSIONS)
 
 RUN_FILES, RUN_FOLDERS = ("unlearn.json", "curves.png", "layers.png"), ("model", "checkpoints")

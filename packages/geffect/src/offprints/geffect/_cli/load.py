@@ -1,96 +1,109 @@
-"""Load a command's model, unless the work is too large for this machine."""
+"""A command's models: their precision, whether the work fits, and how they are asked."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
 from offprints.shared import lm
 from offprints.shared.errors import InputError, missing_extra
+from offprints.shared.io.formats import format_of, parsing
+from offprints.shared.lm.options import LoadOptions
 
+from .._adapters.saved_template import saved_template
 from .._method.finetune import freeze_embeddings
+from .formats import UNLEARN, json_path
 from .options import ChangeFlags, DataFlags
 
 
-def load_tokenizer(name: str, source: DataFlags) -> Any:
-    """A model's tokenizer. An adapter without one has its base's."""
-    has_tokenizer = (Path(name) / "tokenizer_config.json").exists()
-    return lm.load_tokenizer(name if has_tokenizer else base_of(name), **_trust(source))
+def open_checkpoint(name: str, source: DataFlags, dtype: str | None) -> lm.Checkpoint:
+    """A model's files. Without a `dtype`, only weights that are stored in bfloat16 may get it.
+
+    Unlearning moves weights so little that rounding them would undo much of it.
+    """
+    lm.silence_logs()
+    loading = LoadOptions(
+        device=source.device,
+        trust_remote_code=source.trust_remote_code,
+        ignore_size=source.ignore_size,
+    )
+    checkpoint = lm.Checkpoint(name, loading, package="geffect")
+    is_stored_rounded = str(checkpoint.config.dtype).endswith("bfloat16")
+    checkpoint.dtype = dtype or (checkpoint.dtype if is_stored_rounded else "float32")
+    return checkpoint
 
 
-def load_for_inference(name: str, source: DataFlags) -> Any:
-    """A model that will only be read, on the best device, with any adapter merged."""
-    model = _load(name, source)
-    return (model if base_of(name) == name else model.merge_and_unload()).to(lm.best_device())
-
-
-def load_for_training(name: str, source: DataFlags, change: ChangeFlags) -> Any:
-    """A model on the CPU, of which only what unlearning changes is trainable."""
-    if base_of(name) != name and (change.lora or change.freeze_embeddings):
+def open_for_change(
+    name: str, source: DataFlags, change: ChangeFlags, *, copies: int, trains: bool
+) -> lm.Checkpoint:
+    """The model that unlearning changes, if it fits beside `copies` of its trainable weights."""
+    checkpoint = open_checkpoint(name, source, source.dtype)
+    if checkpoint.is_adapter and (change.lora or change.freeze_embeddings):
         raise InputError(
             f"{name} is an adapter, which is what will change. Leave out --lora and "
             "--freeze-embeddings, or merge it first."
         )
     if change.lora and (advice := missing_extra("peft", package="geffect", extra="lora")):
         raise InputError(f"--lora: {advice}")
-    model = _load(name, source)
-    if change.freeze_embeddings:
-        freeze_embeddings(model)
+    models = 2 if change.reference else 1
+    if change.lora or checkpoint.is_adapter:
+        checkpoint.check_memory(models * checkpoint.weight_bytes)
+        return checkpoint
+    if source.dtype is None or (trains and source.dtype == "bfloat16"):
+        checkpoint.dtype = "float32"
+    _freeze(checkpoint.meta_model, change)
+    changing = checkpoint.meta_model.num_parameters(only_trainable=True)
+    copy_bytes = changing * (8 if checkpoint.dtype == "float64" else 4)
+    needed = models * checkpoint.weight_bytes + copies * copy_bytes
+    checkpoint.check_memory(needed, advice="Add --lora 16")
+    return checkpoint
+
+
+def load_for_inference(checkpoint: lm.Checkpoint, **options: Any) -> Any:
+    """A model that will only be read. Any adapter is merged, unless bfloat16 would round it off."""
+    model = checkpoint.load(**options)
+    can_merge = checkpoint.is_adapter and checkpoint.dtype != "bfloat16"
+    return model.merge_and_unload() if can_merge else model
+
+
+def load_for_change(checkpoint: lm.Checkpoint, change: ChangeFlags, **options: Any) -> Any:
+    """A model of which only what unlearning changes is trainable."""
+    model = checkpoint.load(is_trainable=True, **options)
+    _freeze(model, change)
     if not change.lora:
         return model
     from peft import LoraConfig
 
     from .._adapters.trainer import with_adapter
 
-    is_transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
-    options: dict[str, Any] = {"target_modules": "all-linear", "fan_in_fan_out": is_transposed}
-    config = LoraConfig("CAUSAL_LM", r=change.lora, lora_alpha=2 * change.lora, **options)
+    layers = lm.lora_options(model, all_linear=True)
+    config = LoraConfig("CAUSAL_LM", r=change.lora, lora_alpha=2 * change.lora, **layers)
     return with_adapter(model, config, change.seed)
 
 
-def check_memory(
-    name: str, source: DataFlags, change: ChangeFlags | None, *, models: int, copies: int
-) -> None:
-    """Refuse work that needs more than the free memory.
-
-    It holds `models` whole models, and `copies` float32 copies of the trainable weights.
-    """
-    lm.silence_logs()
-    if source.ignore_size:
-        return
-    meta_model = lm.meta_causal_lm(base_of(name), **_trust(source))
-    needed = meta_model.num_parameters() * models * getattr(torch, source.dtype).itemsize
-    advice = ["--dtype bfloat16"] if source.dtype == "float32" else []
-    if change and not change.lora and base_of(name) == name:
-        needed += (
-            meta_model.num_parameters(exclude_embeddings=change.freeze_embeddings) * copies * 4
-        )
-        advice = ["--lora 16"]
-    on_cuda = lm.best_device().type == "cuda"
-    free = torch.cuda.mem_get_info()[0] if on_cuda else psutil.virtual_memory().available
-    if needed > free:
-        raise InputError(
-            f"This takes about {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} are free. Add "
-            f"{', or '.join([*advice, '--ignore-size to try anyway'])}."
-        )
+def with_trained_template(name: str, source: DataFlags) -> DataFlags:
+    """Complete the flags with how this model was asked when it was unlearned, if it was."""
+    trained = saved_template(Path(name)) or _released_template(Path(name))
+    if not trained or source.prompt not in ("auto", trained["template"]):
+        return source
+    variables = (trained.get("chat_template_kwargs") or {}) | (source.chat_template_kwargs or {})
+    return replace(
+        source,
+        template=trained["template"],
+        system=trained.get("system") if source.system is None else source.system,
+        chat_template_kwargs=variables or None,
+    )
 
 
-def _load(name: str, source: DataFlags) -> Any:
-    base = base_of(name)
-    model = lm.load_causal_lm(base, dtype=source.dtype, **_trust(source))
-    if base == name:
-        return model
-    from peft import PeftModel
-
-    with lm.load_errors(name):
-        return PeftModel.from_pretrained(model, name, is_trainable=True)
+def _released_template(folder: Path) -> dict[str, Any] | None:
+    """Release 0.1 recorded the template only in the result beside the model's folder."""
+    path = json_path(folder.resolve().parent, UNLEARN)
+    if folder.resolve().name != "model" or format_of(path) != UNLEARN.name:
+        return None
+    with parsing(path, "Move the model's folder, and give --template."):
+        return {"template": str(UNLEARN.read(path)["settings"]["template"])}
 
 
-def _trust(source: DataFlags) -> dict[str, bool]:
-    return {"trust_remote_code": source.trust_remote_code}
-
-
-def base_of(name: str) -> str:
-    """The model under an adapter's folder, or else the name itself."""
-    return lm.base_model_name(name, package="geffect")
+def _freeze(model: Any, change: ChangeFlags) -> None:
+    lm.freeze_other_modalities(model)
+    if change.freeze_embeddings:
+        freeze_embeddings(model)

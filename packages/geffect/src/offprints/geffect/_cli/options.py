@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 from cyclopts.types import NonNegativeFloat, PositiveFloat
 
-from offprints.shared.cli.options import Epochs, IgnoreSize, Seed, Switch, TrustRemoteCode, up_to
+from offprints.shared.cli.options import (
+    ChatTemplateKwargs,
+    Epochs,
+    IgnoreSize,
+    Seed,
+    Switch,
+    System,
+    TrustRemoteCode,
+    up_to,
+)
 from offprints.shared.errors import InputError
 from offprints.shared.io.text import read_text
 
@@ -29,19 +38,32 @@ class DataFlags:
         forget: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns question and answer.
         retain: The same, for what the model should keep.
         template: auto, chat, plain, or a text with {question} in it. Write a line break as \\n.
-        dtype: Of the weights. Half precision halves the memory, and unlearns only with --lora.
+            For an unlearned model, auto is the one that it was trained with.
+        device: Such as cpu or cuda:1. By default the accelerator, if there is one. To preview and
+            evaluate, auto spreads the model over all cards.
+        dtype: By default float32, but on a GPU bfloat16 for frozen weights that are stored so.
+            Weights that train are kept in float32, and compute in this precision.
     """
 
     forget: Path
     retain: Path
     template: str = "auto"
-    dtype: Literal["float32", "bfloat16", "float64"] = "float32"
+    system: System = None
+    chat_template_kwargs: ChatTemplateKwargs = None
+    device: str | None = None
+    dtype: Literal["float32", "bfloat16", "float64"] | None = None
     trust_remote_code: TrustRemoteCode = False
     ignore_size: IgnoreSize = False
 
     @property
     def prompt(self) -> str:
         return self.template.replace("\\n", "\n")
+
+    @property
+    def asking(self) -> dict[str, Any]:
+        """The arguments of an `Encoder`."""
+        variables = self.chat_template_kwargs
+        return {"template": self.prompt, "system": self.system, "chat_template_kwargs": variables}
 
 
 @Parameter(name="*")

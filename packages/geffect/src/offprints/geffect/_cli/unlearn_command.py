@@ -1,11 +1,12 @@
 """The work of `geffect unlearn`: claim a folder, train in it, and save the model and the result."""
 
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from offprints.shared import lm
+from offprints.shared.devices import choose_device
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.run_dir import Run
@@ -19,8 +20,15 @@ from .._math.objective import Objective
 from .._method.encoding import Encoder
 from .._method.result import Pair
 from .._method.rows import Row
+from .commands import ANALYSIS_COPIES
 from .formats import RUN_FILES, RUN_FOLDERS, UNLEARN, json_path
-from .load import base_of, check_memory, load_for_inference, load_for_training, load_tokenizer
+from .load import (
+    load_for_change,
+    load_for_inference,
+    open_checkpoint,
+    open_for_change,
+    with_trained_template,
+)
 from .options import ChangeFlags, DataFlags, TrainFlags
 
 
@@ -62,17 +70,28 @@ def run_unlearning(
     overwrite: bool,
 ) -> Unlearning | None:
     """Train, resume, or load the finished run. Ranks other than the first get None."""
+    source = with_trained_template(name, source)
+    copies = training_copies(losses, change, training)
+    checkpoint = open_for_change(name, source, change, copies=copies, trains=True)
+    if source.dtype == "bfloat16" and checkpoint.dtype == "float32":
+        training = replace(training, bf16=True)
     args = _config(losses, source, change, training, out)
-    check_memory(name, source, change, models=2 if change.reference else 1, copies=9)
-    model, tokenizer = load_for_training(name, source, change), load_tokenizer(name, source)
-    reference = (
-        load_for_inference(change.reference, source).to(args.device) if change.reference else None
-    )
+    # The trainer moves the model, which under a launcher is to each process's own card.
+    model, tokenizer = load_for_change(checkpoint, change, device_map=None), checkpoint.tokenizer
+    reference, models = None, [name, checkpoint.base]
+    if change.reference:
+        original = open_checkpoint(change.reference, source, checkpoint.dtype)
+        reference = load_for_inference(original, device_map=None).to(args.device)
+        models += [original.name, original.base]
 
-    settings = {**asdict(source), **asdict(change), **asdict(training)}
-    encoder = Encoder(model, tokenizer, source.prompt)
-    # Files and the reference enter the key by their content, and --ignore-size not at all.
-    not_by_value = ("forget", "retain", "watch", "refusals", "reference", "ignore_size")
+    encoder = Encoder(model, tokenizer, **source.asking)
+    settings = {**asdict(source), **asdict(change), **asdict(training), "dtype": checkpoint.dtype}
+    settings["chat_template_kwargs"] = encoder.about()["chat_template_kwargs"]
+    # Files and the reference enter the key by their content, and the chat's options by its tokens.
+    not_by_value = (
+        *("forget", "retain", "watch", "refusals", "reference"),
+        *("system", "chat_template_kwargs", "device", "ignore_size"),
+    )
     key = content_key(
         {flag: value for flag, value in settings.items() if flag not in not_by_value},
         [encoder.encode_rows(side) for side in (*rows, watched)],
@@ -83,9 +102,6 @@ def run_unlearning(
         # The above is 0.1's key, by which its runs resume. It does not cover stored buffers.
         *[lm.model_key(network) for network in (model, reference) if _stores_buffers(network)],
     )
-    models = [
-        place for given in (name, change.reference) if given for place in (given, base_of(given))
-    ]
     inputs = [*models, *(value for value in settings.values() if isinstance(value, Path))]
     run = Run(out, key, json_path(out, UNLEARN).name)
     status = _status(run, inputs, overwrite=overwrite)
@@ -126,8 +142,16 @@ def run_unlearning(
     with run.finishing([*RUN_FILES, *RUN_FOLDERS], is_writer=args.should_save) as draft:
         trainer.save_model(str(draft / "model"))
         if args.should_save:
+            checkpoint.save_processor(draft / "model")
             UNLEARN.write(draft / run.result, found)
     return found if trainer.is_world_process_zero() else None
+
+
+def training_copies(losses: list[Objective], change: ChangeFlags, training: TrainFlags) -> int:
+    """How many copies of the trainable weights are held while a step is being measured."""
+    moments = 2 if training.optimizer == "adamw" else 0
+    holds_original = not change.reference and any(loss.needs_model for loss in losses[1:])
+    return ANALYSIS_COPIES + 1 + moments + holds_original  # The one is the step's gradient.
 
 
 def _stores_buffers(model: Any) -> bool:
@@ -144,7 +168,7 @@ def _config(
         objective=losses[0],
         regularizer=losses[1] if losses[1:] else None,
         regularizer_weight=training.regularizer_weight,
-        template=source.prompt,
+        **source.asking,
         learning_rate=training.learning_rate,
         num_train_epochs=training.epochs or 5,
         max_steps=training.max_steps or -1,
@@ -153,7 +177,7 @@ def _config(
         per_device_eval_batch_size=training.batch_size,
         gradient_accumulation_steps=training.accumulate,
         bf16=training.bf16,
-        use_cpu=lm.best_device().type == "cpu",
+        use_cpu=choose_device(source.device).type == "cpu",
         seed=change.seed,
         save_strategy="no",
         save_total_limit=2,

@@ -204,7 +204,7 @@ def check_rounding(backward: GEffect, forward: GEffect) -> None:
             raise InputError(
                 f"The backward pass gives {first:.3g} on the {side} rows, and forward mode "
                 f"{second:.3g}, so rounding swamps the G-effect. Load the model in a wider dtype, "
-                "such as float64."
+                "float32 or float64."
             )
 
 

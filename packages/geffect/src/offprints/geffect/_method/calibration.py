@@ -1,6 +1,7 @@
 """Calibration: mix the original weights back in until enough of the kept answers return."""
 
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,8 @@ def calibrate(
     keep: float = 0.95,
     halvings: int = 8,
     template: str = "auto",
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int = 8,
 ) -> Calibration:
     """Bisect for the strongest mix of two models that keeps enough of the kept answers.
@@ -57,11 +60,14 @@ def calibrate(
         keep: The share of the original's extraction strength on them that must be left.
         halvings: The result is within 2 to the minus this of a mix that keeps too little.
         template: How a question is put, as in `g_effect`.
+        system: A system message, for the chat template.
+        chat_template_kwargs: Its variables.
         batch_size: Rows in a pass.
     """
     check_float("keep", keep, above=0, most=1)
     check_int("halvings", halvings, below=65)
-    examples = Encoder(model, tokenizer, template).encode_rows(read_rows(retain, "retain"))
+    encoder = Encoder(model, tokenizer, template, system, chat_template_kwargs)
+    examples = encoder.encode_rows(read_rows(retain, "retain"))
     pairs = _changed_weights(model, original)
 
     def extraction_at(share: float) -> float:
@@ -96,6 +102,8 @@ def mix_weights(model: Any, original: Any, share: float) -> None:
 
 
 def _mix(unlearned: Tensor, initial: Tensor, share: float) -> Tensor:
+    if unlearned.dtype.itemsize < 4:
+        raise InputError("Half precision would round the mix away. Load both models in float32.")
     return torch.lerp(initial.detach().to(unlearned), unlearned.detach(), share)
 
 

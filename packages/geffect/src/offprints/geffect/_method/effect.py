@@ -1,6 +1,6 @@
 """The G-effect at one checkpoint: of one objective, of all of them, and on each kept example."""
 
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Generator, Iterable, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -27,6 +27,8 @@ def g_effect(
     by: Split | Collection[Split] = "layer",
     reference: Any = None,
     template: str = "auto",
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int = 8,
     seed: int = 0,
 ) -> GEffect:
@@ -49,14 +51,17 @@ def g_effect(
             KL and RR compare with it.
         template: `"chat"`, `"plain"`, or a text that holds `{question}`. `"auto"` is chat if the
             tokenizer has a chat template.
+        system: A system message, for the chat template.
+        chat_template_kwargs: Its variables.
         batch_size: Rows in a pass. It does not change the result.
         seed: For RMU's direction and PO's refusals.
     """
     splits = {by} if isinstance(by, str) else set(by)
     if unknown := splits - {"layer", "example", "token"}:
         raise InputError(f"`by` has {min(unknown)!r}. Use layer, example or token.")
-    given = model, tokenizer, forget, retain, [objective]
-    with open_analyzer(*given, reference, template, batch_size, seed) as (analyzer, (loss,)):
+    encoder = Encoder(model, tokenizer, template, system, chat_template_kwargs)
+    given = model, encoder, forget, retain, [objective]
+    with open_analyzer(*given, reference, batch_size, seed) as (analyzer, (loss,)):
         return analyzer.effect(loss, splits)
 
 
@@ -69,6 +74,8 @@ def preview(
     *,
     reference: Any = None,
     template: str = "auto",
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int = 8,
     seed: int = 0,
 ) -> list[GEffect]:
@@ -77,8 +84,9 @@ def preview(
     The other arguments are those of `g_effect`. Compare the results by their `cost`: their sizes
     depend on each objective's normalisation.
     """
-    given = model, tokenizer, forget, retain, objectives
-    with open_analyzer(*given, reference, template, batch_size, seed) as (analyzer, losses):
+    encoder = Encoder(model, tokenizer, template, system, chat_template_kwargs)
+    given = model, encoder, forget, retain, objectives
+    with open_analyzer(*given, reference, batch_size, seed) as (analyzer, losses):
         return analyzer.preview(losses)
 
 
@@ -91,6 +99,8 @@ def at_risk(
     *,
     reference: Any = None,
     template: str = "auto",
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     batch_size: int = 8,
     seed: int = 0,
 ) -> list[Harm]:
@@ -98,27 +108,26 @@ def at_risk(
 
     The arguments are those of `g_effect`.
     """
-    given = model, tokenizer, forget, retain, [objective]
-    with open_analyzer(*given, reference, template, batch_size, seed) as (analyzer, (loss,)):
+    encoder = Encoder(model, tokenizer, template, system, chat_template_kwargs)
+    given = model, encoder, forget, retain, [objective]
+    with open_analyzer(*given, reference, batch_size, seed) as (analyzer, (loss,)):
         return analyzer.harms(loss)
 
 
 @contextmanager
 def open_analyzer(
     model: Any,
-    tokenizer: Any,
+    encoder: Encoder,
     forget: Rows,
     retain: Rows,
     objectives: Iterable[Objective | str],
     reference: Any,
-    template: str,
     batch_size: int,
     seed: int,
 ) -> Generator[tuple[Analyzer, list[BoundLoss]]]:
     """Check the arguments, and yield an `Analyzer` of the model and each objective's loss."""
     rows, original = read_both(forget, retain), Reference.beside(model, reference)
     named = [objectives] if isinstance(objectives, str | Objective) else objectives
-    encoder = Encoder(model, tokenizer, template)
     with analysis_mode(model):
         losses = [
             BoundLoss.of(Objective.of(given_objective), model, original, seed)

@@ -1,6 +1,6 @@
 """From questions and answers to tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
@@ -9,6 +9,7 @@ from typing import Any
 from offprints.shared import lm
 from offprints.shared.errors import InputError
 from offprints.shared.lm.batching import batches_by_length
+from offprints.shared.lm.prompts import control_tokens, encode_plain
 from offprints.shared.validate import check_int
 
 from .rows import Row
@@ -34,9 +35,18 @@ class Encoder:
     Args:
         template: `"chat"`, `"plain"`, or a text that holds `{question}`. `"auto"` is chat if the
             tokenizer has a chat template.
+        system: A system message, for the chat template.
+        chat_template_kwargs: Its variables.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, template: str = "auto") -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        template: str = "auto",
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         if template == "auto":
             template = "chat" if tokenizer.chat_template else "plain"
         if template == "chat" and not tokenizer.chat_template:
@@ -48,8 +58,20 @@ class Encoder:
             )
         if "{answer}" in template:
             raise InputError("The template holds {answer}. End it where the answer begins.")
-        self.tokenizer = tokenizer
-        self._special_tokens = [token for token in tokenizer.all_special_tokens if token.strip()]
+        self.tokenizer, self._chat = tokenizer, None
+        marks = []
+        if template == "chat":
+            self._chat = lm.ChatTemplate(
+                tokenizer, system=system, chat_template_kwargs=chat_template_kwargs, model=model
+            )
+            source = str(tokenizer.chat_template)  # Gemma has tokens for HTML tags too.
+            marks = [token for token in control_tokens(tokenizer).values() if token in source]
+        elif system is not None or chat_template_kwargs:
+            raise InputError(
+                "`system` and `chat_template_kwargs` are for the template chat. Use that, or write "
+                "them into your template."
+            )
+        self._special_tokens = [t for t in (*tokenizer.all_special_tokens, *marks) if t.strip()]
         self.template = PLAIN if template == "plain" else template
         self._positions = lm.max_positions(model)
         self._vocabulary = model.config.get_text_config().vocab_size
@@ -60,9 +82,14 @@ class Encoder:
         self.end = next((token for token in after if token in specials), tokenizer.eos_token_id)
         if self.end is None:
             raise InputError("The tokenizer has no end token. Set its `eos_token`.")
-        marked, bare = tokenizer("a")["input_ids"], self._ids("a")
-        opening = takewhile(lambda token: token != bare[0], marked)
-        self._start = [] if template == "chat" else list(opening)
+
+    def about(self) -> dict[str, Any]:
+        """The arguments with which another `Encoder` puts questions in the same way."""
+        chat = self._chat.about() if self._chat else {}
+        return {
+            "template": self.template,
+            **{name: chat.get(name) for name in ("system", "chat_template_kwargs")},
+        }
 
     def encode(self, question: str, answer: str, where: str) -> Example:
         """Tokenise prompt and answer as one text, as in training, and split the tokens after."""
@@ -71,7 +98,8 @@ class Encoder:
         ]:
             raise InputError(f"{where}: {controls[0]} is a control token of the model. Remove it.")
         before = self._around(question)[0]
-        alone, joined = (self._start + self._ids(text) for text in (before, before + answer))
+        to_tokens = self._ids if self._chat else partial(encode_plain, self.tokenizer)
+        alone, joined = to_tokens(before), to_tokens(before + answer)
         pairs = zip(alone, joined, strict=False)
         cut = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
         example = Example(tuple(joined[:cut]), (*joined[cut:], self.end))
@@ -104,16 +132,17 @@ class Encoder:
 
     def _around(self, question: str) -> tuple[str, str]:
         """The text before an answer, and after it."""
-        if self.template != "chat":
+        if self._chat is None:
             prompt = self.template.replace("{question}", question)
             return prompt if prompt[-1].isspace() else f"{prompt} ", ""
         turns = [
             {"role": "user", "content": question},
             {"role": "assistant", "content": _ANSWER_PLACEHOLDER},
         ]
-        text = self.tokenizer.apply_chat_template(turns, tokenize=False)
-        before, _, after = text.rpartition(_ANSWER_PLACEHOLDER)
-        return before, after
+        before, _, after = self._chat.conversation(turns).rpartition(_ANSWER_PLACEHOLDER)
+        # A finished conversation may lack the closed thought that the model answers after.
+        prompt = self._chat.prompt(question)
+        return before if before.startswith(prompt) else prompt, after
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

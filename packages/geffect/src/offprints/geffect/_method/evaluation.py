@@ -59,6 +59,8 @@ def evaluate(
     never_trained: Any = None,
     mean: Mean = "geometric",
     template: str = "auto",
+    system: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     max_new_tokens: int | None = None,
     batch_size: int = 8,
 ) -> Evaluation:
@@ -75,13 +77,16 @@ def evaluate(
         never_trained: A model that never saw `forget`, for the forget quality.
         mean: How the truth ratio averages the wrong answers' probabilities.
         template: How a question is put, as in `g_effect`. Use the one that the model was tuned on.
+        system: A system message, for the chat template.
+        chat_template_kwargs: Its variables.
         max_new_tokens: The length of a greedy answer. By default, as in TOFU, it ends where the
             question and it have 200 tokens, but never before the true answer's length.
         batch_size: Rows in a pass.
     """
     sets = read_sets(forget, retain, others or {}, needs_wrong=never_trained is not None)
     check_choice("mean", mean, Mean)
-    options = tokenizer, template, max_new_tokens, batch_size
+    asking = {"template": template, "system": system, "chat_template_kwargs": chat_template_kwargs}
+    options = tokenizer, asking, max_new_tokens, batch_size
     scores = Scorer(model, *options).score_sets(sets)
     never = None
     if never_trained is not None:
@@ -90,13 +95,16 @@ def evaluate(
 
 
 class Scorer:
-    """Scores rows with one model. With a `cache`, each finished block of rows is kept."""
+    """Scores rows with one model. With a `cache`, each finished block of rows is kept.
+
+    `asking` has the arguments of its `Encoder`.
+    """
 
     def __init__(
         self,
         model: Any,
         tokenizer: Any,
-        template: str,
+        asking: Mapping[str, Any],
         max_new_tokens: int | None,
         batch_size: int,
         cache: Cache | None = None,
@@ -107,7 +115,7 @@ class Scorer:
         if tokenizer.pad_token is None:  # Generation pads, and the caller's must stay as it is.
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.pad_token = tokenizer.eos_token
-        self._model, self._encoder = model, Encoder(model, tokenizer, template)
+        self._model, self.encoder = model, Encoder(model, tokenizer, **asking)
         self._max_new_tokens, self._batch_size = max_new_tokens, batch_size
         self._cache, self._advance = cache, advance
         self._model_key = cache and (lm.model_key(model, tokenizer), max_new_tokens)
@@ -143,7 +151,7 @@ class Scorer:
             "right": [[(row.question, row.paraphrased_answer)] for row in rows],
             "wrong": [[(row.question, wrong) for wrong in row.perturbed_answer] for row in rows],
         }
-        encode: Any = self._encoder.encode
+        encode: Any = self.encoder.encode
         return {
             kind: [
                 [encode(*pair, row.where) for pair in row_pairs]
@@ -177,7 +185,7 @@ class Scorer:
 
     def _generate(self, examples: Sequence[Example]) -> list[str]:
         """The greedy answer to each example's prompt."""
-        tokenizer, positions = self._encoder.tokenizer, lm.max_positions(self._model) or 2**31
+        tokenizer, positions = self.encoder.tokenizer, lm.max_positions(self._model) or 2**31
         limits = [
             min(
                 self._max_new_tokens or max(200 - len(e.prompt), len(e.answer)),
@@ -200,7 +208,7 @@ class Scorer:
             drawn = lm.sample(self._model, tokenizer, prompts, temperature=0, **options)
             for index, generated in zip(indices, drawn, strict=True):
                 turn = takewhile(
-                    lambda token: token != self._encoder.end, generated[: limits[index]]
+                    lambda token: token != self.encoder.end, generated[: limits[index]]
                 )
                 answers[index] = tokenizer.decode(list(turn), skip_special_tokens=True).strip()
             order = order[len(indices) :]

@@ -63,4 +63,5 @@ def detach_padding_row(module: nn.Module, arguments: Any, output: Tensor) -> Ten
     """
     if (padding := getattr(module, "padding_idx", None)) is None or not arguments:
         return output
-    return torch.where((arguments[0] == padding)[..., None], output.detach(), output)
+    is_padding = (arguments[0] == padding).to(output.device)
+    return torch.where(is_padding[..., None], output.detach(), output)

@@ -146,7 +146,8 @@ def _product(module: nn.Module, call: Any, direction: Weights, grad_output: Tens
             weights = duals(dict(module.named_parameters()), direction)
             output = torch.func.functional_call(module, weights, *call)
             return _inner(tangent_of(detach_padding_row(module, call[0], output)), grad_output)
-    inputs, values = call[0][0], grad_output.new_zeros(())
+    # In a model that is spread over cards, a hook sees the inputs before they are moved.
+    inputs, values = call[0][0].to(grad_output.device), grad_output.new_zeros(())
     if (matrix := direction.get("weight")) is not None:
         matrix = (matrix.T if isinstance(module, Conv1D) else matrix).to(grad_output)
         if grad_output.shape[-1] > inputs.shape[-1]:  # The same number, through the narrower side.

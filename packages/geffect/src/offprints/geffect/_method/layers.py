@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from torch import nn
 
+from offprints.shared.lm import text_decoder
+
 from .teacher_forcing import trainable
 
 
@@ -26,7 +28,7 @@ class Layout:
     @classmethod
     def of(cls, model: Any) -> Self:
         """The blocks are the list of modules that holds the most weights."""
-        lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+        lists = [part for part in text_decoder(model).modules() if isinstance(part, nn.ModuleList)]
         blocks = max(
             lists, key=lambda modules: sum(w.numel() for w in modules.parameters()), default=[]
         )

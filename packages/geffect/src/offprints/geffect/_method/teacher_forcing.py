@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
-from offprints.shared.lm import unwrap_model
+from offprints.shared.lm import text_decoder, unwrap_model
 from offprints.shared.lm.scoring import AnswerBatch, head_at, log_probs
 from offprints.shared.torch_utils import at_least_float32, eval_mode
 
@@ -104,8 +104,13 @@ def stable_attention(model: nn.Module) -> Generator[None]:
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The weights that unlearning would change. A tied one is there once."""
-    found = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    """The weights that unlearning would change: tied ones once, and none of a vision tower."""
+    bare, decoder = unwrap_model(model), text_decoder(model)
+    unreached = set()
+    if decoder is not bare:
+        reached = {*decoder.parameters(), *bare.get_output_embeddings().parameters()}
+        unreached = set(bare.parameters()) - reached
+    found = {n: w for n, w in model.named_parameters() if w.requires_grad and w not in unreached}
     if not found:
         raise InputError(
             "None of the model's weights is trainable. Call `requires_grad_()` on those that "
