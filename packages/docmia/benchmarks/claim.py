@@ -12,7 +12,7 @@ from pathlib import Path
 
 from offprints.docmia import Audit, BlackBox, audit, invoices
 from offprints.docmia._adapters.final_layers import find_final_layers
-from offprints.docmia._adapters.load import load_model, load_processor
+from offprints.docmia._adapters.load import load_processor, open_checkpoint
 from offprints.docmia._adapters.local_model import DocQAModel
 from offprints.docmia._adapters.paths import ResidualStore, TracedQuestion
 from offprints.docmia._cli.demo import MODEL, trained, with_reference
@@ -146,7 +146,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="12 + 12 invoices, and one seed")
     arguments = parser.parse_args()
     lm.silence_logs()
-    model, processor = load_model(MODEL), load_processor(MODEL, one_tile=True)
+    model, processor = open_checkpoint(MODEL).load(), load_processor(MODEL, one_tile=True)
     pages, results = invoices(24 if arguments.quick else 100), {arm: [] for arm in ARMS}
     for seed in range(1 if arguments.quick else arguments.seeds):
         options = {"seed": seed, "cache": arguments.out / "cache"}

@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from offprints.docmia import Question, Settings, invoices
-from offprints.docmia._adapters.load import load_model, load_processor
+from offprints.docmia._adapters.load import load_processor, open_checkpoint
 from offprints.docmia._adapters.local_model import DocQAModel
 from offprints.docmia._cli.demo import MODEL
 from offprints.docmia._method.prober import Prober
@@ -44,7 +44,9 @@ def main():
     parser.add_argument("--tolerance", type=float, default=1e-4, help="the paper's, by default")
     arguments = parser.parse_args()
     lm.silence_logs()
-    qa_model = DocQAModel(load_model(MODEL), load_processor(MODEL, one_tile=True), None, 64)
+    qa_model = DocQAModel(
+        open_checkpoint(MODEL).load(), load_processor(MODEL, one_tile=True), None, 64
+    )
     page, other = invoices(2)
     usual, fine = Settings(), Settings(tolerance=arguments.tolerance)
     Prober(qa_model, usual, None)(other)  # Warms up what both sides use.

@@ -182,3 +182,18 @@ def test_help_imports_no_torch():
     code = "import sys, offprints.docmia._cli.app as c; c.app(['audit', '-h']); print(*sys.modules)"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "--tolerance" in printed and "torch" not in printed.split()
+
+
+def test_half_precision_and_a_model_that_does_not_fit_are_refused(rows, monkeypatch):
+    run("--dtype", "bfloat16").assert_refused("tolerance", "--device auto")
+    monkeypatch.setattr("offprints.shared.devices.free_memory", lambda *_, **__: 10)
+    run().assert_refused("GiB", "--ignore-size")
+
+
+def test_a_system_message_and_the_date_reach_the_model_and_the_result(rows):
+    template = Path("model/chat_template.jinja")
+    template.write_text(template.read_text().replace("<s>", "<s>{{ strftime_now('%Y') }}"))
+    asked = [(), ("--system", "hi"), ("--chat-template-kwargs", '{"date": "2031-01-01"}')]
+    results = [json.loads(run(*flags, "--limit", 1, "--json").out)["data"] for flags in asked]
+    assert len({result["scores"]["loss-ta"][0] for result in results}) == 3
+    assert results[0]["settings"]["chat_template_kwargs"] == {"date": "2025-04-24"}

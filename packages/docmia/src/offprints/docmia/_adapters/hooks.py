@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
-from offprints.shared.torch_utils import eval_mode
+from offprints.shared.torch_utils import eval_mode, without_tf32
 
 Slots = list[tuple[nn.Module, str, int]]  # A module, its parameter's name, and an index.
 
@@ -45,7 +45,9 @@ def with_dropout(model: nn.Module, seed: int) -> Generator[None]:
     checkpointed: list[Any] = [
         m for m in model.modules() if getattr(m, "gradient_checkpointing", False)
     ]
-    with eval_mode(model), torch.random.fork_rng(range(torch.accelerator.device_count())):
+    cards, accelerator = torch.accelerator.device_count(), torch.accelerator.current_accelerator()
+    kind = accelerator.type if accelerator else "cuda"
+    with eval_mode(model), torch.random.fork_rng(range(cards), device_type=kind):
         torch.manual_seed(seed)
         for module in model.modules():
             module.training = not getattr(module, "track_running_stats", False)
@@ -60,7 +62,7 @@ def with_dropout(model: nn.Module, seed: int) -> Generator[None]:
 
 @contextmanager
 def in_float32(model: Any) -> Generator[None]:
-    """Compute with float32 copies of any half-precision weights, and without autocast.
+    """Compute with float32 copies of any half-precision weights, without autocast or TF32.
 
     In half precision, a loss is rounded by more than a trace's tolerance.
     """
@@ -74,7 +76,7 @@ def in_float32(model: Any) -> Generator[None]:
     try:
         for tensor, data in halves:
             tensor.data = data.float()
-        with torch.autocast(model.device.type, enabled=False):
+        with torch.autocast(model.device.type, enabled=False), without_tf32():
             yield
     finally:
         for tensor, data in halves:

@@ -1,24 +1,19 @@
 """Loading a user's model and processor."""
 
+from dataclasses import replace
 from typing import Any
 
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoProcessor
 
 from offprints.shared.errors import InputError
-from offprints.shared.lm import base_model_name, best_device, load_errors
+from offprints.shared.lm import Checkpoint, load_errors
+from offprints.shared.lm.options import LoadOptions
 
 
-def load_model(name: str, *, trust_remote_code: bool = False) -> Any:
-    """An image-to-text model in float32, or one with the LoRA adapter in that folder."""
-    base_model_name(name, package="docmia")  # Transformers loads an adapter itself, if it can.
-    auto: Any = AutoModelForImageTextToText
-    with load_errors(name):
-        model, report = auto.from_pretrained(
-            name, dtype="float32", trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-    if report["missing_keys"]:  # Transformers would fill them at random and carry on.
-        raise InputError(f"{name} has no weights for {min(report['missing_keys'])}. Save it whole.")
-    return model.to(best_device())
+def open_checkpoint(name: str, loading: LoadOptions | None = None) -> Checkpoint:
+    """The files of an image-to-text model, or of an adapter on one, to be loaded in float32."""
+    loading = replace(loading or LoadOptions(), dtype="float32")
+    return Checkpoint(name, loading, package="docmia", kind="image-text")
 
 
 def load_processor(name: str, *, one_tile: bool = False, trust_remote_code: bool = False) -> Any:

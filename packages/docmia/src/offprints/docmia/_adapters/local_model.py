@@ -1,6 +1,7 @@
 """How each family of Hugging Face models is asked a question, and what it answers."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from transformers import GenerationConfig
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
-from offprints.shared.lm import eos_token_ids, max_positions
+from offprints.shared.lm import ChatTemplate, eos_token_ids, forward_accepts, max_positions
 from offprints.shared.torch_utils import eval_mode
 
 from .cache import tensors_key
@@ -52,14 +53,39 @@ class Example:
 
 
 class DocQAModel:
-    """A model and its processor: a chat model such as SmolVLM, or Donut, or Pix2Struct."""
+    """A model and its processor: a chat model such as SmolVLM, or Donut, or Pix2Struct.
 
-    def __init__(self, model: Any, processor: Any, prompt: str | None, max_new_tokens: int) -> None:
+    Attributes:
+        template: A chat model's, which is its processor's.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        prompt: str | None,
+        max_new_tokens: int,
+        *,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self.model = _without_peft_wrapper(model)
         self.is_chat = not self.model.config.is_encoder_decoder
         self.family = "chat" if self.is_chat else self.model.config.model_type
         _check_family(self.family, processor)
         self._processor, self.tokenizer = processor, processor.tokenizer
+        self.template = None
+        if self.is_chat:
+            renderer = copy.copy(self.tokenizer)
+            renderer.chat_template = processor.chat_template
+            self.template = ChatTemplate(
+                renderer, system=system, chat_template_kwargs=chat_template_kwargs, model=self.model
+            )
+        elif system is not None or chat_template_kwargs:
+            raise InputError(
+                f"{self.family} has no chat template. Leave out `system` and "
+                "`chat_template_kwargs`."
+            )
         is_donut = self.family == "vision-encoder-decoder"
         self._prompt = prompt or (_DONUT_PROMPT if is_donut else "{question}")
         self.max_new_tokens = max_new_tokens
@@ -123,7 +149,10 @@ class DocQAModel:
     def logits(self, example: Example) -> Tensor:
         """The teacher-forced logits of the answer's tokens, shape `(tokens, vocabulary)`."""
         arguments = self.arguments(example, example.target[:-1])
-        return self.model(**arguments, use_cache=False).logits[0, -len(example.target) :]
+        count, options = len(example.target), {"use_cache": False}
+        if forward_accepts(self.model, "logits_to_keep"):  # A page can be thousands of tokens.
+            return self.model(**arguments, **options, logits_to_keep=count).logits[0]
+        return self.model(**arguments, **options).logits[0, -count:]
 
     @torch.no_grad()
     def generate(self, example: Example) -> Tokens:
@@ -182,9 +211,11 @@ class DocQAModel:
 
     def _chat(self, question: str, answer: str | None = None) -> str:
         turns = [{"role": "user", "content": [{"type": "image"}, _text_part(question)]}]
-        if answer is not None:
-            turns.append({"role": "assistant", "content": [_text_part(answer)]})
-        return self._processor.apply_chat_template(turns, add_generation_prompt=answer is None)
+        assert self.template is not None
+        if answer is None:
+            return self.template.prompt(turns)
+        turns.append({"role": "assistant", "content": [_text_part(answer)]})
+        return self.template.conversation(turns)
 
     def _tokens(self, text: str) -> Tokens:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))

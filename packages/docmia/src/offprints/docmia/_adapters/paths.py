@@ -139,7 +139,8 @@ class ResidualStore:
         """The cached path for one document. New residuals are saved when the block ends."""
         name = content_key(self._key, examples[0].picture_key)
         path = self._folder and self._folder / "residuals" / f"{name}.safetensors"
-        tensors = read_if_exists(RESIDUALS, path, self._qa_model.model.device)
+        device = next(self._final_layers.mlp_norm.parameters()).device  # The last of several cards.
+        tensors = read_if_exists(RESIDUALS, path, device)
         count = len(tensors)
         residual_cache = ResidualCache(self._qa_model, self._final_layers, tensors)
         yield CachedPath(self._qa_model, self._final_layers, residual_cache)

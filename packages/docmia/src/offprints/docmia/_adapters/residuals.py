@@ -104,7 +104,8 @@ class _ChatDecoder:
         inputs = self._tree.inputs(embed.weight.dtype, self._qa_model.model.device, start=start)
         embeddings = embed(inputs.pop("input_ids"))
         if image_nodes:
-            embeddings[0, [node - start for node in image_nodes]] = self._image_embeddings(example)
+            page = self._image_embeddings(example).to(embeddings.device)
+            embeddings[0, [node - start for node in image_nodes]] = page
         arguments = {"inputs_embeds": embeddings, "use_cache": True, **inputs, **self._kv_cache}
         (residuals,) = capture_input(self._mlp_norm, lambda: self._text_model(**arguments))
         self._residuals.extend(residuals)
@@ -116,7 +117,8 @@ class _ChatDecoder:
             merged = capture_input(
                 self._text_model, lambda: model(**arguments), keyword="inputs_embeds"
             )
-            self._tensors["page"] = merged[arguments["input_ids"] == self._image_token]
+            is_image = arguments["input_ids"] == self._image_token
+            self._tensors["page"] = merged[is_image.to(merged.device)]
         return self._tensors["page"]
 
 

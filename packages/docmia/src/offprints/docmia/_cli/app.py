@@ -10,6 +10,7 @@ from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import IgnoreSize, Json, Seed, Switch, TrustRemoteCode, up_to
 from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
+from offprints.shared.lm.options import Dtype, LoadOptions
 from offprints.shared.progress import stages
 
 from .._method.config import Score
@@ -42,6 +43,8 @@ def audit(
     max_auroc: Auroc | None = None,
     rank_by: Score = "loss-ta",
     top: Annotated[int, up_to(10**9, least=0)] = 10,
+    device: str | None = None,
+    dtype: Dtype = "float32",
     trust_remote_code: TrustRemoteCode = False,
     ignore_size: IgnoreSize = False,
     out: Path | None = None,
@@ -59,9 +62,17 @@ def audit(
             data cannot tell.
         rank_by: The score that orders the exposed documents.
         top: How many of them are printed.
+        device: Such as cpu or cuda:1, or auto to spread the model over all cards. By default the
+            accelerator, if there is one.
+        dtype: Only float32 can be traced: half precision rounds a loss by more than the tolerance.
         out: A folder for the result, ROC curves and the cache. The same command resumes in it.
     """
     proxy.check(reference)
+    if dtype != "float32":
+        raise InputError(
+            f"{dtype} rounds a loss by more than a trace's tolerance. Leave --dtype out, and for "
+            "a large model add --device auto."
+        )
     if rank_by.endswith("calibrated") and not reference:
         raise InputError(f"--rank-by {rank_by} needs --reference. Give the untuned checkpoint.")
 
@@ -83,8 +94,9 @@ def audit(
         reference_name=reference,
         black_box=black_box,
         one_tile=one_tile,
-        trust_remote_code=trust_remote_code,
-        ignore_size=ignore_size,
+        loading=LoadOptions(
+            device=device, trust_remote_code=trust_remote_code, ignore_size=ignore_size
+        ),
         out=out,
     )
     verdict = None if max_auroc is None else result.verdict(max_auroc)

@@ -5,10 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 from offprints.shared.lm import silence_logs
+from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import stages
 
 from .._adapters.documents import Document
-from .._adapters.load import load_model, load_processor
+from .._adapters.load import load_processor, open_checkpoint
 from .._method.audit import audit
 from .._method.black_box import BlackBox
 from .._method.config import Settings
@@ -25,17 +26,21 @@ def run_audit(
     reference_name: str | None,
     black_box: BlackBox | None,
     one_tile: bool,
-    trust_remote_code: bool,
-    ignore_size: bool,
+    loading: LoadOptions,
     out: Path | None,
 ) -> Audit:
     """Load the models, and audit the documents with a progress bar."""
     silence_logs()
-    trust = {"trust_remote_code": trust_remote_code}
-    processor = load_processor(processor_name, one_tile=one_tile, **trust)
-    model = load_model(model_name, **trust)
-    reference = load_model(reference_name, **trust) if reference_name else None
-    if not ignore_size:
+    checkpoint = open_checkpoint(model_name, loading)
+    # Training a whole proxy adds a copy of its weights, their gradients and Adam's two moments.
+    copies = 5 if black_box and black_box.train == "all" else 2 if reference_name else 1
+    advice = "Use a smaller model or --device auto"
+    checkpoint.check_memory(copies * checkpoint.weight_bytes, advice=advice)
+    trust = loading.trust_remote_code
+    processor = load_processor(processor_name, one_tile=one_tile, trust_remote_code=trust)
+    model = checkpoint.load()
+    reference = open_checkpoint(reference_name, loading).load() if reference_name else None
+    if not loading.ignore_size:
         check_size(
             model, processor, documents, settings, black_box, has_reference=bool(reference_name)
         )

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from .._adapters.documents import Document
-from .._adapters.load import load_model, load_processor
+from .._adapters.load import load_processor, open_checkpoint
 from .._adapters.local_model import DocQAModel
 from .._method.audit import audit
 from .._method.fine_tune import Progress, fine_tuned
@@ -20,7 +20,7 @@ COUNT, EPOCHS, LR = 16, 20, 2e-3
 
 
 def run_demo(seed: int, cache: Path | None, on_progress: Progress) -> Audit:
-    model, processor = load_model(MODEL), load_processor(MODEL, one_tile=True)
+    model, processor = open_checkpoint(MODEL).load(), load_processor(MODEL, one_tile=True)
     documents = invoices(COUNT, seed=seed)
     with TemporaryDirectory() as scratch:
         # Training changes only the last MLP, so both audits share each page's cached residuals.

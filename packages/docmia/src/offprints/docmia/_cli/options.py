@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 from cyclopts.types import PositiveFloat
 
-from offprints.shared.cli.options import Seed, Switch, up_to
+from offprints.shared.cli.options import ChatTemplateKwargs, Seed, Switch, up_to
 from offprints.shared.errors import InputError
 
 from .._math.parameters import MOST_STEPS
@@ -45,6 +45,7 @@ class SettingsFlags(Settings):
 
     max_steps: Annotated[int, up_to(MOST_STEPS)] = Settings.max_steps
     max_new_tokens: Annotated[int, up_to(MOST_NEW_TOKENS)] = Settings.max_new_tokens
+    chat_template_kwargs: ChatTemplateKwargs = None
     seed: Seed = Settings.seed
 
 

@@ -8,7 +8,7 @@ from offprints.shared.errors import InputError
 from offprints.shared.torch_utils import eval_mode, frozen
 
 from .._adapters.documents import Document
-from .._adapters.local_model import DocQAModel
+from .._method.audit import as_qa_model
 from .._method.black_box import BlackBox
 from .._method.config import Settings
 from .._method.prober import Prober
@@ -27,7 +27,7 @@ def check_size(
     has_reference: bool,
 ) -> None:
     """Refuse an audit that would take too long, judging by the time of one forward pass."""
-    qa_model = DocQAModel(model, processor, settings.prompt, settings.max_new_tokens)
+    qa_model = as_qa_model(model, processor, settings)
     examples = qa_model.encode(documents[0])
     is_cached = Prober(qa_model, settings, None).is_cached(examples)
     with frozen(model), eval_mode(model):

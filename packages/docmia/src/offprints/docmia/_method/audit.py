@@ -54,12 +54,21 @@ def audit(
 
     with ExitStack() as stack:
         models = [
-            DocQAModel(checkpoint, processor, config.prompt, config.max_new_tokens)
+            as_qa_model(checkpoint, processor, config)
             for checkpoint in ([model] if reference is None else [model, reference])
         ]
         for qa_model in models:
             stack.enter_context(in_float32(qa_model.model))
         return _measure_pool(models, pool, config, black_box, folder, report)
+
+
+def as_qa_model(model: Any, processor: Any, config: Settings) -> DocQAModel:
+    """The model, asked as the settings say."""
+    chat: dict[str, Any] = {
+        "system": config.system,
+        "chat_template_kwargs": config.chat_template_kwargs,
+    }
+    return DocQAModel(model, processor, config.prompt, config.max_new_tokens, **chat)
 
 
 def _measure_pool(
@@ -110,6 +119,8 @@ def _measure_pool(
         )
         for document, after, untuned in zip(pool, probes, before, strict=True)
     )
+    if template := models[0].template:  # So that the result holds the template's date.
+        config = replace(config, chat_template_kwargs=template.about()["chat_template_kwargs"])
     return Audit(replace(config, layer=target.layer), tuple(measured))
 
 

@@ -1,7 +1,7 @@
 """The choices that an audit's numbers depend on. Nothing heavy is imported here."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
@@ -51,6 +51,8 @@ class Settings:
             guesses, which cost nothing.
         max_new_tokens: The longest answer.
         prompt: The text around each question in training, with {question} in it.
+        system: A chat model's system message in training.
+        chat_template_kwargs: Variables for its chat template.
         dropout: Trace with dropout on, as the authors' code does. The loss is then random.
         pixel_distance: For the image variant, measure how far the pixels moved, instead of adding
             up the norms of their gradients.
@@ -67,6 +69,8 @@ class Settings:
     utility: Utility = "generated"
     max_new_tokens: int = 64
     prompt: str | None = None
+    system: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     dropout: bool = False
     pixel_distance: bool = False
     clustering: Clustering = "k-means"

@@ -140,8 +140,9 @@ def _resume(adam: torch.optim.Adam, state: dict[str, Tensor]) -> int:
     epochs, weights = int(state.pop("epochs", 0)), adam.param_groups[0]["params"]
     for label, value in state.items():
         name, index = label.split(".")
+        weight = weights[int(index)]
         if name == "weight":
-            weights[int(index)].detach().copy_(value)
+            weight.detach().copy_(value)
         else:
-            adam.state[weights[int(index)]][name] = value.cpu() if name == "step" else value
+            adam.state[weight][name] = value.to("cpu" if name == "step" else weight.device)
     return epochs

@@ -20,7 +20,7 @@ from .config import Score, Settings
 from .probe import Probe
 from .scores import score
 
-AUDIT = Format("docmia/audit", 1, ("offprints-docmia", "torch", "transformers"))
+AUDIT = Format("docmia/audit", 2, ("offprints-docmia", "torch", "transformers"))
 FALSE_POSITIVE_RATES = (0.01, 0.03, 0.05)
 
 
