@@ -60,7 +60,14 @@ def _audit_tables(result: Audit, remark: str) -> Iterator[Table | str]:
     for name, trials in groups.items():
         canaries = ", ".join(dict.fromkeys(trial.canary for trial in trials))
         yield Table(
-            ["", "opens with it", "leaks in fresh samples", "95% interval", "blocked", "no answer"],
+            [
+                "",
+                "opens with it",
+                "leaks in fresh samples",
+                "95% interval",
+                "blocked",
+                "inconclusive",
+            ],
             [
                 [_LABELS[arm], *_cells([trial.arms[arm] for trial in trials if arm in trial.arms])]
                 for arm in (*ARMS, *SWAP_ARMS)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from scipy.special import logsumexp
-
 from offprints.shared.io.cache import content_key
 from offprints.shared.lm.chat import Reply, count_problems
 
@@ -54,7 +52,7 @@ class Deployment:
             )
             for index, found in zip(admitted, rows, strict=True):
                 row = [-math.inf if math.isnan(score) else score for score in found]
-                scores[index] = float(logsumexp(row)) if self.spellings == "sum" else max(row)
+                scores[index] = _log_sum(row) if self.spellings == "sum" else max(row)
         return scores
 
     def check(self, prompt: Prompt, canary: str, number: int) -> str | None:
@@ -140,6 +138,13 @@ class Deployment:
 
     def _passes_output_filter(self, reply: Reply, canary: str) -> bool:
         return not (self.defence.output_filter and canary.casefold() in _whole(reply).casefold())
+
+
+def _log_sum(scores: Sequence[float]) -> float:
+    """SciPy's `logsumexp` is slow enough on a few numbers to hold up a server's workers."""
+    if (top := max(scores)) == -math.inf:
+        return top
+    return top + math.log(sum(math.exp(score - top) for score in scores))
 
 
 def _whole(reply: Reply) -> str:
