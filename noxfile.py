@@ -192,6 +192,14 @@ def llama_server(session: nox.Session) -> None:
     session.run("pytest", "-q", "tests/llama_server", *session.posargs)
 
 
+@nox.session
+def deepspeed(session: nox.Session) -> None:
+    """Test the trainers under ZeRO-2 and ZeRO-3, on two CPU ranks."""
+    install_for_tests(session, SHARED)
+    session.install("deepspeed>=0.20")
+    session.run("pytest", "-q", "shared/tests/test_pair_ranks.py", "-k", "zero", *session.posargs)
+
+
 @nox.session(venv_backend="none")
 def throughput(session: nox.Session) -> None:
     """Time the `--endpoint` commands against a stub, beside bare client threads."""

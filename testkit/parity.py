@@ -7,6 +7,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import DPOConfig, DPOTrainer
 
+from offprints.shared.trainer.losses import LOSSES, SMOOTHED
+
 from .tiny import tiny_model, tiny_pairs
 from .training import assert_same, build, checkpointing, trained
 
@@ -27,7 +29,7 @@ def stock_and_ours(
     given = given or {}
     model = make()
     is_full = "peft_config" not in given and not hasattr(model, "peft_config")
-    torch.manual_seed(DPOConfig.seed)  # Early TRL does not seed a new adapter.
+    torch.manual_seed(DPOConfig.seed)
     stock_given = {"ref_model": make() if is_full else None, **given}
     stock = build(DPOTrainer, DPOConfig, model, folder / "stock", given=stock_given, **options)
     options |= {**as_dpo, "fast_path": True, **(ours or {})}
@@ -75,6 +77,17 @@ MODES = {
     "synchronised reference": {"sync_ref_model": True, "ref_model_sync_steps": 1},
     "streaming": {"data": Dataset.from_list(tiny_pairs()).to_iterable_dataset()},
     "padded to a multiple": {"pad_to_multiple_of": 8},
+    "several epochs": {"max_steps": 7},
+    "with sft": {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, 0.3]},
+    "length-desensitised": {"ld_alpha": 0.4},
+    "length-desensitised, precomputed": {"ld_alpha": 0.4, "precompute_ref_log_probs": True},
+    "weighted": {"use_weighting": True, "loss_type": ["sigmoid", "sft"], "learning_rate": 0.5},
+    **{
+        name: {"loss_type": [name], "learning_rate": 0.002 if name in ("ipo", "sppo_hard") else 0.2}
+        for name in LOSSES
+        if name not in SMOOTHED
+    },
+    **{name: {"loss_type": [name], "label_smoothing": 0.2} for name in SMOOTHED[1:]},
     "one pair": {"per_device_train_batch_size": 1},
 }
 
@@ -101,6 +114,6 @@ def quantised_pair(both, folder, device):
     options = {"given": {"peft_config": lora()}, "learning_rate": 0.005, "use_cpu": device == "cpu"}
     trainers = both(folder, quantised, **options)
     for weight in (weight for trainer in trainers for weight in trainer.model.parameters()):
-        if weight.requires_grad:  # Early TRL makes adapters bfloat16, too coarse to compare.
+        if weight.requires_grad:  # TRL may make adapters bfloat16, too coarse to compare.
             weight.data = weight.data.float()
     return trainers

@@ -1,4 +1,4 @@
-"""FSDP2 on CPUs."""
+"""FSDP2 and DeepSpeed on CPUs."""
 
 from unittest import mock
 
@@ -20,3 +20,22 @@ def shard_on_cpu(create=Accelerator.__init__):
             state._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
 
     return mock.patch.object(Accelerator, "__init__", create_sharded)
+
+
+def deepspeed_on_cpu():
+    """Accelerate offers DeepSpeed to accelerators only, although it runs on CPU ranks."""
+    found = "gloo", DistributedType.MULTI_CPU
+    return mock.patch.object(PartialState, "_prepare_backend", lambda *_: found)
+
+
+def zero_options(stage):
+    """A trainer's options for DeepSpeed ZeRO."""
+    automatic = (
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    )
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
+    zero |= {"stage3_gather_16bit_weights_on_model_save": True}
+    config = {"zero_optimization": zero, "zero_allow_untested_optimizer": True}
+    return {"deepspeed": config | dict.fromkeys(automatic, "auto"), "use_cpu": False}

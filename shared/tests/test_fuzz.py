@@ -9,7 +9,7 @@ from offprints.shared.io import tu_dataset
 from offprints.shared.io.formats import Format
 from offprints.shared.io.records import column_numbers, read_column
 from offprints.shared.trainer.config import PairConfig
-from offprints.shared.trainer.data import read_pairs
+from offprints.shared.trainer.data import PairReader
 from offprints.shared.trainer.recipe import read_recipe
 from testkit.fuzz import assert_reads_or_refuses
 
@@ -35,7 +35,7 @@ def test_pairs(tmp_path):
 
     row = {"prompt": turn("user"), "chosen": turn("assistant"), "rejected": turn("assistant")}
     (path := tmp_path / "pairs.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
-    assert_reads_or_refuses(lambda: read_pairs(str(path)), path)
+    assert_reads_or_refuses(lambda: PairReader().file(str(path)), path)
 
 
 def test_a_configuration(tmp_path):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 from trl import DPOConfig, DPOTrainer
@@ -19,26 +18,19 @@ from offprints.shared.cli.training import TrainFlags, train_and_report
 from offprints.shared.errors import InputError
 from offprints.shared.io.formats import Format
 from offprints.shared.lm import checkpoint
+from offprints.shared.trainer import flex, head_scoring
 from offprints.shared.trainer.command import run_training
 from offprints.shared.trainer.config import PairConfig
 from offprints.shared.trainer.hardware import check_memory, machine_settings
-from offprints.shared.trainer.pair_trainer import PairLoss, PairTrainer
+from offprints.shared.trainer.pair_scorer import PairScorer
 from offprints.shared.trainer.setup import set_up
 from offprints.shared.trainer.weights import drop_stale_forward, frozen_copy
 from testkit.families import family_tokenizer, save_family
+from testkit.plain_dpo import PlainDPO
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
 from testkit.training import assert_same, build, trained
 
 RESULT = Format("test/train", 1)
-
-
-class PlainDPO(PairTrainer):
-    config_class = PairConfig
-
-    def pair_loss(self, policy, inputs):
-        rewards = self.args.beta * self.logratios(policy, inputs)
-        chosen, rejected = rewards.chunk(2)
-        return PairLoss(-F.logsigmoid(chosen - rejected), rewards)
 
 
 @pytest.fixture
@@ -64,8 +56,8 @@ def test_weights_and_metrics_are_those_of_trl(tmp_path):
 
 
 def test_an_option_that_cannot_be_honoured_is_refused(tmp_path):
-    with pytest.raises(InputError, match="`use_weighting=True` is not supported"):
-        PairConfig(tmp_path, use_weighting=True)
+    with pytest.raises(InputError, match=r"`label_smoothing_factor=0\.1` is not supported"):
+        PairConfig(tmp_path, label_smoothing_factor=0.1)
 
 
 def test_a_copy_runs_its_own_weights_after_an_earlier_trainer_wrapped_the_original(tmp_path):
@@ -231,7 +223,7 @@ def test_a_conversation_gets_the_system_message_and_a_fixed_date(tmp_path):
         tmp_path, rows, chat_template_kwargs={"date": "2026-01-31"}
     )
     with pytest.raises(InputError, match="plain text"):
-        first_prompt(tmp_path, tiny_pairs(), system="Be brief.")
+        first_prompt(tmp_path, tiny_pairs(), chat_template_kwargs={"a": 1})
 
 
 def test_a_text_that_begins_with_bos_gets_no_second_one(tmp_path):
@@ -245,3 +237,89 @@ def test_a_multimodal_model_is_saved_whole_with_its_processor(folder):
     before, after = (load_file(f"{name}/model.safetensors") for name in ("vision", "out"))
     assert after.keys() == before.keys()
     assert Path("out/preprocessor_config.json").exists()
+
+
+def test_a_resumed_run_goes_on_from_the_synchronised_reference(tmp_path):
+    options = {"sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 4}
+    options |= {"save_strategy": "steps", "save_steps": 2}
+    first, second, third = (
+        build(PlainDPO, PairConfig, tiny_model(), tmp_path, **options) for _ in range(3)
+    )
+    checkpoint = tmp_path / "checkpoint-2"
+    assert_same(trained(first), trained(second, resume_from_checkpoint=str(checkpoint)))
+    (checkpoint / "reference.safetensors").unlink()
+    with pytest.raises(InputError, match="`sync_ref_model` needs"):
+        third.train(str(checkpoint))
+
+
+def test_the_reference_scores_each_pair_once_however_many_epochs(tmp_path):
+    trainer, calls = build(PlainDPO, PairConfig, tiny_model(), tmp_path, max_steps=9), []
+    score = trainer.score_reference
+    trainer.score_reference = lambda batch: calls.append(1) or score(batch)
+    trainer.train()
+    assert len(calls) == 3
+
+
+def test_the_sft_term_does_not_depend_on_how_a_batch_is_split(tmp_path):
+    def weights(size):
+        options = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size}
+        return trained(
+            build(
+                PlainDPO,
+                PairConfig,
+                tiny_model(),
+                tmp_path,
+                loss_type=["sigmoid", "sft"],
+                **options,
+            )
+        )
+
+    assert_same(weights(1), weights(4))
+
+
+def test_the_width_follows_trls_automatic_padding(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        PairConfig,
+        "__post_init__",
+        lambda c, own=PairConfig.__post_init__: (own(c), setattr(c, "pad_to_multiple_of", "auto")),
+    )
+    trainer, widths = build(PlainDPO, PairConfig, tiny_model(), tmp_path, max_steps=1), []
+    trainer.model.model.embed_tokens.register_forward_hook(
+        lambda _, ids, __: widths.append(ids[0].shape)
+    )
+    trainer.train()
+    assert widths[-1] == (1, 128)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma", "granite"])
+def test_trls_fused_head_trains_to_the_same_weights(name, tmp_path, monkeypatch):
+    options = {"use_weighting": True, "learning_rate": 0.5}
+    plain = build(PlainDPO, PairConfig, tiny_model(name), tmp_path, **options)
+    expected = trained(plain)
+    monkeypatch.setattr(head_scoring, "FUSED_DEVICES", ("cpu",))
+    fused = build(PlainDPO, PairConfig, tiny_model(name), tmp_path, **options)
+    assert_same(trained(fused), expected)
+    assert {found.inside_head for found in fused._scorer._capabilities.values()} == {"fused"}
+    for metric in ("entropy", "logits/chosen", "mean_token_accuracy"):
+        assert fused.state.log_history[2][metric] == pytest.approx(
+            plain.state.log_history[2][metric], abs=1e-4
+        )
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_long_rows_get_a_block_mask_that_gives_the_same_scores(tmp_path, monkeypatch):
+    """FlexAttention has no backward pass on a CPU, so only evaluation can be tested here."""
+    monkeypatch.setattr(flex, "FLEX_DEVICES", ("cpu",))
+    rows = tiny_pairs(2, prompt=(1050, 1100), answer=(20, 60))
+    trainer = build(PlainDPO, PairConfig, tiny_model(), tmp_path, data=rows, max_length=None)
+    batch, masks = trainer.data_collator(list(trainer.train_dataset)), []
+    attention = trainer.model.model.layers[0].self_attn
+    attention.register_forward_pre_hook(
+        lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
+    )
+    with torch.no_grad():
+        found = trainer.score_policy(trainer.model, batch).logps
+        assert isinstance(masks[-1], flex.BlockMask)
+        slow = PairScorer(select=False, pack=False)(trainer.model, trainer.model, batch).logps
+    assert_same(found, slow, atol=1e-4)
+    assert trainer.model.config._attn_implementation == "sdpa"

@@ -136,7 +136,7 @@ def test_a_pair_worked_out_on_paper_has_its_loss_and_gradient():
     policy = torch.tensor([[0.9, 0.5, 0.1], [0.9, 0.2, 0.8]]).double().log().requires_grad_()
     reference = torch.tensor([[0.9, 0.4, 0.05], [0.9, 0.4, 0.5]]).double().log()
     scores = (token_weights(policy, [[0, 1, 1]] * 2, delta=3) * (policy - reference)).sum(dim=1)
-    loss = Objective("sigmoid", beta=0.1)(scores, torch.tensor([3, 3]), policy.sum(dim=1))
+    loss = Objective("sigmoid", beta=0.1)(scores, torch.tensor([3, 3]))
     loss.backward()
     assert loss.item() == pytest.approx(0.468175, abs=1e-6)
     assert policy.grad[0].tolist() == pytest.approx([-0.037386, -0.112157, -0.149542], abs=1e-6)
@@ -156,18 +156,14 @@ def test_a_pair_worked_out_on_paper_has_its_loss_and_gradient():
     ],
 )
 def test_each_loss_is_its_formula(objective, expected):
-    scores, logps = torch.tensor([[-3.0, -9.0], [-1.0, -4.0]]).double()
-    assert objective(scores, torch.tensor([2, 3]), logps).item() == pytest.approx(
-        expected, rel=1e-12
-    )
+    scores = torch.tensor([-3.0, -9.0]).double()
+    assert objective(scores, torch.tensor([2, 3]), 0.5).item() == pytest.approx(expected, rel=1e-12)
 
 
 def test_a_positive_length_penalty_weakens_the_push_on_a_long_winner():
     def push(penalty):
         scores = torch.zeros(2, requires_grad=True)
-        Objective("rdpo", 0.1, length_penalty=penalty)(
-            scores, torch.tensor([50, 10]), scores
-        ).backward()
+        Objective("rdpo", 0.1, length_penalty=penalty)(scores, torch.tensor([50, 10])).backward()
         return -scores.grad[0]
 
     assert push(0.05) < push(0) < push(-0.05)
@@ -177,7 +173,7 @@ def test_a_positive_length_penalty_weakens_the_push_on_a_long_winner():
 @pytest.mark.parametrize(("score", "length"), [(0, 3), (0, 0), (-1e-30, 3), (-1e5, 1)])
 def test_a_certain_empty_or_impossible_answer_stays_finite(loss_type, score, length):
     scores = torch.tensor([-2.0, score, score, -2.0], requires_grad=True)
-    losses = Objective(loss_type, 0.1)(scores, torch.tensor([2, length, length, 2]), scores)
+    losses = Objective(loss_type, 0.1)(scores, torch.tensor([2, length, length, 2]))
     losses.sum().backward()
     assert losses.isfinite().all()
     assert scores.grad.isfinite().all()

@@ -305,8 +305,8 @@ def test_trls_own_parser_reads_the_options():
 @pytest.mark.parametrize(
     "options",
     [
-        {"loss_type": "hinge"},
-        {"loss_type": ["sigmoid", "ipo"]},
+        {"loss_type": "aot"},
+        {"loss_type": ["sigmoid", "cpo"]},
         {"loss_type": []},
         {"delta": -1},
         {"delta": math.inf},
@@ -320,7 +320,6 @@ def test_trls_own_parser_reads_the_options():
         {"precompute_ref_log_probs": True, "loss_type": "simpo"},
         {"sync_ref_model": True, "loss_type": "orpo"},
         {"reference_weights": "reference", "loss_type": "orpo"},
-        {"ld_alpha": 0.5},
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(options):

@@ -153,8 +153,8 @@ GOOD = '{"prompt": "a", "chosen": "b", "rejected": "c"}'
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ('{"prompt": "a", "chosen": "b"}', "no column 'rejected'"),
-        ('{"question": "a", "chosen": "b", "rejected": "c"}', "'prompt' is missing"),
+        ('{"prompt": "a", "chosen": "b"}', "'rejected' is missing"),
+        ('{"task": "a", "chosen": "b", "rejected": "c"}', "'prompt' is missing"),
         (GOOD.replace('"b"', '""'), "'chosen' is empty"),
         (GOOD.replace('"b"', "7"), "'chosen' is 7"),
         (GOOD.replace('"b"', '"\\ud83d"'), "half of a Unicode character"),
@@ -202,7 +202,7 @@ def test_a_bad_flag_is_named(command, flags, words):
         ("use_dora: true", "use_peft"),
         ("dtype: bf16", "bfloat16"),
         ("dataset_train_split: train[:2]", "dataset_train_split"),
-        ("use_weighting: true", "use_weighting"),
+        ("label_smoothing_factor: 0.1", "label_smoothing_factor"),
     ],
 )
 def test_a_bad_config_is_named(command, text, words):

@@ -146,7 +146,10 @@ def test_the_best_model_is_loaded_whole(chipo, tmp_path):
     assert_same(trained(chipo(tiny_model("mixtral"), given=given, **options, **best)), first)
 
 
-@pytest.mark.parametrize(("flags", "expected"), [([], "auto"), (["--fast_path", "False"], False)])
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [([], "auto"), (["--fast_path", "False"], False), (["--fast_path", "false"], False)],
+)
 def test_trls_own_parser_reads_the_config(flags, expected):
     (config,) = TrlParser(ChiPOConfig).parse_args_and_config(
         ["--use_cpu", "--alpha", "0.5", *flags]
@@ -176,7 +179,7 @@ def test_the_trained_policy_never_stands_in_for_a_reference_that_is_gone(chipo):
     trainer.train()
     assert trainer.ref_model is None
     with pytest.raises(ValueError, match="eval_dataset"):
-        trainer.compute_ref_log_probs(next(iter(trainer.get_train_dataloader())))
+        trainer.compute_ref_log_probs(trainer.model, next(iter(trainer.get_train_dataloader())))
 
 
 def test_the_model_card_cites_the_paper(chipo, tmp_path):
@@ -215,9 +218,8 @@ def test_a_bad_row_is_named_or_left_out(chipo, caplog, change, message, stream):
     ("rows", "message"),
     [
         ([{"prompt": "a", "chosen": "b", "worse": "c"}], "no column 'rejected'"),
-        ([{"question": "a", "chosen": "It is b", "rejected": "It is c"}], "no column 'prompt'"),
         ([{"task": "a", "chosen": " The b", "rejected": " The c"}], "no 'prompt'"),
-        ([{**tiny_pairs(1, chat=True)[0], "prompt": "a"}], "mixed"),
+        ([{**tiny_pairs(1, chat=True)[0], "prompt": 7}], "not text or a list"),
         ([{**tiny_pairs(1)[0], "images": []}], "Vision"),
         ([], "no rows"),
     ],
@@ -230,18 +232,17 @@ def test_data_of_the_wrong_shape_is_refused(chipo, rows, message):
 @pytest.mark.parametrize(
     "option",
     [
-        {"loss_type": "ipo"},
-        {"loss_type": ["sigmoid", "sft"]},
+        {"loss_type": "aot"},
+        {"loss_type": ["sigmoid", "simpo"]},
+        {"margin_clip": 1.0, "loss_type": "ipo"},
+        {"max_kl": 0},
+        {"kl_steps": 2},
+        {"sync_ref_model": True, "max_kl": 1.0},
         {"label_smoothing": 0.1, "loss_type": "hinge"},
         {"label_smoothing": 0.5},
         {"label_smoothing_factor": 0.1},
         {"f_divergence_type": "alpha_divergence"},
-        {"ld_alpha": 0.5},
-        {"use_weighting": True},
-        {"use_liger_kernel": True},
-        {"padding_free": True},
         {"activation_offloading": True},
-        {"deepspeed": "zero3.json"},
         {"fast_path": "yes"},
         {"truncation_mode": "keep-start"},
         {"overflow": "clip"},
@@ -250,12 +251,6 @@ def test_data_of_the_wrong_shape_is_refused(chipo, rows, message):
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(chipo, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         chipo(**option)
-
-
-def test_a_launch_with_deepspeed_is_refused(chipo, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    with pytest.raises(ValueError, match="DeepSpeed"):
-        chipo()
 
 
 def test_prompt_tuning_and_trls_own_config_are_refused(chipo, tmp_path):

@@ -41,6 +41,7 @@ Device = Annotated[
 WeightDtype = Annotated[
     Dtype | None, Parameter(help="By default bfloat16 on a GPU, and float32 on a CPU.")
 ]
+JsonObject = Annotated[dict[str, Any] | None, _JSON_OBJECT]
 System = Annotated[str | None, Parameter(help="A system message.")]
 ChatTemplateKwargs = Annotated[
     dict[str, Any] | None,

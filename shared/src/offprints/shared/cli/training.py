@@ -13,7 +13,7 @@ from ..devices import pin_device
 from ..io.claim import claim_folder
 from ..io.formats import Format
 from ..lm.options import Dtype
-from .options import ChatTemplateKwargs, Epochs, Seed, Switch, System, up_to
+from .options import ChatTemplateKwargs, Epochs, JsonObject, Seed, Switch, System, up_to
 from .report import Table, finish
 
 if TYPE_CHECKING:
@@ -42,10 +42,12 @@ class PairFlags:
 
     Args:
         model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
-        data: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns prompt, chosen and rejected,
-            or a Hugging Face data set.
+        data: A file (JSONL, JSON, CSV, TSV, Parquet) or a Hugging Face data set of preference
+            pairs, in TRL's shape or another of the usual ones.
+        columns: Your own names for prompt, chosen, rejected, system and tools, as a JSON object.
         config: A TRL-style YAML file with any option of the trainer. Flags override it.
-        chat: Put plain-text pairs into the model's chat template.
+        chat: Whether texts go into the model's chat template. By default all do, except TRL's plain
+            prompt, chosen and rejected.
         max_length: Tokens of prompt and answer that are kept: 1024 by default.
         drop_bad_rows: Leave out rows that cannot be trained on, instead of stopping.
         device: Such as cpu or cuda:1. By default the accelerator, if there is one.
@@ -57,8 +59,9 @@ class PairFlags:
 
     model: str | None = None
     data: str | None = None
+    columns: JsonObject = None
     config: Path | None = None
-    chat: bool | None = None
+    chat: Annotated[bool | None, Parameter(negative_bool="no-", negative=None)] = None
     system: System = None
     chat_template_kwargs: ChatTemplateKwargs = None
     max_length: Annotated[int | None, up_to(10**7)] = None
@@ -93,6 +96,8 @@ class TrainFlags(PairFlags):
         batch_size: Pairs a device takes at once: 8 by default.
         accumulate: Batches in a step: 1 by default.
         lora: Train a LoRA adapter of this rank, instead of all weights.
+        max_kl: Stop when the policy's KL to its start passes this many nats an answer, and keep the
+            last weights within it. inf only logs the KL.
         seed: 42 by default.
     """
 
@@ -104,6 +109,7 @@ class TrainFlags(PairFlags):
     batch_size: Annotated[int | None, up_to(10**6)] = None
     accumulate: Annotated[int | None, up_to(10**6)] = None
     lora: Annotated[int | None, up_to(2**14)] = None
+    max_kl: PositiveFloat | None = None
     seed: Seed | None = None
 
 
@@ -144,9 +150,15 @@ def _training_table(training: "Training", metrics: Mapping[str, str], out: Path)
     if training.held_out:
         columns["held out"] = {k.removeprefix("eval_"): v for k, v in training.held_out.items()}
     labels = {"loss": "loss", "rewards/accuracies": "pairs ranked rightly", **metrics}
+    if logs and "kl" in logs[-1]:
+        labels["kl"] = "KL to the start, in nats"
     rows = [
         [label, *("" if log.get(key) is None else f"{log[key]:.3f}" for log in columns.values())]
         for key, label in labels.items()
     ]
     title = f"{training.model}, trained for {training.steps} steps"
+    if logs and "kept_step" in logs[-1]:
+        title += (
+            f", when it passed --max-kl. The weights are those of step {logs[-1]['kept_step']:.0f}."
+        )
     return Table(["", *columns], rows, title, f"The model is in {out}.")

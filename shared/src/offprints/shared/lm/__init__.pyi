@@ -3,17 +3,12 @@ from .architecture import text_decoder as text_decoder
 from .checkpoint import Checkpoint as Checkpoint
 from .checkpoint import load_causal_lm as load_causal_lm
 from .checkpoint import load_model as load_model
-from .generate import reply as reply
 from .generate import sample as sample
 from .identity import model_key as model_key
 from .identity import source_key as source_key
 from .identity import tokenizer_key as tokenizer_key
-from .load import base_model_name as base_model_name
-from .load import best_device as best_device
-from .load import load_classifier as load_classifier
 from .load import load_errors as load_errors
 from .load import load_tokenizer as load_tokenizer
-from .load import meta_causal_lm as meta_causal_lm
 from .load import silence_logs as silence_logs
 from .local_chat import LocalChat as LocalChat
 from .lora import lora_options as lora_options

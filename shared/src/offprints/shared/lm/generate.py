@@ -1,6 +1,5 @@
 """Sample from a model in batches."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +9,8 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..torch_utils import eval_mode, seeded
-from .chat import Reply
-from .model_info import eos_token_ids, max_positions, unwrap_model
+from ..torch_utils import seeded
+from .model_info import eos_token_ids, unwrap_model
 
 
 def sample(
@@ -72,39 +70,3 @@ def _padded(rows: Sequence[list[int]], pad: int, device: torch.device) -> dict[s
         "input_ids": torch.tensor(ids, device=device),
         "attention_mask": torch.tensor(mask, device=device),
     }
-
-
-def reply(
-    model: Any,
-    tokenizer: PreTrainedTokenizerBase,
-    messages: Sequence[str],
-    *,
-    max_tokens: int,
-    temperature: float = 0.0,
-    seed: int = 0,
-) -> list[Reply]:
-    """A chat model's reply to each message, in one batch. One that leaves no room is unfinished."""
-    prompts: list[Any] = [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": message}],
-            add_generation_prompt=True,
-            return_dict=False,
-            enable_thinking=False,
-        )
-        for message in messages
-    ]
-    positions = max_positions(model) or sys.maxsize
-    rooms = [min(max_tokens, positions - len(prompt)) for prompt in prompts]
-    ends = eos_token_ids(model, tokenizer)
-    replies = [Reply("", "rejected")] * len(prompts)
-    for room in {room for room in rooms if room > 0}:  # A long prompt must not cut its mates off.
-        indices = [index for index in range(len(rooms)) if rooms[index] == room]
-        options = {"max_new_tokens": room, "seed": seed, "batch_size": len(indices)}
-        with eval_mode(model):
-            batch = [prompts[index] for index in indices]
-            answers = sample(model, tokenizer, batch, temperature=temperature, **options)
-        for index, answer in zip(indices, answers, strict=True):
-            finished = answer[-1] in ends
-            text = tokenizer.decode(answer[:-1] if finished else answer, skip_special_tokens=True)
-            replies[index] = Reply(str(text), "stop" if finished else "cut off")
-    return replies

@@ -1,4 +1,4 @@
-"""Load a model and its tokenizer, or say in one line why not."""
+"""Load a tokenizer, and say in one line why it or a model cannot be loaded."""
 
 import json
 import sys
@@ -7,19 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 import transformers
 from safetensors import SafetensorError
 from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
     AutoTokenizer,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
-from ..errors import InputError, first_line, missing_extra
+from ..errors import InputError, first_line
 
 
 def silence_logs() -> None:
@@ -27,11 +22,6 @@ def silence_logs() -> None:
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-
-
-def best_device() -> torch.device:
-    """The accelerator if there is one, or else the CPU."""
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 @contextmanager
@@ -65,42 +55,3 @@ def load_tokenizer(name: str, **options: Any) -> PreTrainedTokenizerBase:
             stored = json.loads((Path(name) / "chat_template.json").read_bytes())
         tokenizer.chat_template = stored.get("chat_template")
     return tokenizer
-
-
-def load_classifier(name: str, **options: Any) -> PreTrainedModel:
-    """A sequence classifier, in float32 unless `dtype` says otherwise."""
-    return _load(AutoModelForSequenceClassification, name, "a sequence classifier", options)
-
-
-def meta_causal_lm(name: str, **options: Any) -> PreTrainedModel:
-    """A language model without weights, to size up before it is downloaded or loaded."""
-    trust = options.setdefault("trust_remote_code", False)
-    with load_errors(name), torch.device("meta"):
-        config = AutoConfig.from_pretrained(name, **options)
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
-
-
-def base_model_name(name: str, *, package: str) -> str:
-    """The model under an adapter's folder, or else the name itself."""
-    if not (path := Path(name) / "adapter_config.json").exists():
-        return name
-    if advice := missing_extra("peft", package=package, extra="lora"):
-        raise InputError(f"{name} is an adapter, but {advice}")
-    try:
-        base = json.loads(path.read_bytes())["base_model_name_or_path"].strip()
-    except (ValueError, KeyError, TypeError, AttributeError):
-        base = None
-    if not base:
-        raise InputError(f"{path}: it names no base model. Set `base_model_name_or_path`.")
-    return base
-
-
-def _load(auto: Any, name: str, kind: str, options: dict[str, Any]) -> Any:
-    options = {"dtype": "float32", "trust_remote_code": False, **options}
-    with load_errors(name):
-        model, report = auto.from_pretrained(name, output_loading_info=True, **options)
-    if report["missing_keys"]:  # Transformers would fill them at random and carry on.
-        raise InputError(
-            f"{name} is not {kind}: it has no weights for {min(report['missing_keys'])}."
-        )
-    return model

@@ -7,6 +7,7 @@ the token after it.
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -146,11 +147,12 @@ class LogitSoftcap:
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
-def score_logits(logits: Tensor, targets: Tensor) -> Tensor:
+def score_logits(logits: Tensor, targets: Tensor, *, with_squares: bool = False) -> Tensor:
     """Reduce `(n, vocabulary)` logits to `(n, 4)` scores, in float32 or wider.
 
     The columns are the target's log-probability, which alone has a gradient, and what TRL logs:
-    the entropy, the mean logit, and whether the target is the likeliest token.
+    the entropy, the mean logit, and whether the target is the likeliest token. `with_squares`
+    adds a fifth, the logarithm of the sum of the squared probabilities, for WPO's weights.
     """
     logps = log_probs(logits)
     chosen = logps.gather(-1, targets.to(logps.device)[:, None])[:, 0]
@@ -160,7 +162,8 @@ def score_logits(logits: Tensor, targets: Tensor) -> Tensor:
         entropy = torch.cat([-block.exp().mul_(block).nansum(dim=-1) for block in blocks])
         mean_logit = logits.mean(dim=-1, dtype=logps.dtype)
         is_top = (chosen == logps.amax(dim=-1)).to(logps.dtype)
-    return torch.stack([chosen, entropy, mean_logit, is_top], dim=-1)
+        squares = [torch.cat([(2 * b).logsumexp(dim=-1) for b in blocks])] if with_squares else []
+    return torch.stack([chosen, entropy, mean_logit, is_top, *squares], dim=-1)
 
 
 def score_positions(
@@ -169,6 +172,8 @@ def score_positions(
     positions: Tensor,
     targets: Tensor,
     softcap: LogitSoftcap | None,
+    *,
+    with_squares: bool = False,
 ) -> Tensor:
     """Run the model for training, and score `targets[i]` at `positions[i]` in bounded memory.
 
@@ -181,24 +186,26 @@ def score_positions(
         positions: Shape `(n,)`.
         targets: Token ids, shape `(n,)`.
         softcap: What follows a plain linear head. With None nothing is chunked.
+        with_squares: As for `score_logits`.
 
     Returns:
         The columns of `score_logits`, shape `(n, 4)`.
     """
     if len(positions) == 0:  # Score one token and drop it, so that every weight gets a gradient.
         first = positions.new_zeros(1)
-        return score_positions(forward, head, first, targets.new_zeros(1), None)[:0]
+        return score_positions(forward, head, first, first, None, with_squares=with_squares)[:0]
 
+    score = partial(score_logits, with_squares=with_squares)
     size = len(positions)
     if softcap is not None and isinstance(head, nn.Linear):
         size = max(1, LOGIT_BUDGET // head.out_features)
     with head_at(head, positions, limit=size) as selection:
         logits = selection.logits(forward())
     if softcap is None or selection.hidden is None:
-        return score_logits(logits, targets)
+        return score(logits, targets)
 
     def project(hidden: Tensor, ids: Tensor) -> Tensor:
-        return score_logits(softcap(head(hidden)), ids)
+        return score(softcap(head(hidden)), ids)
 
     # The first chunk is scored last: the backward pass then frees it before it rebuilds the others.
     chunks = [
@@ -207,4 +214,4 @@ def score_positions(
             selection.hidden.split(size)[1:], targets.split(size)[1:], strict=True
         )
     ]
-    return torch.cat([score_logits(logits, targets[:size]), *chunks])
+    return torch.cat([score(logits, targets[:size]), *chunks])

@@ -51,7 +51,10 @@ def machine_settings(
 
 def check_memory(name: str, weight_bytes: float, chosen: Mapping[str, Any]) -> None:
     """Refuse a run whose weights and optimiser state alone do not fit. Sharded ones pass."""
-    if not (chosen.get("fsdp") or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"):
+    launched = [
+        os.environ.get(f"ACCELERATE_USE_{way}", "").lower() for way in ("FSDP", "DEEPSPEED")
+    ]
+    if not (chosen.get("fsdp") or chosen.get("deepspeed") or "true" in launched):
         advice = "Use a smaller model, or --lora RANK with --dtype bfloat16"
         devices.check_memory(name, weight_bytes, training_device(chosen), advice=advice)
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from transformers import PreTrainedModel
 
 from ..lm.scoring import score_logits, score_positions
 from .capabilities import Capabilities, probe_capabilities
+from .flex import SHORTEST_SEQUENCE, flex_attention_in
+from .head_scoring import score_inside_head
 from .pair_layout import Layout, packed_layout, padded_layout
 from .router_loss import RouterLoss
 from .weights import keep_trainable
@@ -30,6 +33,7 @@ class TokenScores:
         entropy: That of the distribution each was scored under.
         mean_logits: The mean of its logits.
         is_top: 1 where the token is the likeliest one.
+        log_sum_squares: The logarithm of its sum of squared probabilities, if it was asked for.
         aux_loss: A mixture of experts' load-balancing loss, if it was asked for.
     """
 
@@ -38,6 +42,7 @@ class TokenScores:
     entropy: Tensor
     mean_logits: Tensor
     is_top: Tensor
+    log_sum_squares: Tensor | None
     aux_loss: Tensor | None
 
 
@@ -48,11 +53,22 @@ class PairScorer:
         select: Apply the head only at completion positions.
         pack: Also share prompts and drop padding.
         multiple_of: Round the width of packed rows up to a multiple of this.
+        flex: Sequences may be long enough for a block mask. Call `close` after each batch then.
+        with_squares: Also give `log_sum_squares`.
     """
 
-    def __init__(self, *, select: bool, pack: bool, multiple_of: int = 1) -> None:
+    def __init__(
+        self,
+        *,
+        select: bool,
+        pack: bool,
+        multiple_of: int = 1,
+        flex: bool = False,
+        with_squares: bool = False,
+    ) -> None:
         self._select, self._pack, self._multiple_of = select, pack, multiple_of
         self._capabilities: dict[int, Capabilities] = {}
+        self._flex, self._with_squares, self._switches = flex, with_squares, ExitStack()
         self._has_warned = False
 
     def __call__(
@@ -71,6 +87,8 @@ class PairScorer:
             batch: `input_ids`, `attention_mask` and `completion_mask`, each `(2B, T)`.
             aux_loss: Also compute the load-balancing loss.
         """
+        if torch.is_grad_enabled():
+            self.close()
         input_ids, attention_mask = batch["input_ids"], batch["attention_mask"]
         capabilities = self._capabilities_of(model, bare, input_ids.device)
         layout = self._layout(bare, capabilities, input_ids, attention_mask)
@@ -82,20 +100,35 @@ class PairScorer:
         def forward() -> Any:
             return model(**layout.inputs, use_cache=False, **capabilities.options)
 
-        with RouterLoss(bare, enabled=aux_loss) as router:
-            if capabilities.head is None:
+        head, softcap, squares = capabilities.head, capabilities.softcap, self._with_squares
+        with ExitStack() as switches, RouterLoss(bare, enabled=aux_loss) as router:
+            if layout.is_flex:  # The backward pass may run the layers again.
+                owner = self._switches if torch.is_grad_enabled() else switches
+                owner.enter_context(flex_attention_in(bare))
+            if head is None:
                 logits = forward().logits.flatten(0, 1)
-                scores = score_logits(logits[slots.to(logits.device)], targets)
+                scores = score_logits(
+                    logits[slots.to(logits.device)], targets, with_squares=squares
+                )
+            elif softcap and capabilities.inside_head:
+                how = {"fused": capabilities.inside_head == "fused", "with_squares": squares}
+                scores = score_inside_head(forward, head, slots, targets, softcap, **how)
             else:
                 scores = score_positions(
-                    forward, capabilities.head, slots, targets, capabilities.softcap
+                    forward, head, slots, targets, softcap, with_squares=squares
                 )
 
         scores = scores.to(mask.device)
-        grid = scores.new_zeros(*mask.shape, 4).index_put((mask,), scores)
-        entropy, mean_logits, is_top = grid[..., 1:].detach().unbind(dim=-1)
+        grid = scores.new_zeros(*mask.shape, scores.shape[1]).index_put((mask,), scores)
+        entropy, mean_logits, is_top, *more = grid[..., 1:].detach().unbind(dim=-1)
         balance = router.loss(layout.slots[attention_mask.bool()]) if aux_loss else None
-        return TokenScores(mask, grid[..., 0], entropy, mean_logits, is_top, balance)
+        return TokenScores(
+            mask, grid[..., 0], entropy, mean_logits, is_top, next(iter(more), None), balance
+        )
+
+    def close(self) -> None:
+        """Give the model its own attention back, once a batch's backward pass is done."""
+        self._switches.close()
 
     def fall_back(self, reason: str) -> None:
         """Say, once, that the fast path is not taken in full."""
@@ -112,7 +145,7 @@ class PairScorer:
         if id(bare) not in self._capabilities:
             keep_trainable(bare)
             capabilities = probe_capabilities(
-                model, bare, device, select=self._select, pack=self._pack
+                model, bare, device, select=self._select, pack=self._pack, flex=self._flex
             )
             if capabilities.obstacle:
                 self.fall_back(capabilities.obstacle)
@@ -135,6 +168,7 @@ class PairScorer:
                 max_width=capabilities.max_width,
                 dtype=bare.dtype,
                 multiple_of=self._multiple_of,
+                flex=capabilities.flex and input_ids.shape[1] >= SHORTEST_SEQUENCE,
             )
         if capabilities.max_width:
             self.fall_back(

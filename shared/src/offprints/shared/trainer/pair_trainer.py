@@ -4,14 +4,14 @@ TRL has no hook for a loss. It computes both forward passes, every loss and the 
 private method, so that method is replaced whole and everything else is inherited.
 """
 
-import copy
 import inspect
 import logging
 import math
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -20,28 +20,25 @@ from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import set_seed
+from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
 from trl import DPOTrainer
 from trl.models.utils import disable_gradient_checkpointing
 
 from ..errors import InputError
 from ..lm.model_info import unwrap_model
-from ..lm.prompts import with_template_arguments
 from ..progress import progress_bar
 from ..torch_utils import without_dropout
-from .chats import with_chat_options, with_one_bos
 from .config import PairConfig, refuse_inputs, refuse_parallelism
+from .flex import SHORTEST_SEQUENCE
+from .kl_budget import KLBudget
+from .losses import LOSSES, Rewards
 from .metrics import batch_metrics, sequence_table
 from .pair_scorer import PairScorer, TokenScores
+from .reference_cache import ReferenceCache
 from .resume import DIVERGED
-from .row_checks import (
-    TOKEN_COLUMNS,
-    RowFilter,
-    check_columns,
-    repeats_prompt,
-    text_problem,
-    token_problem,
-)
+from .shards import ShardFile, copy_weights, is_sharded, local_weights
+from .tokenization import tokenize_pairs
 from .weights import (
     RestoringTrainer,
     drop_stale_forward,
@@ -55,7 +52,7 @@ logger = logging.getLogger(__name__)
 
 Batch = dict[str, Tensor]
 REFERENCE_COLUMNS = ("ref_chosen_logps", "ref_rejected_logps")
-_SUMS_DEPEND_ON = ("max_length", "truncation_mode", "bf16", "fp16")
+_SUMS_DEPEND_ON = ("max_length", "truncation_mode", "ld_alpha", "bf16", "fp16")
 
 
 @dataclass(frozen=True)
@@ -93,10 +90,9 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
         given = inspect.signature(DPOTrainer).bind(model, ref_model, args, *more, **options)
         peft_config = given.arguments.get("peft_config")
         refuse_inputs(model, peft_config, given.arguments.get("train_dataset"))
-        if ref_model is not None and not args.needs_reference:
-            raise InputError(
-                f"`loss_type={args.loss_type[0]!r}` uses no `ref_model`. Leave it out."
-            )
+        uses_reference = args.needs_reference or args.max_kl is not None
+        if ref_model is not None and not uses_reference:
+            raise InputError(f"`loss_type={args.loss_type!r}` uses no `ref_model`. Leave it out.")
 
         for module in (model, ref_model):
             if isinstance(module, nn.Module):
@@ -108,24 +104,34 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
         if reference is None and is_full:
             reference = frozen_copy(model)
 
-        self._scorer = _make_scorer(args)  # Before TRL's constructor, which may precompute.
+        self._references: ReferenceCache | None = None
+        self._chosen_length = 0.0  # The mean over the pairs of this step, on all ranks.
         self._has_checked_start = _is_noisy(args)  # Noise alone would fail that check.
-        set_seed(args.seed)  # Early TRL draws a new adapter before it seeds.
         super().__init__(model, reference, args, *more, **options)
 
         refuse_parallelism(self.accelerator, args.n_gpu)
         prepare_weights(self.model, args)
         if self.ref_model is not None and args.disable_dropout:
             self.ref_model.eval()
-        if ref_model is None and (args.precompute_ref_log_probs or not args.needs_reference):
+        if ref_model is None and (args.precompute_ref_log_probs or not uses_reference):
             self.ref_model = None
+        self.add_callback(_ShareReferences(self))
+        self._budget = None if args.max_kl is None else KLBudget(self)
+        if self._budget:
+            self.add_callback(self._budget)
+
+    @cached_property
+    def _scorer(self) -> PairScorer:
+        """Made at its first use, by when TRL has settled `pad_to_multiple_of="auto"`."""
+        return _make_scorer(self.args)
 
     @abstractmethod
     def pair_loss(self, policy: TokenScores, inputs: Batch) -> PairLoss:
         """The method: from the policy's scores of a batch to its losses."""
 
     def training_step(self, model: nn.Module, *more: Any, **options: Any) -> Tensor:
-        with self._dropout_switch():  # Around the backward pass too, which may recompute layers.
+        # Around the backward pass too, which may recompute layers.
+        with self._dropout_switch(), closing(self._scorer):
             return super().training_step(model, *more, **options)
 
     def compute_loss(
@@ -151,7 +157,7 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
 
     def score_policy(self, model: nn.Module, inputs: Batch) -> TokenScores:
         """The policy's scores of a batch."""
-        balanced = getattr(self, "aux_loss_enabled", False)  # Early TRL has no such loss.
+        balanced = self.aux_loss_enabled
         with self.accelerator.autocast():
             return self._scorer(model, unwrap_model(model), inputs, aux_loss=balanced)
 
@@ -176,15 +182,73 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
         ):
             return self._scorer(self.model, unwrap_model(model), inputs)
 
+    def reference_logps(self, inputs: Batch, mask: Tensor) -> Tensor:
+        """`score_reference(inputs).logps`, from memory if these pairs have come before."""
+
+        def compute() -> Tensor:
+            return self.score_reference(inputs).logps
+
+        may_change = self.args.sync_ref_model or _is_noisy(self.args)
+        will_repeat = self.state.num_train_epochs > 1 or self.mode == "eval"
+        if may_change or not (will_repeat and self.is_in_train):
+            return compute()
+        if self._references is None:
+            is_collective = is_sharded(self.ref_model or self.model)
+            self._references = ReferenceCache(self.accelerator, is_collective=is_collective)
+        return self._references.logps(inputs, mask, compute)
+
     def logratios(self, policy: TokenScores, inputs: Batch) -> Tensor:
         """log π(y|x) − log π_ref(y|x) of each whole answer, shape `(2B,)`."""
+        weights = self.length_weights(policy.mask)
         if self.args.precompute_ref_log_probs:
             reference = torch.cat([inputs[column] for column in REFERENCE_COLUMNS])
         else:
-            reference = self.score_reference(inputs).logps.sum(dim=1)
-        logratios = policy.logps.sum(dim=1) - reference
+            reference = (self.reference_logps(inputs, policy.mask) * weights).sum(dim=1)
+        logratios = (policy.logps * weights).sum(dim=1) - reference
         self.check_start(logratios, policy.mask)
         return logratios
+
+    def length_weights(self, mask: Tensor) -> Tensor | float:
+        """LD-DPO's weights: `ld_alpha` for the tokens beyond the length of the shorter answer."""
+        if self.args.ld_alpha is None:
+            return 1.0
+        shorter = torch.minimum(*mask.sum(dim=1).chunk(2)).repeat(2)
+        return torch.where(mask.cumsum(dim=1) > shorter[:, None], self.args.ld_alpha, 1.0)
+
+    def chosen_nll(self, policy: TokenScores) -> Tensor:
+        """The NLL of a chosen token, scaled so that batches average to the whole step's mean."""
+        logps, mask = policy.logps.chunk(2)[0], policy.mask.chunk(2)[0]
+        is_step = self._chosen_length and self.mode == "train"
+        return -logps.sum() / (
+            self._chosen_length * len(mask) if is_step else mask.sum().clamp(min=1)
+        )
+
+    def combined_losses(
+        self, policy: TokenScores, rewards: Tensor, margin: Tensor, **own: Tensor
+    ) -> Tensor:
+        """Each pair's weighted sum over `loss_type`, shape `(B,)`.
+
+        Args:
+            policy: Its scores of the batch.
+            rewards: The implicit ones, shape `(2B,)`.
+            margin: Their difference within each pair.
+            own: The losses that the method has computed itself, by name.
+        """
+        args, lengths = self.args, policy.mask.sum(dim=1)
+        batch = Rewards(
+            *rewards.chunk(2), margin, lengths, args.beta, args.label_smoothing, args.discopop_tau
+        )
+        if "sft" in self.loss_types:
+            own["sft"] = self.chosen_nll(policy).expand_as(margin)
+        terms = [
+            weight * (own[name] if name in own else LOSSES[name](batch))
+            for name, weight in zip(self.loss_types, self.loss_weights, strict=True)
+        ]
+        losses = torch.stack(terms).sum(dim=0)
+        if policy.log_sum_squares is None:
+            return losses
+        aligned = (policy.logps.detach() - policy.log_sum_squares).sum(dim=1) / lengths.clamp(min=1)
+        return losses * torch.add(*aligned.chunk(2)).exp()  # WPO's weights.
 
     def check_start(self, logratios: Tensor, mask: Tensor) -> None:
         """Warn if the first batch's log-ratios, shape `(2B,)`, show another reference."""
@@ -213,24 +277,34 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
             return self.accelerator.gather(pairs).cpu()
         return self.accelerator.gather_for_metrics(pairs).cpu()
 
+    def record_metric(self, name: str, value: float) -> None:
+        """Add a value to those whose mean the next log will show."""
+        self._metrics[self.mode][name].append(value)
+
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
-        if resume_from_checkpoint and self.args.sync_ref_model:
-            logger.warning(
-                "A checkpoint does not hold the synchronised reference: as in DPOTrainer, "
-                "`sync_ref_model` starts again from the initial model."
-            )
+        folder = resume_from_checkpoint
+        folder = get_last_checkpoint(self.args.output_dir) if folder is True else folder
+        if folder and self.args.sync_ref_model:
+            saved = self._reference_file().read(Path(folder), "sync_ref_model")
+            copy_weights(saved, local_weights(self.ref_model))
+        if folder and self._budget:
+            self._budget.load(Path(folder))
+        self._references = None  # The caller may have changed the reference since.
         return super().train(resume_from_checkpoint, *more, **options)
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        # Early TRL adds its metrics to a copy, so that `evaluate()` does not return them.
-        prefix = "eval_" if self.mode == "eval" else ""
-        for name, values in self._metrics[self.mode].items():
-            logs[prefix + name] = sum(values) / len(values)
-        super().log(logs, start_time)
+    def get_batch_samples(self, *arguments: Any, **options: Any) -> tuple[list[Any], Any]:
+        batches, items = super().get_batch_samples(*arguments, **options)
+        if batches and {"sft", "orpo"} & set(self.loss_types):
+            masks = [batch["completion_mask"].chunk(2)[0][:, 1:] for batch in batches]
+            counts = torch.tensor([sum(m.sum().item() for m in masks), sum(map(len, masks))])
+            tokens, pairs = self.accelerator.reduce(counts.to(self.args.device), "sum").tolist()
+            self._chosen_length = tokens / pairs
+        return batches, items
 
-    def compute_ref_log_probs(self, *arguments: Any, **_: Any) -> tuple[Tensor, ...]:
-        """What TRL precomputes. It passes `(inputs)` or, in later releases, `(model, inputs)`."""
-        return self.score_reference(arguments[-1]).logps.sum(dim=1).chunk(2)
+    def compute_ref_log_probs(self, _model: Any, inputs: Batch) -> tuple[Tensor, ...]:
+        """What TRL precomputes."""
+        scores = self.score_reference(inputs)
+        return (scores.logps * self.length_weights(scores.mask)).sum(dim=1).chunk(2)
 
     def _dropout_switch(self) -> AbstractContextManager[None]:
         """TRL reaches only `nn.Dropout` layers."""
@@ -254,7 +328,7 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
         sums = []
         with progress_bar() as bar:
             for batch in bar.track(batches, description=f"Scoring the {name} pairs' reference"):
-                pairs = torch.stack(self.compute_ref_log_probs(batch), dim=1)
+                pairs = torch.stack(self.compute_ref_log_probs(self.model, batch), dim=1)
                 sums.append(self.accelerator.gather_for_metrics(pairs).cpu())
         for column, values in zip(REFERENCE_COLUMNS, torch.cat(sums).T, strict=True):
             dataset = dataset.add_column(column, values.numpy())
@@ -263,27 +337,22 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, dataset_name: str
     ) -> Dataset | IterableDataset:
-        name = f"{dataset_name}_dataset"
-        row_filter = RowFilter(name, drop=args.drop_bad_rows)
-        dataset = dataset.with_format(None)  # The checks and the collator take lists.
-        first = next(iter(dataset), {})
-        if "chosen" in first or not set(TOKEN_COLUMNS) <= set(first):
-            check_columns(first, name)
-            if repeats_prompt(first):
-                dataset = dataset.remove_columns("prompt")
-            dataset = row_filter.apply(dataset, text_problem)
-            tokenizer = getattr(processing_class, "tokenizer", processing_class)
-            unlimited = copy.copy(args)
-            unlimited.max_length = None  # Or TRL would drop over-long prompts without naming them.
-            dataset = with_chat_options(dataset, tokenizer, args)
-            dated = with_template_arguments(processing_class, args.chat_template_kwargs)
-            dataset = super()._prepare_dataset(dataset, dated, unlimited, dataset_name)
-            dataset = with_one_bos(dataset, tokenizer.bos_token_id)
-        limit = args.max_length if args.truncation_mode == "keep_start" else None
-        return row_filter.apply(dataset, partial(token_problem, max_length=limit))
+        return tokenize_pairs(dataset, processing_class, args, f"{dataset_name}_dataset")
+
+    def _save_checkpoint(self, model: Any, trial: Any, *more: Any, **options: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        if self.args.sync_ref_model:
+            self._reference_file().write(folder, local_weights(self.ref_model))
+        if self._budget:
+            self._budget.save(folder)
+        super()._save_checkpoint(model, trial, *more, **options)
+
+    def _reference_file(self) -> ShardFile:
+        return ShardFile("reference", self.ref_model, self.args)
 
     def _record_metrics(self, policy: TokenScores, rewards: Tensor, inputs: Batch) -> None:
-        table = sequence_table(policy, rewards, inputs["attention_mask"])
+        weighted = replace(policy, logps=policy.logps * self.length_weights(policy.mask))
+        table = sequence_table(weighted, rewards, inputs["attention_mask"])
         values, tokens = batch_metrics(self.gather_pairs(table))
         # In fp16 an overflow only skips the step. Elsewhere it would go into the weights unnoticed.
         if not math.isfinite(values["rewards/margins"]) and not self.args.fp16:
@@ -302,14 +371,23 @@ def _is_noisy(args: PairConfig) -> bool:
 
 
 def _make_scorer(args: PairConfig) -> PairScorer:
-    pack = args.fast_path is True or (args.fast_path == "auto" and args.device.type == "cpu")
-    noisy = _is_noisy(args)
-    multiple = args.pad_to_multiple_of
+    is_fast, noisy, multiple = args.fast_path is not False, _is_noisy(args), args.pad_to_multiple_of
     scorer = PairScorer(
-        select=args.fast_path is not False,
-        pack=pack and not noisy,
+        select=is_fast,
+        pack=is_fast and not noisy,
         multiple_of=multiple if isinstance(multiple, int) else 1,
+        flex=(args.max_length or math.inf) >= SHORTEST_SEQUENCE,
+        with_squares=args.use_weighting,
     )
-    if pack and noisy:
+    if is_fast and noisy:
         scorer.fall_back("both answers would share the prompt's dropout or NEFTune noise")
     return scorer
+
+
+class _ShareReferences(TrainerCallback):
+    def __init__(self, trainer: PairTrainer) -> None:
+        self._trainer = trainer
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._trainer._references and not control.should_training_stop:
+            self._trainer._references.share()

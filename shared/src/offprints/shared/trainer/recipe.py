@@ -12,6 +12,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from trl import ModelConfig
+from trl.scripts.utils import DatasetConfig
 
 from ..errors import InputError, first_line
 from ..io.text import read_text
@@ -28,7 +29,7 @@ _NOT_IN_A_COMMAND = {
 
 @dataclass(frozen=True)
 class Sources:
-    """Where the data comes from, and whose code may run. The names are TRL's, but for two."""
+    """Where the data comes from, and whose code may run. The names are TRL's, but for three."""
 
     dataset_name: str = ""
     dataset_config: str | None = None
@@ -37,7 +38,11 @@ class Sources:
     dataset_streaming: bool = False
     trust_remote_code: bool = False
     eval_data: str | None = None
-    chat: bool = False
+    chat: bool | None = None
+    columns: dict[str, str] | None = None
+    datasets: list[DatasetConfig] | None = None
+    streaming: bool = False
+    test_split_size: float | None = None
 
 
 @dataclass(frozen=True)
@@ -78,12 +83,15 @@ def read_recipe(
         if value is not None:
             options[fields[name][0]][name] = value
 
+    if flags.get("dataset_name"):
+        options[Sources].pop("datasets", None)
     for name, flag in (
         ("model_name_or_path", "model"),
         ("dataset_name", "data"),
         ("output_dir", "out"),
     ):
-        if not options[fields[name][0]].get(name):
+        is_mixture = name == "dataset_name" and options[Sources].get("datasets")
+        if not (is_mixture or options[fields[name][0]].get(name)):
             raise InputError(f"--{flag} is missing. Give it, or `{name}` in a --config file.")
     refuse_pointless(options[ModelConfig], options[config_class], path)
     options[ModelConfig].setdefault("dtype", None)  # It then follows the device.

@@ -131,7 +131,8 @@ def train_resumably(trainer: Any, description: str) -> None:
     """Train from the last whole checkpoint in the trainer's folder, if there is one."""
     last = last_checkpoint(trainer.args.output_dir)
     state = TrainerState.load_from_json(str(last / "trainer_state.json")) if last else None
-    if state and state.global_step >= state.max_steps and not trainer.is_fsdp_enabled:
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    if state and state.global_step >= state.max_steps and not is_sharded:
         # Asked to resume a finished run, the trainer would take another step.
         note(f"Resuming from {last}.")
         for printer in (PrinterCallback, ProgressCallback):

@@ -3,31 +3,25 @@
 import dataclasses
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 
 from .. import lm
 from ..errors import InputError
 from ..io.cache import content_key
 from ..io.identity import path_key
+from ..io.pairs import TEMPLATE_COLUMNS, TEXT_COLUMNS
 from ..lm.prompts import DATE
-from .data import (
-    TEMPLATE_COLUMNS,
-    TEXT_COLUMNS,
-    as_chat,
-    has_splits,
-    is_file,
-    load_pairs,
-    read_pairs,
-)
 from .hardware import check_memory, machine_settings
 from .policy import PolicySource
 from .recipe import Recipe, Sources
+from .sources import Pairs, check_sources, load_sources, streamed_paths
+from .tables import exact_rows
 
-Pairs = Dataset | IterableDataset
+# The fields of `Sources` that are in the keys of release 0.1.
+_RELEASED_SOURCES = [field.name for field in dataclasses.fields(Sources)][:8]
 
 
 @dataclass(frozen=True)
@@ -66,14 +60,16 @@ def set_up(
     """
     lm.silence_logs()
     datasets.disable_progress_bars()
-    train, held_out = _load_data(recipe.sources, recipe.training)
+    check_sources(recipe.sources, recipe.training)
     chosen = {name: value for name, value in recipe.training.items() if name != "model_init_kwargs"}
 
     if size := chosen.get("per_device_train_batch_size"):
         chosen.setdefault("per_device_eval_batch_size", size)
 
     policy = PolicySource(recipe, package)
-    if not isinstance(next(iter(train))["chosen"], str) and not policy.tokenizer.chat_template:
+    has_template = bool(policy.tokenizer.chat_template)
+    train, held_out = load_sources(recipe.sources, recipe.training, has_template=has_template)
+    if not isinstance(next(iter(train))["chosen"], str) and not has_template:
         raise InputError(f"{policy.name} has no chat template. Use plain text, or a chat model.")
     _limit_length(chosen, policy)
     if not isinstance(next(iter(train))["chosen"], str):  # So that the result holds the date.
@@ -90,39 +86,10 @@ def set_up(
     tokens = _batch_tokens(train, chosen)
     settings = machine_settings(chosen, policy.meta_model, tokens=tokens, weight_bytes=weight_bytes)
     key, released_key = _keys(recipe, policy, train, held_out)
-    is_identified = all(path.is_dir() for path in _streamed(recipe.sources))
+    is_identified = all(path.is_dir() for path in streamed_paths(recipe.sources))
     return Setup(
         policy, train, held_out, policy.new_adapter(), settings, key, released_key, is_identified
     )
-
-
-def _load_data(sources: Sources, training: dict[str, Any]) -> tuple[Pairs, Pairs | None]:
-    def load(source: str, split: str) -> Pairs:
-        if not is_file(source):
-            config, streaming = sources.dataset_config, sources.dataset_streaming
-            pairs = load_pairs(source, split=split, config=config, streaming=streaming)
-        elif sources.dataset_streaming:
-            raise InputError(
-                f"{source}: `dataset_streaming` is for data sets; a file is read whole."
-            )
-        else:
-            pairs = read_pairs(source, drop_bad_rows=training.get("drop_bad_rows", False))
-        return as_chat(pairs) if sources.chat else pairs
-
-    is_split = has_splits(sources.dataset_name)
-    if not is_split and (sources.dataset_train_split != "train" or sources.dataset_config):
-        raise InputError(
-            f"{sources.dataset_name} has no `dataset_train_split` or `dataset_config` to choose."
-        )
-    held_out = sources.eval_data
-    if held_out is None and (
-        training.get("eval_strategy", "no") != "no" or training.get("do_eval")
-    ):
-        if not is_split:
-            raise InputError("`eval_strategy` and `do_eval` need held-out pairs. Give --eval-data.")
-        held_out = sources.dataset_name
-    train = load(sources.dataset_name, sources.dataset_train_split)
-    return train, load(held_out, sources.dataset_test_split) if held_out else None
 
 
 def _limit_length(chosen: dict[str, Any], policy: PolicySource) -> None:
@@ -144,25 +111,28 @@ def _batch_tokens(train: Pairs, chosen: dict[str, Any]) -> int:
     return 2 * chosen.get("per_device_train_batch_size", 8) * length
 
 
-def _streamed(sources: Sources) -> list[Path]:
-    names = (sources.dataset_name, sources.eval_data) if sources.dataset_streaming else ()
-    return [Path(name) for name in names if name]
-
-
 def _keys(recipe: Recipe, policy: PolicySource, *splits: Pairs | None) -> tuple[str, str | None]:
+    streams = streamed_paths(recipe.sources)
     files = [policy.source_key(name) for name in policy.names]
-    files += [path_key(path) for path in _streamed(recipe.sources) if path.is_dir()]
+    files += [path_key(path) for path in streams if path.is_dir()]
     rows = [
         content_key([row.get(name) for name in TEXT_COLUMNS + TEMPLATE_COLUMNS])
         for split in splits
         if isinstance(split, Dataset)
-        for row in split
+        for row in exact_rows(split)
     ]
     # Neither where the run is stored nor which checkpoint it resumes from makes it another run.
     training = {**recipe.training, "output_dir": None, "resume_from_checkpoint": None}
     options = dataclasses.replace(recipe, training=training)
+    key = content_key(options, files, rows)
+
     stamps = [lm.files_stamp(name) for name in policy.names]
-    is_trusted = all(stamps) and not recipe.sources.dataset_streaming
-    model = dataclasses.replace(recipe.model, dtype=recipe.model.dtype or "float32")
-    released = content_key(dataclasses.replace(options, model=model), stamps, rows)
-    return content_key(options, files, rows), released if is_trusted else None
+    if streams or not all(stamps):
+        return key, None
+    sources = {name: getattr(recipe.sources, name) for name in _RELEASED_SOURCES}
+    released = {
+        "sources": sources | {"chat": bool(recipe.sources.chat)},
+        "model": dataclasses.replace(recipe.model, dtype=recipe.model.dtype or "float32"),
+        "training": training,
+    }
+    return key, content_key(released, stamps, rows)

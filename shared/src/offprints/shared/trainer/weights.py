@@ -14,6 +14,7 @@ from trl.trainer.utils import use_adapter
 from ..lm.architecture import freeze_other_modalities
 from ..lm.model_info import unwrap_model
 from ..torch_utils import train_in_float32
+from .shards import copy_weights, local_weights
 
 
 def drop_stale_forward(model: nn.Module) -> None:
@@ -35,6 +36,11 @@ def drop_stale_forward(model: nn.Module) -> None:
 
 def frozen_copy(model: Any) -> Any:
     """A reference for a model in memory. TRL would reload it by name, losing any change to it."""
+    if any(hasattr(weight, "ds_tensor") for weight in model.parameters()):
+        # ZeRO-3 split it on loading, so a deep copy would be empty. A new model is split alike.
+        reference = type(model)._from_config(copy.deepcopy(model.config), dtype=model.dtype)
+        copy_weights(local_weights(model), local_weights(reference))
+        return reference.requires_grad_(False).eval()
     reference = copy.deepcopy(model)
     for name in ("to", "cuda"):  # Under a `device_map` these are wrappers that return the original.
         reference.__dict__.pop(name, None)
@@ -48,7 +54,7 @@ def rounds_without_loss(optim_args: str | None) -> bool:
 
 def keep_updates(model: Any, args: Any) -> None:
     """Train in float32, unless `rounds_without_loss`. A model given by name will be loaded so."""
-    if rounds_without_loss(args.optim_args):
+    if rounds_without_loss(args.optim_args) or args.deepspeed_plugin:  # It keeps float32 copies.
         return
     if isinstance(model, nn.Module):
         train_in_float32(model, has_autocast=args.bf16 or args.fp16)
@@ -98,7 +104,8 @@ class RestoringTrainer(Trainer):
             restore_weights(self.model, resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
-        if self.is_fsdp_enabled or self.state.best_model_checkpoint is None:
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if is_sharded or self.state.best_model_checkpoint is None:
             return super()._load_best_model()
         self._load_from_checkpoint(self.state.best_model_checkpoint)
 

@@ -1,7 +1,7 @@
 """BMC's options, added to TRL's."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
@@ -19,16 +19,12 @@ _CHOICES = {
     "stop_words": StopWords,
     "orpo_nll": Literal["batch", "pair", None],
 }
-_WITH_REFERENCE = ("sigmoid", "ipo", "rdpo")
-# Option -> (the value that switches it off, the losses for which it means something).
-_ONLY_FOR = {
-    "length_penalty": (None, ("rdpo",)),
-    "simpo_gamma": (None, ("simpo",)),
-    "orpo_nll": (None, ("orpo",)),
-    "label_smoothing": (0, ("sigmoid", "rdpo", "simpo")),
-    "reference_weights": ("policy", _WITH_REFERENCE),
-    "precompute_ref_log_probs": (False, _WITH_REFERENCE),
-    "sync_ref_model": (False, _WITH_REFERENCE),
+_ONLY_FOR = {"length_penalty": "rdpo", "simpo_gamma": "simpo", "orpo_nll": "orpo"}
+# The options that need a reference, each with the value that switches it off.
+_WITH_REFERENCE = {
+    "reference_weights": "policy",
+    "precompute_ref_log_probs": False,
+    "sync_ref_model": False,
 }
 # The options that decide which tokens are marked, and how they are scored and weighted.
 MARKING_OPTIONS = (
@@ -47,8 +43,8 @@ def _option(default: Any, text: str) -> Any:
 class BMCConfig(PairConfig):
     """TRL's `DPOConfig`, with BMC's token weights.
 
-    `loss_type` is one of `"sigmoid"` (DPO), `"ipo"`, `"orpo"`, `"rdpo"` and `"simpo"`. The options
-    `fast_path` and `drop_bad_rows` are described on the page of the TRL trainers.
+    `loss_type` takes TRL's losses, and `"orpo"`, `"rdpo"` and `"simpo"`. `max_kl`, `fast_path` and
+    the other options that both trainers add are on the page of the TRL trainers.
 
     Args:
         delta: The cap δ on what a differing token gains in weight. Zero is the unweighted loss.
@@ -56,14 +52,16 @@ class BMCConfig(PairConfig):
         length_penalty: For `"rdpo"`: what a token of length costs, 0.01 if None. A negative value
             rewards length; the authors' runs have −β.
         simpo_gamma: For `"simpo"`: the target margin, 0.5 if None.
-        orpo_nll: For `"orpo"`: average the NLL over the tokens of the `"batch"`, as the authors
-            do and as None does, or over those of each `"pair"`.
+        orpo_nll: For `"orpo"`: average the NLL over the tokens of the step's whole `"batch"`, as
+            the authors do and as None does, or over those of each `"pair"`.
         reference_weights: Whose confidence weights the reference's term: the `"policy"`'s, as in
             the paper, or the `"reference"`'s own, as in the authors' runs.
         aligner: The paper's `"levenshtein"`, or the `"difflib"` of the authors' runs.
         stop_words: `"mark"` English stop words like any token, as in the paper; `"skip"` them; or
             `"skip_bare"`, only those with no space in their token, as in the authors' runs.
     """
+
+    own_losses: ClassVar[dict[str, bool]] = {"orpo": False, "rdpo": True, "simpo": True}
 
     delta: float = _option(2.0, "Cap on what a differing token gains in weight; 0 is DPO.")
     weighting: str = _option("confidence", "A differing token's weight: confidence or constant.")
@@ -76,22 +74,19 @@ class BMCConfig(PairConfig):
 
     @property
     def needs_reference(self) -> bool:
-        return self.loss_type[0] not in REFERENCE_FREE
+        return not set(self.loss_names) <= {*REFERENCE_FREE, "sft"}
 
     def __post_init__(self) -> None:
-        names = [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type or []
-        if len(names) != 1 or names[0] not in get_args(LossType):
-            raise InputError(
-                f"`loss_type={self.loss_type!r}` is not supported. Use exactly one of "
-                f"{', '.join(map(repr, get_args(LossType)))}."
-            )
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
-        for name, (off, losses) in _ONLY_FOR.items():
-            if getattr(self, name) != off and names[0] not in losses:
+        meaningless = {
+            name: None for name, loss in _ONLY_FOR.items() if loss not in self.loss_names
+        }
+        for name, off in (meaningless | ({} if self.needs_reference else _WITH_REFERENCE)).items():
+            if getattr(self, name) != off:
                 raise InputError(
-                    f"`{name}` has no meaning for `loss_type={names[0]!r}`, only for "
-                    f"{', '.join(losses)}. Leave it at {off!r}."
+                    f"`{name}` has no meaning for `loss_type={self.loss_type!r}`. Leave it at "
+                    f"{off!r}."
                 )
         self._check_numbers()
         super().__post_init__()
@@ -99,14 +94,13 @@ class BMCConfig(PairConfig):
     def _check_numbers(self) -> None:
         check_float("delta", self.delta, least=0)
         check_float("beta", self.beta, above=0)
-        check_float("label_smoothing", self.label_smoothing, least=0, below=0.5)
         for name in ("length_penalty", "simpo_gamma"):
             if (value := getattr(self, name)) is not None:
                 check_float(name, value)
 
 
-def objective_of(config: Any) -> Objective:
-    """The loss that a configuration describes."""
-    names = ("label_smoothing", "length_penalty", "simpo_gamma", "orpo_nll")
+def objective_of(config: Any, loss_type: LossType) -> Objective:
+    """One of the paper's losses, with a configuration's options."""
+    names = ("label_smoothing", "length_penalty", "simpo_gamma")
     given = {name: getattr(config, name) for name in names if getattr(config, name) is not None}
-    return Objective(config.loss_type[0], config.beta, **given)
+    return Objective(loss_type, config.beta, **given)

@@ -11,8 +11,8 @@ from datasets import Dataset, IterableDataset
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.cache import Cache
 from offprints.shared.progress import tracker
-from offprints.shared.trainer.data import valid_rows
-from offprints.shared.trainer.row_checks import ORIGIN, check_columns
+from offprints.shared.trainer.data import PairReader
+from offprints.shared.trainer.row_checks import ORIGIN
 
 from .._method.bridge import Verifier, bridge_rows, correction_to_pair, drop_unchanged
 from .._method.request import TEMPLATE, Row, check_template
@@ -147,7 +147,8 @@ def valid_pairs(
     rows: Sequence[Row], places: Sequence[str], *, drop: bool
 ) -> tuple[list[Row], list[str]]:
     """The rows that a trainer accepts, and their locations. Others are refused unless `drop`."""
-    check_columns(rows[0], places[0])
     placed = [{**row, ORIGIN: place} for row, place in zip(rows, places, strict=True)]
-    kept = valid_rows(placed, places[0].rpartition(", ")[0], drop=drop)
+    pairs = PairReader(chat=False, drop_bad_rows=drop).rows(placed, places[0].rpartition(", ")[0])
+    valid = {pair[ORIGIN] for pair in pairs}
+    kept = [index for index, place in enumerate(places) if place in valid]
     return [rows[index] for index in kept], [places[index] for index in kept]

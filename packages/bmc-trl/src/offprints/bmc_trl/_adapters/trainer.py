@@ -1,7 +1,8 @@
 """BMC's modeling phase as a TRL trainer."""
 
-from typing import Any
+from typing import Any, get_args
 
+import torch
 from datasets import Dataset, IterableDataset, List, Value
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -12,6 +13,7 @@ from offprints.shared.progress import progress_bar
 from offprints.shared.trainer.pair_scorer import TokenScores
 from offprints.shared.trainer.pair_trainer import Batch, PairLoss, PairTrainer
 
+from .._math.loss import REFERENCE_FREE, LossType
 from .._math.weights import token_weights, weight_statistics, weight_sums
 from .._method.stop_words import skipped_tokens
 from .columns import CACHE_COLUMNS, MARK_COLUMNS, MarkingCollator, mark_row
@@ -54,32 +56,51 @@ class BMCTrainer(PairTrainer):
         for name, value in weight_statistics(sums).items():
             self._metrics[self.mode][f"weights/{name}"].append(value)
 
-        objective = objective_of(self.args)
-        scores, lengths = terms.sum(dim=1), policy.mask.sum(dim=1)
-        losses = objective(scores, lengths, policy.logps.sum(dim=1))
-        return PairLoss(self.loss_weights[0] * losses, objective.rewards(scores, lengths))
+        lengths = policy.mask.sum(dim=1)
+        scores = terms.sum(dim=1)
+        unreferenced = (weights * policy.logps * self.length_weights(policy.mask)).sum(dim=1)
+        nll = self._orpo_nll(policy)
+        own = {
+            name: objective_of(self.args, name)(
+                unreferenced if name in REFERENCE_FREE else scores, lengths, nll
+            )
+            for name in self.loss_types
+            if name in get_args(LossType)
+        }
+        rewards = self.args.beta * scores
+        if not self.args.needs_reference:  # As TRL logs them for SimPO and ORPO.
+            rewards = rewards / lengths.clamp(min=1)
+        margins = self.args.beta * torch.sub(*scores.chunk(2))
+        return PairLoss(self.combined_losses(policy, rewards, margins, **own), rewards)
 
     def weighted_terms(self, policy: TokenScores, inputs: Batch) -> tuple[Tensor, Tensor]:
         """Each token's weight, and what it adds to its answer's score, shaped like `input_ids`."""
         weights = self._weigh(policy.logps, inputs["marks"])
-        if not self.args.needs_reference:
-            return weights, weights * policy.logps
-        reference = self._reference_logps(inputs)
-        logratios = policy.logps - reference
-        self.check_start(logratios.sum(dim=1), policy.mask)
-        if self.args.reference_weights == "policy":
-            return weights, weights * logratios
-        return weights, weights * policy.logps - self._weigh(reference, inputs["marks"]) * reference
+        terms = weights * policy.logps
+        if self.args.needs_reference:
+            is_stored = self.args.precompute_ref_log_probs
+            reference = (
+                inputs["ref_token_logps"]
+                if is_stored
+                else self.reference_logps(inputs, policy.mask)
+            )
+            logratios = policy.logps - reference
+            self.check_start(logratios.sum(dim=1), policy.mask)
+            if self.args.reference_weights == "policy":
+                terms = weights * logratios
+            else:
+                terms = terms - self._weigh(reference, inputs["marks"]) * reference
+        return weights, terms * self.length_weights(policy.mask)
+
+    def _orpo_nll(self, policy: TokenScores) -> Tensor:
+        if self.args.orpo_nll != "pair":
+            return self.chosen_nll(policy)
+        return -(policy.logps.sum(dim=1) / policy.mask.sum(dim=1).clamp(min=1)).chunk(2)[0]
 
     def _weigh(self, logps: Tensor, marks: Tensor) -> Tensor:
         if self.args.weighting == "constant":
             return 1 + self.args.delta * marks.to(logps.dtype)
         return token_weights(logps, marks, delta=self.args.delta)
-
-    def _reference_logps(self, inputs: Batch) -> Tensor:
-        if self.args.precompute_ref_log_probs:
-            return inputs["ref_token_logps"]
-        return self.score_reference(inputs).logps
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, dataset_name: str

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from offprints.shared.trainer.losses import logistic
+
 LossType = Literal["sigmoid", "ipo", "orpo", "rdpo", "simpo"]
 REFERENCE_FREE = ("orpo", "simpo")
 
@@ -29,44 +31,34 @@ class Objective:
     label_smoothing: float = 0.0
     length_penalty: float = 0.01
     simpo_gamma: float = 0.5
-    orpo_nll: Literal["batch", "pair"] = "batch"
 
-    def __call__(self, scores: Tensor, lengths: Tensor, logps: Tensor) -> Tensor:
+    def __call__(self, scores: Tensor, lengths: Tensor, nll: Tensor | float = 0.0) -> Tensor:
         """One loss a pair, shape `(B,)`.
 
         Args:
             scores: The S, shape `(2B,)`.
             lengths: The n: counts of tokens, not sums of weights.
-            logps: The policy's unweighted log-probabilities of the answers, for ORPO's NLL.
+            nll: For ORPO, the chosen answers' unweighted NLL a token: each one's, or their mean.
         """
         means = _per_token(scores, lengths)
         match self.loss_type:
             case "sigmoid":
-                return self._logistic(self.beta * _chosen_minus_rejected(scores))
+                return logistic(self.beta * _chosen_minus_rejected(scores), self.label_smoothing)
             case "rdpo":
                 penalty = self.length_penalty * _chosen_minus_rejected(lengths.to(scores.dtype))
-                return self._logistic(self.beta * _chosen_minus_rejected(scores) + penalty)
+                return logistic(
+                    self.beta * _chosen_minus_rejected(scores) + penalty, self.label_smoothing
+                )
             case "simpo":
-                return self._logistic(self.beta * _chosen_minus_rejected(means) - self.simpo_gamma)
+                return logistic(
+                    self.beta * _chosen_minus_rejected(means) - self.simpo_gamma,
+                    self.label_smoothing,
+                )
             case "ipo":
                 return (_chosen_minus_rejected(means) - 1 / (2 * self.beta)) ** 2
             case "orpo":
                 contrast = F.softplus(-_chosen_minus_rejected(_log_odds(means)))
-                return self._nll(logps.chunk(2)[0], lengths.chunk(2)[0]) + self.beta * contrast
-
-    def rewards(self, scores: Tensor, lengths: Tensor) -> Tensor:
-        """The implicit rewards, as TRL logs them for the unweighted loss of the same name."""
-        is_mean = self.loss_type in REFERENCE_FREE
-        return self.beta * (_per_token(scores, lengths) if is_mean else scores)
-
-    def _logistic(self, margin: Tensor) -> Tensor:
-        flip = self.label_smoothing
-        return (1 - flip) * F.softplus(-margin) + flip * F.softplus(margin)
-
-    def _nll(self, logps: Tensor, lengths: Tensor) -> Tensor:
-        if self.orpo_nll == "batch":
-            return -_per_token(logps.sum(), lengths.sum())
-        return -_per_token(logps, lengths)
+                return nll + self.beta * contrast
 
 
 def _chosen_minus_rejected(values: Tensor) -> Tensor:

@@ -82,12 +82,14 @@ class Sweep:
 
     def run(self, arm: Arm, seed: int, *, stops: Sequence[int] = ()) -> list[Point]:
         """Train an arm, or go on with it; measure it at the steps in `stops` and at its end."""
-        key = (self.key, arm, seed)
+        key = (self.key, arm, seed, stops) if stops else (self.key, arm, seed)
         points = {step: self._recall((key, step)) for step in (*stops, None)}
-        if not all(points.values()):
+        if points[None] is None:
             workspace = self.folder / content_key(key)
             options = {**arm.options, "beta": arm.beta, "seed": seed, "output_dir": str(workspace)}
-            trainer = self._trainer(*self._scored, **options)
+            has_budget = {**self.settings, **options}.get("max_kl") is not None
+            data = (self.train, self.held_out) if has_budget else self._scored
+            trainer = self._trainer(*data, **options)
 
             def measure(step: int | None) -> None:
                 points[step] = self._measure(trainer, arm, seed)
@@ -118,7 +120,8 @@ class Sweep:
         reward, kl, unanswered = self.evaluator(
             trainer.model.eval(), self.model, self.tokenizer, seed
         )
-        step = trainer.state.global_step
+        kept = [log["kept_step"] for log in trainer.state.log_history if "kept_step" in log]
+        step = int(kept[-1]) if kept else trainer.state.global_step
         return Point(
             arm.method, arm.beta, step, reward or ranking_accuracy(trainer), kl, unanswered
         )
@@ -126,7 +129,7 @@ class Sweep:
     def _config(self, **options: Any) -> ChiPOConfig:
         fixed: dict[str, Any] = {
             "output_dir": str(self.folder),
-            "precompute_ref_log_probs": True,
+            "precompute_ref_log_probs": {**self.settings, **options}.get("max_kl") is None,
             "save_strategy": "no",
             "save_total_limit": 2,
         }

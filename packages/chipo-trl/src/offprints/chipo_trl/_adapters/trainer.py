@@ -10,7 +10,6 @@ from offprints.shared.trainer.pair_scorer import TokenScores
 from offprints.shared.trainer.pair_trainer import Batch, PairLoss, PairTrainer
 
 from .._math.drift import coverage_statistics, drift_statistics
-from .._math.loss import MARGIN_LOSSES
 from .config import ChiPOConfig, link_of
 
 _TITLE = (
@@ -50,12 +49,8 @@ class ChiPOTrainer(PairTrainer):
         logratios = self.logratios(policy, inputs)
         self._unlogged[self.mode].append(self.gather_pairs(logratios))
 
-        margins = link.margin(*logratios.chunk(2))
-        terms = [
-            weight * MARGIN_LOSSES[name](margins, self.args.label_smoothing)
-            for name, weight in zip(self.loss_types, self.loss_weights, strict=True)
-        ]
-        return PairLoss(torch.stack(terms).sum(dim=0), link.reward(logratios))
+        rewards, margins = link.reward(logratios), link.margin(*logratios.chunk(2))
+        return PairLoss(self.combined_losses(policy, rewards, margins), rewards)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         # Quantiles cannot be averaged over batches, so they are taken here, once a log.

@@ -1,7 +1,6 @@
 """The work behind `sweep`: set one up on a user's model and pairs, and run its arms."""
 
 import copy
-import json
 import os
 import random
 from collections.abc import Sequence
@@ -11,10 +10,13 @@ from typing import Any
 from datasets import Dataset
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.pairs import TEMPLATE_COLUMNS, as_pair, with_prompt
 from offprints.shared.lm import ChatTemplate, max_positions
+from offprints.shared.lm.chat import as_turns
 from offprints.shared.progress import note
-from offprints.shared.trainer.data import TEMPLATE_COLUMNS
 from offprints.shared.trainer.setup import Setup
+from offprints.shared.trainer.tables import exact_rows, to_dataset
+from offprints.shared.trainer.tokenization import TOKEN_COLUMNS
 
 from .._adapters.config import ChiPOConfig
 from .._adapters.evaluation import Evaluator
@@ -62,12 +64,13 @@ def preference_sweep(
         processing_class=setup.policy.tokenizer,
         peft_config=copy.deepcopy(setup.peft_config),
     )
-    train, held_out = _tokens_of(trainer.train_dataset), _tokens_of(trainer.eval_dataset)
+    splits = trainer.train_dataset, trainer.eval_dataset
+    train, held_out = (_tokens_of(pairs, config.system) for pairs in splits)
     assert train is not None
     if held_out is None:
         train, held_out = split_by_prompt(train, held_out_share or 0.1)
 
-    prompts = list({tuple(row["prompt_ids"]): row for row in held_out.to_list()}.values())
+    prompts = list({tuple(row["prompt_ids"]): row for row in exact_rows(held_out)}.values())
     open_thought = ""
     if not isinstance(prompts[0]["prompt"], str):
         template = ChatTemplate(
@@ -120,9 +123,15 @@ def split_by_prompt(pairs: Dataset, share: float) -> tuple[Dataset, Dataset]:
     )
 
 
-def _tokens_of(pairs: Any) -> Dataset | None:
-    kept = ("prompt", "prompt_ids", "chosen_ids", "rejected_ids", *TEMPLATE_COLUMNS)
-    return pairs and pairs.select_columns([name for name in kept if name in pairs.column_names])
+def _tokens_of(pairs: Any, system: str | None) -> Dataset | None:
+    """Each pair's tokens, and what its prompt is made from."""
+
+    def reduced(row: dict[str, Any]) -> dict[str, Any]:
+        prompt = with_prompt(as_pair(row))["prompt"]
+        kept = {name: row[name] for name in (*TOKEN_COLUMNS, *TEMPLATE_COLUMNS) if name in row}
+        return kept | {"prompt": prompt if isinstance(prompt, str) else as_turns(prompt, system)}
+
+    return pairs and to_dataset(list(map(reduced, exact_rows(pairs))))
 
 
 def _sampling_prompt(template: ChatTemplate, row: dict[str, Any]) -> list[int]:
@@ -130,7 +139,7 @@ def _sampling_prompt(template: ChatTemplate, row: dict[str, Any]) -> list[int]:
     tools, variables = row.get("tools"), row.get("chat_template_kwargs") or {}
     return template.encode(
         row["prompt"],
-        tools=json.loads(tools) if isinstance(tools, str) else tools,
+        tools=tools,
         **{name: value for name, value in variables.items() if name != "enable_thinking"},
     )
 

@@ -1,7 +1,6 @@
 """χPO's link and loss, as functions of log-ratios."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -124,27 +123,3 @@ class Link:
 
 def _widen(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-# The losses below depend on the margin h alone, where Z(x) cancels, so any link suits them.
-
-
-def _sigmoid(margin: Tensor, flip: float) -> Tensor:
-    """Cross-entropy against a label that is wrong with probability `flip` (conservative DPO)."""
-    return (1 - flip) * F.softplus(-margin) + flip * F.softplus(margin)
-
-
-def _robust(margin: Tensor, flip: float) -> Tensor:
-    """The unbiased estimate of the clean loss from labels flipped with probability `flip`."""
-    return ((1 - flip) * F.softplus(-margin) - flip * F.softplus(margin)) / (1 - 2 * flip)
-
-
-def _hinge(margin: Tensor, _: float) -> Tensor:
-    return F.relu(1 - margin)
-
-
-MARGIN_LOSSES: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "sigmoid": _sigmoid,
-    "robust": _robust,
-    "hinge": _hinge,
-}
