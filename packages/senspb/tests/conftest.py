@@ -9,6 +9,7 @@ import pytest
 import xgboost
 from sklearn import ensemble, tree
 
+from offprints.senspb import load
 from offprints.senspb._adapters import solvers
 from offprints.senspb._math.encoding import Encoding
 from offprints.senspb._method import verifier
@@ -61,9 +62,19 @@ class Kit:
             rows[generator.random(rows.shape) < 0.15 * (labels[:, None] + 0.3)] = np.nan
         return rows, labels
 
+    @staticmethod
+    def unfitted(name):
+        return MODELS[name]()
+
     @classmethod
     def fit(cls, name, seed=0, **options):
         return MODELS[name]().fit(*cls.data(seed, **options))
+
+    @staticmethod
+    def dense(model):
+        """Loaded, and if it is XGBoost's, known to be fed dense rows."""
+        is_unsure = isinstance(model, xgboost.XGBModel) and np.isnan(model.missing)
+        return load(model, missing=np.nan if is_unsure else None)
 
     @staticmethod
     def table(model, values):
@@ -117,6 +128,7 @@ class Kit:
                 list(map(float, numbers)),
             )
         document["learner"]["learner_model_param"]["base_score"] = str(base)
+        document["learner"]["feature_types"] = ["float"] * width  # As after a DataFrame: dense.
         path.write_text(json.dumps(document))
         return path
 

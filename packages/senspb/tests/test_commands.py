@@ -130,10 +130,11 @@ def test_the_solvers_process_answers_goes_on_and_is_ended(solver, kit, hard, mon
     )
     model, coarse = kit.fit("xgb", 1), Solver(solver, precision=30, shortcuts=False)
     largest = kit.largest_gap(kit.table(model, [range(5)] * 4), [1])
+    loaded = kit.dense(model)
     kit.assert_replays(
-        model, check(model, [1], gap=largest - 1e-4, solver=coarse), [1], largest - 1e-4
+        model, check(loaded, [1], gap=largest - 1e-4, solver=coarse), [1], largest - 1e-4
     )
-    assert check(model, [1], gap=largest + 1e-4, solver=coarse).verdict == "insensitive"
+    assert check(loaded, [1], gap=largest + 1e-4, solver=coarse).verdict == "insensitive"
     assert check(hard, [0], gap=0, timeout=0.05, solver=coarse).verdict == "unknown"
     assert len(children) == 3 and all(child.poll() is not None for child in children)
 
@@ -153,7 +154,8 @@ def test_a_solver_that_crashes_proves_nothing(kit, monkeypatch):
     [
         (("--feature", "agee"), ["Did you mean 'age'"]),
         (("--feature", 4), ["from 0 to 3"]),
-        (("--threshold", 0.06), ["gap from 0 to under 0.06"]),
+        (("--difference", 1), ["for a regressor"]),
+        (("--threshold", 0.06, "--gap", 0.15), ["gap from 0 to under 0.06"]),
         (("--threshold", 6), ["`threshold` is 6", "above 0 and below 1"]),
         (("--gap", "nan"), ["`gap` is nan"]),
         (("--classes", 0, 7), ["two of (0, 1)"]),

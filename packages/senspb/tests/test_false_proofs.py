@@ -18,11 +18,13 @@ BOTH = (Solver(), Solver(shortcuts=False))
 CODES = np.arange(400) % 4
 
 
-def test_xgboost_takes_the_zeros_of_a_sparse_matrix_for_missing(tmp_path, caplog):
+def test_xgboost_takes_the_zeros_of_a_sparse_matrix_for_missing(tmp_path):
     rows, domain = sparse.csr_matrix(np.eye(2)[CODES % 2]), Domain(one_hot=[[0, 1]])
     model = xgboost.XGBClassifier(n_estimators=9).fit(rows, CODES % 2)
     model.save_model(tmp_path / "model.json")
-    assert check(model, [0], domain=domain).verdict == "unknown" and "missing=0" in caplog.text
+    result = check(model, [0], domain=domain)
+    assert result.verdict == "unknown" and "missing=0" in repr(result)
+    assert check(model, [0], rows=rows).flipped_rows == 400
     for source in (model, model.get_booster(), tmp_path / "model.json"):
         result = check(load(source, missing=0), [0], domain=domain)
         expected = model.predict_proba(sparse.csr_matrix(result.pair))[:, 1]

@@ -35,7 +35,7 @@ def test_a_threshold_that_the_model_never_reaches_is_no_pass(kit):
     path = kit.stumps(Path("rare.json"), [(0, 1, -5, -2)])  # 0.7% against 12%.
     outcome = invoke(main, "check", path, "--feature", 0)
     assert outcome.code == 3 and "could not have failed" in outcome.out
-    assert "No input gives a probability of 0.65 or more" in outcome.out
+    assert "No input gives a probability above 0.5" in outcome.out
     assert check(path, [0], solver=Solver(shortcuts=False)).verdict == "unknown"
     assert audit(path)["f0"].verdict == "unknown"
     assert check(path, [0], threshold=0.06, gap=0.02).verdict == "sensitive"

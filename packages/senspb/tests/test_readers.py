@@ -154,8 +154,8 @@ def test_a_pipeline_is_read_or_refused_by_name(kit):
     model = kit.fit("forest")
     search = model_selection.GridSearchCV(model, {"max_depth": [2]}, cv=2).fit(*kit.data())
     assert "6 trees" in repr(load(pipeline.make_pipeline("passthrough", search)))
-    with pytest.raises(ValueError, match=r"'standardscaler', a StandardScaler.*pipeline\[-1\]"):
-        load(pipeline.make_pipeline(preprocessing.StandardScaler(), model))
+    with pytest.raises(ValueError, match="'normalizer', a Normalizer, is not read"):
+        load(pipeline.make_pipeline(preprocessing.Normalizer(), model).fit(*kit.data()))
 
 
 def test_a_reading_that_disagrees_with_the_library_is_refused(kit):
@@ -173,10 +173,10 @@ def test_a_reading_that_disagrees_with_the_library_is_refused(kit):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (xgboost.XGBRegressor(n_estimators=2), "XGBRegressor gives no probabilities"),
+        (xgboost.XGBRegressor(n_estimators=2, objective="count:poisson"), "count:poisson"),
         (xgboost.XGBClassifier(n_estimators=2, objective="binary:hinge"), "binary:hinge"),
         (xgboost.XGBClassifier(n_estimators=2, booster="gblinear"), "no trees"),
-        (lightgbm.LGBMRegressor(n_estimators=2, verbose=-1), "objective is regression"),
+        (lightgbm.LGBMRegressor(n_estimators=2, reg_sqrt=True, verbose=-1), "reg_sqrt"),
         (lightgbm.LGBMClassifier(n_estimators=2, linear_tree=True, verbose=-1), "linear_tree"),
         (ensemble.AdaBoostClassifier(n_estimators=2), "AdaBoostClassifier is not read"),
         (
@@ -214,6 +214,10 @@ def test_bad_files_are_named(kit, tmp_path):
         "middle of its trees": lgb[:1500].encode(),
         "holds a builtins.print": skops.io.dumps(preprocessing.FunctionTransformer(print)),
         "no saved model": b"",
+        "HDF5, which is not read": b"\x89HDF\r\n\x1a\n\0",
+        "PMML, which is not read": b"<?xml?><PMML>",
+        "a binary format": b"\0\0\0?\xff",
+        "CatBoost cannot read": b"CBM1\x10\x8f\xfe\x80",
     }
     for message, content in cases.items():
         (tmp_path / "file").write_bytes(content)

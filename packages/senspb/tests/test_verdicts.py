@@ -33,7 +33,7 @@ SOLVERS = {
 
 def assert_exact(kit, model, table, features, *, threshold=0.5, solvers=BOTH, **options):
     """Returns the verdicts."""
-    largest, loaded, verdicts = kit.largest_gap(table, features, threshold), load(model), set()
+    largest, loaded, verdicts = kit.largest_gap(table, features, threshold), kit.dense(model), set()
     gaps = [
         gap for gap in (largest - 1e-4, largest + 1e-4) if 0 <= gap < min(threshold, 1 - threshold)
     ]
@@ -102,7 +102,7 @@ def test_categories(library, classes, kit):
     table = kit.table(model, [[-99, *VALUES, 99, np.nan], categories, categories])
     for feature in range(3):
         assert_exact(kit, model, table, [feature], allow_missing=True)
-        assert_exact(kit, model, table[:-1, :-1, :-1], [feature])
+        assert_exact(kit, model, table[:-1, :-1, :-1], [feature], allow_missing=False)
 
 
 @pytest.mark.parametrize("kind", ["xgb", "lgb", "forest"])
@@ -133,7 +133,7 @@ def test_a_one_hot_group_is_one_feature(group, kit):
     model = kit.fit("xgb").fit(expand(rows), labels)
     grid = np.array(list(itertools.product(VALUES, VALUES)))
     table, columns = model.predict_proba(expand(grid)).reshape(5, 5, 2), range(1, len(codes.T) + 1)
-    found = audit(model, domain=Domain(**{group: [columns]}), tolerance=1e-4)
+    found = audit(kit.dense(model), domain=Domain(**{group: [columns]}), tolerance=1e-4)
     assert len(found.findings) == 2 and len(found["f2"].features) == len(columns)
     for name, axis in (("f2", 0), ("f0", 1)):
         assert found[name].low == pytest.approx(kit.largest_gap(table, [axis]), abs=1e-4)
@@ -146,7 +146,13 @@ def test_a_one_hot_group_is_one_feature(group, kit):
 def test_an_audits_interval_holds_the_largest_gap(kind, classes, kit):
     model, calls = kit.fit(kind, 2, classes=classes, width=5), []
     table = kit.table(model, [VALUES] * 5)
-    found = audit(model, tolerance=0.002, workers=1, progress=lambda *call: calls.append(call))
+    found = audit(
+        kit.dense(model),
+        gap=0.15,
+        tolerance=0.002,
+        workers=1,
+        progress=lambda *call: calls.append(call),
+    )
     for feature, name in enumerate(load(model).features):
         largest, finding = kit.largest_gap(table, [feature]), found[name]
         assert finding.verdict == kit.verdict(table, [feature], 0.15)

@@ -25,8 +25,9 @@ from .._math.forest import (
 logger = logging.getLogger(__name__)
 
 _OBJECTIVES = ("binary", "cross_entropy", "multiclass")
+_REGRESSION = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
 _ZERO = float(np.float32(1e-35))  # An input no larger than this is read as 0.
-_NO_MISSING, _ZERO_IS_MISSING = 0, 1
+_NO_MISSING, _ZERO_IS_MISSING, _NAN_IS_MISSING = 0, 1, 2
 
 
 def from_lightgbm(model: Any) -> tuple[Forest, Predict]:
@@ -47,10 +48,12 @@ def parse_text(text: str) -> Forest:
         raise InputError("The model's text ends in the middle of its trees. Save it again.")
     header, *trees = map(_fields, re.split(r"\nTree=\d+\n", body))
     objective, *options = header.get("objective", "custom").split()
-    if objective not in _OBJECTIVES:
+    if "sqrt" in options:
+        raise InputError("The model squares the sum of its trees. Train it without `reg_sqrt`.")
+    if objective not in _OBJECTIVES + _REGRESSION:
         raise InputError(
-            f"The model's objective is {objective}. Give a classifier with one of "
-            f"{', '.join(_OBJECTIVES)}."
+            f"The model's objective is {objective}. Give a model with one of "
+            f"{', '.join(_OBJECTIVES + _REGRESSION)}."
         )
     outputs, width = int(header["num_tree_per_iteration"]), int(header["max_feature_idx"]) + 1
     settings = dict(option.split(":") for option in options)
@@ -69,13 +72,20 @@ def parse_text(text: str) -> Forest:
         nodes=nodes,
         roots=roots,
         base=np.zeros(outputs),
-        link="logistic" if outputs == 1 else "softmax",
+        link="identity" if objective in _REGRESSION else "logistic" if outputs == 1 else "softmax",
         columns=columns,
-        classes=tuple(range(max(2, outputs))),
+        classes=() if objective in _REGRESSION else tuple(range(max(2, outputs))),
         input_type=np.float64,
         missing_range=(-_ZERO, _ZERO),
         frame_labels=unplaced,
+        seen_nan=frozenset(column for tree in trees for column in _seen_nan(tree)),
     )
+
+
+def _seen_nan(tree: dict[str, str]) -> list[int]:
+    columns, kinds = (tree.get(name, "").split() for name in ("split_feature", "decision_type"))
+    splits = zip(columns, kinds, strict=True)
+    return [int(column) for column, kind in splits if int(kind) >> 2 == _NAN_IS_MISSING]
 
 
 def _fields(section: str) -> dict[str, str]:

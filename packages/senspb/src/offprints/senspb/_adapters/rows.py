@@ -1,72 +1,163 @@
-"""The user's real rows, from an array or a DataFrame to numbers in the model's column order."""
+"""The user's real rows: from an array, a DataFrame or a file to numbers in the model's order."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from offprints.shared.errors import InputError
+from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.records import column_name
 
-from .._math.forest import Array, Column
-from .load import Ensemble
+from .._math.forest import Array, Column, Forest
 
 logger = logging.getLogger(__name__)
 
-_MISSING_LABELS = ("", "nan", "None", "<NA>")
+LARGEST = float(np.finfo(np.float32).max)
+_MISSING_LABELS = ("", "nan", "NaN", "NaT", "<NA>")  # Unless the model has such a category.
 
 
-def as_matrix(ensemble: Ensemble, rows: Any) -> Array:
-    """An array or a DataFrame as numbers, in the model's order of columns."""
-    columns = ensemble._forest.columns
-    if hasattr(rows, "columns"):
-        rows = _from_frame(ensemble, rows)
-    try:
-        matrix = np.array(rows, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"`rows` must hold numbers, and codes for categories: {error}") from error
-    if matrix.ndim != 2 or matrix.shape[1] != len(columns) or not len(matrix):
-        raise InputError(f"`rows` has shape {matrix.shape}. Give (rows, {len(columns)}).")
-    return matrix
+class Rows:
+    """An array, a sparse matrix or a DataFrame, by column.
+
+    Attributes:
+        source: What messages call it.
+        names: The columns' names, or None for an array.
+        is_sparse: Whether it was given as a sparse matrix.
+    """
+
+    source, is_sparse = "`rows`", False
+
+    def __init__(self, table: Any) -> None:
+        self.names: list[Any] | None = list(table.columns) if hasattr(table, "columns") else None
+        self.is_sparse = hasattr(table, "toarray")
+        if self.names is None:
+            table = table.toarray() if self.is_sparse else table
+            table = table if isinstance(table, np.ndarray) else np.array(table, dtype=object)
+        if len(table.shape) != 2 or not table.shape[0]:
+            raise InputError(f"`rows` has shape {table.shape}. Give (rows, features).")
+        self._table, (self.count, self.width) = table, table.shape
+
+    def _column(self, at: int) -> Any:
+        return np.asarray(self._table)[:, at] if self.names is None else self._table[self.names[at]]
+
+    def dtype(self, at: int) -> str:
+        """The name of a column's type, in lower case."""
+        return str(self._column(at).dtype).lower()
+
+    def labels(self, at: int) -> list[Any]:
+        """A column's values as they are."""
+        column = self._column(at)
+        return column.tolist() if self.names is None else column.to_list()
+
+    def numbers(self, at: int) -> Array:
+        """A column that holds numbers, with NaN for what is missing."""
+        values = np.asarray(self._column(at))
+        try:
+            if values.dtype.kind in "biuf":
+                return values.astype(np.float64)
+            labels = self.labels(at)
+            return np.array([np.nan if is_blank(label) else label for label in labels], np.float64)
+        except (TypeError, ValueError) as error:
+            name = at if self.names is None else self.names[at]
+            raise InputError(
+                f"The model takes numbers in column {name!r} of `rows`: {first_line(error)}"
+            ) from error
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        """Where each of the model's columns is."""
+        if self.names is not None:
+            found = {column_name(str(name)): at for at, name in enumerate(self.names)}
+            found |= {name: at for at, name in enumerate(self.names)}
+            places = [found.get(name, found.get(column_name(name), -1)) for name in names]
+            if -1 not in places:
+                return places
+            if are_real_names(names):
+                raise InputError(
+                    f"{self.source} has no column {names[places.index(-1)]!r}, which the model "
+                    "needs. Add or rename it."
+                )
+        if self.width != len(names):
+            raise InputError(
+                f"{self.source} has {self.width} columns, and the model {len(names)}. Give "
+                f"(rows, {len(names)}), in the model's order."
+            )
+        return list(range(self.width))
+
+    def given_names(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The model's names as these rows spell them. LightGBM replaces spaces, for one."""
+        if self.names is None or not are_real_names(names):
+            return tuple(names)
+        return tuple(str(self.names[at]) for at in self.places(names))
+
+    def new_labels(self, column: Column, at: int) -> list[Any]:
+        """The labels in a column that the model does not know, each once."""
+        known = _levels_by_label(column)
+        labels = dict.fromkeys(self._comparable(column, at))
+        return [label for label in labels if label not in known and not is_blank(label)]
+
+    def has_text(self, at: int) -> bool:
+        """Whether a column holds anything but numbers."""
+        try:
+            self.numbers(at)
+        except InputError:
+            return True
+        return False
+
+    def _comparable(self, column: Column, at: int) -> list[Any]:
+        are_numbers = column.labels and not column.has_text_labels
+        return self.numbers(at).tolist() if are_numbers else self.labels(at)
+
+    def levels(self, column: Column, at: int) -> Array:
+        """The numbers that stand for a column's categories. An unknown one is NaN."""
+        if self.names is None and self._table.dtype.kind in "biuf":
+            return self.numbers(at)  # The libraries read an array as codes.
+        known, labels = _levels_by_label(column), self._comparable(column, at)
+        if unknown := [
+            label
+            for label in labels
+            if label not in known and label is not None and not is_blank(label)
+        ]:
+            logger.warning(
+                "%d rows have a %s that the model does not know, such as %r. It counts as missing.",
+                *(len(unknown), column.name, unknown[0]),
+            )
+        return np.array([known.get(label, np.nan) for label in labels])
+
+    def matrix(self, forest: Forest, places: Sequence[int] | None = None) -> Array:
+        """The rows as numbers, in the model's order of columns."""
+        places = places or self.places([column.name for column in forest.columns])
+        coded = [at for at in places if self.dtype(at) == "category"]
+        stored = dict(zip(coded, forest.frame_labels, strict=False))
+        values = []
+        for column, at in zip(forest.columns, places, strict=True):
+            if len(coded) == len(forest.frame_labels) and at in stored:
+                codes = tuple(map(float, range(len(stored[at]))))
+                values.append(self.levels(Column(column.name, codes, tuple(stored[at])), at))
+            elif column.labels:
+                values.append(self.levels(column, at))
+            elif column.levels and forest.library == "LightGBM":
+                values.append(np.where((codes := self.numbers(at)) < 0, np.nan, codes))
+            else:
+                values.append(self.numbers(at))
+        return np.column_stack(values).clip(-LARGEST, LARGEST)
 
 
-def has_feature_names(ensemble: Ensemble) -> bool:
-    """Whether the model was fitted with names for its columns."""
-    names = enumerate(ensemble.features)
-    return any(name not in (f"f{index}", f"Column_{index}") for index, name in names)
+def as_rows(rows: Any) -> Rows | None:
+    """What the user gave as `rows`."""
+    return rows if isinstance(rows, Rows | None) else Rows(rows)
 
 
-def levels_of(column: Column, labels: Iterable[Any]) -> list[float]:
-    """The numbers that stand for categories. One that the model does not know is NaN."""
-    known = dict(zip(column.labels or (), column.levels or (), strict=True))
-    known |= {str(label): level for label, level in known.items()}
-    labels = [None if str(label) in _MISSING_LABELS else label for label in labels]
-    if unknown := [label for label in labels if label is not None and label not in known]:
-        logger.warning(
-            "%d rows have a %s that the model does not know, such as %r. They count as missing.",
-            *(len(unknown), column.name, unknown[0]),
-        )
-    return [known.get(label, np.nan) for label in labels]
+def are_real_names(names: Sequence[str]) -> bool:
+    """Whether a model with these features was fitted with names for its columns."""
+    return any(name not in (f"f{at}", f"Column_{at}", str(at)) for at, name in enumerate(names))
 
 
-def _from_frame(ensemble: Ensemble, frame: Any) -> Any:
-    columns, names = ensemble._forest.columns, list(frame.columns)
-    if has_feature_names(ensemble):
-        found = {column_name(str(name)): name for name in names} | {name: name for name in names}
-        names = [found.get(column.name, found.get(column_name(column.name))) for column in columns]
-        if None in names:
-            absent = columns[names.index(None)].name
-            raise InputError(f"`rows` has no column {absent!r}, which the model needs.")
-    if len(names) != len(columns):
-        raise InputError(f"`rows` has {len(names)} columns, and the model {len(columns)}.")
-    values = [frame[name].to_numpy() for name in names]
-    stored = ensemble._forest.frame_labels
-    places = [at for at, name in enumerate(names) if str(frame[name].dtype) == "category"]
-    for index, labels in zip(places, stored, strict=True) if len(places) == len(stored) else ():
-        codes = frame[names[index]].cat.set_categories(labels).cat.codes.to_numpy()
-        values[index] = np.where(codes < 0, np.nan, codes)
-    for index, column in enumerate(columns):
-        if column.labels:
-            values[index] = levels_of(column, values[index].tolist())
-    return np.column_stack(values)
+def is_blank(label: Any) -> bool:
+    """Whether a label stands for a missing value."""
+    return str(label) in _MISSING_LABELS
+
+
+def _levels_by_label(column: Column) -> dict[Any, float]:
+    known = dict(zip(column.labels or (), column.levels or (), strict=False))
+    return {str(label): level for label, level in known.items() if label is not None} | known

@@ -15,26 +15,41 @@ from .._math.forest import (
     Predict,
     categorical_column,
     columns_of,
+    columns_tested,
     join_trees,
     one_output,
 )
 
 _WITH_LOGIT_BASE = ("binary:logistic", "reg:logistic")
 _OBJECTIVES = (*_WITH_LOGIT_BASE, "binary:logitraw", "multi:softprob", "multi:softmax")
+_REGRESSION = (
+    "reg:squarederror",
+    "reg:squaredlogerror",
+    "reg:absoluteerror",
+    "reg:pseudohubererror",
+    "reg:quantileerror",
+)
 
 
 def from_xgboost(model: Any, missing: float | None) -> tuple[Forest, Predict]:
     """A `Booster`, or one of the scikit-learn wrappers."""
     is_wrapper = hasattr(model, "get_booster")
-    if is_wrapper and not hasattr(model, "predict_proba"):
-        raise InputError(f"An {type(model).__name__} gives no probabilities. Give a classifier.")
     booster = model.get_booster() if is_wrapper else model
     document = json.loads(booster.save_raw("json"))
     uses_wrapper = is_wrapper and missing is None
-    missing = model.missing if uses_wrapper else missing
-    missing = np.nan if missing is None else missing
+    if uses_wrapper and model.missing is not None and not np.isnan(model.missing):
+        missing = model.missing
+    elif is_wrapper and missing == 0 and model.missing and not np.isnan(model.missing):
+        raise InputError(
+            f"The model takes {model.missing} for missing, and cannot take 0 too. Give dense rows."
+        )
     forest = read_document(document, stops_early=is_wrapper, missing=missing)
-    if uses_wrapper and _gives_probabilities(document):
+    if is_wrapper and not hasattr(model, "predict_proba") and forest.classes:
+        raise InputError(
+            f"An {type(model).__name__} with the objective {model.objective} is not read. For a "
+            "question about its probabilities, give `model.get_booster()`."
+        )
+    if uses_wrapper and forest.classes and _gives_probabilities(document):
         return forest, lambda rows: model.predict_proba(rows, validate_features=False)
     return forest, predictor(booster, document, forest, stops_early=is_wrapper, missing=missing)
 
@@ -50,7 +65,7 @@ def predictor(
     forest: Forest,
     *,
     stops_early: bool,
-    missing: float = np.nan,
+    missing: float | None = None,
 ) -> Predict:
     """A booster's own probabilities."""
     import xgboost
@@ -59,7 +74,9 @@ def predictor(
 
     def predict(rows: Array) -> Array:
         types = {"feature_types": booster.feature_types, "enable_categorical": True}
-        matrix = xgboost.DMatrix(rows, missing=missing, nthread=1, **types)
+        matrix = xgboost.DMatrix(
+            rows, missing=np.nan if missing is None else missing, nthread=1, **types
+        )
         found = booster.predict(
             matrix, iteration_range=rounds, output_margin=is_margin, validate_features=False
         )
@@ -70,16 +87,16 @@ def predictor(
 
 
 def read_document(
-    document: dict[str, Any], *, stops_early: bool, missing: float = np.nan
+    document: dict[str, Any], *, stops_early: bool, missing: float | None = None
 ) -> Forest:
-    """The forest in a saved model."""
+    """The forest in a saved model. `missing` is None if the user has not said."""
     learner = document["learner"]
     objective, sizes = learner["objective"]["name"], learner["learner_model_param"]
     booster = learner["gradient_booster"]
-    if objective not in _OBJECTIVES or int(sizes.get("num_target", 1)) > 1:
+    if objective not in _OBJECTIVES + _REGRESSION or int(sizes.get("num_target", 1)) > 1:
         raise InputError(
-            f"The model's objective is {objective}. Give a classifier with one target and one of "
-            f"{', '.join(_OBJECTIVES)}."
+            f"The model's objective is {objective}. Give a model with one target and one of "
+            f"{', '.join(_OBJECTIVES + _REGRESSION)}."
         )
     if booster["name"] == "gblinear":
         raise InputError("The model is linear (gblinear), and has no trees to check.")
@@ -105,20 +122,35 @@ def read_document(
             columns[index] = categorical_column(
                 columns[index], nodes, index, _labels(stored[index])
             )
+    # Only a DataFrame, which is never sparse to XGBoost, leaves these types in a model.
+    saw_frame = bool({"int", "float", "i"} & set(learner.get("feature_types", ())))
+    blank = float(np.float32(np.nan if missing is None else missing))
+    is_regressor = objective in _REGRESSION
     return Forest(
         library="XGBoost",
         nodes=nodes,
         roots=roots,
         base=np.broadcast_to(base, outputs),
-        link="logistic" if outputs == 1 else "softmax",
+        link="identity" if is_regressor else "logistic" if outputs == 1 else "softmax",
         columns=tuple(columns),
-        classes=tuple(range(max(2, outputs))),
+        classes=() if is_regressor else tuple(range(max(2, outputs))),
         input_type=np.float32,
         sum_type=np.float32,
         listed_go_left=False,
-        missing_range=(float(np.float32(missing)), float(np.float32(missing))),
+        missing_range=(blank, blank),
+        seen_nan=_seen_nan(nodes) if np.isnan(blank) else frozenset(),
+        zeros_in_doubt=missing is None and not saw_frame,
         remark="" if used == count else f"stopped early, of {count}",
     )
+
+
+def _seen_nan(nodes: Nodes) -> frozenset[int]:
+    """Without NaN in training, all numeric splits send it one way, and all categorical ones."""
+    by_set, left = np.not_equal(nodes.listed, np.array(None)), nodes.missing_left
+    both_ways = columns_tested(nodes, by_set & left) & columns_tested(nodes, by_set & ~left)
+    if not columns_tested(nodes, ~by_set & ~left):  # The exact method's way is left.
+        return both_ways
+    return both_ways | columns_tested(nodes, ~by_set & left)
 
 
 def _tree(tree: dict[str, Any], output: int, scale: float, outputs: int) -> Nodes:

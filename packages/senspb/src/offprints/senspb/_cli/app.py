@@ -23,7 +23,7 @@ _EXIT_CODES = {"insensitive": 0, "sensitive": 1, "unknown": 3}
 
 
 @app.command
-@saves("check.json")
+@saves("check.json", "flipped.csv")
 def check(
     model: Path,
     *,
@@ -37,26 +37,24 @@ def check(
     """Find a pair, or prove that there is none. Exit code 1: sensitive, 0: insensitive, 3: unknown.
 
     Args:
-        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        model: A file of XGBoost, LightGBM, CatBoost, skops or ONNX.
         feature: Names, or indices from 0. The rows may differ in all of them at once.
         timeout: Seconds after which the verdict is unknown.
         seed: For the local search.
-        out: A folder for the result.
+        out: A folder for the result, and the list of the rows that flip.
     """
-    from .._adapters.load import load
     from .._method.check import check as check_features
-    from .inputs import check_arguments, columns_named
+    from .inputs import read_inputs
     from .report import report_check
 
-    ensemble = load(model, missing=options.missing)
-    features, arguments = columns_named(ensemble, feature), check_arguments(ensemble, options)
+    ensemble, features, arguments = read_inputs(model, feature, options)
     result = check_features(ensemble, features, timeout=timeout, seed=seed, **arguments)
-    report_check(ensemble, result, out, as_json=json)
+    report_check(ensemble, result, arguments["rows"], out, as_json=json)
     return _EXIT_CODES[result.verdict]
 
 
 @app.command
-@saves("audit.json", "audit.png")
+@saves("audit.json", "audit.png", "flipped.csv")
 def audit(
     model: Path,
     *,
@@ -72,7 +70,7 @@ def audit(
     """Check each feature alone, and close in on its largest gap.
 
     Args:
-        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        model: A file of XGBoost, LightGBM, CatBoost, skops or ONNX.
         feature: Only these.
         timeout: Seconds for each feature.
         tolerance: An interval this narrow is not narrowed further.
@@ -80,17 +78,16 @@ def audit(
         seed: For the local search.
         out: A folder for the result and its chart. The same command resumes in it.
     """
-    from .._adapters.load import load
     from .commands import audit_resumably
-    from .inputs import check_arguments, columns_named
+    from .inputs import read_inputs
     from .report import report_audit
 
-    ensemble = load(model, missing=options.missing)
+    ensemble, features, arguments = read_inputs(model, feature, options)
     found = audit_resumably(
         ensemble,
         model,
-        columns_named(ensemble, feature) or None,
-        check_arguments(ensemble, options),
+        features or None,
+        arguments,
         timeout=timeout,
         tolerance=tolerance,
         workers=workers,
@@ -112,24 +109,21 @@ def export(
     """Write the question as an OPB file, so that another solver can confirm a proof.
 
     Args:
-        model: XGBoost's JSON or UBJSON, LightGBM's text, or a skops file.
+        model: A file of XGBoost, LightGBM, CatBoost, skops or ONNX.
         feature: Names, or indices from 0.
         out: The file, whose name ends in .opb.
     """
-    from .._adapters.load import load
     from .._method.check import export as export_question
     from .commands import replacing_question
-    from .inputs import check_arguments, columns_named
+    from .inputs import read_inputs
 
     if out.suffix.lower() != ".opb":
         raise InputError(f"--out is {out}. Give a file whose name ends in .opb.")
-    if options.no_shortcuts or (options.data and not options.within_data):
-        raise InputError("Nothing is searched here. Leave out --no-shortcuts, and --data alone.")
-    ensemble = load(model, missing=options.missing)
-    arguments = check_arguments(ensemble, options)
-    del arguments["rows"]
+    if options.no_shortcuts:
+        raise InputError("Nothing is searched here. Leave out --no-shortcuts.")
+    ensemble, features, arguments = read_inputs(model, feature, options)
     with replacing_question(out, overwrite=overwrite) as draft:
-        export_question(ensemble, columns_named(ensemble, feature), draft, **arguments)
+        export_question(ensemble, features, draft, **arguments)
     note(f"Wrote {out}. If it is unsatisfiable, the model is insensitive.")
 
 

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,16 +35,24 @@ def audit_resumably(
     seed: int,
     out: Path | None,
 ) -> Audit:
-    """Audit the model in a file. `arguments` are those of `check_arguments`."""
-    asked = (arguments[name] for name in ("gap", "threshold", "classes"))
+    """Audit the model in a file. `arguments` are those of `read_inputs`."""
+    asked = (arguments[name] for name in ("gap", "threshold", "classes", "difference"))
     question = make_question(ensemble._forest, *asked)
     options = {name: arguments[name] for name in ("allow_missing", "rows", "solver")}
     verifier = Verifier(ensemble, arguments["domain"], seed=seed, **options)
-    contents = model.read_bytes(), np.asarray(arguments["rows"], dtype=float).tobytes()
+    rows = arguments["rows"] and arguments["rows"].matrix(ensemble._forest)
+    contents = model.read_bytes(), np.asarray(rows, dtype=float).tobytes()
     hashes = [hashlib.sha256(content).hexdigest() for content in contents]
     run = content_key(
         hashes,
         verifier.domain,
+        repr(
+            (
+                ensemble._forest.columns,
+                ensemble._forest.missing_range,
+                ensemble._forest.zeros_in_doubt,
+            )
+        ),
         arguments | {"rows": None, "domain": None},
         timeout,
         tolerance,
@@ -62,9 +69,9 @@ def audit_resumably(
             name: stored[name] and np.array(stored[name], dtype=float)
             for name in ("pair", "probabilities")
         }
-        return replace(
-            Finding(**stored), features=names, unreached=tuple(stored["unreached"]), **arrays
-        )
+        records = () if arrays["pair"] is None else ensemble._records(arrays["pair"])
+        tuples = {name: tuple(stored[name]) for name in ("features", "unreached", "flipped")}
+        return Finding(**stored | arrays | tuples | {"records": records})
 
     limits = {"timeout": timeout, "tolerance": tolerance}
     with tracker("Features") as progress:
@@ -80,8 +87,8 @@ def audit_resumably(
 
 
 def _is_settled(finding: dict[str, Any]) -> bool:
-    """Whether a finding may be reused. Release 0.1 called a vacuous proof "insensitive"."""
-    return finding["verdict"] != "unknown" and not finding["unreached"]
+    """Whether a finding may be reused."""
+    return finding["verdict"] != "unknown"
 
 
 @contextmanager

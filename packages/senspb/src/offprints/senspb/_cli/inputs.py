@@ -1,6 +1,7 @@
 """From the commands' flags and table to the arguments of `check`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -8,44 +9,81 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
-from offprints.shared.io.records import Record, column_name, column_numbers, read_records
+from offprints.shared.io.records import column_numbers, read_records
 
-from .._adapters.load import Ensemble
-from .._adapters.rows import has_feature_names, levels_of
-from .._math.forest import Array, Column
+from .._adapters.load import Ensemble, load
+from .._adapters.rows import Rows
+from .._math.forest import Array
 from .._method.config import Solver
 from .._method.domain import Domain
+from .._method.groups import with_groups
 from .options import QuestionOptions
 
 
-def check_arguments(ensemble: Ensemble, options: QuestionOptions) -> dict[str, Any]:
-    """The keyword arguments that `check`, `audit` and `export` share, and `rows`."""
+class FileRows(Rows):
+    """The rows of a table in a file."""
+
+    def __init__(self, path: Path) -> None:
+        self._records = read_records(path, required=[])
+        self.names = self._names = list(
+            dict.fromkeys(name for row in self._records for name in row.fields)
+        )
+        self.source, self.count, self.width = str(path), len(self._records), len(self._names)
+        self._numbers: dict[int, Array] = {}
+
+    def dtype(self, at: int) -> str:
+        """A file's columns have no type."""
+        return ""
+
+    def labels(self, at: int) -> list[Any]:
+        """A column's cells, with "" for an empty one."""
+        cells = (record.fields.get(self._names[at]) for record in self._records)
+        return ["" if cell is None else str(cell).strip() for cell in cells]
+
+    def numbers(self, at: int) -> Array:
+        """A column of numbers, however they are written."""
+        if at not in self._numbers:
+            self._numbers[at] = np.array(column_numbers(self._records, self._names[at]))
+        return self._numbers[at]
+
+    def given_names(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The model's own, as the reader of tables does not keep a header's spelling."""
+        return tuple(names)
+
+
+def read_inputs(
+    model: Path, features: Sequence[str], options: QuestionOptions
+) -> tuple[Ensemble, list[int], dict[str, Any]]:
+    """The model, the features, and the keyword arguments of `check`, `audit` and `export`."""
     if options.within_data and not options.data:
         raise InputError("--within-data needs the rows. Give them with --data.")
-    rows = read_rows(ensemble, options.data) if options.data else None
-    bounds, integers = (
-        _within(ensemble, rows) if rows is not None and options.within_data else ({}, [])
-    )
-    for text in options.bounds:
-        name, ends = _bounds(text)
-        bounds |= dict.fromkeys(columns_named(ensemble, [name]), ends)
+    rows = FileRows(options.data) if options.data else None
+    ensemble = load(model, missing=options.missing, rows=rows)
+    tested = columns_named(ensemble, features)
     domain = Domain(
-        bounds=bounds,
-        integers=integers + columns_named(ensemble, options.integers),
         one_hot=[columns_named(ensemble, [group]) for group in options.one_hot],
         at_most_one=[columns_named(ensemble, [group]) for group in options.at_most_one],
     )
-    return {
+    bounds, integers = {}, []
+    if rows and options.within_data:
+        bounds, integers = _within(ensemble, rows.matrix(ensemble._forest), domain, tested)
+    for text in options.bounds:
+        name, ends = _bounds(text)
+        bounds |= dict.fromkeys(columns_named(ensemble, [name]), ends)
+    integers += columns_named(ensemble, options.integers)
+    arguments = {
         "gap": options.gap,
         "threshold": options.threshold,
+        "difference": options.difference,
         "classes": options.classes or None,
         "allow_missing": options.allow_missing,
-        "domain": domain,
+        "domain": replace(domain, bounds=bounds, integers=integers),
         "rows": rows,
         "solver": Solver(
             options.solver, options.encoding, options.precision, not options.no_shortcuts
         ),
     }
+    return ensemble, tested, arguments
 
 
 def columns_named(ensemble: Ensemble, words: Sequence[str]) -> list[int]:
@@ -59,47 +97,34 @@ def columns_named(ensemble: Ensemble, words: Sequence[str]) -> list[int]:
     return columns
 
 
-def read_rows(ensemble: Ensemble, path: Path) -> Array:
-    """A table's rows, in the model's order of columns."""
-    columns = ensemble._forest.columns
-    names = [column_name(column.name) for column in columns]
-    records = read_records(path, required=names if has_feature_names(ensemble) else [])
-    if not set(names) <= set(records[0].fields):
-        if len(records[0].fields) != len(names):
-            raise InputError(
-                f"{path}: it has {len(records[0].fields)} columns, and the model {len(names)} "
-                f"without names. Keep only those, in order, or head them {names[0]} and so on."
-            )
-        names = list(records[0].fields)
-    pairs = zip(columns, names, strict=True)
-    return np.column_stack([_values(records, column, name) for column, name in pairs])
+def _within(
+    ensemble: Ensemble, rows: Array, domain: Domain, tested: list[int]
+) -> tuple[dict[int, Any], list[int]]:
+    """The bounds of the rows' numeric columns, and which of those hold only whole numbers.
 
-
-def _values(records: list[Record], column: Column, name: str) -> list[float]:
-    if not column.labels:
-        return column_numbers(records, name)
-    if not any(isinstance(label, str) for label in column.labels):
-        return levels_of(column, column_numbers(records, name))
-    return levels_of(column, (str(record.fields.get(name)).strip() for record in records))
-
-
-def _within(ensemble: Ensemble, rows: Array) -> tuple[dict[int, Any], list[int]]:
-    """The bounds of the rows' numeric columns, and which of those hold only whole numbers."""
+    A feature under test keeps its whole range if the rows hold one value. Without any, all are.
+    """
+    grouped = with_groups(ensemble, domain, rows)
+    varied = set(tested or range(rows.shape[1]))
+    for group in (*grouped.one_hot, *grouped.at_most_one):
+        if not varied.isdisjoint(columns := ensemble._columns(group)):
+            varied |= set(columns)
     bounds, integers = {}, []
     for index, (column, values) in enumerate(zip(ensemble._forest.columns, rows.T, strict=True)):
-        if len(values := values[np.isfinite(values)]) and not column.levels:
-            bounds[index] = float(values.min()), float(values.max())
+        values = np.unique(values[np.isfinite(values)])
+        if len(values) > (index in varied) and not column.levels:
+            bounds[index] = float(values[0]), float(values[-1])
             if (values == values.round()).all():
                 integers.append(index)
     return bounds, integers
 
 
-def _bounds(text: str) -> tuple[str, tuple[float | None, float | None]]:
+def _bounds(text: str) -> tuple[str, Any]:
     name, _, span = text.rpartition("=")
+    if not name or not span:
+        raise InputError(f"--bounds has {text!r}. Write it like age=18:90, income=0: or sex=F,M.")
     try:
         low, high = (float(end) if end else None for end in span.split(":"))
     except ValueError:
-        name = ""
-    if not name:
-        raise InputError(f"--bounds has {text!r}. Write it like age=18:90, or income=0: .")
+        return name, span.split(",")
     return name, (low, high)

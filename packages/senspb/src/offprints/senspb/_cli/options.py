@@ -21,14 +21,15 @@ class QuestionOptions:
     Args:
         gap: How far each row's probability must be from the threshold. At 0, any flip counts.
         threshold: The probability above which the second class is chosen.
+        difference: For a regressor, the least change of its prediction that counts.
         classes: With more than two, the two between which the decision must flip.
-        allow_missing: Let any feature be NaN too.
-        missing: For XGBoost, a value that counts as missing. Give 0 if it is fed sparse matrices.
-        bounds: Such as age=18:90 income=0:
+        allow_missing: Let all features be NaN, or none. By default, --data and the model decide.
+        missing: For XGBoost, what counts as missing: 0 if it is fed sparse matrices, or else nan.
+        bounds: Such as age=18:90 income=0: race=Asian,Other
         integers: Features that are whole numbers. A name may hold *.
         one_hot: Groups in which exactly one column is 1, each as a,b,c or region_*.
         at_most_one: Groups in which all columns may also be 0.
-        data: A table of real rows. The search starts from them, and a pair stays close to one.
+        data: A table of real rows. Those that flip are counted, and one-hot groups are found.
         within_data: Take the other bounds, and which features are whole numbers, from --data.
         solver: cp-sat needs the extra of that name.
         encoding: The paper's is much slower.
@@ -36,10 +37,11 @@ class QuestionOptions:
         no_shortcuts: Go straight to the solver, without local search and bounds.
     """
 
-    gap: float = 0.15
+    gap: float = 0.0
     threshold: float = 0.5
+    difference: float | None = None
     classes: Words = ()
-    allow_missing: Switch = False
+    allow_missing: Annotated[bool | None, Parameter(negative="--no-missing")] = None
     missing: float | None = None
     bounds: Words = ()
     integers: Words = ()

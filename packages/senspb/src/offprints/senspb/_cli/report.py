@@ -7,12 +7,14 @@ import numpy as np
 
 from offprints.shared.cli.report import Table, finish
 from offprints.shared.io.formats import Format
+from offprints.shared.io.spreadsheet import write_csv
 
 from .._adapters.load import Ensemble
+from .._adapters.rows import Rows
 from .._method.result import Audit, Finding, Result, format_value
 
 CHECK, AUDIT, DEMO = (
-    Format(f"senspb/{name}", 1, ["offprints-senspb"]) for name in ("check", "audit", "demo")
+    Format(f"senspb/{name}", 2, ["offprints-senspb"]) for name in ("check", "audit", "demo")
 )
 
 
@@ -24,13 +26,34 @@ def stored_fields(result: Result | Finding) -> dict[str, Any]:
     }
 
 
-def report_check(ensemble: Ensemble, result: Result, out: Path | None, *, as_json: bool) -> None:
+def report_check(
+    ensemble: Ensemble, result: Result, rows: Rows | None, out: Path | None, *, as_json: bool
+) -> None:
     """Show the verdict, and the whole pair if there is one."""
     data = {"model": str(ensemble), "columns": ensemble.features, **stored_fields(result)}
     tables: list[Table | str] = [f"{ensemble}\n{result}"]
     if result.records:
         tables.append(_pair_table(result))
-    finish(CHECK, data, tables, out=out, as_json=as_json)
+
+    def list_flipped(path: Path) -> None:
+        if rows is None:
+            return path.unlink(missing_ok=True)
+        records = ensemble._records(rows.matrix(ensemble._forest)[list(result.flipped)])
+        cells = (map(_cell, record.values()) for record in records)
+        lines = ((row, *values) for row, values in zip(result.flipped, cells, strict=True))
+        return write_csv(path, ("row", *ensemble.features), lines)
+
+    finish(CHECK, data, tables, out=out, as_json=as_json, files={"flipped.csv": list_flipped})
+
+
+def _cell(value: Any) -> Any:
+    return (
+        ""
+        if value != value
+        else int(value)
+        if isinstance(value, float) and value.is_integer()
+        else value
+    )
 
 
 def _pair_table(result: Result) -> Table:
@@ -62,11 +85,35 @@ def audit_data(ensemble: Ensemble, audit: Audit) -> dict[str, Any]:
 
 def report_audit(ensemble: Ensemble, audit: Audit, out: Path | None, *, as_json: bool) -> None:
     """Show a row for each feature, and draw the intervals."""
-    rows = [
-        (finding.name, finding.verdict, finding.interval, f"{finding.seconds:.2f}")
-        for finding in audit
-    ]
-    header = ("feature", "verdict", "largest gap", "seconds")
-    table = Table(header, rows, str(ensemble), audit.terms)
+    columns = {
+        "feature": [finding.name for finding in audit],
+        "verdict": [finding.verdict for finding in audit],
+        f"largest {'difference' if audit.difference else 'gap'}": [
+            finding.interval for finding in audit
+        ],
+    }
+    if audit.counted_rows is not None:
+        columns[f"flips in {audit.counted_rows:,} rows"] = [
+            f"{finding.flipped_rows:,}" for finding in audit
+        ]
+    columns["seconds"] = [f"{finding.seconds:.2f}" for finding in audit]
+    table = Table(
+        tuple(columns), list(zip(*columns.values(), strict=True)), str(ensemble), audit.terms
+    )
+
+    def list_flipped(path: Path) -> None:
+        if audit.counted_rows is None:
+            return path.unlink(missing_ok=True)
+        lines = ((finding.name, row) for finding in audit for row in finding.flipped)
+        return write_csv(path, ("feature", "row"), lines)
+
     data = audit_data(ensemble, audit)
-    finish(AUDIT, data, [table], out=out, as_json=as_json, figures={"audit.png": audit.plot})
+    finish(
+        AUDIT,
+        data,
+        [table],
+        out=out,
+        as_json=as_json,
+        figures={"audit.png": audit.plot},
+        files={"flipped.csv": list_flipped},
+    )

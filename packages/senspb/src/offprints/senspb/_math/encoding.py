@@ -45,7 +45,7 @@ class Encoding:
             self._copied[grid.left[level]] = self._copied[grid.right[level]] = below
         self._add_orders(free)
         self._add_nodes(with_exactly_one=form == "leaves")
-        for row, side in enumerate(goal.sides):
+        for row, side in enumerate(() if goal.is_joint else goal.sides):
             for direction, bound in zip(side.matrix, side.relaxed, strict=True):
                 weights = grid.value @ direction
                 if form == "paper":

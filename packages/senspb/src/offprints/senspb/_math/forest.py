@@ -12,6 +12,7 @@ from offprints.shared.errors import InputError
 
 Array = NDArray[Any]
 # The library's own probabilities: a column for each class, or of two classes for the second alone.
+# Of a regressor, its predictions in one column.
 Predict = Callable[[Array], Array]
 
 MOST_COLUMNS = 2**22  # A file only states its width, and each column becomes an object.
@@ -33,8 +34,16 @@ class Column:
 
     def label(self, value: float) -> Any:
         """A value as its user knows it."""
-        known = dict(zip(self.levels or (), self.labels or (), strict=False))
-        return known.get(value, value)
+        return self._label_of_level.get(value, value)
+
+    @cached_property
+    def _label_of_level(self) -> dict[float, Any]:
+        return dict(zip(self.levels or (), self.labels or (), strict=False))
+
+    @property
+    def has_text_labels(self) -> bool:
+        """Whether some category is no number."""
+        return not all(isinstance(label, int | float) for label in self.labels or ())
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,16 +113,16 @@ def renumber_nodes(splits: Array, left: Array, right: Array, roots: Array) -> tu
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """A classifier whose margins are a base plus one leaf of each tree.
+    """A model whose margins are a base plus one leaf of each tree.
 
     Attributes:
         library: The name of the library that trained it.
         nodes: All trees.
         roots: Each tree's first node.
         base: The base margin of each class or, with two classes, of the second alone.
-        link: From margins to probabilities. "mean" divides by the number of trees.
+        link: From margins to the outputs. "mean" divides by the number of trees.
         columns: The inputs.
-        classes: The labels of the classes.
+        classes: The labels of the classes. A regressor has none.
         input_type: The dtype to which the library casts inputs before it compares them.
         sum_type: The dtype in which it adds the leaves.
         listed_go_left: Which way a categorical split sends the categories that it lists.
@@ -122,13 +131,21 @@ class Forest:
         frame_labels: The categories of each categorical column of the DataFrame that it was
             fitted on, if it is not known which columns those were.
         remark: What a user might not expect, such as that some trees are not used.
+        seen_nan: The columns in which the model shows that it was trained with NaN.
+        refuses_nan: Those in which a Pipeline does not accept it.
+        node_missing_ranges: Each node's own `missing_range`, shape `(nodes, 2)`, in a Pipeline.
+        range_goes_left: Whether that range goes left. After an imputer, NaN may go the other way.
+        zeros_in_doubt: Whether it may be fed sparse matrices, whose zeros it takes for missing.
+        calibration: A map from the margin to the probability that never falls, in place of `link`.
+        threshold: The probability above which the model's own `predict` gives the second class.
+        learns_from_rows: Whether its reading depends on the labels and the dtypes in the rows.
     """
 
     library: str
     nodes: Nodes
     roots: Array
     base: Array
-    link: Literal["logistic", "softmax", "mean"]
+    link: Literal["logistic", "softmax", "mean", "identity"]
     columns: tuple[Column, ...]
     classes: tuple[Any, ...]
     input_type: Any = field(kw_only=True)
@@ -138,6 +155,25 @@ class Forest:
     takes_nan: bool = True
     frame_labels: Sequence[Sequence[Any]] = ()
     remark: str = ""
+    seen_nan: frozenset[int] = frozenset()
+    refuses_nan: frozenset[int] = frozenset()
+    node_missing_ranges: Array | None = None
+    range_goes_left: Array | None = None
+    zeros_in_doubt: bool = False
+    calibration: Callable[[Array], Array] | None = None
+    threshold: float = 0.5
+    learns_from_rows: bool = False
+
+    def accepts_nan(self, column: int) -> bool:
+        """Whether the model can be given NaN in a column."""
+        return self.takes_nan and column not in self.refuses_nan
+
+    @cached_property
+    def missing_ranges(self) -> Array:
+        """The least and the greatest number that each node treats as missing, or NaN for none."""
+        if self.node_missing_ranges is not None:
+            return self.node_missing_ranges
+        return np.where(self.nodes.uses_missing_range[:, None], self.missing_range, np.nan)
 
     def cast(self, values: Any) -> Array:
         """Inputs as the library compares them."""
@@ -150,9 +186,11 @@ class Forest:
         if (by_set := self.is_categorical[at]).any():
             pairs = zip(values[by_set].tolist(), nodes.listed[at[by_set]], strict=True)
             left[by_set] = [(value in members) == self.listed_go_left for value, members in pairs]
-        low, high = self.missing_range
-        in_missing_range = nodes.uses_missing_range[at] & (values >= low) & (values <= high)
-        return np.where(np.isnan(values) | in_missing_range, nodes.missing_left[at], left)
+        ranges = self.missing_ranges[at]
+        in_missing_range = (values >= ranges[..., 0]) & (values <= ranges[..., 1])
+        range_left = nodes.missing_left if self.range_goes_left is None else self.range_goes_left
+        left = np.where(in_missing_range, range_left[at], left)
+        return np.where(np.isnan(values), nodes.missing_left[at], left)
 
     def margins(self, rows: Array) -> Array:
         """The raw scores before the link function, shape `(rows, outputs)`."""
@@ -166,11 +204,21 @@ class Forest:
 
     def probabilities(self, margins: Array) -> Array:
         """Apply the link function to margins."""
+        if self.calibration:
+            return self.calibration(margins)
+        if self.link == "identity":
+            return margins
         if self.link == "mean":
             return margins / len(self.roots)
         if self.link == "logistic":
             return np.exp(-np.logaddexp(0, -margins))
         return np.exp(margins - np.logaddexp.reduce(margins, axis=1, keepdims=True))
+
+    def margin_error(self, margins: Array) -> Array:
+        """A bound on the rounding in what a calibration is given, as a distance between margins."""
+        # Near 1, a small step in a probability is a long one in the margin.
+        stretch = 2 + np.exp(np.minimum(margins, 700)) if self.link == "logistic" else abs(margins)
+        return self.rounding + 8 * np.finfo(self.sum_type).eps * stretch
 
     @cached_property
     def is_categorical(self) -> Array:
@@ -212,6 +260,18 @@ def categorical_column(
         return Column(column.name, tuple(map(float, range(len(labels)))), tuple(labels))
     listed = set().union(*(members for members in nodes.listed[nodes.feature == index] if members))
     return Column(column.name, tuple(map(float, sorted(listed or {0}))))
+
+
+def labelled_column(name: str, labels: Sequence[Any]) -> Column:
+    """A categorical column. Numbers stand for themselves, and other labels are numbered from 0."""
+    are_numbers = all(isinstance(label, int | float) for label in labels)
+    levels = labels if are_numbers else range(len(labels))
+    return Column(name, tuple(map(float, levels)), tuple(labels))
+
+
+def columns_tested(nodes: Nodes, chosen: Array) -> frozenset[int]:
+    """The columns that the splits in a mask test."""
+    return frozenset(np.unique(nodes.feature[chosen & (nodes.feature >= 0)]).tolist())
 
 
 def one_output(values: Array, output: int, outputs: int) -> Array:

@@ -1,7 +1,7 @@
 """An upper bound on how far two rows' margins can be apart, tree by tree."""
 
 import numpy as np
-from numba import njit
+from numba.extending import register_jitable
 
 from .forest import Array
 from .grid import Grid
@@ -9,7 +9,6 @@ from .grid import Grid
 _TRACKED = 62  # Points that have a bit of their own. All later ones share the next.
 
 
-@njit(cache=True, nogil=True)
 def pair_bound(
     grid: Grid, weights: Array, least: Array, free: Array, first: int, last: int
 ) -> float:
@@ -75,7 +74,7 @@ def pair_bound(
     return total
 
 
-@njit(cache=True, nogil=True)
+@register_jitable
 def _points_going(grid: Grid, node: int, left: bool) -> int:
     """A bit mask of the points of a node's variable that go to one side."""
     variable, bits = grid.variable[node], 0

@@ -7,11 +7,13 @@ $$ p(x_1) \ge t + g, \qquad p(x_2) \le t - g $$
 for a threshold $t$ and a gap $g$. At $g = 0$ the first is strict, as a tie goes to the first class.
 With more classes, $x_1$ must favour one class over each other by the odds $(1/2 + g) / (1/2 - g)$,
 and $x_2$ another. For two classes and $t = 1/2$ that is the same.
+
+A regressor is sensitive if $f(x_1) - f(x_2) \ge d$, for a difference $d$.
 """
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -39,11 +41,15 @@ class Side(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """What both rows must do, and what that implies: `direction @ (first - second) >= distance`."""
+    """What both rows must do, and what that implies: `direction @ (first - second) >= distance`.
+
+    If it `is_joint`, one row may make up for what the other lacks, so only the distance binds.
+    """
 
     sides: tuple[Side, Side]
     direction: Array
     distance: float
+    is_joint: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,45 @@ class Question:
     def widest(self) -> float:
         """The largest gap that is possible at this threshold."""
         return min(self.threshold, 1 - self.threshold)
+
+    @property
+    def difference(self) -> float | None:
+        """What a regressor's predictions must differ by. None for a classifier."""
+        return None
+
+    def decisions(self, probabilities: Array) -> Array:
+        """Each row's class, as an index."""
+        if probabilities.ndim == 1:
+            return (probabilities > self.threshold).astype(int)
+        return probabilities.argmax(axis=1)
+
+    def flips(self, before: Array, after: Array) -> Array:
+        """For each row, whether its decision changes, by however little."""
+        counts = np.zeros((len(self.forest.classes),) * 2, dtype=bool)
+        counts[tuple(np.transpose(self.pairs))] = True
+        return (counts | counts.T)[self.decisions(before), self.decisions(after)]
+
+    def extremes(self) -> list[Side]:
+        """The ways to push one row: up and down or, with more classes, towards each."""
+        if len(self.forest.classes) > 2:
+            plain = replace(self, gap=0.0)
+            return [plain._favouring(winner) for winner in range(len(self.forest.classes))]
+        return list(self.goals()[0].sides)
+
+    def leads(self, probabilities: Array) -> Array:
+        """How far each row is towards each of the `extremes`: `(extremes, rows)`."""
+        if probabilities.ndim == 1:
+            return np.stack([probabilities, -probabilities])
+        second, best = np.sort(probabilities, axis=1)[:, -2:].T
+        is_winner = np.arange(probabilities.shape[1])[:, None] == probabilities.argmax(axis=1)
+        return np.where(is_winner, 1 + best / (best + second), probabilities.T / best)
+
+    def merits(self, leads: Array) -> Array:
+        """How good a pair each row makes, from its leads towards the two sides of a goal."""
+        if len(self.forest.classes) > 2:
+            return leads.min(axis=0)
+        above, below = leads[0] - self.threshold, self.threshold + leads[1]
+        return np.where(above > 0, np.minimum(above, below), -np.inf)
 
     def goals(self) -> list[Goal]:
         """One goal for each pair of classes. The model is sensitive if any can be met."""
@@ -105,10 +150,18 @@ class Question:
         row = sign * (np.array([-1.0, 1.0]) if len(forest.base) == 2 else np.ones(1))
         eased = probability - sign * 4 * float(np.finfo(forest.sum_type).eps) * probability
         margins = (self._margin(probability), self._margin(eased))
+        if forest.calibration:
+            edge = self._calibrated_margin(probability, is_reached=sign > 0 and not is_strict)
+            margins = (edge, edge - sign * float(forest.margin_error(np.array(edge))))
         bound, relaxed = (sign * margin - row @ forest.base for margin in margins)
         relaxed -= len(row) * forest.rounding + 1e-9
         if self._is_exact:
-            steps = math.floor(round(float(bound) * _LEAF_DENOMINATOR, 3)) + is_strict
+            steps = math.floor(round(float(bound) * _LEAF_DENOMINATOR, 3))
+            if is_strict and forest.calibration:
+                tie = forest.probabilities(np.array([[steps / _LEAF_DENOMINATOR]]))
+                steps += tie.item() <= probability
+            else:
+                steps += is_strict
             relaxed = steps / _LEAF_DENOMINATOR
         direction = "more" if sign > 0 else "less"
         words = f"above {probability:g}" if is_strict else f"of {probability:g} or {direction}"
@@ -120,6 +173,22 @@ class Question:
         if self.forest.link == "mean":
             return probability * len(self.forest.roots)
         return math.log(probability / (1 - probability)) if probability < 1 else 800.0
+
+    def _calibrated_margin(self, probability: float, *, is_reached: bool) -> float:
+        """The margin at which the calibration reaches a probability, or else exceeds it."""
+        forest = self.forest
+        reach = float(np.abs(forest.base).sum() + self._largest_leaves.sum() + 1)
+        low, high = -reach, reach
+        for _ in range(8):  # Each round narrows it 256 times.
+            margins = np.linspace(low, high, 257)
+            found = forest.probabilities(margins[1:-1, None])[:, 0]
+            below = int((found < probability if is_reached else found <= probability).sum())
+            low, high = margins[below : below + 2]
+        return float(high if is_reached else low)
+
+    @property
+    def _largest_leaves(self) -> Array:
+        return np.maximum.reduceat(np.abs(self.forest.nodes.value), self.forest.roots)
 
     def _between(self, first: int, second: int, sides: tuple[Side, Side]) -> Goal:
         """With more classes: the goal that one row favours `first`, and the other `second`."""
@@ -164,3 +233,48 @@ class Question:
     @property
     def _odds(self) -> float:
         return (0.5 + self.gap) / (0.5 - self.gap)
+
+
+@dataclass(frozen=True)
+class DifferenceQuestion(Question):
+    """Whether a regressor's predictions can differ by `gap`. It has no threshold and no classes."""
+
+    @property
+    def difference(self) -> float:
+        """The least difference that counts."""
+        return self.gap
+
+    @property
+    def widest(self) -> float:
+        """A difference that no pair exceeds."""
+        return 2 * float(self._largest_leaves.sum() + self.forest.rounding) / self._divisor
+
+    def flips(self, before: Array, after: Array) -> Array:
+        """For each row, whether its prediction changes by the difference."""
+        return np.abs(after - before) >= self.gap
+
+    def merits(self, leads: Array) -> Array:
+        """How far apart each row's two extremes are."""
+        return leads.sum(axis=0)
+
+    def goals(self) -> list[Goal]:
+        """One goal, in units of the largest leaf, so that the precision suits any prices."""
+        unit = float(self._largest_leaves.max()) or 1.0
+        half = np.array([self.gap * self._divisor / unit / 2])
+        relaxed = half * (1 - 1e-9) - self.forest.rounding / unit
+        up, down = (
+            Side(np.array([[sign / unit]]), half * (1 - 1e-12), relaxed, "") for sign in (1, -1)
+        )
+        return [Goal((up, down), up.matrix[0], 2 * relaxed.item(), is_joint=True)]
+
+    def is_met(self, probabilities: Array) -> bool:
+        """Whether the library's predictions for a pair differ by enough."""
+        return self.gap_of(probabilities) >= self.gap
+
+    def gap_of(self, probabilities: Array) -> float:
+        """The difference of a pair's predictions."""
+        return float(probabilities[0] - probabilities[1])
+
+    @property
+    def _divisor(self) -> int:
+        return len(self.forest.roots) if self.forest.link == "mean" else 1

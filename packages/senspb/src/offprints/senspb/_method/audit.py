@@ -12,11 +12,13 @@ from offprints.shared.errors import InputError
 from offprints.shared.validate import check_int, check_limit, check_positive
 
 from .._adapters.load import Feature, load
+from .._adapters.rows import as_rows
 from .._math.forest import Array
 from .._math.question import Question
 from .config import MOST_WORKERS, Solver
 from .domain import Domain
-from .result import Audit, Finding, Result
+from .kernels import compile_kernels
+from .result import Audit, Finding, Result, terms_of
 from .validate import check_timeout, make_question
 from .verifier import Outcome, Verifier
 
@@ -25,9 +27,10 @@ def audit(
     model: Any,
     features: Iterable[Feature] | None = None,
     *,
-    gap: float = 0.15,
+    gap: float = 0.0,
     threshold: float = 0.5,
-    allow_missing: bool = False,
+    difference: float | None = None,
+    allow_missing: bool | None = None,
     timeout: float = 10,
     tolerance: float = 0.01,
     workers: int | None = None,
@@ -45,12 +48,13 @@ def audit(
     Args:
         features: Those to check. By default, all.
         timeout: Seconds for each feature.
-        tolerance: An interval this narrow is not narrowed further.
+        tolerance: An interval this narrow is not narrowed further. For a regressor, it is a
+            share of `difference`.
         workers: Features at once. By default, one for each processor.
         progress: Called with the features done and their total.
     """
-    ensemble = load(model)
-    question = make_question(ensemble._forest, gap, threshold, classes)
+    ensemble = load(model, rows=(rows := as_rows(rows)))
+    question = make_question(ensemble._forest, gap, threshold, classes, difference)
     verifier = Verifier(
         ensemble, domain, allow_missing=allow_missing, rows=rows, solver=solver, seed=seed
     )
@@ -87,7 +91,7 @@ def run_audit(
     frees = {verifier.names(free := verifier.free([column])): free for column in columns}
     if not frees:
         raise InputError("`features` is empty. Name at least one, or give None for all.")
-    verifier.compile()
+    compile_kernels(verifier.grid)
 
     def find(names: tuple[str, ...]) -> Finding:
         return memoize(names, lambda: _find(verifier, frees[names], question, timeout, tolerance))
@@ -103,10 +107,17 @@ def run_audit(
         pool.shutdown(wait=False, cancel_futures=True)
     findings = sorted(
         (future.result() for future in futures),
-        key=lambda found: [1.0 if end is None else -end for end in (found.low, found.high)],
+        key=lambda found: [
+            1.0 if end is None else -end for end in (found.flipped_rows, found.low, found.high)
+        ],
     )
-    threshold = question.binary_threshold
-    return Audit(tuple(findings), question.gap, threshold, question.classes, verifier.domain)
+    return Audit(
+        tuple(findings),
+        *terms_of(question),
+        verifier.domain,
+        question.difference,
+        *verifier.row_counts,
+    )
 
 
 def _processors() -> int:
@@ -118,8 +129,9 @@ def _find(
 ) -> Finding:
     """One feature's verdict, and its largest gap as far as the time allows."""
     start = time.monotonic()
-    result, deadline = verifier.check(free, question, timeout), start + timeout
-    interval = _GapInterval(question, result, tolerance)
+    result = verifier.check(free, question, timeout)
+    deadline = time.monotonic() + timeout - result.seconds
+    interval = _GapInterval(question, result, tolerance * (question.difference or 1))
 
     def by_search(attempt: Question) -> Outcome:
         return verifier.shortcut(free, attempt, deadline)[0]
@@ -139,7 +151,17 @@ def _find(
     if verdict == "unknown" and interval.low is not None and interval.low >= question.gap:
         verdict = "sensitive"
     found = interval.low, interval.high, interval.pair, interval.probabilities
-    return Finding(result.features, verdict, *found, result.unreached, time.monotonic() - start)
+    return Finding(
+        result.features,
+        verdict,
+        *found,
+        result.unreached,
+        time.monotonic() - start,
+        records=() if interval.pair is None else verifier.ensemble._records(interval.pair),
+        doubt=result.doubt,
+        flipped_rows=result.flipped_rows,
+        flipped=result.flipped,
+    )
 
 
 class _GapInterval:
@@ -160,11 +182,12 @@ class _GapInterval:
     ) -> None:
         """Bisect. An undecided gap moves the search to the side on which `decide` does better."""
         low, high = self.low or 0.0, self.high
-        gap = 0.0 if self.low is None else None  # First: does the decision flip at all?
+        # First: does the decision flip at all?
+        gap = 0.0 if self.low is None and not self._question.difference else None
         while self.high is not None and high is not None and time.monotonic() < deadline:
             if gap is None and high - low <= self._tolerance:
                 return
-            gap = round((low + high) / 2, 9) if gap is None else gap
+            gap = float(f"{(low + high) / 2:.9g}") if gap is None else gap
             outcome = decide(replace(self._question, gap=gap))
             if outcome.witness:
                 self.pair, self.probabilities = outcome.witness[:2]

@@ -9,11 +9,12 @@ from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
 
 from .._adapters.load import Feature, load
+from .._adapters.rows import as_rows
 from .._math.encoding import Encoding
 from .._math.forest import Array
 from .config import Solver
 from .domain import Domain
-from .result import Result, describe_question
+from .result import Result, describe_question, terms_of
 from .validate import check_timeout, make_question
 from .verifier import Verifier
 
@@ -22,9 +23,10 @@ def check(
     model: Any,
     features: Iterable[Feature],
     *,
-    gap: float = 0.15,
+    gap: float = 0.0,
     threshold: float = 0.5,
-    allow_missing: bool = False,
+    difference: float | None = None,
+    allow_missing: bool | None = None,
     timeout: float = 60,
     domain: Domain | None = None,
     rows: Any = None,
@@ -37,28 +39,28 @@ def check(
     $$ p(x_1) \ge t + g, \qquad p(x_2) \le t - g, \qquad x_1 = x_2 \text{ outside the features} $$
 
     Args:
-        model: A fitted classifier, the path of a saved one, or what `load` made of either.
+        model: A fitted model or Pipeline, the path of a saved one, or what `load` made of either.
         features: Names, or indices from 0. The rows may differ in all of them at once.
         gap: $g$, in probability. At 0, any change of the decision counts.
         threshold: $t$, above which the second class is chosen.
-        allow_missing: Whether any feature may also be NaN.
-        timeout: Seconds after which the verdict is "unknown". Reading the model, and compiling
-            the search on its first use, come before that.
+        difference: For a regressor, in place of those two: the least change that counts.
+        allow_missing: Whether all features may be NaN, or none. By default, those may that are NaN
+            in the rows, or that the model shows to have been so in training.
+        timeout: Seconds after which the verdict is "unknown". Reading the model, counting the
+            rows, and compiling the search for a large model come before that.
         domain: Bounds, whole numbers and one-hot groups.
-        rows: Real ones, as an array or a DataFrame. The pair is one of them with only the features
-            changed if that is found to do, and otherwise stays close to one.
+        rows: Real ones, as an array, a sparse matrix or a DataFrame. Those that flip are counted.
+            The pair is one of them with only the features changed, or else stays close to one.
         classes: With more than two, the two between which the decision must flip. By default any.
         solver: Another solver, or the paper's encoding.
         seed: For the local search.
     """
     check_timeout(timeout)
-    ensemble = load(model)
-    question = make_question(ensemble._forest, gap, threshold, classes)
+    ensemble = load(model, rows=(rows := as_rows(rows)))
+    question = make_question(ensemble._forest, gap, threshold, classes, difference)
     options = {"allow_missing": allow_missing, "rows": rows, "solver": solver, "seed": seed}
     verifier = Verifier(ensemble, domain, **options)
-    free = _free(verifier, features)
-    verifier.compile()
-    return verifier.check(free, question, timeout)
+    return verifier.check(_free(verifier, features), question, timeout)
 
 
 def export(
@@ -66,25 +68,30 @@ def export(
     features: Iterable[Feature],
     path: str | os.PathLike[str],
     *,
-    gap: float = 0.15,
+    gap: float = 0.0,
     threshold: float = 0.5,
-    allow_missing: bool = False,
+    difference: float | None = None,
+    allow_missing: bool | None = None,
     domain: Domain | None = None,
     classes: Sequence[Any] | None = None,
     solver: Solver | None = None,
+    rows: Any = None,
 ) -> None:
     """Write the question as an OPB file. If another solver finds no solution, that is a proof.
 
-    The arguments are `check`'s. With more than two classes, `classes` must name two.
+    The arguments are `check`'s. With more than two classes, `classes` must name two. The rows
+    only shape the domain.
     """
-    ensemble = load(model)
-    question = make_question(ensemble._forest, gap, threshold, classes)
+    ensemble = load(model, rows=(rows := as_rows(rows)))
+    question = make_question(ensemble._forest, gap, threshold, classes, difference)
     if len(question.pairs) > 1:
         raise InputError("A file holds the question for two classes. Name them in `classes`.")
-    verifier = Verifier(ensemble, domain, allow_missing=allow_missing, solver=solver)
+    verifier = Verifier(ensemble, domain, allow_missing=allow_missing, rows=rows, solver=solver)
     free = _free(verifier, features)
     formula = Encoding(*verifier.encoding_arguments(free, question.goals()[0])).formula
-    terms = describe_question(gap, question.binary_threshold, question.classes)
+    if ensemble._forest.zeros_in_doubt:
+        verifier.domain += "; dense rows"
+    terms = describe_question(*terms_of(question), question.difference)
     comments = [
         f"senspb/opb 1: the {verifier.solver.encoding} encoding of the {ensemble}",
         f"Unsatisfiable means insensitive to {', '.join(verifier.names(free))}, {terms}.",

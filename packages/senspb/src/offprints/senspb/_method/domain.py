@@ -1,9 +1,8 @@
 """The inputs that a verdict is about, as cells: sets of values that no split separates."""
 
 import itertools
-import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +11,9 @@ import numpy as np
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 
-from .._adapters.load import LARGEST, Ensemble, Feature
-from .._math.forest import Array, Forest
-
-logger = logging.getLogger(__name__)
+from .._adapters.load import Ensemble, Feature
+from .._adapters.rows import LARGEST
+from .._math.forest import Array, Column, Forest
 
 
 @public
@@ -25,13 +23,14 @@ class Domain:
 
     Attributes:
         bounds: The least and the greatest value of some features. None leaves a side open.
+            For categories that are texts, a list of the labels that are allowed.
         integers: Features that are whole numbers. With bounds (0, 1) that makes a flag.
         one_hot: Groups of columns, of which exactly one is 1 and the others are 0. If one column
-            of a group may differ between the rows, all may.
+            of a group may differ between the rows, all may. More groups are found in the rows.
         at_most_one: The same, where all may be 0, as when the first category was dropped.
     """
 
-    bounds: Mapping[Any, tuple[float | None, float | None]] = field(default_factory=dict)
+    bounds: Mapping[Any, Any] = field(default_factory=dict)
     integers: Sequence[Feature] = ()
     one_hot: Sequence[Sequence[Feature]] = ()
     at_most_one: Sequence[Sequence[Feature]] = ()
@@ -68,6 +67,7 @@ class Variable:
         bounds: The user's, before any cast.
         is_integer: Whether it takes whole numbers only.
         other: The point that stands for every category that no split lists, if there is one.
+        blanks: The ranges of numbers, treated as missing, for which its first points stand.
     """
 
     columns: tuple[int, ...]
@@ -77,6 +77,7 @@ class Variable:
     bounds: tuple[float, float] = (-LARGEST, LARGEST)
     is_integer: bool = False
     other: int | None = None
+    blanks: Sequence[Sequence[float]] = ()
 
     def __len__(self) -> int:
         return len(self.low) + len(self.points)
@@ -111,30 +112,36 @@ class Variable:
         """Each row's cell, or one near it, and whether the row's values are in the domain."""
         values = rows[:, list(self.columns)]
         cells, inside = np.zeros(len(rows), dtype=np.int64), np.zeros(len(rows), dtype=bool)
+        raw, cast = values[:, 0], forest.cast(values[:, 0])
+        is_allowed = (self.bounds[0] <= raw) & (raw <= self.bounds[1])
+        is_allowed &= (raw == raw.round()) | (not self.is_integer)
         if len(self.low):
-            raw, cast = values[:, 0], forest.cast(values[:, 0].clip(-LARGEST, LARGEST))
             cells = (np.searchsorted(self.low, np.nan_to_num(cast), side="right") - 1).clip(min=0)
-            inside = (self.low[cells] <= cast) & (cast <= self.high[cells])
-            inside &= (self.bounds[0] <= raw) & (raw <= self.bounds[1])
-            inside &= (raw == raw.round()) | (not self.is_integer)
+            inside = (self.low[cells] <= cast) & (cast <= self.high[cells]) & is_allowed
         if self.other is not None:
-            raw, cells[:] = values[:, 0], self.other
-            inside = (
-                (max(0, self.bounds[0]) <= raw) & (raw <= self.bounds[1]) & (raw == raw.round())
-            )
-        for cell, point in enumerate(self.points, len(self.low)):
-            same = ((values == point) | (np.isnan(values) & np.isnan(point))).all(axis=1)
+            cells[:], inside = self.other, is_allowed & (raw >= 0) & (raw == raw.round())
+        for cell, (low, high) in enumerate(self.blanks, len(self.low)):
+            same = (low <= cast) & (cast <= high) & is_allowed
             cells[same], inside[same] = cell, True
-        return cells, inside
+        # Equal values have equal bytes, once NaN and -0 have one form each.
+        both = np.nan_to_num(np.vstack([self.points, values]), nan=np.inf) + 0.0
+        keys = np.ascontiguousarray(both).view(f"V{both[0].nbytes}" if both.shape[1] > 1 else float)
+        kinds = np.unique(keys.ravel(), return_inverse=True)[1]
+        point_of_kind = np.full(len(both), -1)
+        point_of_kind[kinds[: len(self.points)]] = np.arange(len(self.points))
+        points = point_of_kind[kinds[len(self.points) :]]
+        return np.where(points < 0, cells, len(self.low) + points), inside | (points >= 0)
 
 
-def variables_of(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> list[Variable]:
+def variables_of(ensemble: Ensemble, domain: Domain, with_nan: Collection[int]) -> list[Variable]:
     """Divide the domain into cells. Every column is in one variable, and no cell is empty."""
     forest, integers = ensemble._forest, ensemble._columns(domain.integers)
-    if allow_missing and not forest.takes_nan:
-        raise InputError("This model refuses NaN, so `allow_missing` cannot be honoured.")
     limits: dict[int, Any] = {ensemble._column(name): ends for name, ends in domain.bounds.items()}
-    bounds = [limits.get(index, (-LARGEST, LARGEST)) for index in range(len(forest.columns))]
+    levels = {index: _levels_within(forest.columns[index], ends) for index, ends in limits.items()}
+    bounds = [
+        limits[index] if index in limits and levels[index] is None else (-LARGEST, LARGEST)
+        for index in range(len(forest.columns))
+    ]
     variables = [
         _one_hot_variable(ensemble, group, bounds, may_be_off=may_be_off)
         for groups, may_be_off in ((domain.one_hot, False), (domain.at_most_one, True))
@@ -144,31 +151,39 @@ def variables_of(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> 
     if twice := [forest.columns[index].name for index in grouped if grouped.count(index) > 1]:
         raise InputError(f"{twice[0]!r} is in two one-hot groups. Keep it in one.")
     for index in sorted(set(range(len(bounds))) - set(grouped)):
-        variables.append(
-            _column_variable(forest, index, bounds[index], index in integers, allow_missing)
-        )
+        missing, column = [math.nan] if index in with_nan else [], forest.columns[index]
+        if column.levels:
+            variables.append(
+                _categorical_variable(column, index, levels.get(index), bounds[index], missing)
+            )
+        else:
+            variables.append(
+                _numeric_variable(forest, index, bounds[index], index in integers, missing)
+            )
     for variable in variables:
         if not len(variable.low) and np.isnan(variable.points).all():
             name = forest.columns[variable.columns[0]].name
             raise InputError(f"No value of {name!r} is within its bounds. Widen them.")
-    _warn_of_sparse_input(
-        forest, grouped + [at for at, ends in enumerate(bounds) if ends == (0, 1)]
-    )
     return variables
 
 
-def describe(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> str:
+def describe(ensemble: Ensemble, domain: Domain, with_nan: Collection[int]) -> str:
     """The whole domain in words."""
     forest = ensemble._forest
 
     def names(features: Iterable[Feature]) -> str:
         return ", ".join(ensemble.features[index] for index in ensemble._columns(features))
 
-    def span(low: Any, high: Any) -> str:
+    def span(*limits: Any) -> str:
+        if isinstance(limits[0], str):
+            return f"one of {', '.join(limits)}"
+        low, high = limits
         ends = (("from", low, -LARGEST), ("up to", high, LARGEST))
         return " ".join(f"{word} {end:.15g}" for word, end, open_end in ends if end != open_end)
 
-    parts = ["finite values, or NaN" if allow_missing else "finite values, and no NaN"]
+    parts = ["finite values, or NaN" if with_nan else "finite values, and no NaN"]
+    if 0 < len(with_nan) < len(forest.columns):
+        parts[0] += f" in {names(sorted(with_nan))}"
     if forest.missing_range[0] == forest.missing_range[1]:
         parts.append(f"{forest.missing_range[0]:g} counts as missing")
     if any(column.labels for column in forest.columns):
@@ -182,24 +197,34 @@ def describe(ensemble: Ensemble, domain: Domain, *, allow_missing: bool) -> str:
     return "; ".join(parts + [f"at most one of {names(group)}" for group in domain.at_most_one])
 
 
-def _warn_of_sparse_input(forest: Forest, flags: list[int]) -> None:
-    """Warn if a flag's splits separate only missing from present, as after sparse training."""
-    for index in flags if forest.library == "XGBoost" and np.isnan(forest.missing_range[0]) else ():
-        at = forest.splits_by_column[index]
-        zero, one, missing = (
-            forest.goes_left(at, np.full(len(at), value)) for value in (0, 1, np.nan)
-        )
-        if len(at) and ((zero == one) & (one != missing)).all():
-            logger.warning(
-                "no split on %r tells 0 from 1, only missing from present. If the model is fed "
-                "sparse matrices, whose zeros XGBoost takes for missing, this verdict is not about "
-                "them: give `load(model, missing=0)`, or --missing 0.",
-                forest.columns[index].name,
+def _levels_within(column: Column, limits: tuple) -> list[float] | None:
+    """The levels whose labels the bounds allow, or None if the column has no labels."""
+    labelled = list(zip(column.labels or (), column.levels or (), strict=False))
+    if isinstance(limits[0], str):
+        known = {str(label): level for label, level in labelled}
+        if unknown := [label for label in limits if label not in known]:
+            advice = (
+                f"It has {', '.join(known):.120}."
+                if known
+                else "Give (least, greatest), or --bounds age=18:90."
             )
-            return
+            raise InputError(f"{column.name!r} has no category {unknown[0]!r}. {advice}")
+        return [known[label] for label in limits]
+    if column.has_text_labels:
+        raise InputError(
+            f"The categories of {column.name!r} are texts. As its bounds, list those that are "
+            f"allowed, such as [{str(labelled[0][0])!r}]."
+        )
+    return (
+        [level for label, level in labelled if limits[0] <= label <= limits[1]]
+        if labelled
+        else None
+    )
 
 
-def _ends(name: Feature, bounds: Any) -> tuple[float, float]:
+def _ends(name: Feature, bounds: Any) -> tuple:
+    if (labels := _features(bounds)) and all(isinstance(label, str) for label in labels):
+        return tuple(sorted(set(labels)))
     try:
         low, high = bounds
         low = -LARGEST if low is None else float(low)
@@ -222,28 +247,36 @@ def _one_hot_variable(
     return Variable(tuple(columns), np.empty(0), np.empty(0), points)
 
 
-def _column_variable(
-    forest: Forest, index: int, bounds: tuple[float, float], is_integer: bool, allow_missing: bool
+def _categorical_variable(
+    column: Column,
+    index: int,
+    levels: list[float] | None,
+    bounds: tuple[float, float],
+    missing: list[float],
 ) -> Variable:
-    missing, at = [math.nan] if allow_missing else [], forest.splits_by_column[index]
-    if levels := forest.columns[index].levels:
-        points, other = [level for level in levels if bounds[0] <= level <= bounds[1]], None
+    known, other = column.levels or (), None
+    points = (
+        [level for level in known if bounds[0] <= level <= bounds[1]] if levels is None else levels
+    )
+    if not column.labels:
         # All codes that no split lists behave alike, so one within the bounds stands for them.
         codes = itertools.count(max(0, math.ceil(bounds[0])))
-        code = next(candidate for candidate in codes if candidate not in levels)
-        if not forest.columns[index].labels and code <= bounds[1]:
+        if (code := next(code for code in codes if code not in known)) <= bounds[1]:
             points, other = [*points, code], len(points)
-        cells = np.reshape(points + missing, (-1, 1)).astype(float)
-        return Variable((index,), np.empty(0), np.empty(0), cells, bounds, other=other)
+    cells = np.reshape(points + missing, (-1, 1)).astype(float)
+    return Variable((index,), np.empty(0), np.empty(0), cells, bounds, other=other)
 
+
+def _numeric_variable(
+    forest: Forest, index: int, bounds: tuple[float, float], is_integer: bool, missing: list[float]
+) -> Variable:
     def next_float(values: Any, towards: float) -> Array:
         return np.nextafter(np.asarray(values, forest.input_type), towards).astype(np.float64)
 
-    (missing_low, missing_high), cuts = forest.missing_range, forest.nodes.cut[at]
-    has_missing_range = forest.nodes.uses_missing_range[at].any() and abs(missing_low) < LARGEST
-    if has_missing_range:
-        cuts = np.append(cuts, [missing_low, next_float(missing_high, np.inf)])
-    cuts = np.unique(cuts)
+    at = forest.splits_by_column[index]
+    ranges = forest.missing_ranges[at]
+    starts, ends = np.unique(ranges[np.abs(ranges[:, 0]) <= LARGEST], axis=0).T
+    cuts = np.unique(np.concatenate([forest.nodes.cut[at], starts, next_float(ends, np.inf)]))
     cuts = cuts[(cuts > -LARGEST) & (cuts <= LARGEST)]
     if is_integer:
         bounds = float(math.ceil(bounds[0])), float(math.floor(bounds[1]))
@@ -252,9 +285,10 @@ def _column_variable(
     high = np.minimum(np.append(next_float(cuts, -np.inf), LARGEST), most)
     if is_integer:
         low, high = np.ceil(low), np.floor(high)
-    in_missing_range = has_missing_range & (low >= missing_low) & (high <= missing_high)
-    middles = np.clip((missing_low + missing_high) / 2, low, high)
-    missing_points = middles[in_missing_range & (low <= high)].tolist()
-    kept = ~in_missing_range & (low <= high)
-    points = np.reshape(missing_points + missing, (-1, 1))
-    return Variable((index,), low[kept], high[kept], points, bounds, is_integer)
+    low, high = low[low <= high], high[low <= high]
+    is_blank = ((low[:, None] >= starts) & (high[:, None] <= ends)).any(axis=1)
+    blanks = np.column_stack([low, high])[is_blank].tolist()
+    points = np.reshape([min(max(0.0, start), end) for start, end in blanks] + missing, (-1, 1))
+    return Variable(
+        (index,), low[~is_blank], high[~is_blank], points, bounds, is_integer, blanks=blanks
+    )

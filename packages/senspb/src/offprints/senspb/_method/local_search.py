@@ -1,4 +1,4 @@
-"""Local search for a pair, compiled by Numba.
+"""Local search for a pair, in the Python that Numba can compile. See `kernels`.
 
 A row's slack is how far its sum of leaves is past a bound, and its score is its smallest slack.
 """
@@ -6,7 +6,7 @@ A row's slack is how far its sum of leaves is past a bound, and its score is its
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit
+from numba.extending import register_jitable
 
 from .._math.forest import Array
 from .._math.grid import Grid
@@ -16,24 +16,38 @@ _BALANCES = (0.1, 0.3, 0.6, 1.0, 1.0)
 _FULL_RESTARTS = 0.3  # The share of the restarts that draw every variable anew.
 _REDRAWN = 0.25  # The share of the variables that the other restarts draw anew.
 
-compiled = njit(cache=True, nogil=True)
-
 
 class Objective(NamedTuple):
-    """Each row's leaf weights, `(2, nodes, constraints)`, and the bounds on their sums."""
+    """Each row's leaf weights, `(2, nodes, constraints)`, and the bounds on their sums.
+
+    If it `is_joint`, the rows' slacks count together, as for a regressor.
+    """
 
     weights: Array
     bounds: Array
+    is_joint: bool = False
 
 
-@njit(cache=True, nogil=True, inline="always")
+@register_jitable
+def _random(state: Array) -> float:
+    """Park and Miller's generator, which gives the same numbers compiled and interpreted."""
+    state[0] = state[0] * 48_271 % 2_147_483_647
+    return state[0] / 2_147_483_647
+
+
+@register_jitable
+def _score(objective: Objective, slacks: Array) -> float:
+    return slacks.sum() if objective.is_joint else slacks.min()
+
+
+@register_jitable(inline="always")
 def _child(grid: Grid, node: Any, cell: Any) -> Any:
     beyond = cell - grid.intervals[grid.variable[node]]
     is_left = cell < grid.cut[node] if beyond < 0 else grid.table[grid.offset[node] + beyond]
     return grid.left[node] if is_left else grid.right[node]
 
 
-@compiled
+@register_jitable
 def _add_leaves(grid: Grid, roots: Array, row: Array, weights: Array, sums: Array) -> None:
     for node in roots:
         while grid.variable[node] >= 0:
@@ -42,8 +56,8 @@ def _add_leaves(grid: Grid, roots: Array, row: Array, weights: Array, sums: Arra
             sums[k] += weights[node, k]
 
 
-@compiled
-def slacks_of(grid: Grid, objective: Objective, pair: Array) -> Array:
+@register_jitable
+def _slacks_of(grid: Grid, objective: Objective, pair: Array) -> Array:
     """How far each row is past each of its bounds."""
     slacks = -objective.bounds
     for side in range(2):
@@ -51,7 +65,7 @@ def slacks_of(grid: Grid, objective: Objective, pair: Array) -> Array:
     return slacks
 
 
-@compiled
+@register_jitable
 def _profile(
     grid: Grid, variable: int, row: Array, weights: Array, slacks: Array, out: Array, stack: Array
 ) -> None:
@@ -93,8 +107,10 @@ def _profile(
             out[cell, k] += rest
 
 
-@compiled
-def _best_cell(profiles: Array, cells: int, first: int, second: int, balance: float) -> int:
+@register_jitable
+def _best_cell(
+    profiles: Array, cells: int, first: int, second: int, balance: float, state: Array
+) -> int:
     """The cell that is best for two rows, or for one row given twice. Ties break at random."""
     best, best_merit, ties = 0, -np.inf, 0
     for cell in range(cells):
@@ -106,11 +122,11 @@ def _best_cell(profiles: Array, cells: int, first: int, second: int, balance: fl
             best, best_merit, ties = cell, merit, 1
         elif merit >= best_merit - 1e-12:
             ties += 1
-            best = cell if np.random.random() * ties < 1 else best
+            best = cell if _random(state) * ties < 1 else best
     return best
 
 
-@compiled
+@register_jitable
 def _move(
     grid: Grid,
     objective: Objective,
@@ -120,6 +136,7 @@ def _move(
     pair: Array,
     slacks: Array,
     scratch: tuple[Array, Array],
+    state: Array,
 ) -> None:
     """Give a variable its best cell: each row its own if it is free, or else one for both."""
     (profiles, stack), cells = scratch, grid.cells[variable]
@@ -127,25 +144,28 @@ def _move(
         _profile(
             grid, variable, pair[side], objective.weights[side], slacks[side], profiles[side], stack
         )
-    shared = -1 if is_free else _best_cell(profiles, cells, 0, 1, balance)
+    shared = (
+        -1
+        if is_free
+        else _best_cell(profiles, cells, 0, 1, 0.0 if objective.is_joint else balance, state)
+    )
     for side in range(2):
-        cell = _best_cell(profiles, cells, side, side, 0.0) if is_free else shared
+        cell = _best_cell(profiles, cells, side, side, 0.0, state) if is_free else shared
         pair[side, variable] = cell
         for k in range(slacks.shape[1]):
             slacks[side, k] = profiles[side, cell, k]
 
 
-@compiled
+@register_jitable
 def _scratch(grid: Grid, objective: Objective) -> tuple[Array, Array]:
     profiles = np.zeros((2, grid.cells.max() + 1, objective.bounds.shape[1]))
     return profiles, np.zeros((grid.depth.max() + 1, 3), dtype=np.int32)
 
 
-@compiled
 def hill_climb(
     grid: Grid, objective: Objective, free: Array, used: Array, best: Array, steps: int, seed: int
 ) -> float:
-    """Improve the pair `best` in place until both rows pass, and return its lower score.
+    """Improve the pair `best` in place until both rows pass, and return its score.
 
     Args:
         grid: The trees.
@@ -154,45 +174,65 @@ def hill_climb(
         used: The variables that any tree tests. It is shuffled.
         best: Cells, shape `(2, variables)`.
         steps: Moves of one variable, at most.
-        seed: For Numba's own generator, which is not NumPy's global one.
+        seed: From 1 to 2**31 - 2.
     """
-    np.random.seed(seed)
-    pair, scratch, slacks = best.copy(), _scratch(grid, objective), slacks_of(grid, objective, best)
-    best_score = slacks.min()
+    state = np.full(1, seed, dtype=np.int64)
+    pair, scratch, slacks = (
+        best.copy(),
+        _scratch(grid, objective),
+        _slacks_of(grid, objective, best),
+    )
+    best_score = _score(objective, slacks)
     while len(used):
         for balance in _BALANCES:
             for place in range(len(used)):
                 steps -= 1
                 if best_score >= 0 or steps < 0:
                     return best_score
-                other = place + int(np.random.random() * (len(used) - place))
+                other = place + int(_random(state) * (len(used) - place))
                 used[place], used[other] = used[other], used[place]
                 _move(
-                    grid, objective, used[place], free[used[place]], balance, pair, slacks, scratch
+                    grid,
+                    objective,
+                    used[place],
+                    free[used[place]],
+                    balance,
+                    pair,
+                    slacks,
+                    scratch,
+                    state,
                 )
-                if slacks.min() > best_score:
-                    best_score = slacks.min()
+                if _score(objective, slacks) > best_score:
+                    best_score = _score(objective, slacks)
                     for variable in used:
                         best[0, variable], best[1, variable] = pair[0, variable], pair[1, variable]
-        share = 1.0 if np.random.random() < _FULL_RESTARTS else _REDRAWN
+        share = 1.0 if _random(state) < _FULL_RESTARTS else _REDRAWN
         for variable in used:
-            is_new = np.random.random() < share
-            cell = int(np.random.random() * grid.cells[variable])
+            is_new = _random(state) < share
+            cell = int(_random(state) * grid.cells[variable])
             for side in range(2):
                 pair[side, variable] = cell if is_new else best[side, variable]
-        slacks = slacks_of(grid, objective, pair)
+        slacks = _slacks_of(grid, objective, pair)
     return best_score
 
 
-@compiled
-def vary_features(grid: Grid, objective: Objective, varied: Array, pairs: Array) -> Array:
-    """Move only these variables, in each of many pairs in place, and return each one's score."""
-    scratch, scores = _scratch(grid, objective), np.zeros(len(pairs))
-    np.random.seed(0)
-    for index in range(len(pairs)):
-        slacks = slacks_of(grid, objective, pairs[index])
-        for _ in range(min(len(varied), 3)):
-            for variable in varied:
-                _move(grid, objective, variable, True, 0.0, pairs[index], slacks, scratch)
-        scores[index] = slacks.min()
+def pair_score(grid: Grid, objective: Objective, pair: Array) -> float:
+    """A pair's score, which is 0 or more if it meets the objective."""
+    return _score(objective, _slacks_of(grid, objective, pair))
+
+
+def best_cells(grid: Grid, weights: Array, bounds: Array, variable: int, rows: Array) -> Array:
+    """Give each row, in place, the cell of one variable with the best score. Returns the scores."""
+    profile = np.zeros((grid.cells[variable] + 1, len(bounds)))
+    stack, scores = np.zeros((grid.depth.max() + 1, 3), dtype=np.int32), np.full(len(rows), -np.inf)
+    for index in range(len(rows)):
+        slacks = -bounds
+        _add_leaves(grid, grid.roots[:-1], rows[index], weights, slacks)
+        _profile(grid, variable, rows[index], weights, slacks, profile, stack)
+        for cell in range(grid.cells[variable]):
+            score = np.inf
+            for k in range(len(bounds)):
+                score = min(score, profile[cell, k])
+            if score > scores[index]:
+                scores[index], rows[index, variable] = score, cell
     return scores

@@ -5,17 +5,33 @@ from collections.abc import Sequence
 from typing import Any
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_float
+from offprints.shared.validate import check_float, check_positive
 
 from .._math.forest import Forest
-from .._math.question import Question
+from .._math.question import DifferenceQuestion, Question
 
 
 def make_question(
-    forest: Forest, gap: float, threshold: float, classes: Sequence[Any] | None
+    forest: Forest,
+    gap: float,
+    threshold: float,
+    classes: Sequence[Any] | None,
+    difference: float | None = None,
 ) -> Question:
     """The question that these arguments of `check` ask, if they are valid."""
     labels = forest.classes
+    if not labels:
+        if difference is None or gap or threshold != 0.5 or classes is not None:
+            raise InputError(
+                "The model is a regressor. Give `difference`, the least change of its prediction "
+                "that counts, and no `gap`, `threshold` or `classes`."
+            )
+        check_positive(difference=difference)
+        return DifferenceQuestion(forest, float(difference), threshold, ())
+    if difference is not None:
+        raise InputError("`difference` is for a regressor. For this classifier, give `gap`.")
+    if threshold == 0.5 != forest.threshold:
+        raise InputError(f"The model decides at {forest.threshold:g}. Give that as `threshold`.")
     check_float("threshold", threshold, above=0, below=1)
     if len(labels) > 2 and threshold != 0.5:
         raise InputError(f"With {len(labels)} classes the likeliest wins. Leave out `threshold`.")

@@ -1,17 +1,18 @@
 """From a pair of cells to a pair of inputs that the library confirms, close to a real row."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._adapters.load import Ensemble
-from .._adapters.rows import as_matrix
 from .._math.forest import Array
 from .._math.grid import Grid
 from .._math.question import Question
 from .domain import Variable
-from .local_search import Objective, slacks_of
+from .kernels import pair_score
+from .local_search import Objective
 
 
 class Witness(NamedTuple):
@@ -33,27 +34,40 @@ class WitnessBuilder:
     """Turns pairs of cells into witnesses, for one model over one domain.
 
     Attributes:
-        rows: The user's real rows, or None. `cells` and `inside` are set only with rows.
+        has_rows: Whether the user gave real rows. The next three are set only then.
+        matrix: The rows.
         cells: Each row's cell of each variable.
         inside: Whether the row's value of that variable lies in the domain.
     """
 
     def __init__(
-        self, ensemble: Ensemble, variables: Sequence[Variable], grid: Grid, rows: Any
+        self, ensemble: Ensemble, variables: Sequence[Variable], grid: Grid, rows: Array | None
     ) -> None:
         self.ensemble, self.variables, self.grid = ensemble, variables, grid
-        self.rows = None if rows is None else as_matrix(ensemble, rows)
-        if self.rows is not None:
-            found = [variable.cells(self.rows, ensemble._forest) for variable in self.variables]
+        self.has_rows = rows is not None
+        if rows is not None:
+            self.matrix = rows
+            found = [variable.cells(rows, ensemble._forest) for variable in self.variables]
             self.cells = np.stack([cells for cells, _ in found], axis=1).astype(np.int32)
             self.inside = np.stack([inside for _, inside in found], axis=1)
+
+    @cached_property
+    def outputs(self) -> Array:
+        """What the library gives the rows."""
+        return self.ensemble._replay(self.matrix)
+
+    def values_of(self, at: int) -> Array:
+        """Values for each of a variable's cells: `(cells, columns)`."""
+        return np.array(
+            [np.ravel(self._value(at, cell)) for cell in range(len(self.variables[at]))]
+        )
 
     def confirm(
         self, cells: Array, free: Array, question: Question, objective: Objective
     ) -> Witness | None:
         """Turn cells into two rows, and return them if the library shows the flip on them."""
         forest, start, options = self.ensemble._forest, None, [cells]
-        if self.rows is not None:
+        if self.has_rows:
             is_same = (self.cells == cells[0]) & self.inside
             start = int(is_same[:, ~free].sum(axis=1).argmax())
             options.insert(0, self._move_towards_row(start, cells, free, objective))
@@ -63,8 +77,8 @@ class WitnessBuilder:
                 kept = (candidate == self.cells[start]) & self.inside[start]
             for (side, at), cell in np.ndenumerate(candidate):
                 columns = list(self.variables[at].columns)
-                if self.rows is not None and kept[side, at]:
-                    pair[side, columns] = self.rows[start, columns]
+                if self.has_rows and kept[side, at]:
+                    pair[side, columns] = self.matrix[start, columns]
                 elif side and cell == candidate[0, at]:
                     pair[1, columns] = pair[0, columns]
                 else:
@@ -83,9 +97,9 @@ class WitnessBuilder:
     def _value(self, at: int, cell: int) -> Any:
         """Values for a variable's cell: a real row's, if there is one."""
         variable = self.variables[at]
-        if self.rows is not None:
+        if self.has_rows:
             for row in np.flatnonzero((self.cells[:, at] == cell) & self.inside[:, at])[:1]:
-                return self.rows[row, list(variable.columns)]
+                return self.matrix[row, list(variable.columns)]
         return variable.value(cell, self.ensemble._forest)
 
     def _move_towards_row(
@@ -99,5 +113,5 @@ class WitnessBuilder:
                 if (cells[sides, at] != row[at]).any():
                     trial = cells.copy()
                     trial[sides, at] = row[at]
-                    cells = trial if slacks_of(self.grid, objective, trial).min() >= 0 else cells
+                    cells = trial if pair_score(self.grid, objective, trial) >= 0 else cells
         return cells

@@ -1,0 +1,105 @@
+"""One-hot groups that the rows show, and columns that may be part of one that nobody named."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from .._adapters.load import Ensemble
+from .._math.forest import Array, Forest
+from .domain import Domain
+
+# Flags that no row has together are a group if independent ones would have met this often.
+_EXPECTED_OVERLAPS = 5
+_FLAG_PREFIXES = ("is", "has", "had", "was", "flag", "num", "n", "column", "col", "feature", "x")
+
+
+def with_groups(ensemble: Ensemble, domain: Domain, rows: Array | None) -> Domain:
+    """The domain with the groups in the rows, apart from columns that it has grouped itself."""
+    if rows is None:
+        return domain
+    columns = ensemble._forest.columns
+    is_flag = ((rows == 0) | (rows == 1)).all(axis=0)
+    taken = grouped_columns(ensemble, domain)
+    flags = [
+        at for at in np.flatnonzero(is_flag).tolist() if not columns[at].levels and at not in taken
+    ]
+    one_hot, at_most_one = list(domain.one_hot), list(domain.at_most_one)
+    for candidates in (_by_name, _neighbours, _opposites):
+        for group in candidates(ensemble.features, rows, [at for at in flags if at not in taken]):
+            if taken.isdisjoint(group):
+                taken |= set(group)
+                (one_hot if rows[:, group].any(axis=1).all() else at_most_one).append(group)
+    return replace(domain, one_hot=one_hot, at_most_one=at_most_one)
+
+
+def grouped_columns(ensemble: Ensemble, domain: Domain) -> set[int]:
+    """The columns of all of a domain's groups."""
+    groups = (*domain.one_hot, *domain.at_most_one)
+    return {column for group in groups for column in ensemble._columns(group)}
+
+
+def likely_siblings(forest: Forest, column: int, known: Collection[int]) -> list[int]:
+    """Without rows: the flags whose names say that they are in one group with this column."""
+
+    def may_be_flag(at: int) -> bool:
+        cuts = forest.nodes.cut[forest.splits_by_column[at]]
+        is_plain = at not in known and not forest.columns[at].levels
+        return is_plain and ((cuts >= 0) & (cuts <= 1 + 1e-6)).all() and len(set(cuts)) <= 1
+
+    prefixes = tuple(_prefixes(forest.columns[column].name)) if may_be_flag(column) else ()
+    named = (at for at, other in enumerate(forest.columns) if other.name.startswith(prefixes))
+    return [at for at in named if at != column and may_be_flag(at)]
+
+
+def _prefixes(name: str) -> list[str]:
+    """Each start of a name that ends in a separator, and may be the name of a group."""
+    starts = (name[: found.end()] for found in re.finditer(r"[_=:.\[]+(?=.)", name))
+    return [start for start in starts if start[:-1].lower() not in _FLAG_PREFIXES]
+
+
+def _overlaps(rows: Array, group: list[int]) -> float:
+    """How often two of some flags would be on together, if they were independent."""
+    counts = rows[:, group].sum(axis=0)
+    return float(counts.sum() ** 2 - counts @ counts) / 2 / len(rows)
+
+
+def _by_name(names: tuple[str, ...], rows: Array, flags: list[int]) -> Iterator[list[int]]:
+    """Flags such as race_Asian and race_Other, the widest groups first."""
+    groups = defaultdict(list)
+    for at in flags:
+        for prefix in _prefixes(names[at]):
+            groups[prefix].append(at)
+    for group in sorted(groups.values(), key=len, reverse=True):
+        on = rows[:, group].sum(axis=1)
+        is_shown = on.min() == 1 or _overlaps(rows, group) >= _EXPECTED_OVERLAPS
+        if len(group) > 1 and on.max() <= 1 and is_shown:
+            yield group
+
+
+def _neighbours(_: tuple[str, ...], rows: Array, flags: list[int]) -> Iterator[list[int]]:
+    """Runs of flags side by side, as an encoder leaves them in an array."""
+    remaining = set(flags)
+    for first in flags:
+        run, shown, on = [], [], np.zeros(len(rows))
+        while (at := first + len(run)) in remaining and not on.all() and not on @ rows[:, at]:
+            if on.sum() * rows[:, at].mean() >= _EXPECTED_OVERLAPS:
+                shown = [*run, at]
+            run, on = [*run, at], on + rows[:, at]
+        if on.all() and _overlaps(rows, run) >= _EXPECTED_OVERLAPS:
+            shown = run
+        if shown:
+            remaining -= set(shown)
+            yield shown
+
+
+def _opposites(_: tuple[str, ...], rows: Array, flags: list[int]) -> Iterator[list[int]]:
+    """Two flags anywhere, such as male and female, of which each row has one."""
+    seen: dict[bytes, int] = {}
+    for at in flags:
+        other = seen.get((rows[:, at] == 0).tobytes())
+        if other is not None and _overlaps(rows, [other, at]) >= _EXPECTED_OVERLAPS:
+            yield [other, at]
+        seen[(rows[:, at] == 1).tobytes()] = at
