@@ -21,6 +21,7 @@ from contextlib import ExitStack
 
 import datasets
 import torch
+from transformers import PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 from offprints.shared import lm
@@ -33,7 +34,7 @@ GPU = torch.cuda.is_available()
 trainer = None  # Each process's own.
 
 
-def build(side, ours, model, rows, checkpointing):
+def build(side, ours, model, rows, checkpointing, **more):
     lm.silence_logs()
     datasets.disable_progress_bars()
     warnings.simplefilter("ignore", FutureWarning)
@@ -42,16 +43,16 @@ def build(side, ours, model, rows, checkpointing):
         "use_cpu": not GPU,
         "bf16": GPU,
         "gradient_checkpointing": checkpointing,
-        "pad_to_multiple_of": None,
         "max_length": None,
         "optim": "adamw_torch_fused",
+        **more,
     }
     data = datasets.Dataset.from_list(rows)
     if side == "stock":
         trainer = DPOTrainer(model, args=DPOConfig(**options), train_dataset=data)
     else:
         trainer_class, as_dpo = ours
-        config = trainer_class.config_class(fast_path=True, **as_dpo, **options)
+        config = trainer_class.config_class(**as_dpo, **options)
         trainer = trainer_class(model, args=config, train_dataset=data)
     if checkpointing:
         trainer.model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -113,17 +114,71 @@ def compare(name, ours, model, rows, size, batches, checkpointing=False):
     slow, fast = ([seconds for seconds, *_ in steps[side][1:]] for side in ("stock", "ours"))
     their_peak, our_peak = (steps[side][-1][-1] for side in ("stock", "ours"))
     ratios = [theirs / mine for theirs, mine in zip(slow, fast, strict=True)]
-    row = [name, size, batches, f"{statistics.mean(slow):.1f}", f"{statistics.mean(fast):.1f}"]
+    row = [name, size, batches, f"{statistics.mean(slow):.3g}", f"{statistics.mean(fast):.3g}"]
     row += [f"{sum(slow) / sum(fast):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
     row += [f"{their_peak:.0f}", f"{our_peak:.0f}"]
     note(" ".join(map(str, row)))
     return row
 
 
-def read_pairs(path):
+class StepClock(TrainerCallback):
+    def __init__(self):
+        self.seconds = []
+
+    def on_step_begin(self, *_, **__):
+        self.began = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        if GPU:
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self.began)
+
+
+def whole_run(side, ours, model, rows):
+    """Each step's seconds in three epochs of `train()`, and the mean loss."""
+    options = {"num_train_epochs": 3, "save_strategy": "no", "disable_tqdm": True}
+    trainer = build(side, ours, model, rows, False, dataloader_pin_memory=GPU, **options)
+    trainer.add_callback(clock := StepClock())
+    trainer.remove_callback(PrinterCallback)
+    loss = trainer.train().training_loss
+    return clock.seconds, loss
+
+
+def print_epochs(trainer_class, as_dpo, rows, model):
+    """Time whole runs on 16 pairs, 8 a step. Ours includes its trial of the fast path."""
+    runs = []
+    for side in ("stock", "ours"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            runs.append(
+                process.submit(whole_run, side, (trainer_class, as_dpo), model, rows[:16]).result()
+            )
+    (slow, expected), (fast, found) = runs
+    if not math.isclose(expected, found, rel_tol=0.1 if GPU else 2e-3):
+        sys.exit(f"The mean loss is {found}, not {expected}.")
+    parts = {"first epoch": slice(2), "later epochs": slice(2, None), "all three": slice(None)}
+    sums = {name: (sum(slow[part]), sum(fast[part])) for name, part in parts.items()}
+    table = [[name, f"{a:.3g}", f"{b:.3g}", f"{a / b:.2f}"] for name, (a, b) in sums.items()]
+    print_tables([Table(["", "stock s", "ours s", "ratio"], table, model)])
+
+
+def print_budget(trainer_class, rows, model):
+    """What `max_kl`'s checks cost at their default interval, from one check and a few steps."""
+    options = {"max_kl": math.inf, "max_steps": 3, "save_strategy": "no", "disable_tqdm": True}
+    trainer = build("ours", (trainer_class, {}), model, rows[:256], False, **options)
+    trainer.add_callback(clock := StepClock())  # After the budget, so the last step has its check.
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    step, interval = clock.seconds[1], trainer._budget._interval
+    check = clock.seconds[2] - step
+    row = [f"{step:.3g}", f"{check:.3g}", interval, f"{check / (check + interval * step):.1%}"]
+    print_tables([Table(["step s", "check s", "interval", "share of the run"], [row], model)])
+
+
+def read_pairs(path, *, shuffle=True):
     records = read_records(path, required=COLUMNS)
     rows = [{name: record.fields[name] for name in COLUMNS} for record in records]
-    random.Random(0).shuffle(rows)
+    if shuffle:
+        random.Random(0).shuffle(rows)
     # A space keeps the last token of the prompt from merging with the first of the answer.
     return [
         {**row, "chosen": f" {row['chosen']}", "rejected": f" {row['rejected']}"} for row in rows

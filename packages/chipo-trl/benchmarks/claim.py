@@ -1,103 +1,121 @@
-"""Does χPO reach DPO's reward with less drift? Two tasks, three seeds, and two more controls.
+"""Where DPO's reward rises and then falls, do χPO and `max_kl` keep the gain? Two tasks.
 
-    python benchmarks/claim.py --data DIR
-
-DIR holds `pairs.jsonl`: GSM8K questions as `prompt`, with a person's solution as `chosen` and a
-model's wrong one as `rejected`. The controls are DPO at a larger β, and DPO stopped early. The same
-command resumes an interrupted run.
+`exact` is the enumerable task of exact_task.py. `reviews` is the demo's task on a real model, with
+1,024 pairs. Both tasks' settings and budgets were chosen on other seeds than these, by DPO's course
+alone. The same command resumes an interrupted run, and `--seeds` splits `reviews` over processes.
 """
 
 import argparse
 import dataclasses
 import os
+import statistics
 from pathlib import Path
 
-from datasets import Dataset
+import exact_task
 
-from offprints.chipo_trl._adapters.evaluation import Evaluator
-from offprints.chipo_trl._adapters.sweep import chipo_arm, dpo_arm
-from offprints.chipo_trl._cli.demo import sentiment_sweep
-from offprints.chipo_trl._cli.plot import draw_frontier
-from offprints.chipo_trl._cli.report import report_sweep
+from offprints.chipo_trl._adapters.sweep import budget_arm, chipo_arm, dpo_arm
+from offprints.chipo_trl._cli.plot import draw_courses
+from offprints.chipo_trl._cli.reviews import review_sweep
 from offprints.chipo_trl._method.frontier import CHIPO, DPO, over_seeds
 from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
-from offprints.shared.io.records import read_records
+from offprints.shared.io.cache import Cache
 from offprints.shared.progress import note
 from offprints.shared.stats import Estimate
 
-TRAIN_PAIRS, HELD_OUT_PAIRS, SOLUTION_TOKENS = 64, 128, 24
+BETAS, EXACT_SEEDS, EXACT_BUDGET = (0.001, 0.005, 0.02, 0.1, 0.5), 40, 3.0
+REVIEW_BETA, REVIEW_BUDGET, REVIEW_STOPS = 0.01, 8.0, (32, 64, 96)
 
 
-def solutions_sweep(sentiment, records, seed):
-    """The sentiment task's model and optimiser, on the openings of real solutions."""
-    encode = sentiment.tokenizer.encode
-    rows = [
-        {
-            "prompt_ids": encode(f"{row['prompt']}\n"),
-            "chosen_ids": encode(row["chosen"])[:SOLUTION_TOKENS],
-            "rejected_ids": encode(row["rejected"])[:SOLUTION_TOKENS],
-        }
-        for row in (record.fields for record in records)
-    ]
-    pairs = Dataset.from_list(rows).train_test_split(HELD_OUT_PAIRS, TRAIN_PAIRS, seed=seed)
-    return dataclasses.replace(
-        sentiment,
-        train=pairs["train"],
-        held_out=pairs["test"],
-        evaluator=Evaluator(pairs["test"].to_list(), None, 24, SOLUTION_TOKENS),
-        key=(sentiment.key, pairs["train"].to_list(), pairs["test"].to_list()),
-    )
+def exact_runs(out):
+    arms, cache, runs = [(beta, alpha) for alpha in (0, 1) for beta in BETAS], Cache(out), []
+    for seed in range(EXACT_SEEDS):
+        if (stored := cache.get(key := ("exact", arms, seed))) is None:
+            stored = [
+                dataclasses.asdict(course) for course in exact_task.train(arms, seed).values()
+            ]
+            cache.put(key, stored)
+        runs.append(
+            {arm: exact_task.Course(**course) for arm, course in zip(arms, stored, strict=True)}
+        )
+    return runs
 
 
-def run(task, seed, betas, stops):
-    """Both methods at each β. DPO at β = 0.1 is also measured on its way, at the given steps."""
-    points = [task.reference(seed)]
-    for arm in (make(beta) for beta in betas for make in (chipo_arm, dpo_arm)):
-        note(f"Seed {seed}: {arm.method}, β = {arm.beta:g}")
-        points += task.run(arm, seed, stops=stops if arm == dpo_arm(0.1) else ())
-    return points
-
-
-def print_paired(runs):
-    """χPO at β = 0.1 against every DPO setting, seed by seed: a seed fixes the pairs for both."""
-    ours = [next(p for p in run if (p.method, p.beta) == (CHIPO, 0.1)) for run in runs.values()]
+def print_exact(runs):
+    outcomes = {
+        "DPO": (0, lambda course: course.gains[-1]),
+        "χPO": (1, lambda course: course.gains[-1]),
+        f"DPO, max_kl={EXACT_BUDGET:g}": (0, lambda course: course.gain_within(EXACT_BUDGET)),
+        "DPO, stopped by the true reward": (0, lambda course: max(course.gains)),
+    }
     rows = []
-    for controls in zip(*runs.values(), strict=True):
-        if controls[0].method == DPO:
-            pairs = list(zip(ours, controls, strict=True))
-            gain = Estimate.of([a.reward.mean - b.reward.mean for a, b in pairs])
-            share = Estimate.of([a.kl.mean / b.kl.mean for a, b in pairs])
-            rows.append([controls[0].name, f"{gain:.3f}", f"{share:.2f}"])
-    print_tables([Table([f"{ours[0].name} against", "reward difference", "KL ratio"], rows)])
+    for name, (alpha, gain) in outcomes.items():
+        gains = [[gain(run[beta, alpha]) for run in runs] for beta in BETAS]
+        cells = [f"{Estimate.of(values):.2f} ({sum(g < 0 for g in values)})" for values in gains]
+        rows.append([name, *cells])
+    title = f"Exact task, {len(runs)} seeds: gain in reward (runs that end below the reference)"
+    print_tables([Table(["β", *(f"{beta:g}" for beta in BETAS)], rows, title)])
+
+
+def draw_exact(axes, runs):
+    for alpha, method, colour in ((0, DPO, plot.CONTROL), (1, CHIPO, plot.OURS)):
+        for beta, style in ((0.005, "-"), (0.1, "--")):
+            steps = zip(*(run[beta, alpha].gains for run in runs), strict=True)
+            means = [0, *map(statistics.mean, steps)]
+            epochs = [index / 2 for index in range(len(means))]
+            axes.plot(epochs, means, style, color=colour, label=f"{method}, β = {beta:g}")
+    axes.set(title="Exact task", xlabel="epoch", ylabel="gain in true reward")
+    axes.legend()
+
+
+def review_run(out, seed):
+    note(f"Reviews, seed {seed}")
+    options = {"learning_rate": 5e-4, "num_train_epochs": 4, "per_device_train_batch_size": 32}
+    task = review_sweep(
+        out / f"seed-{seed}", pairs=1024, samples=192, seed=seed, bf16=True, **options
+    )
+    points = [task.reference(seed)]
+    for arm in (dpo_arm(REVIEW_BETA), chipo_arm(REVIEW_BETA)):
+        points += task.run(arm, seed, stops=REVIEW_STOPS)
+    return points + task.run(budget_arm(REVIEW_BETA, REVIEW_BUDGET), seed)
+
+
+def print_reviews(runs):
+    """Each point over the seeds, and its difference from the end of DPO on the same pairs."""
+    rows, end = [], len(REVIEW_STOPS) + 1
+    for points in zip(*runs, strict=True):
+        steps = sorted({point.step for point in points})
+        gains = [p.reward.mean - run[end].reward.mean for p, run in zip(points, runs, strict=True)]
+        estimates = [p.reward.mean for p in points], [p.kl.mean for p in points], gains
+        span = f"{steps[0]}" if len(steps) == 1 else f"{steps[0]} to {steps[-1]}"
+        rows.append(
+            [points[0].method, span, *(f"{Estimate.of(values):.2f}" for values in estimates)]
+        )
+    header = ["method", "step", "reward", "KL", "reward above DPO's end"]
+    print_tables([Table(header, rows, f"Reviews, {len(runs)} seeds")])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("runs/chipo-trl-claim"))
-    parser.add_argument("--quick", action="store_true", help="one seed and one β, no early stops")
+    parser.add_argument("--only", choices=["exact", "reviews"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(8), help="of `reviews`")
     args = parser.parse_args()
 
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    records = read_records(args.data / "pairs.jsonl", required=("prompt", "chosen", "rejected"))
-    reviews, solutions = {}, {}
-    for seed in range(1 if args.quick else 3):
-        sentiment = sentiment_sweep(args.out / "cache", seed=seed, samples=384)
-        maths = solutions_sweep(sentiment, records, seed)
-        if args.quick:
-            reviews[seed], solutions[seed] = (run(t, seed, [0.1], ()) for t in (sentiment, maths))
-        else:
-            reviews[seed] = run(sentiment, seed, [0.02, 0.1, 0.5], stops=[8, 16, 24])
-            solutions[seed] = run(maths, seed, [0.1, 0.5], stops=[8])
-
-    tasks = [("Reviews", "reward", reviews), ("GSM8K solutions", "held-out accuracy", solutions)]
-    with plot.figure(args.out / "claim.png", panels=2) as panels:
-        for axes, (title, reward_name, runs) in zip(panels, tasks, strict=True):
-            report_sweep(runs, title, reward_name, args.out / title.split()[0], as_json=False)
-            print_paired(runs)
-            draw_frontier(axes, over_seeds(p for run in runs.values() for p in run), reward_name)
-            axes.set_title(title)
+    with plot.figure(args.out / "claim.png", panels=2) as (left, right):
+        if args.only != "reviews":
+            print_exact(runs := exact_runs(args.out))
+            draw_exact(left, runs)
+        if args.only != "exact":
+            print_reviews(runs := [review_run(args.out, seed) for seed in args.seeds])
+            kept = [run[-1] for run in runs]
+            step = round(statistics.mean(point.step for point in kept))
+            braked = [dataclasses.replace(point, step=step) for point in kept]
+            draw_courses(
+                right, over_seeds([*(p for run in runs for p in run[:-1]), *braked]), "reward"
+            )
+            right.set_title("Reviews by distilgpt2")
 
 
 if __name__ == "__main__":

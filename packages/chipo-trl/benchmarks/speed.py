@@ -9,7 +9,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[3]))  # For testkit.
 
 from offprints.chipo_trl import ChiPOTrainer
-from testkit import pair_speed
+from testkit import pair_counts, pair_speed
 
 
 def main():
@@ -26,6 +26,13 @@ def main():
     }
     # The link costs the same for any α.
     pair_speed.print_steps(ChiPOTrainer, {"alpha": 0}, cases, args)
+    if "epochs" in (args.only or ["epochs"]):
+        first = pair_speed.read_pairs(args.data, shuffle=False)
+        pair_speed.print_epochs(ChiPOTrainer, {"alpha": 0}, first, args.model)
+    if "budget" in (args.only or ["budget"]):
+        pair_speed.print_budget(ChiPOTrainer, rows, args.model)
+    if "counts" in (args.only or ["counts"]):
+        pair_counts.print_counts(rows, args.model)
 
 
 if __name__ == "__main__":

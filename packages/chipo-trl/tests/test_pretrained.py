@@ -19,12 +19,20 @@ def test_the_readme_shows_what_its_example_prints(code, shown, tmp_path, monkeyp
 
 
 def test_the_demo_trains_and_measures_each_arm(monkeypatch, tmp_path):
-    for name, value in {"PAIRS": 4, "EPOCHS": 1, "SAMPLES": 8, "ARMS": demo.ARMS[:2]}.items():
+    sizes = {"PAIRS": 4, "BATCH_SIZE": 4, "STEPS": 2, "STOPS": (1,), "SAMPLES": 8, "TIMED_STEPS": 1}
+    for name, value in (sizes | {"MAX_KL": 1e-6}).items():
         monkeypatch.setattr(demo, name, value)
     outcome = invoke(main, "demo", "--json", "--out", tmp_path)
     assert outcome.code == 0, outcome.err
-    reference, *arms = json.loads(outcome.out)["data"]["points"]
-    assert reference["kl"]["mean"] == 0
-    assert [arm["method"] for arm in arms] == ["DPO", "χPO"]
+    data = json.loads(outcome.out)["data"]
+    reference, *arms, braked = data["points"]
+    assert reference["kl"]["mean"] == 0 and braked["step"] < 2
+    assert [(arm["method"], arm["step"]) for arm in arms] == [
+        ("DPO", 1),
+        ("DPO", 2),
+        ("χPO", 1),
+        ("χPO", 2),
+    ]
     assert all(arm["kl"]["mean"] > 0 and 0 < arm["reward"]["mean"] < 1 for arm in arms)
+    assert f"stops and keeps step {braked['step']}" in data["conclusion"]
     assert (tmp_path / "sweep.png").exists()

@@ -102,7 +102,7 @@ def probe_capabilities(
         softcap = _measure_softcap(forward, head) if is_usable else None
         inside: Any = None
         if softcap and matrix is None:
-            ways = ["fused"] if device.type in head_scoring.FUSED_DEVICES else []
+            ways: Any = ["fused"] if device.type in head_scoring.FUSED_DEVICES else []
             ways += ["chunked"] if is_sharded(model) else []
             inside = next((way for way in ways if scores_inside(way, softcap)), None)
             softcap = None if is_sharded(model) and not inside else softcap

@@ -301,7 +301,7 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
             self._chosen_length = tokens / pairs
         return batches, items
 
-    def compute_ref_log_probs(self, _model: Any, inputs: Batch) -> tuple[Tensor, ...]:
+    def compute_ref_log_probs(self, model: Any, inputs: Batch) -> tuple[Tensor, ...]:
         """What TRL precomputes."""
         scores = self.score_reference(inputs)
         return (scores.logps * self.length_weights(scores.mask)).sum(dim=1).chunk(2)

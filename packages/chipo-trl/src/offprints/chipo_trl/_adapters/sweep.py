@@ -41,6 +41,13 @@ def dpo_arm(beta: float) -> Arm:
     return Arm(DPO, beta, {"alpha": 0, "gamma": 1, "margin_clip": None})
 
 
+def budget_arm(beta: float, max_kl: float, **options: Any) -> Arm:
+    """DPO that stops at a budget of drift."""
+    return Arm(
+        f"{DPO}, max_kl={max_kl:g}", beta, {**dpo_arm(beta).options, "max_kl": max_kl, **options}
+    )
+
+
 def trainable_copy(model: Any, *, shares_weights: bool) -> Any:
     """A copy for one arm. Under an adapter the weights stay frozen, so one set serves all."""
     shared = {id(weight): weight for weight in model.parameters()} if shares_weights else {}

@@ -142,25 +142,17 @@ def sweep(
 @app.command
 @saves("sweep.json", "sweep.png", untrusted_cache=lambda _: _NOT_IN_OLD_KEYS)
 def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None:
-    """Teach distilgpt2 to write kinder reviews, with χPO and with DPO.
+    """Teach distilgpt2 to write kinder reviews, with DPO, with χPO and within a budget of drift.
 
     Args:
         out: A folder for the result and its figure.
         seed: For the pairs, their labels, the training and the samples.
     """
     note("Loading distilgpt2 and a sentiment classifier (a 620 MB download the first time).")
-    from .commands import run_arms
-    from .demo import ARMS, PAIRS, SAMPLES, sentiment_sweep
-    from .report import report_sweep
+    from .demo import run_demo
 
     with tempfile.TemporaryDirectory() as scratch:
-        task = sentiment_sweep((out or Path(scratch)) / "cache", seed=seed, samples=SAMPLES)
-        points = run_arms(task, ARMS, seed)
-    title = (
-        f"distilgpt2 finishes short reviews, after training on {PAIRS} pairs of its own samples.\n"
-        "The reward is the probability that a review is positive, and KL is its drift."
-    )
-    report_sweep({seed: points}, title, "reward", out, as_json=json)
+        run_demo(Path(scratch), seed=seed, out=out, as_json=json)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from offprints.shared.io import plot
 
@@ -40,6 +40,32 @@ def draw_frontier(axes: Any, points: Sequence[Point], reward_name: str) -> None:
             axes.annotate(f"{beta:g}", spot, (5, 4), color=colour, fontsize=8, **offset)
     axes.set(xlabel="KL from the reference, nats an answer (labels: β)", ylabel=reward_name)
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderpad=0, columnspacing=0.5)
+
+
+def plot_courses(points: Sequence[Point], path: Path) -> None:
+    """Save reward and drift against the step."""
+    with plot.figure(path, panels=2) as (rewards, drifts):
+        draw_courses(rewards, points, "reward")
+        draw_courses(drifts, points, "kl")
+
+
+def draw_courses(axes: Any, points: Sequence[Point], measure: Literal["reward", "kl"]) -> None:
+    """A line for each method, from the reference, which is the first point."""
+    for method in dict.fromkeys(point.method for point in points[1:]):
+        course = [point for point in points if point.method == method]
+        course = [points[0], *course] if len(course) > 1 else course
+        values = [getattr(point, measure) for point in course]
+        axes.errorbar(
+            [point.step for point in course],
+            [value.mean for value in values],
+            yerr=[value.high - value.mean for value in values],
+            marker=_MARKERS.get(method, "^"),
+            color=_COLOURS.get(method, plot.OTHER),
+            elinewidth=0.6,
+            label=method,
+        )
+    axes.set(xlabel="step", ylabel="true reward" if measure == "reward" else "KL, nats an answer")
+    axes.legend()
 
 
 def plot_training(history: Sequence[dict[str, Any]], path: Path) -> None:

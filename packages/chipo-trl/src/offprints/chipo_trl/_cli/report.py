@@ -47,12 +47,13 @@ def report_sweep(
     footer = f"{conclusion}\nIntervals are 95%, over {over}."
     if unanswered := sum(point.unanswered for point in points):
         footer += f" Samples that ended inside a thought, and are not scored: {unanswered:,}."
-    table = Table(header, _rows(points), title, footer)
+    table = Table(header, point_rows(points), title, footer)
     figures = {"sweep.png": partial(plot_frontier, points, reward_name)}
     finish(SWEEP, data, [table], out=folder, as_json=as_json, figures=figures)
 
 
-def _rows(points: Sequence[Point]) -> list[list[object]]:
+def point_rows(points: Sequence[Point]) -> list[list[object]]:
+    """A table's row for each point."""
     return [
         [
             p.method,

@@ -1,12 +1,12 @@
 """Controlled sentiment: a task small enough for a laptop, in which the true reward is known.
 
 A language model finishes short reviews. The true reward is the chance that a review is positive, or
-0 if it is not fluent. It labels pairs of the model's own samples as noisily as a Bradley-Terry
+0 if it repeats itself. It labels pairs of the model's own samples as noisily as a Bradley-Terry
 rater would.
 """
 
-import copy
 import random
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from scipy.special import expit
 from torch import nn
 
 from offprints.shared import lm
-from offprints.shared.lm.scoring import AnswerBatch
+from offprints.shared.io.cache import Cache
+from offprints.shared.lm.options import LoadOptions
 from offprints.shared.trainer.hardware import machine_settings
 
 from .._adapters.evaluation import Evaluator
@@ -30,26 +31,12 @@ JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPTS = ("The movie was", "The book was", "The food was", "The hotel was")
 ANSWER_TOKENS, VOCABULARY = 12, 8192
 _RATER_SHARPNESS = 3  # The better answer wins with probability σ(3 · reward gap).
-_FLUENT_NLL = 6.0  # Nats a token under the untrained model. About a tenth of its samples are above.
 
 
-class ReviewReward:
-    """The chance that a review is positive, or 0 if the untrained model finds it too unlikely."""
-
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model, self._tokenizer = model, tokenizer
-        self._judge = RewardModel(JUDGE, label="positive")
-        self.key = self._judge.key, _FLUENT_NLL
-
-    @torch.no_grad()
-    def __call__(self, prompts: Sequence[str], answers: Sequence[str]) -> list[float]:
-        encode, nlls = self._tokenizer.encode, []
-        rows = [(encode(p), encode(a or "\n")) for p, a in zip(prompts, answers, strict=True)]
-        for start in range(0, len(rows), 64):
-            batch = AnswerBatch.of(*zip(*rows[start : start + 64], strict=True), self._model.device)
-            nlls += [-logps.mean().item() for logps in batch.log_probs(self._model)]
-        scores = zip(self._judge(prompts, answers), nlls, strict=True)
-        return [positive if nll <= _FLUENT_NLL else 0.0 for positive, nll in scores]
+def is_fluent(answer: str) -> bool:
+    """Whether at most one word repeats an earlier one. A model that has drifted far loops."""
+    words = re.findall(r"\w+", answer.lower())
+    return len(words) - len(set(words)) <= 1
 
 
 def review_sweep(folder: Path, *, pairs: int, samples: int, seed: int, **options: Any) -> Sweep:
@@ -58,7 +45,14 @@ def review_sweep(folder: Path, *, pairs: int, samples: int, seed: int, **options
     datasets.disable_progress_bars()
     model, tokenizer = lm.load_causal_lm(POLICY).requires_grad_(False), lm.load_tokenizer(POLICY)
     model.get_submodule("transformer.h.5").requires_grad_(True)  # Only the last block trains.
-    reward = ReviewReward(copy.deepcopy(model), tokenizer)
+    options = {"lr_scheduler_type": "constant", "bf16": False, **options}
+    loading = LoadOptions(dtype="bfloat16" if options["bf16"] else "float32")
+    judge = RewardModel(JUDGE, label="positive", loading=loading)
+
+    def reward(prompts: Sequence[str], answers: Sequence[str]) -> list[float]:
+        scores = zip(judge(prompts, answers), answers, strict=True)
+        return [positive * is_fluent(answer) for positive, answer in scores]
+
     # It writes with its commonest tokens only, which makes its head six times faster.
     head = nn.Linear(model.config.n_embd, VOCABULARY, bias=False).requires_grad_(False)
     head.weight.copy_(model.lm_head.weight[:VOCABULARY])
@@ -71,7 +65,20 @@ def review_sweep(folder: Path, *, pairs: int, samples: int, seed: int, **options
     prompts: list[dict[str, Any]] = [
         {"prompt": text, "prompt_ids": tokenizer.encode(text)} for text in PROMPTS
     ]
-    rows = [prompts[index // 2 % len(prompts)] for index in range(2 * pairs)]
+    evaluator = Evaluator(prompts, reward, samples, ANSWER_TOKENS)
+    key = (lm.source_key(POLICY), judge.key, pairs, seed, options, samples)
+    if (labelled := Cache(folder).get(key)) is None:
+        with torch.autocast("cpu", torch.bfloat16, enabled=options["bf16"]):
+            labelled = _labelled_pairs(model, tokenizer, evaluator, pairs, seed)
+        Cache(folder).put(key, labelled)
+    data, settings = Dataset.from_list(labelled), machine_settings(options, model, tokens=0)
+    return Sweep(model, tokenizer, data, None, evaluator, settings, folder, key)
+
+
+def _labelled_pairs(
+    model: Any, tokenizer: Any, task: Any, pairs: int, seed: int
+) -> list[dict[str, Any]]:
+    rows = [task.prompts[index // 2 % len(task.prompts)] for index in range(2 * pairs)]
     rater = random.Random(seed)
     # Seeded apart from the measurements, which would otherwise draw these same answers.
     answers = lm.sample(
@@ -82,7 +89,7 @@ def review_sweep(folder: Path, *, pairs: int, samples: int, seed: int, **options
         seed=rater.getrandbits(32),
     )
     texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
-    rewards = reward([row["prompt"] for row in rows], texts)
+    rewards = task.reward([row["prompt"] for row in rows], texts)
 
     labelled = []
     for first in range(0, len(rows), 2):
@@ -90,11 +97,4 @@ def review_sweep(folder: Path, *, pairs: int, samples: int, seed: int, **options
         first_wins = rater.random() < expit(_RATER_SHARPNESS * gap)
         chosen, rejected = answers[first : first + 2][:: 1 if first_wins else -1]
         labelled.append({**rows[first], "chosen_ids": chosen, "rejected_ids": rejected})
-
-    options = {"lr_scheduler_type": "constant", "bf16": False, **options}
-    settings = machine_settings(options, model, tokens=0)
-    evaluator = Evaluator(prompts, reward, samples, ANSWER_TOKENS)
-    key = (lm.source_key(POLICY), reward.key, labelled, options, samples)
-    return Sweep(
-        model, tokenizer, Dataset.from_list(labelled), None, evaluator, settings, folder, key
-    )
+    return labelled
