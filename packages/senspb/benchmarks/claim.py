@@ -6,6 +6,7 @@ its precision against the share of its solutions that replay.
 
 import argparse
 import collections
+import itertools
 import time
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +16,7 @@ from models import MODELS, fitted
 
 from offprints.senspb import Solver, audit, check, load
 from offprints.senspb._adapters.solver_process import solutions
+from offprints.senspb._method.kernels import compile_kernels
 from offprints.senspb._method.plot import draw_gaps
 from offprints.senspb._method.validate import make_question
 from offprints.senspb._method.verifier import Verifier
@@ -24,12 +26,14 @@ from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import Format
 from offprints.shared.progress import note
 
-SECONDS, SEEDS = 10, (0, 1, 2)
+SECONDS, SEEDS, PAPERS_GAP = 10, (0, 1, 2), 0.15
 WAYS = {"search": "local search", "bound": "pair bound", "solver": "solver", None: "unknown"}
 
 
-def decide_all(ensemble, seed):
-    results = [check(ensemble, [name], timeout=SECONDS, seed=seed) for name in ensemble.features]
+def decide_all(ensemble, seed, gap):
+    results = [
+        check(ensemble, [name], gap=gap, timeout=SECONDS, seed=seed) for name in ensemble.features
+    ]
     return [[result.verdict, result.decided_by, result.seconds] for result in results]
 
 
@@ -37,7 +41,10 @@ def first_solution(ensemble, feature, precision):
     """Whether the paper's encoding answers in time, and whether its first pair replays."""
     solver = Solver(encoding="paper", precision=precision, shortcuts=False)
     verifier = Verifier(ensemble, None, allow_missing=False, solver=solver)
-    question, free = make_question(ensemble._forest, 0.15, 0.5, None), verifier.free([feature])
+    question, free = (
+        make_question(ensemble._forest, PAPERS_GAP, 0.5, None),
+        verifier.free([feature]),
+    )
     (goal,) = question.goals()
     arguments = verifier.encoding_arguments(free, goal)
     try:
@@ -64,10 +71,12 @@ def main():
             cache.put(key, compute(*arguments))
         return cache.get(key)
 
-    ensembles = {name: load(fitted(name, options.data)) for name in MODELS}
+    ensembles = {name: load(fitted(name, options.data), missing=np.nan) for name in MODELS}
+    compile_kernels(Verifier(ensembles["magic 50×4"], None, allow_missing=None).grid)
     rows, decided, seeds = [], {}, SEEDS[:1] if options.quick else SEEDS
-    for name, ensemble in ensembles.items():
-        decided[name] = runs = [recall((name, seed), decide_all, ensemble, seed) for seed in seeds]
+    for gap, (name, ensemble) in itertools.product((0, PAPERS_GAP), ensembles.items()):
+        runs = [recall((name, seed, gap), decide_all, ensemble, seed, gap) for seed in seeds]
+        decided[name] = runs  # The paper's gap comes last, and is the one that is drawn.
         for answers in zip(*runs, strict=True):
             assert len({verdict for verdict, *_ in answers} - {"unknown"}) <= 1
         used = [[answer for answer in run if answer[1] != "unused"] for run in runs]
@@ -75,14 +84,31 @@ def main():
         seconds = [answer[2] for run in used for answer in run]
         rows.append(
             (
-                *(name, len(runs[0]) - len(used[0]), len(used[0]), *(ways[way] for way in WAYS)),
+                *(
+                    gap,
+                    name,
+                    len(runs[0]) - len(used[0]),
+                    len(used[0]),
+                    *(ways[way] for way in WAYS),
+                ),
                 ", ".join(str(sum(answer[0] != "unknown" for answer in run)) for run in used),
                 *(f"{1000 * np.median(seconds):.1f}", f"{max(seconds):.1f}"),
             )
         )
-    header = ("model", "unused", "used", *WAYS.values(), "decided, by seed", "median ms", "most s")
+    header = (
+        "gap",
+        "model",
+        "unused",
+        "used",
+        *WAYS.values(),
+        "decided, by seed",
+        "median ms",
+        "most s",
+    )
     table = Table(
-        header, rows, title="Every feature at a gap of 0.15. The ways are the first seed's."
+        header,
+        rows,
+        title="Every feature, at our gap and at the paper's. The ways are the first seed's.",
     )
     print_tables([table])
 
@@ -111,7 +137,7 @@ def main():
         left.set(title="Features decided", xlabel="seconds", ylabel="percent", xscale="log")
         left.xaxis.set_major_formatter("{x:g}")
         left.legend()
-        audited = audit(ensembles["magic 50×4"], timeout=4)
+        audited = audit(ensembles["magic 50×4"], gap=PAPERS_GAP, timeout=4)
         draw_gaps(right, audited._bars(), audited.gap)
         right.set_title("An audit of magic 50×4: each feature's largest gap")
 

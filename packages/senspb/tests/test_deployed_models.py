@@ -211,6 +211,20 @@ def test_a_pipeline_takes_new_labels_dropped_texts_and_float32_from_the_rows(kit
     assert "leaves out 400" in repr(limited)
 
 
+def test_a_power_that_overflows_and_an_encoder_of_objects(kit):
+    rows, scores = people(8)
+    rows = rows.assign(debt=1 - np.exp(scores) / 200, age=rows.age > 1)  # Its power is huge.
+    columns = make_column_transformer(
+        (preprocessing.OrdinalEncoder(), ["sex"]),
+        (preprocessing.PowerTransformer(), ["debt"]),
+        ("passthrough", ["age"]),
+        ("passthrough", ["age", "debt"]),
+    )
+    model = make_pipeline(columns, kit.unfitted("histogram").set_params(categorical_features=[0]))
+    model.fit(rows, scores + (rows.sex == "F") > 0.5)
+    assert check(model, ["sex"], rows=rows).flipped == rows_that_flip(model, rows, ["sex"]) != ()
+
+
 REGRESSORS = {
     "xgb": lambda: xgboost.XGBRegressor(n_estimators=6, max_depth=3, n_jobs=1),
     "lgb": lambda: lightgbm.LGBMRegressor(n_estimators=6, num_leaves=6, n_jobs=1, verbose=-1),

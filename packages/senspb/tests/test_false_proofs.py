@@ -50,6 +50,7 @@ def test_lightgbms_labels_go_to_no_column_that_they_may_not_belong_to(caplog):
     )
     model.fit(frame, (CODES == 3) & (grade != "A"), categorical_feature=["zone"])
     assert check(model, ["zone"]).records[0]["zone"] == 3 and "codes from 0" in caplog.text
+    assert check(load(model), ["grade"], rows=frame).records[1]["grade"] == "A"
     assert check(model, ["grade"], rows=frame).pair.tolist() in ([[1, 3], [0, 3]], [[2, 3], [0, 3]])
 
 

@@ -27,6 +27,8 @@ class Feed:
         self, columns: Sequence[Column], names: Any, dtypes: dict[int, str], *, is_sparse: bool
     ) -> None:
         self.columns, self.is_sparse, self._names, self._dtypes = columns, is_sparse, names, dtypes
+        self.as_objects = False
+        self.usual = np.array([(column.levels or (1.0,))[0] for column in columns])  # A valid row.
 
     def __call__(self, rows: Array) -> Any:
         """The model's input for these rows."""
@@ -49,6 +51,8 @@ class Feed:
         if column.labels and column.labels != column.levels:
             labels = np.array([*column.labels, np.nan], dtype=object)
             return labels[np.nan_to_num(levels, nan=-1).astype(int)]
+        if self.as_objects:
+            return levels.astype(object)
         return levels.astype(np.float32) if self._dtypes.get(at) == "float32" else levels
 
 
@@ -63,4 +67,8 @@ def predictor(model: Any, feed: Feed) -> Predict:
         except ValueError as error:
             raise InputError(f"The model refuses its input: {first_line(error)}") from error
 
+    try:
+        replay(feed.usual[None])
+    except TypeError:  # An encoder that was fitted on numbers in an object array takes no floats.
+        feed.as_objects = True
     return replay

@@ -1,7 +1,6 @@
 """LightGBM's models, from the text that it saves."""
 
 import json
-import logging
 import re
 from typing import Any
 
@@ -21,8 +20,6 @@ from .._math.forest import (
     join_trees,
     one_output,
 )
-
-logger = logging.getLogger(__name__)
 
 _OBJECTIVES = ("binary", "cross_entropy", "multiclass")
 _REGRESSION = ("regression", "regression_l1", "huber", "fair", "quantile", "mape")
@@ -153,14 +150,17 @@ def _with_categories(
     # The labels are of pandas's categorical columns, and nothing says which those were. An ordered
     # one counts as a number, and a column of integers can be declared categorical.
     counts = [1 + max(map(int, re.findall(r"-?\d+", seen[index])), default=-1) for index in indices]
-    are_matched = counts == list(map(len, labels))
+    sizes = list(map(len, labels))
+    # LightGBM forgets rare categories. Fewer will do if no numeric column can be an ordered one.
+    ranges = (
+        re.fullmatch(r"\[\d+:(\d+)\]|none", text)
+        for at, text in enumerate(seen)
+        if at not in indices
+    )
+    may_be_ordered = any(found and int(found[1] or 0) < max(sizes, default=0) for found in ranges)
+    are_matched = counts == sizes or (len(counts) == len(sizes) and not may_be_ordered)
     for place, index in enumerate(indices):
         columns[index] = categorical_column(
             columns[index], nodes, index, labels[place] if are_matched else None
-        )
-    if labels and not are_matched:
-        logger.warning(
-            "it is not known which columns were pandas categoricals. In bounds and pairs, their "
-            "values are codes from 0."
         )
     return tuple(columns), [] if are_matched else labels

@@ -1,5 +1,6 @@
 """A user's model: parsed once, and checked against the library that it comes from."""
 
+import logging
 import operator
 import os
 import threading
@@ -16,11 +17,13 @@ from offprints.shared.errors import InputError, first_line, require_extra
 from offprints.shared.exports import public
 from offprints.shared.io.records import column_name
 
-from .._math.forest import Array, Forest, Predict
+from .._math.forest import Array, Forest, Predict, categorical_column
 from .lightgbm_reader import from_lightgbm
 from .model_files import read_file
 from .rows import LARGEST, Rows, as_rows
 from .xgboost_reader import from_xgboost
+
+logger = logging.getLogger(__name__)
 
 Feature = int | str
 
@@ -188,7 +191,7 @@ def _read(model: Any, missing: float | None, rows: Rows | None, *, is_sparse: bo
         except AttributeError as error:  # The libraries' NotFittedError is one.
             name = type(found).__name__
             raise InputError(f"The {name} is not read: {first_line(error)}") from error
-    forest, predict = found
+    forest, predict = _with_frame_labels(found[0], rows), found[1]
     if rows is not None:
         names = rows.given_names([column.name for column in forest.columns])
         columns = zip(forest.columns, names, strict=True)
@@ -199,10 +202,28 @@ def _read(model: Any, missing: float | None, rows: Rows | None, *, is_sparse: bo
     return ensemble
 
 
+def _with_frame_labels(forest: Forest, rows: Rows | None) -> Forest:
+    """Give LightGBM's labels to their columns, if the rows show which those are."""
+    if not forest.frame_labels:
+        return forest
+    if rows is None or not (places := rows.categorical(forest)):
+        logger.warning(
+            "it is not known which columns were pandas categoricals. Without rows that show it, "
+            "their values in bounds and pairs are codes from 0."
+        )
+        return forest
+    columns = list(forest.columns)
+    for at, labels in zip(places, forest.frame_labels, strict=True):
+        columns[at] = categorical_column(columns[at], forest.nodes, at, labels)
+    return replace(forest, columns=tuple(columns), frame_labels=())
+
+
 def _needs(forest: Forest, rows: Rows | None, *, is_sparse: bool) -> tuple:
     """All about some rows that changes how a model is read."""
     names: Any = tuple(column.name for column in forest.columns)
     unusual: list[tuple] = []
+    if rows is not None and forest.frame_labels:
+        unusual.append(tuple(rows.categorical(forest)))
     if rows is not None and forest.learns_from_rows:
         for column, at in zip(forest.columns, rows.places(names), strict=True):
             if column.labels or rows.has_text(at):
@@ -232,6 +253,7 @@ def _from_object(
         forest, _ = _from_trees(parts.core, None, None)
     else:
         forest, _ = _from_trees(parts.core, _blank(None, is_sparse=is_sparse), rows)
+        forest = _with_frame_labels(forest, rows)
     if missing is not None:
         if missing != 0 and not np.isnan(missing):
             raise InputError(

@@ -5,6 +5,7 @@ fitted steps themselves say which categories go left, and at which number a cut 
 """
 
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from .feed import Feed, predictor
 from .pipeline_steps import Output, Trace
 from .rows import LARGEST, Rows
 
+_MOST_EXPONENT = 127  # Of 2, in float32.
 Steps = Sequence[tuple[str, Any]]
 
 
@@ -37,7 +39,7 @@ def through_steps(
         columns_of(None if names is None else list(names), width), trace, inner, rows
     )
     feed = Feed(columns, names, dtypes, is_sparse=is_sparse)
-    predict, usual = predictor(model, feed), np.array([(c.levels or (1.0,))[0] for c in columns])
+    predict, usual = predictor(model, feed), feed.usual
 
     def transform(raw: Array) -> Any:
         table = feed(raw)
@@ -206,6 +208,24 @@ class _Restatement:
                 ranges[at[inner.nodes.uses_missing_range[at]]] = blank
         return cut, ranges
 
+    def _limits(self, sign: int, sources: Array) -> Array:
+        """How far each raw column can go one way before a step overflows, as a power does."""
+
+        def works(columns: Any, exponent: float) -> bool:
+            raw = self._usual.copy()
+            raw[columns] = sign * 2.0**exponent
+            try:
+                self._transform(raw[None])
+            except InputError:
+                return False
+            return True
+
+        exponents = np.full(len(self._columns), _MOST_EXPONENT)
+        for at in () if works(sources, _MOST_EXPONENT) else sources:
+            tried = range(_MOST_EXPONENT + 1)
+            exponents[at] = bisect_left(tried, True, key=lambda e, at=at: not works(at, e)) - 1
+        return sign * 2.0**exponents
+
     def _least_reaching(self, targets: dict[int, Array], ends: int) -> dict[int, Array]:
         """For each output's targets, the least raw number that gives as much, by bisection.
 
@@ -226,6 +246,8 @@ class _Restatement:
         # A sparse matrix drops a zero before the cast, which can make more zeros.
         is_uncast = self._drops_zeros & np.concatenate([np.arange(n) >= n - ends for n in sizes])
 
+        limits = np.stack([self._limits(sign, np.flatnonzero(filled)) for sign in (-1, 1)])
+
         def reaches(values: Array) -> Array:
             raw[row, self._sources[outputs]] = values
             table = self._transform(raw)
@@ -237,12 +259,16 @@ class _Restatement:
                 return np.where(is_uncast, found, self._inner.cast(found)) >= wanted
 
         return dict(
-            zip(targets, np.split(_bisect(reaches, len(row)), np.cumsum(sizes)), strict=False)
+            zip(
+                targets,
+                np.split(_bisect(reaches, *limits[:, self._sources[outputs]]), np.cumsum(sizes)),
+                strict=False,
+            )
         )
 
 
-def _bisect(holds: Callable[[Array], Array], count: int) -> Array:
-    """The least float64 at which each of `count` conditions holds, or an infinity beyond the range.
+def _bisect(holds: Callable[[Array], Array], least: Array, most: Array) -> Array:
+    """The least float64 at which each condition holds, or an infinity if it is beyond the limits.
 
     Floats are in the order of their bits, so 64 steps find it exactly.
     """
@@ -250,9 +276,8 @@ def _bisect(holds: Callable[[Array], Array], count: int) -> Array:
     def as_float(keys: Array) -> Array:
         return np.copysign(np.abs(keys).view(np.float64), keys)
 
-    # Far beyond real data, but a scaler that is given float32 must not overflow.
-    high = np.full(count, 1e30).view(np.int64)
-    low, always, never = -high, holds(-as_float(high)), ~holds(as_float(high))
+    low, high = -np.abs(least).view(np.int64), np.ascontiguousarray(most).view(np.int64)
+    always, never = holds(least), ~holds(most)
     for _ in range(64):
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         found = holds(as_float(middle))

@@ -1,6 +1,7 @@
 """The user's real rows: from an array, a DataFrame or a file to numbers in the model's order."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._math.forest import Array, Column, Forest
 logger = logging.getLogger(__name__)
 
 LARGEST = float(np.finfo(np.float32).max)
+MOST_CELLS = 500_000_000  # A sparse matrix is made dense.
 _MISSING_LABELS = ("", "nan", "NaN", "NaT", "<NA>")  # Unless the model has such a category.
 
 
@@ -31,6 +33,10 @@ class Rows:
     def __init__(self, table: Any) -> None:
         self.names: list[Any] | None = list(table.columns) if hasattr(table, "columns") else None
         self.is_sparse = hasattr(table, "toarray")
+        if self.is_sparse and math.prod(table.shape) > MOST_CELLS:
+            raise InputError(
+                f"`rows` has shape {table.shape}, and the limit is {MOST_CELLS:,} cells."
+            )
         if self.names is None:
             table = table.toarray() if self.is_sparse else table
             table = table if isinstance(table, np.ndarray) else np.array(table, dtype=object)
@@ -124,17 +130,21 @@ class Rows:
             )
         return np.array([known.get(label, np.nan) for label in labels])
 
+    def categorical(self, forest: Forest) -> list[int]:
+        """The columns to which a forest's `frame_labels` belong, or none if that is not clear."""
+        places = self.places([column.name for column in forest.columns])
+        for is_categorical in (lambda at: self.dtype(at) == "category", self.has_text):
+            found = [index for index, at in enumerate(places) if is_categorical(at)]
+            if len(found) == len(forest.frame_labels):
+                return found
+        return []
+
     def matrix(self, forest: Forest, places: Sequence[int] | None = None) -> Array:
         """The rows as numbers, in the model's order of columns."""
         places = places or self.places([column.name for column in forest.columns])
-        coded = [at for at in places if self.dtype(at) == "category"]
-        stored = dict(zip(coded, forest.frame_labels, strict=False))
         values = []
         for column, at in zip(forest.columns, places, strict=True):
-            if len(coded) == len(forest.frame_labels) and at in stored:
-                codes = tuple(map(float, range(len(stored[at]))))
-                values.append(self.levels(Column(column.name, codes, tuple(stored[at])), at))
-            elif column.labels:
+            if column.labels:
                 values.append(self.levels(column, at))
             elif column.levels and forest.library == "LightGBM":
                 values.append(np.where((codes := self.numbers(at)) < 0, np.nan, codes))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._math.forest import Array
-from .._math.question import Question
+from .._math.question import Question, Side
 from .kernels import Kernel, best_cells
 from .witness import WitnessBuilder
 
@@ -60,7 +60,7 @@ def find_flips(builder: WitnessBuilder, free: Array, question: Question, seed: i
     before, after = builder.outputs[rows], [scan.outputs(best) for best in cells]
     flips = np.any([question.flips(before, pushed) for pushed in after], axis=0)
     leads = np.stack([question.leads(pushed)[way] for way, pushed in enumerate(after)])
-    return Flips(rows, rows[flips], is_complete, varied, cells, leads)
+    return Flips(rows, rows[flips], is_complete or bool(flips.all()), varied, cells, leads)
 
 
 class _Scan:
@@ -90,18 +90,21 @@ class _Scan:
 
     def by_trees(self, others: Array) -> Array:
         """For each combination of the other variables, profile the last one on the parsed trees."""
-        grid, found = self._builder.grid, []
-        for side in self._question.extremes():
-            weights, best = grid.value @ side.matrix.T, self._cells[:, self._varied]
-            scores, trial = np.full(len(best), -np.inf), self._cells.copy()
-            # First with the row's own other cells, which a sample might lack.
-            for combination in [best[:, :-1].copy(), *others] if others.size else others:
-                trial[:, self._varied[:-1]] = combination
-                tried = best_cells(grid, weights, side.bounds, int(self._varied[-1]), trial)
-                is_better = tried > scores
-                best[is_better], scores[is_better] = (
-                    trial[is_better][:, self._varied],
-                    tried[is_better],
-                )
-            found.append(best)
-        return np.stack(found)
+        extremes = self._question.extremes()
+        # Two at a time share a walk. All would take too much memory with many classes.
+        found = [self._push(extremes[at : at + 2], others) for at in range(0, len(extremes), 2)]
+        return np.concatenate(found)
+
+    def _push(self, sides: list[Side], others: Array) -> Array:
+        grid, trial, own = self._builder.grid, self._cells.copy(), self._cells[:, self._varied]
+        weights = grid.value @ np.vstack([side.matrix for side in sides]).T
+        bounds, best = np.stack([side.bounds for side in sides]), np.stack([own] * len(sides))
+        scores = np.full(best.shape[:2], -np.inf)
+        # First with the row's own other cells, which a sample might lack.
+        for combination in [own[:, :-1], *others] if others.size else others:
+            trial[:, self._varied[:-1]] = combination
+            cells, tried = best_cells(grid, weights, bounds, int(self._varied[-1]), trial)
+            side, row = np.nonzero(tried > scores)
+            best[side, row] = np.column_stack([trial[row][:, self._varied[:-1]], cells[side, row]])
+            scores = np.maximum(scores, tried)
+        return best

@@ -221,18 +221,32 @@ def pair_score(grid: Grid, objective: Objective, pair: Array) -> float:
     return _score(objective, _slacks_of(grid, objective, pair))
 
 
-def best_cells(grid: Grid, weights: Array, bounds: Array, variable: int, rows: Array) -> Array:
-    """Give each row, in place, the cell of one variable with the best score. Returns the scores."""
-    profile = np.zeros((grid.cells[variable] + 1, len(bounds)))
-    stack, scores = np.zeros((grid.depth.max() + 1, 3), dtype=np.int32), np.full(len(rows), -np.inf)
+def best_cells(
+    grid: Grid, weights: Array, bounds: Array, variable: int, rows: Array
+) -> tuple[Array, Array]:
+    """For each of some sides and each row, the best cell of one variable, and its score.
+
+    Args:
+        grid: The trees.
+        weights: The leaves, for the constraints of all sides end to end.
+        bounds: Shape `(sides, constraints)`.
+        variable: The one that changes.
+        rows: Cells, shape `(rows, variables)`.
+    """
+    sides, width = bounds.shape
+    profile, slacks = np.zeros((grid.cells[variable] + 1, bounds.size)), np.zeros(bounds.size)
+    stack = np.zeros((grid.depth.max() + 1, 3), dtype=np.int32)
+    cells, scores = np.zeros((sides, len(rows)), np.int32), np.full((sides, len(rows)), -np.inf)
     for index in range(len(rows)):
-        slacks = -bounds
+        for k in range(bounds.size):
+            slacks[k] = -bounds[k // width, k % width]
         _add_leaves(grid, grid.roots[:-1], rows[index], weights, slacks)
         _profile(grid, variable, rows[index], weights, slacks, profile, stack)
-        for cell in range(grid.cells[variable]):
-            score = np.inf
-            for k in range(len(bounds)):
-                score = min(score, profile[cell, k])
-            if score > scores[index]:
-                scores[index], rows[index, variable] = score, cell
-    return scores
+        for side in range(sides):
+            for cell in range(grid.cells[variable]):
+                score = np.inf
+                for k in range(side * width, (side + 1) * width):
+                    score = min(score, profile[cell, k])
+                if score > scores[side, index]:
+                    scores[side, index], cells[side, index] = score, cell
+    return cells, scores

@@ -261,9 +261,8 @@ class Audit:
     def terms(self) -> str:
         """The question, the domain, and any side that the model never reaches."""
         never = dict.fromkeys(words for finding in self.findings for words in finding.unreached)
-        lines = [
-            f"Verdicts are {describe_question(self.gap, self.threshold, self.classes, self.difference)}."
-        ]
+        question = describe_question(self.gap, self.threshold, self.classes, self.difference)
+        lines = [f"Verdicts are {question}."]
         lines += [f"No input gives {words}." for words in never]
         lines += dict.fromkeys(f"In doubt: {found.doubt}" for found in self.findings if found.doubt)
         lines += _outside_lines(self.outside_rows)

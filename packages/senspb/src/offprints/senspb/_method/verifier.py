@@ -137,7 +137,7 @@ class Verifier:
                 flipped=tuple(flips.flipped.tolist()),
                 counted_rows=self.row_counts[0],
                 outside_rows=self.row_counts[1],
-                is_count_exact=flips.is_complete,
+                is_count_exact=flips.is_complete or (passes and not question.gap),
             )
         if (witness := outcome.witness) is None:
             return result
