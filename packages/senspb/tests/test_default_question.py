@@ -65,6 +65,10 @@ def test_without_rows_an_unused_dummy_is_no_pass(raw, kit):
     model = kit.fit("xgb").fit(frame, (raw.sex == "M") & (raw.age < 50))
     found = audit(model)
     assert {found[name].verdict for name in ("sex_F", "sex_M")} == {"sensitive", "unknown"}
+    frame.loc[0, ["sex_F", "sex_M"]] = np.nan  # Now the rows do not show the group either.
+    assert "insensitive" not in {
+        check(model, [name], rows=frame).verdict for name in ("sex_F", "sex_M")
+    }
     assert "may be one one-hot group" in repr(found) and found["race_A"].verdict == "insensitive"
 
 

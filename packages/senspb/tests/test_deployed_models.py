@@ -271,6 +271,9 @@ def test_catboost(options, cuts, kit, tmp_path):
     for source, name in ((model, "age"), (path, "race"), (model, "sex")):
         assert_exact(kit, model, load(source, rows=rows), name, values)
     assert check(path, ["race"], rows=rows).flipped == rows_that_flip(model, rows, ["race"], values)
+    rows.to_csv(table := tmp_path / "rows.csv", index=False)
+    outcome = invoke(main, "check", path, "--feature", "age", "--data", table, "--bounds", "sex=5:")
+    assert f"of the {(rows.sex == 7).sum()} rows" in outcome.out
     for given, message in ((None, "only hashes"), (rows.assign(race="A"), "that no row has")):
         with pytest.raises(ValueError, match=message):
             check(model, ["race"], rows=given)

@@ -1,6 +1,7 @@
 """CatBoost's models with numeric and one-hot features, from the JSON that it saves."""
 
 import json
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -121,6 +122,9 @@ def _label_categories(
             int(label) if isinstance(label, float) and label.is_integer() else label
             for label in dict.fromkeys(rows.labels(places[at]))
         ]
+        # CatBoost hashes a whole number as its digits, which is also how a file holds it.
+        if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", str(label)) for label in labels):
+            labels = list(map(int, labels))
         columns[at] = labelled_column(columns[at].name, labels)
     count = max(len(column.levels or ()) for column in columns)
     table = np.column_stack([np.resize(column.levels or 0.0, count) for column in columns])
@@ -165,9 +169,11 @@ def _tree(
     feature, border, missing_left, listed, left = map(np.array, zip(*splits, strict=True))
     value = np.zeros((len(queue), len(leaves[len(queue) - 1])))
     value[list(leaves)] = list(leaves.values())
+    with np.errstate(over="ignore"):  # The border that parts NaN from all numbers is the largest.
+        cut = np.nextafter(border.astype(np.float32), np.float32(np.inf))
     return Nodes(
         feature=feature,
-        cut=np.nextafter(border.astype(np.float32), np.float32(np.inf)).astype(np.float64),
+        cut=cut.astype(np.float64),
         left=left,
         right=left + 1,
         missing_left=missing_left,

@@ -255,8 +255,7 @@ class _Restatement:
                 found = np.asarray(table.tocsr()[row, outputs], dtype=np.float64).ravel()
             else:
                 found = np.asarray(table)[row, outputs].astype(np.float64)
-            with np.errstate(over="ignore"):
-                return np.where(is_uncast, found, self._inner.cast(found)) >= wanted
+            return np.where(is_uncast, found, self._inner.cast(found)) >= wanted
 
         return dict(
             zip(

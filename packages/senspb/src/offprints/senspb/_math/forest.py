@@ -177,7 +177,8 @@ class Forest:
 
     def cast(self, values: Any) -> Array:
         """Inputs as the library compares them."""
-        return np.asarray(values, dtype=np.float64).astype(self.input_type).astype(np.float64)
+        with np.errstate(over="ignore"):
+            return np.asarray(values, dtype=np.float64).astype(self.input_type).astype(np.float64)
 
     def goes_left(self, at: Array, values: Array) -> Array:
         """Whether each node sends its value left. The two have one shape, and values are cast."""

@@ -13,6 +13,7 @@ from .domain import Domain
 
 # Flags that no row has together are a group if independent ones would have met this often.
 _EXPECTED_OVERLAPS = 5
+_FLAG_CUTS = (0, 0.5, 1, 2)  # Where the libraries cut a column of 0 and 1.
 _FLAG_PREFIXES = ("is", "has", "had", "was", "flag", "num", "n", "column", "col", "feature", "x")
 
 
@@ -41,17 +42,22 @@ def grouped_columns(ensemble: Ensemble, domain: Domain) -> set[int]:
     return {column for group in groups for column in ensemble._columns(group)}
 
 
-def likely_siblings(forest: Forest, column: int, known: Collection[int]) -> list[int]:
-    """Without rows: the flags whose names say that they are in one group with this column."""
+def likely_siblings(
+    forest: Forest, column: int, known: Collection[int], rows: Array | None
+) -> list[int]:
+    """The flags whose names put them in one group with this column, unless the rows refute it."""
 
     def may_be_flag(at: int) -> bool:
         cuts = forest.nodes.cut[forest.splits_by_column[at]]
         is_plain = at not in known and not forest.columns[at].levels
-        return is_plain and ((cuts >= 0) & (cuts <= 1 + 1e-6)).all() and len(set(cuts)) <= 1
+        if rows is not None:
+            return is_plain and np.isin(np.nan_to_num(rows[:, at]), (0, 1)).all().item()
+        return is_plain and np.isin(cuts.round(4), _FLAG_CUTS).all().item()
 
     prefixes = tuple(_prefixes(forest.columns[column].name)) if may_be_flag(column) else ()
     named = (at for at, other in enumerate(forest.columns) if other.name.startswith(prefixes))
-    return [at for at in named if at != column and may_be_flag(at)]
+    flags = (at for at in named if at != column and may_be_flag(at))
+    return [at for at in flags if rows is None or not (rows[:, at] * rows[:, column] == 1).any()]
 
 
 def _prefixes(name: str) -> list[str]:

@@ -61,10 +61,11 @@ class Verifier:
         forest = ensemble._forest
         matrix = None if rows is None else rows.matrix(forest)
         domain = with_groups(ensemble, self._given, matrix)
+        self._grouped = grouped_columns(ensemble, domain)
         with_nan = _columns_with_nan(ensemble, matrix, allow_missing)
         if not allow_missing:
             listed = (name for name, ends in domain.bounds.items() if isinstance(ends[0], str))
-            with_nan -= grouped_columns(ensemble, domain) | set(ensemble._columns(listed))
+            with_nan -= self._grouped | set(ensemble._columns(listed))
         key = repr((domain, sorted(with_nan)))
         if (known := ensemble._grids.get(key)) is None:
             variables = variables_of(ensemble, domain, with_nan)
@@ -166,16 +167,15 @@ class Verifier:
 
     def _doubt(self, free: Array, question: Question, deadline: float) -> str | None:
         """What the user must say, if a proof rests on something that the model does not record."""
-        forest, wider, siblings = self.ensemble._forest, free, []
-        if self._rows is None:
-            known = grouped_columns(self.ensemble, self._given)
-            for column in self.ensemble._columns(self.names(free)):
-                siblings += likely_siblings(forest, column, known)
-            wider = free | self.free(siblings)
+        forest, siblings = self.ensemble._forest, []
+        rows = self._witnesses.matrix if self._witnesses.has_rows else None
+        for column in self.ensemble._columns(self.names(free)):
+            siblings += likely_siblings(forest, column, self._grouped, rows)
+        wider = free | self.free(siblings)
         if (wider != free).any() and not self._proves(wider, question, deadline):
             return (
                 f"By their names, {', '.join(self.names(wider)):.200} may be one one-hot group, "
-                "and that is not proved insensitive. Give the rows, or name the group."
+                "and that is not proved insensitive. Give more rows, or name the group."
             )
         if forest.zeros_in_doubt:
             twin = self._sparse_twin
