@@ -275,11 +275,15 @@ def words_in(request):
 
 @pytest.mark.parametrize(
     "kept",
-    [lambda words: min(words, 1000), lambda words: words if words <= 1000 else 502],
-    ids=["to the limit", "to half of it"],
+    [
+        lambda words: min(words, 1000),
+        lambda words: words if words <= 1000 else 502,
+        lambda words: words if words <= 1000 else 501 + (words - 1001) % 500,
+    ],
+    ids=["to the limit", "to half of it", "in blocks"],
 )
 def test_exactly_the_prompts_that_a_server_truncates_are_no_answers(kept):
-    lengths = [5, 300, 900, 1500, 280, 990, 1001, 4000]
+    lengths = [5, 300, 900, 1500, 280, 990, 1030, 4100]
     with chat_stub(lambda r: completion("hi", prompt_tokens=kept(words_in(r)))) as (url, _):
         replies = ChatClient(url, "m").ask_all(["word " * n for n in lengths], max_tokens=9)
     assert [reply.ending for reply in replies] == [
@@ -292,7 +296,7 @@ def test_long_prompts_that_fit_take_few_extra_requests():
         ChatClient(url, "m", workers=1).ask_all(
             ["word " * n for n in range(300, 600, 10)], max_tokens=9
         )
-    assert len(seen) == 30 + 2
+    assert len(seen) == 30 + 2 * 4
 
 
 @pytest.mark.parametrize("tool_tokens", [0, 40])
@@ -358,3 +362,30 @@ def test_raw_replies_are_appended_to_a_log_that_is_ours(tmp_path):
         log.write_text('{"reply": "mine"}')
         with pytest.raises(InputError, match="no offprints/replies file"):
             ask(url, log_file=log)
+
+
+def test_a_server_that_comes_back_with_a_smaller_context_is_noticed():
+    limit = [1000]
+    with chat_stub(lambda r: completion("hi", prompt_tokens=min(words_in(r), *limit))) as (url, _):
+        client = ChatClient(url, "m")
+        assert client.ask("word " * 600, max_tokens=9).finished
+        limit.append(130)
+        assert client.ask("word " * 500, max_tokens=9).ending == "truncated"
+
+
+def test_a_server_that_drops_the_system_message_is_refused():
+    def script(request):
+        return completion("hi", prompt_tokens=len(request["messages"][-1]["content"].split()))
+
+    with chat_stub(script) as (url, _), pytest.raises(InputError, match="drops the system"):
+        ask(url, system="Be brief.")
+    with chat_stub(lambda r: completion("hi", prompt_tokens=words_in(r))) as (url, _):
+        assert ask(url, system="Be brief.") == Reply("hi")
+
+
+def test_a_key_that_a_reply_repeats_is_not_saved(monkeypatch, tmp_path):
+    monkeypatch.setenv("MY_KEY", "a-long-secret")
+    details = [{"type": "reasoning.text", "text": "Hm"}]
+    with chat_stub(lambda r: completion(r["key"], reasoning_details=details)) as (url, _):
+        assert ask(url, key_variable="MY_KEY", log_file=tmp_path / "log").reasoning == "Hm"
+    assert "Bearer <key>" in (tmp_path / "log").read_text()

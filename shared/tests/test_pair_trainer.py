@@ -323,3 +323,9 @@ def test_long_rows_get_a_block_mask_that_gives_the_same_scores(tmp_path, monkeyp
         slow = PairScorer(select=False, pack=False)(trainer.model, trainer.model, batch).logps
     assert_same(found, slow, atol=1e-4)
     assert trainer.model.config._attn_implementation == "sdpa"
+
+
+def test_a_command_saves_no_model_if_no_step_was_within_the_budget(folder):
+    with pytest.raises(InputError, match="no trained weights"):
+        run_training(PlainDPO, setup_of(max_kl=1e-9, learning_rate=0.1), RESULT)
+    assert not Path("out/model.safetensors").exists()

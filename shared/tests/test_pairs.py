@@ -220,3 +220,39 @@ def test_trls_mixture_takes_its_fractions_and_a_test_split():
     setup = setup_of(config=Path("a.yaml"))
     origins = [origin[:5] for part in (setup.train, setup.held_out) for origin in part["_origin"]]
     assert (len(setup.held_out), origins.count("first"), origins.count("secon")) == (6, 6, 18)
+
+
+def test_the_better_conversation_beside_a_prompt_is_no_part_of_it():
+    leftover = {"messages": [ASKED, GOOD]}
+    assert from_file([{"prompt": [ASKED], "chosen": [GOOD], "rejected": [BAD], **leftover}]) == [
+        rendered([ASKED], GOOD, BAD)
+    ]
+    assert from_file([{"chosen": [GOOD], "rejected": [BAD], **leftover}]) == [
+        rendered([ASKED], GOOD, BAD)
+    ]
+    flat = {"prompt": "Sky?", "chosen": "Blue.", "rejected": "Red.", **leftover}
+    assert texts(Dataset.from_list([flat]))[0][1] == f"Sky?Red.{TOKENIZER.eos_token}"
+
+
+def test_openais_developer_is_the_system_where_a_template_has_no_such_role():
+    row = {**SHAPES["TRL"], "prompt": [turn("developer", "Be brief."), ASKED]}
+    assert from_file([row]) == [rendered([SYSTEM, ASKED], GOOD, BAD)]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        (WITH_TOOLS["TRL"], "leaves out its tools"),
+        (
+            {**SHAPES["TRL"], "prompt": [ASKED, GOOD, turn("tool", "Sunny"), ASKED]},
+            "'tool' message",
+        ),
+        ({**SHAPES["TRL"], "images": ["a.png"]}, "only text"),
+        ({**SHAPES["TRL"], "rejected": [GOOD]}, "no pair's answers differ"),
+    ],
+    ids=["tools", "result", "images", "identical"],
+)
+def test_what_would_not_be_trained_on_is_refused(row, words):
+    config = PairConfig("out", use_cpu=True, bf16=False)
+    with pytest.raises(InputError, match=words):
+        tokenize_pairs(to_dataset([row]), family_tokenizer("Phi-3"), config, "data")

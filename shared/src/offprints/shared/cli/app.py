@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from ..errors import InputError, UndecidedError, first_line
+from ..errors import InputError, RejectedError, UndecidedError, first_line
 from ..progress import STOP_SIGNALS, note
 
 
@@ -102,7 +102,7 @@ def _describe(error: BaseException) -> str:
         )
     if isinstance(error, BrokenPipeError):
         return "standard output was closed before the result was printed."
-    if isinstance(error, InputError | CycloptsError):
+    if isinstance(error, InputError | CycloptsError | RejectedError):
         return " ".join(str(error).split())
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."

@@ -98,6 +98,7 @@ class TrainFlags(PairFlags):
         lora: Train a LoRA adapter of this rank, instead of all weights.
         max_kl: Stop when the policy's KL to its start passes this many nats an answer, and keep the
             last weights within it. inf only logs the KL.
+        kl_steps: Steps between checks of the KL. By default they cost under a tenth of the run.
         seed: 42 by default.
     """
 
@@ -110,6 +111,7 @@ class TrainFlags(PairFlags):
     accumulate: Annotated[int | None, up_to(10**6)] = None
     lora: Annotated[int | None, up_to(2**14)] = None
     max_kl: PositiveFloat | None = None
+    kl_steps: Annotated[int | None, up_to(10**8)] = None
     seed: Seed | None = None
 
 
@@ -146,6 +148,8 @@ def train_and_report(
 def _training_table(training: "Training", metrics: Mapping[str, str], out: Path) -> Table:
     """How a run began and ended."""
     logs = [entry for entry in training.history if "loss" in entry]
+    kept = logs[-1].get("kept_step") if logs else None
+    logs = [entry for entry in logs if kept is None or entry["step"] <= kept]
     columns = {f"step {entry['step']}": entry for entry in logs[:1] + logs[-1:]}
     if training.held_out:
         columns["held out"] = {k.removeprefix("eval_"): v for k, v in training.held_out.items()}
@@ -157,8 +161,6 @@ def _training_table(training: "Training", metrics: Mapping[str, str], out: Path)
         for key, label in labels.items()
     ]
     title = f"{training.model}, trained for {training.steps} steps"
-    if logs and "kept_step" in logs[-1]:
-        title += (
-            f", when it passed --max-kl. The weights are those of step {logs[-1]['kept_step']:.0f}."
-        )
+    if kept is not None:
+        title += f", when it passed --max-kl. The weights are those of step {kept:.0f}."
     return Table(["", *columns], rows, title, f"The model is in {out}.")

@@ -70,8 +70,17 @@ class Checkpoint:
             "trust_remote_code": self.loading.trust_remote_code,
             "revision": self.base_revision,
         }
-        with load_errors(self.base):
-            self.config: Any = AutoConfig.from_pretrained(self.base, **self._source)
+        try:
+            with load_errors(self.base):
+                self.config: Any = AutoConfig.from_pretrained(self.base, **self._source)
+        except InputError as error:
+            if not self.is_adapter:
+                raise
+            raise InputError(
+                f"{name} is an adapter on {self.base!r}, which cannot be loaded from here "
+                f"({first_line(error.__cause__ or error):.120}). Run this where it was trained, or "
+                "correct `base_model_name_or_path` in its adapter_config.json."
+            ) from error
 
     @cached_property
     def meta_model(self) -> Any:

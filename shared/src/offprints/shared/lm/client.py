@@ -1,5 +1,6 @@
 """Replies from the user's OpenAI-compatible server, checked for what servers do unasked."""
 
+import logging
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,11 +15,13 @@ from ..validate import check_int
 from .chat import Ending, Reply, Turns, as_turns, split_reasoning
 from .connection import Connection
 from .options import MOST_WORKERS
+from .truncation import TruncationCheck, drops_system_message
 
-# No server has so small a context, and no tokenizer packs so many bytes into a token.
-_SMALLEST_CONTEXT, _MOST_BYTES_A_TOKEN = 200, 10
+logger = logging.getLogger(__name__)
+
 # vLLM needs these fields to continue a reply. llama.cpp and Ollama need none.
 _PREFILL_FIELDS = ({"continue_final_message": True, "add_generation_prompt": False}, {})
+_OURS = {"model", "messages", "stream", "n", "temperature", "max_tokens"}  # No extra field's.
 _ENDINGS: dict[object, Ending] = {
     "length": "cut off",
     "model_length": "cut off",
@@ -29,8 +32,8 @@ _ENDINGS: dict[object, Ending] = {
 class ChatClient:
     """A chat model behind a server. It may be called from several threads at once.
 
-    A server that answers as another model, truncates a prompt or drops the tools is noticed. That
-    takes a few requests of one token, which are not counted as replies.
+    A server that answers as another model, truncates a prompt, or drops the tools or the system
+    message is noticed. That takes a few requests of one token, which are not counted as replies.
 
     Args:
         url: The API's root, such as `http://localhost:8000/v1`.
@@ -67,7 +70,7 @@ class ChatClient:
     ) -> None:
         self.workers = check_int("workers", workers, below=MOST_WORKERS + 1)
         extra = dict(extra_body or {})
-        if reserved := extra.keys() & {"model", "messages", "stream", "n"}:
+        if reserved := extra.keys() & (_OURS | {*required}):
             raise InputError(
                 f"The extra request fields cannot set {min(reserved)!r}. Leave it out."
             )
@@ -91,7 +94,7 @@ class ChatClient:
         self.system, self.thinking = system, thinking
         self._lock = threading.RLock()
         self._checked: dict[object, Any] = {}
-        self._read_whole = 0, 0  # The bytes and tokens of the longest prompt known to be read.
+        self._truncation = TruncationCheck()
 
     def about(self) -> dict[str, Any]:
         """What a reply depends on besides its request: for a result, and for a cache's key."""
@@ -161,6 +164,8 @@ class ChatClient:
             message, finish = choice["message"], choice.get("finish_reason")
             content = message.get("content") or ""
             thoughts = [message.get("reasoning_content") or message.get("reasoning") or ""]
+            details = [] if thoughts[0] else message.get("reasoning_details") or ()  # OpenRouter's.
+            thoughts += [part.get("text") or part.get("summary") or "" for part in details]
             if not isinstance(content, str):
                 thoughts += [_text_of(part.get("thinking")) for part in content]
                 content = _text_of(content)
@@ -169,7 +174,12 @@ class ChatClient:
             reasoning = "\n".join(filter(None, [*thoughts, inline])).strip()
             ending = "refused" if message.get("refusal") else _ENDINGS.get(finish, "stop")
         except (AttributeError, LookupError, TypeError):
-            raise ConnectionError(f"{self.url} answered, but not with a chat completion") from None
+            said = (
+                self._connection.hide_key(f" ({response['error']})") if "error" in response else ""
+            )
+            raise ConnectionError(
+                f"{self.url} answered, but not with a chat completion{said:.200}"
+            ) from None
         if finish in ("abort", "error"):
             raise ConnectionError(f"{self.url} broke its reply off")
         return Reply(text or str(message.get("refusal") or ""), ending, reasoning, calls, response)
@@ -186,6 +196,13 @@ class ChatClient:
         is_unproven = request.get("tools") and not reply.tool_calls
         if is_unproven and self._once("tools", partial(self._drops_tools, request, reply)):
             raise ToolsDroppedError(f"{self.url} drops the tools, so its model never sees them.")
+        turns, tokens = request["messages"], _prompt_tokens(reply.raw)
+        is_dropped = partial(drops_system_message, turns, tokens, partial(self._count, request))
+        if tokens and turns[0]["role"] == "system" and self._once("system", is_dropped):
+            raise InputError(
+                f"{self.url} drops the system message, so its model never reads it. Raise the "
+                "server's context size, or use a chat template that has a system role."
+            )
         if self.thinking is False and reply.reasoning:
             raise InputError(
                 f"{self.model} at {self.url} thinks although thinking is switched off. Leave "
@@ -197,7 +214,9 @@ class ChatClient:
         try:
             response = self._probe({"model": "no-such-model"}, as_turns("Hello."))
         except InputError:
-            return False
+            response = {}
+        if response.get("model") != answered and self.model.rpartition("/")[2] not in answered:
+            logger.warning("%s answers for %r as %.80r.", self.url, self.model, answered)
         return response.get("model") == answered
 
     def _drops_tools(self, request: dict[str, Any], reply: Reply) -> bool:
@@ -208,25 +227,12 @@ class ChatClient:
         return not self._is_truncated(request, tokens)
 
     def _is_truncated(self, request: dict[str, Any], tokens: int) -> bool:
-        """Whether the server's count of the prompt's tokens stays put when the prompt grows."""
-        turns = list(request["messages"])
-        size = sum(len(str(turn.get("content")).encode(errors="replace")) for turn in turns)
-        is_short = tokens < _SMALLEST_CONTEXT and size < _SMALLEST_CONTEXT * _MOST_BYTES_A_TOKEN
-        texts = [i for i, turn in enumerate(turns) if isinstance(turn.get("content"), str)]
-        users = [index for index in texts if turns[index]["role"] == "user"]
-        if not tokens or is_short or not users:
-            return False
-        with self._lock:
-            if size <= self._read_whole[0] and tokens <= self._read_whole[1]:
-                return False
-            words, last = max(64, tokens // 2), turns[users[-1]]
-            turns[users[-1]] = {**last, "content": last["content"] + " a" * words}
-            longer = _prompt_tokens(self._probe(request, turns))
-            if not longer:  # It was rejected, so this server does not truncate.
-                self._read_whole = 10**18, 10**18
-            elif longer > tokens:
-                self._read_whole = max(self._read_whole, (size * longer // tokens, longer - 1))
-            return longer == tokens
+        return self._truncation.is_truncated(
+            request["messages"], tokens, partial(self._count, request)
+        )
+
+    def _count(self, request: Mapping[str, Any], turns: Turns) -> int:
+        return _prompt_tokens(self._probe(request, turns))
 
     def _find_prefill(self) -> tuple[dict[str, bool], bool] | None:
         """The fields that make the server continue a reply, and whether it repeats the prefill.

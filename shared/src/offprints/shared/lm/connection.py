@@ -69,6 +69,10 @@ class Connection:
         is_openai = self.url in (_OPENAI, _root(os.environ.get("OPENAI_BASE_URL", _OPENAI)))
         self._key_variable = key_variable or ("OPENAI_API_KEY" if is_openai else "")
         self._key = os.environ.get(self._key_variable, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(
+                f"{self._key_variable} holds a character that no key has. Set it again."
+            )
         self._client = openai.OpenAI(
             base_url=self.url, api_key=self._key or "none", max_retries=retries, timeout=timeout
         )
@@ -77,7 +81,7 @@ class Connection:
             self._client._custom_headers = {}
         self.unsupported: set[str] = set()
         self._required, self._limit_name = set(required), "max_tokens"
-        self._log = None if log_file is None else ReplyLog(Path(log_file))
+        self._log = None if log_file is None else ReplyLog(Path(log_file), hide=self._key)
         self._slots, self._lock = threading.Semaphore(workers), threading.Lock()
         self._reach_lock, self._was_reached = threading.Lock(), False
         self._next_try = 0.0
@@ -94,7 +98,7 @@ class Connection:
             with self._slots:
                 response = self._client.post("/chat/completions", body=request, cast_to=object)
         except openai.APIStatusError as error:
-            self._record(request, error.status_code, self._hide(error.response.text))
+            self._record(request, error.status_code, self.hide_key(error.response.text))
             return self._recover(request, error)
         except openai.APITimeoutError:
             raise ConnectionError(f"{self.url} did not answer in time") from None
@@ -157,7 +161,9 @@ class Connection:
         return UnreachableError(f"{self.url} cannot be reached. Check that the server runs.")
 
     def _explain(self, error: openai.APIStatusError) -> Exception:
-        problem = f"{self.url} answered {error.status_code} ({self._hide(first_line(error)):.200})"
+        problem = (
+            f"{self.url} answered {error.status_code} ({self.hide_key(first_line(error)):.200})"
+        )
         if error.status_code in (401, 403) and self._key_variable:
             return InputError(f"{problem}. Check the key in {self._key_variable}.")
         if error.status_code in (401, 403):
@@ -166,7 +172,8 @@ class Connection:
             return InputError(f"{problem}. Check the model's name, and that the URL ends in /v1.")
         return (RejectedError if error.status_code in (400, 422) else ConnectionError)(problem)
 
-    def _hide(self, text: str) -> str:
+    def hide_key(self, text: str) -> str:
+        """A text without the API key, which some servers repeat."""
         return text.replace(self._key, "<key>") if self._key else text
 
     def _record(self, request: dict[str, Any], status: int, response: object) -> None:

@@ -157,6 +157,10 @@ def with_template_arguments(tokenizer: Any, given: Mapping[str, Any] | None = No
     if reserved := [name for name in arguments if _RESERVED.fullmatch(name)]:
         raise InputError(f"{reserved[0]!r} is no variable of a chat template. Leave it out.")
     clock, source = _clock(arguments.pop("date", DATE)), tokenizer.chat_template
+    if unread := [
+        name for name in arguments if name != "enable_thinking" and name not in str(source)
+    ]:
+        raise InputError(f"The chat template has no variable {unread[0]!r}. Leave it out.")
     if "strftime_now" in str(source):
         tokenizer = copy.copy(tokenizer)
         is_named = isinstance(source, dict)

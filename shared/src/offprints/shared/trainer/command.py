@@ -88,6 +88,11 @@ def run_training(
 
     train_resumably(trainer, "Training")
     history = list(trainer.state.log_history)
+    if too_far := [log for log in history if log.get("kept_step") == 0]:
+        raise InputError(
+            f"The KL was {too_far[0]['kl']:.2f} nats at its first check, so no trained weights are "
+            "within --max-kl. Lower --learning-rate, or check more often with --kl-steps."
+        )
     # An old adapter would be loaded in place of a new model, so all of the old files go.
     with run.finishing(MODEL_FILES, is_writer=args.should_save) as draft:
         trainer.save_model(str(draft), _internal_call=True)  # Which does not push to the Hub.

@@ -103,6 +103,10 @@ class PairConfig(DPOConfig):
             raise InputError(
                 f"`loss_type={self.loss_type!r}` is not supported. Use any of {', '.join(known)}."
             )
+        if self.loss_weights and (min(self.loss_weights) < 0 or not any(self.loss_weights)):
+            raise InputError(
+                f"`loss_weights` is {self.loss_weights}. Give none below 0, and one above."
+            )
         check_float("label_smoothing", self.label_smoothing, least=0, below=0.5)
         smoothed = [*SMOOTHED, *(name for name, takes in self.own_losses.items() if takes)]
         if self.label_smoothing and not set(self.loss_names) & set(smoothed):

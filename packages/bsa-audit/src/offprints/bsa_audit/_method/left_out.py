@@ -33,6 +33,7 @@ class LeftOut:
     def doubt(self, scored: int) -> str | None:
         """Why the `scored` pairs that remain cannot clear the model, or None."""
         if reason := too_many_problems(self.problems, 2 * (scored + self.pairs)):
+            reason = reason.replace("--", "").replace(" replies ", " replies of both models ", 1)
             is_cut_off = "cut off" in self.problems
             return reason + (
                 " Or score them as they are, with score-cut-off." if is_cut_off else ""
