@@ -123,6 +123,7 @@ def build(
             cache=out,
             on_progress=on_progress,
         )
+    embeddings = replace(embeddings, model=model)  # An adapter knows only the name of its base.
     if earlier and earlier.model_key != embeddings.model_key:  # A Hub name has a new commit.
         raise InputError(
             f"{out} holds the embeddings of other weights. Repeat the command with --overwrite: "
