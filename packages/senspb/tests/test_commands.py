@@ -222,9 +222,9 @@ def test_rows_that_are_not_utf8_are_refused(model):
     run("check", "--feature", "age", "--data", "old.csv").assert_refused("line 2", "UTF-8")
 
 
-def test_a_row_of_totals_does_not_widen_the_bounds(model):
+def test_a_title_and_a_row_of_totals_are_no_rows(model):
     rows = [f"row {age},{age},1.5,0,1" for age in range(1, 7)]
-    lines = ["name,age,net income,zone_a,zone_b", *rows, "Total,21,9,0,6"]
+    lines = ["Applicants in May,,,,", "name,age,net income,zone_a,zone_b", *rows, "Total,21,9,0,6"]
     Path("totals.csv").write_text("\n".join(lines))
     outcome = run("check", "--feature", "age", "--data", "totals.csv", "--within-data", "--json")
     assert "age from 1 up to 6;" in json.loads(outcome.out)["data"]["domain"]

@@ -42,7 +42,7 @@ class Rows:
             table = table if isinstance(table, np.ndarray) else np.array(table, dtype=object)
         if len(table.shape) != 2 or not table.shape[0]:
             raise InputError(f"`rows` has shape {table.shape}. Give (rows, features).")
-        self._table, (self.count, self.width) = table, table.shape
+        self._table, self.width = table, table.shape[1]
 
     def _column(self, at: int) -> Any:
         return np.asarray(self._table)[:, at] if self.names is None else self._table[self.names[at]]

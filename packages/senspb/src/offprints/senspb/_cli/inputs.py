@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
-from offprints.shared.io.records import column_numbers, read_records
+from offprints.shared.io.records import column_name, column_numbers, read_records
 
 from .._adapters.load import Ensemble, load
-from .._adapters.rows import Rows
+from .._adapters.rows import Rows, are_real_names
 from .._math.forest import Array
 from .._method.config import Solver
 from .._method.domain import Domain
@@ -24,12 +24,18 @@ class FileRows(Rows):
     """The rows of a table in a file."""
 
     def __init__(self, path: Path) -> None:
-        self._records = read_records(path, required=[])
-        self.names = self._names = list(
-            dict.fromkeys(name for row in self._records for name in row.fields)
-        )
-        self.source, self.count, self.width = str(path), len(self._records), len(self._names)
+        self.source, self._records = str(path), []
         self._numbers: dict[int, Array] = {}
+
+    def places(self, names: Sequence[str]) -> list[int]:
+        """Read the file only now, as the model's names tell its header from a title above it."""
+        if not self._records:
+            required = list(map(column_name, names)) if are_real_names(names) else []
+            self._records = read_records(self.source, required=required)
+            found = dict.fromkeys(name for record in self._records for name in record.fields)
+            self.names = self._names = list(found)
+            self.width = len(found)
+        return super().places(names)
 
     def dtype(self, at: int) -> str:
         """A file's columns have no type."""
