@@ -133,8 +133,9 @@ def test_bad_flags_get_one_line_and_write_nothing(flags, said):
 def test_bad_files_are_named_by_line():
     Path("pairs.csv").write_text("prompt,chosen,rejected\nq,a,b\nq,a,\n")
     explain("--rules").assert_refused("pairs.csv, line 3", "empty")
-    Path("pairs.csv").write_text("question,chosen,rejected\nq,a,b\n")
+    Path("pairs.csv").write_text("task,chosen,rejected\nq,a,b\n")
     explain("--rules").assert_refused("line 2", "'prompt'")
+    assert explain('--rules --columns {"prompt":"task"}').code == 0
     invoke(main, "compare", "model", "other").assert_refused("--out of `rm-contrast explain`")
 
 

@@ -1,9 +1,22 @@
-"""Comparisons, from triples, TRL's preference formats, HH-RLHF transcripts or a data frame."""
+"""Comparisons, from triples, preference pairs in any of the usual shapes, or a data frame."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeGuard
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.pairs import (
+    TEMPLATE_COLUMNS,
+    Row,
+    RowError,
+    as_pair,
+    messages_of,
+    pair_layouts,
+    renamed,
+    shared_length,
+    without_padding,
+)
 
 # A text, or the turns of a conversation before the response.
 Prompt = str | list[dict[str, Any]]
@@ -18,72 +31,107 @@ def prompt_text(prompt: Prompt) -> str:
         return prompt
     if len(prompt) == 1:
         return prompt[0]["content"]
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+    return "\n".join(f"{turn['role']}: {_turn_text(turn)}" for turn in prompt)
 
 
-def as_comparisons(rows: Iterable[Any]) -> list[Comparison]:
+def as_comparisons(
+    rows: Iterable[Any], columns: Mapping[str, str] | None = None
+) -> list[Comparison]:
     """Check triples, the rows of a preference data set, or those of a data frame."""
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
         raise InputError(f"`comparisons` is {rows!r:.40}. Give a list of (prompt, text, text).")
     frame: Any = rows
-    rows = frame.to_dict("records") if hasattr(rows, "iterrows") else rows
-    comparisons = [as_comparison(row, f"Comparison {index}") for index, row in enumerate(rows)]
-    if not comparisons:
+    is_frame = hasattr(rows, "iterrows")
+    found = frame.to_dict("records") if is_frame else rows
+    placed = [(f"Comparison {index}", row) for index, row in enumerate(found)]
+    if not placed:
         raise InputError("There are no comparisons. Give at least one (prompt, text, text).")
+    return read_rows(placed, columns, is_arrow=is_frame or hasattr(rows, "features"))
+
+
+def read_rows(
+    placed: Sequence[tuple[str, Any]], columns: Mapping[str, str] | None, *, is_arrow: bool
+) -> list[Comparison]:
+    """The comparison in each (location, row). `is_arrow` drops the nulls that Arrow adds."""
+    pair_layouts(columns)
+    tables = [row for _, row in placed if isinstance(row, Mapping)]
+    if columns and not tables:
+        raise InputError("`columns` is for rows with named columns. Leave it out.")
+    # A prompt that is missing from one row must not pass for an implicit one.
+    blank = {"prompt": None} if any("prompt" in row for row in tables) else {}
+    comparisons = []
+    for where, row in placed:
+        try:
+            if isinstance(row, Mapping):
+                cells = {str(name): _cell(value) for name, value in row.items()}
+                cells = {n: without_padding(v) for n, v in cells.items()} if is_arrow else cells
+                row = _from_columns(renamed(blank | cells, columns))
+            comparisons.append(_checked(row))
+        except RowError as error:
+            raise InputError(f"{where}: {error}. Correct that, or remove the row.") from None
     return comparisons
 
 
-def as_comparison(row: Any, where: str) -> Comparison:
-    """One triple, or one row in any of TRL's preference formats."""
-    if isinstance(row, Mapping):
-        # A data frame from Parquet holds conversations as arrays.
-        plain = {
-            key: value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()
-        }
-        row = _from_columns(plain, where)
+def _checked(row: Any) -> Comparison:
     if not isinstance(row, tuple | list) or len(row) != 3:
-        raise InputError(f"{where}: found {row!r:.40}, where (prompt, response, response) belongs.")
-    prompt = row[0] if _is_chat(row[0]) else _text(row[0], where, "the prompt")
-    first, second = (_text(response, where, "a response") for response in row[1:])
+        raise RowError(f"found {row!r:.40}, where (prompt, response, response) belongs")
+    is_chat = isinstance(row[0], list)
+    prompt = messages_of(row[0], "prompt", "user") if is_chat else _text(row[0], "the prompt")
+    first, second = (_text(response, "a response") for response in row[1:])
     if not (first.strip() and second.strip()):
-        raise InputError(f"{where}: a response is empty. Fill it in, or remove the row.")
+        raise RowError("a response is empty")
     return prompt, first, second
 
 
-def _from_columns(row: Mapping[str, Any], where: str) -> tuple[Any, Any, Any]:
-    if missing := [name for name in ("chosen", "rejected") if name not in row]:
-        raise InputError(f"{where}: there is no column {missing[0]!r}. Add or rename it.")
-    prompt, first, second = row.get("prompt"), row["chosen"], row["rejected"]
-    if _is_chat(first) and _is_chat(second):
-        if first[:-1] != second[:-1] or {first[-1]["role"], second[-1]["role"]} != {"assistant"}:
-            raise InputError(
-                f"{where}: the conversations must differ only in a last turn by the assistant."
-            )
-        opening = prompt if _is_chat(prompt) and prompt != first[: len(prompt)] else []
-        turns = [*opening, *first[:-1]]
-        if turns and isinstance(prompt, str) and all(turn["role"] != "user" for turn in turns):
-            turns.append({"role": "user", "content": prompt})
-        prompt = turns or prompt
-        first, second = first[-1]["content"], second[-1]["content"]
-    elif prompt is None and isinstance(first, str) and isinstance(second, str):
-        head, mark, tail = first.rpartition(_LAST_TURN)
-        if mark and second.startswith(head + mark):
-            prompt, first, second = head + mark, tail, second.removeprefix(head + mark)
-    if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
-        raise InputError(f"{where}: there is no prompt. Put it in a column 'prompt'.")
-    return prompt, first, second
+def _from_columns(row: Row) -> Comparison:
+    first = row.get("chosen")
+    if row.get("prompt") is None and isinstance(first, str) and _LAST_TURN in first:
+        row = {name: value for name, value in row.items() if name != "prompt"}
+    pair = as_pair(row)
+    if unused := [name for name in TEMPLATE_COLUMNS if name in pair]:
+        raise RowError(f"it has {unused[0]!r}, but a reward is given only a prompt and a response")
+    prompt, first, second = pair.get("prompt"), pair["chosen"], pair["rejected"]
+    if isinstance(first, str):
+        return (prompt, first, second) if prompt else _split_texts(first, second)
+    if first[:-1] != second[:-1] or {first[-1]["role"], second[-1]["role"]} != {"assistant"}:
+        raise RowError("the conversations must differ only in a last turn by the assistant")
+    for name in ("tool_calls", "reasoning_content"):
+        if first[-1].get(name) or second[-1].get(name):
+            raise RowError(f"a response has {name!r}, but only its text is rewritten and scored")
+    turns = [*(prompt or ()), *first[:-1]]
+    is_text = len(first) == 1 and turns == [{"role": "user", "content": row.get("prompt")}]
+    return row["prompt"] if is_text else turns, first[-1]["content"], second[-1]["content"]
 
 
-def _is_chat(value: Any) -> TypeGuard[list[dict[str, Any]]]:
-    def is_turn(turn: Any) -> bool:
-        return isinstance(turn, dict) and all(
-            isinstance(turn.get(name), str) for name in ("role", "content")
-        )
+def _split_texts(first: str, second: str) -> Comparison:
+    """Texts that begin with their prompt. It ends with a transcript's last speaker, or a word."""
+    head, mark, _ = first.rpartition(_LAST_TURN)
+    if mark and not second.startswith(head + mark):
+        raise RowError("the transcripts must differ only in a last turn by the assistant")
+    shared = first[: min(shared_length(first, second), len(first.rstrip()), len(second.rstrip()))]
+    prompt = head + mark or re.sub(r"\s+\S*\Z", "", shared)
+    return prompt, first.removeprefix(prompt), second.removeprefix(prompt)
 
-    return isinstance(value, list) and bool(value) and all(map(is_turn, value))
+
+def _cell(value: Any, *, is_nested: bool = False) -> Any:
+    """A value in Python's own types. A data frame has arrays, and NaN for an empty cell."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        return [_cell(item, is_nested=True) for item in value]
+    if isinstance(value, dict):
+        return {key: _cell(item, is_nested=True) for key, item in value.items()}
+    if is_nested:
+        return value
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return str(value) if type(value) is int else value  # An answer may be 19.
 
 
-def _text(value: Any, where: str, what: str) -> str:
-    if not isinstance(value, str | int) or isinstance(value, bool):  # An answer may be 19.
-        raise InputError(f"{where}: {what} is {value!r:.40}. Give it as text.")
+def _turn_text(turn: Row) -> str:
+    return " ".join(str(turn[name]) for name in ("content", "tool_calls") if turn.get(name))
+
+
+def _text(value: Any, what: str) -> str:
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        raise RowError(f"{what} is {value!r:.40}, not text")
     return str(value)

@@ -9,7 +9,15 @@ from typing import Annotated, Any
 from cyclopts import Parameter, validators
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import IgnoreSize, Json, Overwrite, Seed, TrustRemoteCode, up_to
+from offprints.shared.cli.options import (
+    IgnoreSize,
+    Json,
+    JsonObject,
+    Overwrite,
+    Seed,
+    TrustRemoteCode,
+    up_to,
+)
 from offprints.shared.cli.output import saves
 from offprints.shared.cli.user_code import load_function, names_function
 from offprints.shared.errors import InputError
@@ -36,6 +44,7 @@ def explain(
     model: str,
     *,
     data: Path,
+    columns: JsonObject = None,
     rewriting: RewritingFlags = _REWRITING,
     scoring: ScoringFlags = _SCORING,
     attributes: str | None = None,
@@ -59,7 +68,9 @@ def explain(
     Args:
         model: A Hugging Face reward model's name or folder, or a function of (prompts, responses)
             as FILE.py:NAME.
-        data: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns prompt, chosen and rejected.
+        data: A file (JSONL, JSON, CSV, TSV, Parquet) of preference pairs, in TRL's shape or another
+            of the usual ones.
+        columns: Your own names for prompt, chosen, rejected and system, as a JSON object.
         attributes: Names, with commas between. By default the paper's 15, or those of the rules or
             the bank.
         attributes_file: Your own, with the columns name, description, less and more.
@@ -85,7 +96,7 @@ def explain(
         "trust_remote_code": trust_remote_code,
         "ignore_size": ignore_size,
     }
-    comparisons = read_comparisons(data)[:limit]
+    comparisons = read_comparisons(data, columns)[:limit]
 
     from .._adapters.embedder import Embedder
     from . import commands, report

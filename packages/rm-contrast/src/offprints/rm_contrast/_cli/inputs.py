@@ -1,20 +1,23 @@
 """Read a user's files of comparisons and attributes."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from offprints.shared.errors import InputError
-from offprints.shared.io.records import read_records
+from offprints.shared.io.pairs import pair_layouts
+from offprints.shared.io.records import iter_records, read_records
 
-from .._adapters.comparisons import Comparison, as_comparison
+from .._adapters.comparisons import Comparison, read_rows
 from .._method.attributes import Attribute
 
 _YES, _NO = ("true", "yes", "1"), ("false", "no", "0", "")
 
 
-def read_comparisons(path: Path) -> list[Comparison]:
+def read_comparisons(path: Path, columns: Mapping[str, str] | None = None) -> list[Comparison]:
     """The rows of a file of preferences."""
-    records = read_records(path, required=("chosen", "rejected"))
-    return [as_comparison(record.fields, record.where) for record in records]
+    records = iter_records(path, layouts=pair_layouts(columns))
+    placed = [(record.where, record.fields) for record in records]
+    return read_rows(placed, columns, is_arrow=path.suffix.lower() == ".parquet")
 
 
 def read_attributes(path: Path) -> list[Attribute]:

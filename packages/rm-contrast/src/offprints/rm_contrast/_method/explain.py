@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ def explain(
     comparisons: Iterable[Any],
     *,
     rewriter: Rewriter,
+    columns: Mapping[str, str] | None = None,
     attributes: Iterable[Attribute | str] | None = None,
     control: Control = "synonyms",
     verifier: Verifier | None = None,
@@ -44,11 +45,12 @@ def explain(
     Args:
         reward: A function `reward(prompts, responses)` that gives one score for each response, a
             `RewardModel`, or a model's name or folder.
-        comparisons: Triples `(prompt, response, response)`, or rows with the columns `prompt`,
-            `chosen` and `rejected`. The order only serves to report disagreements. A repeated
-            comparison counts once.
+        comparisons: Triples `(prompt, response, response)`, or rows with `prompt`, `chosen` and
+            `rejected` or in another usual shape. The order only serves to report disagreements. A
+            repeated comparison counts once.
         rewriter: A function `rewriter(requests)` that gives a text for each `Request`, or None
             where it failed. `Rules`, `LocalRewriter`, `EndpointRewriter` and `Bank` are such.
+        columns: Your own names for prompt, chosen, rejected and system.
         attributes: Names or `Attribute`s. By default the paper's 15, unless the rewriter has its
             own, as `Rules` and a `Bank` do.
         control: The neutral edit that shows how often any change flips a preference. `"synonyms"`
@@ -61,7 +63,7 @@ def explain(
     """
     check_choice("control", control, Control)
     seed = check_int("seed", seed, least=0)
-    triples = as_comparisons(comparisons)
+    triples = as_comparisons(comparisons, columns)
     bank = rewriter
     if not isinstance(bank, Bank):  # With nothing to save, a function gets all requests at once.
         bank = Bank(None, rewriter, both_ways=False, batch_size=MOST["batch_size"])
