@@ -414,7 +414,7 @@ def test_corrections_keep_a_gold_answer_and_need_a_prompt():
         ({"dataset": [PAIR, {**PAIR, "rejected": " "}]}, "row 1: 'rejected' is empty"),
         ({"dataset": [{"prompt": "a", "chosen": "b"}]}, "no column 'rejected'"),
         ({"dataset": [{**PAIR, "bridge_status": "edited"}]}, "already bridged"),
-        ({"dataset": [{**PAIR, "id": 1}, {**PAIR, "id": "a"}]}, "mixes types"),
+        ({"dataset": [{**PAIR, "id": 1}, {**PAIR, "id": {1j}}]}, "cannot be stored"),
         ({"editor": "gpt2"}, "LocalEditor"),
         ({"editor": tiny_model()}, "LocalEditor"),
         ({"editor": lambda a, b: a}, "function of"),

@@ -1,4 +1,5 @@
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -227,7 +228,9 @@ def test_bridge_overwrites_only_its_own_pairs_of_the_same_data(command, sums):
     command("bridge", function="mine.py:repair", data="other.jsonl").assert_refused("another run")
 
 
-@pytest.mark.parametrize("flags", [{"delta": 1.5}, {"loss_type": "simpo", "beta": 2}])
+@pytest.mark.parametrize(
+    "flags", [{"delta": 1.5}, {"weighting": "constant"}, {"loss_type": "simpo", "beta": 2}]
+)
 def test_train_saves_what_the_trainer_makes(command, flags):
     Path("run.yaml").write_text("optim: sgd\naligner: difflib\nlr_scheduler_type: constant\n")
     options = {"learning_rate": 0.2, "max_steps": 3, **flags}
@@ -247,6 +250,14 @@ def test_train_saves_what_the_trainer_makes(command, flags):
     trainer.train()
     saved = AutoModelForCausalLM.from_pretrained("out")
     torch.testing.assert_close(saved.state_dict(), trainer.model.state_dict())
+
+
+def test_train_adds_up_several_losses(command):
+    flags = ["--json", "--loss-type", "sigmoid", "hinge", "--loss-weights", "2", "0.5"]
+    history = data_of(command("train", *flags, model="model", max_steps=1))["history"]
+    assert history[0]["loss"] == pytest.approx(2 * math.log(2) + 0.5, abs=1e-3)
+    command("train", model="model", loss_type="cpo", out="other").assert_refused("'cpo'", "simpo")
+    command("train", *flags[:-1], model="model", out="other").assert_refused("`loss_weights`")
 
 
 class Page(HTMLParser):

@@ -68,6 +68,10 @@ def score(side):
     return sum(weight(p, marked) * (p - q) for p, q, marked in side)
 
 
+def damped(side, length):
+    return score(side[:length]) + 0.3 * score(side[length:])
+
+
 def mean(side):
     return sum(weight(p, marked) * p for p, _, marked in side) / len(side)
 
@@ -140,6 +144,25 @@ CASES = {
         {"loss_type": "orpo", "orpo_nll": "pair"},
         {},
         lambda w, r, _: nll([w]) + odds_loss(w, r),
+    ),
+    "sigmoid and sft": (
+        {"loss_type": ["sigmoid", "sft"], "loss_weights": [2, 0.3]},
+        {},
+        lambda w, r, chosen: 2 * dpo(w, r, chosen) + 0.3 * nll(chosen),
+    ),
+    "losses with and without a reference": (
+        {"loss_type": ["simpo", "hinge", "bco_pair"], "loss_weights": [3, 0.5, 2]},
+        {},
+        lambda w, r, _: (
+            3 * logistic(0.002 * (mean(w) - mean(r)) - 0.5)
+            + 0.5 * torch.relu(1 - 0.002 * (score(w) - score(r)))
+            + 2 * (logistic(0.002 * score(w)) + logistic(-0.002 * score(r)))
+        ),
+    ),
+    "ld_alpha": (
+        {"ld_alpha": 0.3},
+        {},
+        lambda w, r, _: logistic(0.002 * (damped(w, len(r)) - damped(r, len(w)))),
     ),
 }
 
@@ -287,6 +310,34 @@ def test_a_loss_without_a_reference_keeps_none_and_takes_none(bmc, loss_type, mo
     assert [copy() for copy in copies] == [None]
     with pytest.raises(ValueError, match="no `ref_model`"):
         bmc(loss_type=loss_type, given={"ref_model": tiny_model()})
+
+
+@pytest.mark.parametrize("loss_type", [["orpo"], ["sigmoid", "sft"]])
+def test_an_update_is_the_same_for_any_split_of_its_batch(bmc, loss_type):
+    rows = [tiny_pairs(1, seed=n, answer=(n, n))[0] for n in (2, 3, 30, 60)]
+
+    def update(size):
+        split = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size}
+        return trained(bmc(data=rows, loss_type=loss_type, max_steps=1, **split))
+
+    whole = update(4)
+    assert_same(update(2), whole)
+    assert_same(update(1), whole)
+
+
+@pytest.mark.parametrize("loss_type", ["orpo", "simpo"])
+def test_a_loss_without_a_reference_stops_at_its_budget(bmc, loss_type):
+    options = {"loss_type": loss_type, "learning_rate": 0.05, "beta": 1}
+    watched = bmc(max_kl=math.inf, kl_steps=1, max_steps=6, **options)
+    assert_same(trained(watched), trained(bmc(max_steps=6, **options)))
+    kls = [log["kl"] for log in watched.state.log_history if "kl" in log]
+    within = kls.index(max(kls))  # The steps before the highest KL.
+    assert within > 0
+
+    budget = (max(kls[:within]) + max(kls)) / 2
+    stopped = bmc(max_kl=budget, kl_steps=1, max_steps=6, **options)
+    assert_same(trained(stopped), trained(bmc(max_steps=within, **options)))
+    assert stopped.state.global_step == within + 1
 
 
 def test_the_model_card_cites_the_paper(bmc, tmp_path):

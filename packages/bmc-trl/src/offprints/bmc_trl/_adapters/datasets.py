@@ -6,13 +6,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import Dataset, IterableDataset, Json
 
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.cache import Cache
+from offprints.shared.io.pairs import (
+    PAIR_LAYOUTS,
+    SIDES,
+    TEXT_COLUMNS,
+    as_pair,
+    pair_layouts,
+    renamed,
+)
 from offprints.shared.progress import tracker
 from offprints.shared.trainer.data import PairReader
 from offprints.shared.trainer.row_checks import ORIGIN
+from offprints.shared.trainer.tables import exact_rows, to_dataset
 
 from .._method.bridge import Verifier, bridge_rows, correction_to_pair, drop_unchanged
 from .._method.request import TEMPLATE, Row, check_template
@@ -25,6 +34,7 @@ def bridge(
     dataset: Dataset | Iterable[Mapping[str, Any]],
     editor: AnyEditor,
     *,
+    columns: Mapping[str, str] | None = None,
     fraction: float = 1.0,
     verifier: Verifier | None = None,
     cache: str | os.PathLike[str] | None = None,
@@ -38,10 +48,11 @@ def bridge(
     Each edit is checked, and a row whose edit fails keeps its original pair.
 
     Args:
-        dataset: Pairs with `prompt`, `chosen` and `rejected`, as text or as messages.
-        editor: A `LocalEditor`, an `EndpointEditor`, or a function that returns the edit. A
-            function of one argument is given the filled template, and one of three arguments the
-            prompt, the chosen answer and the rejected one, as text.
+        dataset: Pairs with `prompt`, `chosen` and `rejected`, or in another of the usual shapes.
+        editor: A `LocalEditor`, an `EndpointEditor`, a `ResamplingEditor`, or a function that
+            returns the edit. A function of one argument is given the filled template, and one of
+            three arguments the prompt, the chosen answer and the rejected one, as text.
+        columns: Your own names for prompt, chosen, rejected, system and tools.
         fraction: The share of rows to edit. A larger one includes the rows of a smaller one.
         verifier: Called as `verifier(row, edit)`. It returns whether the edit is right.
         cache: A folder that keeps each reply as it arrives, so that a rerun asks only for the rest.
@@ -56,9 +67,11 @@ def bridge(
         `bridge_status`, which is `"edited"` or says why not.
     """
     check_template(template)
-    wrapped = as_editor(editor, template=template, name=editor_name, workers=workers, seed=seed)
-    rows, places = valid_pairs(*dataset_rows(dataset, "dataset"), drop=False)
-    _to_dataset(rows, dataset)  # Refuse mixed column types before any edit is paid for.
+    wrapped = as_editor(
+        editor, template=template, verifier=verifier, name=editor_name, workers=workers, seed=seed
+    )
+    rows, places = read_pairs(*dataset_rows(dataset, "dataset"), columns=columns)
+    _to_dataset(rows, dataset)  # Refuse what cannot be stored before any edit is paid for.
     store = None if cache is None else Cache(Path(cache))
     with tracker("Bridging") as on_progress:
         bridged = bridge_rows(
@@ -101,7 +114,7 @@ def from_corrections(
     pairs = [
         correction_to_pair(row, place, **names) for row, place in zip(rows, places, strict=True)
     ]
-    bridged = drop_unchanged(valid_pairs(pairs, places, drop=False)[0])
+    bridged = drop_unchanged(read_pairs(pairs, places)[0])
     if unchanged := bridged.counts.get("unchanged"):
         logger.warning("Rows left out, as their correction changes nothing: %d.", unchanged)
     return _to_dataset(bridged.rows, dataset)
@@ -113,7 +126,7 @@ def dataset_rows(dataset: Any, name: str) -> tuple[list[Row], list[str]]:
         raise InputError(
             f"`{name}` is a {type(dataset).__name__}. Give one split as a Dataset, or a list."
         )
-    rows = dataset.with_format(None).to_list() if isinstance(dataset, Dataset) else list(dataset)
+    rows = list(exact_rows(dataset) if isinstance(dataset, Dataset) else dataset)
     if not rows:
         raise InputError(f"{name}: there are no rows.")
     if not all(isinstance(row, Mapping) for row in rows):
@@ -129,26 +142,52 @@ def fill_missing_columns(rows: Sequence[Row]) -> list[Row]:
     return [{**blank, **row} for row in rows]
 
 
-def _to_dataset(rows: Sequence[Any], source: Any) -> Dataset:
-    """Rows as a data set, whose other columns keep the types that they had in `source`."""
+def read_pairs(
+    rows: Sequence[Row],
+    places: Sequence[str],
+    *,
+    columns: Mapping[str, str] | None = None,
+    drop: bool = False,
+) -> tuple[list[Row], list[str]]:
+    """The rows with their answers in `chosen` and `rejected`, and their locations.
+
+    A row that no trainer would take is refused, or left out if `drop`.
+    """
+    pair_layouts(columns)
+    placed = [{**row, ORIGIN: place} for row, place in zip(rows, places, strict=True)]
+    reader = PairReader(chat=False, columns=columns, drop_bad_rows=drop)
+    valid = {pair[ORIGIN] for pair in reader.rows(placed, places[0])}
+    kept = [index for index, place in enumerate(places) if place in valid]
+    return [_with_sides(renamed(rows[i], columns)) for i in kept], [places[i] for i in kept]
+
+
+def _with_sides(row: Row) -> Row:
+    """Answers of text stay as they are, beside their query. Messages get TRL's shape."""
+    layout = next(names for names in PAIR_LAYOUTS if row.keys() >= set(names))
+    if all(isinstance(row[name], str) for name in layout):
+        sides = dict(zip(layout, SIDES, strict=True))
+        return {sides.get(name, name): value for name, value in row.items()}
+    pair = as_pair(row)
+    repeated = ["prompt"] if isinstance(row.get("prompt"), list) else []  # The answers may hold it.
+    read = {*layout, *repeated} - pair.keys()
+    return {name: value for name, value in row.items() if name not in read} | pair
+
+
+def _to_dataset(rows: Sequence[Row], source: Any) -> Dataset:
+    """Rows as a data set. Columns such as labels and images keep their type in `source`."""
     try:
-        table = Dataset.from_list(list(rows))
-    except (TypeError, ValueError) as error:
+        table = to_dataset(rows)
+    except TypeError as error:
         raise InputError(
-            f"dataset: a column mixes types ({first_line(error)}). Give each column one."
+            f"dataset: a column cannot be stored ({first_line(error)}). Give each column one type."
         ) from error
     for name, feature in source.features.items() if isinstance(source, Dataset) else ():
-        if name not in ("chosen", "rejected") and table.features.get(name, feature) != feature:
+        found = table.features.get(name, feature)
+        if name not in TEXT_COLUMNS and found != feature and not _holds_objects(feature):
             table = table.cast_column(name, feature)
     return table
 
 
-def valid_pairs(
-    rows: Sequence[Row], places: Sequence[str], *, drop: bool
-) -> tuple[list[Row], list[str]]:
-    """The rows that a trainer accepts, and their locations. Others are refused unless `drop`."""
-    placed = [{**row, ORIGIN: place} for row, place in zip(rows, places, strict=True)]
-    pairs = PairReader(chat=False, drop_bad_rows=drop).rows(placed, places[0].rpartition(", ")[0])
-    valid = {pair[ORIGIN] for pair in pairs}
-    kept = [index for index, place in enumerate(places) if place in valid]
-    return [rows[index] for index in kept], [places[index] for index in kept]
+def _holds_objects(feature: Any) -> bool:
+    inner = getattr(feature, "feature", None)
+    return isinstance(feature, dict | Json) or (inner is not None and _holds_objects(inner))

@@ -1,4 +1,4 @@
-"""Wrap any of the three kinds of editor in the interface that bridging calls."""
+"""Wrap any kind of editor in the interface that bridging calls."""
 
 import inspect
 import re
@@ -14,20 +14,35 @@ from offprints.shared.lm.chat import Reply
 from offprints.shared.lm.options import MOST_WORKERS
 from offprints.shared.validate import check_int
 
+from .._method.bridge import Verifier, passes
+from .._method.edit_checks import edit_text
 from .._method.replies import Editor
-from .._method.request import Request
+from .._method.request import TEMPLATE, Request
 from .endpoint import EndpointEditor
 from .local_model import LocalEditor
+from .resampling import ResamplingEditor
 
-AnyEditor = LocalEditor | EndpointEditor | Callable[[str], str] | Callable[[str, str, str], str]
+AnyEditor = (
+    LocalEditor
+    | EndpointEditor
+    | ResamplingEditor
+    | Callable[[str], str]
+    | Callable[[str, str, str], str]
+)
 
 _STAND_IN = "scratch_work"
 
 
 def as_editor(
-    editor: AnyEditor, *, template: str, name: str | None, workers: int | None, seed: int
+    editor: AnyEditor,
+    *,
+    template: str,
+    verifier: Verifier | None,
+    name: str | None,
+    workers: int | None,
+    seed: int,
 ) -> Editor:
-    """Wrap a user's function, `LocalEditor` or `EndpointEditor`, and give it its cache key."""
+    """Wrap a user's function or one of the editor classes, and give it its cache key."""
 
     def ask_model(ask: Callable[[list[str]], list[Reply]], batch: Sequence[Request]) -> list[Reply]:
         """A thought in a pair goes under another tag, or it would pass for the editor's own."""
@@ -60,9 +75,13 @@ def as_editor(
             max_new_tokens=editor._max_new_tokens,
             chat=editor._about,
         )
+    if isinstance(editor, LocalEditor | ResamplingEditor) and workers not in (None, 1):
+        raise InputError("A local model takes no `workers`. Raise its batch size instead.")
+    if isinstance(editor, ResamplingEditor):
+        if template != TEMPLATE:
+            raise InputError("A ResamplingEditor is given no instruction. Leave `template` out.")
+        return _search(editor, verifier, identity, seed)
     if isinstance(editor, LocalEditor):
-        if workers not in (None, 1):
-            raise InputError("A local model takes no `workers`. Raise its batch size instead.")
         return Editor(
             partial(ask_model, partial(editor._ask, seed=seed)),
             lambda: identity(Identity(editor._key(seed), is_complete=True)),
@@ -89,6 +108,32 @@ def as_editor(
     return Editor(ask, lambda: identity(function_identity(function)), workers=workers or 1)
 
 
+def _search(
+    editor: ResamplingEditor,
+    verifier: Verifier | None,
+    identity: Callable[[Identity], Identity],
+    seed: int,
+) -> Editor:
+    if verifier is None:
+        raise InputError("Resampling needs a `verifier`, which says whether an answer is right.")
+
+    def is_right(request: Request, answer: str) -> bool:
+        edit = edit_text(request, Reply(answer))
+        return passes(verifier, request.row, request.place, edit)
+
+    def identify() -> Identity:
+        guide = function_identity(verifier)
+        return identity(Identity(content_key(editor._key(seed), guide.key), guide.is_complete))
+
+    return Editor(
+        partial(editor._ask, is_right=is_right, seed=seed),
+        identify,
+        batch_size=max(1, editor._batch_size // editor._samples),
+        chat=editor._about,
+        is_search=True,
+    )
+
+
 def _renamed(text: str, tag: str, new: str) -> str:
     return re.sub(f"<(/?){tag}>", rf"<\1{new}>", text)
 
@@ -106,5 +151,6 @@ def _takes_texts(function: Any) -> bool:
             return count == 3
     raise InputError(
         f"The editor is a {type(function).__name__} that cannot be used. Give a LocalEditor, an "
-        "EndpointEditor, or a function of (instruction) or of (prompt, chosen, rejected)."
+        "EndpointEditor, a ResamplingEditor, or a function of (instruction) or of (prompt, chosen, "
+        "rejected)."
     )

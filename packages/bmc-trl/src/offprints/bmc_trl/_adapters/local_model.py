@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from offprints.shared import lm
-from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.cache import content_key
 from offprints.shared.lm.chat import Reply
 from offprints.shared.lm.options import Dtype, LoadOptions
-from offprints.shared.validate import check_choice, check_float, check_int
+from offprints.shared.validate import check_float, check_int
 
 from .._method.limits import MOST_IN_A_BATCH, MOST_NEW_TOKENS
+from .lazy_model import LazyModel
 
 
 @public
@@ -53,47 +53,25 @@ class LocalEditor:
         check_int("max_new_tokens", max_new_tokens, below=MOST_NEW_TOKENS + 1)
         check_int("batch_size", batch_size, below=MOST_IN_A_BATCH + 1)
         check_float("temperature", temperature, least=0)
-        check_choice("dtype", dtype or "float32", Dtype)
         self._max_new_tokens, self._temperature = max_new_tokens, temperature
         self._batch_size = batch_size
-        self._model = model if hasattr(model, "config") else None
-        self._files_key: object = None  # That of a named model, from when it was loaded.
-        if self._model is None:
-            loading = LoadOptions(
-                device=device,
-                dtype=dtype,
-                trust_remote_code=trust_remote_code,
-                ignore_size=ignore_size,
-            )
-            self._checkpoint = lm.Checkpoint(model, loading, package="bmc-trl")
-            tokenizer = tokenizer or self._checkpoint.tokenizer
-        elif device or dtype:
-            raise InputError("A model in memory keeps its `device` and `dtype`. Leave them out.")
-        elif tokenizer is None:
-            if not (name := model.config.name_or_path):
-                raise InputError(
-                    "This model has no name to load its tokenizer by. Give `tokenizer`."
-                )
-            tokenizer = lm.load_tokenizer(name, trust_remote_code=trust_remote_code)
-        self._tokenizer = tokenizer
+        loading = LoadOptions(
+            device=device, dtype=dtype, trust_remote_code=trust_remote_code, ignore_size=ignore_size
+        )
+        self._model = LazyModel(model, tokenizer, loading)
         self._about = lm.ChatTemplate(
-            tokenizer, system=system, thinking=thinking, chat_template_kwargs=chat_template_kwargs
+            self._model.tokenizer,
+            system=system,
+            thinking=thinking,
+            chat_template_kwargs=chat_template_kwargs,
         ).about()
 
     def _key(self, seed: int) -> str:
-        """A hash of the editor as it is now: a model in memory may have been trained since."""
-        if self._model is None:
-            model = self._checkpoint.key()
-        else:
-            model = self._files_key or lm.model_key(self._model)
         sampling = self._temperature and (self._temperature, seed)
-        return content_key("local", model, lm.tokenizer_key(self._tokenizer), self._about, sampling)
+        return content_key("local", *self._model.keys(), self._about, sampling)
 
     def _ask(self, instructions: Sequence[str], seed: int) -> list[Reply]:
-        if self._model is None:
-            self._checkpoint.check_memory()
-            self._files_key, self._model = self._checkpoint.key(), self._checkpoint.load()
-        return lm.LocalChat(self._model, self._tokenizer, **self._about).ask_all(
+        return lm.LocalChat(self._model.load(), self._model.tokenizer, **self._about).ask_all(
             instructions,
             max_tokens=self._max_new_tokens,
             temperature=self._temperature,

@@ -64,8 +64,8 @@ class BMCTrainer(PairTrainer):
             name: objective_of(self.args, name)(
                 unreferenced if name in REFERENCE_FREE else scores, lengths, nll
             )
-            for name in self.loss_types
-            if name in get_args(LossType)
+            for name in get_args(LossType)
+            if name in self.loss_types
         }
         rewards = self.args.beta * scores
         if not self.args.needs_reference:  # As TRL logs them for SimPO and ORPO.

@@ -34,8 +34,8 @@ def bridge(
     """Replace each chosen answer by a small repair of the rejected one.
 
     Args:
-        data: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns prompt, chosen and rejected,
-            or a Hugging Face data set.
+        data: A file (JSONL, JSON, CSV, TSV, Parquet) or a Hugging Face data set of preference
+            pairs, in TRL's shape or another of the usual ones.
         out: The folder for pairs.jsonl and the cache of replies. The same command resumes in it.
         split: The split of a data set: train by default.
         drop_bad_rows: Leave out rows that cannot be trained on, instead of stopping.

@@ -10,20 +10,22 @@ from offprints.shared.cli.user_code import load_function
 from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.cache import Cache
+from offprints.shared.io.pairs import RowError, pair_layouts, renamed
 from offprints.shared.io.records import column_name
 from offprints.shared.io.text import read_text
 from offprints.shared.lm.reply_log import log_file_in
 from offprints.shared.progress import tracker
 
-from .._adapters.datasets import valid_pairs
+from .._adapters.datasets import read_pairs
 from .._adapters.editors import as_editor
 from .._adapters.endpoint import EndpointEditor
 from .._adapters.local_model import LocalEditor
+from .._adapters.resampling import ResamplingEditor
 from .._method.bridge import Bridged, bridge_rows, correction_to_pair, drop_unchanged
 from .._method.edit_checks import same_last_number
 from .._method.request import TEMPLATE, check_template
 from .inputs import read_rows
-from .options import EDITING_FLAGS, LOCAL_FLAGS, SERVER_FLAGS, EditFlags
+from .options import EDITING_FLAGS, LOCAL_FLAGS, RESAMPLING_FLAGS, SERVER_FLAGS, EditFlags
 from .report import BRIDGING, report_bridging
 
 _PAIRS, _SUMMARY = "pairs.jsonl", "bridge.json"
@@ -42,9 +44,17 @@ def run_bridge(
         raise KeyboardInterrupt("Finished edits are saved: the same command goes on.") from None
     summary = {
         "data": data,
-        "editor": edits.editor or edits.function,
+        "editor": edits.editor or edits.resample or edits.function,
         "options": edits.given(
-            *EDITING_FLAGS, "max_new_tokens", "temperature", "dtype", "original", "corrected"
+            *EDITING_FLAGS,
+            "max_new_tokens",
+            "temperature",
+            "dtype",
+            "original",
+            "corrected",
+            "samples",
+            "chat",
+            "columns",
         ),
         "rows": len(bridged.rows),
         "counts": bridged.counts,
@@ -62,21 +72,29 @@ def _from_corrections(edits: EditFlags, data: str, split: str | None, drop: bool
     def named(column: str) -> str:
         return column if column in rows[0] else column_name(column)
 
+    if pair_layouts(edits.columns) != pair_layouts():
+        raise InputError(
+            "--corrected and --original name the answers. Leave them out of --columns."
+        )
     corrected = str(edits.corrected)
-    rows, places = read_rows(data, split=split, required=(column_name(corrected),))
+    rows, places = read_rows(data, split=split, layouts=[(column_name(corrected),)])
     original = edits.original or ("original" if "original" in rows[0] else "rejected")
     names = {"original": named(original), "corrected": named(corrected)}
+    try:
+        rows = [renamed(row, edits.columns) for row in rows]
+    except RowError as error:
+        raise InputError(f"{data}: {error}.") from None
     pairs = [
         correction_to_pair(row, place, **names) for row, place in zip(rows, places, strict=True)
     ]
-    return drop_unchanged(valid_pairs(pairs, places, drop=drop)[0])
+    return drop_unchanged(read_pairs(pairs, places, drop=drop)[0])
 
 
 def _from_editor(
     edits: EditFlags, data: str, split: str | None, out: Path, drop: bool
 ) -> tuple[Bridged, Mapping[str, Any] | None]:
-    rows, places = read_rows(data, split=split, required=("chosen", "rejected"))
-    rows, places = valid_pairs(rows, places, drop=drop)
+    rows, places = read_rows(data, split=split, layouts=pair_layouts(edits.columns))
+    rows, places = read_pairs(rows, places, columns=edits.columns, drop=drop)
     template = read_text(edits.template_file) if edits.template_file else TEMPLATE
     check_template(template)
     verifier = same_last_number if edits.verifier == "last-number" else None
@@ -85,7 +103,12 @@ def _from_editor(
 
     seed, name = edits.seed or 0, edits.editor_name
     editor = as_editor(
-        _load_editor(edits, out), template=template, name=name, workers=edits.workers, seed=seed
+        _load_editor(edits, out),
+        template=template,
+        verifier=verifier,
+        name=name,
+        workers=edits.workers,
+        seed=seed,
     )
     with tracker("Bridging") as on_progress:
         bridged = bridge_rows(
@@ -108,6 +131,8 @@ def _load_editor(edits: EditFlags, out: Path) -> Any:
         options: dict[str, Any] = edits.given(*SERVER_FLAGS) | {"log_file": log_file_in(out)}
         return EndpointEditor(edits.endpoint, str(edits.editor), **options)
     lm.silence_logs()
+    if edits.resample:
+        return ResamplingEditor(edits.resample, **edits.given(*RESAMPLING_FLAGS))
     return LocalEditor(edits.editor, **edits.given(*LOCAL_FLAGS))
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import datasets
 import torch
-from datasets import Dataset
 
 from offprints.shared import lm
 from offprints.shared.progress import note
 from offprints.shared.stats import Estimate
 from offprints.shared.trainer.hardware import machine_settings
+from offprints.shared.trainer.tables import exact_rows, to_dataset
 
 from .._adapters.ablation import ARMS, Ablation
 from .._adapters.datasets import bridge
@@ -61,7 +61,7 @@ def run_demo(seed: int) -> list[Outcome]:
 
     generator = random.Random(seed)
     facts = _invent_facts(generator)
-    pairs = Dataset.from_list([_pair(town, good, generator) for town, good in facts.items()])
+    pairs = to_dataset([_pair(town, good, generator) for town, good in facts.items()])
     options = {
         "beta": 0.1,
         "learning_rate": 1e-3,
@@ -77,7 +77,7 @@ def run_demo(seed: int) -> list[Outcome]:
     for number, arm in enumerate(ARMS, 1):
         note(f"Run {number} of {len(ARMS)}: {arm.name}.")
         trainer = ablation.train(arm)
-        rows = ablation.pairs[arm.bridged].to_list()
+        rows = list(exact_rows(ablation.pairs[arm.bridged]))
         share = diff_statistics(rows)["marked_share"]
         outcomes.append(Outcome(arm.name, share, _recall(trainer.model, tokenizer, facts)))
     return outcomes

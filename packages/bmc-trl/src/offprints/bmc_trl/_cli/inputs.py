@@ -1,7 +1,11 @@
 """The rows that `bridge` reads, from a user's file or a Hugging Face data set."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from offprints.shared.errors import InputError
-from offprints.shared.io.records import read_records
+from offprints.shared.io.pairs import without_padding
+from offprints.shared.io.records import iter_records
 from offprints.shared.trainer.data import has_splits, is_file, load_split
 
 from .._adapters.datasets import dataset_rows, fill_missing_columns
@@ -9,14 +13,15 @@ from .._method.request import Row
 
 
 def read_rows(
-    source: str, *, split: str | None, required: tuple[str, ...]
+    source: str, *, split: str | None, layouts: Sequence[Sequence[str]]
 ) -> tuple[list[Row], list[str]]:
     """The rows with all their columns, and each row's location for error messages."""
     if split and not has_splits(source):
         raise InputError(f"{source} has no splits. Leave out --split.")
     if not is_file(source):
         return dataset_rows(load_split(source, split=split or "train"), source)
-    records = read_records(source, required=required)
-    return fill_missing_columns([record.fields for record in records]), [
-        record.where for record in records
-    ]
+    records = list(iter_records(source, layouts=layouts))
+    rows = [record.fields for record in records]
+    if Path(source).suffix.lower() == ".parquet":
+        rows = [{name: without_padding(value) for name, value in row.items()} for row in rows]
+    return fill_missing_columns(rows), [record.where for record in records]

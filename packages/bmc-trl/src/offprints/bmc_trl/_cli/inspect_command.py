@@ -11,6 +11,7 @@ from offprints.shared.devices import check_memory
 from offprints.shared.errors import InputError
 from offprints.shared.progress import tracker
 from offprints.shared.trainer.setup import set_up
+from offprints.shared.trainer.tables import exact_rows
 
 from .._adapters.config import MARKING_OPTIONS, BMCConfig
 from .._adapters.inspection import confidence_statistics, diff_statistics, score_sample
@@ -26,7 +27,7 @@ def run_inspect(
     """Compute the statistics of marks and weights, and report them."""
     with tempfile.TemporaryDirectory() as scratch, tracker("Scoring") as on_progress:
         trainer, title = _scoring_trainer(options, reference, scratch)
-        rows = trainer.train_dataset.to_list()
+        rows = list(exact_rows(trainer.train_dataset))
         scored = score_sample(trainer, rows, pairs, on_progress)
     beta, delta = trainer.args.beta, trainer.args.delta
     statistics = diff_statistics(rows) | confidence_statistics(scored, delta=delta)

@@ -8,6 +8,7 @@ from typing import Any
 
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.pairs import CONVERSATION_COLUMNS, QUERY_COLUMNS, as_pair
 from offprints.shared.lm.chat import Reply, too_many_problems
 from offprints.shared.validate import check_float
 
@@ -57,7 +58,7 @@ def bridge_rows(
     seed: int,
     on_progress: Callable[[int, int], object],
 ) -> Bridged:
-    """Bridge rows that are valid pairs. `places` gives each row's location, for error messages."""
+    """Bridge rows whose answers are in `chosen` and `rejected`. `places` are their locations."""
     check_float("fraction", fraction, least=0, most=1)
     if STATUS in rows[0]:
         raise InputError(f"{places[0]}: these pairs are already bridged. Start from the originals.")
@@ -65,10 +66,14 @@ def bridge_rows(
     bridged = [_with_status(row, "skipped") for row in rows]
     rows_by_request: dict[Request, list[int]] = {}
     for index in _sample_rows(rows, fraction, seed):
-        if request := Request.of(rows[index]):
-            rows_by_request.setdefault(request, []).append(index)
+        row, place = rows[index], places[index]
+        request = Request.of(row, place, row_key=_row_key(row) if editor.is_search else "")
+        if request is None:
+            bridged[index] = _with_status(row, "unsupported")
+        elif editor.is_search and passes(verifier, row, place, request.rejected):
+            bridged[index] = _with_status(row, "not_wrong")
         else:
-            bridged[index] = _with_status(rows[index], "unsupported")
+            rows_by_request.setdefault(request, []).append(index)
 
     problems: Counter[str] = Counter()
     on_progress(0, len(rows_by_request))
@@ -82,6 +87,8 @@ def bridge_rows(
                 for index in rows_by_request[request]:
                     row, place = rows[index], places[index]
                     bridged[index] = _apply_reply(row, place, request, reply, verifier)
+                    if editor.is_search and bridged[index][STATUS] == "unchanged":
+                        bridged[index][STATUS] = "wrong"  # No sample has passed.
                 on_progress(done, len(rows_by_request))
         failure = too_many_problems(problems, len(rows_by_request))
         store.has_errors |= failure is not None
@@ -90,11 +97,21 @@ def bridge_rows(
     return Bridged(bridged, counts, cached, dict(problems), failure)
 
 
+def passes(verifier: Verifier | None, row: Row, place: str, answer: str) -> bool:
+    """Whether the verifier, if there is one, accepts an answer."""
+    try:
+        return verifier is None or bool(verifier(row, answer))
+    except Exception as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise InputError(f"{place}: the verifier raised {cause}") from error
+
+
 def correction_to_pair(row: Row, place: str, *, original: str, corrected: str) -> dict[str, Any]:
     """Rename a correction's columns to those of a pair."""
     is_text = isinstance(row.get(original), str)
     # Text needs a prompt column, or the start that both answers share would be taken for one.
-    needed = (original, corrected, "prompt") if is_text else (original, corrected)
+    has_prompt = any(name in row for name in (*QUERY_COLUMNS, *CONVERSATION_COLUMNS))
+    needed = (original, corrected, *(["prompt"] if is_text and not has_prompt else []))
     if missing := [name for name in needed if name not in row]:
         names = ", ".join(map(repr, row))
         raise InputError(f"{place}: there is no column {missing[0]!r}, only {names}.")
@@ -125,8 +142,13 @@ def _sample_rows(rows: Sequence[Row], fraction: float, seed: int) -> list[int]:
     Rows are ranked by a hash of their text. So the sample does not depend on their order, and that
     of a larger fraction includes that of a smaller one.
     """
-    draws = [content_key(seed, row.get("prompt"), row["chosen"], row["rejected"]) for row in rows]
+    pairs = map(as_pair, rows)
+    draws = [content_key(seed, p.get("prompt"), p["chosen"], p["rejected"]) for p in pairs]
     return sorted(sorted(range(len(rows)), key=draws.__getitem__)[: round(fraction * len(rows))])
+
+
+def _row_key(row: Row) -> str:
+    return content_key(repr(row))  # Other columns may hold what JSON cannot.
 
 
 def _apply_reply(
@@ -138,12 +160,7 @@ def _apply_reply(
     if status := failure_status(request, reply):
         return _with_status(row, status)
     edit = edit_text(request, reply)
-    try:
-        is_right = verifier is None or verifier(row, edit)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {first_line(error)}"
-        raise InputError(f"{place}: the verifier raised {cause}") from error
-    if not is_right:
+    if not passes(verifier, row, place, edit):
         return _with_status(row, "wrong")
     return {**_with_status(row, "edited"), "chosen": with_edit(row, edit)}
 

@@ -16,6 +16,7 @@ STATUSES = {
     "edited": "the edit is the new chosen answer",
     "skipped": "not in the fraction to edit",
     "unsupported": "the answers differ in more than their last text",
+    "not_wrong": "the verifier passes the rejected answer",
     "error": "the editor failed; a rerun asks again",
     "cut_off": "the reply ran out of tokens",
     "too_long": "the request is too long for the editor",

@@ -32,6 +32,7 @@ class Editor:
         workers: How many calls may run at once.
         max_new_tokens: The longest reply, if there is a limit.
         chat: The settings of a model's chat template or server. A function has none.
+        is_search: Whether it searches with the verifier, and so reads whole rows.
     """
 
     ask: Callable[[Sequence[Request]], list[Reply]]
@@ -40,6 +41,7 @@ class Editor:
     workers: int = 1
     max_new_tokens: int = 0
     chat: Mapping[str, Any] | None = None
+    is_search: bool = False
 
 
 def collect_replies(

@@ -26,7 +26,7 @@ class ReplyStore:
 
     def get(self, request: Request) -> Reply | None:
         """The stored reply, unless today's `max_new_tokens` might have cut it off."""
-        stored = self.cache.get((self.editor_key, request)) if self.cache else None
+        stored = self.cache.get((self.editor_key, request.key)) if self.cache else None
         if stored and stored["max_new_tokens"] <= self.max_new_tokens:
             return Reply(stored["text"])
         return None
@@ -34,7 +34,7 @@ class ReplyStore:
     def put(self, request: Request, reply: Reply) -> None:
         if self.cache and not reply.problem:
             stored = {"text": reply.text, "max_new_tokens": self.max_new_tokens}
-            self.cache.put((self.editor_key, request), stored)
+            self.cache.put((self.editor_key, request.key), stored)
 
 
 class _UnfinishedError(Exception):
@@ -56,9 +56,10 @@ def open_store(
     if identity.is_complete:
         yield ReplyStore(cache, identity.key, max_new_tokens)
         return
+    keys = [request.key for request in requests]
     with (
         suppress(_UnfinishedError),
-        cache.until_finished((identity.key, requests), is_audited=False) as unfinished,
+        cache.until_finished((identity.key, keys), is_audited=False) as unfinished,
     ):
         yield (store := ReplyStore(unfinished, identity.key, max_new_tokens))
         if store.has_errors:
