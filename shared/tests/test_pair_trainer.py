@@ -58,6 +58,8 @@ def test_weights_and_metrics_are_those_of_trl(tmp_path):
 def test_an_option_that_cannot_be_honoured_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"`label_smoothing_factor=0\.1` is not supported"):
         PairConfig(tmp_path, label_smoothing_factor=0.1)
+    with pytest.raises(InputError, match="`loss_weights` needs one number for each"):
+        PairConfig(tmp_path, loss_type=["sigmoid", "sft"], loss_weights=[1.0])
 
 
 def test_a_copy_runs_its_own_weights_after_an_earlier_trainer_wrapped_the_original(tmp_path):

@@ -8,6 +8,7 @@ from datasets import Dataset
 
 from offprints.shared.cli.training import TrainFlags
 from offprints.shared.errors import InputError
+from offprints.shared.io.pairs import renamed
 from offprints.shared.trainer.config import PairConfig
 from offprints.shared.trainer.setup import set_up
 from offprints.shared.trainer.tables import exact_rows, to_dataset
@@ -220,6 +221,10 @@ def test_trls_mixture_takes_its_fractions_and_a_test_split():
     setup = setup_of(config=Path("a.yaml"))
     origins = [origin[:5] for part in (setup.train, setup.held_out) for origin in part["_origin"]]
     assert (len(setup.held_out), origins.count("first"), origins.count("secon")) == (6, 6, 18)
+
+
+def test_a_mapped_column_is_not_kept_under_its_old_name():
+    assert renamed({"Good": "Blue.", "id": 1}, {"chosen": "Good"}) == {"chosen": "Blue.", "id": 1}
 
 
 def test_the_better_conversation_beside_a_prompt_is_no_part_of_it():

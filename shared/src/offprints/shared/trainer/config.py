@@ -103,6 +103,10 @@ class PairConfig(DPOConfig):
             raise InputError(
                 f"`loss_type={self.loss_type!r}` is not supported. Use any of {', '.join(known)}."
             )
+        if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_names):
+            raise InputError(f"`loss_weights` needs one number for each of {self.loss_names}.")
+        for weight in self.loss_weights or ():
+            check_float("loss_weights", weight)
         if self.loss_weights and (min(self.loss_weights) < 0 or not any(self.loss_weights)):
             raise InputError(
                 f"`loss_weights` is {self.loss_weights}. Give none below 0, and one above."
