@@ -69,7 +69,7 @@ class MixCPTConfig(SFTConfig):
         if self.teacher_cache is not None:
             self.teacher_cache = os.fspath(self.teacher_cache)
         for name, (off, reason) in _REFUSED.items():
-            if (value := getattr(self, name, off)) != off:
+            if (value := getattr(self, name)) != off:
                 raise InputError(f"`{name}={value!r}` is not supported: {reason}. Leave it out.")
         if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
             raise InputError("DeepSpeed is not supported. Launch with DDP or FSDP2.")

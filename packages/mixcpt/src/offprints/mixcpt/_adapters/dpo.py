@@ -23,6 +23,8 @@ class FormatDPOConfig(PairConfig):
             raise InputError("The DPO stage has only the sigmoid loss. Leave `loss_type` out.")
         if self.label_smoothing:
             raise InputError("The DPO stage does not smooth labels. Leave `label_smoothing` out.")
+        if self.use_weighting:
+            raise InputError("The DPO stage does not weight pairs. Leave `use_weighting` out.")
         check_float("beta", self.beta, above=0)
         super().__post_init__()
 

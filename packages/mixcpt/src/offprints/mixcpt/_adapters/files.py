@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.pairs import without_padding
 from offprints.shared.io.records import Record, iter_records
 from offprints.shared.io.records.record import Layouts
 from offprints.shared.io.text import TextReader, open_text
@@ -30,6 +31,10 @@ def file_records(path: Path, layouts: Layouts, text_column: str | None) -> Itera
         with open_text(path) as file:
             for line, text in _split_text(file):
                 yield Record(f"{path}, line {line}", {text_column: text})
+    elif suffix_of(path) == ".parquet":
+        for record in iter_records(path, layouts=layouts):
+            fields = {name: without_padding(value) for name, value in record.fields.items()}
+            yield Record(record.where, fields)
     else:
         yield from iter_records(path, layouts=layouts)
 

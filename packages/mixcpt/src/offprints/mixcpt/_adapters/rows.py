@@ -1,5 +1,6 @@
 """Documents, instructions and preferences in their usual layouts, brought into one form each."""
 
+import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +8,21 @@ from itertools import islice, product
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.pairs import (
+    CONVERSATION_COLUMNS,
+    PAIR_LAYOUTS,
+    QUERY_COLUMNS,
+    SIDES,
+    TEMPLATE_COLUMNS,
+    Messages,
+    RowError,
+    as_pair,
+    messages_of,
+    pair_layouts,
+    query_of,
+    renamed,
+    with_system,
+)
 from offprints.shared.io.records import column_name
 from offprints.shared.validate import check_int
 
@@ -16,28 +32,14 @@ logger = logging.getLogger(__name__)
 
 Kind = Literal["domain", "instructions", "preferences"]
 Row = dict[str, Any]
-Messages = list[dict[str, str]]
 
-_QUERIES = ("prompt", "instruction", "question", "query", "input")
 _RESPONSES = ("completion", "response", "output", "answer")
-_CONVERSATIONS = ("messages", "conversations")
-_SYSTEMS = ("system", "system_prompt")
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names.
-_LAYOUTS = {
-    "instructions": [*product(_QUERIES, _RESPONSES), *zip(_CONVERSATIONS)],
-    "preferences": [("chosen", "rejected")],
-}
+_INSTRUCTION_LAYOUTS = [*product(QUERY_COLUMNS, _RESPONSES), *zip(CONVERSATION_COLUMNS)]
 _TEMPLATED = re.compile(
     r"\s*((<s>|<bos>)\s*)?(<\|(im_start|begin_of_text|start_header_id|user|system)\|>"
     r"|<start_of_turn>|\[INST\]|### (Instruction|Human|User)\b|Human: .*\n\nAssistant:)",
     flags=re.DOTALL,
 )
-_QUOTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class _BadRow(Exception):
-    """What is wrong with a row."""
 
 
 class Reader:
@@ -45,16 +47,23 @@ class Reader:
 
     Args:
         text_column: The column that holds a document.
+        columns: A user's names for the columns of preferences.
         limit: How many rows of a source are read at most.
         drop_bad_rows: Leave a bad row out with a warning, instead of raising.
     """
 
     def __init__(
-        self, *, text_column: str = "text", limit: int | None = None, drop_bad_rows: bool = False
+        self,
+        *,
+        text_column: str = "text",
+        columns: Mapping[str, str] | None = None,
+        limit: int | None = None,
+        drop_bad_rows: bool = False,
     ) -> None:
         if limit is not None:
             check_int("limit", limit)
         self._column, self._limit = column_name(text_column), limit
+        self._columns, self._pair_layouts = columns, pair_layouts(columns)
         self._drop = drop_bad_rows
         self.skipped = 0  # Of the source that was last read to its end.
 
@@ -66,15 +75,22 @@ class Reader:
     def dialogues(self, source: Source, kind: Kind | None = None) -> Iterator[Row]:
         """Rows of `origin`, `prompt`, and `completion` or else `chosen` and `rejected`.
 
-        Without a `kind`, the first row says whether they are instructions or preferences.
+        They have `tools` and `chat_template_kwargs` if their source does. Without a `kind`,
+        the first row says whether they are instructions or preferences.
         """
         name = kind or "rows"
-        layouts = _LAYOUTS[kind] if kind else _LAYOUTS["preferences"] + _LAYOUTS["instructions"]
+        layouts = [] if kind == "instructions" else self._pair_layouts
+        layouts = layouts + ([] if kind == "preferences" else _INSTRUCTION_LAYOUTS)
+        columns = None if kind == "instructions" else self._columns
 
         def parse(fields: Row) -> Row:
             nonlocal kind
-            kind = kind or ("preferences" if "chosen" in fields else "instructions")
-            return _preference(fields) if kind == "preferences" else _instruction(fields)
+            row = _with_context(renamed(fields, columns))
+            is_pair = "chosen" in row or any(row.keys() >= set(names) for names in PAIR_LAYOUTS)
+            kind = kind or ("preferences" if is_pair else "instructions")
+            dialogue = _preference(row) if kind == "preferences" else _instruction(row)
+            _check_unicode(json.dumps(dialogue, ensure_ascii=False, default=str), "the row")
+            return dialogue
 
         return self._valid_rows(source_records(source, name, layouts=layouts), name, parse)
 
@@ -86,7 +102,7 @@ class Reader:
             where = record.where
             try:
                 row = parse(record.fields)
-            except _BadRow as problem:
+            except RowError as problem:
                 bad, first = bad + 1, first or f"{where}: {problem}"
                 if self._drop:
                     continue
@@ -106,8 +122,12 @@ class Reader:
 
 
 def plain_text(row: Mapping[str, Any]) -> str:
-    """A dialogue with no template and no roles: the query, then the response that was chosen."""
-    return "\n".join(turn["content"] for turn in [*row["prompt"], *response_of(row)])
+    """A dialogue with no template and no roles: any tools, the query, and the chosen response."""
+    parts = list(map(_function_text, row.get("tools") or ()))
+    for turn in (*row["prompt"], *response_of(row)):
+        parts += [str(turn.get("reasoning_content", "")), turn["content"]]
+        parts += map(_function_text, turn.get("tool_calls", ()))
+    return "\n".join(filter(None, parts))
 
 
 def response_of(row: Mapping[str, Any]) -> Messages:
@@ -115,90 +135,73 @@ def response_of(row: Mapping[str, Any]) -> Messages:
     return row["chosen"] if "chosen" in row else row["completion"]
 
 
+def template_parts(row: Mapping[str, Any]) -> Row:
+    """The `tools` and `chat_template_kwargs` that a row has."""
+    return {name: row[name] for name in TEMPLATE_COLUMNS if row.get(name)}
+
+
+def _function_text(item: Any) -> str:
+    """A tool or a call of one, without the wrapper that says that it is a function."""
+    function = item.get("function", item) if isinstance(item, Mapping) else item
+    return json.dumps(function, ensure_ascii=False, default=str)
+
+
 def _document(fields: Row, column: str) -> Row | None:
     text = fields[_find_column(fields, (column,), " (`text_column` names another)")]
-    return None if isinstance(text, str) and not text.strip() else {"text": _text(text, column)}
+    if not isinstance(text, str):
+        raise RowError(
+            f"{column!r} is " + ("missing" if text is None else f"{text!r:.40}, not text")
+        )
+    _check_unicode(text, repr(column))
+    return {"text": text} if text.strip() else None
 
 
-def _instruction(fields: Row) -> Row:
-    if whole := next((name for name in _CONVERSATIONS if fields.get(name) is not None), None):
-        turns = _messages(fields[whole], whole)
-    else:
-        turns = _dialogue(fields, _find_column(fields, _RESPONSES + _CONVERSATIONS))
-    prompt, completion = _split_last_turn(turns, fields)
-    return {"prompt": prompt, "completion": completion}
+def _with_context(row: Mapping[str, Any]) -> Row:
+    """A `prompt` beside an `input` or `context` is an instruction, to which those are appended."""
+    has_more = any(isinstance(row.get(name), str) for name in ("input", "context"))
+    if not (has_more and isinstance(row.get("prompt"), str)):
+        return dict(row)
+    return {name: row[name] for name in row if name != "prompt"} | {"instruction": row["prompt"]}
 
 
-def _preference(fields: Row) -> Row:
-    sides = (_dialogue(fields, _find_column(fields, (side,))) for side in ("chosen", "rejected"))
-    (prompt, chosen), (other, rejected) = (_split_last_turn(turns, fields) for turns in sides)
+def _instruction(row: Row) -> Row:
+    whole = next((name for name in CONVERSATION_COLUMNS if row.get(name) is not None), None)
+    name = whole or _find_column(row, _RESPONSES + CONVERSATION_COLUMNS)
+    turns = messages_of(row[name], name, "assistant")
+    if not whole and turns[0]["role"] == "assistant":
+        _find_column(row, QUERY_COLUMNS)
+        queries = {key: row[key] for key in row if key not in CONVERSATION_COLUMNS}
+        turns = (query_of(queries) or []) + turns
+    prompt, completion = _split_last_turn(turns, row)
+    # As a pair of two equal sides, it has its tools, calls and variables read as any pair's are.
+    queries = dict.fromkeys(("prompt", *(row.keys() & set(CONVERSATION_COLUMNS))), prompt)
+    pair = as_pair({**row, **queries, "chosen": completion, "rejected": completion})
+    return {"prompt": pair["prompt"], "completion": pair["chosen"], **template_parts(pair)}
+
+
+def _preference(row: Row) -> Row:
+    pair = as_pair(row, chat=True)
+    sides = (_split_last_turn(pair.get("prompt", []) + pair[side], row) for side in SIDES)
+    (prompt, chosen), (other, rejected) = sides
     if prompt != other:
-        raise _BadRow("'chosen' and 'rejected' differ before their last turn")
-    return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+        raise RowError("'chosen' and 'rejected' differ before their last turn")
+    return {"prompt": prompt, "chosen": chosen, "rejected": rejected, **template_parts(pair)}
 
 
-def _dialogue(fields: Row, response: str) -> Messages:
-    """The row's query and one response, unless that response is a whole conversation."""
-    turns = _turns(fields[response], response, "assistant")
-    if turns[0]["role"] != "assistant":
-        return turns
-    name = _find_column(fields, _QUERIES)
-    query = fields[name]
-    for extra in ("input", "context"):  # As in Alpaca and Dolly.
-        if extra != name and isinstance(query, str) and _is_text(fields.get(extra)):
-            query = f"{query}\n\n{fields[extra]}"
-    return _turns(query, name, "user") + turns
-
-
-def _split_last_turn(turns: Messages, fields: Row) -> tuple[Messages, Messages]:
-    """The prompt, with any system message and history from `fields`, and the response."""
+def _split_last_turn(turns: Messages, row: Row) -> tuple[Messages, Messages]:
+    """The prompt, with any system message and history of `row`, and the response."""
     *prompt, last = turns
     if last["role"] != "assistant" or not prompt:
-        raise _BadRow("the conversation is not a query and then the assistant's response")
-    if _TEMPLATED.match(prompt[0]["content"]):
-        raise _BadRow("the query is already in a chat template, which stage 1 must not see")
-    if len(prompt) == 1:
-        prompt = _history(fields.get("history")) + prompt
-    system = next((name for name in _SYSTEMS if _is_text(fields.get(name))), None)
-    if system and prompt[0]["role"] != "system":
-        prompt = _turns(fields[system], system, "system") + prompt
-    return prompt, [last]
-
-
-def _history(value: Any) -> Messages:
-    """Earlier turns, as LLaMA-Factory keeps them: pairs of a query and its response."""
-    if not value or not isinstance(value, list | str):  # An empty cell may be NaN.
-        return []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
-        raise _BadRow(f"'history' is {value!r:.40}, not a list of [query, response] pairs")
-    turns = (turn for pair in value for turn in zip(("user", "assistant"), pair, strict=True))
-    return [{"role": role, "content": _text(text, "history")} for role, text in turns]
-
-
-def _turns(value: Any, name: str, role: str) -> Messages:
-    if isinstance(value, list):
-        return _messages(value, name)
-    if _QUOTED_MESSAGES.match(text := _text(value, name)):
-        raise _BadRow(f"{name!r} is a list of messages written as text (JSON Lines has real lists)")
-    return [{"role": role, "content": text}]
-
-
-def _messages(value: Any, name: str) -> Messages:
-    if not isinstance(value, list) or not value:
-        raise _BadRow(f"{name!r} is {value!r:.40}, not a list of messages")
-    turns = []
-    for message in value:
-        fields = message if isinstance(message, Mapping) else {}
-        role = fields.get("role") or fields.get("from")
-        content = fields.get("content", fields.get("value"))
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        if not _is_text(role) or not isinstance(content, str) or fields.get("tool_calls"):
-            raise _BadRow(f"{name!r} holds {message!r:.40}, not a 'role' with a text as 'content'")
-        if content.strip() or role != "system":
-            role = str(role).lower()
-            turns.append({"role": _ROLES.get(role, role), "content": _text(content, name)})
-    return turns or _messages([], name)
+        raise RowError("the conversation is not a query and then the assistant's response")
+    for turn in turns:
+        if not isinstance(turn.get("tool_calls", []), list):
+            raise RowError(f"'tool_calls' is {turn['tool_calls']!r:.40}, not a list")
+        if not (turn["content"].strip() or turn.get("tool_calls") or turn["role"] == "tool"):
+            raise RowError(f"a message of the {turn['role']} is empty")
+    if any(_TEMPLATED.match(turn["content"]) for turn in prompt[:2] if turn["role"] != "assistant"):
+        raise RowError("the query is already in a chat template, which stage 1 must not see")
+    prompt = query_of({"prompt": prompt, "history": row.get("history")}) or prompt
+    return with_system(prompt, row), [last]
 
 
 def _find_column(fields: Row, names: tuple[str, ...], hint: str = "") -> str:
@@ -207,24 +210,11 @@ def _find_column(fields: Row, names: tuple[str, ...], hint: str = "") -> str:
         return next((name for name in present if fields[name] is not None), present[0])
     wanted, found = (", ".join(map(repr, part)) for part in (names, fields))
     wanted = " or ".join(wanted.rsplit(", ", 1))
-    raise _BadRow(f"there is no column {wanted}, only {found:.200}{hint}")
+    raise RowError(f"there is no column {wanted}, only {found:.200}{hint}")
 
 
-def _text(value: Any, name: str) -> str:
-    if value is None:
-        raise _BadRow(f"{name!r} is missing")
-    if not isinstance(value, str):
-        raise _BadRow(f"{name!r} is {value!r:.40}, not text")
-    if not value.strip():
-        raise _BadRow(f"{name!r} is empty")
-    if _SURROGATE.search(value):
-        raise _BadRow(f"{name!r} holds half of a Unicode character")
-    return value
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value.strip())
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _check_unicode(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RowError(f"{name} holds half of a Unicode character") from None

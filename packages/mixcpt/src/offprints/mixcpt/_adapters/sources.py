@@ -8,9 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import datasets
+from datasets import Dataset, IterableDataset
+
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.io.folders import files_under
+from offprints.shared.io.pairs import without_padding
 from offprints.shared.io.records import Record, column_name
+from offprints.shared.trainer.tables import exact_rows
 
 from .files import SUFFIXES, TABLE_SUFFIXES, file_records, suffix_of
 
@@ -110,7 +115,12 @@ def _items(source: Any) -> Iterable[Any]:
             f"Found a dictionary with the keys {', '.join(map(repr, source)):.80}, where rows "
             'belong. Give one split, such as `data["train"]`, or a list of rows.'
         )
-    return source.to_dict("records") if hasattr(source, "iloc") else source  # A DataFrame.
+    if hasattr(source, "iloc"):  # A DataFrame, whose objects may come from Arrow.
+        rows = map(_to_builtins, source.to_dict("records"))
+        return ({name: without_padding(row[name]) for name in row} for row in rows)
+    is_transformed = isinstance(source, Dataset) and source.format["type"] == "custom"
+    is_table = isinstance(source, Dataset | IterableDataset) and not is_transformed
+    return exact_rows(source) if is_table else source
 
 
 def _path_records(
@@ -142,12 +152,10 @@ def _files_in(path: Path) -> list[Path]:
 
 
 def _saved_records(folder: Path) -> Iterator[Record]:
-    from datasets import Dataset
-
     split = folder if (folder / "state.json").exists() else folder / "train"
     if not split.exists():
         raise InputError(f"{folder}: there is no split 'train'. Give the folder of a split.")
-    for number, row in enumerate(Dataset.load_from_disk(str(split)).with_format(None)):
+    for number, row in enumerate(exact_rows(Dataset.load_from_disk(str(split)))):
         yield _record(f"{split}, row {number}", row)
 
 
@@ -163,8 +171,6 @@ def _hub_records(place: str) -> Iterator[Record]:
     if not (match := _hub_name(place)):
         hint = ' A text in memory is given as {"text": ...}.' if len(place.split()) > 3 else ""
         raise InputError(f"{place[:200]!r}: there is no such file or folder. Check the path.{hint}")
-    import datasets
-
     name, config, split = match.groups()
     try:
         rows = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
@@ -173,7 +179,7 @@ def _hub_records(place: str) -> Iterator[Record]:
             f"{place} is no file or folder, and cannot be loaded from the Hugging Face Hub: "
             f"{first_line(error).rstrip('.')}. A data set is given as OWNER/NAME:CONFIG:SPLIT."
         ) from error
-    for number, row in enumerate(rows):
+    for number, row in enumerate(_items(rows)):
         yield _record(f"{place}, row {number}", row)
 
 

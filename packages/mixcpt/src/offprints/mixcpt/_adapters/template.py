@@ -4,14 +4,15 @@ import copy
 import logging
 import os
 from collections.abc import Mapping
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from offprints.shared import lm
 from offprints.shared.errors import InputError, first_line
+from offprints.shared.io.pairs import RowError, shared_length
 from offprints.shared.io.text import read_text
 from offprints.shared.lm.chat import split_reasoning
+from offprints.shared.trainer.tokenization import check_rendered
 
 from .rows import response_of
 from .scoring import Passage
@@ -27,6 +28,7 @@ PLAIN = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '### Assistant\\n' }}{% endif %}"
 )
+_REASONING = "reasoning_content"
 _TRIAL_CHAT = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
 
 
@@ -91,25 +93,43 @@ def response_passage(
 
     No thought is scored, nor the tokens that close a turn, which the model has yet to be taught.
     """
-    response = response_of(row)
-    sides = filter(None, (response, row.get("rejected")))
+    (response,), prompt = response_of(row), row["prompt"]
+    arguments = {"tools": row.get("tools"), **(row.get("chat_template_kwargs") or {})}
+
+    def render(*turns: Any) -> str:
+        return template.conversation([*prompt, *turns], **arguments)
+
     try:
-        query = template.prompt(row["prompt"])
-        dialogues = [template.conversation(row["prompt"] + side) for side in sides]
-    except InputError:
+        query = template.prompt(prompt, **arguments)
+        sides = [response, *row.get("rejected", ())]
+        dialogues = list(map(render, sides))
+        for side, text in zip(sides, dialogues, strict=True):
+            check_rendered(text, [*prompt, side], arguments["tools"] or [])
+            if side.get(_REASONING) and text == render(_without(side, _REASONING)):
+                return None
+        reasoning, answer = split_reasoning(response["content"])
+        if response.get("tool_calls"):  # Only the template knows how a call is written.
+            blank = _without(response, "tool_calls")
+            opening, _, closing = render(blank | {"content": "\0"}).rpartition("\0")
+            whole = dialogues[0].removesuffix(closing)
+            query, answer = whole[: (cut := shared_length(opening, whole))], whole[cut:]
+        elif answer.strip() and (reasoning or response.get(_REASONING)):
+            # The answer follows its own thought, as it will in training.
+            query = dialogues[0].rpartition(answer.strip())[0] or query
+    except (InputError, RowError, TypeError):
         return None
-    reasoning, answer = split_reasoning(response[0]["content"])
     if not answer.strip():
         return None
-    if reasoning:  # The answer follows its own thought, as it will in training.
-        query = dialogues[0].rpartition(answer.strip())[0] or query
     texts = [query, query + answer, *dialogues]
     query_ids, ids, *others = template.tokenizer(texts, add_special_tokens=False)["input_ids"]
     # The query's last token may merge with the answer's first.
-    same = takewhile(lambda pair: pair[0] == pair[1], zip(query_ids, ids, strict=False))
-    start = max(1, len(list(same)))
+    start = max(1, shared_length(query_ids, ids))
     fits = max(map(len, [ids, *others])) <= max_length
     return Passage(ids, start) if fits and start < len(ids) else None
+
+
+def _without(turn: Mapping[str, Any], field: str) -> dict[str, Any]:
+    return {name: value for name, value in turn.items() if name != field}
 
 
 def without_query(passage: Passage, tokenizer: Any) -> Passage:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import set_seed
 from trl import SFTTrainer
 
 from offprints.shared import lm
@@ -37,7 +36,7 @@ from .._math.loss import IGNORED
 from .config import MixCPTConfig, objective_of
 from .head import LMHead
 from .teacher import Teacher
-from .texts import added_bos, prepare_texts
+from .texts import added_bos, prepare_texts, reading_packed
 from .token_log import TokenLog
 
 logger = logging.getLogger(__name__)
@@ -81,7 +80,6 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
         if given.get("peft_config") is None:
             keep_updates(model, args)
 
-        set_seed(args.seed)  # Early TRL draws a new adapter before it seeds.
         super().__init__(model, args, *more, **options)
         refuse_parallelism(self.accelerator, args.n_gpu)
         prepare_weights(self.model, args)  # Before the teacher is copied.
@@ -117,13 +115,12 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
         features = {name: value for name, value in inputs.items() if name != "labels"}
         targets = nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)
         positions = (targets.flatten() != IGNORED).nonzero()[:, 0]
-        has_router_loss = getattr(self, "aux_loss_enabled", False)
 
         with self.accelerator.autocast():
             head = self._head_of(model)
             # The teacher goes first, so that its activations are gone before the student's come.
             teacher = self._teacher.logits(features, positions) if self._teacher else None
-            with RouterLoss(unwrap_model(model), enabled=has_router_loss) as router:
+            with RouterLoss(unwrap_model(model), enabled=self.aux_loss_enabled) as router:
                 states = head.states(model, features, positions)
         student = head.logits(states)
         labels = targets.flatten()[positions].to(student.states.device)
@@ -131,20 +128,12 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
 
         self._log_terms(terms.to(positions.device), positions, features)
         loss = self._normalise(total.to(positions.device), len(positions), num_items_in_batch)
-        if has_router_loss:
+        if self.aux_loss_enabled:
             loss = loss + self._router_loss(router, features, num_items_in_batch)
         if not return_outputs:
             return loss
         with torch.no_grad():  # Only `compute_metrics` and `predict` ask, and they want all logits.
             return loss, model(**{**features, **head.options})
-
-    def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
-    ) -> Any:
-        if not prediction_loss_only:
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        with torch.no_grad():  # Early TRL would ask for the logits, only to drop them.
-            return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
 
     def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
         """Add the loss's terms under each data set's own prefix, which TRL's metrics lack."""
@@ -175,12 +164,14 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
             dataset = dataset.map(lambda row: {"text": to_text(row).removeprefix(bos)})
             formatting_func = None
         dataset = prepare_texts(dataset, tokenizer, args, is_training=dataset_name == "train")
-        if marked := getattr(self, "chat_template", None):  # TRL's, for `assistant_only_loss`.
+        if marked := self.chat_template:  # TRL's, for `assistant_only_loss`.
             holder = copy.copy(tokenizer)
             holder.chat_template = marked
             dated = with_template_arguments(holder, args.chat_template_kwargs).chat_template
             self.chat_template = dated
-        renderer = with_template_arguments(processing_class, args.chat_template_kwargs)
+        renderer = reading_packed(
+            with_template_arguments(processing_class, args.chat_template_kwargs)
+        )
         try:
             return super()._prepare_dataset(
                 dataset, renderer, args, packing, formatting_func, dataset_name
@@ -212,11 +203,12 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
         self._metrics[self._mode]["aux_loss"].append(
             self.accelerator.reduce(loss.detach(), "mean").item()
         )
-        declared = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0.0)
         steps = (
-            1 if step_tokens is None else getattr(self, "current_gradient_accumulation_steps", 1)
+            1
+            if step_tokens is None or self._mode == "eval"
+            else self.current_gradient_accumulation_steps
         )
-        return loss * getattr(self, "router_aux_loss_coef", declared) / steps
+        return loss * self.router_aux_loss_coef / steps
 
     def _log_terms(self, terms: Tensor, positions: Tensor, features: Mapping) -> None:
         attention_mask = features.get("attention_mask", torch.ones_like(features["input_ids"]))
@@ -235,7 +227,7 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
 
     def _load_teacher(self, teacher: Any) -> Any:
         if isinstance(teacher, str | Path):
-            trust = getattr(self.args, "trust_remote_code", False)
+            trust = self.args.trust_remote_code
             loading = LoadOptions(device="cpu", trust_remote_code=trust)  # Accelerate moves it.
             teacher = lm.Checkpoint(teacher, loading, package="mixcpt").load(dtype=self.model.dtype)
         if teacher is not None:

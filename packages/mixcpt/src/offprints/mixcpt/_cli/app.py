@@ -10,6 +10,7 @@ from offprints.shared.cli.options import (
     ChatTemplateKwargs,
     IgnoreSize,
     Json,
+    JsonObject,
     LoadFlags,
     Seed,
     System,
@@ -124,6 +125,7 @@ def select(
     max_length: Length | None = None,
     loading: LoadFlags = LoadFlags(),
     seed: Seed = 0,
+    columns: JsonObject = None,
     drop_bad_rows: bool = False,
     json: Json = False,
 ) -> None:
@@ -139,13 +141,14 @@ def select(
         chat_template: A .jinja file, or a model whose template will be taught.
         max_length: Longer dialogues are not chosen: 2048 tokens by default, or the model's limit.
         seed: For the random rule.
+        columns: Your own names for prompt, chosen, rejected, system and tools, as a JSON object.
         drop_bad_rows: Leave out rows that cannot be used, instead of stopping.
     """
     _silence_logs()
     from .commands import export_selection, load_for_scoring, read_candidates
     from .report import report_selection
 
-    rows = read_candidates(data, out, drop_bad_rows=drop_bad_rows)
+    rows = read_candidates(data, out, columns=columns, drop_bad_rows=drop_bad_rows)
     loaded = load_for_scoring(
         model, loading, chat_template, system=system, chat_template_kwargs=chat_template_kwargs
     )

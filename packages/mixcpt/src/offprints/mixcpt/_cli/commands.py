@@ -44,11 +44,11 @@ def export_mixture(arguments: Mapping[str, Any], out: Path) -> dict[str, Share]:
     return mixture.shares
 
 
-def read_candidates(sources: Sequence[str], out: Path, *, drop_bad_rows: bool) -> list[Row]:
+def read_candidates(sources: Sequence[str], out: Path, **options: Any) -> list[Row]:
     """The rows to select from, once it is known that the result can be written."""
     for path in named_paths(sources):
         check_outside(out, path)
-    return list(Reader(drop_bad_rows=drop_bad_rows).dialogues(sources))
+    return list(Reader(**options).dialogues(sources))
 
 
 def load_for_scoring(

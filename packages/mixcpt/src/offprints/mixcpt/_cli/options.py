@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat
 
-from offprints.shared.cli.options import Device, Epochs, Seed, up_to
+from offprints.shared.cli.options import Device, Epochs, JsonObject, Seed, up_to
 from offprints.shared.devices import pin_device
 from offprints.shared.errors import InputError
 from offprints.shared.lm.options import Dtype
@@ -30,9 +30,11 @@ class DataFlags:
         domain: Documents: text, Markdown, JSONL, JSON, CSV or Parquet files, folders of them, or
             Hugging Face data sets as OWNER/NAME:CONFIG:SPLIT.
         instructions: General queries with responses: prompt and completion, or messages.
-        preferences: General preferences: prompt, chosen and rejected.
+        preferences: General preferences: prompt, chosen and rejected, or another usual shape.
         weights: How often each source's rows are used, such as domain=2 preferences=0.25.
         text_column: The column that holds a document.
+        columns: The preferences' own names for prompt, chosen, rejected, system and tools, as a
+            JSON object.
         limit: Read no more than this many rows of each source.
         drop_bad_rows: Leave out rows that cannot be used, instead of stopping.
         seed: For the order of the samples, and for any training.
@@ -43,6 +45,7 @@ class DataFlags:
     preferences: Strings | None = None
     weights: Strings | None = None
     text_column: str = "text"
+    columns: JsonObject = None
     limit: Rows | None = None
     drop_bad_rows: bool = False
     seed: Seed = 0

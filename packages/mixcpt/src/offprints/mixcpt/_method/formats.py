@@ -1,7 +1,6 @@
 """What the commands store."""
 
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,10 @@ STAGES = ("mixture", "cpt", "selection", "sft", "dpo")
 MANIFEST_FILE, FIGURE_FILE = "manifest.json", "forgetting.png"
 
 
-def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
-    """Write JSON Lines, whole or not at all."""
+def write_jsonl(path: Path, dataset: Any) -> None:
+    """Write a `Dataset` as JSON Lines, whole or not at all."""
+    from offprints.shared.trainer.tables import exact_rows
+
+    rows = exact_rows(dataset)
     with atomic_write(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(f"{json.dumps(row, ensure_ascii=False)}\n" for row in rows)

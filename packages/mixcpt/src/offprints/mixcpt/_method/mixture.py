@@ -5,6 +5,7 @@ and repeated.
 """
 
 import atexit
+import json
 import os
 import shutil
 import tempfile
@@ -21,6 +22,7 @@ from datasets import Dataset, concatenate_datasets
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.atomic import atomic_write
+from offprints.shared.io.pairs import TEMPLATE_COLUMNS
 from offprints.shared.progress import progress_bar
 from offprints.shared.validate import check_float, check_limit
 
@@ -30,12 +32,11 @@ from .limits import MOST
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 BATCH_CHARACTERS = 2**22
-_FORMAT = {"format": "mixcpt/rows", "version": "1"}
-_MESSAGES = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
+_FORMAT = {"format": "mixcpt/rows", "version": "2"}
 _DIALOGUE_COLUMNS = {
     "domain": (),
-    "instructions": ("prompt", "completion"),
-    "preferences": ("prompt", "chosen", "rejected"),
+    "instructions": ("prompt", "completion", *TEMPLATE_COLUMNS),
+    "preferences": ("prompt", "chosen", "rejected", *TEMPLATE_COLUMNS),
 }
 
 
@@ -67,7 +68,7 @@ class Mixture:
         dataset: The shuffled samples, as `text` and `source`. The trainer ends each with the
             tokenizer's end token.
         instructions: Those that are in the mixture, as `prompt` and `completion` in TRL's
-            conversational form, with their `origin`. None if there are none.
+            conversational form, with their `origin` and any `tools`. None if there are none.
         preferences: The same, as `prompt`, `chosen` and `rejected`.
         shares: For each source, its `rows`, how many were `skipped`, its `weight`, and its
             `samples` and their `characters`.
@@ -87,6 +88,7 @@ def mix(
     weights: Mapping[str, float] | None = None,
     seed: int = 0,
     text_column: str = "text",
+    columns: Mapping[str, str] | None = None,
     limit: int | None = None,
     drop_bad_rows: bool = False,
     folder: str | os.PathLike[str] | None = None,
@@ -104,14 +106,18 @@ def mix(
             2 is twice, and 0.25 a random quarter. By default each is used once.
         seed: For the order, and for the rows that a fraction picks.
         text_column: The column that holds a document.
+        columns: The preferences' own names for prompt, chosen, rejected, system and tools.
         limit: Read no more than this many rows of each source.
         drop_bad_rows: Leave out, with a warning, rows that cannot be used. By default the first
             one is an error.
         folder: Where the rows are kept. By default, in a temporary folder until Python exits.
     """
     sources = {"domain": domain, "instructions": instructions, "preferences": preferences}
-    reader = Reader(text_column=text_column, limit=limit, drop_bad_rows=drop_bad_rows)
+    reader = Reader(
+        text_column=text_column, columns=columns, limit=limit, drop_bad_rows=drop_bad_rows
+    )
     weights = complete_weights(weights, sources)
+    check_columns(columns, preferences)
     if folder is None:
         folder = tempfile.mkdtemp(prefix="mixcpt-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -131,6 +137,12 @@ def complete_weights(
             raise InputError(f"There is a weight for {name!r}, but only {', '.join(given)} to mix.")
         check_float(f"weights[{name!r}]", weight, above=0, most=10_000)
     return {name: float((weights or {}).get(name, 1)) for name in given}
+
+
+def check_columns(columns: Mapping[str, str] | None, preferences: Source | None) -> None:
+    """Refuse a mapping of columns that nothing would be read by."""
+    if columns and preferences is None:
+        raise InputError("`columns` is for the preferences, and there are none. Leave it out.")
 
 
 def copy_to_arrow(sources: Mapping[str, Any], reader: Reader, folder: Path) -> dict[str, int]:
@@ -163,7 +175,8 @@ def assemble(
         texts.append(rows.select_columns(["text", "source"]))
         picks.append(picked + offset)
         offset += len(rows)
-        if columns := _DIALOGUE_COLUMNS[kind]:
+        filled = [name for name in rows.column_names if rows.data[name].null_count < len(rows)]
+        if columns := [name for name in _DIALOGUE_COLUMNS[kind] if name in filled]:
             dialogues[kind] = rows.select_columns(["origin", *columns]).select(np.unique(picked))
     order = np.random.default_rng([seed, len(KINDS)]).permutation(np.concatenate(picks))
     dataset = concatenate_datasets(texts).select(order)
@@ -177,12 +190,14 @@ def _pick(count: int, weight: float, generator: np.random.Generator) -> np.ndarr
 
 def _write(rows: Iterable[Row], kind: Kind, path: Path) -> None:
     columns = dict.fromkeys(("origin", "source", "text"), pa.string()) | {"characters": pa.int64()}
-    columns |= dict.fromkeys(_DIALOGUE_COLUMNS[kind], _MESSAGES)
+    columns |= dict.fromkeys(_DIALOGUE_COLUMNS[kind], pa.json_())  # A struct would mix their keys.
     schema = pa.schema(columns, metadata=_FORMAT)
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         batch, size = [], 0
         for row in rows:
             text = row["text"] if kind == "domain" else plain_text(row)
+            names = row.keys() & set(_DIALOGUE_COLUMNS[kind])
+            row |= {name: json.dumps(row[name], ensure_ascii=False, default=str) for name in names}
             batch.append({**row, "source": kind, "text": text, "characters": len(text)})
             size += len(text)
             if size > BATCH_CHARACTERS:

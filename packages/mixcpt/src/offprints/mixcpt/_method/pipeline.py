@@ -25,6 +25,7 @@ from offprints.shared.io.claim import lock_folder
 from offprints.shared.io.identity import path_key
 from offprints.shared.io.run_dir import REPLACEMENT_FOLDER
 from offprints.shared.trainer.policy import PolicySource
+from offprints.shared.trainer.tables import exact_rows
 from offprints.shared.validate import check_choice, check_counts, check_int
 
 from .._adapters.load import model_source
@@ -34,7 +35,7 @@ from .._adapters.template import response_passage, template_settings, with_templ
 from .eval_texts import first_passages
 from .formats import STAGES
 from .limits import MOST
-from .mixture import Mixture, assemble, complete_weights, copy_to_arrow
+from .mixture import Mixture, assemble, check_columns, complete_weights, copy_to_arrow
 from .selection import Rule, no_dialogue_fits
 from .settings import (
     TRAINED_ON,
@@ -110,6 +111,7 @@ def adapt(
     dpo: Options = None,
     seed: int = 0,
     text_column: str = "text",
+    columns: Mapping[str, str] | None = None,
     limit: int | None = None,
     drop_bad_rows: bool = False,
     trust_remote_code: bool = False,
@@ -119,7 +121,7 @@ def adapt(
     """Teach a model a domain from plain text, and then the chat format from rows that it has seen.
 
     The same call goes on from where it was stopped. Without instructions there is no SFT, and
-    without preferences no DPO. The sources, `weights`, `text_column`, `limit` and
+    without preferences no DPO. The sources, `weights`, `text_column`, `columns`, `limit` and
     `drop_bad_rows` are as in `mix`.
 
     Args:
@@ -154,7 +156,13 @@ def adapt(
     sources = {"domain": domain, "instructions": instructions, "preferences": preferences}
     given = {"domain": eval_domain, "general": eval_general}
     keep = {"instructions": keep_instructions, "preferences": keep_preferences}
-    reader_options = {"text_column": text_column, "limit": limit, "drop_bad_rows": drop_bad_rows}
+    reader_options: dict[str, Any] = {
+        "text_column": text_column,
+        "limit": limit,
+        "drop_bad_rows": drop_bad_rows,
+    }
+    reader_options |= {"columns": dict(columns)} if columns else {}
+    check_columns(columns, preferences)
     weights, reader, out = complete_weights(weights, sources), Reader(**reader_options), Path(out)
     check_choice("rule", rule, Rule)
     check_counts(keep_instructions=keep_instructions, keep_preferences=keep_preferences)
@@ -324,5 +332,5 @@ def _check_fit(template: lm.ChatTemplate, mixture: Mixture, settings: Mapping[st
     """Find out before stage 1 whether stage 2 will have a row to train on."""
     for stage in filter(settings.__contains__, TRAINED_ON):
         rows, length = getattr(mixture, TRAINED_ON[stage]), settings[stage]["max_length"]
-        if not any(response_passage(row, template, length) for row in rows):
+        if not any(response_passage(row, template, length) for row in exact_rows(rows)):
             raise no_dialogue_fits(length)

@@ -18,6 +18,7 @@ from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.cache import Cache
 from offprints.shared.lm.chat import as_turns
+from offprints.shared.trainer.tables import exact_rows, to_dataset
 from offprints.shared.validate import check_choice, check_int
 
 from .._adapters.rows import Reader
@@ -48,7 +49,8 @@ class Selection:
         rows: In TRL's conversational form, ready for `SFTTrainer` or `DPOTrainer`.
         picks: The `origin`, `score` and response `tokens` of each.
         candidates: How many rows were scored.
-        unfit: How many were not, being longer than `max_length` or refused by the template.
+        unfit: How many were not, being longer than `max_length`, or such that the template
+            refuses them or leaves out a part, such as their tools.
         mean_tokens: The mean length of the candidates' responses.
         mean_tokens_kept: That of the kept ones. Both rules have a bias in length.
         template: The `system` message and `chat_template_kwargs` that they were scored with.
@@ -73,6 +75,7 @@ def select(
     rule: Rule = "perplexity",
     max_length: int | None = None,
     seed: int = 0,
+    columns: Mapping[str, str] | None = None,
     drop_bad_rows: bool = False,
     cache: str | os.PathLike[str] | None = None,
     system: str | None = None,
@@ -94,6 +97,7 @@ def select(
         max_length: Longer dialogues are no candidates. By default, 2,048 tokens or the model's
             limit.
         seed: For the random rule.
+        columns: Your own names for prompt, chosen, rejected, system and tools.
         drop_bad_rows: Leave out, with a warning, rows that cannot be read.
         cache: A folder for finished scores, from which an interrupted call goes on.
         system: A system message, which each dialogue that has none is scored and returned with.
@@ -104,7 +108,7 @@ def select(
     template = lm.ChatTemplate(
         tokenizer, system=system, chat_template_kwargs=chat_template_kwargs, model=model
     )
-    dialogues = list(Reader(drop_bad_rows=drop_bad_rows).dialogues(rows))
+    dialogues = list(Reader(columns=columns, drop_bad_rows=drop_bad_rows).dialogues(rows))
     length = length_limit(max_length, model)
     selector = Selector(model, template, rule, length, seed, None if cache is None else Path(cache))
     return selector.select(dialogues, keep)
@@ -151,8 +155,11 @@ class Selector:
 
         sign = -1 if self._rule == "format_alignment" else 1
         best = heapq.nsmallest(keep, candidates, key=lambda entry: sign * entry[0])
-        kept = [dict(rows[index]) for _, index, _ in best]
+        kept = _rows_at(rows, [index for _, index, _ in best])
+        has_variables = any("chat_template_kwargs" in row for row in kept)
         for row in kept:
+            if has_variables:  # TRL's trainers fail on a gap in this column.
+                row.setdefault("chat_template_kwargs", {})
             row["prompt"] = as_turns(row["prompt"], self._template.system)
         picks = [
             Pick(row.pop("origin"), score, tokens)
@@ -161,16 +168,15 @@ class Selector:
         means = (statistics.fmean(tokens for *_, tokens in part) for part in (candidates, best))
         counts = len(candidates), len(rows) - len(candidates)
         about = self._template.about()
-        return Selection(
-            self._rule, Dataset.from_list(kept), picks, *counts, *means, template=about
-        )
+        return Selection(self._rule, to_dataset(kept), picks, *counts, *means, template=about)
 
     def score_block(self, rows: Any, start: int) -> list[tuple[float, int, int]]:
         """The score, row index and response length of each candidate in the block at `start`."""
+        indices = range(start, min(start + BLOCK_ROWS, len(rows)))
         fitting = {
             index: passage
-            for index in range(start, min(start + BLOCK_ROWS, len(rows)))
-            if (passage := response_passage(rows[index], self._template, self._max_length))
+            for index, row in zip(indices, _rows_at(rows, indices), strict=True)
+            if (passage := response_passage(row, self._template, self._max_length))
         }
         passages = list(fitting.values())
         if self._rule == "random":
@@ -202,6 +208,17 @@ class Selector:
         return [total / passage.scored for total, passage in zip(sums, passages, strict=True)]
 
 
+def _rows_at(rows: Any, indices: Sequence[int]) -> list[dict[str, Any]]:
+    """Copies of some rows of a list or a `Dataset`, without the columns that they lack."""
+    is_table = isinstance(rows, Dataset)
+    found = (
+        exact_rows(rows.select(indices, keep_in_memory=True))
+        if is_table
+        else map(rows.__getitem__, indices)
+    )
+    return [{name: value for name, value in row.items() if value is not None} for row in found]
+
+
 def summary(selection: Selection) -> dict[str, Any]:
     """A selection as it is stored: all but the rows' text."""
     return {name: value for name, value in vars(selection).items() if name != "rows"}
@@ -210,6 +227,6 @@ def summary(selection: Selection) -> dict[str, Any]:
 def no_dialogue_fits(max_length: int) -> InputError:
     """The error for dialogues of which none can be trained on."""
     return InputError(
-        f"No dialogue fits: each is longer than `max_length` ({max_length} tokens) or refused by "
-        "the chat template. Raise the first, or change the second."
+        f"No dialogue fits: each is longer than `max_length` ({max_length} tokens), or the chat "
+        "template refuses it or drops its tools or reasoning. Raise the first, or use another."
     )

@@ -17,6 +17,7 @@ from offprints.shared.io.cache import Cache
 from offprints.shared.progress import tracker
 from offprints.shared.trainer.policy import PolicySource
 from offprints.shared.trainer.resume import remove_checkpoints, train_resumably
+from offprints.shared.trainer.tables import to_dataset
 
 from .._adapters.dpo import FormatDPOTrainer
 from .._adapters.load import model_source
@@ -117,7 +118,7 @@ class Stages:
         """SFT or DPO on the selected rows, from the model in `previous`."""
         args, source = self._config(stage, folder), self._source(stage, previous)
         with (selected / f"{TRAINED_ON[stage]}.jsonl").open(encoding="utf-8") as file:
-            rows = Dataset.from_list([json.loads(line) for line in file])
+            rows = to_dataset([json.loads(line) for line in file])
         trainer = (MixCPTTrainer if stage == "sft" else FormatDPOTrainer)(
             source.load(),
             args=args,
