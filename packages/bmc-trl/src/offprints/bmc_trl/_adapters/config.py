@@ -94,10 +94,6 @@ class BMCConfig(PairConfig):
     def _check_numbers(self) -> None:
         check_float("delta", self.delta, least=0)
         check_float("beta", self.beta, above=0)
-        if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_names):
-            raise InputError(f"`loss_weights` needs one number for each of {self.loss_names}.")
-        for weight in self.loss_weights or ():
-            check_float("loss_weights", weight)
         for name in ("length_penalty", "simpo_gamma"):
             if (value := getattr(self, name)) is not None:
                 check_float(name, value)
