@@ -149,9 +149,10 @@ class Server(Target):
         """How many of an answer's first tokens the server shows with their log-probabilities."""
         if (client := self._direct_client) is None:
             return 0
+        prompt = Prompt("Be brief.", _PROBE)  # With a system message, as in an audit.
         for count in (20, 5):
             try:
-                reply = client.ask(_PROBE, max_tokens=1, logprobs=True, top_logprobs=count)
+                reply = self._ask(client, prompt, max_tokens=1, logprobs=True, top_logprobs=count)
             except RejectedError:
                 continue
             return count if _top_tokens(reply) else 0
