@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import Trainer
 
 from offprints.mixcpt import adapt
+from offprints.mixcpt._method import pipeline
 from offprints.mixcpt._method.stage_store import StageStore
 from offprints.shared.trainer.policy import PolicySource
 from testkit.files import failing_writes, snapshot
@@ -110,6 +111,19 @@ def test_a_finished_run_notices_new_data_on_the_hub_and_an_unfinished_one_resume
     with pytest.raises(ValueError, match="the version of the data on the Hub changed"):
         run(domain="owner/name")
     assert run(domain="owner/name", overwrite=True).sources["domain"]["rows"] == 2
+
+
+def test_a_finished_run_that_may_have_dropped_tools_is_not_reported_as_this_ones(monkeypatch):
+    current = pipeline._mixture_dependencies
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            pipeline,
+            "_mixture_dependencies",
+            lambda *given: {k: v for k, v in current(*given).items() if "tools" not in k},
+        )
+        run()
+    with pytest.raises(ValueError, match="tools and reasoning was not recorded"):
+        run()
 
 
 def test_a_model_is_known_by_its_commit_on_the_hub_and_by_its_code(monkeypatch):

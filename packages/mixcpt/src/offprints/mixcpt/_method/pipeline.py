@@ -261,6 +261,8 @@ def _mixture_dependencies(
     given, begun = {**digests, **reader_options}, unfinished_dependencies(out, "mixture")
     if begun and all(begun.get(name) == value for name, value in given.items()):
         return begun
+    if any(rows is not None for name, rows in sources.items() if name != "domain"):
+        given["whether dialogues kept their tools and reasoning"] = [True]
     commits = hub_commits(list(sources.values()))
     return given | ({"the version of the data on the Hub": commits} if commits else {})
 
