@@ -215,7 +215,7 @@ def test_the_samples_of_several_trials_are_asked_at_once():
     barrier = threading.Barrier(6, timeout=20)
 
     def answer(request):
-        if "top_p" in request:
+        if "top_p" in request and request["max_tokens"] > 1:
             barrier.wait()
         return completion("No.")
 
