@@ -65,7 +65,8 @@ def draw_exact(axes, runs):
             epochs = [index / 2 for index in range(len(means))]
             axes.plot(epochs, means, style, color=colour, label=f"{method}, β = {beta:g}")
     axes.set(title="Exact task", xlabel="epoch", ylabel="gain in true reward")
-    axes.legend()
+    axes.set_ylim(bottom=-0.35)  # Room for the legend.
+    axes.legend(loc="lower center", ncols=2)
 
 
 def review_run(out, seed):
