@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import xgboost
 from scipy import sparse
+from sklearn.tree import DecisionTreeClassifier
 
 from offprints.senspb import Domain, audit, check, load
 from offprints.senspb._cli.app import main
@@ -121,3 +122,45 @@ def test_within_data_does_not_pin_what_is_tested(command, raw, kit, tmp_path, mo
     flags = "--feature", "sex_M", "--data", "men.csv", "--within-data", "--out", "out"
     invoke(main, command, "model.json", *flags)
     assert len(pd.read_csv("out/flipped.csv")) == (raw.sex == "M").sum()
+
+
+@pytest.mark.parametrize(
+    ("names", "verdict"),
+    [(["male", "married"], "sensitive"), (["x1", "x2"], "unknown"), (["b_m", "b_w"], "unknown")],
+)
+def test_flags_that_these_rows_never_have_together_are_not_cleared_as_a_group(raw, names, verdict):
+    flags = dict(zip(names, [raw.sex == "M", raw.race < "N"], strict=True))
+    table = pd.DataFrame({"age": raw.age, **flags}).astype(int)
+    both = table[names].all(axis=1)
+    model = DecisionTreeClassifier(random_state=0).fit(table, both | (raw.age > 70))
+    rows = table[~both]
+    flips = (model.predict(rows.assign(**{names[0]: 1})) != model.predict(rows)).sum()
+    result = check(model, names[:1], rows=rows)
+    assert flips and result.verdict == verdict
+    assert result.flipped_rows == flips or not result.is_count_exact
+    alone = check(model, names[:1], rows=rows, domain=Domain(at_most_one=[names[:1]]))
+    assert (alone.verdict, alone.flipped_rows) == ("sensitive", flips)
+    grouped = check(model, names[:1], rows=rows, domain=Domain(at_most_one=[names]))
+    assert grouped.verdict == "insensitive"
+
+
+def test_a_flag_is_not_blamed_for_its_neighbour(raw):
+    is_male = raw.sex == "M"
+    table = pd.DataFrame({"male": is_male, "on_leave": ~is_male & (raw.age < 40)}).astype(int)
+    model = DecisionTreeClassifier(random_state=0).fit(table, table.on_leave)
+    assert check(model, ["male"], rows=table).verdict == "unknown"
+    alone = Domain(at_most_one=[["male"]])
+    assert check(model, ["male"], rows=table, domain=alone).verdict == "insensitive"
+
+
+@pytest.mark.parametrize("separator", ["_", " ", "-", ""])
+def test_dummies_without_their_first_are_a_group_in_a_few_rows(raw, separator):
+    prefix = "race" if separator else ""
+    table = pd.get_dummies(raw.race, prefix=prefix, prefix_sep=separator, drop_first=True)
+    model = DecisionTreeClassifier(random_state=0).fit(table, raw.race == "B")
+    result = check(model, [table.columns[-1]], rows=table[:8])
+    if separator:
+        assert (result.verdict, result.flipped_rows) == ("sensitive", 8)
+        assert result.pair.sum(axis=1).max() == 1
+    else:
+        assert result.verdict == "unknown" and not result.is_count_exact

@@ -109,7 +109,9 @@ class Trace:
         outputs = []
         for column, categories, width in zip(columns, step.categories_, widths, strict=True):
             if column.kind == "scaled":
-                raise _refusal(name, step, "encodes a column that is scaled. Encode it first")
+                raise _refusal(
+                    name, step, "encodes a scaled column or a missing indicator. Encode first"
+                )
             if column.kind == "raw":
                 labels = [label for label in categories.tolist() if label == label]
                 known = self.categories.get(column.source, [])

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -42,10 +43,22 @@ def grouped_columns(ensemble: Ensemble, domain: Domain) -> set[int]:
     return {column for group in groups for column in ensemble._columns(group)}
 
 
+def guessed_columns(ensemble: Ensemble, given: Domain, found: Domain) -> set[int]:
+    """The columns of groups that the rows suggest, and that may still be separate flags.
+
+    Only a group whose names share a prefix, and of which each row has one, is beyond doubt.
+    """
+    guessed = grouped_columns(ensemble, found) - grouped_columns(ensemble, given)
+    for group in map(ensemble._columns, found.one_hot):
+        if set.intersection(*(set(_prefixes(ensemble.features[at])) for at in group)):
+            guessed -= set(group)
+    return guessed
+
+
 def likely_siblings(
     forest: Forest, column: int, known: Collection[int], rows: Array | None
 ) -> list[int]:
-    """The flags whose names put them in one group with this column, unless the rows refute it."""
+    """The flags whose names or places put them in this column's group, if the rows allow it."""
 
     def may_be_flag(at: int) -> bool:
         cuts = forest.nodes.cut[forest.splits_by_column[at]]
@@ -54,15 +67,21 @@ def likely_siblings(
             return is_plain and np.isin(np.nan_to_num(rows[:, at]), (0, 1)).all().item()
         return is_plain and np.isin(cuts.round(4), _FLAG_CUTS).all().item()
 
-    prefixes = tuple(_prefixes(forest.columns[column].name)) if may_be_flag(column) else ()
+    def fits(at: int) -> bool:
+        is_apart = rows is None or not (rows[:, at] * rows[:, column] == 1).any()
+        return at != column and may_be_flag(at) and is_apart
+
+    if not may_be_flag(column):
+        return []
+    prefixes = tuple(_prefixes(forest.columns[column].name))
     named = (at for at, other in enumerate(forest.columns) if other.name.startswith(prefixes))
-    flags = (at for at in named if at != column and may_be_flag(at))
-    return [at for at in flags if rows is None or not (rows[:, at] * rows[:, column] == 1).any()]
+    sides = () if rows is None else (range(column)[::-1], range(column + 1, len(forest.columns)))
+    return [*filter(fits, named), *(at for side in sides for at in takewhile(fits, side))]
 
 
 def _prefixes(name: str) -> list[str]:
     """Each start of a name that ends in a separator, and may be the name of a group."""
-    starts = (name[: found.end()] for found in re.finditer(r"[_=:.\[]+(?=.)", name))
+    starts = (name[: found.end()] for found in re.finditer(r"[-_=:.\[ ]+(?=.)", name))
     return [start for start in starts if start[:-1].lower() not in _FLAG_PREFIXES]
 
 
@@ -80,13 +99,16 @@ def _by_name(names: tuple[str, ...], rows: Array, flags: list[int]) -> Iterator[
             groups[prefix].append(at)
     for group in sorted(groups.values(), key=len, reverse=True):
         on = rows[:, group].sum(axis=1)
-        is_shown = on.min() == 1 or _overlaps(rows, group) >= _EXPECTED_OVERLAPS
+        is_shown = len(group) > 2 or on.min() == 1 or _overlaps(rows, group) >= _EXPECTED_OVERLAPS
         if len(group) > 1 and on.max() <= 1 and is_shown:
             yield group
 
 
-def _neighbours(_: tuple[str, ...], rows: Array, flags: list[int]) -> Iterator[list[int]]:
-    """Runs of flags side by side, as an encoder leaves them in an array."""
+def _neighbours(names: tuple[str, ...], rows: Array, flags: list[int]) -> Iterator[list[int]]:
+    """Runs of flags side by side, as an encoder leaves them in an array.
+
+    Flags with names of their own, such as male and on_leave, must also cover every row.
+    """
     remaining = set(flags)
     for first in flags:
         run, shown, on = [], [], np.zeros(len(rows))
@@ -94,6 +116,8 @@ def _neighbours(_: tuple[str, ...], rows: Array, flags: list[int]) -> Iterator[l
             if on.sum() * rows[:, at].mean() >= _EXPECTED_OVERLAPS:
                 shown = [*run, at]
             run, on = [*run, at], on + rows[:, at]
+        if not all(re.fullmatch(r"\D*\d+", names[at]) for at in shown):
+            shown = []
         if on.all() and _overlaps(rows, run) >= _EXPECTED_OVERLAPS:
             shown = run
         if shown:

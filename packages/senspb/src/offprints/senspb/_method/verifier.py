@@ -20,7 +20,7 @@ from .._math.question import Goal, Question, Side
 from .config import Solver
 from .domain import Domain, describe, variables_of
 from .flips import Flips, find_flips
-from .groups import grouped_columns, likely_siblings, with_groups
+from .groups import grouped_columns, guessed_columns, likely_siblings, with_groups
 from .kernels import SMALL, Kernel, compile_kernels, hill_climb, is_worth_compiling, pair_bound
 from .local_search import Objective
 from .result import Result, terms_of
@@ -62,6 +62,7 @@ class Verifier:
         matrix = None if rows is None else rows.matrix(forest)
         domain = with_groups(ensemble, self._given, matrix)
         self._grouped = grouped_columns(ensemble, domain)
+        self._guessed = guessed_columns(ensemble, self._given, domain)
         with_nan = _columns_with_nan(ensemble, matrix, allow_missing)
         if not allow_missing:
             listed = (name for name, ends in domain.bounds.items() if isinstance(ends[0], str))
@@ -132,13 +133,15 @@ class Verifier:
             doubt=doubt,
         )
         if flips:
+            is_settled = can_vary and not doubt and (self._with_siblings(free) == free).all()
+            is_whole = bool(flips.is_complete and is_settled)
             result = replace(
                 result,
                 flipped_rows=len(flips.flipped),
                 flipped=tuple(flips.flipped.tolist()),
                 counted_rows=self.row_counts[0],
                 outside_rows=self.row_counts[1],
-                is_count_exact=flips.is_complete or (passes and not question.gap),
+                is_count_exact=is_whole or (passes and not question.gap),
             )
         if (witness := outcome.witness) is None:
             return result
@@ -167,26 +170,39 @@ class Verifier:
 
     def _doubt(self, free: Array, question: Question, deadline: float) -> str | None:
         """What the user must say, if a proof rests on something that the model does not record."""
-        forest, siblings = self.ensemble._forest, []
-        rows = self._witnesses.matrix if self._witnesses.has_rows else None
-        for column in self.ensemble._columns(self.names(free)):
-            siblings += likely_siblings(forest, column, self._grouped, rows)
-        wider = free | self.free(siblings)
+        forest, wider, names = self.ensemble._forest, self._with_siblings(free), self.names(free)
         if (wider != free).any() and not self._proves(wider, question, deadline):
             return (
-                f"By their names, {', '.join(self.names(wider)):.200} may be one one-hot group, "
-                "and that is not proved insensitive. Give more rows, or name the group."
+                f"By their names or places, {', '.join(self.names(wider)):.200} may be one one-hot "
+                "group, and that is not proved insensitive. Give more rows, or name the group. A "
+                "flag that stands alone is an at-most-one group of its own."
             )
+        if guessed := sorted(self._guessed.intersection(self.ensemble._columns(names))):
+            alone = [*self._given.at_most_one, *([column] for column in guessed)]
+            twin = self._twin(self.ensemble, replace(self._given, at_most_one=alone))
+            if not twin._proves(twin.free(names), question, deadline):
+                return (
+                    f"That is proved only if {', '.join(names):.200} are one one-hot group, as the "
+                    "rows suggest. Name the group, or each flag as an at-most-one group of its own."
+                )
         if forest.zeros_in_doubt:
             twin = self._sparse_twin
             asked = replace(question, forest=twin.ensemble._forest)
-            if not twin._proves(twin.free(self.names(free)), asked, deadline):
+            if not twin._proves(twin.free(names), asked, deadline):
                 return (
                     "That is proved for dense rows only. XGBoost takes the zeros of a sparse "
                     "matrix for missing, and does not record which it is fed. Say so with "
                     "`load(model, missing=0)` or --missing 0 for sparse, and with NaN for dense."
                 )
         return None
+
+    def _with_siblings(self, free: Array) -> Array:
+        """The mask with the flags that may be in one group with its own."""
+        forest, siblings = self.ensemble._forest, []
+        rows = self._witnesses.matrix if self._witnesses.has_rows else None
+        for column in self.ensemble._columns(self.names(free)):
+            siblings += likely_siblings(forest, column, self._grouped, rows)
+        return free | self.free(siblings)
 
     def _proves(self, free: Array, question: Question, deadline: float) -> bool:
         outcome = self.decide(free, question, deadline)
@@ -195,9 +211,12 @@ class Verifier:
     @cached_property
     def _sparse_twin(self) -> "Verifier":
         """A verifier of the same model when it is fed sparse matrices."""
+        return self._twin(self.ensemble._suited_to(self._rows, is_sparse=True), self._given)
+
+    def _twin(self, ensemble: Ensemble, domain: Domain) -> "Verifier":
         return Verifier(
-            self.ensemble._suited_to(self._rows, is_sparse=True),
-            self._given,
+            ensemble,
+            domain,
             allow_missing=self._allow_missing,
             rows=self._rows,
             solver=self.solver,
