@@ -190,6 +190,23 @@ def test_only_what_can_change_the_weights_makes_a_stage_stale(command, monkeypat
         run(alpha=0.3)
 
 
+@pytest.mark.parametrize("more", [{}, {"reasoning_content": "so"}], ids=["plain", "reasoning"])
+def test_an_unfinished_run_keeps_its_rows_only_if_none_lost_anything(more, monkeypatch):
+    turns = [{"role": "user", "content": "why"}, {"role": "assistant", "content": "yes", **more}]
+    sources = {
+        "domain": [{"text": "a"}],
+        "instructions": [{"messages": turns}],
+        "preferences": None,
+    }
+
+    def dependencies():
+        return pipeline._mixture_dependencies(sources, {"limit": None}, Path("out"))
+
+    released = {name: value for name, value in dependencies().items() if "tools" not in name}
+    monkeypatch.setattr(pipeline, "unfinished_dependencies", lambda *_: released)
+    assert (dependencies() == released) == (not more)
+
+
 def test_an_adapter_keeps_its_bases_revision_and_its_end_token(command, monkeypatch):
     chat, loaded, load = tiny_tokenizer(), [], lm.Checkpoint.load
     chat.eos_token = "?"

@@ -140,6 +140,12 @@ def template_parts(row: Mapping[str, Any]) -> Row:
     return {name: row[name] for name in TEMPLATE_COLUMNS if row.get(name)}
 
 
+def is_plain_dialogue(row: Mapping[str, Any]) -> bool:
+    """Whether it has roles and contents alone: no tools, reasoning or template variables."""
+    turns = (*row["prompt"], *response_of(row), *row.get("rejected", ()))
+    return not template_parts(row) and all(turn.keys() == {"role", "content"} for turn in turns)
+
+
 def _function_text(item: Any) -> str:
     """A tool or a call of one, without the wrapper that says that it is a function."""
     function = item.get("function", item) if isinstance(item, Mapping) else item

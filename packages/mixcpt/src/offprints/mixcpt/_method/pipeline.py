@@ -29,7 +29,7 @@ from offprints.shared.trainer.tables import exact_rows
 from offprints.shared.validate import check_choice, check_counts, check_int
 
 from .._adapters.load import model_source
-from .._adapters.rows import Reader
+from .._adapters.rows import Reader, is_plain_dialogue
 from .._adapters.sources import Source, check_no_overlap, hub_commits, named_paths, source_digest
 from .._adapters.template import response_passage, template_settings, with_template
 from .eval_texts import first_passages
@@ -259,10 +259,15 @@ def _mixture_dependencies(
     limit = reader_options["limit"]
     digests = {f"the {name}": [source_digest(rows, name, limit)] for name, rows in sources.items()}
     given, begun = {**digests, **reader_options}, unfinished_dependencies(out, "mixture")
+    kept = "whether dialogues kept their tools and reasoning"  # 0.1 dropped them.
+    kinds = [kind for kind in ("instructions", "preferences") if sources[kind] is not None]
     if begun and all(begun.get(name) == value for name, value in given.items()):
-        return begun
-    if any(rows is not None for name, rows in sources.items() if name != "domain"):
-        given["whether dialogues kept their tools and reasoning"] = [True]
+        reader = Reader(**reader_options)
+        rows = (row for kind in kinds for row in reader.dialogues(sources[kind], kind))
+        if kept in begun or all(map(is_plain_dialogue, rows)):
+            return begun
+    if kinds:
+        given[kept] = [True]
     commits = hub_commits(list(sources.values()))
     return given | ({"the version of the data on the Hub": commits} if commits else {})
 
