@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Generator, Iterable
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Packages that install without torch import this too.
@@ -69,8 +69,8 @@ def without_dropout(model: "torch.nn.Module") -> Generator[None]:
 
 
 @contextmanager
-def without_tf32() -> Generator[None]:
-    """Compute float32 in full. On CUDA, torch's convolutions keep only ten bits by default."""
+def full_precision() -> Generator[None]:
+    """Switch autocast and TF32 off. On CUDA, convolutions keep only ten bits by default."""
     import torch
 
     backends: Any = torch.backends
@@ -79,7 +79,10 @@ def without_tf32() -> Generator[None]:
     try:
         for kernel in kernels:
             kernel.fp32_precision = "ieee"
-        yield
+        with ExitStack() as switches:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+                switches.enter_context(torch.autocast(kind, enabled=False))
+            yield
     finally:
         for kernel, precision in zip(kernels, before, strict=True):
             kernel.fp32_precision = precision

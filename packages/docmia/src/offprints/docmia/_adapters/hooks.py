@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
-from offprints.shared.torch_utils import eval_mode, without_tf32
+from offprints.shared.torch_utils import eval_mode, full_precision
 
 Slots = list[tuple[nn.Module, str, int]]  # A module, its parameter's name, and an index.
 
@@ -76,7 +76,7 @@ def in_float32(model: Any) -> Generator[None]:
     try:
         for tensor, data in halves:
             tensor.data = data.float()
-        with torch.autocast(model.device.type, enabled=False), without_tf32():
+        with full_precision():
             yield
     finally:
         for tensor, data in halves:

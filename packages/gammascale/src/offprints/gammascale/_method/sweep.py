@@ -16,7 +16,7 @@ from offprints.shared.devices import free_memory
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.formats import parsing
-from offprints.shared.torch_utils import without_tf32
+from offprints.shared.torch_utils import full_precision
 from offprints.shared.validate import check_float, check_int, check_limit
 
 from .._adapters.precision import dtype_for, in_float64
@@ -37,7 +37,7 @@ _RECIPE = Recipe()
 _MAX_HOURS = 4
 
 
-@without_tf32()  # Its rounding would be divided by γ.
+@full_precision()  # Its rounding would be divided by γ.
 def sweep(
     model: Model,
     data: Data,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from offprints.shared.errors import InputError
-from offprints.shared.torch_utils import without_tf32
+from offprints.shared.torch_utils import full_precision
 from offprints.shared.validate import check_float, check_int, check_limit
 
 from .._adapters.precision import dtype_for
@@ -29,7 +29,7 @@ _RECIPE = Recipe()
 _PROBE_SIZE = 512  # The number of held-out examples for the alignment and the sharpness.
 
 
-@without_tf32()  # Its rounding would be divided by γ.
+@full_precision()  # Its rounding would be divided by γ.
 def trace(
     model: Model,
     data: Data,

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch_geometric.data import Data
 
 from offprints.shared.errors import InputError
-from offprints.shared.torch_utils import seeded
+from offprints.shared.torch_utils import full_precision, seeded
 
 from .._math.operator import Ints
 from .._method.config import Arm, Recipe
@@ -47,6 +47,7 @@ def split(data: Data, seed: int) -> list[Ints]:
     return parts
 
 
+@full_precision()
 def train(source: GraphSource, norm: str, depth: int, seed: int, recipe: Recipe) -> Run:
     """Train one network, to classify graphs if the source is a batch, and otherwise nodes."""
     arm, labels = Arm.named(norm), source.data["y"]

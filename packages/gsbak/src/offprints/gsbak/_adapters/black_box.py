@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
-from offprints.shared.torch_utils import eval_mode, without_tf32
+from offprints.shared.torch_utils import eval_mode, full_precision
 
 from .._math.goal import Array
 
@@ -26,8 +26,8 @@ def run_batched(model: Model, searches: Sequence[Querying[T]], batch_size: int) 
     results: dict[int, T] = {}
     owner = getattr(model, "__self__", model)  # The module behind a bound method.
     evaluating = eval_mode(owner) if isinstance(owner, torch.nn.Module) else nullcontext()
-    # TF32's rounding is larger than the probes' effect, and than the margin.
-    with torch.no_grad(), without_tf32(), evaluating, ExitStack() as first_call:
+    # The rounding of TF32 or autocast is larger than the probes' effect, and than the margin.
+    with torch.no_grad(), full_precision(), evaluating, ExitStack() as first_call:
         first_call.enter_context(_refuse_training_mode())
         while True:
             waiting: dict[int, Tensor] = {}

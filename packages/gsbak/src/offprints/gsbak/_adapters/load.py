@@ -14,7 +14,7 @@ from torch import Tensor
 from offprints.shared.devices import choose_device
 from offprints.shared.errors import InputError, first_line, require_extra
 from offprints.shared.io.cache import content_key
-from offprints.shared.torch_utils import tensor_digest, without_tf32
+from offprints.shared.torch_utils import full_precision, tensor_digest
 
 _TEST_COLOUR = (40, 120, 200)
 
@@ -44,7 +44,7 @@ class Classifier:
     dtype: torch.dtype = torch.float32
 
     def __call__(self, images: Tensor) -> Tensor:
-        with without_tf32():
+        with full_precision():
             output = self.network(self.normalise(images))
         return getattr(output, "logits", output)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
+from offprints.shared.torch_utils import full_precision
 
 
 def spectrum(images: Tensor) -> Tensor:
@@ -27,7 +28,7 @@ def spectrum(images: Tensor) -> Tensor:
         raise InputError(f"`images` has shape {tuple(images.shape)}. Give (..., height, width).")
     pixels = images if images.is_floating_point() else images.float()
     # In bfloat16, the rounding of the low frequencies would drown the high ones.
-    with torch.autocast(pixels.device.type, enabled=False):
+    with full_precision():
         rows, columns = (_basis(side).to(pixels) for side in pixels.shape[-2:])
         return rows @ pixels @ columns.T
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from offprints.shared.torch_utils import full_precision
+
 from .._math.alarm import ALARM_GAP, SD_PER_MAD, find_group
 from .._math.spectrum import spectrum
 
@@ -106,6 +108,7 @@ class MatchedFilter(nn.Module):
         self.spread.copy_(SD_PER_MAD * deviation + _ROUNDING)
         return self._leave_one_out(pixels, labels)
 
+    @full_precision()
     def _leave_one_out(self, pixels: Tensor, labels: Tensor) -> Tensor:
         members = F.one_hot(labels, self.classes).to(self.templates)
         sums = torch.zeros_like(self.templates[: self.classes])
@@ -126,6 +129,7 @@ class MatchedFilter(nn.Module):
             dim=1,
         )
 
+    @full_precision()
     def _store_template(
         self, slot: int, pixels: Tensor, members: Tensor, rest: Tensor, in_class: Tensor
     ) -> None:

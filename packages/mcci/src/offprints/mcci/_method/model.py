@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.torch_utils import seeded
+from offprints.shared.torch_utils import full_precision, seeded
 from offprints.shared.validate import check_choice, check_int
 
 from .._adapters import as_backbone
@@ -123,6 +123,7 @@ class MCCI(nn.Module):
         indication = self.indication(images if indicated_by is None else indicated_by)
         return self.semantic(images) + indication
 
+    @full_precision()  # In bfloat16 the indicator learns a trigger far less clearly.
     def indication(self, images: Tensor) -> Tensor:
         """What the spectrum adds to the logits, $W_a\\, a(S(x))$."""
         return self.indicator_head(self._embed(self._checked_pixels(images)))
@@ -196,6 +197,7 @@ class MCCI(nn.Module):
             )
         return as_bytes(images)
 
+    @full_precision()
     def _embed(self, pixels: Tensor) -> Tensor:
         """The indicator's embedding of the spectrum, $a(S(x))$."""
         if isinstance(self.indicator, MatchedFilter) and not self.indicator.calibrated:

@@ -117,6 +117,7 @@ class Trainer:
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
+            torch.clear_autocast_cache()  # A caller's would keep the old weights.
             losses.append(loss.detach())
             if progress:
                 progress(step + 1, total)

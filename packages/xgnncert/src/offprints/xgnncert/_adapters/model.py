@@ -17,7 +17,7 @@ from torch_geometric.explain.algorithm.utils import set_masks
 from torch_geometric.nn import MessagePassing
 
 from offprints.shared.errors import InputError
-from offprints.shared.torch_utils import frozen
+from offprints.shared.torch_utils import frozen, full_precision
 
 
 class LogitsModel(Module):
@@ -122,7 +122,7 @@ def frozen_eval(model: Module) -> Generator[None]:
         # Not `model.eval()`, which a `VotingClassifier` does not pass on to its model.
         for module, _ in modes:
             vars(module)["training"] = False
-        with frozen(model):
+        with frozen(model), full_precision():  # Rounding would depend on the batch.
             for layer, *_ in layers:
                 unmask(layer)
             yield

@@ -117,6 +117,7 @@ class TrainingSet:
                     optimizer.zero_grad()
                     loss.backward()
                     optimizer.step()
+                    torch.clear_autocast_cache()  # A caller's would keep the old weights.
                     total += loss.item() * len(batch)
         finally:
             optimizer.zero_grad()
