@@ -13,12 +13,22 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-cuda", action="store_true", help="fail if there is no CUDA device")
+    parser.addoption("--cuda", action="store_true", help="run the tests that take `device` on CUDA")
 
 
 def pytest_configure(config):
-    if config.getoption("--require-cuda") and "cuda" not in _devices():
-        raise pytest.UsageError("--require-cuda was given, but torch finds no CUDA device.")
+    if not config.getoption("--cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Commands would take a card, and bfloat16 on it.
+        return
+    import torch
+
+    if not torch.cuda.is_available():
+        raise pytest.UsageError("--cuda was given, but torch finds no CUDA device.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--cuda"):
+        items[:] = [item for item in items if "device" in getattr(item, "fixturenames", ())]
 
 
 def pytest_collection_finish():
@@ -30,12 +40,5 @@ def pytest_unconfigure():
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `device` runs on each device present."""
     if "device" in metafunc.fixturenames:
-        metafunc.parametrize("device", _devices())
-
-
-def _devices():
-    import torch
-
-    return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        metafunc.parametrize("device", ["cuda" if metafunc.config.getoption("--cuda") else "cpu"])

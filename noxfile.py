@@ -195,9 +195,10 @@ def llama_server(session: nox.Session) -> None:
 @nox.session
 def deepspeed(session: nox.Session) -> None:
     """Test the trainers under ZeRO-2 and ZeRO-3, on two CPU ranks."""
-    install_for_tests(session, SHARED)
+    install_for_tests(session, PACKAGES_BY_NAME["chipo-trl"])
     session.install("deepspeed>=0.20")
-    session.run("pytest", "-q", "shared/tests/test_pair_ranks.py", "-k", "zero", *session.posargs)
+    files = "shared/tests/test_pair_ranks.py", "packages/chipo-trl/tests/test_deepspeed.py"
+    session.run("pytest", "-q", *files, "-k", "zero", *session.posargs)
 
 
 @nox.session(venv_backend="none")
@@ -216,16 +217,10 @@ nox.options.sessions = [
 ]
 
 
-@nox.session
-@nox.parametrize("name", parameters(PACKAGES))
-def gpu(session: nox.Session, name: str) -> None:
-    """Test one package on CUDA as well, and fail if there is none."""
-    package = PACKAGES_BY_NAME[name]
-    options = select(session, package)
-    install_for_tests(session, package)
-    if "torch" not in installed(session):
-        session.skip("it does not use torch")
-    pytest(session, package, "--require-cuda", *options)
+@nox.session(venv_backend="none")
+def gpu(session: nox.Session) -> None:
+    """Run the CUDA tests and the GPU benchmarks of the named packages, or of all."""
+    session.run("python", "-m", "testkit.gpu", *session.posargs)
 
 
 @contextmanager

@@ -84,3 +84,10 @@ def readme_examples(path):
     """Each `python` block that a `text` block follows, as (code, what it prints)."""
     pattern = r"```python\n((?:(?!```).)*)```\s+```text\n(.*?)```"
     return re.findall(pattern, path.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def result_on(device, dtype, main, *arguments):
+    """The `data` that a command prints with `--json`, `--device` and `--dtype`."""
+    outcome = invoke(main, *arguments, "--json", "--device", device, "--dtype", dtype)
+    assert outcome.code != 2, outcome.err
+    return json.loads(outcome.out)["data"]

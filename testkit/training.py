@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 from transformers import PrinterCallback
 
-from .tiny import tiny_pairs, tiny_tokenizer
+from .tiny import tiny_model, tiny_pairs, tiny_tokenizer
 
 
 def checkpointing(config_class, enabled, **kwargs):
@@ -63,3 +63,12 @@ def trained(trainer, **options):
 
 def assert_same(found, expected, atol=1e-5):
     torch.testing.assert_close(found, expected, atol=atol, rtol=0)
+
+
+def update(trainer_class, config_class, device, dtype, **options):
+    """What training on a device adds to a tiny model's weights, as one vector."""
+    place = {"use_cpu": device == "cpu", "bf16": dtype == "bfloat16", "learning_rate": 0.02}
+    trainer = build(trainer_class, config_class, tiny_model(), "out", **place, **options)
+    before, after = weights(trainer.model), trained(trainer)
+    assert trainer.model.device.type == device
+    return torch.cat([(after[name] - before[name]).flatten() for name in after])

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 
-_CHUNK = 2**18  # Elements that are widened to float64 at once, which then stay in a CPU's cache.
+# Elements that are widened to float64 at once: what stays in a CPU's cache, or fills a GPU.
+_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**26
 
 
 def dot(first: Tensor, second: Tensor) -> float:
     """The dot product of two tensors of one shape, summed in float64."""
     if first.is_mps:  # It has no float64.
         first, second = first.cpu(), second.cpu()
-    pairs = zip(first.reshape(-1).split(_CHUNK), second.reshape(-1).split(_CHUNK), strict=True)
+    size = _CPU_CHUNK if first.is_cpu else _GPU_CHUNK
+    pairs = zip(first.reshape(-1).split(size), second.reshape(-1).split(size), strict=True)
     return finite(float(sum(one.double() @ other.double() for one, other in pairs)))
 
 

@@ -1,0 +1,1 @@
+"""`python -m testkit.gpu`, and what the packages' `benchmarks/gpu.py` have in common."""
