@@ -1,116 +1,132 @@
-"""On a CUDA device: the time of a step, and tokens a second within one budget of memory.
+"""The time of one optimiser step on a GPU, beside fused AdamW and the low-memory AdamWs.
 
-UNTESTED: this has not run on a GPU.
-
-Weights are float32 under bfloat16 autocast. For throughput, each optimiser gets the largest batch
-that fits the budget, so memory that it does not need for state becomes batch.
+Run it with `python -m testkit.gpu adam-mini`. A time is from the call until the card is idle, so
+Python's share is in it. Each optimiser first takes one step with gradients of ±1, on which all
+Adams agree: every weight must move by the learning rate.
 """
 
-import argparse
-import gc
-import statistics
-import sys
-import time
+import copy
+from importlib import import_module
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from offprints.adam_mini import AdamMini
-from offprints.shared.cli.report import Table, print_tables
+from offprints.adam_mini._cli.demo import state_bytes
+from offprints.shared.errors import first_line
+from testkit.gpu.models import DEVICE, random_model
+from testkit.gpu.timing import comparison, median_seconds, release
 
-DEVICE = "cuda"
-SETTINGS = {"lr": 1e-4, "weight_decay": 0.1}
-OPTIMIZERS = {
-    "AdamW, fused": lambda model: torch.optim.AdamW(model.parameters(), **SETTINGS, fused=True),
-    "ours, plain torch": lambda model: AdamMini(model, **SETTINGS, backend="torch"),
-    "ours, Triton": lambda model: AdamMini(model, **SETTINGS, backend="triton"),
+RATE, REPEATS = 2**-6, 7
+SETTINGS = {"lr": RATE, "weight_decay": 0.01}
+SAMPLE = 4096  # The weights of each tensor that are checked.
+DTYPES = {"toy": ["float32"], "1B": ["float32", "bfloat16"], "8B": ["bfloat16"]}
+
+
+def flash(model):
+    bits = None if model.dtype == torch.float32 else 24  # Its way to keep small updates.
+    make = import_module("flashoptim").FlashAdamW
+    return make(model.parameters(), **SETTINGS, master_weight_bits=bits)
+
+
+PEERS = {
+    "bitsandbytes' 8-bit AdamW": lambda model: import_module("bitsandbytes.optim").AdamW8bit(
+        model.parameters(), **SETTINGS
+    ),
+    "FlashOptim": flash,
+    "zipsr-adamw": lambda model: (
+        import_module("zipsr_adamw").build_zipsr_adamw(model, **SETTINGS).optimizer
+    ),
+    "torchao's 8-bit AdamW": lambda model: import_module("torchao.optim").AdamW8bit(
+        model.parameters(), **SETTINGS, bf16_stochastic_round=True
+    ),
 }
 
 
-def build(config):
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for p in model.parameters():
-        p.grad = torch.randn_like(p)
-    return model
+def peers(size, dtype):
+    if size == "toy":
+        return []
+    if dtype == "float32":  # zipsr-adamw is for bfloat16, and torchao compiles each shape anew.
+        return list(PEERS)[:2]
+    return list(PEERS) if size == "1B" else list(PEERS)[:3]
 
 
-def median_seconds(action, repeats):
-    seconds = []
-    for _ in range(repeats + 2):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        action()
-        torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[2:])
+def samples(tensors):
+    return [tensor.detach().view(-1)[:SAMPLE].float().clone() for tensor in tensors]
 
 
-def training_step(model, optimizer, batch, length):
-    tokens = torch.randint(model.config.vocab_size, (batch, length), device=DEVICE)
+def time_step(model, optimizer):
+    """Check the first step, and return a later one's seconds, and the state's bytes a weight."""
+    parameters = list(model.parameters())
+    for p in parameters:
+        p.data.view(-1)[:SAMPLE] = 0.25
+        p.grad.view(-1).normal_().sign_()
+    signs = samples(p.grad for p in parameters)
+    optimizer.step()
+    moves = [(0.25 - p) * sign for p, sign in zip(samples(parameters), signs, strict=True)]
+    found = torch.stack([move.mean() for move in moves])
+    torch.testing.assert_close(found, torch.full_like(found, RATE), atol=0, rtol=0.05)
+    for p in parameters:
+        p.grad.normal_()
+    return median_seconds(optimizer.step, REPEATS), bytes_a_weight(model, optimizer)
 
-    def step():
-        optimizer.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16):
-            loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
 
-    return step
+def bytes_a_weight(model, *optimizers):
+    return round(sum(map(state_bytes, optimizers)) / model.num_parameters(), 3)
 
 
-def largest_batch(model, optimizer, length):
-    """Double until a batch does not fit, and then bisect."""
-    fits, too_large = 0, None
-    while too_large is None or too_large - fits > 1:
-        batch = max(1, 2 * fits) if too_large is None else (fits + too_large) // 2
+def compare_adams(model, size, dtype):
+    adamw = time_step(model, torch.optim.AdamW(model.parameters(), **SETTINGS, fused=True))
+    for momentum in ("full", "int8"):
+        release()
+        case = f"{dtype}, {momentum} momentum"
+        seconds, state = time_step(model, AdamMini(model, **SETTINGS, momentum=momentum))
+        # The weights are read and written, and so is the momentum. The gradient is read.
+        moved = 3 * model.dtype.itemsize + 2 * (1 if momentum == "int8" else model.dtype.itemsize)
+        more = {"bytes_a_weight": state, "baseline_bytes_a_weight": adamw[1]}
+        more["gb_a_second"] = round(moved * model.num_parameters() / seconds / 1e9)
+        yield comparison(case, "fused AdamW", adamw[0], seconds, **more)
+    for name in peers(size, dtype):
+        release()
         try:
-            median_seconds(training_step(model, optimizer, batch, length), 1)
-            fits = batch
-        except torch.OutOfMemoryError:
-            too_large = batch
-        optimizer.zero_grad()
-        gc.collect()
-        torch.cuda.empty_cache()
-    return fits
+            theirs, _ = time_step(model, PEERS[name](model))
+        except Exception as error:
+            yield {"case": case, "baseline": name, "unavailable": first_line(error)}
+        else:
+            yield comparison(case, name, theirs, seconds)
 
 
-def measure(make, config, length):
-    """A sample of the weights after some steps, and the figures."""
-    optimizer = make(model := build(config))
-    step = median_seconds(optimizer.step, 20)
-    sample = [p.detach().flatten()[::997].cpu().clone() for p in model.parameters()]
-    if not (batch := largest_batch(model, optimizer, length)):
-        return sample, (f"{step * 1e3:.2f}", "none fits", "")
-    seconds = median_seconds(training_step(model, optimizer, batch, length), 10)
-    return sample, (f"{step * 1e3:.2f}", batch, f"{batch * length / seconds:,.0f}")
+def compare_muons(model):
+    """Ours in int8, beside torch's Muon for the hidden matrices and fused AdamW for the rest."""
+    twin = copy.deepcopy(model)
+    for p, q in zip(model.parameters(), twin.parameters(), strict=True):
+        q.grad = p.grad.normal_()
+    hidden = [p for p in twin.model.layers.parameters() if p.ndim == 2]
+    rest = [p for name, p in twin.named_parameters() if p.ndim == 1 or ".layers." not in name]
+    theirs = [
+        torch.optim.Muon(hidden, **SETTINGS, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, **SETTINGS, fused=True),
+    ]
+    start = samples(hidden)
+    ours = AdamMini(model, **SETTINGS, momentum="int8", hidden="muon")
+    their_seconds = median_seconds(lambda: [optimizer.step() for optimizer in theirs], 3)
+    seconds = median_seconds(ours.step, 3)
+    found = samples(p for p in model.model.layers.parameters() if p.ndim == 2)
+    for before, p, q in zip(start, found, samples(hidden), strict=True):
+        assert (p - q).norm() < 0.1 * (q - before).norm(), "the two Muons disagree"
+    more = {"bytes_a_weight": bytes_a_weight(model, ours)}
+    more["baseline_bytes_a_weight"] = bytes_a_weight(model, *theirs)
+    case = "float32, int8 momentum, Muon"
+    return comparison(case, "torch's Muon with fused AdamW", their_seconds, seconds, **more)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="for its config only")
-    parser.add_argument("--gib", type=float, default=8, help="the budget of memory")
-    parser.add_argument("--length", type=int, default=512, help="the tokens of a sequence")
-    options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("There is no CUDA device.")
-    share = options.gib * 2**30 / torch.cuda.get_device_properties(0).total_memory
-    if share > 1:
-        sys.exit(f"--gib is {options.gib:g}, which is more than the device has.")
-    torch.cuda.set_per_process_memory_fraction(share)
-
-    config, samples, rows = AutoConfig.from_pretrained(options.model), [], []
-    for name, make in OPTIMIZERS.items():
-        sample, figures = measure(make, config, options.length)
-        samples.append(sample)
-        rows.append((name, *figures))
-        gc.collect()
-        torch.cuda.empty_cache()
-    torch.testing.assert_close(*samples[1:], atol=1e-5, rtol=0)
-    title = f"{options.model} in {options.gib:g} GiB of {torch.cuda.get_device_name()}"
-    print_tables([Table(("", "ms a step", "largest batch", "tokens a second"), rows, title=title)])
-
-
-if __name__ == "__main__":
-    main()
+def measure(size):
+    for dtype in DTYPES[size]:
+        model = random_model(size, getattr(torch, dtype))
+        for p in model.parameters():
+            p.grad = torch.empty_like(p, device=DEVICE)
+        yield from compare_adams(model, size, dtype)
+        if dtype == "float32":
+            release()
+            yield compare_muons(model)
+        del model, p
+        release()

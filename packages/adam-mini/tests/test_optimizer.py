@@ -176,18 +176,24 @@ def test_a_copy_goes_on_alone(clone):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "momentum"),
-    [(torch.float32, None), (torch.bfloat16, None), (torch.float16, torch.float32)],
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {}),
+        (torch.float16, {"momentum_dtype": torch.float32}),
+        (torch.bfloat16, {"momentum": "int8"}),
+        (torch.float32, {"momentum": "int8", "hidden": "muon"}),
+    ],
 )
-def test_a_resumed_run_is_an_unbroken_one(dtype, momentum, device):
+def test_a_resumed_run_is_an_unbroken_one(dtype, options, device):
     model = network(dtype, device)
-    optimizer = AdamMini(model, 0.01, eps=1e-4, weight_decay=0.2, momentum_dtype=momentum)
+    optimizer = AdamMini(model, 0.01, eps=1e-4, weight_decay=0.2, **options)
     twin = copy.deepcopy(train(model, optimizer, range(3)))
-    resumed = AdamMini(twin, momentum_dtype=momentum)
+    resumed = AdamMini(twin, **options)
     resumed.load_state_dict(through_a_file(optimizer.state_dict()))
     states = [instance.state_dict()["state"] for instance in (resumed, optimizer)]
     torch.testing.assert_close(*states, atol=0, rtol=0)
-    assert {state["exp_avg_sq"].dtype for state in states[0].values()} == {torch.float32}
+    assert states[0][1]["exp_avg_sq"].dtype == torch.float32
     assert_same(train(twin, resumed, [3, 4]), train(model, optimizer, [3, 4]))
 
 
@@ -203,6 +209,56 @@ def test_the_first_format_loads():
     layer.weight.grad = torch.zeros(4, 2)
     optimizer.step()
     torch.testing.assert_close(layer.weight[:, 0], -torch.tensor([2, 2, 1, 1]) / 3)
+
+
+def test_a_checkpoint_takes_on_the_optimisers_kind_of_momentum():
+    model = network()
+    full, int8, back = AdamMini(model), AdamMini(model, momentum="int8"), AdamMini(model)
+    train(model, full, range(2))
+    int8.load_state_dict(through_a_file(full.state_dict()))
+    back.load_state_dict(through_a_file(int8.state_dict()))
+    assert int8.state[model.linear1.weight]["exp_avg_int8"].dtype == torch.int8
+    for p in model.parameters():
+        expected, found = full.state[p], back.state[p]
+        half_a_code = expected["exp_avg"].abs().amax(-1, keepdim=True) / 253
+        assert ((found["exp_avg"] - expected["exp_avg"]).abs() <= half_a_code).all()
+        assert torch.equal(found["exp_avg_sq"], expected["exp_avg_sq"])
+    train(model, int8, [2])
+
+
+def test_muon_takes_over_from_adamw_but_does_not_hand_back():
+    saved, model = checkpoint(torch.optim.AdamW), network()
+    muon = AdamMini(model, hidden="muon")
+    muon.load_state_dict(saved)
+    state = muon.state[model.linear1.weight]
+    assert state.keys() == {"step", "exp_avg"}
+    assert torch.equal(state["exp_avg"], saved["state"][4]["exp_avg"])
+    train(model, muon, [1])
+    with pytest.raises(InputError, match='Build it with hidden="muon"'):
+        AdamMini(model).load_state_dict(muon.state_dict())
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"fused": False}, {"foreach": True}], ids=str)
+def test_adamws_choices_of_implementation_give_the_same_step(options):
+    found, expected = trained(1, eps=1e-4, **options), trained(1, eps=1e-4)
+    torch.testing.assert_close(found.state_dict(), expected.state_dict())
+
+
+def test_what_a_model_names_in_no_weight_decay_does_not_decay():
+    class Vision(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cls_token = nn.Parameter(torch.ones(4))
+            self.layers = nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(3))
+
+        def no_weight_decay(self):
+            return {"cls_token", "layers.0", "*.2.weight"}
+
+    model = nn.Sequential(Vision())
+    for p in model.parameters():
+        nn.init.ones_(p).grad = torch.zeros_like(p)
+    AdamMini(model, lr=0.5, weight_decay=1).step()
+    assert [p.mean().item() for p in model.parameters()] == [1, 1, 0.5, 1]
 
 
 def test_load_hooks_see_the_state():
@@ -234,11 +290,15 @@ def test_adamws_checkpoint_becomes_the_state_that_the_same_gradients_give(single
     assert found["param_groups"] == expected["param_groups"]
 
 
-def test_an_old_checkpoint_that_may_be_adams_is_warned_of():
+def test_an_old_checkpoint_that_may_be_adams_is_refused_until_it_says():
     saved = checkpoint(torch.optim.AdamW)
     del saved["param_groups"][0]["decoupled_weight_decay"]
-    with pytest.warns(UserWarning, match="taken for AdamW's"):
-        AdamMini(network()).load_state_dict(saved)
+    optimizer = AdamMini(network())
+    with pytest.raises(InputError, match='set "decoupled_weight_decay" to True'):
+        optimizer.load_state_dict(saved)
+    saved["param_groups"][0]["weight_decay"] = 0  # Then the two are the same.
+    optimizer.load_state_dict(saved)
+    assert len(optimizer.state) == 12
 
 
 def checkpoint(make, model=None):
@@ -268,7 +328,7 @@ def newer():
         (lambda: AdamMini(wider()).state_dict(), "another model"),
         (lambda: AdamMini(nn.Linear(2, 2)).state_dict(), "same groups"),
         (network().state_dict, "no optimiser's state"),
-        (newer, "version 2"),
+        (newer, "version 3"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(saved, words):
@@ -280,10 +340,16 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(saved, wo
     assert_same(train(model, optimizer, [2, 3]), trained())
 
 
-def test_stepping_in_the_backward_pass_gives_the_same_weights_and_keeps_no_gradient(device):
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {}), (torch.bfloat16, {"momentum": "int8", "hidden": "muon"})],
+)
+def test_stepping_in_the_backward_pass_gives_the_same_weights_and_keeps_no_gradient(
+    dtype, options, device
+):
     def start():
-        model = nn.Sequential(*[network(device=device)] * 2)  # One layer, used twice.
-        optimizer = AdamMini(model, 0.01, weight_decay=0.1)
+        model = nn.Sequential(*[network(dtype, device)] * 2)  # One layer, used twice.
+        optimizer = AdamMini(model, 0.01, weight_decay=0.1, **options)
         return model, optimizer, lr_scheduler.ExponentialLR(optimizer, 0.5)
 
     model, optimizer, schedule = start()
@@ -314,6 +380,12 @@ def test_stepping_in_the_backward_pass_gives_the_same_weights_and_keeps_no_gradi
         {"weight_decay": True},
         {"lr": torch.tensor(-1.0)},
         {"backend": "cuda"},
+        {"momentum": 0.9},
+        {"momentum": "int8"},  # A row of two weights gains nothing.
+        {"hidden": "Muon"},
+        {"momentum_dtype": torch.bfloat16, "momentum": "int8"},
+        {"fused": True, "backend": "torch"},
+        {"fused": False, "backend": "numba"},
         {"momentum_dtype": torch.int8},
     ],
     ids=str,

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 import subprocess
 import sys
 import tracemalloc
@@ -17,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from offprints.adam_mini import AdamMini, plan
 from offprints.adam_mini._math import update
-from offprints.adam_mini._method import backends, cpu
+from offprints.adam_mini._method import cpu
 
 SETTINGS = {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-2, "weight_decay": 0.3}
 
@@ -145,7 +144,7 @@ def test_float64_is_exact(case, backend, device):
 def test_low_precision_keeps_v_in_float32(
     case, dtype, momentum, tolerance, backend, device, monkeypatch
 ):
-    monkeypatch.setattr(update, "_PIECE", 4)
+    monkeypatch.setattr(update, "_CPU_PIECE", 4)
     module, options, blocks = copy.deepcopy(CASES[case])
     more = {"momentum_dtype": momentum, "backend": backend, "tolerance": tolerance}
     state = assert_matches_reference(module.to(device, dtype), options, blocks, **more)
@@ -171,9 +170,8 @@ def test_the_kernel_takes_any_segments_in_any_shares(pattern, repeats, width, sh
     blocks = np.repeat(np.arange(len(spans)), spans)[:, None]
     rule = [(count * span, span) for count, span in pattern]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "_CHUNK_SIZE", share)
+        patch.setattr(cpu, "_FEWEST_FOR_A_THREAD", share)
         patch.setattr(torch, "get_num_threads", lambda: 3)
-        patch.setattr(cpu, "_chunks", cpu._chunks.__wrapped__)
         assert_matches_reference(holder(len(blocks), width), cut(rule), blocks, backend="numba")
 
 
@@ -275,7 +273,7 @@ def test_autograd_notices_a_step(backend, device):
 @pytest.mark.parametrize("name", ["auto", "numba", "triton"])
 def test_a_kernel_does_the_work_when_it_is_chosen(name, monkeypatch):
     device = "cuda" if name == "triton" and torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(backends, "update_weights", None)
+    monkeypatch.setattr(update, "apply", None)
     for case in ("rows", "columns", "scattered values"):
         module, options, blocks = copy.deepcopy(CASES[case])
         assert_matches_reference(module.to(device), options, blocks, backend=name)
@@ -294,26 +292,6 @@ def test_auto_does_without_numba():
         assert "transformers" not in sys.modules
     """
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", script], check=True)
-
-
-def test_the_triton_kernels_compile_for_a_real_card(tmp_path):
-    """The interpreter accepts more than the compiler does."""
-    script = """if True:
-        import triton
-        from triton.backends.compiler import GPUTarget
-        from offprints.adam_mini._method.cuda_kernels import move_weights, step_blocks
-        types = {"p": "*bf16", "g": "*bf16", "m": "*fp32", "v": "*fp32", "factors": "*fp32"}
-        for kernel, sizes in [
-            (step_blocks, {"size": 1536, "tile": 1024}),
-            (move_weights, {"slab": 768 * 2304, "stride": 2304, "tile": 1024}),
-        ]:
-            known = types | {"count": "i32"} | dict.fromkeys(sizes, "constexpr")
-            signature = {name: known.get(name, "fp32") for name in kernel.arg_names}
-            source = triton.compiler.ASTSource(kernel, signature, sizes)
-            assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
-    """
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])

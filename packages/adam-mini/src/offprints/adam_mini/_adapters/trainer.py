@@ -9,8 +9,10 @@ from torch import nn
 
 from offprints.shared.errors import InputError
 
-from .._method.backends import Backend, check_backend
+from .._method.backends import Backend
+from .._method.marks import no_weight_decay
 from .._method.optimizer import AdamMini
+from .._method.options import Hidden, Momentum, Options
 from .._method.overrides import Rule
 from .._method.plan import FLATTENED_ADVICE, plan
 
@@ -20,32 +22,36 @@ Trainer = TypeVar("Trainer")
 def use_adam_mini(
     trainer: Trainer,
     *,
+    momentum: Momentum = "full",
+    hidden: Hidden = "adam",
     single_value_block: bool = False,
     overrides: Mapping[str, Rule] | None = None,
     momentum_dtype: torch.dtype | None = None,
+    stochastic_rounding: bool = True,
     backend: Backend = "auto",
 ) -> Trainer:
     """Make a trainer use Adam-mini when it creates its optimiser, in the place of `optim`.
 
     The rate, betas, epsilon and decay are the trainer's own, and so is the choice of which
-    parameters decay. Its checkpoints from AdamW can be resumed.
+    parameters decay, less any `no_weight_decay()`. Its checkpoints from AdamW can be resumed.
 
     Args:
         trainer: A `transformers.Trainer` or a subclass, such as TRL's, before it trains.
+        momentum: As for `AdamMini`.
+        hidden: As for `AdamMini`.
         single_value_block: As for `plan`.
         overrides: As for `plan`.
         momentum_dtype: As for `AdamMini`.
+        stochastic_rounding: As for `AdamMini`.
         backend: As for `AdamMini`.
 
     Returns:
         The same trainer.
     """
     _check_trainer(trainer)
-    check_backend(backend)
+    options = Options(momentum, hidden, momentum_dtype, stochastic_rounding, backend)
     plan_options = {"single_value_block": single_value_block, "overrides": overrides}
-    factory = _OptimizerFactory(
-        trainer, plan_options, {"momentum_dtype": momentum_dtype, "backend": backend}
-    )
+    factory = _OptimizerFactory(trainer, plan_options, vars(options))
     from .callback import OptimizerCheck  # Late, as it imports Transformers.
 
     # For an optimiser factory, the trainer calls `cls()`, and then the result with its model.
@@ -62,6 +68,7 @@ class _OptimizerFactory:
 
     def __call__(self, model: nn.Module) -> AdamMini:
         args, decaying = self.trainer.args, set(self.trainer.get_decay_parameter_names(model))
+        blocks = plan(model, **self.plan_options)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         # The two groups that the trainer gives AdamW, so that its checkpoints fit.
         groups = [
@@ -71,15 +78,18 @@ class _OptimizerFactory:
             }
             for decays in (True, False)
         ]
-        betas, blocks = (args.adam_beta1, args.adam_beta2), plan(model, **self.plan_options)
-        return AdamMini(
+        optimizer = AdamMini(
             groups,
             args.learning_rate,
-            betas,
+            (args.adam_beta1, args.adam_beta2),
             args.adam_epsilon,
             plan=blocks,
             **self.optimizer_options,
         )
+        exempt = {trained[name] for name in no_weight_decay(model) & trained.keys()}
+        for group in optimizer.param_groups:
+            group["decays"] = [parameter not in exempt for parameter in group["params"]]
+        return optimizer
 
 
 def _check_trainer(trainer: Any) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from offprints.shared.progress import note, tracker
@@ -19,13 +20,11 @@ from .._method.optimizer import AdamMini
 from .._method.plan import plan
 
 ADAMW, ADAM_MINI = "AdamW", "Adam-mini"
-SINGLE_VALUE, PER_TENSOR = "Adam-mini, one block for values", "One block for each tensor"
+BETAS = (0.9, 0.95)
 
-_PLANS: dict[str, dict[str, Any]] = {
-    ADAM_MINI: {},
-    SINGLE_VALUE: {"single_value_block": True},
-    PER_TENSOR: {"overrides": {"*": "tensor"}},
-}
+# From a model, its parameter groups and a learning rate, the optimisers that share its parameters.
+MakeOptimizers = Callable[[nn.Module, list[dict[str, Any]], float], list[torch.optim.Optimizer]]
+
 _HEAD_SIZE = 32
 _CURVE_POINTS = 10
 _CURVE_WINDOWS = 128  # Windows of held-out text for a point of the curve. The final loss uses all.
@@ -60,12 +59,13 @@ def pretrain(
     text: str,
     recipe: Recipe,
     name: str,
+    make: MakeOptimizers,
     *,
     lr: float,
     seed: int,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Run:
-    """Train on 90% of `text` with the named optimiser. The seed fixes weights and batches."""
+    """Train on 90% of `text` with what `make` returns. The seed fixes weights and batches."""
     alphabet = {character: index for index, character in enumerate(sorted(set(text)))}
     tokens = torch.tensor([alphabet[character] for character in text])
     train, rest = tokens.tensor_split([len(tokens) * 9 // 10])
@@ -74,34 +74,45 @@ def pretrain(
     sample = held_out[:: max(1, len(held_out) // _CURVE_WINDOWS)]
 
     model, batches = _llama(recipe, len(alphabet), seed), torch.Generator().manual_seed(seed)
-    optimizer = _optimizer(model, name, lr)
+    optimizers = make(model, _groups(model), lr)
     warm_up = max(1, recipe.steps // 20)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda t: min((t + 1) / warm_up, (recipe.steps - t) / (recipe.steps - warm_up))
-    )
+
+    def share_of_rate(t: int) -> float:
+        return min((t + 1) / warm_up, (recipe.steps - t) / (recipe.steps - warm_up))
+
+    schedules = [LambdaLR(optimizer, share_of_rate) for optimizer in optimizers]
     curve, seconds = [], []
     for step in range(1, recipe.steps + 1):
         batch = windows[torch.randint(len(windows), (recipe.batch,), generator=batches)]
         _loss(model, batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         start = time.perf_counter()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         seconds.append(time.perf_counter() - start)
-        optimizer.zero_grad()
-        schedule.step()
+        model.zero_grad()
+        for schedule in schedules:
+            schedule.step()
         if step % max(1, recipe.steps // _CURVE_POINTS) == 0:
             curve.append((step, _held_out_loss(model, sample)))
         progress(step, recipe.steps)
 
     weights = sum(parameter.numel() for parameter in model.parameters())
     loss, step_seconds = _held_out_loss(model, held_out), statistics.median_high(seconds)
-    return Run(name, lr, seed, loss, curve, weights, state_bytes(optimizer), step_seconds)
+    return Run(
+        name, lr, seed, loss, curve, weights, sum(map(state_bytes, optimizers)), step_seconds
+    )
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     """The size of the tensors that an optimiser holds."""
-    values = (value for state in optimizer.state.values() for value in state.values())
-    return sum(value.nbytes for value in values if isinstance(value, Tensor))
+    return sum(_bytes(value) for state in optimizer.state.values() for value in state.values())
+
+
+def _bytes(value: Any) -> int:
+    if hasattr(value, "__tensor_flatten__"):  # A subclass, such as a quantised tensor.
+        return sum(_bytes(getattr(value, name)) for name in value.__tensor_flatten__()[0])
+    return value.nbytes if isinstance(value, Tensor) else 0
 
 
 def _llama(recipe: Recipe, characters: int, seed: int) -> nn.Module:
@@ -116,14 +127,11 @@ def _llama(recipe: Recipe, characters: int, seed: int) -> nn.Module:
         return LlamaForCausalLM(LlamaConfig(**sizes))
 
 
-def _optimizer(model: nn.Module, name: str, lr: float) -> torch.optim.Optimizer:
-    groups = [
+def _groups(model: nn.Module) -> list[dict[str, Any]]:
+    return [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
-    if name == ADAMW:
-        return torch.optim.AdamW(groups, lr, (0.9, 0.95), fused=True)
-    return AdamMini(groups, lr, (0.9, 0.95), plan=plan(model, **_PLANS[name]))
 
 
 def _loss(model: nn.Module, windows: Tensor) -> Tensor:
@@ -138,6 +146,10 @@ def _held_out_loss(model: nn.Module, windows: Tensor) -> float:
 
 RECIPE = Recipe(width=128, layers=2, steps=600)
 RATE = 1e-3  # The best for both optimisers in benchmarks/claim.py.
+OPTIMIZERS: dict[str, MakeOptimizers] = {
+    ADAMW: lambda model, groups, lr: [torch.optim.AdamW(groups, lr, BETAS, fused=True)],
+    ADAM_MINI: lambda model, groups, lr: [AdamMini(groups, lr, BETAS, plan=plan(model))],
+}
 
 
 def compare(seed: int) -> list[Run]:
@@ -145,8 +157,8 @@ def compare(seed: int) -> list[Run]:
     # The topics repeat one another, and a held-out line must not have been trained on.
     lines = (" ".join(line.split()) for topic in topics.values() for line in topic.splitlines())
     text, runs = "\n".join(dict.fromkeys(lines)), []
-    for name in (ADAMW, ADAM_MINI):
+    for name, make in OPTIMIZERS.items():
         note(f"Training with {name}.")
         with tracker(name) as progress:
-            runs.append(pretrain(text, RECIPE, name, lr=RATE, seed=seed, progress=progress))
+            runs.append(pretrain(text, RECIPE, name, make, lr=RATE, seed=seed, progress=progress))
     return runs

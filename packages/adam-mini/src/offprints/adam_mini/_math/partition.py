@@ -111,27 +111,26 @@ class Partition:
         return math.prod(self.shape[summed[-1] + 1 :]) if summed else 1
 
     def pool(self, values: Tensor) -> Tensor:
-        """Sum one value for each neuron into one for each block, shape `(blocks,)`."""
+        """Sum values of shape `(tensors, neurons)` over each block, into `(tensors, blocks)`."""
         if self.is_by_neuron:
-            return values.flatten()
+            return values
         # No `index_add`: on a GPU its order varies, and replicas of a model would drift apart.
-        pieces = values.reshape(-1, self.period).split([n for n, _ in self.pattern], dim=1)
+        pieces = values.unflatten(1, (-1, self.period)).split([n for n, _ in self.pattern], dim=2)
         spans = [(piece, span) for piece, (_, span) in zip(pieces, self.pattern, strict=True)]
-        block_sums = [piece.unflatten(1, (-1, span)).sum(-1) for piece, span in spans if span]
-        sums = [torch.cat(block_sums, dim=1).flatten()] if block_sums else []
+        block_sums = [piece.unflatten(2, (-1, span)).sum(3) for piece, span in spans if span]
+        sums = [torch.cat(block_sums, dim=2).flatten(1)] if block_sums else []
         if self.has_pool:
-            sums.append(torch.cat([piece for piece, span in spans if not span], dim=1).sum()[None])
-        return torch.cat(sums)
+            pooled = torch.cat([piece for piece, span in spans if not span], dim=2)
+            sums.append(pooled.sum((1, 2))[:, None])
+        return torch.cat(sums, dim=1)
 
     def mean(self, sums: Tensor) -> Tensor:
         """Divide each block's sum by its number of weights."""
-        return sums / (self.width if self.is_by_neuron else block_sizes(self, sums))
+        return sums / (self.width if self.is_by_neuron else _block_sizes(self, sums))
 
     def spread(self, values: Tensor) -> Tensor:
-        """Give each neuron its block's value, in `neuron_shape`."""
-        if not self.is_by_neuron:
-            values = values[block_of_neuron(self, values)]
-        return values.view(self.neuron_shape)
+        """Give each neuron its block's value: from `(tensors, blocks)` to `(tensors, neurons)`."""
+        return values if self.is_by_neuron else values[:, _block_of_neuron(self, values)]
 
 
 def _cached_per_device(
@@ -145,7 +144,7 @@ def _cached_per_device(
 
 
 @_cached_per_device
-def block_of_neuron(partition: Partition, device: torch.device) -> Tensor:
+def _block_of_neuron(partition: Partition, device: torch.device) -> Tensor:
     """Each neuron's block, shape `(neurons,)`."""
     blocks, first = [], 0
     for length, span in partition.pattern * (partition.neurons // partition.period):
@@ -158,7 +157,7 @@ def block_of_neuron(partition: Partition, device: torch.device) -> Tensor:
 
 
 @_cached_per_device
-def block_sizes(partition: Partition, device: torch.device) -> Tensor:
-    """Each block's number of weights, shape `(blocks,)`."""
-    neurons = torch.ones(partition.neurons, dtype=torch.int64, device=device)
+def _block_sizes(partition: Partition, device: torch.device) -> Tensor:
+    """Each block's number of weights, shape `(1, blocks)`."""
+    neurons = torch.ones(1, partition.neurons, dtype=torch.int64, device=device)
     return partition.pool(neurons) * partition.width

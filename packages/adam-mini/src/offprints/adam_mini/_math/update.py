@@ -5,10 +5,13 @@ $$ m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad
 
 $$ p \leftarrow (1 - \eta\lambda) p
    - \frac{\eta}{1 - \beta_1^t} \frac{m}{\sqrt{v_b / (1 - \beta_2^t)} + \epsilon} $$
+
+A step is `measure`, `update_variances` and `apply`. The kernels offer the first and the last too,
+and all three in one pass over memory where each neuron is a block.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
@@ -16,11 +19,10 @@ import torch
 from torch import Tensor
 
 from .partition import Partition
+from .rounding import noise_like, round_float, round_int8, scale_of
 
-# With mixed dtypes, a CPU operation first copies its operands into the widest. It is given about
-# this many weights at a time, so that the copies stay small.
-_PIECE = 2**18
-_PLAIN_TENSOR_TYPES = {Tensor, torch.nn.Parameter}  # A subclass may keep its data in any way.
+# What needs temporaries is done for about this many weights at a time.
+_CPU_PIECE, _ACCELERATOR_PIECE = 2**16, 2**24
 
 
 class StepScalars(NamedTuple):
@@ -32,6 +34,7 @@ class StepScalars(NamedTuple):
     step_size: float  # η / (1 − β₁ᵗ)
     bias_correction: float  # 1 / √(1 − β₂ᵗ)
     eps: float
+    lookahead: float = 0.0  # The weights move along m + lookahead · (g − m), as for Nesterov.
 
     @classmethod
     def at(
@@ -44,85 +47,131 @@ class StepScalars(NamedTuple):
 
 
 @dataclass(slots=True)
-class ParameterStep:
-    """The tensors of one parameter's step. `variance`, the second moment, has one entry a block."""
+class Batch:
+    """Parameters with the same blocks, dtype, device and scalars, which take a step together.
 
-    weight: Tensor
-    gradient: Tensor
-    momentum: Tensor
-    variance: Tensor
+    Attributes:
+        variances: The second moments, with one entry a block. Muon has none.
+        scales: If the momenta are int8, what 1 stands for in each neuron. Otherwise empty.
+        noise_offsets: Where each parameter's rounding starts in the stream of noise.
+        stochastic: Whether 16-bit weights are rounded stochastically. Momenta always are.
+    """
+
+    weights: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    momenta: Sequence[Tensor]
+    variances: Sequence[Tensor]
+    scales: Sequence[Tensor]
+    noise_offsets: Sequence[int]
     partition: Partition
     scalars: StepScalars
+    stochastic: bool
 
-    def is_dense(self) -> bool:
-        """Whether a kernel may treat the tensors as plain row-major memory on one device."""
-        p, g, m, v = self.weight, self.gradient, self.momentum, self.variance
-        if not ({type(p), type(g), type(m), type(v)} <= _PLAIN_TENSOR_TYPES):
-            return False
-        # Autograd may give zeros that have no memory, or memory whose sign is still to be flipped.
-        has_memory = (
-            p.data_ptr() and g.data_ptr() and m.data_ptr() and v.data_ptr() and not g.is_neg()
-        )
-        ordered = (
-            p.is_contiguous() and g.is_contiguous() and m.is_contiguous() and v.is_contiguous()
-        )
-        return bool(has_memory) and ordered and p.device == g.device == m.device == v.device
+    def split(self, size: int) -> Iterator["Batch"]:
+        """Batches of at most `size` parameters, but of at least one."""
+        names = ("weights", "gradients", "momenta", "variances", "scales", "noise_offsets")
+        for start in range(0, len(self.weights), size := max(1, size)):
+            yield replace(self, **{n: getattr(self, n)[start : start + size] for n in names})
+
+    def new_statistics(self) -> Tensor:
+        """Room for two numbers a neuron, shape `(2, parameters, neurons)`."""
+        weight, shape = self.weights[0], (2, len(self.weights), self.partition.neurons)
+        return torch.empty(shape, dtype=variance_dtype(weight.dtype), device=weight.device)
 
 
 def variance_dtype(dtype: torch.dtype) -> torch.dtype:
     """At least float32: in bfloat16, v·β₂ rounds back to v, and in float16 g² underflows."""
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def neuron_sums(job: ParameterStep) -> Tensor:
-    """Each neuron's sum of g², in a shape that broadcasts against the gradient."""
-    gradient, axes, dtype = job.gradient, job.partition.summed_axes, job.variance.dtype
-    if not axes:
-        return gradient.to(dtype).square()
-    if _is_one_piece(gradient, same_dtype=gradient.dtype == dtype):
-        return torch.linalg.vector_norm(gradient, dim=axes, keepdim=True, dtype=dtype).square_()
-    shape = [1 if axis in axes else size for axis, size in enumerate(gradient.shape)]
-    sums = job.variance.new_zeros(shape)
-    for piece in _pieces(gradient.shape):
-        sum_index = tuple(slice(None) if axis in axes else cut for axis, cut in enumerate(piece))
-        sums[sum_index] += gradient[piece].to(dtype).square().sum(axes, keepdim=True)
-    return sums
+def measure(batch: Batch) -> Tensor:
+    """Each neuron's sum of g², and the scale of its new momentum if that is int8.
+
+    Returns:
+        Both, shape `(2, parameters, neurons)`.
+    """
+    statistics, partition = batch.new_statistics().zero_(), batch.partition
+    axes, dtype = partition.summed_axes, statistics.dtype
+    for index, gradient in enumerate(batch.gradients):
+        sums, peaks = statistics[:, index].view(2, *partition.neuron_shape)
+        in_one_piece = not batch.scales and (gradient.dtype == dtype or not gradient.is_cpu)
+        for piece, neurons in _pieces(gradient, axes, in_one_piece):
+            g = gradient[piece]
+            norms = torch.linalg.vector_norm(g, 2, axes, keepdim=True, dtype=dtype) if axes else g
+            sums[neurons] += norms.to(dtype).square()
+            if batch.scales:
+                m = batch.momenta[index][piece] * batch.scales[index].view_as(sums)[neurons]
+                m.lerp_(g.to(dtype), batch.scalars.momentum_gain)
+                peaks[neurons] = peaks[neurons].maximum(m.abs_().amax(axes, keepdim=True))
+    if batch.scales:
+        statistics[1] = scale_of(statistics[1])
+    return statistics
 
 
-def update_variance(job: ParameterStep, block_sums: Tensor) -> Tensor:
-    """Update v from each block's sum of g². Return each neuron's step size, which multiplies m."""
-    scalars = job.scalars
-    job.variance.lerp_(job.partition.mean(block_sums), scalars.variance_gain)
-    divisor = job.variance.sqrt().mul_(scalars.bias_correction).add_(scalars.eps)
-    return job.partition.spread(divisor.reciprocal_().mul_(scalars.step_size))
+def update_variances(batch: Batch, sums: Tensor) -> Tensor:
+    """Update v from each neuron's sum of g². Return each neuron's factor, which multiplies m."""
+    partition, scalars = batch.partition, batch.scalars
+    means = partition.mean(partition.pool(sums))
+    variances = torch.stack(list(batch.variances)).to(means).lerp_(means, scalars.variance_gain)
+    torch._foreach_copy_(list(batch.variances), variances.unbind())
+    divisors = variances.sqrt_().mul_(scalars.bias_correction).add_(scalars.eps)
+    return partition.spread(divisors.reciprocal_().mul_(scalars.step_size))
 
 
-def update_weights(job: ParameterStep, factor: Tensor) -> None:
-    """Update the momentum m, decay the weights, and subtract `factor` times m from them."""
-    tensors = (job.weight, job.gradient, job.momentum, factor.expand_as(job.weight))
-    if _is_one_piece(job.weight, same_dtype=all(t.dtype == factor.dtype for t in tensors)):
-        return _update_piece(*tensors, job.scalars)
-    for piece in _pieces(job.weight.shape):
-        p, g, m, piece_factor = (tensor[piece] for tensor in tensors)
-        _update_piece(p, g, m, piece_factor, job.scalars)
+def apply(batch: Batch, statistics: Tensor) -> None:
+    """Update m, decay the weights, and subtract each neuron's factor times m from them.
+
+    Args:
+        batch: The parameters.
+        statistics: As from `measure`, but with the factors in the place of the sums.
+    """
+    scalars, partition, dtype = batch.scalars, batch.partition, statistics.dtype
+    for index, tensors in enumerate(
+        zip(batch.weights, batch.gradients, batch.momenta, strict=True)
+    ):
+        factor, new_scale = statistics[:, index].view(2, *partition.neuron_shape)
+        offset, is_exact = batch.noise_offsets[index], all(t.dtype == dtype for t in tensors)
+        for piece, neurons in _pieces(tensors[0], partition.summed_axes, is_exact):
+            weight, gradient, momentum = (tensor[piece] for tensor in tensors)
+            p, g, m = weight.to(dtype), gradient.to(dtype), momentum.to(dtype)
+            if batch.scales:
+                m *= batch.scales[index].view_as(factor)[neurons]
+
+            m.lerp_(g, scalars.momentum_gain)
+            if scalars.decay_factor != 1:
+                p *= scalars.decay_factor
+            direction = m.lerp(g, scalars.lookahead) if scalars.lookahead else m
+            p.addcmul_(direction, factor[neurons], value=-1)
+
+            if not is_exact:
+                weight_noise, momentum_noise = noise_like(p, offset)
+                offset += p.numel()
+                _store(weight, p, weight_noise if batch.stochastic else weight_noise.fill_(0x8000))
+                _store(momentum, m, momentum_noise, new_scale[neurons])
+        if batch.scales:
+            batch.scales[index].copy_(new_scale.flatten())
 
 
-def _update_piece(p: Tensor, g: Tensor, m: Tensor, factor: Tensor, scalars: StepScalars) -> None:
-    if m.dtype == g.dtype:
-        m.lerp_(g, scalars.momentum_gain)
-    else:
-        m.mul_(1 - scalars.momentum_gain).add_(g, alpha=scalars.momentum_gain)
-    if scalars.decay_factor != 1:
-        p.mul_(scalars.decay_factor)
-    p.addcmul_(m, factor, value=-1)
+def _store(target: Tensor, values: Tensor, noise: Tensor, scale: Tensor | None = None) -> None:
+    if target.dtype == torch.int8 and scale is not None:
+        values = round_int8(values, scale, noise)
+    elif target.element_size() == 2:
+        values = round_float(values, target.dtype, noise)
+    target.copy_(values)
 
 
-def _is_one_piece(tensor: Tensor, *, same_dtype: bool) -> bool:
-    return same_dtype or not tensor.is_cpu or tensor.numel() <= _PIECE
-
-
-def _pieces(shape: torch.Size) -> Iterable[tuple[slice, ...]]:
-    """Indices that cover a tensor, at most `_PIECE` weights at a time."""
-    steps = [max(1, _PIECE // shape[axis + 1 :].numel()) for axis in range(len(shape))]
+def _pieces(
+    tensor: Tensor, summed_axes: tuple[int, ...], in_one_piece: bool
+) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+    """Indices that cover a tensor in row-major order, each with the index of its neurons."""
+    shape, most = tensor.shape, _CPU_PIECE if tensor.is_cpu else _ACCELERATOR_PIECE
+    if not tensor.numel():
+        return
+    if in_one_piece or tensor.numel() <= most:
+        yield (), ()
+        return
+    steps = [max(1, most // shape[axis + 1 :].numel()) for axis in range(len(shape))]
     pairs = zip(shape, steps, strict=True)
-    return product(*([slice(at, at + step) for at in range(0, size, step)] for size, step in pairs))
+    cuts = ([slice(at, at + step) for at in range(0, size, step)] for size, step in pairs)
+    for piece in product(*cuts):
+        yield piece, tuple(slice(None) if a in summed_axes else cut for a, cut in enumerate(piece))

@@ -1,23 +1,31 @@
-"""Choose how each parameter is updated: by a fused kernel if one fits, or else by torch."""
+"""Choose what updates a batch: a fused kernel if one fits, or else torch.
+
+Each back end is a module with the functions `measure` and `apply` of `_math/update.py`. Those with
+kernels also have `step`, which does all in one pass, `supports` and `NEEDS_SELF_TEST`.
+"""
 
 import warnings
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any, Literal
+from types import ModuleType
+from typing import Literal
 
 import torch
+from torch import Tensor
 
 from offprints.shared.errors import InputError, first_line, missing_extra
 from offprints.shared.validate import check_choice
 
-from .._math.update import ParameterStep, neuron_sums, update_variance, update_weights
-from .shards import all_reduce_sums, is_distributed, to_local_step
+from .._math import update
+from .._math.update import Batch, variance_dtype
+from .self_test import passes_self_test
 
 Backend = Literal["auto", "torch", "numba", "triton"]
 
 # The type of device that each kernel serves, which also names its module and its extra.
 _DEVICES = {"numba": "cpu", "triton": "cuda"}
+_PLAIN_TENSOR_TYPES = {Tensor, torch.nn.Parameter}  # A subclass may keep its data in any way.
 
 
 def check_backend(backend: Backend) -> None:
@@ -28,71 +36,61 @@ def check_backend(backend: Backend) -> None:
         raise InputError(f"`backend` is {backend!r}, but {advice}")
 
 
-def take_steps(jobs: Sequence[ParameterStep], backend: Backend) -> None:
-    """Update each parameter's weights and moments in place."""
-    kernels = _select_kernels(backend, jobs)
-    fused, sharded = [], []
-    for job in jobs:
-        if is_distributed(job.weight):
-            sharded.append(job)
-        elif kernels and kernels.can_fuse(job):
-            fused.append(job)
-        else:
-            factor = update_variance(job, job.partition.pool(neuron_sums(job)))
-            _update_weights(job, factor, backend)
-    if fused:
-        kernels.step(fused)
-    if sharded:
-        _step_shards(sharded, backend)
-
-
-def _step_shards(jobs: Sequence[ParameterStep], backend: Backend) -> None:
-    """Step DTensor parameters, whose blocks may be spread over several ranks."""
-    local = [to_local_step(job) for job in jobs]
-    sums = [shard.block_sums(job.partition, neuron_sums(job)) for job, shard in local]
-    all_reduce_sums([shard for _, shard in local], sums)
-    for (job, shard), total in zip(local, sums, strict=True):
-        _update_weights(job, shard.select(update_variance(job, total)), backend)
-    torch.autograd.graph.increment_version([job.weight for job in jobs])
-
-
-def _update_weights(job: ParameterStep, factor: torch.Tensor, backend: Backend) -> None:
-    if backend == "triton" and _import_backend("cuda").supports(job):
-        _import_backend("cuda").update_weights(job, factor)
-    else:
-        update_weights(job, factor)
-
-
-def _select_kernels(backend: Backend, jobs: Sequence[ParameterStep]) -> Any:
-    """The module whose kernels to try, or None."""
-    if backend == "torch" or not jobs:
-        return None
-    if backend == "auto":
-        return _numba_if_it_works() if any(job.weight.is_cpu for job in jobs) else None
-    device = _DEVICES[backend]
-    kernels = _import_backend(device)
-    found = {job.weight.device.type for job in jobs}
-    if found != {device} and not (backend == "triton" and kernels.INTERPRETED):
+def check_devices(batches: Sequence[Batch], backend: Backend) -> None:
+    """Refuse a kernel that was asked for by name, if a parameter is on another kind of device."""
+    if not (device := _DEVICES.get(backend)):
+        return
+    others = {batch.weights[0].device.type for batch in batches} - {device}
+    if others and not (backend == "triton" and _import_kernels(device).INTERPRETED):
         raise InputError(
             f"`backend` is {backend!r}, which needs {device} tensors, but there are parameters on "
-            f'{min(found - {device})}. Move them, or use backend="auto".'
+            f'{min(others)}. Move them, or use backend="auto".'
         )
-    return kernels
+
+
+def select_kernels(batch: Batch, backend: Backend, *, in_one_pass: bool = False) -> ModuleType:
+    """The back end for this batch. `in_one_pass` says whether its `step` will be called."""
+    if backend == "torch" or batch.partition.stride is None or not _is_dense(batch):
+        return update
+    device = batch.weights[0].device.type
+    kernels = _kernels_if_any(device) if backend == "auto" else _import_kernels(_DEVICES[backend])
+    if kernels is None or not kernels.supports(batch):
+        return update
+    is_trusted = backend != "auto" or not kernels.NEEDS_SELF_TEST
+    return kernels if is_trusted or passes_self_test(kernels, batch, in_one_pass) else update
+
+
+def _is_dense(batch: Batch) -> bool:
+    """Whether a kernel may treat each list of tensors as row-major memory of one dtype."""
+    weight, per_neuron = batch.weights[0], [*batch.variances, *batch.scales]
+    tensors = [*batch.weights, *batch.gradients, *batch.momenta, *per_neuron]
+    return (
+        set(map(type, tensors)) <= _PLAIN_TENSOR_TYPES
+        # Autograd may give zeros that have no memory, or memory whose sign is still to be flipped.
+        and all(map(Tensor.data_ptr, tensors))
+        and not any(map(Tensor.is_neg, batch.gradients))
+        and all(map(Tensor.is_contiguous, tensors))
+        and set(map(Tensor.get_device, tensors)) == {weight.get_device()}
+        and len({g.dtype for g in batch.gradients}) == len({m.dtype for m in batch.momenta}) == 1
+        and {tensor.dtype for tensor in per_neuron} <= {variance_dtype(weight.dtype)}
+        and (batch.momenta[0].dtype == torch.int8) == bool(batch.scales)
+        and weight.numel() > 0
+    )
 
 
 @cache
-def _import_backend(device: str) -> Any:
+def _import_kernels(device: str) -> ModuleType:
     """Import `cpu.py` or `cuda.py`. They need numba or Triton, which are optional."""
     return import_module(f".{device}", __package__)
 
 
 @cache
-def _numba_if_it_works() -> Any:
+def _kernels_if_any(device: str) -> ModuleType | None:
+    if device not in _DEVICES.values():
+        return None
     try:
-        return _import_backend("cpu")
+        return _import_kernels(device)
     except ImportError as error:  # Numba also refuses a NumPy that is newer than it knows.
-        if error.name != "numba":
-            warnings.warn(
-                f"Adam-mini steps without its CPU kernel: {first_line(error)}", stacklevel=2
-            )
+        if error.name not in _DEVICES:
+            warnings.warn(f"Adam-mini steps without its kernel: {first_line(error)}", stacklevel=2)
         return None

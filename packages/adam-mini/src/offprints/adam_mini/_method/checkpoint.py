@@ -10,13 +10,15 @@ from torch import Tensor
 from offprints.shared.errors import InputError
 
 from .._math.partition import Partition
+from .._math.rounding import scale_of
 from .._math.update import variance_dtype
+from .options import CODES, MOMENTUM, SCALE, VARIANCE, Options
 from .shards import is_distributed, shard_like
 
 Group = dict[str, Any]
 
 # In each parameter group, because distributed checkpoints keep no other key of a state dict.
-FORMAT_KEY, FORMAT_VERSION = "adam_mini_format", 1
+FORMAT_KEY, FORMAT_VERSION = "adam_mini_format", 2
 
 _ADAM_ONLY = {
     "amsgrad",
@@ -30,7 +32,7 @@ _ADAM_ONLY = {
 
 
 def read_state(
-    saved: Mapping[str, Any], groups: Sequence[Group], momentum_dtype: torch.dtype | None
+    saved: Mapping[str, Any], groups: Sequence[Group], options: Options
 ) -> tuple[list[Group], dict[Tensor, dict[str, Any]]]:
     """Check a state dict against the optimiser's groups, and return its groups and its state."""
     if not {"state", "param_groups"} <= saved.keys():
@@ -46,33 +48,44 @@ def read_state(
     for index, (group, current) in enumerate(zip(saved["param_groups"], groups, strict=True)):
         from_adam = FORMAT_KEY not in group
         group = _convert_adam_group(group, current) if from_adam else _check_group(group, current)
-        loaded.append(group)
+        loaded.append(group := _with_our_muon(group, current) | {FORMAT_KEY: FORMAT_VERSION})
         members = zip(group["params"], current["params"], group["partitions"], strict=True)
         for position, (key, parameter, text) in enumerate(members):
-            if moments := saved["state"].get(key):
-                where = f"parameter {position} of group {index}"
-                partition = Partition.from_text(text)
-                _check_shapes(where, moments, parameter, partition, from_adam)
-                variance = moments["exp_avg_sq"]
-                if from_adam:
-                    variance = block_means(variance, partition)
-                variance = variance.to(parameter.device, variance_dtype(parameter.dtype))
-                state[parameter] = {
-                    "step": int(moments["step"]),
-                    "exp_avg": _restore_momentum(moments["exp_avg"], parameter, momentum_dtype),
-                    "exp_avg_sq": variance.contiguous(),
-                }
+            if not (moments := saved["state"].get(key)):
+                continue
+            partition, is_muon = (
+                Partition.from_text(text),
+                "muon" in group and group["muon"][position],
+            )
+            shapes = _wanted_shapes(partition, CODES in moments, from_adam, is_muon)
+            _check_shapes(f"parameter {position} of group {index}", moments, shapes)
+            state[parameter] = {"step": int(moments["step"])}
+            state[parameter] |= _restore_momentum(moments, parameter, partition, options)
+            if not is_muon:
+                variance = moments[VARIANCE]
+                variance = _block_means(variance, partition) if from_adam else variance
+                state[parameter][VARIANCE] = _per_neuron(variance, parameter)
     return loaded, state
 
 
-def block_means(variance: Any, partition: Partition) -> Tensor:
+def _block_means(variance: Any, partition: Partition) -> Tensor:
     """AdamW's second moment, averaged over each block: what Adam-mini's would have been."""
-    if is_distributed(variance):
-        variance = variance.full_tensor()
-    sums = variance.to(variance_dtype(variance.dtype))
+    sums = _whole(variance).to(variance_dtype(variance.dtype))
     if partition.summed_axes:
         sums = sums.sum(partition.summed_axes)
-    return partition.mean(partition.pool(sums))
+    return partition.mean(partition.pool(sums.reshape(1, -1)))[0]
+
+
+def _with_our_muon(group: Group, current: Group) -> Group:
+    """Muon can take over from Adam-mini. It leaves no second moment for the way back."""
+    ours = current.get("muon", [False] * len(current["params"]))
+    if any(was and not now for was, now in zip(group.get("muon", ours), ours, strict=True)):
+        raise InputError(
+            "The checkpoint was made with Muon for matrices that this optimiser gives to "
+            'Adam-mini. Build it with hidden="muon", and the same plan.'
+        )
+    kept = {key: value for key, value in group.items() if key != "muon"}
+    return kept | {"muon": ours} if "muon" in current else kept
 
 
 def _check_group(group: Group, current: Group) -> Group:
@@ -112,21 +125,25 @@ def _convert_adam_group(group: Group, current: Group) -> Group:
         if used:
             raise InputError(f"The checkpoint was made with {feature}, which Adam-mini lacks.")
     if group["weight_decay"] and "decoupled_weight_decay" not in group:
-        warnings.warn(
-            "The checkpoint is from an old torch, which did not record whether it was Adam's or "
-            "AdamW's. Its weight decay is taken for AdamW's.",
-            stacklevel=2,
+        raise InputError(
+            "The checkpoint has weight decay, and is from a torch that did not record whether it "
+            "was Adam's or AdamW's. If AdamW's, set \"decoupled_weight_decay\" to True in each of "
+            "its param_groups."
         )
     kept = {key: value for key, value in group.items() if key not in _ADAM_ONLY}
     ours = {"partitions": current["partitions"], "decays": [True] * len(current["params"])}
-    return {**kept, **ours, FORMAT_KEY: FORMAT_VERSION}
+    return kept | ours
 
 
-def _check_shapes(
-    where: str, moments: Group, parameter: Tensor, partition: Partition, from_adam: bool
-) -> None:
-    shape = tuple(parameter.shape)
-    wanted = {"exp_avg": shape, "exp_avg_sq": shape if from_adam else (partition.blocks,)}
+def _wanted_shapes(
+    partition: Partition, is_int8: bool, from_adam: bool, is_muon: bool
+) -> dict[str, tuple[int, ...]]:
+    shape = partition.shape
+    wanted = {CODES: shape, SCALE: (partition.neurons,)} if is_int8 else {MOMENTUM: shape}
+    return wanted if is_muon else wanted | {VARIANCE: shape if from_adam else (partition.blocks,)}
+
+
+def _check_shapes(where: str, moments: Group, wanted: Mapping[str, tuple[int, ...]]) -> None:
     for name, expected in wanted.items():
         found = tuple(moments[name].shape) if name in moments else None
         if found != expected:
@@ -136,9 +153,35 @@ def _check_shapes(
             )
 
 
-def _restore_momentum(saved: Any, parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
-    if is_distributed(parameter) and not is_distributed(saved):
+def _restore_momentum(
+    moments: Group, parameter: Tensor, partition: Partition, options: Options
+) -> dict[str, Tensor]:
+    """The first moment as this optimiser keeps it, converted from or to int8 if need be."""
+    momentum, scale = moments.get(CODES, moments.get(MOMENTUM)), moments.get(SCALE)
+    if not options.is_int8(partition):
+        if scale is not None:
+            momentum = _whole(momentum)
+            momentum = momentum * scale.view(partition.neuron_shape).to(momentum.device)
+        return {MOMENTUM: _placed_like(momentum, parameter, options.momentum_dtype)}
+    if scale is None:
+        momentum = _whole(momentum).to(variance_dtype(parameter.dtype))
+        scale = scale_of(momentum.abs().amax(partition.summed_axes, keepdim=True))
+        momentum = (momentum / scale).round_()
+    codes = _placed_like(momentum, parameter, torch.int8)
+    return {CODES: codes, SCALE: _per_neuron(scale, parameter)}
+
+
+def _whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
+
+
+def _per_neuron(values: Tensor, parameter: Tensor) -> Tensor:
+    return values.to(parameter.device, variance_dtype(parameter.dtype)).flatten().contiguous()
+
+
+def _placed_like(saved: Tensor, parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if not is_distributed(parameter):
+        saved = _whole(saved)
+    elif not is_distributed(saved):
         saved = shard_like(saved, parameter)
-    elif is_distributed(saved) and not is_distributed(parameter):
-        saved = saved.full_tensor()
     return saved.to(parameter.device, dtype or parameter.dtype)

@@ -1,110 +1,85 @@
-"""The numba back end: which parameters its kernels support, and how threads divide the work."""
+"""The numba back end: which batches its kernels take, and how threads divide the work."""
 
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .._math.partition import Partition, block_of_neuron, block_sizes
-from .._math.update import ParameterStep
-from .cpu_kernels import Integers, step_runs, step_scattered
+from offprints.shared.threads import as_completed
 
-_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
-_CHUNK_SIZE = 2**21  # The weights that a thread takes at a time: about a millisecond of work.
+from .._math.update import Batch, update_variances, variance_dtype
+from . import cpu_kernels
+
+NEEDS_SELF_TEST = False
+
+# A number of the type that stands for each dtype in the kernels.
+_LIKE = {
+    torch.float64: np.float64(0),
+    torch.float32: np.float32(0),
+    torch.bfloat16: np.uint16(0),
+    torch.float16: np.int16(0),
+    torch.int8: np.int8(0),
+}
+_FEWEST_FOR_A_THREAD = 2**20  # Weights: half a millisecond of work.
 
 
-def can_fuse(job: ParameterStep) -> bool:
-    """Whether the kernels support this parameter's dtype, device and memory layout."""
-    dtype = job.weight.dtype
-    return (
-        dtype in _DTYPES
-        and job.weight.is_cpu
-        and job.partition.stride is not None
-        and job.is_dense()
-        and job.gradient.dtype == job.momentum.dtype == job.variance.dtype == dtype
+def supports(batch: Batch) -> bool:
+    """Whether the kernels take these dtypes."""
+    return all(t[0].dtype in _LIKE for t in (batch.weights, batch.gradients, batch.momenta))
+
+
+def step(batch: Batch) -> None:
+    """The whole step, for a batch in which each neuron is a block."""
+    if batch.partition.stride == 1:
+        return _run(cpu_kernels.step_rows, batch)
+    statistics = measure(batch)
+    statistics[0] = update_variances(batch, statistics[0])
+    apply(batch, statistics)
+
+
+def measure(batch: Batch) -> Tensor:
+    """As in `_math/update.py`."""
+    by_row, statistics = batch.partition.stride == 1, batch.new_statistics()
+    _run(cpu_kernels.measure_rows if by_row else cpu_kernels.measure_columns, batch, statistics)
+    return statistics
+
+
+def apply(batch: Batch, statistics: Tensor) -> None:
+    """As in `_math/update.py`."""
+    by_row = batch.partition.stride == 1
+    _run(cpu_kernels.apply_rows if by_row else cpu_kernels.apply_columns, batch, statistics)
+
+
+def _run(kernel: Callable[..., None], batch: Batch, statistics: Tensor | None = None) -> None:
+    """Run a kernel on as many threads as torch uses. Their number changes no result."""
+    partition, count = batch.partition, len(batch.weights)
+    table = np.zeros((8, count), np.int64)
+    columns = (batch.weights, batch.gradients, batch.momenta, batch.variances, batch.scales)
+    for row, tensors in zip(table, columns, strict=False):
+        if tensors:
+            row[:] = list(map(Tensor.data_ptr, tensors))
+    if statistics is not None:
+        rows = np.arange(2 * count).reshape(2, count)
+        table[5:7] = statistics.data_ptr() + rows * partition.neurons * statistics.element_size()
+    table[7] = batch.noise_offsets
+
+    real: Any = _LIKE[variance_dtype(batch.weights[0].dtype)]
+    like = (*(_LIKE[tensors[0].dtype] for tensors in columns[:3]), real)
+    scalars = (*map(type(real), batch.scalars), np.uint32(0xFFFF if batch.stochastic else 0))
+    layout, neurons = (
+        (partition.neurons, partition.width, partition.stride),
+        count * partition.neurons,
+    )
+    threads = min(
+        torch.get_num_threads(), neurons, 1 + neurons * partition.width // _FEWEST_FOR_A_THREAD
     )
 
+    def work(part: int) -> None:
+        kernel(
+            table, like, scalars, layout, neurons * part // threads, neurons * (part + 1) // threads
+        )
 
-def step(jobs: Sequence[ParameterStep]) -> None:
-    """Step these parameters on as many threads as torch uses. Their number changes no result."""
-    tasks: list[Callable[[], None]] = []
-    for dtype in {job.weight.dtype for job in jobs}:
-        tasks += _tasks([job for job in jobs if job.weight.dtype == dtype], _DTYPES[dtype])
-    weights = sum(job.partition.neurons * job.partition.width for job in jobs)
-    _run_in_threads(tasks, threads=min(torch.get_num_threads(), 1 + weights // _CHUNK_SIZE))
-    # Autograd cannot see these writes, and must still notice a weight that changed under it.
-    torch.autograd.graph.increment_version([job.weight for job in jobs])
-
-
-def _tasks(jobs: Sequence[ParameterStep], dtype: type) -> list[Callable[[], None]]:
-    tensors = [t for job in jobs for t in (job.weight, job.gradient, job.momentum, job.variance)]
-    addresses = np.array([tensor.data_ptr() for tensor in tensors], np.int64).reshape(-1, 4)
-    scalars = np.array([rate for job in jobs for rate in job.scalars], dtype).reshape(len(jobs), -1)
-    partitions = tuple(job.partition for job in jobs)
-    tasks: list[Callable[[], None]] = [
-        partial(step_scattered, addresses[index], scalars[index], *_scatter_arguments(job))
-        for index, job in enumerate(jobs)
-        if not _is_consecutive(job.partition)
-    ]
-    return tasks + [partial(step_runs, addresses, scalars, runs) for runs in _chunks(partitions)]
-
-
-def _run_in_threads(tasks: Sequence[Callable[[], None]], threads: int) -> None:
-    # Plain threads, made for each step: numba's own pool does not survive a fork, or two callers.
-    queue = iter(tasks)
-
-    def work() -> None:
-        for task in queue:
-            task()
-
-    if threads == 1:
-        return work()
-    with ThreadPoolExecutor(threads - 1) as pool:
-        others = [pool.submit(work) for _ in range(threads - 1)]
-        work()
-        for other in others:
-            other.result()
-
-
-def _is_consecutive(partition: Partition) -> bool:
-    return partition.stride == 1 and not partition.has_pool
-
-
-def _scatter_arguments(job: ParameterStep) -> tuple[Integers, Integers, int, int | None]:
-    """The arguments of `step_scattered` that say which weights belong to which block."""
-    partition = job.partition
-    blocks, sizes = block_of_neuron(partition, job.variance), block_sizes(partition, job.variance)
-    return blocks.numpy(), sizes.numpy(), partition.width, partition.stride
-
-
-@lru_cache(maxsize=256)
-def _chunks(partitions: tuple[Partition, ...]) -> list[Integers]:
-    """Split the runs of consecutive blocks into chunks of about `_CHUNK_SIZE` weights."""
-    chunks, weights = [], _CHUNK_SIZE
-    for index, partition in enumerate(partitions):
-        if not _is_consecutive(partition):
-            continue
-        for first_weight, block_size, first_block, blocks in _runs(partition):
-            if weights >= _CHUNK_SIZE:
-                chunks.append([])
-                weights = 0
-            chunks[-1].append((index, first_weight, block_size, first_block, blocks))
-            weights += block_size * blocks
-    return [np.array(chunk, np.int64) for chunk in chunks]
-
-
-def _runs(partition: Partition) -> Generator[tuple[int, int, int, int]]:
-    """(first weight, weights in a block, first block, blocks) for stretches of equal blocks."""
-    if len(partition.pattern) == 1:
-        pattern = [(partition.neurons, partition.pattern[0].span)]
-    else:
-        pattern = partition.pattern * (partition.neurons // partition.period)
-    weight = block = 0
-    for neurons, span in pattern:
-        size, left = span * partition.width, neurons // span
-        while left:
-            count = min(left, max(1, _CHUNK_SIZE // size))
-            yield weight, size, block, count
-            weight, block, left = weight + count * size, block + count, left - count
+    # Threads made for each call: numba's own pool does not survive a fork, or two callers.
+    list(as_completed(work, range(threads), threads))

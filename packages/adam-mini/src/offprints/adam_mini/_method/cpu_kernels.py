@@ -1,8 +1,16 @@
 """The step as numba kernels, which pass over memory once where torch's operations pass four times.
 
-They take addresses, not arrays: one call then serves many tensors, without holding the GIL.
-`cpu.py` has checked the dtype, size and layout behind each address. The loops index bare pointers,
-because slicing arrays for each block costs a third of the step.
+They take addresses, not arrays: one call then serves many tensors, without holding the GIL. The
+dtype, size and layout behind each address have been checked. The loops index bare pointers,
+because slicing arrays for each row costs a third of the step.
+
+The kernels share these arguments:
+    table: Shape `(8, tensors)`. The addresses of p, g, m, v, the scales and both statistics, and
+        the noise offsets.
+    like: A number of the type of each of p, g, m and v.
+    scalars: The `StepScalars` in the type of v, and then the mask on the weights' noise.
+    layout: A tensor's neurons, their width, and the distance between a neuron's weights.
+    start, stop: The neurons to take, counted through all tensors.
 """
 
 from collections.abc import Callable
@@ -10,15 +18,12 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
-from numpy.typing import NDArray
+from numpy import float32, uint32
 
-Floats = NDArray[np.floating]
-Integers = NDArray[np.int64]
-Pointer = Any
+from .._math.rounding import LARGEST_CODE, SMALLEST_SCALE
+from .cpu_numbers import has_scale, larger_size, load, noise, pointer, size_as_float, store
 
-# Sums are made in the weights' dtype over this many entries, and in float64 beyond.
+# Sums are made in float32 over this many entries, and in float64 beyond.
 _TILE = 4096
 
 
@@ -31,125 +36,171 @@ def _kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(**options)(function)
 
 
-def _cast(_: Any, address: Any, like: Any) -> Any:
-    """An address as a pointer to the dtype of the array `like`."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(like.dtype)(address, like), generate
+_helper: Any = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy", forceinline=True)
 
 
-_pointer: Any = intrinsic(_cast)
+@_helper
+def _unpack(table: Any, tensor: int, like: Any) -> Any:
+    """One tensor's (p, g, m, noise offset), and its pointers to v, scales and both statistics."""
+    at, real = table[:, tensor], like[3]
+    tensors = pointer(at[0], like[0]), pointer(at[1], like[1]), pointer(at[2], like[2]), at[7]
+    return (
+        tensors,
+        pointer(at[3], real),
+        pointer(at[4], real),
+        pointer(at[5], real),
+        pointer(at[6], real),
+    )
 
 
-@_kernel
-def _unpack(addresses: Integers, scalars: Floats) -> tuple[tuple[Pointer, ...], tuple[float, ...]]:
-    """The pointers p, g, m and v, and the scalars as a tuple, which can stay in registers."""
-    p, g = _pointer(addresses[0], scalars), _pointer(addresses[1], scalars)
-    m, v = _pointer(addresses[2], scalars), _pointer(addresses[3], scalars)
-    return (p, g, m, v), (scalars[0], scalars[1], scalars[2], scalars[3], scalars[4], scalars[5])
+@_helper
+def _keep(tensors: Any, scales: Any, neuron: int, scalars: Any) -> Any:
+    """A neuron's factor on its stored momentum: β₁, times the scale if it has one."""
+    beta = float32(1) - scalars[1]
+    return beta * scales[neuron] if has_scale(tensors[2]) else beta
 
 
-@_kernel
-def _sum_squares(g: Pointer, start: int, stop: int) -> float | np.floating:
-    total = 0.0
-    for tile in range(start, stop, _TILE):
-        part = np.float32(0)  # Numba widens it if `g` is float64.
-        for i in range(tile, min(tile + _TILE, stop)):
-            part += g[i] * g[i]
-        total += part
-    return total
+@_helper
+def _scale(peak: Any) -> Any:
+    return max(size_as_float(peak) / float32(LARGEST_CODE), float32(SMALLEST_SCALE))
 
 
-@_kernel
-def _update_variance(v: Pointer, block: int, mean_square: float, scalars: Any) -> float:
-    """Update a block's v, and return its factor on m."""
-    _, _, gain, step_size, bias_correction, eps = scalars
-    v[block] += gain * (mean_square - v[block])
-    return step_size / (np.sqrt(v[block]) * bias_correction + eps)
+@_helper
+def _measure_weight(tensors: Any, i: int, keep: Any, scalars: Any, total: Any, peak: Any) -> Any:
+    """Add one weight to a sum of g², and to the peak of the new momentum."""
+    _, g, m, _ = tensors
+    gradient = load(g, i)
+    if has_scale(m):
+        peak = larger_size(peak, keep * load(m, i) + scalars[1] * gradient)
+    return total + gradient * gradient, peak
 
 
-@_kernel
-def _update_weight(p: Pointer, g: Pointer, m: Pointer, i: int, factor: float, scalars: Any) -> None:
-    decay_factor, gain = scalars[:2]
-    momentum = m[i] + gain * (g[i] - m[i])
-    m[i] = momentum
-    p[i] = decay_factor * p[i] - factor * momentum
-
-
-@_kernel
-def step_runs(addresses: Integers, all_scalars: Floats, runs: Integers) -> None:
-    """Step runs of equal blocks that are consecutive in memory.
-
-    The next block's gradient is summed while this block moves. All three arrays then stream from
-    memory at once, and the second reading of the gradient comes from the cache.
-
-    Args:
-        addresses: Of each tensor's p, g, m and v, shape `(tensors, 4)`.
-        all_scalars: Each tensor's `StepScalars` in the weights' dtype, shape `(tensors, 6)`.
-        runs: Rows of (tensor, first weight, weights in a block, first block, blocks).
-    """
-    for tensor, start, size, first, blocks in runs:
-        (p, g, m, v), scalars = _unpack(addresses[tensor], all_scalars[tensor])
-        total, inverse_size = _sum_squares(g, start, start + size), 1 / size
-        for block in range(first, first + blocks):
-            factor = _update_variance(v, block, total * inverse_size, scalars)
-            ahead, stop, total = size if block + 1 < first + blocks else 0, start + size, 0.0
-            while start < stop:
-                part, end = np.float32(0), min(start + _TILE, stop)
-                for i in range(start, end):
-                    _update_weight(p, g, m, i, factor, scalars)
-                    part += g[i + ahead] * g[i + ahead]
-                total, start = total + part, end
-
-
-@_kernel
-def step_scattered(
-    addresses: Integers,
-    scalar_array: Floats,
-    block_of: Integers,
-    sizes: Integers,
-    width: int,
-    stride: int,
+@_helper
+def _update_weight(
+    tensors: Any, i: int, keep: Any, factor: Any, inverse_scale: Any, scalars: Any
 ) -> None:
-    """Step one tensor whose blocks are not consecutive in memory, in two passes.
+    p, g, m, noise_offset = tensors
+    decay_factor, gain, _, _, _, _, lookahead, noise_mask = scalars
+    gradient = load(g, i)
+    momentum = keep * load(m, i) + gain * gradient
+    weight = decay_factor * load(p, i) - factor * (momentum + lookahead * (gradient - momentum))
+    weight_noise, momentum_noise = noise(i + noise_offset)
+    store(p, i, weight, uint32(((weight_noise ^ 0x8000) & noise_mask) ^ 0x8000), inverse_scale)
+    store(m, i, momentum, momentum_noise, inverse_scale)
 
-    Args:
-        addresses: Of its p, g, m and v.
-        scalar_array: Its `StepScalars`, in the weights' dtype.
-        block_of: Each neuron's block.
-        sizes: Each block's number of weights.
-        width: The weights of a neuron.
-        stride: The distance between them.
+
+@_helper
+def _measure_row(tensors: Any, first: int, width: int, keep: Any, scalars: Any) -> Any:
+    total, peak = 0.0, uint32(0)
+    for tile in range(first, first + width, _TILE):
+        part = keep - keep
+        for i in range(tile, min(tile + _TILE, first + width)):
+            part, peak = _measure_weight(tensors, i, keep, scalars, part, peak)
+        total += part
+    return total, peak
+
+
+@_kernel
+def step_rows(table: Any, like: Any, scalars: Any, layout: Any, start: int, stop: int) -> None:
+    """The whole step, where each block is a row.
+
+    The next row is measured while this one moves. All three arrays then stream from memory at
+    once, and the second reading comes from the cache.
     """
-    (p, g, m, v), scalars = _unpack(addresses, scalar_array)
-    neurons = len(block_of)
+    neurons, width, _ = layout
+    _, _, variance_gain, step_size, bias_correction, eps, _, _ = scalars
+    for tensor in range(start // neurons, (stop - 1) // neurons + 1):
+        tensors, v, scales, _, _ = _unpack(table, tensor, like)
+        first, end = max(start - tensor * neurons, 0), min(stop - tensor * neurons, neurons)
+        next_keep = _keep(tensors, scales, first, scalars)
+        total, peak = _measure_row(tensors, first * width, width, next_keep, scalars)
+        for row in range(first, end):
+            v[row] += variance_gain * (total / width - v[row])
+            factor = step_size / (np.sqrt(v[row]) * bias_correction + eps)
+            following = min(row + 1, end - 1)
+            keep, next_keep = next_keep, _keep(tensors, scales, following, scalars)
+            inverse_scale = float32(1) / _scale(peak)
+            if has_scale(tensors[2]):
+                scales[row] = _scale(peak)
+            total, peak, ahead = 0.0, uint32(0), (following - row) * width
+            for tile in range(row * width, (row + 1) * width, _TILE):
+                part = keep - keep
+                for i in range(tile, min(tile + _TILE, (row + 1) * width)):
+                    part, peak = _measure_weight(tensors, i + ahead, next_keep, scalars, part, peak)
+                    _update_weight(tensors, i, keep, factor, inverse_scale, scalars)
+                total += part
 
-    sums = np.zeros(neurons)
-    for first in range(0, neurons, stride):
-        if stride == 1:
-            sums[first] = _sum_squares(g, first * width, (first + 1) * width)
-            continue
-        columns = sums[first : first + stride]
-        for row in range(first * width, (first + stride) * width, stride):
-            for j in range(stride):
-                columns[j] += g[row + j] * g[row + j]
 
-    totals, factors = np.zeros(len(sizes)), np.empty(neurons, scalar_array.dtype)
-    for neuron in range(neurons):
-        totals[block_of[neuron]] += sums[neuron]
-    for block in range(len(sizes)):
-        totals[block] = _update_variance(v, block, totals[block] / sizes[block], scalars)
-    for neuron in range(neurons):
-        factors[neuron] = totals[block_of[neuron]]
+@_kernel
+def measure_rows(table: Any, like: Any, scalars: Any, layout: Any, start: int, stop: int) -> None:
+    """`measure`, where a neuron's weights are consecutive."""
+    neurons, width, _ = layout
+    for neuron in range(start, stop):
+        tensor, row = divmod(neuron, neurons)
+        tensors, _, scales, sums, new_scales = _unpack(table, tensor, like)
+        keep = _keep(tensors, scales, row, scalars)
+        sums[row], peak = _measure_row(tensors, row * width, width, keep, scalars)
+        new_scales[row] = _scale(peak)
 
-    for first in range(0, neurons, stride):
-        if stride == 1:
-            for i in range(first * width, (first + 1) * width):
-                _update_weight(p, g, m, i, factors[first], scalars)
-            continue
-        column_factors = factors[first : first + stride]
-        for row in range(first * width, (first + stride) * width, stride):
-            for j in range(stride):
-                _update_weight(p, g, m, row + j, column_factors[j], scalars)
+
+@_kernel
+def apply_rows(table: Any, like: Any, scalars: Any, layout: Any, start: int, stop: int) -> None:
+    """`apply`, where a neuron's weights are consecutive."""
+    neurons, width, _ = layout
+    for neuron in range(start, stop):
+        tensor, row = divmod(neuron, neurons)
+        tensors, _, scales, factors, new_scales = _unpack(table, tensor, like)
+        keep, factor = _keep(tensors, scales, row, scalars), factors[row]
+        inverse_scale = float32(1) / new_scales[row]
+        for i in range(row * width, (row + 1) * width):
+            _update_weight(tensors, i, keep, factor, inverse_scale, scalars)
+        if has_scale(tensors[2]):
+            scales[row] = new_scales[row]
+
+
+@_helper
+def _strip(layout: Any, start: int, stop: int) -> tuple[int, int, int, int]:
+    """The columns side by side from `start` on: tensor, first neuron, first weight, and count."""
+    neurons, width, stride = layout
+    tensor, neuron = divmod(start, neurons)
+    slab, column = divmod(neuron, stride)
+    return tensor, neuron, slab * width * stride + column, min(stride - column, stop - start)
+
+
+@_kernel
+def measure_columns(
+    table: Any, like: Any, scalars: Any, layout: Any, start: int, stop: int
+) -> None:
+    """`measure`, where a tensor is (slabs, width, stride) and a neuron is a column of a slab."""
+    _, width, stride = layout
+    while start < stop:
+        tensor, neuron, first, count = _strip(layout, start, stop)
+        tensors, _, scales, sums, new_scales = _unpack(table, tensor, like)
+        totals, peaks = np.zeros(count), np.zeros(count, uint32)
+        for row in range(first, first + width * stride, stride):
+            for j in range(count):
+                keep = _keep(tensors, scales, neuron + j, scalars)
+                totals[j], peaks[j] = _measure_weight(
+                    tensors, row + j, keep, scalars, totals[j], peaks[j]
+                )
+        for j in range(count):
+            sums[neuron + j], new_scales[neuron + j] = totals[j], _scale(peaks[j])
+        start += count
+
+
+@_kernel
+def apply_columns(table: Any, like: Any, scalars: Any, layout: Any, start: int, stop: int) -> None:
+    """`apply`, for the same layout."""
+    _, width, stride = layout
+    while start < stop:
+        tensor, neuron, first, count = _strip(layout, start, stop)
+        tensors, _, scales, factors, new_scales = _unpack(table, tensor, like)
+        for row in range(first, first + width * stride, stride):
+            for j in range(count):
+                keep = _keep(tensors, scales, neuron + j, scalars)
+                inverse_scale = float32(1) / new_scales[neuron + j]
+                _update_weight(tensors, row + j, keep, factors[neuron + j], inverse_scale, scalars)
+        if has_scale(tensors[2]):
+            for j in range(neuron, neuron + count):
+                scales[j] = new_scales[j]
+        start += count

@@ -1,69 +1,95 @@
-"""The Triton back end. Under `TRITON_INTERPRET=1` the same kernels run on CPU tensors."""
+"""The Triton back end. Under `TRITON_INTERPRET=1` the same kernel runs on CPU tensors."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from array import array
+from contextlib import nullcontext
+from functools import cache, reduce
+from operator import or_
+from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
-from .._math.update import ParameterStep
-from .cuda_kernels import move_weights, step_blocks
+from .._math.update import Batch
+from .cuda_kernels import step_neurons
 
-INTERPRETED = not isinstance(step_blocks, triton.JITFunction)
+INTERPRETED = not isinstance(step_neurons, triton.JITFunction)
+NEEDS_SELF_TEST = True
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_TILE = 1024
-_LARGEST_BLOCK = 2**16  # A program steps one block, so a few large ones would leave the GPU idle.
-
-
-def supports(job: ParameterStep) -> bool:
-    """Whether `update_weights` supports this parameter's dtypes, device and memory layout."""
-    return (
-        (job.weight.is_cuda or INTERPRETED)
-        and job.partition.stride is not None
-        and job.is_dense()
-        and all(tensor.dtype in _DTYPES for tensor in (job.weight, job.gradient, job.momentum))
-    )
+_DTYPES = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.int8: tl.int8,
+}
+_WIDEST = 2**18  # A program steps whole neurons, so a few wider ones would leave the GPU idle.
 
 
-def can_fuse(job: ParameterStep) -> bool:
-    """Whether `step` can update it in one launch: its blocks are small, equal and consecutive."""
-    partition = job.partition
-    return (
-        supports(job)
-        and partition.stride == 1
-        and len(partition.pattern) == 1
-        and 0 < partition.pattern[0].span * partition.width <= _LARGEST_BLOCK
-    )
+def supports(batch: Batch) -> bool:
+    """Whether the kernel takes these dtypes and neurons."""
+    tensors = (batch.weights[0], batch.gradients[0], batch.momenta[0])
+    return all(tensor.dtype in _DTYPES for tensor in tensors) and batch.partition.width <= _WIDEST
 
 
-def step(jobs: Sequence[ParameterStep]) -> None:
-    """Step each parameter with one kernel launch."""
-    for job in jobs:
-        blocks = job.partition.blocks
-        size = job.weight.numel() // blocks
-        tensors = (job.weight, job.gradient, job.momentum, job.variance)
-        tile = min(_TILE, 1 << (size - 1).bit_length())
-        with _on_device(job):
-            step_blocks[(blocks,)](*tensors, *job.scalars, size, tile)
-    torch.autograd.graph.increment_version([job.weight for job in jobs])
+def step(batch: Batch) -> None:
+    """The whole step, for a batch in which each neuron is a block."""
+    _launch(batch, batch.variances[0], measures=True, applies=True)
 
 
-def update_weights(job: ParameterStep, factor: Tensor) -> None:
-    """Update m, and then p by `factor` times m."""
-    if not (count := job.weight.numel()):
-        return
-    # From the tensor, not the partition, as it may be one rank's shard.
-    summed = job.partition.summed_axes
-    stride = job.weight.shape[summed[-1] + 1 :].numel() if summed else 1
-    tensors = (job.weight, job.gradient, job.momentum, factor.contiguous())
-    sizes = (count, count // factor.numel() * stride, stride)
-    with _on_device(job):
-        move_weights[(-(-count // _TILE),)](*tensors, *job.scalars[:2], *sizes, _TILE)
-    torch.autograd.graph.increment_version(job.weight)
+def measure(batch: Batch) -> Tensor:
+    """As in `_math/update.py`."""
+    _launch(batch, statistics := batch.new_statistics(), measures=True, applies=False)
+    return statistics
 
 
-def _on_device(job: ParameterStep) -> AbstractContextManager[object]:
-    """Triton launches on the current device, wherever the tensors are."""
-    return torch.cuda.device(job.weight.device) if job.weight.is_cuda else nullcontext()
+def apply(batch: Batch, statistics: Tensor) -> None:
+    """As in `_math/update.py`."""
+    _launch(batch, statistics, measures=False, applies=True)
+
+
+def _launch(batch: Batch, statistics: Tensor, *, measures: bool, applies: bool) -> None:
+    partition, count, device = batch.partition, len(batch.weights), statistics.device
+    addresses = list(map(Tensor.data_ptr, (*batch.weights, *batch.gradients, *batch.momenta)))
+    is_aligned = reduce(or_, addresses) % 16 == 0
+    for tensors in (batch.variances, batch.scales):
+        addresses += map(Tensor.data_ptr, tensors) if tensors else [0] * count
+    # Gradients move from step to step. From pinned memory, the copy does not wait for the GPU.
+    table = torch.frombuffer(array("q", [*addresses, *batch.noise_offsets]), dtype=torch.int64)
+    neurons, width, stride = partition.neurons, partition.width, partition.stride or 1
+    tile = _tile(width, stride)
+    run = neurons if stride == 1 else stride  # Of neurons that lie side by side.
+    programs = neurons // run * -(-run // tile["tile_neurons"])
+    # Triton launches on the current device, wherever the tensors are.
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        step_neurons[(count * programs,)](
+            table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table,
+            statistics,
+            count,
+            programs,
+            neurons,
+            stride,
+            0xFFFF if batch.stochastic else 0,
+            *batch.scalars,
+            width=width,
+            weight_type=_DTYPES[batch.weights[0].dtype],
+            gradient_type=_DTYPES[batch.gradients[0].dtype],
+            momentum_type=_DTYPES[batch.momenta[0].dtype],
+            is_aligned=is_aligned,
+            by_column=stride > 1,
+            measures=measures,
+            applies=applies,
+            **tile,
+        )
+
+
+@cache
+def _tile(width: int, stride: int) -> dict[str, Any]:
+    """How many neurons a program takes, how many weights of each at a time, and its warps."""
+    if stride > 1:
+        neurons, weights = 64, 32
+    else:
+        weights = min(1 << (width - 1).bit_length(), 4096)
+        neurons = max(1, 1024 // weights)
+    tile = {"tile_neurons": neurons, "tile_width": weights}
+    return tile | {"num_warps": neurons * weights // 256, "enable_fp_fusion": True}

@@ -15,15 +15,16 @@ from offprints.shared.exports import public
 from offprints.shared.validate import check_float
 
 from .._math.partition import Partition
-from .._math.update import ParameterStep, StepScalars, variance_dtype
-from .backends import Backend, check_backend, take_steps
+from .backends import Backend, check_devices
+from .batches import gather
 from .checkpoint import FORMAT_KEY, FORMAT_VERSION, Group, read_state
-from .plan import FLATTENED_ADVICE, Plan, is_flattened
+from .marks import no_weight_decay
+from .options import Hidden, Momentum, Options
+from .plan import Plan
 from .plan import plan as make_plan
 from .roles import Entry, entry_by_shape
 from .shards import is_distributed
-
-_MOMENTUM_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.float16)
+from .steps import take_steps
 
 
 @public
@@ -33,17 +34,26 @@ class AdamMini(Optimizer):
     $$ v_b \leftarrow \beta_2 v_b + (1 - \beta_2) \operatorname{mean}_{i \in b} g_i^2 $$
 
     Args:
-        params: A module, whose biases and norms then do not decay. Or parameters, or groups of
-            them, as for `torch.optim.AdamW`; these need `plan`, or their blocks are guessed.
+        params: A module, whose biases, norms and `no_weight_decay()` then do not decay. Or
+            parameters, or groups of them, as for `torch.optim.AdamW`; these need `plan`, or their
+            blocks are guessed.
         lr: The learning rate, η.
         betas: β₁ and β₂.
         eps: ε.
         weight_decay: λ, decoupled as in AdamW.
+        momentum: "int8" keeps the first moment of matrices in one byte a weight, with a scale for
+            each row. This is our addition to the paper.
+        hidden: "muon" steps the hidden matrices with Muon, at the same learning rate and with β₁
+            as its momentum. This is our addition too.
         plan: The result of `plan(model, ...)`. A group may have its own, under the key "plan".
-        momentum_dtype: The dtype of the first moment; by default, each parameter's own. The second
-            is always float32, or float64 for float64 parameters.
-        backend: "auto" is "numba" for CPU tensors if that is installed, and otherwise "torch".
-            "triton" is for CUDA. A tensor that a kernel cannot take falls back to "torch".
+        momentum_dtype: The dtype of a full first moment; by default, each parameter's own. The
+            second is always float32, or float64 for float64 parameters.
+        stochastic_rounding: Round 16-bit weights up or down at random, so that small updates add
+            up. False rounds to the nearest, which loses them.
+        backend: "auto" is "numba" for CPU tensors and "triton" for CUDA, where installed, and
+            otherwise "torch". A tensor that a kernel cannot take falls back to "torch".
+        fused: As in AdamW, False means no kernel, which is `backend="torch"`.
+        foreach: Accepted as AdamW's. Parameters of one shape are always stepped together.
     """
 
     # Defaults for a copied or unpickled optimiser, which has neither the plan (it refers to the
@@ -59,26 +69,35 @@ class AdamMini(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         *,
+        momentum: Momentum = "full",
+        hidden: Hidden = "adam",
         plan: Plan | None = None,
         momentum_dtype: torch.dtype | None = None,
+        stochastic_rounding: bool = True,
         backend: Backend = "auto",
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
-        check_backend(backend)
-        if momentum_dtype not in _MOMENTUM_DTYPES:
-            raise InputError(
-                f"`momentum_dtype` is {momentum_dtype!r}. Use a float such as torch.float32."
-            )
+        if fused is False and backend == "auto":
+            backend = "torch"
+        if fused is not None and fused == (backend == "torch"):
+            raise InputError(f"`fused` is {fused}, but `backend` is {backend!r}. Give only one.")
+        self._options = Options(momentum, hidden, momentum_dtype, stochastic_rounding, backend)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         _check_settings(defaults)
-        self._backend, self._momentum_dtype = backend, momentum_dtype
         self._plan = plan = _check_plan(plan)
-        if not isinstance(params, nn.Module):
+        if isinstance(params, nn.Module):
+            self._plan = make_plan(params) if plan is None else plan._applied_to(params)
+            super().__init__(params.parameters(), defaults)
+            (group,), entries = self.param_groups, self._plan._by_parameter()
+            exempt = no_weight_decay(params)
+            group["decays"] = [
+                entries[parameter].role not in ("bias", "norm") and name not in exempt
+                for name, parameter in params.named_parameters()
+            ]
+        else:
             super().__init__(params, defaults)
-            return
-        self._plan = make_plan(params) if plan is None else plan._applied_to(params)
-        super().__init__(params.parameters(), defaults)
-        (group,), entries = self.param_groups, self._plan._by_parameter()
-        group["decays"] = [entries[p].role not in ("bias", "norm") for p in group["params"]]
+        self._check_that_options_apply()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. Its blocks come from its own "plan", or else from the optimiser's."""
@@ -91,14 +110,18 @@ class AdamMini(Optimizer):
         if "decays" not in group or earlier != [p.shape for p in group["params"]]:
             group["decays"] = [True] * len(group["params"])
         # Stored by position, not by parameter, since Accelerate swaps parameters for their shards.
-        group["partitions"] = [e._partition.to_text() for e in _entries(group["params"], plan)]
+        entries = _entries(group["params"], plan)
+        group["partitions"] = [entry._partition.to_text() for entry in entries]
+        group.pop("muon", None)
+        if self._options.hidden == "muon":
+            group["muon"] = [entry.hidden for entry in entries]
         group[FORMAT_KEY] = FORMAT_VERSION
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, and return the closure's loss."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._step([(group, range(len(group["params"]))) for group in self.param_groups])
+        self._step([(i, range(len(group["params"]))) for i, group in enumerate(self.param_groups)])
         return loss
 
     def step_in_backward(self) -> ExitStack:
@@ -125,12 +148,12 @@ class AdamMini(Optimizer):
         """Resume from this optimiser's state dict, or convert that of torch's Adam or AdamW.
 
         The conversion keeps the first moment, the step and the settings, and averages the second
-        moment over each block.
+        moment over each block. Any checkpoint takes on this optimiser's kind of `momentum`.
         """
         state = {}
 
         def take_state_out(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            groups, moments = read_state(saved, self.param_groups, self._momentum_dtype)
+            groups, moments = read_state(saved, self.param_groups, self._options)
             state.update(moments)
             return {"param_groups": groups, "state": {}}
 
@@ -145,14 +168,17 @@ class AdamMini(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        settings = {"_backend": self._backend, "_momentum_dtype": self._momentum_dtype}
-        return super().__getstate__() | settings
+        return super().__getstate__() | {"_options": vars(self._options)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_options" in state:  # Pickled as a dict, which names no private module.
+            state = state | {"_options": Options(**state["_options"])}
+        super().__setstate__(state)
 
     def __repr__(self) -> str:
         lines = super().__repr__().splitlines()
-        return "\n".join(
-            line for line in lines if not line.startswith(("    partitions:", "    decays:"))
-        )
+        long_lists = ("    partitions:", "    decays:", "    muon:")
+        return "\n".join(line for line in lines if not line.startswith(long_lists))
 
     def _step_one(self, index: int, position: int, parameter: Tensor) -> None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -161,60 +187,45 @@ class AdamMini(Optimizer):
                 "step_in_backward would step before DDP has averaged the gradients. On several "
                 "ranks, use it with FSDP2 only."
             )
-        self._step([(self.param_groups[index], [position])])
+        self._step([(index, [position])])
         parameter.grad = None
 
     @torch.compiler.disable
     @torch.no_grad()
-    def _step(self, selection: Iterable[tuple[Group, Iterable[int]]]) -> None:
-        jobs = [job for group, positions in selection for job in self._jobs(group, positions)]
-        take_steps(jobs, self._backend)
-        for job in jobs:  # Only now, so that a refused step leaves the state as it was.
-            self.state[job.weight]["step"] += 1
-
-    def _jobs(self, group: Group, positions: Iterable[int]) -> Iterable[ParameterStep]:
-        """The tensors to update, for those parameters at `positions` that have a gradient."""
-        parameters, partitions = group["params"], group.get("partitions", ())
-        if len(parameters) != len(partitions):
-            raise InputError(
-                f"A group now has {len(parameters)} parameters, not {len(partitions)}. Add "
-                "parameters with add_param_group. To shard the state, use FSDP2, not ZeRO."
+    def _step(self, selection: Iterable[tuple[int, Iterable[int]]]) -> None:
+        """Step the parameters at these positions in the groups with these indices."""
+        gathered = [
+            pair
+            for index, positions in selection
+            for pair in gather(
+                index, self.param_groups[index], positions, self.state, self._options
             )
-        scalars: dict[tuple[int, bool], StepScalars] = {}
-        for position in positions:
-            parameter = parameters[position]
-            if (gradient := parameter.grad) is None:
-                continue
-            partition = Partition.from_text(partitions[position])
-            state = self.state[parameter]
-            _check_parameter(parameter, gradient, partition)
-            if not state:
-                state |= self._new_state(parameter, partition)
-            momentum, variance = state["exp_avg"], state["exp_avg_sq"]
-            if momentum.shape != partition.shape or variance.shape != (partition.blocks,):
-                raise InputError("A parameter's state has other shapes than its blocks. Clear it.")
-            key = (state["step"] + 1, group["decays"][position])
-            if key not in scalars:
-                scalars[key] = _step_scalars(group, *key)
-            if partition.neurons and partition.width:
-                yield ParameterStep(
-                    parameter, gradient, momentum, variance, partition, scalars[key]
-                )
+        ]
+        batches = [batch for batch, _ in gathered]
+        check_devices(batches, self._options.backend)
+        take_steps(batches, self._options.backend)
+        for _, states in gathered:  # Only now, so that a refused step leaves the state as it was.
+            for state in states:
+                state["step"] += 1
 
-    def _new_state(self, parameter: Tensor, partition: Partition) -> dict[str, Any]:
-        dtype = variance_dtype(parameter.dtype)
-        return {
-            "step": 0,
-            "exp_avg": torch.zeros_like(parameter, dtype=self._momentum_dtype),
-            "exp_avg_sq": torch.zeros(partition.blocks, dtype=dtype, device=parameter.device),
-        }
-
-
-def _step_scalars(group: Group, step: int, decays: bool) -> StepScalars:
-    beta1, beta2 = map(float, group["betas"])
-    decay = float(group["weight_decay"]) if decays else 0.0
-    lr, eps = float(group["lr"]), float(group["eps"])
-    return StepScalars.at(step, lr=lr, betas=(beta1, beta2), eps=eps, weight_decay=decay)
+    def _check_that_options_apply(self) -> None:
+        trained = [
+            (Partition.from_text(text), "muon" in group and group["muon"][position])
+            for group in self.param_groups
+            for position, text in enumerate(group["partitions"])
+            if group["params"][position].requires_grad
+        ]
+        if self._options.hidden == "muon" and not any(is_muon for _, is_muon in trained):
+            raise InputError(
+                '`hidden` is "muon", but no hidden matrix is trained; LoRA\'s factors are none. '
+                "Pass the model itself or plan=plan(model), or leave `hidden` out."
+            )
+        has_int8 = any(self._options.is_int8(partition) for partition, _ in trained)
+        if self._options.momentum == "int8" and not has_int8:
+            raise InputError(
+                '`momentum` is "int8", but only vectors or blocks of a few weights are trained, '
+                "whose scales would outweigh it. Leave `momentum` out."
+            )
 
 
 def _entries(parameters: list[Tensor], plan: Plan | None) -> list[Entry]:
@@ -239,20 +250,11 @@ def _check_settings(settings: Group) -> None:
     for name in ("amsgrad", "maximize", "capturable", "differentiable"):
         if settings.get(name):
             raise InputError(f"{name} is set in a group, but Adam-mini lacks it. Remove it.")
+    for name in ("momentum", "hidden"):
+        if isinstance(settings.get(name), str):
+            raise InputError(f"{name} is set in a group, but holds for all. Pass it to AdamMini.")
     for name in ("lr", "eps", "weight_decay"):
         value = settings[name]
         check_float(name, value.item() if isinstance(value, Tensor) else value, least=0)
     if len(betas := settings["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
         raise InputError(f"`betas` is {betas}. It must be two numbers from 0 to below 1.")
-
-
-def _check_parameter(parameter: Tensor, gradient: Tensor, partition: Partition) -> None:
-    if is_flattened(parameter):
-        raise InputError(f"A parameter has been flattened. {FLATTENED_ADVICE}")
-    if parameter.shape != partition.shape or gradient.shape != partition.shape:
-        raise InputError(
-            f"A parameter of shape {partition.shape} now has the shape {tuple(parameter.shape)}. "
-            "Build the optimiser after resizing the model. To shard it, use FSDP2, not FSDP1."
-        )
-    if gradient.layout is not torch.strided or not parameter.is_floating_point():
-        raise InputError("Adam-mini takes neither sparse gradients nor complex parameters.")

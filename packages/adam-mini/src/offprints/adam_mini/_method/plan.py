@@ -13,6 +13,7 @@ from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 
 from .attention import attention_entries
+from .marks import mark_hidden
 from .overrides import Rule, apply_overrides
 from .roles import Entry, entry_by_owner
 
@@ -100,6 +101,7 @@ def plan(
     found: dict[Tensor, Entry] = {}
     _visit(model, "", None, found, single_value_block)
     entries = {name: found[parameter] for name, parameter in parameters.items()}
+    entries = mark_hidden(model, entries, single_value_block=single_value_block)
     entries = apply_overrides(entries, overrides or {})
     trained = {name: entry for name, entry in entries.items() if parameters[name].requires_grad}
     if single_value_block and not any(e.role in ("value", "qkv", "kv") for e in trained.values()):

@@ -27,12 +27,14 @@ class Entry:
         role: What the parameter is for, such as "query", "embedding" or "bias".
         rule: What one block is, in words.
         guessed: Whether the rule is a guess, because the module did not say enough.
+        hidden: Whether it is a hidden matrix, which `hidden="muon"` gives to Muon.
     """
 
     role: str
     rule: str
     _partition: Partition = field(repr=False)
     guessed: bool = False
+    hidden: bool = False
 
     @property
     def blocks(self) -> int:

@@ -1,8 +1,8 @@
 """Parameters that are DTensors, as under FSDP2 and tensor parallelism.
 
-A rank holds a shard of the weights, gradient and first moment, but all of the second moment, so a
-checkpoint of that fits any world size. A shard may cut through a block: each rank sums what it has,
-and one all-reduce completes all the sums.
+A rank holds a shard of the weights, gradient and first moment, but all of the second moment and of
+int8's scales, so a checkpoint of those fits any world size. A shard may cut through a block: each
+rank measures what it has, and one all-reduce completes all the sums.
 """
 
 import sys
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._math.partition import Partition
-from .._math.update import ParameterStep
+from .._math.update import Batch
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -31,77 +31,104 @@ class Shard:
 
     Attributes:
         mesh: The parameter's device mesh.
-        sharded_dims: The mesh's dimensions over which ranks hold different parts.
+        placements: Its placement along each dimension of the mesh.
+        shape: The whole parameter's shape.
         neurons: The indices of this rank's neurons in the whole parameter.
+        noise_offset: The weights before this rank's, if it holds whole rows. Its rounding is then
+            the same as without sharding.
     """
 
     mesh: Any
-    sharded_dims: tuple[int, ...]
+    placements: Any
+    shape: tuple[int, ...]
     neurons: Tensor
+    noise_offset: int
 
-    def block_sums(self, partition: Partition, neuron_sums: Tensor) -> Tensor:
-        """This rank's share of each block's sum."""
-        all_neurons = neuron_sums.new_zeros(partition.neurons)
-        all_neurons[self.neurons] = neuron_sums
-        return partition.pool(all_neurons)
+    def gather(self, parts: Tensor) -> Tensor:
+        """From a stack of this rank's parts of several such tensors, the stack of the wholes."""
+        from torch.distributed.tensor import DTensor
 
-    def select(self, values: Tensor) -> Tensor:
-        """From a value for each neuron of the whole parameter, pick those of this rank."""
-        return values.flatten()[self.neurons]
+        whole = torch.empty(self.shape, device="meta")
+        layout: dict[str, Any] = {"shape": whole.shape, "stride": whole.stride()}
+        tensors = (DTensor.from_local(part, self.mesh, self.placements, **layout) for part in parts)
+        return torch.stack([tensor.full_tensor() for tensor in tensors]).to(parts.device)
+
+    def scatter(self, wholes: Tensor) -> Tensor:
+        """The inverse of `gather`, which needs no communication."""
+        parts = [_distribute(whole, self.mesh, self.placements).to_local() for whole in wholes]
+        return torch.stack(parts).to(wholes.device)
 
 
-def to_local_step(job: ParameterStep) -> tuple[ParameterStep, Shard]:
-    """The same step on this rank's local tensors, and where they lie in the whole parameter."""
-    whole: Any = job
-    mesh, placements = whole.weight.device_mesh, whole.weight.placements
-    gradient = whole.gradient
-    if gradient.placements != placements:  # Such as a partial sum, under sequence parallelism.
-        gradient = gradient.redistribute(mesh, placements)
+def to_local(batch: Batch) -> tuple[Batch, Shard]:
+    """The same batch on this rank's local tensors, and where they lie in the whole parameters."""
+    whole: Any = batch
+    mesh, placements = whole.weights[0].device_mesh, whole.weights[0].placements
+    weights = [weight.to_local() for weight in whole.weights]
+    shard = _shard(batch.partition, mesh, placements, weights[0].device)
+    # A gradient may be placed otherwise, such as a partial sum under sequence parallelism.
+    gradients = [
+        g if g.placements == placements else g.redistribute(mesh, placements)
+        for g in whole.gradients
+    ]
     local = replace(
-        job,
-        weight=whole.weight.to_local(),
-        gradient=gradient.to_local(),
-        momentum=whole.momentum.to_local(),
+        batch,
+        weights=weights,
+        gradients=[gradient.to_local() for gradient in gradients],
+        momenta=[momentum.to_local() for momentum in whole.momenta],
+        variances=[],
+        scales=torch.stack(whole.scales)[:, shard.neurons].unbind() if batch.scales else [],
+        noise_offsets=[offset + shard.noise_offset for offset in batch.noise_offsets],
+        partition=Partition(tuple(weights[0].shape), batch.partition.axes),
     )
-    return local, _shard(job.partition, mesh, placements, local.weight.device)
+    return local, shard
 
 
-def all_reduce_sums(shards: Sequence[Shard], sums: Sequence[Tensor]) -> None:
-    """All-reduce the block sums in place, with one call for each way of sharding."""
-    by_sharding = defaultdict(list)
-    for shard, partial in zip(shards, sums, strict=True):
-        by_sharding[shard.mesh, shard.sharded_dims].append(partial)
-    for (mesh, sharded_dims), members in by_sharding.items():
+def complete_statistics(
+    batches: Sequence[Batch], shards: Sequence[Shard], partial: Sequence[Tensor]
+) -> list[Tensor]:
+    """From what this rank measured, the statistics of the whole parameters.
+
+    Each way of sharding takes one all-reduce for the sums, and with int8 one for the scales.
+    """
+    complete, reductions = [], defaultdict(list)
+    for batch, shard, local in zip(batches, shards, partial, strict=True):
+        complete.append(statistics := local.new_zeros(*local.shape[:2], batch.partition.neurons))
+        statistics[..., shard.neurons] = local
+        dimensions = tuple(i for i, p in enumerate(shard.placements) if not p.is_replicate())
+        if batch.variances:
+            reductions[shard.mesh, dimensions, "SUM"].append(statistics[0].view(-1))
+        if batch.scales:
+            reductions[shard.mesh, dimensions, "MAX"].append(statistics[1].view(-1))
+    for (mesh, dimensions, name), members in reductions.items():
         packed = torch.cat(members).to(mesh.device_type)  # Offloaded parameters are on the CPU.
-        for dimension in sharded_dims:
-            torch.distributed.all_reduce(packed, group=mesh.get_group(dimension))
-        for partial, total in zip(
-            members, packed.split([len(partial) for partial in members]), strict=True
-        ):
-            partial.copy_(total)
+        for dimension in dimensions:
+            operation = getattr(torch.distributed.ReduceOp, name)
+            torch.distributed.all_reduce(packed, operation, group=mesh.get_group(dimension))
+        for member, total in zip(members, packed.split(list(map(len, members))), strict=True):
+            member.copy_(total)
+    return complete
 
 
 def shard_like(tensor: Tensor, parameter: Any) -> Tensor:
     """Shard a full tensor, which every rank has, in the same way as `parameter`."""
+    return _distribute(tensor, parameter.device_mesh, parameter.placements)
+
+
+def _distribute(tensor: Tensor, mesh: Any, placements: Any) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
-    mesh, placements = parameter.device_mesh, parameter.placements
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
 
 @cache
 def _shard(partition: Partition, mesh: Any, placements: Any, device: torch.device) -> Shard:
-    from torch.distributed.tensor import Replicate, distribute_tensor
+    from torch.distributed.tensor import Replicate
 
     # Torch shards the neurons' numbers as it did the weights: uneven and strided cuts included.
     numbers = torch.arange(partition.neurons, device="cpu").view(partition.neuron_shape)
     neuron_placements = [
         p if getattr(p, "dim", None) in partition.axes else Replicate() for p in placements
     ]
-    local_numbers = distribute_tensor(
-        numbers, mesh, neuron_placements, src_data_rank=None
-    ).to_local()
-    sharded_dims = tuple(
-        index for index, placement in enumerate(placements) if not placement.is_replicate()
-    )
-    return Shard(mesh, sharded_dims, local_numbers.to(device))
+    neurons = _distribute(numbers, mesh, neuron_placements).to_local().flatten()
+    offset = int(neurons[:1].sum()) * partition.width
+    return Shard(mesh, placements, partition.shape, neurons.to(device), offset)
