@@ -154,16 +154,38 @@ def score_logits(logits: Tensor, targets: Tensor, *, with_squares: bool = False)
     the entropy, the mean logit, and whether the target is the likeliest token. `with_squares`
     adds a fifth, the logarithm of the sum of the squared probabilities, for WPO's weights.
     """
-    logps = log_probs(logits)
-    chosen = logps.gather(-1, targets.to(logps.device)[:, None])[:, 0]
-    with torch.no_grad():
-        # In blocks, to spare the memory of two more copies. 0 * -inf counts as 0.
-        blocks = logps.split(32 if logps.is_cpu else 1024)
-        entropy = torch.cat([-block.exp().mul_(block).nansum(dim=-1) for block in blocks])
-        mean_logit = logits.mean(dim=-1, dtype=logps.dtype)
-        is_top = (chosen == logps.amax(dim=-1)).to(logps.dtype)
-        squares = [torch.cat([(2 * b).logsumexp(dim=-1) for b in blocks])] if with_squares else []
-    return torch.stack([chosen, entropy, mean_logit, is_top, *squares], dim=-1)
+    return _Scores.apply(logits, targets.to(logits.device), with_squares)
+
+
+class _Scores(torch.autograd.Function):
+    """Works on blocks of rows. Autograd would make three more tensors of the logits' size."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, with_squares: bool) -> Tensor:
+        ctx.save_for_backward(logits, targets)
+        ctx.rows, scores = 16 if logits.is_cpu else 1024, []
+        for block, ids in zip(logits.split(ctx.rows), targets.split(ctx.rows), strict=True):
+            logps = log_probs(block)
+            chosen = logps.gather(-1, ids[:, None])[:, 0]
+            columns = [
+                chosen,
+                -logps.exp().mul_(logps).nansum(dim=-1),  # 0 * -inf counts as 0.
+                block.mean(dim=-1, dtype=logps.dtype),
+                (chosen == logps.amax(dim=-1)).to(logps.dtype),
+                *([(2 * logps).logsumexp(dim=-1)] if with_squares else []),
+            ]
+            scores.append(torch.stack(columns, dim=-1))
+        return torch.cat(scores)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
+        logits, targets = ctx.saved_tensors
+        gradient, slopes = torch.empty_like(logits), grad_outputs[0][:, :1]
+        blocks = (whole.split(ctx.rows) for whole in (logits, targets, slopes, gradient))
+        for block, ids, slope, out in zip(*blocks, strict=True):
+            pull = block.softmax(dim=-1, dtype=slope.dtype).mul_(-slope)
+            out.copy_(pull.scatter_add_(-1, ids[:, None], slope))
+        return gradient, None, None
 
 
 def score_positions(

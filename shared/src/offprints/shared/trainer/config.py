@@ -8,6 +8,7 @@ from trl import DPOConfig
 
 from ..errors import InputError
 from ..validate import check_float, check_int
+from .activations import is_checkpointing_open
 from .losses import LOSSES, SMOOTHED
 
 # Option -> (the value that switches it off, why no other is honoured).
@@ -23,6 +24,7 @@ class PairConfig(DPOConfig):
 
     # Losses that the method has besides TRL's, and whether each takes `label_smoothing`.
     own_losses: ClassVar[dict[str, bool]] = {}
+    is_checkpointing_open = False  # No option: it records that the user left TRL's default.
 
     fast_path: Literal["auto", True, False, "true", "false"] = field(
         default="auto",
@@ -83,6 +85,7 @@ class PairConfig(DPOConfig):
                 )
         self._check_losses()
         self._check_budget()
+        self.is_checkpointing_open = is_checkpointing_open(self)
         super().__post_init__()
         if self.activation_offloading and self.device.type == "cpu":
             raise InputError("`activation_offloading` needs a GPU to offload from. Leave it off.")

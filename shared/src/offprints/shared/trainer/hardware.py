@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from trl import DPOConfig
 
 from .. import devices
+from .activations import ACTIVATION_BYTES
 
 # Transformers 5.23 gave the option its second name.
 _CHECKPOINTING = [
@@ -18,8 +19,6 @@ _CHECKPOINTING = [
     for field in dataclasses.fields(DPOConfig)
     if field.name in ("activation_checkpointing", "gradient_checkpointing")
 ]
-# What a Llama-like layer keeps for the backward pass, in float32, per token and hidden unit.
-_ACTIVATION_BYTES = 110
 
 
 def machine_settings(
@@ -45,7 +44,7 @@ def machine_settings(
         config = model.config.get_text_config()
         size = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)
         spare = _memory(device) - weight_bytes
-        settings[min(_CHECKPOINTING)] = tokens * size * _ACTIVATION_BYTES > spare / 2
+        settings[min(_CHECKPOINTING)] = tokens * size * ACTIVATION_BYTES > spare / 2
     return {**settings, **chosen}
 
 

@@ -29,6 +29,7 @@ from ..errors import InputError
 from ..lm.model_info import unwrap_model
 from ..progress import progress_bar
 from ..torch_utils import without_dropout
+from .activations import keeping_what_fits
 from .config import PairConfig, refuse_inputs, refuse_parallelism
 from .flex import SHORTEST_SEQUENCE
 from .kl_budget import KLBudget
@@ -131,7 +132,7 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
 
     def training_step(self, model: nn.Module, *more: Any, **options: Any) -> Tensor:
         # Around the backward pass too, which may recompute layers.
-        with self._dropout_switch(), closing(self._scorer):
+        with self._dropout_switch(), closing(self._scorer), keeping_what_fits(self):
             return super().training_step(model, *more, **options)
 
     def compute_loss(

@@ -8,6 +8,7 @@ from trl import SFTConfig
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.trainer.activations import is_checkpointing_open
 
 from .._math.loss import Direction, Objective
 
@@ -37,6 +38,8 @@ class MixCPTConfig(SFTConfig):
         chat_template_kwargs: Variables for the chat template. A row's column of this name wins.
             `date`, as in "2026-01-31", is the day that it prints, which is otherwise fixed.
     """
+
+    is_checkpointing_open = False  # No option: it records that the user left TRL's default.
 
     alpha: float = field(
         default=0.5, metadata={"help": "Weight of next-token prediction; 1 is plain training."}
@@ -73,6 +76,7 @@ class MixCPTConfig(SFTConfig):
                 raise InputError(f"`{name}={value!r}` is not supported: {reason}. Leave it out.")
         if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
             raise InputError("DeepSpeed is not supported. Launch with DDP or FSDP2.")
+        self.is_checkpointing_open = is_checkpointing_open(self)
         super().__post_init__()
 
 

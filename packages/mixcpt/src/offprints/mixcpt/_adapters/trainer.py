@@ -21,6 +21,7 @@ from offprints.shared.lm.model_info import unwrap_model
 from offprints.shared.lm.options import LoadOptions
 from offprints.shared.lm.prompts import with_template_arguments
 from offprints.shared.torch_utils import without_dropout
+from offprints.shared.trainer.activations import keeping_what_fits
 from offprints.shared.trainer.config import refuse_inputs, refuse_parallelism
 from offprints.shared.trainer.resume import DIVERGED
 from offprints.shared.trainer.router_loss import RouterLoss
@@ -101,7 +102,8 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
 
     def training_step(self, model: nn.Module, *more: Any, **options: Any) -> Tensor:
         # Around the backward pass too, which may recompute layers.
-        with without_dropout(self.model) if self.args.disable_dropout else nullcontext():
+        dropout = without_dropout(self.model) if self.args.disable_dropout else nullcontext()
+        with dropout, keeping_what_fits(self):
             return super().training_step(model, *more, **options)
 
     def compute_loss(

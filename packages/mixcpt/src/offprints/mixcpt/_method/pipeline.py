@@ -35,7 +35,7 @@ from .._adapters.template import response_passage, template_settings, with_templ
 from .eval_texts import first_passages
 from .formats import STAGES
 from .limits import MOST
-from .mixture import Mixture, assemble, check_columns, complete_weights, copy_to_arrow
+from .mixture import KINDS, Mixture, assemble, check_columns, complete_weights, copy_to_arrow
 from .selection import Rule, no_dialogue_fits
 from .settings import (
     TRAINED_ON,
@@ -260,7 +260,7 @@ def _mixture_dependencies(
     digests = {f"the {name}": [source_digest(rows, name, limit)] for name, rows in sources.items()}
     given, begun = {**digests, **reader_options}, unfinished_dependencies(out, "mixture")
     kept = "whether dialogues kept their tools and reasoning"  # 0.1 dropped them.
-    kinds = [kind for kind in ("instructions", "preferences") if sources[kind] is not None]
+    kinds = [kind for kind in KINDS if kind != "domain" and sources[kind] is not None]
     if begun and all(begun.get(name) == value for name, value in given.items()):
         reader = Reader(**reader_options)
         rows = (row for kind in kinds for row in reader.dialogues(sources[kind], kind))
