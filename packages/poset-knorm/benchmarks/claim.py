@@ -1,4 +1,4 @@
-"""The paper's error ratios with an exact sampler, the bias of its own, and real data."""
+"""The paper's error ratios with an exact sampler, the bias of its own, real data, and OpenDP."""
 
 import argparse
 import math
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from posets import nhis, opendp_laplace, random_dag
+from rivals import beside_opendp
 
 from offprints.poset_knorm import Mechanism, Poset, audit
 from offprints.poset_knorm._math.ball import squared_noise
@@ -30,7 +31,10 @@ def surveys(draws):
     print("| NHIS sections | n | Simplices | Exact, over ℓ∞ | Insertion | Its loss at ε = 1 |")
     for sections in (1, 2, 3):
         poset = nhis(sections)
-        exact, insertion = Mechanism(poset, epsilon=1)._sampler, BiasedInsertion(poset._order)
+        exact, insertion = (
+            Mechanism(poset, epsilon=1)._candidates.ball.sampler,
+            BiasedInsertion(poset._order),
+        )
         ours, papers = (
             Estimate.of([ratio_to_cube(sampler, draws, seed) for seed in range(10)])
             for sampler in (exact, insertion)
@@ -48,9 +52,12 @@ def random_dags(graphs):
     print("\n| n | Exact, over ℓ∞ | Insertion | Samplers | Relations dropped |")
     curves = {}
     for size in range(5, 41, 5):
-        mechanisms = [Mechanism(random_dag(size, seed), epsilon=1) for seed in range(graphs)]
+        mechanisms = [
+            Mechanism(random_dag(size, seed), epsilon=1, mechanism="poset")
+            for seed in range(graphs)
+        ]
         samplers = [
-            (mechanism._sampler, BiasedInsertion(mechanism.poset._order))
+            (mechanism._candidates.ball.sampler, BiasedInsertion(mechanism.poset._order))
             for mechanism in mechanisms
         ]
         curves[size] = [
@@ -98,7 +105,10 @@ def draw(path, curves):
         for kind, (label, colour) in enumerate([("exact", OURS), ("insertion", CONTROL)]):
             means, margins = np.array([(e[kind].mean, e[kind].margin) for e in curves.values()]).T
             left.errorbar(list(curves), means, margins, fmt=".-", color=colour, label=label)
-            sampler = (Mechanism(poset, epsilon=1)._sampler, BiasedInsertion(poset._order))[kind]
+            sampler = (
+                Mechanism(poset, epsilon=1)._candidates.ball.sampler,
+                BiasedInsertion(poset._order),
+            )[kind]
             depths = np.concatenate(list(simulated_depths(sampler, draws, seed=0)), axis=1)
             _, seen = np.unique(np.hstack(depths), axis=0, return_counts=True)
             right.plot(np.sort(seen) * len(seen) / draws, "o", color=colour, label=label)
@@ -116,6 +126,7 @@ def main():
     parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()
     share = 0.1 if options.quick else 1
+    beside_opendp(math.ceil(3000 * share))
     real_data(options.data, math.ceil(1000 * share))
     surveys(math.ceil(20_000 * share))
     draw(options.out / "claim.png", random_dags(math.ceil(30 * share)))

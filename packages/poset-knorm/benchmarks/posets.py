@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import opendp.prelude as dp
 
 from offprints.poset_knorm import Poset
@@ -20,6 +21,16 @@ def survey(size, seed=0):
     """Five opening questions, and each other one behind a random earlier one."""
     rng = random.Random(seed)
     return Poset(range(size), [(u, rng.randrange(u)) for u in range(5, size)])
+
+
+def funnel():
+    return Poset.from_taxonomy({"visit": {"cart": {"checkout": ["paid"]}}}, column="event")
+
+
+def taxonomy(per_record):
+    """500 categories: 20 of them, with 24 under each."""
+    tree = {f"family {i}": [f"kind {i}-{j}" for j in range(24)] for i in range(20)}
+    return Poset.from_taxonomy(tree, column="category", per_record=per_record)
 
 
 def chain(size):
@@ -45,6 +56,13 @@ def random_dag(size, seed):
             children[u] ^= 1 << v
     edges = [(u, v) for u in range(size) for v in range(size) if children[u] >> v & 1]
     return Poset(range(size), edges)
+
+
+def valid_records(poset, rows, seed=0):
+    records = np.random.default_rng(seed).random((rows, len(poset))) < 0.7
+    for lower, upper in reversed(poset._order.covers):
+        records[:, lower] &= records[:, upper]
+    return records
 
 
 def opendp_laplace(sensitivity, epsilon):

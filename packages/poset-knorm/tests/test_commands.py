@@ -22,7 +22,7 @@ RELEASE = ("release", "poset.json", "rows.csv", "--epsilon", 0.5, "--person", "i
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("offprints.poset_knorm._method.plan._WORK", 3000)
+    monkeypatch.setattr("offprints.poset_knorm._method.forecast._WORK", 3000)
     poset = {"elements": ["smokes", "daily", "=vapes"], "implies": [["daily", "smokes"]]}
     Path("poset.json").write_text(json.dumps(poset))
     Path("rows.csv").write_text(HEADER + ROWS)
@@ -39,8 +39,10 @@ def test_plan_reads_no_data():
 
 
 def test_plan_says_when_another_mechanism_is_better():
-    outcome = invoke(main, "plan", "poset.json", "--epsilon", 1, "--neighbours", "replace")
-    assert "(ℓ∞) would do better" in outcome.out
+    plan = "plan", "poset.json", "--epsilon", 1, "--neighbours", "replace"
+    assert "(ℓ∞) would do better" in invoke(main, *plan, "--mechanism", "poset").out
+    assert json.loads(invoke(main, *plan, "--json").out)["data"]["chosen"] == "linf"
+    assert "better" not in invoke(main, *plan).out
 
 
 def test_release_stores_what_it_prints(seeded):
@@ -72,8 +74,8 @@ NEIGHBOURS = {
 
 
 def everything_out(out):
-    printed = invoke(main, *RELEASE)
-    outcome = invoke(main, *RELEASE, "--json", "--out", out)
+    printed = invoke(main, *RELEASE, "--no-strict")
+    outcome = invoke(main, *RELEASE, "--no-strict", "--json", "--out", out)
     files = {file.name: file.read_bytes() for file in Path(out).iterdir()}
     # The run's key is drawn at random.
     files[".offprints.json"] = re.sub(rb'"run": "\w+"', b"", files[".offprints.json"])
@@ -84,7 +86,7 @@ def everything_out(out):
 def test_neighbours_differ_only_through_the_noisy_counts(row, monkeypatch):
     """If the noise makes up for the added person, not one byte of any output differs."""
     monkeypatch.setattr(
-        "offprints.poset_knorm._method.mechanism.rounded_noise", lambda *_: [3, -2, 5, 7]
+        "offprints.poset_knorm._method.noise.rounded_noise", lambda *_: [3, -2, 5, 7]
     )
     before = everything_out("before")
     assert not re.search("7,?919|3,?959|1,?320", str(before[:2]))
@@ -96,7 +98,7 @@ def test_neighbours_differ_only_through_the_noisy_counts(row, monkeypatch):
         "unreadable": [0, 0, 0, 1],
     }
     noise = np.subtract([3, -2, 5, 7], added.get(row, 0)).tolist()
-    monkeypatch.setattr("offprints.poset_knorm._method.mechanism.rounded_noise", lambda *_: noise)
+    monkeypatch.setattr("offprints.poset_knorm._method.noise.rounded_noise", lambda *_: noise)
     assert everything_out("after") == before
     assert "created" not in before[1].out
 
@@ -136,7 +138,35 @@ def test_another_encoding_is_refused_without_a_cell_or_a_line():
 
 def test_strict_is_the_way_to_see_a_bad_row():
     Path("rows.csv").write_text(f"{HEADER}z,0,1,0\n")
-    invoke(main, *RELEASE, "--strict").assert_refused("rows.csv, line 2", "'daily' without")
+    assert invoke(main, *RELEASE).code == 0
+    invoke(main, *RELEASE[:-2], "--strict").assert_refused("rows.csv, line 2", "'daily' without")
+    invoke(main, *RELEASE, "--strict").assert_refused("merged record", "'daily' without")
+
+
+def test_a_refused_file_leaves_no_release_and_shows_no_cell():
+    Path("rows.csv").write_text(f"{HEADER}{ROWS}z,secret,0,0\n")
+    outcome = invoke(main, *RELEASE, "--out", "out")
+    outcome.assert_refused("line 7921", "'smokes'", "`yes` and `no`")
+    assert "secret" not in outcome.err + invoke(main, *RELEASE, "--debug").err
+    assert not list(Path().glob("out/release*"))
+
+
+def test_groups_are_printed_and_stored():
+    sections = {"elements": ["smokes"], "columns": {"region": {"groups": ["n", "s", "=w"]}}}
+    Path("poset.json").write_text(json.dumps(sections))
+    Path("rows.csv").write_text("region,smokes\nN,1\nn,0\ns,1\n")
+    release = "release", "poset.json", "rows.csv", "--epsilon", 1e9
+    outcome = invoke(main, *release, "--by", "region", "--out", "out")
+    assert outcome.code == 0 and "spent once" in outcome.out and "region: =w" in outcome.out
+    data = json.loads(Path("out/release.json").read_text())["data"]
+    found = [(g["group"], g["counts"][0]["count"], g["total"]) for g in data["groups"]]
+    assert (data["by"], found) == ("region", [("n", 1, 2), ("s", 1, 1), ("=w", 0, 0)])
+    assert Path("out/release.csv").read_text("utf-8-sig").splitlines()[::3] == [
+        "group,element,count,low,high,consistent",
+        "'=w,smokes,0,0,0,0",
+    ]
+    assert Path("out/release.png").read_bytes().startswith(b"\x89PNG")
+    invoke(main, *release, "--by", "smokes").assert_refused("`groups`", "public")
 
 
 @pytest.mark.parametrize(
@@ -168,7 +198,15 @@ def test_bad_arguments_get_one_line(arguments, words):
         ('{"skip_logic": {"a": {"b": 1}}}', "no name"),
         ('{"elemnts": []}', "'elemnts' is unknown"),
         ('{"elements": "a"}', "Give a list"),
-        ('{"elements": ["a"], "version": 2}', "Upgrade"),
+        ('{"elements": ["a"], "version": 3}', "Upgrade"),
+        ('{"elements": ["a"], "columns": {"a": ["x"]}}', "names with a value"),
+        ('{"elements": ["a"], "columns": {"a": {"true": ["x"]}}}', "'true' is unknown"),
+        ('{"elements": ["a"], "columns": {"b": {"yes": ["x"]}}}', "'b' is no column of yes"),
+        ('{"elements": ["a"], "columns": {"a": {"per_record": "one"}}}', "has no taxonomy"),
+        ('{"elements": ["a"], "yes": ["x"], "no": ["X"]}', "both yes and no"),
+        ('{"elements": ["a"], "yes": [""]}', "List words"),
+        ('{"taxonomy": {"k": {"a": []}}, "columns": {"k": {"per_record": "1"}}}', "per_record"),
+        ('{"taxonomy": {"k": {"a,b": []}}, "columns": {"k": {"separator": ","}}}', "hold no ','"),
         ("[]", "an object"),
         ("{", "not valid JSON"),
     ],

@@ -20,7 +20,7 @@ RELEASE = "release", "poset.json", "rows.csv", "--epsilon", 1, "--json"
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("offprints.poset_knorm._method.plan._WORK", 3000)
+    monkeypatch.setattr("offprints.poset_knorm._method.forecast._WORK", 3000)
     Path("poset.json").write_text('{"elements": ["a", "b"]}')
     Path("rows.csv").write_text("a,b\n" + "1,0\n" * 50)
 

@@ -72,16 +72,16 @@ def test_the_noise_has_the_law_of_rejection_from_a_box(oracle):
 
 def test_simulated_noise_follows_the_elements_and_the_sensitivity():
     poset = Poset(["top", "low", "middle"], [("low", "middle"), ("middle", "top")])
-    noise = Mechanism(poset, epsilon=1).simulate_noise(20_000, seed=1)
+    noise = Mechanism(poset, epsilon=1, mechanism="poset").simulate_noise(20_000, seed=1)
     assert noise.var(axis=0) == pytest.approx([6, 2, 4], rel=0.06)
-    wider = Mechanism(poset, epsilon=0.5, neighbours="replace", max_records=3)
+    wider = Mechanism(poset, epsilon=0.5, neighbours="replace", max_records=3, mechanism="poset")
     assert wider.simulate_noise(20_000, seed=1) == pytest.approx(12 * noise)
     assert wider.simulate_noise(0, seed=1).shape == (0, 3)
 
 
 def test_an_exponentials_places_have_their_exact_law():
     rng = random.Random(0)
-    seen = np.bincount([min(_exponential(2, rng), 16) for _ in range(20_000)])
+    seen = np.bincount([min(_exponential(4, rng), 16) for _ in range(20_000)])
     chances = -np.diff([*np.exp(-np.arange(17) / 4), 0])
     assert stats.chisquare(seen, 20_000 * chances).pvalue > 1e-4
     ones = sum(_binary_place(1, rng) for _ in range(20_000))
@@ -107,11 +107,11 @@ def test_rounding_is_that_of_the_exponentials_which_it_uncovers(small, places, m
     for simplex in list(all_simplices(small._order))[:40]:
         hidden = [Fraction(rng.getrandbits(64), 2**62) for _ in range(len(small) + 2)]
 
-        def uncover(place, _, turns=itertools.cycle(hidden)):  # noqa: B008
-            return math.floor(next(turns) * 2**place)
+        def uncover(steps, turns=itertools.cycle(hidden)):  # noqa: B008
+            return math.floor(next(turns) * steps)
 
-        monkeypatch.setattr(rounding, "_exponential", uncover)
-        monkeypatch.setattr(rounding, "_binary_place", lambda *given: uncover(*given) % 2)
+        monkeypatch.setattr(rounding, "_exponential", lambda steps, _: uncover(steps))
+        monkeypatch.setattr(rounding, "_binary_place", lambda place, _: uncover(2**place) % 2)
         depth = depths(small._order, [simplex])
         ideal = noise_in_simplex(depth, np.array([hidden], dtype=object))[0]
         assert rounded_noise(depth, scale, rng, places) == [round(scale * y) for y in ideal]
@@ -127,7 +127,10 @@ def test_rounding_asks_for_no_float():
 
     poset = Poset(range(7), [(2, 0), (3, 0), (3, 1), (4, 5)])
     for name in ("counting", "rejection"):
-        sampler, rng = Mechanism(poset, epsilon=1, sampler=name)._sampler, Integers(0)
+        sampler, rng = (
+            Mechanism(poset, epsilon=1, sampler=name)._candidates.ball.sampler,
+            Integers(0),
+        )
         noise = rounded_noise(depths(sampler.order, [sampler.draw(rng)]), Fraction(10**9), rng)
         assert {type(value) for value in noise} == {int}
 
@@ -135,8 +138,9 @@ def test_rounding_asks_for_no_float():
 def test_releases_have_the_planned_error_and_intervals(oracle, monkeypatch):
     rng = random.Random(0)
     monkeypatch.setattr("secrets.SystemRandom", lambda: rng)
-    mechanism = Mechanism(Poset(range(4), oracle.nhis[:3]), epsilon=0.5, neighbours="replace")
-    records = np.ones((1000, 4), dtype=bool)
+    poset = Poset(range(4), oracle.nhis[:3])
+    mechanism = Mechanism(poset, epsilon=0.5, neighbours="replace", mechanism="poset")
+    records = mechanism.load(np.ones((1000, 4), dtype=bool))
     releases = [mechanism.release(records) for _ in range(2500)]
     errors = np.array([list(release.counts.values()) for release in releases]) - 1000
     plan = mechanism.plan(0.9)
@@ -167,8 +171,12 @@ def test_replacement_costs_the_ball_but_not_the_cube():
         .squared_errors
         for name in ("add_remove", "replace")
     )
-    assert replaced == pytest.approx(plain | {"poset": 4 * plain["poset"]})
-    assert plain["laplace"] == pytest.approx(2 * 2 * (2 * 3 / 2) ** 2) == plain["split"]
+    for name, factor in {"poset": 4, "histogram": 4, "laplace": 1}.items():
+        assert replaced[name] == pytest.approx(factor * plain[name], rel=0.03)
+    # Once the cube can be chosen, it has a third coordinate, for the total.
+    assert (plain["linf"], replaced["linf"]) == pytest.approx((8 * 1.5**2, 40 / 3 * 1.5**2))
+    assert plain["laplace"] == pytest.approx(2 * 2 * (2 * 3 / 2) ** 2)
+    assert plain["split"] == pytest.approx(2 * stats.dlaplace(1 / 3).var())
 
 
 @pytest.mark.parametrize("seed", range(12))

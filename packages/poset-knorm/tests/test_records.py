@@ -1,20 +1,15 @@
-"""What records count for, and that one person moves the counts by no more than the noise hides."""
+"""What records count for, and what is left of them if they are read silently."""
 
-import csv
 import io
 import math
-import random
 import tracemalloc
 from decimal import Decimal
-from fractions import Fraction
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from offprints.poset_knorm import Mechanism, Poset
 from offprints.poset_knorm._adapters.cells import as_person
@@ -29,13 +24,12 @@ MIXED = Poset.join(
     Poset.from_thresholds({"age": [2, 1000]}),
     Poset.from_taxonomy({"pet": ["chèvre", "1"]}, column="kind"),
 )
-COLUMNS = ["id", *SURVEY.elements, "age", "kind"]
 
 
-def counts(records, poset=SURVEY, person=None, strict=False, **options):
+def counts(records, poset=SURVEY, person=None, strict=False, multiline=False, **options):
     """The true counts and the total: at this ε, the noise rounds to 0."""
     release = Mechanism(poset, epsilon=1e9, **options).release(
-        records, person=person, strict=strict
+        records, person=person, strict=strict, multiline=multiline
     )
     return [*release.counts.values(), release.total]
 
@@ -67,6 +61,18 @@ SOURCES = {
     "matrix": lambda: np.array(ROWS).view(np.matrix),
     "arrow": lambda: pa.table(FRAME.astype("Int64").mask(FRAME == 0)),
     "polars": lambda: pl.DataFrame(FRAME.to_dict("list")),
+    "pandas on Arrow": lambda: FRAME.mask(FRAME == 0).convert_dtypes(dtype_backend="pyarrow"),
+    "arrow booleans": lambda: pa.table(FRAME.astype("boolean").mask(FRAME == 0)),
+    "a slice of chunks": lambda: pa.concat_tables([SOURCES["arrow booleans"]()] * 5).slice(13, 4),
+    "polars words": lambda: pl.DataFrame(FRAME.map({1: "y"}.get).astype("string").to_dict("list")),
+    "polars enum": lambda: SOURCES["polars words"]().cast(pl.Enum(["y", "unused"])),
+    "polars objects": lambda: pl.DataFrame(
+        [pl.Series(c, FRAME[c].tolist(), pl.Object) for c in FRAME]
+    ),
+    "polars Int128": lambda: SOURCES["polars"]().cast(pl.Int128),
+    "a reader of batches": lambda: SOURCES["arrow"]().to_reader(max_chunksize=3),
+    "bytes": lambda: np.array(ROWS).astype("S"),
+    "big-endian": lambda: np.array(ROWS, dtype=">i4"),
     "lists": lambda: ROWS,
     "sets": lambda: [{"smokes", "daily"}, {"smokes"}, set(), {"heavy"}],
 }
@@ -74,7 +80,8 @@ SOURCES = {
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_source_gives_the_same_counts(source):
-    assert counts(SOURCES[source]()) == [3, 2, 1, 4]
+    for strict in (None, False):
+        assert counts(SOURCES[source](), strict=strict) == [3, 2, 1, 4]
 
 
 def test_no_records_are_records_too(file):
@@ -90,7 +97,7 @@ def test_each_record_is_repaired_alone():
 
 
 def test_a_person_keeps_their_first_rows_across_batches():
-    rows = np.arange(150_000)
+    rows = np.arange(600_000)
     frame = pd.DataFrame({"who": rows % 1000, "smokes": 1, "daily": rows < 1000, "heavy": 0})
     assert counts(frame, person="who", max_records=3) == [3000, 1000, 0, 3000]
     assert counts(frame, person=frame["who"]) == [1000, 1000, 0, 1000]
@@ -157,11 +164,11 @@ FILES = {
     "Windows": CLEAN.replace("\n", "\r\n") + "\x1a",
     "Mac": CLEAN.replace("\n", "\r").strip(),
     "semicolons": CLEAN.replace(",", ";").replace("1", "1,0"),
-    "a header of two lines": CLEAN.replace("heavy", 'heavy,"Any\ncomment"'),
+    "a header of two lines": CLEAN.replace("\n", ",\n").replace("heavy,", 'heavy,"Any\ncomment"'),
     "blank rows": ",,\n\n" + CLEAN.upper().replace(",", ", ") + ",,\n\n",
     "quoted": '"' + CLEAN.strip().replace(",", '", "').replace("\n", '"\n"') + '"',
     "joined": CLEAN.replace("0,0,0", "\ufeffsmokes,daily,heavy\n0,0,0"),
-    "short rows": "smokes,daily,heavy\n1,1\n1\n0\n1,1,1,,\n",
+    "spaces, as R writes them": '"smokes" "daily" "heavy"' + CLEAN[18:].replace(",", " "),
 }
 
 
@@ -180,6 +187,10 @@ def test_another_encoding_is_refused_and_spends_nothing(encoding, name, file):
     assert mechanism.spent == 0
 
 
+def test_short_rows_and_spare_separators_are_read_silently(file):
+    assert counts(file("smokes,daily,heavy\n1,1\n1\n0\n1,1,1,,\n")) == [3, 2, 1, 4]
+
+
 def test_a_nul_in_a_valid_file_stops_nothing(file):
     assert counts(file(CLEAN.replace("1,0,0", "1,\0,0"))) == [3, 2, 1, 4]
 
@@ -189,13 +200,14 @@ WITH_IDS = "id,smokes,daily,heavy\na,1,1,0\nb,1,0,0\nc,0,0,0\nd,1,1,1\n"
 
 @pytest.mark.parametrize("person", [None, "id"])
 @pytest.mark.parametrize(
-    "row", ["Total,3,2,1", '"Grand total:",3,,', "MITTELWERT,0.75,0.5,0.25", ",Sum,2,1", "Avg,75%"]
+    "row",
+    ["Total,3,2,1", '"Grand total:",3,,', "MITTELWERT,0.75,0.5,0.25", ",Sum,2,1", "Avg,75%,,"],
 )
 def test_a_row_of_totals_is_no_record_wherever_it_stands(row, person, file):
     for text in (f"{WITH_IDS}{row}\n", WITH_IDS.replace("a,1", f"{row}\na,1")):
         assert counts(file(text), person=person) == [3, 2, 1, 4]
         with pytest.raises(ValueError, match="looks like totals"):
-            counts(file(text), person=person, strict=True)
+            counts(file(text), person=person, strict=None)
 
 
 def test_an_answer_that_is_spelt_like_a_label_counts(file):
@@ -222,76 +234,23 @@ def test_lines_inside_a_cell_are_no_rows(file):
     assert counts(file(f"smokes,daily,heavy,a,b\n1,0,0,{note}\n1,1,0,,\n")) == [2, 1, 0, 2]
 
 
-AWKWARD = st.sampled_from(
-    ["1", "0", "yes", "2,5", "1,234", '"', "\n", "\r", ",", ";", "chèvre", ""]
-)
-TEXT = st.lists(AWKWARD | st.text(max_size=2), max_size=3).map("".join)
-ANY = TEXT | st.floats() | st.lists(TEXT, max_size=2) | st.sampled_from(
-    [None, pd.NA, pd.NaT, 10**5000, 1j, b"1", Decimal("sNaN"), Fraction(1), np.ones(2), {}, True, 1]
-)  # fmt: skip
-
-
-def people(cells):
-    others = st.tuples(st.sampled_from("abc"), *[cells] * 5)
-    return st.tuples(st.lists(others, max_size=5), st.lists(st.tuples(st.just("z"), *[cells] * 5)))
-
-
-def assert_within_the_ball(read, others, added, repair):
-    together = others + added
-    places = random.Random(0).sample(range(len(together)), len(added))
-    remaining, extra = iter(others), iter(added)
-    together = [next(extra if at in places else remaining) for at in range(len(together))]
-    options = {"person": "id", "max_records": 2, "repair": repair}
-    before, after, alone = (
-        counts(read(group), MIXED, **options) for group in (others, together, added)
-    )
-    *change, total = difference = np.subtract(after, before)
-    assert difference.tolist() == alone
-    assert MIXED.norm(change, total=total) == min(len(added), 2)
-
-
-@settings(max_examples=150)
-@given(people(ANY), st.sampled_from(["close", "clear"]))
-def test_a_person_in_memory_adds_only_their_own_valid_records(rows, repair):
-    assert_within_the_ball(
-        lambda group: [dict(zip(COLUMNS, r, strict=True)) for r in group], *rows, repair
-    )
-
-
-@settings(max_examples=150)
-@given(people(TEXT), st.sampled_from(",;\t"), st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
-def test_a_person_in_a_file_adds_only_their_own_valid_records(
-    tmp_path_factory, rows, separator, quoting
-):
-    path = tmp_path_factory.getbasetemp() / "neighbour.csv"
-
-    def written(group):
-        csv.writer(text := io.StringIO(), delimiter=separator, quoting=quoting).writerows(
-            [COLUMNS, *group]
-        )
-        path.write_bytes(text.getvalue().encode())
-        return path
-
-    assert_within_the_ball(written, *rows, "close")
-
-
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ("b,1,maybe,0", "'daily' cannot be read"),
-        ("b,2,0,0", "'smokes' cannot be read"),
+        ("b,1,maybe,0", "'daily' is no known word"),
+        ("b,2,0,0", "'smokes' is no known word"),
         ("b,1,0,1", "'heavy' without 'daily'"),
-        ("b,1,0,0,1", "do not fit"),
+        ("b,1,0,0,1", "beyond the column 'heavy'"),
         (",1,0,0", "no person"),
-        ("a,1,0,0", "over 1 rows"),
+        ("a,1,0,0", "over 2 rows"),
     ],
 )
-def test_only_strict_names_a_bad_row(row, words, file, caplog):
-    path = file(f'id,smokes,daily,heavy\na,1,"0\n",0\n{row}\n')
-    assert counts(path, person="id")[-1] in (1, 2)
+def test_strict_names_a_bad_row_and_silent_reading_does_not(row, words, file, caplog):
+    path = file(f'id,smokes,daily,heavy\na,1,"0\n",0\n\na,1,0,0\n{row}\n')
+    assert counts(path, person="id", max_records=2)[-1] in (2, 3)
     assert not caplog.text
-    with pytest.raises(ValueError, match=f"line 4: .*{words}"):
-        counts(path, person="id", strict=True)
+    with pytest.raises(ValueError, match=f"line 6: .*{words}"):
+        counts(path, person="id", max_records=2, strict=True, multiline=True)
 
 
 @pytest.mark.parametrize(
@@ -308,17 +267,20 @@ def test_only_strict_names_a_bad_row(row, words, file, caplog):
         (None, None, "NoneType"),
         (FRAME["smokes"], None, "Series"),
         (io.StringIO(CLEAN), None, "StringIO"),
+        (FRAME.groupby("smokes"), None, "DataFrameGroupBy.*`by`"),
+        (SOURCES["polars"]().group_by("smokes"), None, "GroupBy"),
+        (SOURCES["polars"]().lazy(), None, "LazyFrame"),
     ],
 )
 def test_a_wrong_layout_is_named_and_spends_nothing(records, person, words):
     mechanism = Mechanism(SURVEY, epsilon=1)
     with pytest.raises(ValueError, match=words):
-        mechanism.release(records, person=person)
+        mechanism.release(records, person=person, strict=False)
     assert mechanism.spent == 0
 
 
 def test_a_file_is_never_held_whole(file, monkeypatch):
-    monkeypatch.setattr("offprints.poset_knorm._adapters.batch._CELLS", 3000)
+    monkeypatch.setattr("offprints.poset_knorm._adapters.private_csv._PIECE", 6000)
 
     def peak(rows):
         path = file('smokes,daily,heavy\n1,"0,0\n' + "1,0,0\n" * rows)
@@ -329,7 +291,8 @@ def test_a_file_is_never_held_whole(file, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    assert peak(60_000) < 1_000_000  # A list of its lines would take 3.8 MB.
+    peak(1)  # The first run imports modules.
+    assert peak(200_000) < 1_000_000  # Its text alone takes 1.2 MB.
 
 
 def test_a_gap_in_an_arrow_or_polars_column_changes_no_other_cell():
@@ -364,9 +327,9 @@ def test_a_lone_column_may_have_decimal_commas(file):
     assert mechanism.release(file("x\n70,5\n70,4\n"), decimal=",").counts == {"x>=70.5": 1}
 
 
-def test_strict_names_a_key_that_no_row_has():
+def test_loading_names_a_key_that_no_row_has():
     with pytest.raises(ValueError, match="No row has a 'daily'"):
-        counts([{"smokes": 1, "dayly": 1, "heavy": 0}], strict=True)
+        counts([{"smokes": 1, "dayly": 1, "heavy": 0}], strict=None)
 
 
 def test_an_id_of_several_fields_names_a_person():

@@ -144,7 +144,7 @@ def test_dropped_relations_are_announced_and_only_enlarge_the_ball(oracle, caplo
     grid = oracle.grid(7)
     mechanism = Mechanism(grid, epsilon=1)
     assert f"ignores {len(mechanism.dropped)} of its" in caplog.text
-    used = Poset(range(49), mechanism._sampler.order.covers)
+    used = Poset(range(49), mechanism._candidates.ball.sampler.order.covers)
     assert oracle.closure(used) < oracle.closure(grid)
     assert set(mechanism.dropped) == set(grid.implies) - oracle.closure(used)
     norms = used.norm(mechanism.simulate_noise(400, seed=0))
@@ -168,7 +168,7 @@ def test_a_cut_poset_is_sampled_uniformly(oracle):
 
 def test_a_chain_of_2000_has_laplace_steps():
     chain = Poset(range(2000), [(u, u + 1) for u in range(1999)])
-    mechanism = Mechanism(chain, epsilon=2)
+    mechanism = Mechanism(chain, epsilon=2, mechanism="poset")
     steps = np.diff(mechanism.simulate_noise(10, seed=0), axis=1).ravel()
     assert stats.kstest(steps, stats.laplace(scale=0.5).cdf).pvalue > 1e-4
     assert len(mechanism.release([{0}]).consistent()) == 2000

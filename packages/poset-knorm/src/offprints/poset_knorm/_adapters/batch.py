@@ -1,6 +1,6 @@
 """Some rows of the private data, and the matching of its columns by name."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,21 @@ from offprints.shared.errors import InputError
 
 from .cells import normalise_name
 
-_CELLS = 200_000  # In memory at once.
+
+@dataclass(frozen=True)
+class Reading:
+    """How the records are read. `Mechanism.load` describes the options."""
+
+    decimal: str | None = None
+    header_line: int = 1
+    row_names: bool = False
+    multiline: bool = False
+    strict: bool | None = None
+
+    @property
+    def refuses(self) -> bool:
+        """Whether what cannot be read stops the run. If not, no error may depend on a value."""
+        return self.strict is not False
 
 
 @dataclass(frozen=True)
@@ -17,25 +31,36 @@ class Batch:
 
     Attributes:
         columns: The cells under each name that was asked for.
-        numbers: Each row's line or position, for the messages of `strict`.
-        counted_as: What those numbers are: "row", or "survey.csv, line".
-        broken: The rows whose cells cannot be told apart. They are left out.
+        where: A row's place, for messages: "row 7", or "survey.csv, line 9".
+        skipped: The rows that are no records: blank, a header again, or silently left out.
+        titles: The rows that are spelt like the header. In a lone column, that may be an answer.
         decimals: The marks that are decimal in 1.234 and 1,234, unless the user says otherwise.
-        labelled: The rows of a file that have the form of totals: a label such as "Total", and then
-            only numbers. Each has the name of its label's column, or None if that is not read.
+        labelled: The rows that have the form of totals: a label such as "Total", and then only
+            numbers. Each has the name of its label's column, or None if that is not read.
     """
 
     columns: dict[Hashable, Any]
-    numbers: Sequence[int]
-    counted_as: str = "row"
-    broken: Sequence[int] = ()
+    where: Callable[[int], str]
+    skipped: Sequence[int] = ()
+    titles: Sequence[int] = ()
     decimals: str = "."
     labelled: Mapping[int, Hashable] = field(default_factory=dict)
 
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
 
-def batch_rows(width: int) -> int:
-    """How many rows of this width make a batch."""
-    return max(1000, _CELLS // width)
+    def split(self, rows: int) -> Iterator["Batch"]:
+        """The same rows, at most this many at a time."""
+        for start in range(0, len(self), rows):
+            own = range(start, start + rows)
+            yield Batch(
+                {name: cells[start : own.stop] for name, cells in self.columns.items()},
+                lambda row, start=start: self.where(start + row),
+                [row - start for row in self.skipped if row in own],
+                [row - start for row in self.titles if row in own],
+                self.decimals,
+                {row - start: name for row, name in self.labelled.items() if row in own},
+            )
 
 
 def find_columns(names: Sequence[Hashable], header: Sequence[Hashable], where: str) -> list[int]:

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Hashable
+from datetime import date, datetime, time
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -15,7 +16,7 @@ _WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(
     ("false", "f", "no", "n"), 0.0
 )
 _SPACING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")  # Between thousands.
-_ZERO_FRACTION = re.compile(r"(?<=\d)[.,]0{1,2}$")
+_ZERO_FRACTION = re.compile(r"([+-]?\d+)[.,]0{1,2}")
 # By the decimal mark: a number that may have the other mark between its thousands.
 _FORMS = {
     mark: re.compile(rf"[+-]?([1-9]\d{{0,2}}([{other}]\d{{3}})+|\d*)([{mark}]\d*)?(e[+-]?\d+)?")
@@ -30,7 +31,7 @@ def normalise_name(text: str) -> str:
 
 def is_missing(cell: Any) -> bool:
     """Whether a cell is empty, None, NaN or a word such as "n/a"."""
-    if isinstance(cell, str):
+    if isinstance(cell := _decoded(cell), str):
         return cell.strip().lower() in _MISSING
     try:
         return cell is None or bool(cell != cell)
@@ -47,7 +48,7 @@ def as_number(cell: Any, *, decimals: str = ".") -> float | None:
     """
     if is_missing(cell):
         return math.nan
-    if isinstance(cell, str):
+    if isinstance(cell := _decoded(cell), str):
         return _parse(unicodedata.normalize("NFKC", cell).strip().lower(), decimals)
     if not isinstance(cell, Real | Decimal | np.bool_) or isinstance(cell, np.timedelta64):
         return None
@@ -77,33 +78,66 @@ def _is_number(text: str) -> bool:
     return True
 
 
-def as_labels(cell: Any) -> set[str]:
-    """The labels in a collection, or in a text with | between them."""
-    if isinstance(cell, np.ndarray):
-        cell = cell.ravel().tolist()
-    parts = cell.split("|") if isinstance(cell, str) else cell
+def as_labels(cell: Any, separator: str) -> set[str | None]:
+    """The labels in a collection, or in a text with separators between them."""
+    if isinstance(cell := _decoded(cell), str):
+        return set(map(normalise_name, cell.split(separator))) - {""}
+    parts = cell.ravel().tolist() if isinstance(cell, np.ndarray) else cell
     parts = parts if isinstance(parts, list | tuple | set | frozenset) else [parts]
     return {label_of(part) for part in parts} - {""}
 
 
-def label_of(value: Any) -> str:
-    """A label as it is matched. The code 3 is the same in a column of floats."""
-    if isinstance(value, str):
+def label_of(value: Any) -> str | None:
+    """A label as it is matched: empty for a gap, and None if the value cannot be one.
+
+    The code 3 is the same in a column of floats, and a day the same as its midnight.
+    """
+    if isinstance(value := _decoded(value), str):
         return normalise_name(value)
+    if is_missing(value):
+        return ""
+    if isinstance(value, np.datetime64):
+        return normalise_name(np.datetime_as_string(value, unit="auto"))
+    if isinstance(value, date):
+        is_day = isinstance(value, datetime) and value.time() == time()
+        return normalise_name(str(value.date() if is_day else value))
     number = as_number(value)
-    return "" if number is None or math.isnan(number) else f"{number:.15g}"
+    return None if number is None else f"{number:.15g}"
+
+
+def as_word(value: Any) -> str | None:
+    """As `label_of`, but the same for 1, "1.0" and "TRUE", as a reader may have converted them."""
+    if (label := label_of(value)) is None:
+        return None
+    return {"true": "1", "false": "0"}.get(label) or _without_zero_fraction(label)
 
 
 def as_person(cell: Any) -> Hashable | None:
-    """The id of the person whose row it is, or None if the cell names no one."""
+    """The id of the person whose row it is, or None if the cell names no one. An id is its own."""
+    if isinstance(cell := _decoded(cell), str):
+        text = cell.strip()
+        return None if text.lower() in _MISSING else _without_zero_fraction(text)
     if is_missing(cell):
         return None
-    if isinstance(cell, str):
-        return _ZERO_FRACTION.sub("", cell.strip())  # An export may write the id 7 as 7.0.
     if isinstance(cell, dict):  # A struct of Polars or Arrow: an id of several fields.
         cell = tuple(cell.values())
     try:
         hash(cell)
-    except TypeError:
+    except (TypeError, ValueError):
         return None
     return cell
+
+
+def _without_zero_fraction(text: str) -> str:
+    """An export may write 7 as 7.0."""
+    return match[1] if text.endswith("0") and (match := _ZERO_FRACTION.fullmatch(text)) else text
+
+
+def _decoded(cell: Any) -> Any:
+    """Bytes are text if they are UTF-8, as they are to Arrow."""
+    if type(cell) is str or not isinstance(cell, bytes | bytearray | memoryview):
+        return cell
+    try:
+        return bytes(cell).decode()
+    except UnicodeError:
+        return cell

@@ -9,7 +9,7 @@ from offprints.shared.errors import InputError
 from offprints.shared.io.records import read_records
 from offprints.shared.io.text import read_text
 
-_VERSION = 1
+_VERSION = 2
 _SECTIONS = {
     "version": int,
     "elements": list,
@@ -17,8 +17,12 @@ _SECTIONS = {
     "skip_logic": dict,
     "taxonomy": dict,
     "thresholds": dict,
+    "yes": list,
+    "no": list,
+    "columns": dict,
 }
-_KINDS = {int: "a whole number", list: "a list", dict: "names with a value for each"}
+_COLUMN_KEYS = {"yes": list, "no": list, "separator": str, "per_record": str, "groups": list}
+_KINDS = {int: "a whole number", str: "a text", list: "a list", dict: "names with a value for each"}
 
 
 def read_sections(path: Path) -> dict[str, Any]:
@@ -39,14 +43,22 @@ def read_sections(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: this is not valid {suffix[1:].upper()} ({error}).") from error
     if not isinstance(sections, dict):
         raise InputError(f"{path}: it needs an object with the keys elements and implies.")
-    for name, value in sections.items():
-        if name not in _SECTIONS:
-            raise InputError(f"{path}: {name!r} is unknown. Use {', '.join(_SECTIONS)}.")
-        if not isinstance(value, kind := _SECTIONS[name]):
-            raise InputError(f"{path}: {name} is {value!r:.40}. Give {_KINDS[kind]}.")
-    if sections.get("version", _VERSION) > _VERSION:
+    if isinstance(version := sections.get("version"), int) and version > _VERSION:
         raise InputError(f"{path}: this release reads version {_VERSION}. Upgrade the package.")
+    _check_keys(sections, _SECTIONS, str(path))
+    columns = sections.get("columns", {})
+    _check_keys(columns, dict.fromkeys(columns, dict), f"{path}, columns")
+    for column, options in columns.items():
+        _check_keys(options, _COLUMN_KEYS, f"{path}, columns.{column}")
     return sections
+
+
+def _check_keys(found: dict[str, Any], kinds: dict[str, type], where: str) -> None:
+    for name, value in found.items():
+        if name not in kinds:
+            raise InputError(f"{where}: {name!r} is unknown. Use {', '.join(kinds)}.")
+        if not isinstance(value, kind := kinds[name]):
+            raise InputError(f"{where}: {name} is {value!r:.40}. Give {_KINDS[kind]}.")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

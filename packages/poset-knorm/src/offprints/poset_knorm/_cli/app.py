@@ -1,16 +1,17 @@
 """The command `poset-knorm`. NumPy is imported inside the commands, so that --help is quick."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json, Seed, Switch, up_to
+from offprints.shared.cli.options import Json, Seed, up_to
 from offprints.shared.cli.output import saves
 from offprints.shared.errors import InputError
 
-from .._method.limits import LAST_HEADER_LINE, MOST_DRAWS
-from .options import PrivacyOptions
+from .._method.limits import MOST_DRAWS
+from .options import PrivacyOptions, ReadingOptions
 
 app = make_app("poset-knorm", "Release private counts of answers that imply one another.")
 
@@ -28,7 +29,7 @@ def plan(
     """
     from .report import report_plan
 
-    report_plan(terms.mechanism(poset), terms.level, out, as_json=json)
+    report_plan(terms.build(poset), terms.level, out, as_json=json)
 
 
 @app.command
@@ -38,11 +39,8 @@ def release(
     records: Path,
     *,
     terms: PrivacyOptions,
-    person: str | None = None,
+    reading: ReadingOptions = ReadingOptions(),
     repair: Literal["close", "clear"] = "close",
-    decimal: Literal[".", ","] | None = None,
-    header_line: Annotated[int, up_to(LAST_HEADER_LINE)] = 1,
-    strict: Switch = False,
     out: Path | None = None,
     json: Json = False,
 ) -> None:
@@ -50,23 +48,19 @@ def release(
 
     Args:
         poset: A TOML, JSON or CSV file with the answers and what they imply.
-        records: The private CSV or TSV file, in UTF-8. An unreadable cell silently counts as no.
-        person: The column that says whose each row is.
+        records: The private CSV or TSV file, in UTF-8 and perhaps gzipped, or a Parquet file.
         repair: For a row with u but not the v that it implies: close says yes to v, clear no to u.
-        decimal: The decimal mark, if the file has numbers such as 1.234 for thousands.
-        header_line: Where the header is, if a title stands above it.
-        strict: Stop at a row that would be repaired or left out. That message is NOT private.
         out: A folder for the counts and their diagram. No two releases count as the same run.
     """
     from .report import report_release
 
-    mechanism = terms.mechanism(poset, repair)
+    mechanism = terms.build(poset, repair)
     mechanism._margins(terms.level)  # It can take long, so it comes before any ε is spent.
-    found = mechanism.release(
-        records, person=person, decimal=decimal, header_line=header_line, strict=strict
+    loaded = mechanism.load(records, **asdict(reading))
+    found = (
+        mechanism.release_groups(loaded) if mechanism.groups else {None: mechanism.release(loaded)}
     )
-    reading = {"person": person, "repair": repair, "decimal": decimal, "strict": strict}
-    report_release(mechanism, found, terms.level, reading, out, as_json=json)
+    report_release(mechanism, found, terms.level, asdict(reading), out, as_json=json)
 
 
 @app.command

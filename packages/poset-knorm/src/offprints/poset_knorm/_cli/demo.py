@@ -38,7 +38,8 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
         records[:, lower] &= records[:, upper]  # The question was skipped.
 
     mechanism = Mechanism(poset, epsilon=_EPSILON)
-    releases = [mechanism.release(records) for _ in range(_RELEASES)]
+    loaded = mechanism.load(records)
+    releases = [mechanism.release(loaded) for _ in range(_RELEASES)]
     released = np.array([list(release.counts.values()) for release in releases])
     errors = {"poset": released - records.sum(axis=0)} | _controls(len(poset), rng)
     measured = {name: float((error**2).sum(axis=1).mean()) for name, error in errors.items()}

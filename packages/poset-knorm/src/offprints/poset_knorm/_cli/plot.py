@@ -1,6 +1,6 @@
 """Hasse diagrams with error bars."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,12 @@ import numpy as np
 from offprints.shared.io.plot import NEUTRAL, OURS, figure
 
 from .._math.order import Order
-from .._method.mechanism import Mechanism, Release
-from .._method.plan import Plan
+from .._method.mechanism import Mechanism
 from .._method.poset import Poset
+from .._method.result import Plan, Release
 
 _MOST_LABELS = 60
+_MOST_GROUPS = 10  # As many as there are colours.
 
 
 def draw_release(path: Path, poset: Poset, release: Release, level: float) -> None:
@@ -26,6 +27,24 @@ def draw_release(path: Path, poset: Poset, release: Release, level: float) -> No
             title=f"Counts at ε = {release.epsilon:g}, with {level * 100:g}% intervals",
             ylabel="records",
         )
+
+
+def draw_groups(path: Path, releases: Mapping[Hashable, Release], level: float) -> None:
+    """The counts of the first groups, side by side for each answer."""
+    shown = list(releases.items())[:_MOST_GROUPS]
+    names = list(map(str, shown[0][1].counts))
+    with figure(path, panels=1) as (axes,):
+        axes.figure.set_size_inches(np.clip(2 + len(names) * len(shown) / 8, 7, 24), 5)
+        for at, (group, release) in enumerate(shown):
+            x = np.arange(len(names)) + 0.6 * ((at + 0.5) / len(shown) - 0.5)
+            axes.vlines(x, *np.array(list(release.intervals(level).values())).T, color=f"C{at}")
+            counts = list(release.counts.values())
+            axes.plot(x, counts, "o", color=f"C{at}", markersize=3.5, label=str(group) or "(gaps)")
+        labelled = names if len(names) <= _MOST_LABELS else []
+        axes.set_xticks(range(len(labelled)), labelled, rotation=30, ha="right")
+        title = f"Counts at ε = {release.epsilon:g}, with {level * 100:g}% intervals"
+        axes.set(title=title, ylabel="records")
+        axes.legend(title=f"The first {len(shown)}" if len(shown) < len(releases) else None)
 
 
 def draw_plan(path: Path, mechanism: Mechanism, plan: Plan) -> None:

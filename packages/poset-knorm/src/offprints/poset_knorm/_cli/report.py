@@ -1,6 +1,7 @@
 """What the commands print and store."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -10,20 +11,23 @@ from offprints.shared.cli.report import Table, draw_figures, finish
 from offprints.shared.io.formats import Format
 from offprints.shared.io.spreadsheet import write_csv
 
-from .._method.mechanism import Mechanism, Release
-from .plot import draw_plan, draw_release
+from .._method.mechanism import Mechanism
+from .._method.result import Release
+from .plot import draw_groups, draw_plan, draw_release
 
 if TYPE_CHECKING:
     from .._method.audit import Audit
 
 
 _STACK = ["offprints-poset-knorm"]
-PLAN, AUDIT, DEMO = (Format(f"poset-knorm/{name}", 1, _STACK) for name in ("plan", "audit", "demo"))
+AUDIT, DEMO = (Format(f"poset-knorm/{name}", 1, _STACK) for name in ("audit", "demo"))
+PLAN = Format("poset-knorm/plan", 2, _STACK)
 # The time at which a release ended would tell how many rows it read.
-RELEASE = Format("poset-knorm/release", 1, _STACK, is_dated=False)
+RELEASE = Format("poset-knorm/release", 2, _STACK, is_dated=False)
 MECHANISMS = {
-    "poset": "This mechanism",
-    "split": "ε split over the unrelated parts",
+    "poset": "K-norm noise on the poset",
+    "histogram": "A histogram of the valid records, summed",
+    "split": "ε split over the poset's parts",
     "linf": "K-norm noise on a cube (ℓ∞)",
     "laplace": "Laplace noise",
 }
@@ -31,16 +35,20 @@ _HIDDEN = {"add_remove": "whether a person is in the data", "replace": "what a p
 
 
 def _terms(mechanism: Mechanism) -> dict[str, Any]:
-    names = ("epsilon", "neighbours", "max_records", "method", "dropped")
+    names = ("epsilon", "neighbours", "max_records", "by", "chosen", "method", "dropped")
     return {name: getattr(mechanism, name) for name in names} | {"implies": mechanism.poset.implies}
 
 
 def _guarantee(mechanism: Mechanism) -> str:
-    rows = "one row" if mechanism.max_records == 1 else f"up to {mechanism.max_records} rows"
+    count = mechanism.max_records
+    records = "one record" if count == 1 else f"up to {count} records"
+    hidden = _HIDDEN[mechanism.neighbours]
     lines = [
-        f"ε = {mechanism.epsilon:g} hides {_HIDDEN[mechanism.neighbours]}, with {rows} a person.",
-        f"The sampler is exact ({mechanism.method}).",
+        f"ε = {mechanism.epsilon:g} hides {hidden}, with {records} a person.",
+        f"{MECHANISMS[mechanism.chosen]}. The sampler is exact ({mechanism.method}).",
     ]
+    if mechanism.groups:
+        lines.append(f"That ε is spent once, for all groups of {mechanism.by} together.")
     if mechanism.dropped:
         pairs = "; ".join(f"{u} implies {v}" for u, v in mechanism.dropped)
         lines.append(f"The noise makes no use of: {pairs}.")
@@ -57,11 +65,11 @@ def report_plan(mechanism: Mechanism, level: float, out: Path | None, *, as_json
         [(name, f"± {margin:,}") for name, margin in margins],
         title=_guarantee(mechanism),
     )
-    errors, ours = plan.squared_errors, plan.squared_errors["poset"]
+    errors, ours = plan.squared_errors, plan.squared_errors[plan.chosen]
     best = min(errors, key=errors.__getitem__)
-    is_better = errors[best] < ours - 3 * plan.standard_error
+    is_better = errors[best] < ours - 3 * plan.standard_error * (plan.chosen == "poset")
     error_table = Table(
-        ("Same guarantee", "Typical error of a count", "Squared error, times ours"),
+        ("Same guarantee", "Typical error of a count", "Squared error, times the chosen"),
         [
             (MECHANISMS[name], f"{math.sqrt(error / count):,.1f}", f"{error / ours:.2f}")
             for name, error in errors.items()
@@ -75,33 +83,49 @@ def report_plan(mechanism: Mechanism, level: float, out: Path | None, *, as_json
 
 def report_release(
     mechanism: Mechanism,
-    release: Release,
+    releases: dict[Hashable, Release],
     level: float,
     reading: dict[str, Any],
     out: Path | None,
     *,
     as_json: bool,
 ) -> None:
-    """Show and save the noisy counts. Nothing but `release` comes from the private data."""
-    intervals, consistent = release.intervals(level), release.consistent()
+    """Show and save the noisy counts. Nothing but `releases` comes from the private data.
+
+    Without groups, the one release has the key None.
+    """
     header = ("element", "count", "low", "high", "consistent")
-    rows = [(e, count, *intervals[e], consistent[e]) for e, count in release.counts.items()]
-    counts = [dict(zip(header, row, strict=True)) for row in rows]
-    data = _terms(mechanism) | reading | {"level": level, "total": release.total, "counts": counts}
-    table = Table(
-        ("Answer", "Count", f"{level * 100:g}% interval", "Consistent"),
-        [(e, f"{n:,}", f"{low:,} to {high:,}", f"{c:,}") for e, n, low, high, c in rows],
-        title=_guarantee(mechanism),
-        footer=f"There are about {max(release.total, 0):,} records.",
-    )
+    rows, results, tables = [], [], []
+    for group, release in releases.items():
+        intervals, consistent = release.intervals(level), release.consistent()
+        own = [(e, count, *intervals[e], consistent[e]) for e, count in release.counts.items()]
+        counts = [dict(zip(header, row, strict=True)) for row in own]
+        rows += [(group, *row) for row in own] if mechanism.groups else own
+        results.append({"total": release.total, "counts": counts})
+        titles = [] if tables else [_guarantee(mechanism)]
+        titles += [f"{mechanism.by}: {group}"] if mechanism.groups else []
+        tables.append(
+            Table(
+                ("Answer", "Count", f"{level * 100:g}% interval", "Consistent"),
+                [(e, f"{n:,}", f"{low:,} to {high:,}", f"{c:,}") for e, n, low, high, c in own],
+                title="\n".join(titles),
+                footer=f"There are about {max(release.total, 0):,} records.",
+            )
+        )
+    data = _terms(mechanism) | reading | {"repair": mechanism.repair, "level": level}
+    if mechanism.groups:
+        data["groups"] = [{"group": g} | r for g, r in zip(releases, results, strict=True)]
+        header, draw = ("group", *header), partial(draw_groups, releases=releases, level=level)
+    else:
+        data |= results[0]
+        draw = partial(draw_release, poset=mechanism.poset, release=releases[None], level=level)
     try:
         if out:
             RELEASE.write(out / "release.json", data)
             write_csv(out / "release.csv", header, rows)
-            draw = partial(draw_release, poset=mechanism.poset, release=release, level=level)
             draw_figures(out, {"release.png": draw}, package="poset-knorm")
     finally:  # Its ε is spent, so a release is printed even if it could not be saved.
-        finish(RELEASE, data, [table], out=None, as_json=as_json)
+        finish(RELEASE, data, tables, out=None, as_json=as_json)
 
 
 def p_value_text(audit: "Audit") -> str:

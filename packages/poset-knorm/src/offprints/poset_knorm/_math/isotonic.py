@@ -18,6 +18,8 @@ def nearest_consistent(values: NDArray, pairs: list[tuple[int, int]]) -> NDArray
         pairs: The edges $(u, v)$ of the Hasse diagram.
     """
     edges = np.array(pairs, dtype=int).reshape(-1, 2)
+    if ((clipped := values.clip(0))[edges[:, 0]] <= clipped[edges[:, 1]]).all():
+        return clipped
     low, high = np.zeros_like(values), np.full_like(values, max(values.max(), 0))
     while (is_undecided := low < high).any():
         middle = (low + high + 1) // 2

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from graphlib import TopologicalSorter
 from typing import Literal
 
@@ -19,6 +20,11 @@ def members_of(group: int) -> Iterator[int]:
         lowest = group & -group
         yield lowest.bit_length() - 1
         group ^= lowest
+
+
+def set_of(elements: Iterable[int]) -> int:
+    """The set of some distinct elements."""
+    return sum(1 << element for element in elements)
 
 
 def components(group: int, links: Sequence[int]) -> list[int]:
@@ -85,15 +91,20 @@ class Order:
         """For each element, the set of those above or below it."""
         return [below | above for below, above in zip(self.below, self.above, strict=True)]
 
-    @property
+    @cached_property
     def covers(self) -> list[tuple[int, int]]:
         """The edges (lower, upper) of the Hasse diagram, each after all edges below it."""
         return [(lower, upper) for upper in self.upward for lower in self.covered[upper]]
 
-    def component(self, group: int) -> "Order":
-        """The order on one connected part, numbered afresh."""
+    def restricted(self, group: int) -> "Order":
+        """The order on some elements, numbered afresh."""
         number = {element: index for index, element in enumerate(members_of(group))}
-        pairs = [(number[u], number[v]) for v in number for u in self.covered[v]]
+        pairs = []
+        for upper in number:
+            lowers = self.covered[upper]
+            if any(lower not in number for lower in lowers):  # A relation may lead through those.
+                lowers = members_of(self.below[upper] & group)
+            pairs += [(number[lower], number[upper]) for lower in lowers]
         return Order.of(len(number), pairs)
 
 

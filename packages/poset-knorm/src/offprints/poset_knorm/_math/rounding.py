@@ -28,7 +28,7 @@ def rounded_noise(
     """
     places = 40 + math.ceil(scale).bit_length() if places is None else places
     added, subtracted = depth[:, 0].astype(object)
-    known = [_exponential(places, rng) for _ in range(len(added) + 1)]
+    known = [_exponential(1 << places, rng) for _ in range(len(added) + 1)]
     while True:
         centre = noise_in_simplex(depth, np.array([known], dtype=object))[0]
         unit = scale.denominator << places
@@ -43,15 +43,25 @@ def rounded_noise(
         known = [2 * value + _binary_place(places, rng) for value in known]
 
 
-def _exponential(places: int, rng: Random) -> int:
-    """⌊2^places E⌋, for E exponential with mean 1."""
-    fraction = rng.getrandbits(places)
-    while not _bernoulli_exp(fraction, 1 << places, rng):
-        fraction = rng.getrandbits(places)
+def discrete_laplace(scale: Fraction, rng: Random) -> int:
+    """A whole number k, with a chance in proportion to exp(-|k| / scale)."""
+    while True:
+        size = _exponential(scale.numerator, rng) // scale.denominator
+        if rng.getrandbits(1):
+            return size
+        if size:  # Zero has one sign only.
+            return -size
+
+
+def _exponential(steps: int, rng: Random) -> int:
+    """⌊steps × E⌋, for E exponential with mean 1."""
+    fraction = _below(steps, rng)
+    while not _bernoulli_exp(fraction, steps, rng):
+        fraction = _below(steps, rng)
     whole = 0
     while _bernoulli_exp(1, 1, rng):
         whole += 1
-    return whole << places | fraction
+    return whole * steps + fraction
 
 
 def _binary_place(place: int, rng: Random) -> int:
@@ -65,6 +75,16 @@ def _binary_place(place: int, rng: Random) -> int:
 def _bernoulli_exp(numerator: int, denominator: int, rng: Random) -> bool:
     """True with the chance exp(-numerator / denominator), for a ratio of at most 1."""
     term = 1
-    while rng.randrange(denominator * term) < numerator:
+    while numerator and _below(denominator * term, rng) < numerator:
         term += 1
     return term % 2 == 1
+
+
+def _below(bound: int, rng: Random) -> int:
+    """As `randrange`, which wastes half its draws if the bound is a power of two."""
+    if bound == 1:
+        return 0
+    bits = (bound - 1).bit_length()
+    while (value := rng.getrandbits(bits)) >= bound:
+        pass
+    return value

@@ -1,73 +1,41 @@
-"""The K-norm mechanism of a poset, and what it releases."""
+"""The mechanism of a poset: its guarantee, its choice of noise, and its releases."""
 
 import logging
 import math
 import secrets
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_choice, check_int, check_limit, check_positive
+from offprints.shared.validate import (
+    check_choice,
+    check_float,
+    check_int,
+    check_limit,
+    check_positive,
+)
 
-from .._math.ball import depths
-from .._math.baselines import cube_error, laplace_error
+from .._adapters.batch import Reading
 from .._math.order import Repair
-from .._math.rounding import rounded_noise
-from .limits import LAST_HEADER_LINE, MOST_COORDINATES, MOST_DRAWS, MOST_RECORDS
-from .plan import NoiseForecast, Plan, split_error
+from .choice import Candidates
+from .groups import Groups
+from .limits import LAST_HEADER_LINE, MOST_COORDINATES, MOST_COUNTS, MOST_DRAWS, MOST_RECORDS
+from .noise import Noise
 from .poset import Pair, Poset
-from .sampler import ExactSampler, SamplerName, exact_sampler, simulated_noise
+from .result import LoadedRecords, Neighbours, Plan, Release
+from .sampler import SamplerName
 from .tally import Tally
 
 logger = logging.getLogger(__name__)
 
-Neighbours = Literal["add_remove", "replace"]
-_NORMS = {"add_remove": 1, "replace": 2}  # Of the change that one record makes.
+MechanismName = Literal["auto", "poset"]
 _LARGEST_SCALE = 10**9
-
-
-@public
-@dataclass(frozen=True)
-class Release:
-    """Noisy counts. All of it may be published, and using it costs no more privacy.
-
-    Attributes:
-        counts: For each element. They are unbiased, so one may be negative or out of order.
-        total: The noisy number of records, which costs no ε of its own.
-        epsilon: What this release spent.
-        neighbours: What that ε hides: a person's presence, or the content of their records.
-        max_records: The rows that make one person.
-    """
-
-    counts: dict[Hashable, int]
-    total: int
-    epsilon: float
-    neighbours: Neighbours
-    max_records: int
-    _mechanism: "Mechanism" = field(repr=False, compare=False)
-
-    def intervals(self, level: float = 0.95) -> dict[Hashable, tuple[int, int]]:
-        """For each element, the ends of a range that holds its true count with this chance."""
-        margins = self._mechanism._margins(level)
-        return {
-            element: (max(count - margin, 0), max(count + margin, 0))
-            for (element, count), margin in zip(self.counts.items(), margins, strict=False)
-        }
-
-    def consistent(self) -> dict[Hashable, int]:
-        """The nearest counts that are not negative, and never above one that they imply."""
-        from .._math.isotonic import nearest_consistent  # SciPy is slow to import.
-
-        values = np.array(list(self.counts.values()))
-        nearest = nearest_consistent(values, self._mechanism.poset._order.covers)
-        return dict(zip(self.counts, nearest.tolist(), strict=True))
 
 
 @public
@@ -75,23 +43,30 @@ class Release:
 class Mechanism:
     r"""Pure ε-differential privacy for the counts of a poset's elements.
 
-    The noise $z$ has the density $\propto \exp(-\varepsilon \|z\|_K / \Delta)$. The sensitivity
-    $\Delta$ is `max_records`, or twice that for "replace".
+    The paper's noise $z$ has the density $\propto \exp(-\varepsilon \|z\|_K / \Delta)$. The
+    sensitivity $\Delta$ is `max_records`, or twice that for "replace".
 
     Args:
         poset: The public structure of the answers.
         epsilon: What each release spends.
         neighbours: "add_remove" hides whether a person is in the data. "replace" hides what their
-            records say, and has twice the noise.
-        max_records: The rows that are kept of each person.
+            records say, and has up to twice the noise.
+        max_records: The records of each person. With 1, their rows are merged into one record.
+            With more, their first rows are kept.
         repair: For a record with u but not the v that it implies: "close" says yes to v, and
             "clear" says no to u.
-        sampler: "auto" counts if it can, and else rejects. As a last resort it drops relations,
-            with a warning. "counting" and "rejection" raise instead.
+        by: A column that puts each person into one group, for `release_groups`.
+        groups: That column's values, unless the poset's file lists them. They must be public.
+        mechanism: "auto" is the valid mechanism with the least squared error, which these
+            arguments alone decide. "poset" is always the paper's.
+        sampler: For the paper's mechanism. "auto" counts if it can, and else rejects. As a last
+            resort it drops relations, with a warning. "counting" and "rejection" raise instead,
+            and imply `mechanism="poset"`.
 
     Attributes:
-        method: The exact sampler: "series-parallel", "state counting" or "rejection".
-        dropped: The implications that the noise makes no use of. They cost accuracy, not privacy.
+        chosen: The mechanism: "poset", "histogram", "split" or "linf".
+        method: Its exact sampler, such as "series-parallel", "state counting" or "rejection".
+        dropped: The implications that the sampler gave up. They cost accuracy, not privacy.
     """
 
     poset: Poset
@@ -100,21 +75,37 @@ class Mechanism:
     neighbours: Neighbours = "add_remove"
     max_records: int = 1
     repair: Repair = "close"
+    by: Hashable = None
+    groups: Iterable[Hashable] | None = field(default=None, repr=False)
+    mechanism: InitVar[MechanismName] = "auto"
     sampler: InitVar[SamplerName] = "auto"
+    chosen: str = field(init=False)
     method: str = field(init=False)
     dropped: tuple[Pair, ...] = field(init=False, repr=False)
-    _sampler: ExactSampler = field(init=False, repr=False)
-    _forecast: NoiseForecast = field(init=False, repr=False)
+    _groups: Groups | None = field(init=False, repr=False)
+    _candidates: Candidates = field(init=False, repr=False)
+    _noise: Noise = field(init=False, repr=False)
+    _known_margins: dict[float, list[int]] = field(init=False, repr=False, default_factory=dict)
     _spent_epsilons: list[Fraction] = field(init=False, repr=False, default_factory=list)
 
-    def __post_init__(self, sampler: SamplerName) -> None:
+    def __post_init__(self, mechanism: MechanismName, sampler: SamplerName) -> None:
         self._check()
-        exact, names = exact_sampler(self.poset._order, sampler), self.poset.elements
-        lost = [(u, v) for u, v in self.poset._order.covers if not exact.order.below[v] >> u & 1]
-        dropped = tuple((names[u], names[v]) for u, v in sorted(lost))
-        vars(self).update(
-            method=exact.name, dropped=dropped, _sampler=exact, _forecast=NoiseForecast(exact)
+        check_choice("mechanism", mechanism, MechanismName)
+        groups, names = self._checked_groups(), self.poset.elements
+        candidates = Candidates(
+            self.poset._domain,
+            replaces=self.neighbours == "replace",
+            grouped=groups is not None,
+            sampler=sampler,
         )
+        if mechanism == sampler == "auto":
+            chosen, noise = candidates.best(self._unit)
+        else:
+            chosen, noise = "poset", candidates.poset(self._unit)
+        dropped = tuple((names[u], names[v]) for u, v in sorted(noise.dropped))
+        vars(self).update(chosen=chosen, method=noise.method, dropped=dropped)
+        vars(self).update(groups=groups.values if groups else None)
+        vars(self).update(_groups=groups, _candidates=candidates, _noise=noise)
         if dropped:
             logger.warning(
                 "No exact sampler is quick on this poset, so the noise ignores %d of its "
@@ -135,46 +126,44 @@ class Mechanism:
     def plan(self, level: float = 0.95) -> Plan:
         """The error to expect, beside that of other mechanisms with the same guarantee."""
         *margins, total_margin = self._margins(level)
-        norm, count = _NORMS[self.neighbours], len(self.poset)
-        error, uncertainty = self._forecast.squared_error()
-        errors = {
-            "poset": norm**2 * error,
-            "split": split_error(self._sampler, norm),
-            "linf": cube_error(count),
-            "laplace": laplace_error(count),
-        }
-        factor = float(self._scale / norm) ** 2
         return Plan(
             level,
             dict(zip(self.poset.elements, margins, strict=True)),
             total_margin,
-            {name: factor * value for name, value in errors.items() if value is not None},
-            factor * norm**2 * uncertainty,
+            self._candidates.squared_errors(self._unit),
+            self._candidates.poset(self._unit).mean_squares()[1],
+            self.chosen,
         )
 
-    def release(
+    def load(
         self,
         records: Any,
         *,
         person: Any = None,
         decimal: Literal[".", ","] | None = None,
         header_line: int = 1,
-        strict: bool = False,
-    ) -> Release:
-        """Count the records and add noise from the system's secure source. This spends ε.
+        row_names: bool = False,
+        multiline: bool = False,
+        strict: bool | None = None,
+    ) -> LoadedRecords:
+        """Read and check the records. This draws no noise and spends no ε.
+
+        **Its errors are for the data holder, and are not private**, unless `strict=False`.
 
         Args:
-            records: A DataFrame, the path of a CSV file, a mapping of columns, an array, or an
-                iterable of DataFrames or of rows. A row is a mapping, a set of the yes-or-no
-                columns that are yes, or a list of cells. What cannot be read counts as no. A file
-                that is not UTF-8, or UTF-16 with a byte order mark, is refused.
-            person: The column that says whose each row is, or the ids themselves. A person's first
-                `max_records` rows are kept. Without it, ε protects any `max_records` rows.
+            records: A DataFrame, the path of a CSV, gzipped CSV or Parquet file, a mapping of
+                columns, an array, or an iterable of DataFrames or of rows. A row is a mapping, a
+                set of the yes-or-no columns that are yes, or a list of cells.
+            person: The column that says whose each row is, or the ids themselves. Without it, ε
+                protects any `max_records` rows.
             decimal: The decimal mark of numbers such as 1.234 and 1,234. Without it a point is
                 decimal, and so is a comma in a file that has another separator.
             header_line: Where a file's header is, if a title stands above it.
-            strict: Raise at a row that would be repaired or left out. **That error is not
-                private**, and neither is its absence.
+            row_names: Each row of the file starts with a name that the header has no title for.
+            multiline: Allow line breaks in the file's quoted cells.
+            strict: By default, what cannot be read raises. True also raises at a record that would
+                be repaired, or is over `max_records`. False never raises because of a value: an
+                unknown word counts as no, and a broken row is left out.
         """
         if decimal not in (".", ",", None):
             raise InputError(f"decimal is {decimal!r}. Give '.' or ','.")
@@ -186,42 +175,85 @@ class Mechanism:
             )
         line = check_int("header_line", header_line, least=1)
         check_limit("header_line", line, LAST_HEADER_LINE)
-        tally = Tally(self.poset, self.repair, self.max_records, decimal, strict, line)
-        truth = tally.count(records, person)
-        rng = secrets.SystemRandom()
-        depth = depths(self._sampler.order, [self._sampler.draw(rng)])
-        noise = rounded_noise(depth, self._scale, rng)
-        *counts, total = (count + offset for count, offset in zip(truth, noise, strict=True))
-        self._spent_epsilons.append(self._exact_epsilon)
-        return Release(
-            dict(zip(self.poset.elements, counts, strict=True)),
-            total,
-            self.privacy_map(1),
-            self.neighbours,
-            int(self.max_records),
-            self,
-        )
+        strict = None if strict is None else bool(strict)
+        reading = Reading(decimal, line, row_names, multiline, strict)
+        tally = Tally(self.poset, self.repair, self.max_records, self._groups, reading, person)
+        return LoadedRecords(tally.count(records), self._terms)
+
+    def release(self, records: Any, **options: Any) -> Release:
+        """Count the records and add noise from the system's secure source. This spends ε.
+
+        Args:
+            records: What `load` returned, or anything that it takes.
+            **options: For `load`, such as `person` and `strict`.
+        """
+        if self._groups:
+            raise InputError(f"This mechanism has groups by {self.by!r}. Call release_groups.")
+        return self._releases(records, options)[0]
+
+    def release_groups(self, records: Any, **options: Any) -> dict[Hashable, Release]:
+        """As `release`, for each of the declared groups, even an empty one. This spends ε once."""
+        if not self._groups:
+            raise InputError("This mechanism has no groups. Give it `by`, or call release.")
+        return dict(zip(self._groups.values, self._releases(records, options), strict=True))
 
     def simulate_noise(self, size: int, *, seed: int) -> NDArray:
-        """Unrounded noise, shape `(size, n)`, in the order of the elements.
+        """The chosen mechanism's noise before any rounding, shape `(size, n)`.
 
         It is for studying the error. Seeded floating-point noise protects no one.
         """
         size, seed = check_int("size", size, least=0), check_int("seed", seed, least=0)
         check_limit("size", size, MOST_DRAWS)
         check_limit("size times the number of elements", size * len(self.poset), MOST_COORDINATES)
-        return float(self._scale) * simulated_noise(self._sampler, size, seed)
+        return self._noise.simulate(size, seed)
+
+    def _releases(self, records: Any, options: dict[str, Any]) -> list[Release]:
+        if not isinstance(records, LoadedRecords):
+            records = self.load(records, **options)
+        elif options:
+            raise InputError(f"These records are loaded already. Give `{min(options)}` to load.")
+        if records._terms != self._terms:
+            raise InputError(
+                "These records were loaded with another poset, max_records, repair or groups. "
+                "Load them with this mechanism."
+            )
+        self._spent_epsilons.append(self._exact_epsilon)
+        rng, releases = secrets.SystemRandom(), []
+        terms = self.privacy_map(1), self.neighbours, int(self.max_records)
+        for truth in records._counts.tolist():
+            *counts, total = map(sum, zip(truth, self._noise.draw(rng), strict=True))
+            named = dict(zip(self.poset.elements, counts, strict=True))
+            releases.append(Release(named, total, *terms, self))
+        return releases
+
+    @property
+    def _terms(self) -> tuple[object, ...]:
+        return self.poset, self.max_records, self.repair, self.by, self.groups
 
     @property
     def _exact_epsilon(self) -> Fraction:
         return Fraction(self.epsilon if isinstance(self.epsilon, Fraction) else float(self.epsilon))
 
     @property
-    def _scale(self) -> Fraction:
-        return _NORMS[self.neighbours] * int(self.max_records) / self._exact_epsilon
+    def _unit(self) -> Fraction:
+        return int(self.max_records) / self._exact_epsilon
 
     def _margins(self, level: float) -> list[int]:
-        return self._forecast.margins(level, float(self._scale))
+        if check_float("level", level, least=0.5, most=0.999) not in self._known_margins:
+            self._known_margins[level] = self._noise.margins(level)
+        return self._known_margins[level]
+
+    def _checked_groups(self) -> Groups | None:
+        if self.by is None:
+            if self.groups is not None:
+                raise InputError("`groups` are the values of a column. Name it with `by`.")
+            return None
+        if not isinstance(self.by, Hashable):
+            raise InputError(f"`by` is {self.by!r:.40}. Give the name of one column.")
+        values = self.poset._declared_groups.get(self.by) if self.groups is None else self.groups
+        groups = Groups(self.by, values)
+        check_limit("groups times elements", len(groups) * len(self.poset), MOST_COUNTS)
+        return groups
 
     def _check(self) -> None:
         if not isinstance(self.poset, Poset):
@@ -232,7 +264,7 @@ class Mechanism:
         check_choice("neighbours", self.neighbours, Neighbours)
         check_choice("repair", self.repair, Repair)
         check_limit("max_records", check_int("max_records", self.max_records), MOST_RECORDS)
-        if self._scale > _LARGEST_SCALE:
+        if self._unit * (2 if self.neighbours == "replace" else 1) > _LARGEST_SCALE:
             raise InputError(
                 f"`epsilon` is {self.epsilon!r}, so the noise would be in the billions. Give more."
             )

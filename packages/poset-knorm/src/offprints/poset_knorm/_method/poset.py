@@ -3,25 +3,32 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
 from graphlib import CycleError
 from itertools import pairwise
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
+from offprints.shared.validate import check_choice
 
-from .._adapters.cells import label_of
+from .._adapters.cells import as_word
 from .._adapters.poset_file import read_sections
-from .._adapters.questions import Question
+from .._adapters.questions import Question, label_questions
 from .._math.ball import norm
-from .._math.order import Order, members_of
+from .._math.domain import Domain, SingleLabel
+from .._math.order import Order
+from .sections import Section, sections_of
 
 Pair = tuple[Hashable, Hashable]
+PerRecord = Literal["many", "one", "one_leaf"]
 
 
 @public
@@ -49,6 +56,8 @@ class Poset:
             raise InputError(f"The element {twice[0]!r} is there twice. Keep one.")
         self._questions = tuple(map(Question, self._elements))
         self._order = self._order_of(_listed(implies, "implies"))
+        self._single_labels: tuple[SingleLabel, ...] = ()
+        self._declared_groups: dict[Hashable, list[Any]] = {}  # By column, from a file.
 
     @classmethod
     def from_skip_logic(cls, gates: Mapping[Any, Any]) -> "Poset":
@@ -69,14 +78,27 @@ class Poset:
         return cls([name for at, name in enumerate(names) if name not in names[:at]], pairs)
 
     @classmethod
-    def from_taxonomy(cls, tree: Mapping[Any, Any], *, column: Hashable = None) -> "Poset":
+    def from_taxonomy(
+        cls,
+        tree: Mapping[Any, Any],
+        *,
+        column: Hashable = None,
+        separator: str = "|",
+        per_record: PerRecord = "many",
+    ) -> "Poset":
         """Categories, each of which implies those that it stands under.
 
         Args:
             tree: Each category's subcategories: a list, a mapping of the same kind, or None.
-            column: The column that holds a record's categories, as a list or with `|` between them.
-                Without it, each category has a column of yes and no.
+            column: The column that holds a record's categories, as a list or as text. Without it,
+                each category has a column of yes and no.
+            separator: What stands between the categories in such a text.
+            per_record: "one" if a record has at most one category, besides those above it, and
+                "one_leaf" if that also has no subcategories. Either allows far less noise.
         """
+        check_choice("per_record", per_record, PerRecord)
+        if not (isinstance(separator, str) and separator) or (column is None and separator != "|"):
+            raise InputError(f"`separator` is {separator!r:.40}. Give a text, and a `column`.")
         branches: list[tuple[Hashable, Any]] = [(None, tree)]
         names, pairs = {}, []
         for parent, children in branches:  # It grows on the way.
@@ -90,21 +112,12 @@ class Poset:
                     branches.append((name, subtree))
         poset = cls(names, pairs)
         if column is not None:
-            labels = [label_of(name) for name in poset.elements]
-            if len(set(labels) - {""}) < len(labels) or any("|" in label for label in labels):
-                raise InputError(
-                    f"The categories of {column!r} must differ in more than case and spacing, and "
-                    "hold no |. Rename them."
-                )
-            # The code 3 is saved as 3.0 from a column that has gaps.
-            spellings = [
-                {label, f"{label}.0"} if label.isdigit() and f"{label}.0" not in labels else {label}
-                for label in labels
-            ]
-            under = ([spellings[u] for u in members_of(below)] for below in poset._order.below)
-            poset._questions = tuple(
-                Question(column, labels=frozenset(spelt.union(*others)))
-                for spelt, others in zip(spellings, under, strict=True)
+            poset._questions = label_questions(poset.elements, poset._order, column, separator)
+        if per_record != "many":
+            name = f"the taxonomy of {poset.elements[0]!r}" if column is None else repr(column)
+            members = tuple(range(len(poset)))
+            poset._single_labels = (
+                SingleLabel(members, poset._order, per_record == "one_leaf", name),
             )
         return poset
 
@@ -142,6 +155,18 @@ class Poset:
         pairs = [pair for poset in posets for pair in poset.implies]
         joined = cls(questions, pairs + _listed(implies, "implies"))
         joined._questions = tuple(questions.values())
+        number = {element: index for index, element in enumerate(joined.elements)}
+        rules = [
+            replace(rule, members=tuple(number[poset.elements[v]] for v in rule.members))
+            for poset in posets
+            for rule in poset._single_labels
+        ]
+        joined._single_labels = tuple(dict.fromkeys(rules))
+        owners = Counter(v for rule in joined._single_labels for v in rule.members)
+        if shared := [joined.elements[v] for v, count in owners.items() if count > 1]:
+            raise InputError(f"{shared[0]!r} is in two taxonomies with `per_record`. Rename one.")
+        for poset in posets:
+            joined._declared_groups |= poset._declared_groups
         return joined
 
     @classmethod
@@ -149,16 +174,44 @@ class Poset:
         """Read a TOML or JSON file with the constructors' arguments, or a table of implications."""
         sections = read_sections(Path(path))
         try:
-            parts: list[Poset] = [cls(sections["elements"])] if sections.get("elements") else []
-            if "skip_logic" in sections:
-                parts.append(cls.from_skip_logic(sections["skip_logic"]))
-            for column, tree in sections.get("taxonomy", {}).items():
-                parts.append(cls.from_taxonomy(tree, column=column))
-            if "thresholds" in sections:
-                parts.append(cls.from_thresholds(sections["thresholds"]))
-            return cls.join(*parts, implies=sections.get("implies", ()))
+            return _from_sections(cls, sections)
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
+
+    def with_words(
+        self,
+        *,
+        yes: Iterable[Any] | None = None,
+        no: Iterable[Any] | None = None,
+        columns: Iterable[Hashable] | None = None,
+    ) -> "Poset":
+        """The same poset, read with an export's own words, such as "Checked" and "Unchecked".
+
+        Args:
+            yes: The words or codes for yes, in place of 1, true, t, yes and y. Case is ignored.
+            no: Those for no, in place of 0, false, f, no and n. A gap is no as well.
+            columns: The columns of yes and no that have these words. By default, all.
+        """
+        plain = {question.column for question in self._questions if question.is_yes_or_no}
+        chosen = plain if columns is None else _listed(columns, "columns")
+        if other := [
+            name for name in chosen if not isinstance(name, Hashable) or name not in plain
+        ]:
+            raise InputError(f"{other[0]!r} is no column of yes and no. Correct the name.")
+        if not chosen:
+            raise InputError("There is no column of yes and no. Leave out `yes` and `no`.")
+        given = {"yes": yes, "no": no}
+        words = {key: _words(found, key) for key, found in given.items() if found is not None}
+        poset = copy(self)
+        vars(poset).pop("_sections", None)
+        poset._questions = tuple(
+            replace(q, **words) if q.is_yes_or_no and q.column in chosen else q
+            for q in self._questions
+        )
+        for question in poset._questions:
+            if both := (question.yes or set()) & (question.no or set()):
+                raise InputError(f"{min(both)!r} is a word for both yes and no. Keep one.")
+        return poset
 
     @property
     def elements(self) -> tuple[Hashable, ...]:
@@ -191,6 +244,14 @@ class Poset:
     def __repr__(self) -> str:
         return f"<Poset of {len(self)} elements and {len(self._order.covers)} implications>"
 
+    @cached_property
+    def _domain(self) -> Domain:
+        return Domain(self._order, self._single_labels)
+
+    @cached_property
+    def _sections(self) -> list[Section]:
+        return sections_of(self._domain, self._questions)
+
     def _order_of(self, implies: list[Any]) -> Order:
         number = {element: index for index, element in enumerate(self._elements)}
         for pair in implies:
@@ -211,10 +272,45 @@ class Poset:
             ) from None
 
 
+def _from_sections(cls: type[Poset], sections: dict[str, Any]) -> Poset:
+    columns, taxonomies = sections.get("columns", {}), sections.get("taxonomy", {})
+
+    def options(found: dict[str, Any], *keys: str) -> dict[str, Any]:
+        return {key: found[key] for key in keys if key in found}
+
+    parts = [cls(sections["elements"])] if sections.get("elements") else []
+    if "skip_logic" in sections:
+        parts.append(cls.from_skip_logic(sections["skip_logic"]))
+    for column, tree in taxonomies.items():
+        own = options(columns.get(column, {}), "separator", "per_record")
+        parts.append(cls.from_taxonomy(tree, column=column, **own))
+    if "thresholds" in sections:
+        parts.append(cls.from_thresholds(sections["thresholds"]))
+    poset = cls.join(*parts, implies=sections.get("implies", ()))
+    if words := options(sections, "yes", "no"):
+        poset = poset.with_words(**words)
+    for column, found in columns.items():
+        if column not in taxonomies and (own := options(found, "separator", "per_record")):
+            raise InputError(f"{column!r} has no taxonomy, so no {min(own)}. Correct the name.")
+        if words := options(found, "yes", "no"):
+            poset = poset.with_words(**words, columns=[column])
+    poset._declared_groups = {
+        c: found["groups"] for c, found in columns.items() if "groups" in found
+    }
+    return poset
+
+
 def _listed(values: Any, name: str) -> list[Any]:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise InputError(f"Found {values!r:.40} for {name}. Give a list.")
     return values.tolist() if isinstance(values, np.ndarray) else list(values)
+
+
+def _words(values: Any, name: str) -> frozenset[str | None]:
+    words = frozenset(map(as_word, listed := _listed(values, name)))
+    if not words or None in words or (name == "yes" and "" in words):
+        raise InputError(f"Found {listed!r:.40} for {name}. List words or numbers.")
+    return words
 
 
 def _is_finite(value: Any) -> bool:
