@@ -12,7 +12,7 @@ from sklearn import ensemble, tree
 from offprints.senspb import load
 from offprints.senspb._adapters import solvers
 from offprints.senspb._math.encoding import Encoding
-from offprints.senspb._method import verifier
+from offprints.senspb._method import decider
 
 LEVELS = 5  # Each feature is trained on 0 to 4, so those values meet every interval.
 XGB = {"n_estimators": 6, "max_depth": 3, "n_jobs": 1}
@@ -158,4 +158,4 @@ def in_process(monkeypatch):
             except StopIteration:
                 return
 
-    monkeypatch.setattr(verifier, "solutions", solutions)
+    monkeypatch.setattr(decider, "solutions", solutions)

@@ -6,7 +6,8 @@ import pytest
 
 from offprints.senspb import Domain, Solver, audit, check
 from offprints.senspb._cli.app import app, main
-from offprints.senspb._method.verifier import Outcome, Verifier
+from offprints.senspb._method.decider import Outcome
+from offprints.senspb._method.verifier import Verifier
 from testkit.commands import invoke
 from testkit.gates import gate_contract
 

@@ -16,11 +16,12 @@ from .._adapters.rows import as_rows
 from .._math.forest import Array
 from .._math.question import Question
 from .config import MOST_WORKERS, Solver
+from .decider import Outcome
 from .domain import Domain
 from .kernels import compile_kernels
 from .result import Audit, Finding, Result, terms_of
 from .validate import check_timeout, make_question
-from .verifier import Outcome, Verifier
+from .verifier import Verifier
 
 
 def audit(
