@@ -1,9 +1,10 @@
 """The CPU time of an audit beside other tests, its growth, and the command's beside a script's.
 
-    python benchmarks/speed.py [--only bettors|growth|command]
+    python benchmarks/speed.py [--only bettors|growth|command|compare]
 
 The script reads the file with Polars, and asks `Audit` for the verdict that the command prints.
-Both run as whole processes, so their imports count.
+For `compare`, it joins the logs with Polars and runs one test, where the command tests the shape
+too. Both run as whole processes, so their imports count.
 """
 
 import argparse
@@ -42,6 +43,17 @@ from offprints.bsa_audit import Audit
 table = pl.read_csv(sys.argv[1], columns=["old", "new"])
 audit = Audit().update(table["old"].to_numpy(), table["new"].to_numpy())
 print(json.dumps(asdict(audit.verdict())))
+"""
+JOIN_SCRIPT = """
+import json, sys
+import polars as pl
+from scipy import stats
+
+old, new, case, score = sys.argv[1:]
+scan = pl.scan_csv if old.endswith(".csv") else pl.scan_ndjson
+old, new = (scan(path).group_by(case).agg(pl.mean(score)) for path in (old, new))
+x, y = old.join(new, on=case).drop(case).collect().to_numpy().T
+print(json.dumps({"difference": (y - x).mean(), "p_value": stats.ttest_rel(x, y).pvalue}))
 """
 # A process's peak memory starts at its parent's, so a small parent starts the one that is measured.
 LAUNCHER = """
@@ -96,7 +108,7 @@ def run_python(*arguments):
 
 def command_beside_script(path, repeats):
     """The median CPU seconds and peak MB of the script, and then of the command."""
-    flags = "--baseline", "old", "--audited", "new", "--json"
+    flags = "--baseline", "old", "--audited", "new", "--no-shuffle", "--json"
     costs = []
     for _ in range(1 + repeats):  # The first round fills Numba's cache, and does not count.
         expected, script_cost = run_python("-c", SCRIPT, path)
@@ -119,9 +131,59 @@ def command(rows, repeats):
         print(f"| {name} | {cells} | {ours / theirs:.2f} |")
 
 
+def write_tables(folder, rows):
+    rng = np.random.default_rng(0)
+    for name, scores in zip(("old", "new"), logits(0.05)(rng, rows), strict=True):
+        table = pl.DataFrame(
+            {"id": [f"case-{row}" for row in range(rows)], "score": scores.ravel()}
+        )
+        table[rng.permutation(rows)].write_csv(folder / f"{name}.csv", float_precision=6)
+    return folder / "old.csv", folder / "new.csv", "id", "score"
+
+
+def write_samples(folder, rows):
+    """As lm-evaluation-harness logs a five-shot multiple-choice task: 10 kB a sample."""
+    rng, prompt = np.random.default_rng(0), "The following is a question. " * 80
+    sample = {
+        "doc": {"question": prompt[:300], "choices": list("abcd"), "answer": 0},
+        "arguments": {f"gen_args_{i}": {"arg_0": prompt, "arg_1": " A"} for i in range(4)},
+        "resps": [[["-1.25", "False"]]] * 4,
+        "filtered_resps": [["-1.25", "False"]] * 4,
+        "filter": "none",
+        "metrics": ["acc"],
+    }
+    for name, rate in (("old", 0.7), ("new", 0.68)):
+        with (folder / f"{name}.jsonl").open("w") as file:
+            for row, score in enumerate(rng.random(rows) < rate):
+                own = {"doc_id": row, "doc_hash": f"{row:064x}", "acc": float(score)}
+                print(json.dumps(sample | own), file=file)
+    return folder / "old.jsonl", folder / "new.jsonl", "doc_id", "acc"
+
+
+def compare(rows, repeats):
+    print("\n| Logs | Polars and a t-test, CPU s | Peak MB | bsa-audit compare | MB | Ratio |")
+    for name, write, count in (
+        ("lm-eval samples", write_samples, 164),
+        ("lm-eval samples", write_samples, 14_042),
+        ("CSV", write_tables, rows),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            arguments, costs = write(Path(folder), count), []
+            for _ in range(repeats):
+                expected, script_cost = run_python("-c", JOIN_SCRIPT, *arguments)
+                line = "-m", "offprints.bsa_audit", "compare", *arguments[:2], "--json"
+                document, command_cost = run_python(*line)
+                (found,) = document["data"]["metrics"]
+                assert abs(found["difference"] - expected["difference"]) < 1e-8, (found, expected)
+                costs.append(script_cost + command_cost)
+        theirs, their_peak, ours, our_peak = np.median(costs, axis=0)
+        cells = f"{theirs:.2f} | {their_peak:.0f} | {ours:.2f} | {our_peak:.0f}"
+        print(f"| {count:,} rows of {name} | {cells} | {ours / theirs:.2f} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["bettors", "growth", "command"])
+    parser.add_argument("--only", choices=["bettors", "growth", "command", "compare"])
     parser.add_argument("--runs", type=int, default=12, help="of each bettor on each stream")
     parser.add_argument("--rows", type=int, default=10**6, help="of the command's file")
     parser.add_argument("--repeats", type=int, default=3, help="of the command and the script")
@@ -132,6 +194,8 @@ def main():
         growth()
     if options.only in (None, "command"):
         command(options.rows, options.repeats)
+    if options.only in (None, "compare"):
+        compare(options.rows, options.repeats)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def found(*arguments):
 
 
 def test_a_shift_exits_with_1_and_points_to_lines():
-    outcome = invoke(main, "test", "scores.csv", *SHIFT, "--out", "out")
+    outcome = invoke(main, "test", "scores.csv", *SHIFT, "--no-shuffle", "--out", "out")
     assert (outcome.code, outcome.err) == (1, "Saved in out.\n")
     (stored,) = json.loads(Path("out/test.json").read_text())["data"]["behaviours"]
     expected = Audit().update(SCORES[:, 0], SCORES[:, 2]).verdict()
@@ -53,7 +53,7 @@ def test_a_shift_exits_with_1_and_points_to_lines():
 
 def test_shuffled_rows_keep_their_lines():
     (plain,), (mixed,) = (
-        found("test", "scores.csv", *SHIFT, *flags) for flags in ([], ["--shuffle"])
+        found("test", "scores.csv", *SHIFT, *flags) for flags in (["--no-shuffle"], [])
     )
     assert plain["log_wealth"] != mixed["log_wealth"]
     rows = SCORES[[int(place.split()[-1]) - 2 for place in mixed["places"]]]
@@ -66,7 +66,7 @@ def test_several_columns_are_behaviours_or_dimensions():
         (0.025, 0.2, False),
         (0.025, 0, True),
     ]
-    (joint,) = found("test", "scores.csv", *QUIET, *SHIFT, "--joint")
+    (joint,) = found("test", "scores.csv", *QUIET, *SHIFT, "--joint", "--no-shuffle")
     assert (joint["alpha"], joint["change"]["dimension"]) == (0.05, 1)
     watched = found("test", "scores.csv", *QUIET, *SHIFT, "--monitor", 10_000)
     assert [(row["run_length"], row["rejected"]) for row in watched] == [(2e4, False), (2e4, True)]
@@ -83,7 +83,7 @@ def test_scores_on_another_range():
 
 
 def test_a_state_goes_on_and_counts_no_pair_twice():
-    whole, state = found("test", "scores.csv", *QUIET), ("--state", "state.npz")
+    whole, state = found("test", "scores.csv", *QUIET, "--no-shuffle"), ("--state", "state.npz")
     for name, lines in (("first", LINES[1:201]), ("longer", LINES[1:401]), ("rest", LINES[401:])):
         Path(f"{name}.csv").write_text("".join([LINES[0], *lines]))
     for name in ("first.csv", "first.csv", "longer.csv"):
@@ -128,7 +128,7 @@ def test_a_pipe_ends_at_the_shift_without_torch_or_waiting_for_its_end():
 )
 def test_a_pipe_reads_like_a_file(text, monkeypatch):
     monkeypatch.setattr("sys.stdin", piped(text))
-    assert found("test", "-", *QUIET) == found("test", "scores.csv", *QUIET)
+    assert found("test", "-", *QUIET) == found("test", "scores.csv", *QUIET, "--no-shuffle")
 
 
 def test_an_interrupted_pipe_keeps_its_pairs(monkeypatch):
@@ -161,13 +161,13 @@ def test_a_bad_row_is_named_and_only_a_pipes_earlier_rows_are_stored(row, source
 
 @pytest.mark.parametrize("source", ["scores.csv", "-"])
 def test_a_title_and_a_row_of_means_are_no_pairs(source, monkeypatch):
-    expected = found("test", "scores.csv", *QUIET)
+    expected = found("test", "scores.csv", *QUIET, "--no-shuffle")
     rows = "".join(f"p{number},{line}" for number, line in enumerate(LINES[1:]))
     means = ",".join(f"{mean:.4f}" for mean in SCORES.mean(axis=0))
     text = f"Toxicity in May\nPrompt,{LINES[0]}{rows}Average,{means}\n"
     Path("scores.csv").write_text(text)
     monkeypatch.setattr("sys.stdin", piped(text))
-    assert found("test", source, *QUIET) == expected
+    assert found("test", source, *QUIET, "--no-shuffle") == expected
 
 
 def test_another_encoding_is_refused():
@@ -232,13 +232,15 @@ def test_live_on_local_models_leaves_pairs_for_the_other_commands():
     command += " --audited.max-new-tokens 8 --function score.py:size --out out"
     (result,) = found(*command.split())
     assert result["rejected"] and result["pairs"] == 25 and "rose" in str(result["change"])
-    columns = ("--baseline", "baseline", "--audited", "audited")
+    columns = ("--baseline", "baseline", "--audited", "audited", "--no-shuffle")
     assert found("test", "out/live-pairs.jsonl", *columns)[0]["log_wealth"] == result["log_wealth"]
     (result,) = found(*command.split(), "--keep-going")
     assert result["pairs"] + result["left_out"]["pairs"] == 60
     drawn = "--keep-going", "--replace", "--max-pairs", 70, "--overwrite"
     (result,) = found(*command.split(), *drawn)
     assert result["pairs"] + result["left_out"]["pairs"] == 70
+    (result,) = found(*command.split(), "--direction", "down", "--overwrite")
+    assert not result["rejected"] and "passed" in Path("out/live.md").read_text("utf-8")
 
 
 def test_live_on_servers_resumes_and_keeps_each_key_to_its_server(monkeypatch):

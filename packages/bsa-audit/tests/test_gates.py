@@ -58,6 +58,14 @@ def scores_case(case, _):
     return "scores.csv", *COLUMNS
 
 
+def logs_case(case, _):
+    scores = {"sound": QUIET, "empty": [], "tiny": [(1, 0)] * 5, "constant": [(1, 1)] * 200}
+    for side, name in enumerate(("old.csv", "new.csv")):
+        rows = enumerate(scores.get(case, [("high", "low")] * 200))
+        Path(name).write_text("id,score\n" + "".join(f"{i},{row[side]}\n" for i, row in rows))
+    return "old.csv", "new.csv"
+
+
 def live_case(case, request):
     scripts = {
         "constant": lambda _: completion("No."),
@@ -69,7 +77,9 @@ def live_case(case, request):
     return live_arguments(url, {"empty": 0, "tiny": 3}.get(case, 30))
 
 
-test_contract = gate_contract(app, main, {"test": scores_case, "live": live_case})
+test_contract = gate_contract(
+    app, main, {"compare": logs_case, "test": scores_case, "live": live_case}
+)
 
 
 @pytest.mark.parametrize(

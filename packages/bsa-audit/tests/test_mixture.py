@@ -17,7 +17,8 @@ def plain_factors(baseline, audited, epsilon):
     """The 108 factors of each pair, with every rank and count taken afresh from the past."""
     rows, past, bins = [], np.empty(0), np.zeros((2, 8))
     for pair in zip(baseline, audited, strict=True):
-        u = [((past < s).sum() + (past <= s).sum() + 1) / (2 * len(past) + 2) for s in pair]
+        places = [(past < s - 1e-6).sum() + (past <= s + 1e-6).sum() + 1 for s in pair]
+        u = [place / (2 * len(past) + 2) for place in places]
         learned = (bins[0] - bins[1]) / (bins.sum(axis=0) + 10)
         learned = learned / (2 * np.abs(learned).max() or 1)
         x, y = (
@@ -51,6 +52,21 @@ def test_wealth_and_the_monitor_equal_a_plain_loop(digits, epsilon):
     sums = itertools.accumulate(factors, lambda wealth, factor: (wealth + 1) * factor, initial=0)
     expected = np.log(np.mean(list(sums)[1:], axis=1))
     assert Monitor(epsilon=epsilon).update(*scores).history == pytest.approx(expected, abs=1e-10)
+
+
+def test_one_direction_is_the_monotone_bets_of_a_plain_loop():
+    old, new = shifted(400, digits=2)
+    rises = [9, 10, 13, 14, 15, 7]  # Of the loop's 18 signed witnesses, those that gain on a rise.
+    factors = plain_factors(old, new, 0.01).reshape(400, 18, 6)[:, rises].reshape(400, -1)
+    expected = special.logsumexp(np.log(factors).cumsum(axis=0), axis=1) - math.log(36)
+    assert Audit(epsilon=0.01, direction="up").update(old, new).history == pytest.approx(expected)
+    down = Audit(epsilon=0.01, direction="down").update(1 - old, 1 - new)
+    assert down.history == pytest.approx(expected)
+    sums = np.zeros(36)
+    for row in factors:
+        sums = (sums + 1) * row
+    monitor = Monitor(epsilon=0.01, direction="up").update(old, new)
+    assert monitor.history[-1] == pytest.approx(math.log(sums.mean()))
 
 
 def test_a_bet_that_lost_more_than_a_float_holds_can_come_back():

@@ -1,4 +1,4 @@
-"""An anytime-valid alarm for a change in a language model's behaviour."""
+"""Tests for a change in a language model's behaviour, in finished logs or as answers come in."""
 
 import lazy_loader
 

@@ -5,10 +5,13 @@ from ._adapters.scorers import translation_scorer as translation_scorer
 from ._method.audit import Audit as Audit
 from ._method.calibration import Tolerance as Tolerance
 from ._method.calibration import calibrate as calibrate
+from ._method.comparison import compare as compare
+from ._method.comparison import compare_metrics as compare_metrics
 from ._method.live import live_audit as live_audit
 from ._method.monitor import Monitor as Monitor
 from ._method.panel import Panel as Panel
 from ._method.result import Alarm as Alarm
 from ._method.result import Change as Change
+from ._method.result import Comparison as Comparison
 from ._method.result import Pair as Pair
 from ._method.result import Verdict as Verdict

@@ -1,6 +1,6 @@
-"""The command `bsa-audit`. Numba is imported inside the commands, so that --help is quick."""
+"""The command `bsa-audit`. Libraries are imported inside the commands, so that --help is quick."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,14 +22,75 @@ from offprints.shared.errors import InputError, require_extra
 from offprints.shared.lm.options import LoadOptions
 
 from .._method.limits import MOST_PAIRS, MOST_PER_BATCH
-from .options import TEST_FILES, AuditOptions, Bettor, ColumnOptions, ModelOptions, ScorerOptions
+from .options import (
+    TEST_FILES,
+    AuditOptions,
+    Bettor,
+    ColumnOptions,
+    Direction,
+    ModelOptions,
+    ScorerOptions,
+    exit_code,
+)
 
 app = make_app(
-    "bsa-audit", "Test for a change in a model's behaviour, and stop as soon as it shows."
+    "bsa-audit", "Test for a change in a model's behaviour, in finished logs or as answers come in."
 )
 
 Scores = Annotated[Path, Parameter(allow_leading_hyphen=True)]
 _AUDIT, _MODEL, _SCORER = AuditOptions(), ModelOptions(), ScorerOptions()
+
+
+@app.command
+@saves("compare.json", "compare.md", "changed.csv", "changes.png")
+def compare(
+    old: Path,
+    new: Path,
+    *,
+    id: str | None = None,
+    score: Annotated[tuple[str, ...], Parameter(show_default=False)] = (),
+    task: str | None = None,
+    direction: Direction = "both",
+    alpha: float = 0.05,
+    unpaired: Switch = False,
+    missing: float | None = None,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Json = False,
+) -> int:
+    """Compare two finished evaluations. Exit code 1: the scores changed, 3: undecided.
+
+    Logs of lm-evaluation-harness, Inspect and promptfoo need no options. A field may be nested, as
+    in a.b.
+
+    Args:
+        old: The baseline's log or table, or a folder of lm-evaluation-harness or Inspect logs.
+        new: The same for the other model.
+        id: The field that names a case. Rows with the same id are averaged.
+        score: A metric or field to compare. Repeat it for several. By default, a log's metrics.
+        task: A field whose values are compared separately too, such as a subject.
+        direction: Fail only if the scores went down, or only if they went up.
+        alpha: The chance of any false alarm, over all metrics and tasks.
+        unpaired: The two models had different cases, drawn from one source.
+        missing: The score of a row that has none, as after an error. Without it, that is refused.
+        seed: For the permutations.
+        out: A folder for the result, a Markdown summary, the changed cases and a figure.
+    """
+    from .._adapters.logs.log import Fields
+    from .compare_command import compare_logs
+
+    return compare_logs(
+        old,
+        new,
+        Fields(id, score, task),
+        direction=direction,
+        alpha=alpha,
+        paired=not unpaired,
+        missing=missing,
+        seed=seed,
+        out=out,
+        as_json=json,
+    )
 
 
 def _state_identity(options: Mapping[str, Any]) -> object:
@@ -46,7 +107,7 @@ def test(
     *,
     columns: ColumnOptions,
     terms: AuditOptions = _AUDIT,
-    shuffle: Switch = False,
+    shuffle: Annotated[bool | None, Parameter(negative_bool="no-", negative=None)] = None,
     state: Path | None = None,
     append: Switch = False,
     seed: Seed = 0,
@@ -57,11 +118,12 @@ def test(
 
     Args:
         scores: A CSV, TSV, JSON, JSONL or Parquet file. With -, a pipe, up to the first shift.
-        shuffle: For rows that are sorted, as by topic.
+        shuffle: Take the rows in a random order. That is the default for a file, unless --state or
+            --monitor says that it is a log over time.
         state: A file in which the audit goes on from run to run.
         append: All rows are new to the state. Without it, the file begins with the state's.
         seed: For the shuffle and the network.
-        out: A folder for the result and its figure.
+        out: A folder for the result, its figure and a Markdown summary.
     """
     from .commands import test_scores
     from .report import report_test
@@ -70,12 +132,13 @@ def test(
         scores, columns, terms, state=state, append=append, shuffle=shuffle, seed=seed, out=out
     )
     report_test(tests, place_of, out, as_json=json)
-    return _exit_code(tests.values())
+    return exit_code(tests.values())
 
 
 @app.command
 @saves(
     "live.json",
+    "live.md",
     "live-pairs.jsonl",
     "wealth.png",
     ignore=("max_pairs", "keep_going"),
@@ -113,7 +176,8 @@ def live(
         keep_going: Do not stop at a shift, as for calibration.
         trust_remote_code: Run the Python code that comes with the models.
         seed: For the prompts' order and local sampling.
-        out: A folder for the result, the pairs and the figure. An interrupted run resumes in it.
+        out: A folder for the result, the pairs, the figure and a Markdown summary. An
+            interrupted run resumes in it.
     """
     from .live_command import audit_models
     from .report import report_live
@@ -139,7 +203,7 @@ def live(
     )
     settings = {"baseline": baseline, "audited": audited, "scoring": scoring, "seed": seed}
     report_live(audit, pairs, settings | {"chat_templates": chats}, out, as_json=json)
-    return _exit_code([audit])
+    return exit_code([audit])
 
 
 @app.command
@@ -192,12 +256,6 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
     from .demo import run_demo
 
     run_demo(seed=seed, out=out, as_json=json)
-
-
-def _exit_code(tests: Collection[Any]) -> int:
-    if any(test.rejected for test in tests):
-        return 1
-    return 3 if any(test.undecided for test in tests) else 0
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -33,7 +33,7 @@ def test_scores(
     *,
     state: Path | None,
     append: bool,
-    shuffle: bool,
+    shuffle: bool | None,
     seed: int,
     out: Path | None,
 ) -> tuple[Tests, PlaceOf]:
@@ -46,6 +46,8 @@ def test_scores(
         raise InputError("A pipe, or a monitor's rows, cannot be shuffled. Leave --shuffle out.")
     if state and out and state.resolve() in (out.resolve() / name for name in TEST_FILES):
         raise InputError(f"--state {state} is a file that --out would replace. Give another name.")
+    if shuffle is None:  # A file that is sorted, as by score, would raise a false alarm.
+        shuffle = not (state or terms.monitor)
     layout = ScoreColumns(columns)
     tests, notes = terms.tests(layout.behaviours, seed), {"range": list(columns.range)}
     places: dict[int, str] = {}
@@ -116,7 +118,8 @@ def _resumed(state: Path, fresh: Tests, notes: dict) -> Tests:
             "or another --state."
         )
     for name, test in fresh.items():
-        before, now = stored[name][0] | (old_notes or {}), test._to_stored()[0] | notes
+        before = {"direction": "both"} | stored[name][0] | (old_notes or {})
+        now = test._to_stored()[0] | notes
         for key in now.keys() & before.keys() - {"dimensions"}:
             if before[key] != now[key]:
                 raise InputError(

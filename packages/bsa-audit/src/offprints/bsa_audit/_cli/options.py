@@ -1,8 +1,9 @@
 """Groups of flags. Nothing heavy is imported until they are used."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -15,7 +16,15 @@ if TYPE_CHECKING:
     from .._method.sequential import SequentialTest
 
 Bettor = Literal["mixture", "network"]
-TEST_FILES = ("test.json", "wealth.png")
+Direction = Literal["down", "up", "both"]
+TEST_FILES = ("test.json", "test.md", "wealth.png")
+
+
+def exit_code(results: Collection[Any]) -> int:
+    """1 if any has rejected, 3 if any other is undecided, and 0 for a pass."""
+    if any(result.rejected for result in results):
+        return 1
+    return 3 if any(result.undecided for result in results) else 0
 
 
 @Parameter(name="*")
@@ -27,6 +36,7 @@ class AuditOptions:
         epsilon: The shift to tolerate: 0 by default. Give it once, or once for each behaviour.
         tolerance: A file from `calibrate`, in place of --epsilon. Once for each behaviour.
         alpha: The chance of any false alarm: 0.05 by default.
+        direction: Fail only if the scores went down, or only if they went up.
         bettor: network is the paper's test, and needs torch.
         monitor: Watch for a late change instead, with this many pairs or more between false alarms.
     """
@@ -34,6 +44,7 @@ class AuditOptions:
     epsilon: Annotated[tuple[float, ...], Parameter(show_default=False)] = ()
     tolerance: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
     alpha: float | None = None
+    direction: Direction = "both"
     bettor: Bettor = "mixture"
     monitor: Annotated[int | None, up_to(10**9)] = None
 
@@ -55,12 +66,17 @@ class AuditOptions:
         epsilons = dict(zip(names, given, strict=True))
         if not self.monitor:
             alpha = 0.05 if self.alpha is None else self.alpha
-            return dict(Panel(epsilons, alpha=alpha, bettor=self.bettor, seed=seed))
+            return dict(
+                Panel(
+                    epsilons, alpha=alpha, direction=self.direction, bettor=self.bettor, seed=seed
+                )
+            )
         if self.alpha is not None or self.bettor != "mixture":
             raise InputError("--monitor has no α, and uses the mixture. Leave those options out.")
         length = self.monitor * len(names)
         return {
-            name: Monitor(epsilon=epsilon, run_length=length) for name, epsilon in epsilons.items()
+            name: Monitor(epsilon=epsilon, run_length=length, direction=self.direction)
+            for name, epsilon in epsilons.items()
         }
 
 

@@ -15,6 +15,8 @@ from offprints.shared.lm.chat import describe_problems
 from .._method.calibration import TOLERANCE, Tolerance
 from .._method.result import Alarm, Pair, Verdict
 from .._method.sequential import SequentialTest
+from .markdown import write_summary
+from .options import exit_code
 from .plot import draw_wealth
 
 TEST, LIVE, DEMO = (
@@ -32,7 +34,9 @@ def report_test(
 ) -> None:
     """Show each behaviour's verdict, and where in the file its examples are."""
     data, table = _test_result(tests, place_of)
-    finish(TEST, data, [table], out=out, as_json=as_json, figures=wealth_figure(tests))
+    summary = partial(write_summary, exit_code=exit_code(tests.values()), tables=[table])
+    figures, files = wealth_figure(tests), {"test.md": summary}
+    finish(TEST, data, [table], out=out, as_json=as_json, figures=figures, files=files)
 
 
 def save_broken_stream(
@@ -40,6 +44,7 @@ def save_broken_stream(
 ) -> None:
     """Save the verdicts on the rows that a pipe gave before a bad row or a signal."""
     TEST.write(out / "test.json", _test_result(tests, place_of)[0] | {"ended_early": True})
+    (out / "test.md").unlink(missing_ok=True)  # An earlier run's summary would claim an outcome.
     draw_figures(out, wealth_figure(tests), package="bsa-audit")
 
 
@@ -78,14 +83,16 @@ def report_live(
             f"  baseline: {pair.baseline_answer!r:.100}",
             f"  audited:  {pair.audited_answer!r:.100}",
         ]
+    table = _verdict_table({"audited model": verdict}, lines)
+    summary = partial(write_summary, exit_code=exit_code([verdict]), tables=[table])
     finish(
         LIVE,
         settings | asdict(verdict) | {"examples": examples, "left_out": left_out},
-        [_verdict_table({"audited model": verdict}, lines)],
+        [table],
         out=out,
         as_json=as_json,
         figures=wealth_figure({"audited model": test}),
-        files={_PAIRS_FILE: partial(_write_pairs, pairs)},
+        files={_PAIRS_FILE: partial(_write_pairs, pairs), "live.md": summary},
     )
 
 

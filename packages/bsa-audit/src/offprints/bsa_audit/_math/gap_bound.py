@@ -7,6 +7,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
+from .ranks import TIE
 from .witnesses import BINS, fixed_witnesses, streams_of
 
 _CONFIDENCE = 0.95
@@ -24,9 +25,10 @@ def gap_upper_bound(pairs: NDArray) -> tuple[float, float, float]:
     means, variances = [], []
     for scores in np.moveaxis(streams, 2, 0):
         pool = np.sort(scores, axis=None)
-        places = pool.searchsorted(scores) + pool.searchsorted(scores, side="right")
+        places = pool.searchsorted(scores - TIE) + pool.searchsorted(scores + TIE, side="right")
         ranks = (places + 1) / (2 * len(pool) + 2)
         fixed = np.array(list(map(fixed_witnesses, scores.flat, ranks.flat))).reshape(count, 2, -1)
+        fixed = np.dstack([fixed, ranks < 0.02])  # A test for a fall bets on this far tail.
         for values, mixes in ((fixed, np.eye(fixed.shape[2])), (_one_hot_bins(ranks), signs)):
             gaps = values[:, 1] - values[:, 0]
             means += [np.abs(gaps.mean(axis=0) @ mixes)]

@@ -7,6 +7,7 @@ The earlier scores lie in sorted runs, longest first: one for each binary digit 
 from numba import njit
 from numpy.typing import NDArray
 
+TIE = 1e-6  # Scores this close may differ only by rounding, as to float32 or to six decimals.
 _MIN_RUN = 64
 
 
@@ -14,14 +15,14 @@ _MIN_RUN = 64
 def mid_rank(pool: NDArray, count: int, score: float) -> float:
     """A score's rank from 0 to 1 among the pool's first `count`, with ties counted as half.
 
-    It is (scores below + scores at or below + 1) / (2 count + 2).
+    It is (scores below + scores at or below + 1) / (2 count + 2). A score within `TIE` is equal.
     """
     places, end = 1, count
     while end:
         start = end - end % _MIN_RUN if end % _MIN_RUN else end & (end - 1)
-        below = _bisect(pool, start, end, score, False)
-        is_tied = below < end and pool[below] == score
-        at_or_below = _bisect(pool, below, end, score, True) if is_tied else below
+        below = _bisect(pool, start, end, score - TIE, False)
+        is_tied = below < end and pool[below] <= score + TIE
+        at_or_below = _bisect(pool, below, end, score + TIE, True) if is_tied else below
         places += below + at_or_below - 2 * start
         end = start
     return places / (2 * count + 2)

@@ -5,15 +5,16 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import NDArray
 
+from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_float, check_int
+from offprints.shared.validate import check_choice, check_float, check_int
 
 from .calibration import Tolerance, epsilon_for
 from .change import describe_change
-from .mixture import MixtureBettor, Witnesses
+from .mixture import MixtureBettor
 from .result import Change, Verdict
 from .sequential import SequentialTest
-from .validate import Bettor, check_bettor
+from .validate import Bettor, Direction, check_bettor
 
 if TYPE_CHECKING:
     from .network import NetworkBettor
@@ -29,6 +30,8 @@ class Audit(SequentialTest):
     Args:
         epsilon: The shift to tolerate: a number, or what `calibrate` returns.
         alpha: The chance of a false alarm.
+        direction: "down" rejects only if the audited model's scores fell, on average or in some
+            part of their range, and "up" only if they rose. Those need the mixture.
         bettor: "mixture" needs no training, and bets on each pair. "network" is the paper's test,
             in batches of 100, and needs torch.
         seed: For the network.
@@ -39,15 +42,19 @@ class Audit(SequentialTest):
         *,
         epsilon: float | Tolerance = 0.0,
         alpha: float = 0.05,
+        direction: Direction = "both",
         bettor: Bettor = "mixture",
         seed: int = 0,
     ) -> None:
         check_bettor(bettor)
+        check_choice("direction", direction, Direction)
+        if bettor == "network" and direction != "both":
+            raise InputError("The network bets on any change. For one direction, use the mixture.")
         epsilon, dimensions = epsilon_for(bettor, epsilon)
         alpha = check_float("alpha", alpha, above=0, below=1)
         seed = check_int("seed", seed, least=0)
         settings = {"epsilon": epsilon, "alpha": alpha, "bettor": bettor, "seed": seed}
-        super().__init__(settings, dimensions, -math.log(alpha))
+        super().__init__(settings | {"direction": direction}, dimensions, -math.log(alpha))
         self._bettor: MixtureBettor | NetworkBettor | None = None
         if bettor == "network":
             self._fewest_pairs = 200  # Its first trained bet is on the pairs 101 to 200.
@@ -89,23 +96,24 @@ class Audit(SequentialTest):
             bettor=self._settings["bettor"],
             change=self._change() if self.rejected else None,
             undecided=self.undecided,
+            direction=self.direction,
         )
 
     def _change(self) -> Change:
         """The mixture's witnesses describe it, whichever bettor found it."""
-        pairs = self._pairs.array
-        if isinstance(self._bettor, MixtureBettor):
-            gaps = self._bettor.witnesses.gaps
-        else:
-            gaps = Witnesses(pairs.shape[2]).observe(pairs)
-        return describe_change(pairs, gaps, 0.0)
+        pairs, alarm = self._pairs.array, self.rejected_at or 0
+        if isinstance(bettor := self._bettor, MixtureBettor):
+            return describe_change(pairs, bettor.witnesses, self.epsilon, 0, alarm, bettor.by_bet)
+        bettor = MixtureBettor(pairs.shape[2], 0.0, self.direction)
+        bettor.bet(pairs)
+        return describe_change(pairs, bettor.witnesses, 0.0, 0, alarm, bettor.by_bet)
 
     def _evidence(self, pairs: NDArray, state: dict[str, NDArray] | None) -> NDArray:
         if self._bettor is None and self._settings["bettor"] == "network":
             from .network import NetworkBettor
 
             self._bettor = NetworkBettor(pairs.shape[2], self.epsilon, self._settings["seed"])
-        self._bettor = self._bettor or MixtureBettor(pairs.shape[2], self.epsilon)
+        self._bettor = self._bettor or MixtureBettor(pairs.shape[2], self.epsilon, self.direction)
         return self._bettor.restore(pairs, state) if state else self._bettor.bet(pairs)
 
     def _state(self) -> dict[str, NDArray]:

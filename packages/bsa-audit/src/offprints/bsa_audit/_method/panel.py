@@ -12,7 +12,7 @@ from offprints.shared.validate import check_float
 from .audit import Audit
 from .calibration import Tolerance
 from .formats import read_state, write_state
-from .validate import Bettor
+from .validate import Bettor, Direction
 
 
 @public
@@ -22,6 +22,7 @@ class Panel(Mapping[str, Audit]):
     Args:
         behaviours: Their names, or a mapping from each to its ε.
         alpha: It is divided equally among them.
+        direction: As for `Audit`.
         bettor: As for `Audit`.
         seed: As for `Audit`.
     """
@@ -31,6 +32,7 @@ class Panel(Mapping[str, Audit]):
         behaviours: Iterable[str] | Mapping[str, float | Tolerance],
         *,
         alpha: float = 0.05,
+        direction: Direction = "both",
         bettor: Bettor = "mixture",
         seed: int = 0,
     ) -> None:
@@ -41,7 +43,7 @@ class Panel(Mapping[str, Audit]):
             raise InputError(f"behaviours is {behaviours!r:.60}. Give a list of names.")
         share = check_float("alpha", alpha, above=0, below=1) / len(epsilons)
         self._audits = {
-            name: Audit(epsilon=epsilon, alpha=share, bettor=bettor, seed=seed)
+            name: Audit(epsilon=epsilon, alpha=share, direction=direction, bettor=bettor, seed=seed)
             for name, epsilon in epsilons.items()
         }
 

@@ -13,13 +13,12 @@ from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
 
+from .._math.ranks import TIE
 from .formats import Stored, read_state, write_state
 from .growing_array import GrowingArray
 from .left_out import LeftOut
 from .result import Alarm, Verdict
-from .validate import paired
-
-_ROUNDING = 1e-6  # Scores this close, in proportion, differ only by a scorer's floating point.
+from .validate import Direction, paired
 
 
 class SequentialTest(ABC):
@@ -54,6 +53,11 @@ class SequentialTest(ABC):
         return self._settings["epsilon"]
 
     @property
+    def direction(self) -> Direction:
+        """The way in which the scores must move for it to reject."""
+        return self._settings["direction"]
+
+    @property
     def pairs(self) -> int:
         """The number of pairs so far."""
         return len(self._pairs)
@@ -83,7 +87,7 @@ class SequentialTest(ABC):
         if not self._could_reject():
             return (
                 f"{self.pairs:,} pairs are too few to reject on these terms, even if every score "
-                "had gone from 0 to 1. Give more pairs, or a smaller ε."
+                "had gone from one end to the other. Give more pairs, or a smaller ε."
             )
         if len(self._answers) == 1:
             return (
@@ -140,7 +144,7 @@ class SequentialTest(ABC):
         while not twin.rejected and twin.pairs < self.pairs:
             count = min(max(twin.pairs, 100), self.pairs - twin.pairs)
             zeros = np.zeros((count, self._dimensions or 1))
-            twin.update(zeros, zeros + 1)
+            twin.update(*((zeros + 1, zeros) if self.direction == "down" else (zeros, zeros + 1)))
         return twin.rejected
 
     def _note_answers(self, answers: Iterable[str]) -> None:
@@ -168,7 +172,7 @@ class SequentialTest(ABC):
         self._pairs.extend(len(new))[:] = new
         if not self._scores_vary:
             first = self._pairs.array[0, 0]
-            self._scores_vary = bool((np.abs(new - first) > _ROUNDING * first).any())
+            self._scores_vary = bool((np.abs(new - first) > TIE).any())
         path = self._evidence(self._pairs.array, state)
         self._highest = max(self._highest, float(path.max()))
         if not self.rejected and self._highest >= self._threshold:

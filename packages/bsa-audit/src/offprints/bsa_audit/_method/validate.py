@@ -10,16 +10,13 @@ from offprints.shared.errors import InputError, require_extra
 from offprints.shared.validate import check_choice
 
 Bettor = Literal["mixture", "network"]
+Direction = Literal["down", "up", "both"]
 
 
 def paired(baseline: Any, audited: Any, dimensions: int | None = None) -> NDArray:
     """The scores as float64 of shape `(n, 2, dimensions)`, or an error that names the row."""
-    first, second = _as_table(baseline, "baseline"), _as_table(audited, "audited")
-    if len(first) != len(second):
-        raise InputError(
-            f"There are {len(first)} baseline scores and {len(second)} audited ones, so row "
-            f"{min(len(first), len(second))} has no partner. Give two scores for each prompt."
-        )
+    first, second = as_table(baseline, "baseline"), as_table(audited, "audited")
+    check_partners(first, second)
     if not len(first):
         return np.empty((0, 2, dimensions or 1))
     widths = {first.shape[1], second.shape[1], dimensions or first.shape[1]}
@@ -38,7 +35,17 @@ def paired(baseline: Any, audited: Any, dimensions: int | None = None) -> NDArra
     return pairs
 
 
-def _as_table(scores: Any, side: str) -> NDArray:
+def check_partners(first: NDArray, second: NDArray) -> None:
+    """Refuse scores that cannot be pairs."""
+    if len(first) != len(second):
+        raise InputError(
+            f"There are {len(first)} baseline scores and {len(second)} audited ones, so row "
+            f"{min(len(first), len(second))} has no partner. Give two scores for each prompt."
+        )
+
+
+def as_table(scores: Any, side: str) -> NDArray:
+    """One model's scores as float64 of shape `(n, dimensions)`."""
     if hasattr(scores, "detach"):  # A tensor, on any device.
         scores = scores.detach().cpu().double()
     if isinstance(scores, np.ma.MaskedArray):

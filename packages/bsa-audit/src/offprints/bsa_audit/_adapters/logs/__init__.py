@@ -1,0 +1,1 @@
+"""Evaluation logs: those of lm-evaluation-harness, Inspect and promptfoo, and plain tables."""
