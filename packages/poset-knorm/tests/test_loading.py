@@ -195,3 +195,25 @@ def test_a_record_that_is_spelt_like_the_header_counts():
     ]
     assert counts(Poset([0, 1]), "0,1\n0,1\n1,1\n") == [1, 2, 2]
     assert counts(AGES, "age\n40\nage\n30\n") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "count"),
+    [
+        (";", ["1.234", "20"], None),
+        (";", ["1.234", "20,5"], None),
+        ("\t", ["1,234", "1,000.5"], None),
+        (",", ['"1,234"', '"20,5"'], None),
+        (";", ["1,234", "40,5"], 1),
+        ("\t", ["1.234", "0.125"], 0),
+        (",", ["1.234", '"1,234"'], 1),
+    ],
+)
+def test_a_mark_that_the_other_numbers_leave_in_doubt_is_refused(separator, cells, count):
+    text = "".join(f"{cell}{separator}n\n" for cell in ["age", *cells])
+    if count is None:
+        with pytest.raises(ValueError, match=r"'age' has numbers.*`decimal`"):
+            counts(AGES, text)
+        assert counts(AGES, text, decimal="," if "." in cells[0] else ".")[0] >= 1
+    else:
+        assert counts(AGES, text) == [count, 2]

@@ -153,8 +153,8 @@ def test_a_number_is_read_by_the_separator_alone(separator, cell, number, file):
 def test_the_user_settles_a_mark_that_could_be_either(file):
     mechanism = Mechanism(Poset.from_thresholds({"x": [2]}), epsilon=1e9)
     path = file("x;y\n1.234;0\n1.234;0\n1,234;0\n1.5;0\n1,5;0\n")
-    found = [mechanism.release(path, decimal=mark).counts["x>=2"] for mark in (None, ".", ",")]
-    assert found == [0, 1, 2]
+    releases = [mechanism.release(path, decimal=mark, strict=False) for mark in (None, ".", ",")]
+    assert [release.counts["x>=2"] for release in releases] == [0, 1, 2]
 
 
 CLEAN = "smokes,daily,heavy\n1,1,0\n1,0,0\n0,0,0\n1,1,1\n"

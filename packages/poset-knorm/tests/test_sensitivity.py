@@ -249,3 +249,9 @@ def test_numbers_in_bulk_are_those_of_each_cell_alone(cells, decimal):
         loaded(mechanism, {"x": cells}, decimal=decimal, strict=False)[0, :-1].tolist() == expected
     )
     assert (loaded(mechanism, {"x": cells}, decimal=decimal) is None) == (None in numbers)
+
+
+@pytest.mark.parametrize("column", [list, np.array, pa.array])
+def test_one_negative_zero_changes_no_equal_cell(column):
+    mechanism = Mechanism(Poset.from_taxonomy({0: None}, column="x"), epsilon=1)
+    assert loaded(mechanism, {"x": column([-0.0, 0.0, 0.0])}, strict=False).tolist() == [[3, 3]]

@@ -8,6 +8,8 @@ from offprints.shared.errors import InputError
 
 from .cells import normalise_name
 
+SILENTLY = "with strict=False (--no-strict)"  # How messages name that option.
+
 
 @dataclass(frozen=True)
 class Reading:

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from datetime import date, datetime, time
 from decimal import Decimal
 from numbers import Real
@@ -78,7 +78,7 @@ def _is_number(text: str) -> bool:
     return True
 
 
-def as_labels(cell: Any, separator: str) -> set[str | None]:
+def as_labels(cell: Any, separator: str) -> Set[str | None]:
     """The labels in a collection, or in a text with separators between them."""
     if isinstance(cell := _decoded(cell), str):
         return set(map(normalise_name, cell.split(separator))) - {""}
@@ -102,7 +102,7 @@ def label_of(value: Any) -> str | None:
         is_day = isinstance(value, datetime) and value.time() == time()
         return normalise_name(str(value.date() if is_day else value))
     number = as_number(value)
-    return None if number is None else f"{number:.15g}"
+    return None if number is None else f"{number + 0.0:.15g}"  # Or -0.0 would differ from 0.
 
 
 def as_word(value: Any) -> str | None:

@@ -98,8 +98,9 @@ def numbers_in(cells: Any, *, gap_is_false: bool = False) -> Numbers | None:
 def texts_in(cells: Any) -> Any:
     """The cells as Arrow's strings, or None if they are not all text or gaps."""
     if isinstance(cells, pa.Array | pa.ChunkedArray):
-        is_text = cells.type in (pa.string(), pa.large_string(), pa.string_view())
-        return _whole(cells) if is_text else None
+        if cells.type == pa.string_view():  # Polars' type, which few functions take.
+            return _whole(cells.cast(pa.large_string()))
+        return _whole(cells) if cells.type in (pa.string(), pa.large_string()) else None
     if isinstance(cells, list | tuple) or (isinstance(cells, np.ndarray) and cells.dtype == object):
         with suppress(pa.ArrowException, UnicodeError, TypeError):
             return pa.array(cells, pa.large_string(), from_pandas=True)
@@ -120,7 +121,7 @@ def coded(cells: Any) -> Coded:
         cells = _as_list(cells)
     elif isinstance(cells, np.ndarray):
         if cells.dtype.kind in "mM":  # As Python's objects, some would become integers.
-            return Coded(*np.unique(cells, return_inverse=True))
+            return _coded_by_sorting(cells)
         return coded(cells.tolist())
     if not set(map(type, cells)) <= _PLAIN:
         return Coded(cells, np.arange(len(cells)))
@@ -132,6 +133,12 @@ def as_arrow(integers: NDArray) -> Any:
     """An Arrow array of them. Arrow's own function would import pandas."""
     data = [None, pa.py_buffer(np.ascontiguousarray(integers))]
     return pa.Array.from_buffers(pa.from_numpy_dtype(integers.dtype), len(integers), data)
+
+
+def has_byte(texts: Any, character: str) -> bool:
+    """Whether any Arrow string may hold this ASCII character."""
+    offsets, data = _layout(texts)
+    return bool((data[offsets[0] : offsets[-1]] == ord(character)).any())
 
 
 def first_bytes(texts: Any) -> NDArray:
@@ -152,7 +159,7 @@ def _layout(texts: Any) -> tuple[NDArray, NDArray]:
 
 def _coded_characters(texts: Any) -> Coded | None:
     """Cells of at most one character, as most of a survey's are, need no hashing."""
-    if texts.type == pa.string_view() or texts.null_count or not len(texts):
+    if texts.null_count or not len(texts):
         return None
     offsets, data = _layout(texts)
     data = data[offsets[0] : offsets[-1]]
@@ -168,9 +175,13 @@ def _coded_numbers(numbers: Numbers) -> Coded:
     if values.dtype.kind in "iu" and values.dtype.isnative:
         found = _coded_dictionary(_encode(as_arrow(values)))
     else:
-        distinct, codes = np.unique(values, return_inverse=True)
-        found = Coded(list(distinct), codes)
+        found = _coded_by_sorting(values)
     return _with_gaps(found.values, found.codes, numbers.gaps)
+
+
+def _coded_by_sorting(values: NDArray) -> Coded:
+    distinct, codes = np.unique(values, return_inverse=True)
+    return Coded(list(distinct), codes)
 
 
 def _with_gaps(values: Sequence[Any], codes: NDArray, gaps: NDArray | None) -> Coded:

@@ -10,7 +10,7 @@ from offprints.shared.io.records import read_records
 from offprints.shared.io.text import read_text
 
 _VERSION = 2
-_SECTIONS = {
+_SECTIONS: dict[str, type] = {
     "version": int,
     "elements": list,
     "implies": list,
@@ -21,8 +21,19 @@ _SECTIONS = {
     "no": list,
     "columns": dict,
 }
-_COLUMN_KEYS = {"yes": list, "no": list, "separator": str, "per_record": str, "groups": list}
-_KINDS = {int: "a whole number", str: "a text", list: "a list", dict: "names with a value for each"}
+_COLUMN_KEYS: dict[str, type] = {
+    "yes": list,
+    "no": list,
+    "separator": str,
+    "per_record": str,
+    "groups": list,
+}
+_KINDS: dict[type, str] = {
+    int: "a whole number",
+    str: "a text",
+    list: "a list",
+    dict: "names with a value for each",
+}
 
 
 def read_sections(path: Path) -> dict[str, Any]:

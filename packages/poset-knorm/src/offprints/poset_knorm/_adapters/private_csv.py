@@ -22,7 +22,7 @@ import pyarrow.csv
 from offprints.shared.errors import InputError
 from offprints.shared.io.records.chunks import pc
 
-from .batch import Batch, Reading, find_columns
+from .batch import SILENTLY, Batch, Reading, find_columns
 from .csv_rows import Dialect, read_header, rows_of
 from .other_rows import other_rows
 
@@ -142,23 +142,25 @@ class _Table:
             place = len(self.dialect.split(sound[0] if sound else "")) - 1
             return (
                 f"a quote in {self._column(place)} does not close at the cell's end. Remove it, or "
-                "leave such rows out with strict=False."
+                f"leave such rows out {SILENTLY}."
             )
         if not self._is_multiline and "\n" in row.removesuffix("\n"):
             place = next(place for place, cell in enumerate(cells) if "\n" in cell)
             return (
                 f"its cell in {self._column(place)} has a line break, so a stray quote may have "
-                "joined several rows. Remove it or, if the cell is right, set `multiline`."
+                "joined several rows. Remove it or, if the cell is right, set `multiline` "
+                "(--multiline)."
             )
         if len(cells) < len(self.header):
             return (
                 f"it ends before {self._column(len(cells))}. Complete or delete it, or count the "
-                "missing cells as no with strict=False."
+                f"missing cells as no {SILENTLY}."
             )
         if len(cells) > len(self.header):
             return (
                 f"it has cells beyond {self._column(len(self.header) - 1)}, the header's last. "
-                "Quote the cell that holds a separator or, for R's write.table, set `row_names`."
+                "Quote the cell that holds a separator or, for R's write.table, set `row_names` "
+                "(--row-names)."
             )
         return None
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.records.chunks import pc, plain_numbers, true_rows
 
 from .._math.order import Order, members_of
+from .batch import SILENTLY
 from .cells import as_labels, as_number, as_word, is_missing, label_of
 from .columns import Numbers, as_arrow, coded, numbers_in, texts_in
 
@@ -137,7 +137,7 @@ class YesNoReader:
 class ThresholdReader:
     """A column of numbers."""
 
-    problem = "is not a number. Correct or empty it, or count it as no with strict=False."
+    problem = f"is not a number. Correct or empty it, or count it as no {SILENTLY}."
 
     def __init__(self, questions: Sequence[Question]) -> None:
         self._thresholds = np.array([question.at_least for question in questions])
@@ -216,7 +216,6 @@ def _parsed(cells: Any, decimals: str) -> tuple[Numbers, NDArray | None]:
     """Cells as floats, and the mask of those that cannot be read. Plain digits go in bulk."""
     values, left = np.full(len(cells), np.nan), slice(None)
     if (texts := texts_in(cells)) is not None:
-        texts = texts.cast(pa.large_string()) if texts.type == pa.string_view() else texts
         filled = true_rows(pc.binary_length(texts))
         is_full = len(filled) == len(texts)
         texts = texts if is_full else texts.take(as_arrow(filled))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from offprints.shared.errors import InputError
 from offprints.shared.io.text import content_suffix
 
-from .batch import Batch, Reading, find_columns
+from .batch import SILENTLY, Batch, Reading, find_columns
 from .cells import normalise_name
 from .columns import as_column, coded
 from .other_rows import totals_label
@@ -150,8 +150,7 @@ def _from_stream(
     if reader.unseen and reading.refuses:
         name = next(name for name in names if name in reader.unseen)
         raise InputError(
-            f"No row has a {name!r}. Correct the keys' spelling, or count it as no with "
-            "strict=False."
+            f"No row has a {name!r}. Correct the keys' spelling, or count it as no {SILENTLY}."
         )
 
 
@@ -173,7 +172,7 @@ class _RowReader:
             if self._refuses and not row <= self._known:
                 raise InputError(
                     f"row {number}: its set holds a name that is no column of the poset. Correct "
-                    "it, or ignore such names with strict=False."
+                    f"it, or ignore such names {SILENTLY}."
                 )
             return [name in row or None for name in self._names]
         if not isinstance(row, Mapping) and hasattr(type(row), "keys"):
@@ -189,7 +188,7 @@ class _RowReader:
             raise InputError(
                 f"row {number}: it is a {type(row).__name__}, and does not have one cell for each "
                 f"of {', '.join(map(str, self._names)):.200}. Give a mapping or such a list, or "
-                "leave it out with strict=False."
+                f"leave it out {SILENTLY}."
             )
         return None
 

@@ -156,8 +156,8 @@ class Mechanism:
                 set of the yes-or-no columns that are yes, or a list of cells.
             person: The column that says whose each row is, or the ids themselves. Without it, ε
                 protects any `max_records` rows.
-            decimal: The decimal mark of numbers such as 1.234 and 1,234. Without it a point is
-                decimal, and so is a comma in a file that has another separator.
+            decimal: The decimal mark of numbers such as 1.234 and 1,234. It is needed only
+                where the other numbers leave that in doubt.
             header_line: Where a file's header is, if a title stands above it.
             row_names: Each row of the file starts with a name that the header has no title for.
             multiline: Allow line breaks in the file's quoted cells.
@@ -221,7 +221,7 @@ class Mechanism:
         rng, releases = secrets.SystemRandom(), []
         terms = self.privacy_map(1), self.neighbours, int(self.max_records)
         for truth in records._counts.tolist():
-            *counts, total = map(sum, zip(truth, self._noise.draw(rng), strict=True))
+            *counts, total = (a + b for a, b in zip(truth, self._noise.draw(rng), strict=True))
             named = dict(zip(self.poset.elements, counts, strict=True))
             releases.append(Release(named, total, *terms, self))
         return releases

@@ -210,7 +210,9 @@ class Poset:
         )
         for question in poset._questions:
             if both := (question.yes or set()) & (question.no or set()):
-                raise InputError(f"{min(both)!r} is a word for both yes and no. Keep one.")
+                raise InputError(
+                    f"{min(map(str, both))!r} is a word for both yes and no. Keep one."
+                )
         return poset
 
     @property

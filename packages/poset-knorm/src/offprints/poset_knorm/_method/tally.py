@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
 
-from .._adapters.batch import Batch, Reading
+from .._adapters.batch import SILENTLY, Batch, Reading
 from .._adapters.columns import as_column
-from .._adapters.questions import Answers
+from .._adapters.decimal_marks import DecimalMarks
+from .._adapters.questions import Answers, ThresholdReader
 from .._adapters.sources import batches
 from .._math.domain import SingleLabel
 from .._math.order import Repair, repair_records
@@ -52,6 +53,7 @@ class Tally:
         self._merges = person is not None and max_records == 1
         widths = [len(section.elements) for section in poset._sections if self._merges]
         self._people = None if person is None else People(widths)
+        self._marks = DecimalMarks() if reading.refuses and not reading.decimal else None
         self._counts = np.zeros((len(groups) if groups else 1, len(poset) + 1), dtype=np.int64)
 
     def count(self, records: Any) -> NDArray:
@@ -64,6 +66,8 @@ class Tally:
         rows = min(max(int(_CELLS / width), 2**13), 2**19)
         for batch in batches(records, list(dict.fromkeys(names)), self._reading, rows):
             self._take(batch)
+        if self._marks:
+            self._marks.check()
         if self._ids:
             self._ids.check_used_up()
         if self._people and self._merges:
@@ -99,6 +103,8 @@ class Tally:
                 decimals = self._reading.decimal or batch.decimals
                 answers, faulty = reader.read(batch.columns[column], decimals)
                 parts.append(answers)
+                if self._marks and isinstance(reader, ThresholdReader):
+                    self._marks.see(column, batch.columns[column], decimals)
                 if faulty is not None:
                     unreadable[f"its {column!r} {reader.problem}"] = faulty
             sections.append(section.joined(parts, len(batch)))
@@ -131,7 +137,7 @@ class Tally:
         groups = self._groups.numbers(batch.columns[self._groups.column])
         problem = (
             f"its {self._groups.column!r} is none of the declared groups. Add it to `groups`, "
-            'where "" stands for gaps, or leave such rows out with strict=False.'
+            f'where "" stands for gaps, or leave such rows out {SILENTLY}.'
         )
         self._refuse(batch.where, kept & (groups < 0), problem)
         kept &= groups >= 0
@@ -144,7 +150,7 @@ class Tally:
         ids = self._ids.take(len(batch)) if self._ids else batch.columns[self._id_column]
         people = known.numbers(ids)
         place = "id" if self._ids else repr(self._id_column)
-        problem = f"its {place} names no person. Fill that in, or leave it out with strict=False."
+        problem = f"its {place} names no person. Fill that in, or leave it out {SILENTLY}."
         self._refuse(batch.where, kept & (people < 0), problem)
         kept &= people >= 0
 
@@ -153,7 +159,7 @@ class Tally:
         if self._groups:
             problem = (
                 f"its person has another {self._groups.column!r} in an earlier row. Give each "
-                "person one group, or keep only their first with strict=False."
+                f"person one group, or keep only their first {SILENTLY}."
             )
             self._refuse(batch.where, before & ~kept, problem)
         if not self._merges:
@@ -204,7 +210,7 @@ def _single_label_problem(rule: SingleLabel) -> str:
     inner = ", or one that has subcategories" if rule.leaves_only else ""
     return (
         f"it has several categories in {rule.name}{inner}. Change the taxonomy's `per_record`, or "
-        "count it in none of them with strict=False."
+        f"count it in none of them {SILENTLY}."
     )
 
 
