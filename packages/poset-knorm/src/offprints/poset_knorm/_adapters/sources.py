@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
@@ -32,7 +33,8 @@ def batches(
     if path and not path.is_file():
         raise InputError(f"{path}: there is no such file. Check the path.")
     if path and content_suffix(path) in _TEXT_SUFFIXES:
-        return (part for batch in csv_batches(path, names, reading) for part in batch.split(rows))
+        parsed = _one_ahead(csv_batches(path, names, reading))
+        return (part for batch in parsed for part in batch.split(rows))
     if path and path.suffix.lower() != ".parquet":
         raise InputError(
             f"{path}: records are read from CSV or TSV, which may be gzipped, or from Parquet. "
@@ -56,6 +58,15 @@ def batches(
             "array, or rows. For counts by group, give the whole frame and `by`."
         )
     return _from_stream(records, names, reading, rows)
+
+
+def _one_ahead(source: Iterator[Batch]) -> Iterator[Batch]:
+    """Parse the next batch while this one is counted."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, source, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, source, None)
+            yield batch
 
 
 def _is_frame(item: Any) -> bool:
