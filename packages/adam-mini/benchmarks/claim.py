@@ -28,7 +28,7 @@ from offprints.shared.progress import note
 from offprints.shared.stats import Estimate
 
 SEEDS, MOST_RATES = (1, 2, 3), 7
-FULL, QUICK = Recipe(width=128, layers=2, steps=2000), Recipe(width=64, layers=2, steps=250)
+FULL, QUICK = Recipe(width=128, layers=2, steps=1000), Recipe(width=64, layers=2, steps=250)
 INT8, HYBRID, MUON = "Adam-mini, int8", "Adam-mini, int8, Muon", "torch's Muon with AdamW"
 PER_TENSOR, ADAFACTOR = "One block for each tensor", "Adafactor"
 COLOURS = {ADAMW: plot.CONTROL, ADAM_MINI: plot.OURS, HYBRID: plot.OTHER, PER_TENSOR: plot.NEUTRAL}

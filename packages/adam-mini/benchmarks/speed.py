@@ -1,41 +1,55 @@
-"""The time and memory of one optimiser step on a CPU, in float32, with weight decay.
+"""The time and state of one optimiser step on a CPU, with weight decay, on SmolLM2-135M's shapes.
 
-The peers are torch's AdamW, fused and as it comes, and the authors' package. The floor is a bare
-loop that reads p, g and m and writes p and m, as any Adam-mini must. All take turns, step by step.
+The peers are torch's fused AdamW and the authors' package. The floor is a bare loop over as much
+memory: it reads the gradients, and reads and writes the weights and the momentum. All take turns.
 """
 
 import argparse
-import os
 import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
+import numpy as np
 import torch
 from adam_mini import Adam_mini
-from torch.profiler import ProfilerActivity, profile
+from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from offprints.adam_mini import AdamMini
 from offprints.adam_mini._cli.demo import state_bytes
+from offprints.adam_mini._method.cpu_vectors import LANES, load, pointer, prefetch, store
 from offprints.shared.cli.report import Table, print_tables
 
 # Width, MLP, layers, heads, key heads and tokens: SmolLM2-135M, and Qwen2.5-0.5B less its biases.
 SHAPES = {"135M": (576, 1536, 30, 9, 3, 49152), "494M": (896, 4864, 24, 14, 2, 151936)}
+# The weights' dtype, and the rank of a LoRA on all linear layers.
+CASES = {
+    "float32": (torch.float32, None),
+    "bfloat16": (torch.bfloat16, None),
+    "float16": (torch.float16, None),
+    "lora-8": (torch.float32, 8),
+    "lora-16": (torch.float32, 16),
+}
 SETTINGS = {"lr": 1e-3, "weight_decay": 0.1}
-KERNEL, PLAIN, FLOOR = "ours, kernel", "ours, plain torch", "floor"
-FUSED, DEFAULT, AUTHORS = "AdamW, fused", "AdamW, default", "authors' 1.1.1"
+FULL, INT8, PLAIN = "ours", "ours, int8", "ours, plain torch"
+FUSED, AUTHORS = "AdamW, fused", "authors' 1.1.1"
+POOL = ThreadPoolExecutor()
 
 
-def llama(size):
+def llama(size, dtype, rank):
     names = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
     names += " num_key_value_heads vocab_size"
     sizes = dict(zip(names.split(), SHAPES[size], strict=True))
     with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(**sizes, tie_word_embeddings=True))
+        model = LlamaForCausalLM(LlamaConfig(**sizes, tie_word_embeddings=True)).to(dtype)
     model.to_empty(device="cpu").tie_weights()
-    return model
+    return get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear")) if rank else model
+
+
+def trained(model):
+    return [p for p in model.parameters() if p.requires_grad]
 
 
 def authors(model):
@@ -45,129 +59,119 @@ def authors(model):
 
 
 def two_steps(model, optimizer):
-    """Step twice from a fixed start, and return a sample of each parameter."""
+    """Step twice from a fixed start, and return a sample of the weights."""
     noise = torch.randn(2**20, generator=torch.Generator().manual_seed(0))
     for step in range(2):
-        for p in model.parameters():
+        for p in trained(model):
             if step == 0:
                 p.data.fill_(0.02)
             p.grad = torch.empty_like(p) if p.grad is None else p.grad
             for piece in p.grad.view(-1).split(2**19):
                 piece.copy_(noise[step * 2**19 :][: len(piece)])
         optimizer.step()
-    return [p.detach().view(-1)[::997].clone() for p in model.parameters()]
+    return torch.cat([p.detach().view(-1)[::997].float() for p in trained(model)])
 
 
-@numba.njit(nogil=True, fastmath={"reassoc", "contract"})
+@numba.njit(nogil=True)
 def touch(p, g, m):
-    for i in range(len(p)):
-        momentum = m[i] + numba.float32(0.1) * (g[i] - m[i])
-        m[i] = momentum
-        p[i] -= numba.float32(1e-3) * momentum
+    ratio, like = len(p) // len(m), np.float32(0)
+    to_p, to_g = pointer(p.ctypes.data, like), pointer(g.ctypes.data, like)
+    to_m = pointer(m.ctypes.data, like)
+    for j in range(0, len(m), LANES):
+        prefetch(to_m, j + 1024 // ratio)
+        store(to_m, j, LANES, load(to_m, j, LANES) + 1, None)
+        for i in range(j * ratio, (j + LANES) * ratio, LANES):
+            prefetch(to_p, i + 1024), prefetch(to_g, i + 1024)
+            store(to_p, i, LANES, load(to_p, i, LANES) + load(to_g, i, LANES), None)
 
 
-def floor(optimizer):
+def floor(weights, weight_bytes, momentum_bytes):
+    sizes = (weight_bytes, weight_bytes, momentum_bytes)
+    arrays = (torch.ones(weights // 2**16, size * 2**14).numpy() for size in sizes)
     pieces = [
-        [piece.numpy() for piece in trio]
-        for p, state in optimizer.state.items()
-        for trio in zip(
-            *(t.detach().view(-1).split(2**21) for t in (p, p.grad, state["exp_avg"])), strict=True
-        )
+        [piece.reshape(-1) for piece in trio]
+        for trio in zip(*(np.array_split(array, 32) for array in arrays), strict=True)
     ]
 
     def step():
-        queue, threads = iter(pieces), torch.get_num_threads()
+        queue = iter(pieces)
 
         def work():
             for trio in queue:
                 touch(*trio)
 
-        with ThreadPoolExecutor(threads) as pool:
-            for _ in range(threads - 1):
-                pool.submit(work)
-            work()
+        others = [POOL.submit(work) for _ in range(torch.get_num_threads() - 1)]
+        work()
+        for other in others:
+            other.result()
 
     return step
 
 
-def largest_temporary(step):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        step()
-    return max(event.self_cpu_memory_usage for event in trace.events())
-
-
-def contenders(model):
-    """Each one's step and state. Twins share their state, to fit in memory."""
-    optimizers = {AUTHORS: authors(model)}
-    expected = two_steps(model, optimizers[AUTHORS])
-    for name, backend in ((PLAIN, "torch"), (KERNEL, "numba")):
-        optimizers[name] = AdamMini(model, **SETTINGS, backend=backend)
-        torch.testing.assert_close(two_steps(model, optimizers[name]), expected, atol=1e-7, rtol=0)
-        optimizers[PLAIN].state = optimizers[name].state
-    optimizers[FUSED] = torch.optim.AdamW(model.parameters(), **SETTINGS, fused=True)
-    optimizers[DEFAULT] = torch.optim.AdamW(model.parameters(), **SETTINGS)
-    optimizers[FUSED].step()
-    optimizers[DEFAULT].state = optimizers[FUSED].state
-    order = (KERNEL, PLAIN, FUSED, DEFAULT, AUTHORS)
-    steps = {name: optimizers[name].step for name in order} | {FLOOR: floor(optimizers[KERNEL])}
-    return steps, {name: state_bytes(optimizer) for name, optimizer in optimizers.items()}
+def contenders(model, case):
+    """The optimisers, after a check that ours agree with plain torch, and that with the authors."""
+    optimizers = {
+        FULL: AdamMini(model, **SETTINGS),
+        INT8: AdamMini(model, **SETTINGS, momentum="int8"),
+        PLAIN: AdamMini(model, **SETTINGS, backend="torch"),
+        **({AUTHORS: authors(model)} if case == "float32" else {}),
+    }
+    found = {name: two_steps(model, optimizer) for name, optimizer in optimizers.items()}
+    spacing = max(1e-7, 0.04 * torch.finfo(model.dtype).eps)  # A rounding may tip either way.
+    for name, weights in found.items():
+        tolerance = spacing + (0.03 * SETTINGS["lr"] if name == INT8 else 0)
+        torch.testing.assert_close(weights, found[PLAIN], atol=tolerance, rtol=0)
+    optimizers[FUSED] = torch.optim.AdamW(trained(model), **SETTINGS, fused=True)
+    return optimizers
 
 
 def take_turns(steps, repeats):
     seconds = {name: [] for name in steps}
     for turn in range(repeats + 1):
         for name, step in steps.items():
-            if name in (DEFAULT, AUTHORS) and turn % 4 and turn > 1:
+            if name in (PLAIN, AUTHORS) and turn > 3:
                 continue  # The slow ones need fewer turns.
             time.sleep(0.03)  # Torch's threads spin for a while after its last operation.
             start = time.perf_counter()
             step()
             if turn:
                 seconds[name].append(time.perf_counter() - start)
-    return seconds
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def run(size, case, repeats):
+    model = llama(size, *CASES[case])
+    optimizers, weights = contenders(model, case), sum(p.numel() for p in trained(model))
+    steps = {name: optimizer.step for name, optimizer in optimizers.items()}
+    for name, momentum_bytes in ((FULL, model.dtype.itemsize), (INT8, 1)):
+        steps["floor", name] = floor(weights, model.dtype.itemsize, momentum_bytes)
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        seconds = take_turns(steps, repeats)
+        rows = [
+            (
+                name,
+                f"{seconds[name] * 1e3:.1f}",
+                f"{seconds[FUSED] / seconds[name]:.2f}",
+                f"{seconds[name] / seconds['floor', name]:.2f}" if name in (FULL, INT8) else "",
+                f"{state_bytes(optimizer) / weights:.3f}",
+            )
+            for name, optimizer in optimizers.items()
+        ]
+        header = ("", "ms", "× fused AdamW's speed", "× the floor's time", "bytes a weight")
+        title = f"{size}, {case}: {len(trained(model))} tensors, {threads} thread(s)"
+        print_tables([Table(header, rows, title=title)])
+        sys.stdout.flush()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--repeats", type=int, default=30)
+    parser.add_argument("--size", choices=SHAPES, default="135M")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--repeats", type=int, default=20)
     options = parser.parse_args()
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Quieten the profiler.
-    for size in options.sizes:
-        steps, states = contenders(llama(size))
-        temporaries = {name: largest_temporary(steps[name]) for name in states}
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
-            seconds = take_turns(steps, options.repeats)
-            median = {name: statistics.median(times) for name, times in seconds.items()}
-            rows = [
-                (
-                    name,
-                    f"{median[name] * 1e3:.0f} ({min(times) * 1e3:.0f}-{max(times) * 1e3:.0f})",
-                    f"{median[FUSED] / median[name]:.2f}",
-                    f"{median[AUTHORS] / median[name]:.1f}",
-                    f"{states[name] / 1e6:.1f}" if name in states else "",
-                    f"{temporaries[name] / 1e6:.1f}" if name in states else "",
-                )
-                for name, times in seconds.items()
-            ]
-            table = Table(
-                (
-                    "",
-                    "ms (range)",
-                    "× fused",
-                    "× authors'",
-                    "state, MB",
-                    "largest temporary, MB",
-                ),
-                rows,
-                title=f"{size} weights, {threads} thread(s). Ours and the authors' agree to 1e-7.",
-                footer=f"The kernel takes {median[KERNEL] / median[FLOOR]:.2f} times the floor. "
-                f"Its state is {states[KERNEL] / states[FUSED]:.2%} of AdamW's.\n",
-            )
-            print_tables([table])
-            sys.stdout.flush()
-        del steps
+    for case in options.cases:
+        run(options.size, case, options.repeats)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from trl import SFTConfig, SFTTrainer
 
 from offprints.adam_mini import AdamMini, plan, use_adam_mini
+from offprints.adam_mini._method.shards import shard_like
 from offprints.shared.errors import InputError
 from testkit.ranks import run_two_ranks
 from testkit.sharding import shard_on_cpu
@@ -28,6 +29,7 @@ from testkit.training import assert_same, build
 SETTINGS = {"lr": 0.02, "eps": 1e-5, "weight_decay": 0.1}
 INPUTS = torch.randn(4, 4, 5, 12, generator=torch.Generator().manual_seed(0))
 MODES = ["ddp", "fsdp2", "columns", "hybrid", "tensor", "triton", "in-backward"]
+EXTENDED = {"int8": {"momentum": "int8"}, "muon": {"momentum": "int8", "hidden": "muon"}}
 RESUMED = ["from-one-rank", "from-adamw", "broadcast"]
 
 
@@ -40,7 +42,9 @@ def network():
 
 def train(model, optimizer, steps, share=slice(None)):
     for step in steps:
-        model(INPUTS[step, share]).sub(1).square().mean().backward()
+        model(INPUTS[step, share].to(next(model.parameters()).dtype)).sub(
+            1
+        ).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -110,6 +114,35 @@ def run_mode(mode, folder):
     return whole(model)
 
 
+def prescribed(mode, options, folder=None):
+    """Bfloat16 weights after steps on gradients that are the same however the model is spread."""
+
+    def start():
+        model = network().bfloat16()
+        model = spread(mode, model) if mode else model
+        return model, AdamMini(model, **SETTINGS, **options)
+
+    (model, optimizer), generator = start(), torch.Generator().manual_seed(0)
+    for step in range(4):
+        if step == 2 and folder:
+            dcp.save(bundle(model, optimizer), checkpoint_id=folder)
+            model, optimizer = start()
+            restore(model, optimizer, folder)
+        for p in model.parameters():
+            gradient = torch.randn(p.shape, generator=generator).bfloat16()
+            p.grad = shard_like(gradient, p) if isinstance(p, DTensor) else gradient
+        optimizer.step()
+    return whole(model)
+
+
+def run_bfloat16_ddp():
+    model = spread("ddp", network().bfloat16())
+    torch.manual_seed(dist.get_rank())
+    optimizer = AdamMini(model, **SETTINGS, **EXTENDED["muon"])
+    train(model, optimizer, range(4), slice(dist.get_rank(), None, 2))
+    return whole(model)
+
+
 def run_trainer(folder, ranks, **options):
     sizes = {"hidden_size": 12, "num_attention_heads": 3, "num_key_value_heads": 3, "head_dim": 4}
     settings = {"learning_rate": 0.01, "adam_epsilon": 1e-5, "weight_decay": 0.1, "max_steps": 4}
@@ -150,6 +183,10 @@ def be_a_rank(folder):
         checkpoint = str(folder / "trainer" / "checkpoint-2")
         results["trainer-resumed"] = run_trainer(folder, 2, resume_from_checkpoint=checkpoint)
     results |= {mode: run_mode(mode, folder) for mode in MODES + RESUMED}
+    for name, options in EXTENDED.items():
+        results[name, "rows"] = prescribed("fsdp2", options, folder / name)
+        results[name, "columns"] = prescribed("columns", options)
+    results["bfloat16-ddp"] = run_bfloat16_ddp()
     results["refusals"] = run_refusals()
     torch.save(results, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()
@@ -174,6 +211,23 @@ def results(folder, name):
 @pytest.mark.parametrize("mode", [*MODES, "from-one-rank", "broadcast"])
 def test_two_ranks_match_one_process(mode, folder):
     assert_same(results(folder, mode), whole(alone()[0]), atol=2e-5)
+
+
+@pytest.mark.parametrize("name", EXTENDED)
+def test_shards_of_whole_rows_round_as_one_process_does_also_after_a_resume(name, folder):
+    assert_same(results(folder, (name, "rows")), prescribed(None, EXTENDED[name]), atol=0)
+
+
+@pytest.mark.parametrize("name", EXTENDED)
+def test_shards_that_cut_rows_differ_from_one_process_only_by_rounding(name, folder):
+    found, expected = results(folder, (name, "columns")), prescribed(None, EXTENDED[name])
+    for key, start in whole(network().bfloat16()).items():
+        assert (found[key] - expected[key]).norm() <= 0.1 * (expected[key] - start).norm()
+
+
+def test_replicas_that_round_stochastically_stay_identical(folder):
+    found = results(folder, "bfloat16-ddp")  # This compares the ranks.
+    assert not torch.equal(found["1.weight"], network().bfloat16()[1].weight)
 
 
 def test_a_checkpoint_of_two_ranks_loads_in_one_process(folder):

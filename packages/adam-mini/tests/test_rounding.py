@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from offprints.adam_mini import AdamMini, plan
 from offprints.adam_mini._math import rounding
+from offprints.adam_mini._method import cpu
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -128,10 +129,13 @@ def test_int8_comes_to_rest_in_a_row_without_gradients(backend, device):
 
 
 def zoo():
-    """Several tensors of one shape, heads, columns, rows longer than a tile, and vectors."""
+    """Several tensors of one shape, heads, columns, long and short rows, and vectors."""
     torch.manual_seed(0)
     alike = [nn.Linear(48, 5) for _ in range(3)]
-    return nn.ModuleList([*alike, nn.MultiheadAttention(48, 3), Conv1D(70, 37), nn.Linear(4500, 2)])
+    heads = nn.ModuleDict({f"{role}_proj": nn.Linear(24, 12) for role in "qkv"})
+    heads.head_dim = 4
+    others = [nn.MultiheadAttention(48, 3), Conv1D(70, 37), nn.Linear(4500, 2), nn.Linear(8, 9)]
+    return nn.ModuleList([*alike, heads, *others])
 
 
 @pytest.mark.parametrize("momentum", ["full", "int8"])
@@ -156,6 +160,21 @@ def test_a_kernel_rounds_as_torch_does(dtype, momentum, kernel, device):
             # A difference in float32's last bit tips a rounding now and then.
             differs = ~torch.isclose(first.float(), second.float(), atol=1e-7, rtol=1e-5)
             assert differs.sum() <= 1 + differs.numel() // 200
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_number_of_threads_changes_no_bit(dtype, monkeypatch):
+    def weights(threads, chunk):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        monkeypatch.setattr(cpu, "_CHUNK", chunk)
+        optimizer = AdamMini(model := zoo().to(dtype), momentum="int8", backend="numba")
+        for _ in range(5):
+            for p in model.parameters():
+                p.grad = torch.randn_like(p)
+            optimizer.step()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(weights(3, 1), weights(1, 2**20), atol=0, rtol=0)
 
 
 def test_gradients_that_are_views_of_a_bucket_are_read_rightly(kernel, device):

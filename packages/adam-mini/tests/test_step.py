@@ -2,6 +2,8 @@
 
 import copy
 import math
+import multiprocessing
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -170,7 +172,7 @@ def test_the_kernel_takes_any_segments_in_any_shares(pattern, repeats, width, sh
     blocks = np.repeat(np.arange(len(spans)), spans)[:, None]
     rule = [(count * span, span) for count, span in pattern]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "_FEWEST_FOR_A_THREAD", share)
+        patch.setattr(cpu, "_CHUNK", share)
         patch.setattr(torch, "get_num_threads", lambda: 3)
         assert_matches_reference(holder(len(blocks), width), cut(rule), blocks, backend="numba")
 
@@ -277,6 +279,20 @@ def test_a_kernel_does_the_work_when_it_is_chosen(name, monkeypatch):
     for case in ("rows", "columns", "scattered values"):
         module, options, blocks = copy.deepcopy(CASES[case])
         assert_matches_reference(module.to(device), options, blocks, backend=name)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="There is no fork.")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_threads_step_after_a_fork(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(cpu, "_CHUNK", 1)
+    p, optimizer = row_optimizer(4, 4, backend="numba")
+    p.grad = torch.ones_like(p)
+    optimizer.step()
+    (child := multiprocessing.get_context("fork").Process(target=optimizer.step)).start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_auto_does_without_numba():

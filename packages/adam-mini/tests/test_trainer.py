@@ -51,12 +51,26 @@ def test_takes_every_setting_from_the_trainer(make, tmp_path):
     assert set(optimizer.state) == {p for p in trainer.model.parameters() if p.requires_grad}
 
 
-@pytest.mark.parametrize("make", [sft, dpo])
-def test_resumes_exactly(make, tmp_path):
-    expected = trained(use_adam_mini(make(tmp_path, **SAVING)))
-    checkpoint = str(tmp_path / "checkpoint-2")
-    found = trained(use_adam_mini(make(tmp_path)), resume_from_checkpoint=checkpoint)
+@pytest.mark.parametrize(
+    ("make", "options"), [(sft, {}), (dpo, {}), (sft, {"momentum": "int8", "hidden": "muon"})]
+)
+def test_resumes_exactly(make, options, tmp_path):
+    expected = trained(use_adam_mini(make(tmp_path, **SAVING), **options))
+    trainer = use_adam_mini(make(tmp_path), **options)
+    found = trained(trainer, resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert_same(found, expected, atol=0)
+    if options:
+        state = trainer.optimizer.state[trainer.model.model.layers[0].mlp.up_proj.weight]
+        assert state.keys() == {"step", "exp_avg_int8", "exp_avg_scale"}
+
+
+def test_honours_the_models_no_weight_decay(tmp_path, monkeypatch):
+    trainer = use_adam_mini(sft(tmp_path))
+    decoder = trainer.model.model
+    monkeypatch.setattr(type(decoder), "no_weight_decay", lambda _: {"embed_tokens"}, raising=False)
+    group = trainer.create_optimizer().param_groups[0]
+    exempt = [p for p, decays in zip(group["params"], group["decays"], strict=True) if not decays]
+    assert len(exempt) == 1 and exempt[0] is decoder.embed_tokens.weight
 
 
 def test_resumes_a_run_of_adamw(tmp_path):

@@ -5,7 +5,6 @@ exactly, and is the same on every replica. The kernels compute the same bits as 
 """
 
 import hashlib
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -18,9 +17,8 @@ LARGEST_CODE = 127
 SMALLEST_SCALE = 1e-30
 
 
-@lru_cache(maxsize=2**16)
 def noise_offset(*key: int) -> int:
-    """A place in the stream of noise that is as good as random, for a step or a parameter."""
+    """A place in the stream of noise that is as good as random, such as for a step."""
     return int.from_bytes(hashlib.blake2s(str(key).encode(), digest_size=4).digest())
 
 

@@ -1,7 +1,8 @@
 """Choose what updates a batch: a fused kernel if one fits, or else torch.
 
 Each back end is a module with the functions `measure` and `apply` of `_math/update.py`. Those with
-kernels also have `step`, which does all in one pass, `supports` and `NEEDS_SELF_TEST`.
+kernels also have `step`, which does all in one pass, `takes_one_pass`, `supports` and
+`NEEDS_SELF_TEST`.
 """
 
 import warnings
@@ -48,8 +49,8 @@ def check_devices(batches: Sequence[Batch], backend: Backend) -> None:
         )
 
 
-def select_kernels(batch: Batch, backend: Backend, *, in_one_pass: bool = False) -> ModuleType:
-    """The back end for this batch. `in_one_pass` says whether its `step` will be called."""
+def select_kernels(batch: Batch, backend: Backend) -> ModuleType:
+    """The back end for this batch."""
     if backend == "torch" or batch.partition.stride is None or not _is_dense(batch):
         return update
     device = batch.weights[0].device.type
@@ -57,7 +58,7 @@ def select_kernels(batch: Batch, backend: Backend, *, in_one_pass: bool = False)
     if kernels is None or not kernels.supports(batch):
         return update
     is_trusted = backend != "auto" or not kernels.NEEDS_SELF_TEST
-    return kernels if is_trusted or passes_self_test(kernels, batch, in_one_pass) else update
+    return kernels if is_trusted or passes_self_test(kernels, batch) else update
 
 
 def _is_dense(batch: Batch) -> bool:

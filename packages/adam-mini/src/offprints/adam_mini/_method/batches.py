@@ -20,6 +20,8 @@ from .shards import is_distributed
 
 State = dict[str, Any]
 
+_GOLDEN_STRIDE = 0x9E3779B9  # Its multiples spread a group's parameters evenly over the noise.
+
 
 def gather(
     index: int,
@@ -47,15 +49,15 @@ def gather(
         is_sharded = type(p) is not torch.nn.Parameter and is_distributed(p)
         place = (p.device_mesh, p.placements) if is_sharded else None
         key = (text, state["step"] + 1, decaying[position], is_muon, p.dtype, p.device, place)
-        alike[key].append((p, gradient, state, noise_offset(index, position)))
+        alike[key].append((p, gradient, state, position))
 
     for (text, step, decays, is_muon, *_), members in alike.items():
         partition = Partition.from_text(text)
-        weights, gradients, its_states, offsets = zip(*members, strict=True)
+        weights, gradients, its_states, places = zip(*members, strict=True)
         _check_parameters(weights, gradients, partition)
         if not (partition.neurons and partition.width):
             continue
-        is_int8, shift = options.is_int8(partition), noise_offset(step)
+        is_int8, shift = options.is_int8(partition), noise_offset(index, step)
         scalars = _step_scalars(group, step, decays)
         if is_muon:  # It has no bias correction.
             scalars = scalars._replace(step_size=float(group["lr"]) * update_scale(partition.shape))
@@ -65,7 +67,7 @@ def gather(
             momenta=_column(its_states, CODES if is_int8 else MOMENTUM, partition.shape),
             variances=[] if is_muon else _column(its_states, VARIANCE, (partition.blocks,)),
             scales=_column(its_states, SCALE, (partition.neurons,)) if is_int8 else [],
-            noise_offsets=[offset + shift for offset in offsets],
+            noise_offsets=[shift + place * _GOLDEN_STRIDE for place in places],
             partition=partition,
             scalars=scalars,
             stochastic=options.stochastic_rounding,
@@ -90,7 +92,7 @@ def _step_scalars(group: Group, step: int, decays: bool) -> StepScalars:
 def _check_parameters(
     parameters: Sequence[Tensor], gradients: Sequence[Tensor], partition: Partition
 ) -> None:
-    if any(map(is_flattened, parameters)):
+    if is_flattened(parameters[0]):
         raise InputError(f"A parameter has been flattened. {FLATTENED_ADVICE}")
     if changed := {tensor.shape for tensor in (*parameters, *gradients)} - {partition.shape}:
         raise InputError(

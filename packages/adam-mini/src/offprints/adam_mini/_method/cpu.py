@@ -1,15 +1,18 @@
 """The numba back end: which batches its kernels take, and how threads divide the work."""
 
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
 
-from offprints.shared.threads import as_completed
-
-from .._math.update import Batch, update_variances, variance_dtype
+from .._math.partition import Partition
+from .._math.update import Batch, variance_dtype
 from . import cpu_kernels
 
 NEEDS_SELF_TEST = False
@@ -22,21 +25,27 @@ _LIKE = {
     torch.float16: np.int16(0),
     torch.int8: np.int8(0),
 }
-_FEWEST_FOR_A_THREAD = 2**20  # Weights: half a millisecond of work.
+# An x86 without F16C has no instruction that converts float16.
+_NARROW = {torch.float32, torch.bfloat16, torch.int8}
+_NARROW |= {torch.float16} if get_host_cpu_features().get("f16c", True) else set()
+_WIDEST = 2**20  # A neuron's sum is made in float32.
+_CHUNK = 2**20  # The weights that a thread takes at a time: under a millisecond of work.
 
 
 def supports(batch: Batch) -> bool:
-    """Whether the kernels take these dtypes."""
-    return all(t[0].dtype in _LIKE for t in (batch.weights, batch.gradients, batch.momenta))
+    """Whether the kernels take these dtypes and neurons."""
+    dtypes = {tensors[0].dtype for tensors in (batch.weights, batch.gradients, batch.momenta)}
+    return (dtypes <= _NARROW or dtypes == {torch.float64}) and batch.partition.width <= _WIDEST
+
+
+def takes_one_pass(partition: Partition) -> bool:
+    """Whether `step` takes these blocks: equal runs of whole rows."""
+    return partition.stride == 1 and len(partition.pattern) == 1 and not partition.has_pool
 
 
 def step(batch: Batch) -> None:
-    """The whole step, for a batch in which each neuron is a block."""
-    if batch.partition.stride == 1:
-        return _run(cpu_kernels.step_rows, batch)
-    statistics = measure(batch)
-    statistics[0] = update_variances(batch, statistics[0])
-    apply(batch, statistics)
+    """The whole step."""
+    _run(cpu_kernels.step_rows, batch, span=batch.partition.pattern[0].span)
 
 
 def measure(batch: Batch) -> Tensor:
@@ -52,7 +61,9 @@ def apply(batch: Batch, statistics: Tensor) -> None:
     _run(cpu_kernels.apply_rows if by_row else cpu_kernels.apply_columns, batch, statistics)
 
 
-def _run(kernel: Callable[..., None], batch: Batch, statistics: Tensor | None = None) -> None:
+def _run(
+    kernel: Callable[..., None], batch: Batch, statistics: Tensor | None = None, span: int = 1
+) -> None:
     """Run a kernel on as many threads as torch uses. Their number changes no result."""
     partition, count = batch.partition, len(batch.weights)
     table = np.zeros((8, count), np.int64)
@@ -68,18 +79,27 @@ def _run(kernel: Callable[..., None], batch: Batch, statistics: Tensor | None = 
     real: Any = _LIKE[variance_dtype(batch.weights[0].dtype)]
     like = (*(_LIKE[tensors[0].dtype] for tensors in columns[:3]), real)
     scalars = (*map(type(real), batch.scalars), np.uint32(0xFFFF if batch.stochastic else 0))
-    layout, neurons = (
-        (partition.neurons, partition.width, partition.stride),
-        count * partition.neurons,
-    )
-    threads = min(
-        torch.get_num_threads(), neurons, 1 + neurons * partition.width // _FEWEST_FOR_A_THREAD
-    )
+    layout = (partition.neurons, partition.width, stride := partition.stride or 1, span)
+    neurons = count * partition.neurons
+    unit = stride * span  # Whole blocks, or whole slabs of columns, which are then read in order.
+    size = -(-_CHUNK // (partition.width * unit)) * unit
+    starts = iter(range(0, neurons, size))
 
-    def work(part: int) -> None:
-        kernel(
-            table, like, scalars, layout, neurons * part // threads, neurons * (part + 1) // threads
-        )
+    def work() -> None:
+        for start in starts:
+            kernel(table, like, scalars, layout, start, min(start + size, neurons))
 
-    # Threads made for each call: numba's own pool does not survive a fork, or two callers.
-    list(as_completed(work, range(threads), threads))
+    helpers = min(torch.get_num_threads(), neurons // size) - 1
+    others = [_pool(os.getpid()).submit(work) for _ in range(helpers)]
+    try:
+        work()
+    finally:
+        wait(others)  # Also after an interrupt: they write to memory that only the caller holds.
+    for other in others:
+        other.result()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Threads that last, since new ones take milliseconds to get a core. A fork needs its own."""
+    return ThreadPoolExecutor(os.cpu_count(), "adam-mini")

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._math.partition import Partition
 from .._math.update import Batch
 from .cuda_kernels import step_neurons
 
@@ -32,8 +33,13 @@ def supports(batch: Batch) -> bool:
     return all(tensor.dtype in _DTYPES for tensor in tensors) and batch.partition.width <= _WIDEST
 
 
+def takes_one_pass(partition: Partition) -> bool:
+    """Whether `step` takes these blocks. A whole head is too much for one program."""
+    return partition.is_by_neuron
+
+
 def step(batch: Batch) -> None:
-    """The whole step, for a batch in which each neuron is a block."""
+    """The whole step."""
     _launch(batch, batch.variances[0], measures=True, applies=True)
 
 

@@ -19,10 +19,11 @@ from .._math.update import Batch, StepScalars, update_variances
 _SCALARS = StepScalars.at(3, lr=0.5, betas=(0.8, 0.9), eps=0.1, weight_decay=0.5)
 
 
-def passes_self_test(kernels: ModuleType, batch: Batch, in_one_pass: bool) -> bool:
+def passes_self_test(kernels: ModuleType, batch: Batch) -> bool:
     """Whether the kernels that this batch needs compile, and agree with torch on made-up data."""
     dtypes = (batch.weights[0].dtype, batch.gradients[0].dtype, batch.momenta[0].dtype)
     shape, axes = batch.partition.shape, batch.partition.axes
+    in_one_pass = bool(batch.variances) and kernels.takes_one_pass(batch.partition)
     return _passes(kernels, shape, axes, dtypes, batch.weights[0].device, in_one_pass)
 
 

@@ -25,9 +25,8 @@ def take_steps(batches: Sequence[Batch], backend: Backend) -> None:
     # The largest first: a GPU then has work while the rest are launched.
     whole.sort(key=lambda batch: -len(batch.weights) * batch.weights[0].numel())
     for batch in whole:
-        in_one_pass = bool(batch.variances) and batch.partition.is_by_neuron
-        kernels = select_kernels(batch, backend, in_one_pass=in_one_pass)
-        if in_one_pass and kernels is not update:
+        kernels = select_kernels(batch, backend)
+        if batch.variances and kernels is not update and kernels.takes_one_pass(batch.partition):
             kernels.step(batch)
             continue
         for part in batch.split(_MOST_NEURONS // batch.partition.neurons):
