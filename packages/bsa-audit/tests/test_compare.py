@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from offprints.bsa_audit import compare, compare_metrics
+from offprints.bsa_audit import Audit, compare, compare_metrics
 
 
 def flips(fell, rose, same=100):
@@ -123,6 +123,14 @@ def test_an_improvement_passes_a_gate_for_falls():
     outcomes = {way: compare(old, new, direction=way) for way in ("down", "up", "both")}
     assert [result.rejected for result in outcomes.values()] == [False, True, True]
     assert outcomes["down"].undecided is None and "No fall was found" in str(outcomes["down"])
+
+
+def test_a_better_and_steadier_model_passes_though_it_has_fewer_peaks():
+    rng = np.random.default_rng(0)
+    old, new = rng.random(2000), rng.uniform(0.7, 0.8, 2000)
+    assert not compare(old, new, direction="down").rejected
+    assert not compare(-old, -new, direction="up").rejected
+    assert not Audit(direction="down").update(old, new).rejected
 
 
 def test_it_is_undecided_until_the_worst_scores_would_fail():

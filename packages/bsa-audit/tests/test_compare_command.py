@@ -148,6 +148,12 @@ def test_tables_and_nested_records_are_joined_on_their_ids():
         assert row["fell"] == {"count": len(expected.fell), "ids": [*map(str, expected.fell[:20])]}
 
 
+def test_a_table_may_have_grades_as_words():
+    Path("old.csv").write_text("id,score\n1,C\n2,C\n3,P\n4,I\n")
+    Path("new.csv").write_text("id,score\n1,Pass\n2,FAIL\n3,false\n4,no\n")
+    assert means("old.csv", "new.csv") == {"score": (0.625, 0.25)}
+
+
 def test_repeats_are_no_more_evidence():
     for name, scores in (("old.jsonl", [1] * 6 + [0] * 20), ("new.jsonl", [0] * 4 + [1, 0] * 11)):
         once = [{"id": case, "score": score} for case, score in enumerate(scores)]
@@ -206,8 +212,9 @@ def test_bad_input_gets_one_line(row, flags, words):
     run("a.jsonl", "a.jsonl", *flags).assert_refused(words)
 
 
-def test_a_nested_score_that_both_logs_lack_is_not_dropped():
-    write("a.jsonl", [*({"id": case, "a": {"b": x}} for case, x in enumerate(OLD)), {"id": 200}])
+@pytest.mark.parametrize("last", [{}, {"b": [1]}])
+def test_a_nested_score_that_both_logs_lack_is_not_dropped(last):
+    write("a.jsonl", ({"id": i, "a": a} for i, a in enumerate([*({"b": x} for x in OLD), last])))
     run("a.jsonl", "a.jsonl", "--score", "a.b").assert_refused("line 201", "1 of 201 rows")
 
 

@@ -73,7 +73,8 @@ def test_a_file_is_shuffled_unless_it_is_a_log_over_time():
     draws = np.random.default_rng(0).beta(2, 5, (20, 2, 300))
     files = [scores[:, scores[0].argsort()] for scores in draws]
     assert sum(run_test(scores).code for scores in files) <= 3
-    assert run_test((scores := files[0])[[0, 0]], "--out", "out").code == 0
+    scores = files[0]
+    assert run_test(scores[[0, 0]], "--out", "out").code == 0
     assert Path("out/test.md").read_text("utf-8").startswith("## bsa-audit test: passed")
     for flags in (["--no-shuffle"], ["--monitor", 1000], ["--state", "state"]):
         (result,) = json.loads(run_test(scores, *flags, "--json").out)["data"]["behaviours"]

@@ -56,13 +56,13 @@ def test_wealth_and_the_monitor_equal_a_plain_loop(digits, epsilon):
 
 def test_one_direction_is_the_monotone_bets_of_a_plain_loop():
     old, new = shifted(400, digits=2)
-    rises = [9, 10, 13, 14, 15, 7]  # Of the loop's 18 signed witnesses, those that gain on a rise.
+    rises = [9, 10, 13, 14, 15]  # Of the loop's 18 signed witnesses, those that gain on a rise.
     factors = plain_factors(old, new, 0.01).reshape(400, 18, 6)[:, rises].reshape(400, -1)
-    expected = special.logsumexp(np.log(factors).cumsum(axis=0), axis=1) - math.log(36)
+    expected = special.logsumexp(np.log(factors).cumsum(axis=0), axis=1) - math.log(30)
     assert Audit(epsilon=0.01, direction="up").update(old, new).history == pytest.approx(expected)
     down = Audit(epsilon=0.01, direction="down").update(1 - old, 1 - new)
     assert down.history == pytest.approx(expected)
-    sums = np.zeros(36)
+    sums = np.zeros(30)
     for row in factors:
         sums = (sums + 1) * row
     monitor = Monitor(epsilon=0.01, direction="up").update(old, new)

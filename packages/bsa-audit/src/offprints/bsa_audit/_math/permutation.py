@@ -21,7 +21,7 @@ _BINS = 200  # Of ranks.
 _GROUPS = 512  # More pairs than this are swapped in random groups: as exact, and in constant time.
 _LOWER, _UPPER = (0.01, 0.02, 0.05, 0.1, 0.25), (0.75, 0.9, 0.95, 0.98, 0.99)
 _RANKS = (np.arange(_BINS) + 0.5) / _BINS
-# Shape `(bins, witnesses)`. All but the last rise with the score.
+# Shape `(bins, witnesses)`.
 _SHAPES = np.column_stack(
     [_RANKS, *(cut < _RANKS for cut in (*_LOWER, 0.5, *_UPPER)), np.cos(2 * np.pi * _RANKS)]
 )
@@ -33,7 +33,15 @@ _MEANINGS = (
     *[("the upper tail grew", "the upper tail shrank")] * len(_UPPER),
     ("the spread widened", "the spread narrowed"),
 )
-_FIRST_RESAMPLES, _BATCH = 999, 2000
+# By the sign, the witnesses that count. A test for a fall looks at the rank, the lower tail and
+# the median. So a model that is better and steadier does not fail for having fewer peaks.
+_MEDIAN = 1 + len(_LOWER)
+_LOOKED_AT = {
+    0: range(len(_MEANINGS)),
+    -1: range(_MEDIAN + 1),
+    1: (0, *range(_MEDIAN, _MEDIAN + len(_UPPER) + 1)),
+}
+_ENOUGH_HITS, _BATCH = 150, 2000  # With so many larger draws, a p-value is known within 8%.
 
 
 @dataclass(frozen=True)
@@ -52,15 +60,12 @@ class Relabelling:
     mean: NDArray
     shape: NDArray
 
-    def p_value(
-        self, of: Literal["mean", "shape"], sign: int, resamples: int, enough: float
-    ) -> float:
+    def p_value(self, of: Literal["mean", "shape"], sign: int, resamples: int) -> float:
         """The chance of a z as large as that observed.
 
         Args:
             sign: 1 tests for a rise, -1 for a fall, and 0 for both.
-            resamples: How many to draw.
-            enough: A p-value above this, after a few draws, is not made more precise.
+            resamples: The most to draw. Fewer do if the p-value is large.
         """
         weights = self.mean if of == "mean" else self._shapes(sign)
 
@@ -68,7 +73,7 @@ class Relabelling:
             # Rounded, so that equal sums are equal in whichever order they were added.
             return _towards(labels @ weights, sign).max(axis=-1).round(9)
 
-        for count in (_FIRST_RESAMPLES, resamples):
+        for count in (*(n for n in (999, 9999, 99_999) if n < resamples), resamples):
             p_value = stats.monte_carlo_test(
                 self.observed,
                 self.draw,
@@ -77,7 +82,7 @@ class Relabelling:
                 batch=_BATCH,
                 alternative="greater",
             ).pvalue
-            if p_value > enough:
+            if p_value * count >= _ENOUGH_HITS:
                 break
         return float(p_value)
 
@@ -85,10 +90,10 @@ class Relabelling:
         """The meaning of the shape's largest z."""
         z = self.observed @ self._shapes(sign)
         witness = int(_towards(z, sign).argmax())
-        return _MEANINGS[witness][int(z[witness] < 0)]
+        return _MEANINGS[_LOOKED_AT[sign][witness]][int(z[witness] < 0)]
 
     def _shapes(self, sign: int) -> NDArray:
-        return self.shape[:, :-1] if sign else self.shape
+        return self.shape[:, _LOOKED_AT[sign]]
 
 
 def rank_bins(scores: NDArray, widths: NDArray) -> NDArray:

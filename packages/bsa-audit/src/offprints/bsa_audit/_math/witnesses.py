@@ -24,17 +24,14 @@ MEANINGS = (
     ("the lower tail grew", "the lower tail shrank"),
     ("the shape changed", "the shape changed"),
 )
-# What the one-sided bets mean if the scores are turned upside down.
+# A one-sided test's bets, and what each means if the scores are turned upside down.
 MIRRORED = {
     "the scores rose": "the scores fell",
     "the mean rose": "the mean fell",
     "the median rose": "the median fell",
     "the upper tail grew": "the lower tail grew",
     "the far upper tail grew": "the far lower tail grew",
-    "the lower tail shrank": "the upper tail shrank",
 }
-# Whether a witness rises with the score (1), falls with it (-1), or does neither (0).
-_SLOPES = np.array([1, 1, 0, 0, 1, 1, 1, -1, 0])
 FIXED = 8  # The number of fixed witnesses. The ninth is learned.
 BINS = 8  # The bins of ranks in which the learned witness counts.
 
@@ -95,10 +92,11 @@ def fill_gaps(pairs: NDArray, pools: NDArray, counts: NDArray, gaps: NDArray) ->
 def bets_made(witnesses: int, *, one_sided: bool) -> NDArray:
     """Which bets a test makes, as booleans of shape `(witnesses, signs)`.
 
-    A one-sided test bets only on a rise, with the monotone witnesses. None of those bets can gain
-    on average while all of the scores' quantiles fall.
+    A one-sided test bets only on a rise, of the scores as a whole or of their upper end. Those
+    witnesses rise with the score, so no bet gains on average while all quantiles fall.
     """
-    return (np.resize(_SLOPES, witnesses)[:, None] * [1, -1] > 0) | (not one_sided)
+    bets = [[not one_sided or meaning in MIRRORED for meaning in pair] for pair in MEANINGS]
+    return np.resize(bets, (witnesses, 2))
 
 
 def streams_of(pairs: NDArray) -> NDArray:

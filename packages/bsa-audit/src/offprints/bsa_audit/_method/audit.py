@@ -30,8 +30,8 @@ class Audit(SequentialTest):
     Args:
         epsilon: The shift to tolerate: a number, or what `calibrate` returns.
         alpha: The chance of a false alarm.
-        direction: "down" rejects only if the audited model's scores fell, on average or in some
-            part of their range, and "up" only if they rose. Those need the mixture.
+        direction: "down" rejects only if the audited model's scores fell, as a whole or at
+            their lower end, and "up" only if they rose. Those need the mixture.
         bettor: "mixture" needs no training, and bets on each pair. "network" is the paper's test,
             in batches of 100, and needs torch.
         seed: For the network.

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offprints.shared.errors import InputError
-from offprints.shared.validate import check_choice, check_float, check_int
+from offprints.shared.validate import check_choice, check_float, check_int, check_limit
 
+from .limits import MOST_METRICS
 from .one_look import Evidence, Samples
 from .result import Comparison
 from .validate import Direction, as_table, check_partners
@@ -33,8 +34,8 @@ def compare(
     Args:
         baseline: One score for each case, on any scale. Average the repeats of a case first.
         audited: The other model's scores.
-        direction: "down" rejects only if the audited model's scores fell, on average or in some
-            part of their range, and "up" only if they rose.
+        direction: "down" rejects only if the audited model's scores fell, as a whole or at
+            their lower end, and "up" only if they rose.
         alpha: The chance of a false alarm.
         paired: Whether both have the same cases, in the same order.
         seed: For the permutations.
@@ -67,6 +68,7 @@ def compare_metrics(
             f"The baseline has the metrics {names!r:.100}, and the audited model {others!r:.100}. "
             "Give the same for both, and at least one."
         )
+    check_limit("The number of metrics", len(names), MOST_METRICS)
     samples = {}
     for name in names:
         try:
@@ -106,7 +108,7 @@ def _compare(
     keys = {name: (s.baseline.tobytes(), s.audited.tobytes()) for name, s in samples.items()}
     distinct = {keys[name]: metric for name, metric in samples.items()}
     count = len(distinct)
-    found = [metric.evidence(direction, alpha, count, seed) for metric in distinct.values()]
+    found = [metric.evidence(direction, alpha / count, seed) for metric in distinct.values()]
     adjusted = _holm(np.array([evidence.p_value for evidence in found]))
     results = {
         key: _result(metric, evidence, p_value, direction, alpha, count)

@@ -1,6 +1,5 @@
 """The evidence in one metric's finished scores: which test fits them, and what it finds."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,8 +65,8 @@ class Samples:
             return paired_interval(self.differences, float(np.ptp(self._scores)), alpha)
         return unpaired_interval(self.baseline, self.audited, alpha)
 
-    def evidence(self, direction: Direction, alpha: float, metrics: int, seed: int) -> Evidence:
-        """Test for a change, with enough resamples to reject at α over the number of metrics."""
+    def evidence(self, direction: Direction, level: float, seed: int) -> Evidence:
+        """Test for a change, with enough resamples to reject at this level."""
         word = "rose" if self.difference > 0 else "fell"
         if self._is_binary:  # Two values have no shape, so the rate gets all of α.
             old, new = np.split(self._is_high, [len(self.baseline)])
@@ -77,16 +76,15 @@ class Samples:
             name = "McNemar" if self.paired else "Fisher"
             return Evidence(name, test(old, new, direction), least, f"the rate {word}")
 
-        sign, level = _SIGNS[direction], alpha / metrics
-        resamples = min(max(9999, math.ceil(100 / level)), MOST_RESAMPLES)
+        sign = _SIGNS[direction]
+        resamples = int(np.clip(100 / level, 9999, MOST_RESAMPLES))
         # Without pairs that differ there is nothing to swap.
         if self.paired and not self.differences.any():
             return Evidence("permutation", 1.0, self._least_p_value(sign, resamples), "")
         relabelling = self._relabelling(np.random.default_rng(seed))
-        options = sign, resamples, 2 * alpha + 0.05
-        mean, shape = relabelling.p_value("mean", *options) / _MEAN_SHARE, 1.0
+        mean, shape = relabelling.p_value("mean", sign, resamples) / _MEAN_SHARE, 1.0
         if mean > 1 / (resamples + 1) / (1 - _MEAN_SHARE):  # Or the shape's could be no smaller.
-            shape = relabelling.p_value("shape", *options) / (1 - _MEAN_SHARE)
+            shape = relabelling.p_value("shape", sign, resamples) / (1 - _MEAN_SHARE)
         return Evidence(
             "permutation",
             min(mean, shape, 1.0),
@@ -99,8 +97,8 @@ class Samples:
         if not self.paired:
             return mixed_samples(self._scores, bins, len(self.audited), rng)
         changed = np.flatnonzero(self.differences)
-        # Sorted, so that the order of the pairs does not reach the random draws.
-        changed = changed[np.argsort(self.baseline[changed] + 1j * self.audited[changed])]
+        # Sorted by a key that only equal pairs share, so their order does not reach the draws.
+        changed = changed[np.argsort(self.baseline[changed] + np.e * self.audited[changed])]
         return swapped_pairs(self.differences[changed], bins.reshape(2, -1)[:, changed], rng)
 
     def _least_p_value(self, sign: int, resamples: int) -> float:

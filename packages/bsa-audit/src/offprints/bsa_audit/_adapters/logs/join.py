@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,8 +54,8 @@ def join(
         for name in before:
             sides = before[name], after[name]
             values = [_filled(scores, name, missing, notes) for scores in sides]
-            ids = sorted(sorted(sides[0].ids), key=len) if paired else []
-            cases = _paired_cases(old, new, *sides, ids) if paired else [s.cases for s in sides]
+            ids = sides[0].ids if paired else []
+            cases = _paired_cases(old, new, *sides) if paired else [s.cases for s in sides]
             means = _averaged(cases, values, paired, np.random.default_rng(seed), notes)
             metrics.append(Metric(label, name, ids, *means))
     if skipped := sorted(old.skipped | new.skipped):
@@ -112,18 +113,16 @@ def _filled(scores: Scores, name: str, missing: float | None, notes: list[str]) 
     return np.where(np.isfinite(scores.values), scores.values, missing)
 
 
-def _paired_cases(
-    old: Log, new: Log, before: Scores, after: Scores, ids: list[str]
-) -> list[NDArray]:
-    """For each log, each row's index in `ids`."""
-    if before.ids != after.ids:
+def _paired_cases(old: Log, new: Log, before: Scores, after: Scores) -> list[NDArray]:
+    """For each log, each row's index in the baseline's ids."""
+    if before.ids == after.ids:
+        return [before.cases, after.cases]
+    index = dict(zip(before.ids, range(len(before.ids)), strict=True))
+    partners = np.fromiter(map(index.get, after.ids, repeat(-1)), int)
+    if len(partners) != len(index) or partners.min() < 0:
         advice = "Run both models on the same cases, or give --unpaired."
         _check_same(old, new, before.ids, after.ids, "ids", advice)
-    index = dict(zip(ids, range(len(ids)), strict=True))
-    return [
-        np.fromiter(map(index.__getitem__, scores.ids), int, len(ids))[scores.cases]
-        for scores in (before, after)
-    ]
+    return [before.cases, partners[after.cases]]
 
 
 def _averaged(
@@ -146,8 +145,7 @@ def _averaged(
         limit = np.broadcast_to(kept, count.shape)
         if (count > limit).any():
             notes.append("Some repeats are left out at random, so both models have equally many.")
-            order = np.lexsort((scores, side))  # So that the file's order does not matter.
-            order = order[np.lexsort((rng.random(len(side)), side[order]))]
+            order = np.lexsort((rng.random(len(side)), side))
             turn = np.arange(len(side)) - np.repeat(count.cumsum() - count, count)
             order = order[turn < limit[side[order]]]
             side, scores = side[order], scores[order]

@@ -16,6 +16,7 @@ _NO_METRICS = {
     *("doc_hash", "prompt_hash", "target_hash"),
 }
 # Under these names a sample has its log-likelihood, alone or before its length. Higher is better.
+# A positive value is no log-likelihood, but a task's own metric of that name.
 _LIKELIHOODS = ("perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte")
 
 
@@ -32,9 +33,11 @@ def rows(path: Path, records: Iterable[Record]) -> Iterator[Row]:
         names = fields.get("metrics") or [name for name in fields if name not in _NO_METRICS]
         scores = {name: fields.get(column_name(name)) for name in names}
         for name in _LIKELIHOODS:
-            if name in scores:
-                value = scores.pop(name)
-                scores["log_likelihood"] = value[0] if isinstance(value, list) else value
+            value = scores.get(name)
+            value = value[0] if isinstance(value, list) else value
+            if name in scores and not (isinstance(value, float) and value > 0):
+                del scores[name]
+                scores["log_likelihood"] = value
         answer_filter = fields.get("filter", "none")
         yield Row(
             record.where,

@@ -88,16 +88,18 @@ class Log:
 def collect(path: Path, rows: Iterable[Row], fields: Fields) -> Log:
     """Take the chosen fields from each row."""
     log = Log(path)
-    groups: dict[tuple[str, str], list[tuple[str, str, dict[str, float], bool]]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[tuple[str, str, dict[str, float | None], bool]]] = (
+        defaultdict(list)
+    )
     for row in rows:
         case = _label(row, fields.id) if fields.id else _text(row.id, row.where, "its id")
         task = _label(row, fields.task) if fields.task else row.task
         if row.content and not fields.id:
             log.contents.setdefault(task, {})[case] = row.content
-        numbers = {}
+        numbers: dict[str, float | None] = {}  # None stands for several values.
         for name, value in _chosen(row, fields.scores).items():
             if isinstance(value, list | dict):
-                log.skipped.add(name)
+                numbers[name] = None
             else:
                 numbers[name] = math.nan if row.has_failed else _number(value, row.where, name)
         groups[task, row.variant].append((row.where, case, numbers, row.has_failed))
@@ -112,8 +114,11 @@ def collect(path: Path, rows: Iterable[Row], fields: Fields) -> Log:
                 if has_failed or name in numbers
             ]
             places, cases, values = zip(*entries, strict=True)
+            if set(values) == {None}:
+                log.skipped.add(name)
+                continue
             metrics[name] = Scores(
-                list(index), np.array(cases), np.array(values), places.__getitem__
+                list(index), np.array(cases), np.array(values, dtype=float), places.__getitem__
             )
     return log
 
@@ -156,6 +161,11 @@ def _chosen(row: Row, names: Sequence[str]) -> dict[str, Any]:
     return chosen
 
 
+def is_grade(value: object) -> bool:
+    """Whether a score is a word, such as C or pass."""
+    return isinstance(value, str) and (value in _WORDS or value.lower() in _WORDS_IN_ANY_CASE)
+
+
 def _number(value: Any, where: str, name: str) -> float:
     if isinstance(value, str):
         value = _WORDS.get(value, _WORDS_IN_ANY_CASE.get(value.lower(), value))
@@ -169,5 +179,6 @@ def _label(row: Row, name: str) -> str:
 def _text(value: Any, where: str, what: str) -> str:
     if value is ABSENT or value is None or value == "":
         raise InputError(f"{where}: {what} is missing. Add it, or name another field.")
-    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
+    is_nested = isinstance(value, dict | list)
+    text = json.dumps(value, sort_keys=True, default=str) if is_nested else str(value)
     return text.encode(errors="backslashreplace").decode()  # JSON can hold half of a character.

@@ -10,7 +10,7 @@ import numpy as np
 from offprints.shared.errors import InputError
 from offprints.shared.io.records import Record, column_name
 
-from .log import ABSENT, Fields, Log, Row, Scores, collect, look_up
+from .log import ABSENT, Fields, Log, Row, Scores, collect, is_grade, look_up
 
 ID_NAMES = ("id", "doc_id", "sample_id", "question_id", "task_id", "prompt_id", "prompt")
 SCORE_NAMES = ("score", "correct", "passed", "success", "acc")
@@ -46,7 +46,7 @@ def _with_defaults(fields: Fields, first: Record, *, paired: bool) -> Fields:
 
 
 def _is_plain(value: object) -> bool:
-    return not isinstance(value, list | dict)
+    return not (isinstance(value, list | dict) or is_grade(value))
 
 
 def _listed(record: Record) -> str:
