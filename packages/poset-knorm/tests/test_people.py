@@ -47,7 +47,8 @@ def test_rows_are_merged_before_they_are_repaired():
 
 @pytest.mark.parametrize("max_records", [1, 3])
 def test_a_wide_poset_by_person_and_group_counts_as_pandas_does(max_records, monkeypatch):
-    monkeypatch.setattr("offprints.poset_knorm._method.tally._CELLS", 1)
+    for module in ("tally", "sections"):  # Several batches of rows, and of people.
+        monkeypatch.setattr(f"offprints.poset_knorm._method.{module}.CELLS", 1)
     rng, rows = np.random.default_rng(0), 20_000
     kinds = [f"kind {number}" for number in range(70)]
     poset = Poset.join(

@@ -336,3 +336,13 @@ def test_an_id_of_several_fields_names_a_person():
     ids = pl.DataFrame({"site": [1, 1, 2], "id": [7, 7, 7]}).to_struct().to_list()
     first, again, other = map(as_person, ids)
     assert first == again != other and first is not None
+
+
+def test_a_column_of_many_different_cells_is_counted_in_pieces(monkeypatch):
+    monkeypatch.setattr("offprints.poset_knorm._method.sections._MOST_ANSWERS", 1)
+    chosen = np.random.default_rng(0).random((5000, 12)) < 0.5
+    cells = ["|".join(map(str, np.flatnonzero(row))) for row in chosen]
+    poset = Poset.from_taxonomy(dict.fromkeys(range(12)), column="k")
+    assert counts({"k": cells}, poset) == [*chosen.sum(axis=0), 5000]
+    with pytest.raises(ValueError, match="row 5000: its 'k'"):
+        counts({"k": [*cells, "x"]}, poset, strict=None)

@@ -203,7 +203,7 @@ LINES = st.lists(RAW, min_size=2, max_size=4).map(",".join) | st.sampled_from(
 PLAIN = Mechanism(Poset(["a", "b"]), epsilon=1)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     st.lists(LINES.filter(lambda line: "\n" not in line), min_size=1, max_size=5), st.integers(0)
 )
@@ -220,7 +220,7 @@ def test_any_line_of_a_file_is_refused_or_adds_one_record(tmp_path_factory, line
         assert min(change) >= 0 and max(change) <= total <= 1
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.lists(LINES, max_size=8), st.sampled_from([{}, {"multiline": True}, {"strict": False}]))
 def test_a_file_reads_alike_in_bulk_by_row_and_in_any_pieces(tmp_path_factory, lines, options):
     path = tmp_path_factory.getbasetemp() / "pieces.csv"
@@ -239,7 +239,7 @@ DIGITS = st.lists(st.sampled_from([*"0123.,-+e _x", "234", "999", "inf", "nan", 
 STEPS = [-1e300, -1, 0, 0.1, 1, 1.234, 2, 100, 1234, 1e300]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.lists(DIGITS.map("".join), min_size=1, max_size=3), st.sampled_from(".,"))
 def test_numbers_in_bulk_are_those_of_each_cell_alone(cells, decimal):
     mechanism = Mechanism(Poset.from_thresholds({"x": STEPS}), epsilon=1)

@@ -11,7 +11,7 @@ from .._math.order import Order
 from .sampler import ExactSampler, SamplerName, exact_sampler, simulated_depths
 
 _WORK = 300_000  # Elements to place in all simulated simplices.
-_ROUGH_DRAWS = 40
+_ROUGH_WORK = 2000
 
 
 def quantile_draws(width: int) -> int:
@@ -39,7 +39,7 @@ class Ball:
     @cached_property
     def rough(self) -> tuple[NDArray, float]:
         """As `estimate`, from a few simplices."""
-        return self._exact or _summary(self._simulated(_ROUGH_DRAWS))
+        return self._exact or _summary(self._simulated(max(_ROUGH_WORK // len(self.order), 40)))
 
     @cached_property
     def estimate(self) -> tuple[NDArray, float]:

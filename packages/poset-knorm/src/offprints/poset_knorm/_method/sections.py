@@ -1,16 +1,19 @@
 """The parts of a poset whose records are made valid and counted apart from the others'."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._adapters.batch import Batch
 from .._adapters.columns import coded
-from .._adapters.questions import Answers, Question, Reader
+from .._adapters.questions import Answers, LabelReader, Question, Reader
 from .._math.domain import Domain
 from .._math.order import members_of, set_of
 
+CELLS = 2**22  # Answers in memory at once.
+_MOST_ANSWERS = 2**27  # The same for a taxonomy, which seldom comes near it.
 _NARROW = 32  # For up to this many elements, finding equal rows costs more than it saves.
 
 
@@ -28,9 +31,14 @@ class Section:
     domain: Domain
     readers: list[tuple[Hashable, Reader, list[int]]]
 
+    @property
+    def is_one_taxonomy(self) -> bool:
+        """Whether all of it is read from one column of categories."""
+        return len(self.readers) == 1 and isinstance(self.readers[0][1], LabelReader)
+
     def joined(self, parts: Sequence[Answers], rows: int) -> Answers:
         """The readers' answers as one table. A large taxonomy is not written out for each row."""
-        if len(parts) == 1 and (parts[0].codes is not None and len(self.elements) > 1):
+        if self.is_one_taxonomy:
             return parts[0]
         codes, examples = None, None
         if any(part.codes is not None and len(part.table) > _NARROW for part in parts):
@@ -59,13 +67,31 @@ def sections_of(domain: Domain, questions: Sequence[Question]) -> list[Section]:
     return sections
 
 
+def batch_rows(sections: Sequence[Section]) -> int:
+    """How many rows to take at once. A lone column of categories is left to `small_enough`."""
+    width = sum(1 if section.is_one_taxonomy else len(section.elements) for section in sections)
+    columns = sum(len(section.readers) for section in sections)
+    return min(max(min(CELLS // columns, _MOST_ANSWERS // 4 // width), 2**13), 2**19)
+
+
+def small_enough(batch: Batch, sections: Sequence[Section]) -> Iterator[Batch]:
+    """The batch, in pieces if a large taxonomy's column has too many different cells."""
+    columns, rows = dict(batch.columns), len(batch)
+    for section in sections:
+        if section.is_one_taxonomy:
+            name, most = section.readers[0][0], max(_MOST_ANSWERS // len(section.elements), 1000)
+            columns[name] = found = coded(columns[name])
+            rows = min(rows, most) if len(found.values) > most else rows
+    return replace(batch, columns=columns).split(rows)
+
+
 def yeses(answers: Answers, rows: NDArray | slice, groups: NDArray | None, size: int) -> NDArray:
     """The number of these rows that say yes, shape `(size, elements)`, for `size` groups."""
     if answers.codes is None:
         table = answers.table if isinstance(rows, slice) else answers.table.take(rows, axis=1)
         if groups is None:
             return np.array([list(map(np.count_nonzero, table))])
-        return np.array([np.bincount(groups, yes, size) for yes in table], dtype=np.int64).T
+        return np.array([np.bincount(groups[yes.nonzero()], minlength=size) for yes in table]).T
     (width, count), codes = answers.table.shape, answers.codes[rows]
     elements, patterns = np.divmod(np.flatnonzero(answers.table), count)
     if groups is None:

@@ -19,10 +19,7 @@ from .._math.order import Repair, repair_records
 from .groups import Groups
 from .people import People
 from .poset import Poset
-from .sections import Section, yeses
-
-_CELLS = 2**22  # Answers in memory at once.
-_CATEGORIES_PER_CELL = 32  # Rows with the same categories share their answers.
+from .sections import CELLS, Section, batch_rows, small_enough, yeses
 
 
 class Tally:
@@ -62,16 +59,16 @@ class Tally:
         names = [question.column for question in questions]
         names += [] if self._id_column is None else [self._id_column]
         names += [self._groups.column] if self._groups else []
-        width = sum(1 if q.labels is None else 1 / _CATEGORIES_PER_CELL for q in questions)
-        rows = min(max(int(_CELLS / width), 2**13), 2**19)
+        rows = batch_rows(self._poset._sections)
         for batch in batches(records, list(dict.fromkeys(names)), self._reading, rows):
-            self._take(batch)
+            for part in small_enough(batch, self._poset._sections):
+                self._take(part)
         if self._marks:
             self._marks.check()
         if self._ids:
             self._ids.check_used_up()
         if self._people and self._merges:
-            for sections, groups in self._people.records(max(_CELLS // len(questions), 2**13)):
+            for sections, groups in self._people.records(max(CELLS // len(questions), 2**13)):
                 kept = np.ones(len(groups), dtype=bool)
                 self._add(sections, kept, groups, lambda _: "A person's merged record")
         return self._counts
