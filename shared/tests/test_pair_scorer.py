@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from offprints.shared.lm import prefix_tree, scoring
+from offprints.shared.trainer import head_scoring
 from offprints.shared.trainer.pair_layout import packed_layout
 from offprints.shared.trainer.pair_scorer import PairScorer
 from testkit.tiny import ARCHITECTURES, VOCABULARY, tiny_model, tiny_pairs, tiny_tokenizer
@@ -71,7 +72,8 @@ def test_the_fast_path_is_exact_and_is_taken_or_says_once_why_not(name, device, 
     body, head = assert_exact(
         PairScorer(select=True, pack=True), tiny_model(name).to(device), batch
     )
-    assert head == batch["completion_mask"].sum()
+    # On CUDA the fused head does the work, and the model's own gives a single stand-in.
+    assert head == (1 if device == "cuda" else batch["completion_mask"].sum())
     assert (body < batch["attention_mask"].sum()) == (name in PACKED)
     assert caplog.text.count("falls back") == (name not in PACKED)
 
@@ -93,6 +95,7 @@ def test_padded_rows_are_exact(select):
 
 @pytest.mark.parametrize("name", ["llama", "gemma", "granite"])
 def test_a_chunked_head_keeps_the_models_scale_and_soft_cap(name, monkeypatch, device):
+    monkeypatch.setattr(head_scoring, "FUSED_DEVICES", ())
     monkeypatch.setattr(scoring, "LOGIT_BUDGET", 7 * len(VOCABULARY))
     scorer, model = PairScorer(select=True, pack=True), tiny_model(name).to(device)
     assert assert_exact(scorer, model, batch_of(tiny_pairs(4), device))[1] == 7

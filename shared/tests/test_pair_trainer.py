@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 from trl import DPOConfig, DPOTrainer
@@ -28,7 +29,7 @@ from offprints.shared.trainer.weights import drop_stale_forward, frozen_copy
 from testkit.families import family_tokenizer, save_family
 from testkit.plain_dpo import PlainDPO
 from testkit.tiny import tiny_model, tiny_pairs, tiny_tokenizer
-from testkit.training import assert_same, build, trained
+from testkit.training import assert_same, build, checkpointing, trained
 
 RESULT = Format("test/train", 1)
 
@@ -325,6 +326,26 @@ def test_long_rows_get_a_block_mask_that_gives_the_same_scores(tmp_path, monkeyp
         slow = PairScorer(select=False, pack=False)(trainer.model, trainer.model, batch).logps
     assert_same(found, slow, atol=1e-4)
     assert trainer.model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_long_rows_train_to_the_slow_paths_weights(lora, device, tmp_path):
+    """On CUDA they get a block mask, which the backward pass needs again to recompute layers."""
+    rows = tiny_pairs(8, prompt=(1050, 1300), answer=(20, 60))
+
+    def trainer(fast_path):
+        adapter = LoraConfig(r=2, lora_alpha=32, target_modules=["v_proj"])
+        options = {"max_length": None, "max_steps": 2, "learning_rate": 0.02}
+        options |= {"use_cpu": device == "cpu", **checkpointing(PairConfig, True)}
+        given, model = {"peft_config": adapter if lora else None}, tiny_model(head_dim=16)
+        return build(
+            *(PlainDPO, PairConfig, model, tmp_path),
+            **{"data": rows, "given": given, "fast_path": fast_path, **options},
+        )
+
+    expected, fast = trained(trainer(False)), trainer(True)
+    assert_same(trained(fast), expected, atol=1e-4)
+    assert {found.flex for found in fast._scorer._capabilities.values()} == {device == "cuda"}
 
 
 def test_a_command_saves_no_model_if_no_step_was_within_the_budget(folder):

@@ -17,19 +17,22 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def assert_as_on_cpu(device, precision, monkeypatch):
+def assert_as_on_cpu(device, precision):
     """Takes a function of a device's and a dtype's name, which gives numbers."""
 
     def check(job):
         expected = torch.as_tensor(job("cpu", "float32")).detach().double()
-        if precision == "tf32":
-            for kernels in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
-                monkeypatch.setattr(kernels, "fp32_precision", "tf32")
+        for kind in kernels if precision == "tf32" else ():
+            kind.fp32_precision = "tf32"
         found = job(device, "float32" if precision == "tf32" else precision)
         error = (torch.as_tensor(found).detach().cpu().double() - expected).norm() / expected.norm()
         assert error < TOLERANCES[precision]
 
-    return check
+    kernels = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    before = [kind.fp32_precision for kind in kernels]
+    yield check
+    for kind, setting in zip(kernels, before, strict=True):
+        kind.fp32_precision = setting
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,9 @@ def assert_cells_equal_separate_runs(module, data, recipe, train_alone, seed=3):
         if cell.peak and cell.peak < 1e3:  # Beyond that, runs are chaotic.
             assert cell.loss == pytest.approx(loss, rel=1e-7)
             if cell.accuracy is not None:
-                assert cell.accuracy == (model(inputs).argmax(1) == targets).double().mean()
+                assert cell.accuracy == (model(inputs).argmax(1) == targets).sum().item() / len(
+                    targets
+                )
             compared += 1
         else:
             assert not loss < 0.3
@@ -99,7 +101,17 @@ def test_each_cell_equals_a_separate_run(
     module = build().to(device, torch.float64)
     if build is Residual:  # Its gradient is rounding noise, which sign descent would follow.
         module.block[0].bias = None
+        if device == "cuda":  # A separate run's fused kernel draws other masks than `vmap` does.
+            module.block[2].p = 0.0
     assert assert_cells_equal_separate_runs(module, blobs, recipe, train_alone).engine == engine
+
+
+def test_the_cells_and_the_twin_share_their_dropout_masks(blobs, device):
+    module, recipe = Residual().to(device, torch.float64), Recipe(steps=5, init="paper")
+    portrait = sweep(module, blobs, recipe=recipe, **GRID)
+    slowest = min(portrait.cells, key=lambda cell: (cell.gamma, cell.lr))
+    assert slowest.gamma == 1e-3  # By which any difference between the two is divided.
+    assert slowest.peak == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,9 @@ def assert_is_plain(found, model, tokenizer, prompts, *, rank=1, **options):
 def test_a_scan_equals_whole_passes(family, make_model, tokenizer, prompts, device, caplog):
     model, probe = make_model(family).to(device), Probe(prompts, template="plain")
     found = scan(model, tokenizer, probe, batch_tokens=130)
-    assert "slower" not in caplog.text and len(found.heads) == (8 if family == "lfm2" else 12)
+    assert "scan is slower" not in caplog.text and len(found.heads) == (
+        8 if family == "lfm2" else 12
+    )
     assert_is_plain(found, model, tokenizer, prompts)
 
 

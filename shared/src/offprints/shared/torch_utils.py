@@ -14,14 +14,23 @@ _NOISE = re.compile("dropout|pdrop|layerdrop|drop_path|jitter_noise")
 
 @contextmanager
 def eval_mode(model: "torch.nn.Module") -> Generator[None]:
-    """Switch dropout and batch statistics off, and then give each module its own mode back."""
+    """Switch dropout and batch statistics off, and then give each module its own mode back.
+
+    cuDNN's attention is off too. It takes longer to plan for a new shape than a whole forward
+    pass does, and in sampling and in analyses nearly every pass has a new one.
+    """
+    import torch
+
+    had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
     # A frozen TorchScript module has no `training`, and an exported one refuses `eval()`.
     modes = {module: module.training for module in model.modules() if hasattr(module, "training")}
     try:
         for module in modes:
             module.training = False
+        torch.backends.cuda.enable_cudnn_sdp(False)
         yield
     finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
         for module, mode in modes.items():
             module.training = mode
 

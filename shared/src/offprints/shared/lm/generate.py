@@ -9,7 +9,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
-from ..torch_utils import seeded
+from ..torch_utils import eval_mode, seeded
 from .model_info import eos_token_ids, unwrap_model
 
 
@@ -45,7 +45,7 @@ def sample(
     # Qwen's multimodal models keep a batch's offsets, and would apply them to a later one.
     offsets = {part: part.rope_deltas for part in inner.modules() if "rope_deltas" in vars(part)}
     answers = []
-    with seeded(seed, model.device):
+    with seeded(seed, model.device), eval_mode(model):
         inner.generation_config = plain
         try:
             for start in range(0, len(prompts), batch_size):

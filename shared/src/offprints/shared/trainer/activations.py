@@ -10,10 +10,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..devices import free_memory
-from .shards import is_sharded
 
 # What a Llama-like layer keeps for the backward pass, in float32, per token and hidden unit.
 ACTIVATION_BYTES = 110
@@ -27,26 +26,26 @@ def is_checkpointing_open(config: Any) -> bool:
     return all(value is None for value in given) and not config.activation_offloading
 
 
-@contextmanager
-def keeping_what_fits(trainer: Any) -> Generator[None]:
-    """Within one training step, let layers keep their activations in half of the spare memory."""
-    model, args = trainer.model, trainer.args
-    # Sharded ranks must all recompute alike, and a compiled model would be compiled again.
-    is_fixed = args.torch_compile or trainer.is_model_parallel or is_sharded(model)
-    layers = {part: vars(part)[_HOOK] for part in model.modules() if _HOOK in vars(part)}
-    if is_fixed or not (args.is_checkpointing_open and layers):
-        yield
-        return
-    trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    # The gradients are still to come, and in the first step two moments for each weight too.
-    allowance = _Allowance(args.device, trained * (1 if trainer.state.global_step else 3))
-    try:
-        for layer, checkpoint in layers.items():
-            vars(layer)[_HOOK] = partial(allowance.run, checkpoint)
-        yield
-    finally:
-        for layer, checkpoint in layers.items():
-            vars(layer)[_HOOK] = checkpoint
+class KeptActivations:
+    """Lets the checkpointed layers of a model keep their activations in half the spare memory."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._device, self._layers = device, [m for m in model.modules() if _HOOK in vars(m)]
+        self._trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+
+    @contextmanager
+    def for_one_pass(self) -> Generator[None]:
+        """Measure anew, since batches differ in size."""
+        # The gradients may be still to come, and the optimiser's two moments too.
+        allowance = _Allowance(self._device, reserved=3 * self._trained)
+        before = {layer: vars(layer)[_HOOK] for layer in self._layers}
+        try:
+            for layer, checkpoint in before.items():
+                vars(layer)[_HOOK] = partial(allowance.run, checkpoint)
+            yield
+        finally:
+            for layer, checkpoint in before.items():
+                vars(layer)[_HOOK] = checkpoint
 
 
 class _Allowance:

@@ -16,6 +16,7 @@ from ..torch_utils import eval_mode
 from . import flex as flex_rows
 from . import head_scoring
 from .head_scoring import score_inside_head
+from .lean_steps import is_compiled
 from .pair_layout import packed_layout, padded_layout
 from .shards import is_sharded
 
@@ -63,7 +64,7 @@ def probe_capabilities(
     routed = getattr(config, "output_router_logits", False)
     options = {"output_router_logits": False} if routed else {}
     head: Any = matrix or bare.get_output_embeddings()
-    if any(map(_is_compiled, model.modules())):
+    if any(map(is_compiled, model.modules())):
         return Capabilities(
             options, obstacle="a compiled model does not see new hooks" if select else None
         )
@@ -180,7 +181,3 @@ def _measure_softcap(forward: Callable[[], Any], head: nn.Module) -> LogitSoftca
 def _is_plain_linear(head: Any) -> bool:
     """Whether the head is a matrix and no more. FSDP gives it a class of its own."""
     return type(head).forward is nn.Linear.forward and not head.weight.is_meta
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None

@@ -86,6 +86,8 @@ def packed_layout(
 
     best, least = None, ids.numel() * (token_cost + ids.shape[1] / 2)
     for runs in (_pair_runs(ids, real, lengths), singles):
+        if sum(run.size for run in runs) * token_cost >= least:
+            continue  # No way to deal these runs can win.
         seen = sum(run.size**2 for run in runs) / 2
         for count in range(1, len(runs) + 1):
             rows, widest = _balance(runs, count)

@@ -70,6 +70,7 @@ class PairScorer:
         self._capabilities: dict[int, Capabilities] = {}
         self._flex, self._with_squares, self._switches = flex, with_squares, ExitStack()
         self._has_warned = False
+        self._last_layout: tuple[Tensor, dict[str, Any], Layout] | None = None
 
     def __call__(
         self,
@@ -129,6 +130,7 @@ class PairScorer:
     def close(self) -> None:
         """Give the model its own attention back, once a batch's backward pass is done."""
         self._switches.close()
+        self._last_layout = None
 
     def fall_back(self, reason: str) -> None:
         """Say, once, that the fast path is not taken in full."""
@@ -160,16 +162,21 @@ class PairScorer:
         attention_mask: Tensor,
     ) -> Layout:
         if input_ids.shape[1] <= capabilities.max_width:
-            return packed_layout(
-                input_ids,
-                attention_mask,
+            sizes: dict[str, Any] = {
                 # A layer has about 12 d² weights, and attending to one token takes 2 d products.
-                token_cost=6 * bare.config.get_text_config().hidden_size,
-                max_width=capabilities.max_width,
-                dtype=bare.dtype,
-                multiple_of=self._multiple_of,
-                flex=capabilities.flex and input_ids.shape[1] >= SHORTEST_SEQUENCE,
-            )
+                "token_cost": 6 * bare.config.get_text_config().hidden_size,
+                "max_width": capabilities.max_width,
+                "dtype": bare.dtype,
+                "multiple_of": self._multiple_of,
+                "flex": capabilities.flex and input_ids.shape[1] >= SHORTEST_SEQUENCE,
+            }
+            last = self._last_layout  # The reference follows the policy, on the same batch.
+            if last and last[0] is input_ids and last[1] == sizes and not torch.is_grad_enabled():
+                self._last_layout = None
+                return last[2]
+            layout = packed_layout(input_ids, attention_mask, **sizes)
+            self._last_layout = (input_ids, sizes, layout) if torch.is_grad_enabled() else None
+            return layout
         if capabilities.max_width:
             self.fall_back(
                 f"a sequence is longer than the model's window of {capabilities.max_width} tokens "

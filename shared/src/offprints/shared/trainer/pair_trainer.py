@@ -29,10 +29,10 @@ from ..errors import InputError
 from ..lm.model_info import unwrap_model
 from ..progress import progress_bar
 from ..torch_utils import without_dropout
-from .activations import keeping_what_fits
 from .config import PairConfig, refuse_inputs, refuse_parallelism
 from .flex import SHORTEST_SEQUENCE
 from .kl_budget import KLBudget
+from .lean_steps import LeanTrainer
 from .losses import LOSSES, Rewards
 from .metrics import batch_metrics, sequence_table
 from .pair_scorer import PairScorer, TokenScores
@@ -69,7 +69,7 @@ class PairLoss:
     rewards: Tensor
 
 
-class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
+class PairTrainer(LeanTrainer, RestoringTrainer, DPOTrainer, ABC):
     """The base of trainers on preference pairs. A subclass defines `pair_loss`."""
 
     args: Any  # An instance of `config_class`.
@@ -130,9 +130,13 @@ class PairTrainer(RestoringTrainer, DPOTrainer, ABC):
     def pair_loss(self, policy: TokenScores, inputs: Batch) -> PairLoss:
         """The method: from the policy's scores of a batch to its losses."""
 
+    def models_to_fuse(self) -> list[nn.Module]:
+        both = [model for model in (self.model, self.ref_model) if model is not None]
+        return [] if self.args.fast_path is False else both
+
     def training_step(self, model: nn.Module, *more: Any, **options: Any) -> Tensor:
         # Around the backward pass too, which may recompute layers.
-        with self._dropout_switch(), closing(self._scorer), keeping_what_fits(self):
+        with self._dropout_switch(), closing(self._scorer):
             return super().training_step(model, *more, **options)
 
     def compute_loss(

@@ -21,8 +21,8 @@ from offprints.shared.lm.model_info import unwrap_model
 from offprints.shared.lm.options import LoadOptions
 from offprints.shared.lm.prompts import with_template_arguments
 from offprints.shared.torch_utils import without_dropout
-from offprints.shared.trainer.activations import keeping_what_fits
 from offprints.shared.trainer.config import refuse_inputs, refuse_parallelism
+from offprints.shared.trainer.lean_steps import LeanTrainer
 from offprints.shared.trainer.resume import DIVERGED
 from offprints.shared.trainer.router_loss import RouterLoss
 from offprints.shared.trainer.weights import (
@@ -44,7 +44,7 @@ logger = logging.getLogger(__name__)
 
 
 @public
-class MixCPTTrainer(RestoringTrainer, SFTTrainer):
+class MixCPTTrainer(LeanTrainer, RestoringTrainer, SFTTrainer):
     """Continual pre-training that stays close to the model it starts from.
 
     It takes the arguments of TRL's `SFTTrainer`, with a `MixCPTConfig` as `args`.
@@ -100,10 +100,12 @@ class MixCPTTrainer(RestoringTrainer, SFTTrainer):
         """The frozen teacher. With α = 1 there is none."""
         return self._teacher.model if self._teacher else None
 
+    def models_to_fuse(self) -> list[nn.Module]:
+        return [model for model in (self.model, self.teacher_model) if model is not None]
+
     def training_step(self, model: nn.Module, *more: Any, **options: Any) -> Tensor:
         # Around the backward pass too, which may recompute layers.
-        dropout = without_dropout(self.model) if self.args.disable_dropout else nullcontext()
-        with dropout, keeping_what_fits(self):
+        with without_dropout(self.model) if self.args.disable_dropout else nullcontext():
             return super().training_step(model, *more, **options)
 
     def compute_loss(

@@ -129,7 +129,8 @@ class AblationRunner:
     def _compare(self, intact: LastToken, ablated: LastToken) -> list[Tensor]:
         """The fields of `Effects` for one row."""
         # A few rows at a time, as float64 copies of all the logits can take gigabytes.
-        pieces = ablated.logits.split(max(1, 2**20 // intact.logits.numel()))
+        at_once = 2**20 if intact.logits.is_cpu else 2**25
+        pieces = ablated.logits.split(max(1, at_once // intact.logits.numel()))
         kl = torch.cat([ships(intact.logits, piece) for piece in pieces])
         drop = torch.zeros_like(kl)
         if self._target:
