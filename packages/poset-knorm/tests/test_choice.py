@@ -225,3 +225,14 @@ def test_an_element_is_in_one_single_label_taxonomy_at_most():
     trees = [Poset.from_taxonomy({"a": [other]}, per_record="one") for other in "bc"]
     with pytest.raises(ValueError, match="'a' is in two taxonomies"):
         Poset.join(*trees)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_taxonomy_that_is_broken_by_clearing_another_is_cleared_too(step):
+    trees = [
+        Poset.from_taxonomy({"pet": ["cat", "dog"]}, per_record="one"),
+        Poset.from_taxonomy({"toy": ["ball"]}, per_record="one_leaf"),
+    ]
+    poset = Poset.join(*trees[::step], implies=[("ball", "dog")])
+    release = Mechanism(poset, epsilon=1e9).release([{"cat", "ball"}], strict=False)
+    assert (set(release.counts.values()), release.total) == ({0}, 1)

@@ -251,7 +251,7 @@ def test_numbers_in_bulk_are_those_of_each_cell_alone(cells, decimal):
     assert (loaded(mechanism, {"x": cells}, decimal=decimal) is None) == (None in numbers)
 
 
-@pytest.mark.parametrize("column", [list, np.array, pa.array])
+@pytest.mark.parametrize("column", [list, np.array, pa.array], ids=["list", "NumPy", "Arrow"])
 def test_one_negative_zero_changes_no_equal_cell(column):
     mechanism = Mechanism(Poset.from_taxonomy({0: None}, column="x"), epsilon=1)
     assert loaded(mechanism, {"x": column([-0.0, 0.0, 0.0])}, strict=False).tolist() == [[3, 3]]

@@ -1,1 +1,1 @@
-"""Readers of poset files, and of private records in data frames, rows and CSV files."""
+"""Readers of poset files, and of private records in data frames, rows and files."""

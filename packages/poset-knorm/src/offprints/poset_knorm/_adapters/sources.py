@@ -62,10 +62,14 @@ def batches(
 
 def _one_ahead(source: Iterator[Batch]) -> Iterator[Batch]:
     """Parse the next batch while this one is counted."""
+
+    def parse() -> Batch | None:
+        return next(source, None)
+
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, source, None)
+        coming = pool.submit(parse)
         while (batch := coming.result()) is not None:
-            coming = pool.submit(next, source, None)
+            coming = pool.submit(parse)
             yield batch
 
 
@@ -105,7 +109,7 @@ def _from_frame(table: Any, names: Sequence[Hashable], reading: Reading, first: 
     titles = [(name_at.get(0), table[header[0]])] if header.count(header[0]) == 1 else []
     titles += [(None, table.index)] if hasattr(type(table), "iloc") else []
     for name, column in titles:
-        label = _last_text(as_column(column[-1:]))
+        label = _last_text(as_column(getattr(column, "iloc", column)[-1:]))
         if totals_label([label]) == 0:
             others = [_last_text(column) for other, column in cells.items() if other != name]
             if totals_label([label, *others]) == 0:
