@@ -2,7 +2,8 @@
 
 Run it with `python -m testkit.gpu adam-mini`. A time is from the call until the card is idle, so
 Python's share is in it. Each optimiser first takes one step with gradients of ±1, on which all
-Adams agree: every weight must move by the learning rate.
+Adams agree: every weight must move by the learning rate. Torchao's 8-bit AdamW is left out, as it
+compiles for longer than all of this runs.
 """
 
 import copy
@@ -13,7 +14,7 @@ import torch
 from offprints.adam_mini import AdamMini
 from offprints.adam_mini._cli.demo import state_bytes
 from offprints.shared.errors import first_line
-from testkit.gpu.models import DEVICE, random_model
+from testkit.gpu.models import random_model
 from testkit.gpu.timing import comparison, median_seconds, release
 
 RATE, REPEATS = 2**-6, 7
@@ -36,18 +37,7 @@ PEERS = {
     "zipsr-adamw": lambda model: (
         import_module("zipsr_adamw").build_zipsr_adamw(model, **SETTINGS).optimizer
     ),
-    "torchao's 8-bit AdamW": lambda model: import_module("torchao.optim").AdamW8bit(
-        model.parameters(), **SETTINGS, bf16_stochastic_round=True
-    ),
 }
-
-
-def peers(size, dtype):
-    if size == "toy":
-        return []
-    if dtype == "float32":  # zipsr-adamw is for bfloat16, and torchao compiles each shape anew.
-        return list(PEERS)[:2]
-    return list(PEERS) if size == "1B" else list(PEERS)[:3]
 
 
 def samples(tensors):
@@ -85,7 +75,7 @@ def compare_adams(model, size, dtype):
         more = {"bytes_a_weight": state, "baseline_bytes_a_weight": adamw[1]}
         more["gb_a_second"] = round(moved * model.num_parameters() / seconds / 1e9)
         yield comparison(case, "fused AdamW", adamw[0], seconds, **more)
-    for name in peers(size, dtype):
+    for name in () if size == "toy" else PEERS:
         release()
         try:
             theirs, _ = time_step(model, PEERS[name](model))
@@ -123,7 +113,7 @@ def measure(size):
     for dtype in DTYPES[size]:
         model = random_model(size, getattr(torch, dtype))
         for p in model.parameters():
-            p.grad = torch.empty_like(p, device=DEVICE)
+            p.grad = torch.empty_like(p)
         yield from compare_adams(model, size, dtype)
         if dtype == "float32":
             release()

@@ -114,11 +114,11 @@ def run_mode(mode, folder):
     return whole(model)
 
 
-def prescribed(mode, options, folder=None):
-    """Bfloat16 weights after steps on gradients that are the same however the model is spread."""
+def prescribed(mode, options, dtype, folder=None):
+    """The weights after steps on gradients that are the same however the model is spread."""
 
     def start():
-        model = network().bfloat16()
+        model = network().to(dtype)
         model = spread(mode, model) if mode else model
         return model, AdamMini(model, **SETTINGS, **options)
 
@@ -129,7 +129,7 @@ def prescribed(mode, options, folder=None):
             model, optimizer = start()
             restore(model, optimizer, folder)
         for p in model.parameters():
-            gradient = torch.randn(p.shape, generator=generator).bfloat16()
+            gradient = torch.randn(p.shape, generator=generator).to(dtype)
             p.grad = shard_like(gradient, p) if isinstance(p, DTensor) else gradient
         optimizer.step()
     return whole(model)
@@ -184,8 +184,8 @@ def be_a_rank(folder):
         results["trainer-resumed"] = run_trainer(folder, 2, resume_from_checkpoint=checkpoint)
     results |= {mode: run_mode(mode, folder) for mode in MODES + RESUMED}
     for name, options in EXTENDED.items():
-        results[name, "rows"] = prescribed("fsdp2", options, folder / name)
-        results[name, "columns"] = prescribed("columns", options)
+        results[name, "rows"] = prescribed("fsdp2", options, torch.bfloat16, folder / name)
+        results[name, "columns"] = prescribed("columns", options, torch.float32)
     results["bfloat16-ddp"] = run_bfloat16_ddp()
     results["refusals"] = run_refusals()
     torch.save(results, folder / f"{dist.get_rank()}.pt")
@@ -215,14 +215,16 @@ def test_two_ranks_match_one_process(mode, folder):
 
 @pytest.mark.parametrize("name", EXTENDED)
 def test_shards_of_whole_rows_round_as_one_process_does_also_after_a_resume(name, folder):
-    assert_same(results(folder, (name, "rows")), prescribed(None, EXTENDED[name]), atol=0)
+    expected = prescribed(None, EXTENDED[name], torch.bfloat16)
+    assert_same(results(folder, (name, "rows")), expected, atol=0)
 
 
 @pytest.mark.parametrize("name", EXTENDED)
 def test_shards_that_cut_rows_differ_from_one_process_only_by_rounding(name, folder):
-    found, expected = results(folder, (name, "columns")), prescribed(None, EXTENDED[name])
-    for key, start in whole(network().bfloat16()).items():
-        assert (found[key] - expected[key]).norm() <= 0.1 * (expected[key] - start).norm()
+    found = results(folder, (name, "columns"))
+    expected = prescribed(None, EXTENDED[name], torch.float32)
+    for key, start in whole(network()).items():
+        assert (found[key] - expected[key]).norm() <= 0.04 * (expected[key] - start).norm()
 
 
 def test_replicas_that_round_stochastically_stay_identical(folder):

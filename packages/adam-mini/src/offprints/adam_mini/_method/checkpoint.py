@@ -48,15 +48,14 @@ def read_state(
     for index, (group, current) in enumerate(zip(saved["param_groups"], groups, strict=True)):
         from_adam = FORMAT_KEY not in group
         group = _convert_adam_group(group, current) if from_adam else _check_group(group, current)
-        loaded.append(group := _with_our_muon(group, current) | {FORMAT_KEY: FORMAT_VERSION})
+        loaded.append(group := _with_our_muon(group, current))
+        group[FORMAT_KEY] = FORMAT_VERSION
         members = zip(group["params"], current["params"], group["partitions"], strict=True)
         for position, (key, parameter, text) in enumerate(members):
             if not (moments := saved["state"].get(key)):
                 continue
-            partition, is_muon = (
-                Partition.from_text(text),
-                "muon" in group and group["muon"][position],
-            )
+            partition = Partition.from_text(text)
+            is_muon = "muon" in group and group["muon"][position]
             shapes = _wanted_shapes(partition, CODES in moments, from_adam, is_muon)
             _check_shapes(f"parameter {position} of group {index}", moments, shapes)
             state[parameter] = {"step": int(moments["step"])}

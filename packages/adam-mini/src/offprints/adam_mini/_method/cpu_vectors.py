@@ -27,6 +27,7 @@ _BYTES, _SHORTS, _INTEGERS, _HALVES, _FLOATS = (
 _LANE_NUMBERS = _INTEGERS(list(range(LANES)))
 
 Builder = Value = Any
+_intrinsic: Any = intrinsic  # A kernel calls each without its first argument.
 
 
 class Vector(types.Type):
@@ -74,7 +75,7 @@ _define_arithmetic(operator.mul, "fmul")
 _define_arithmetic(operator.truediv, "fdiv")
 
 
-@intrinsic
+@_intrinsic
 def pointer(_: Any, address: Any, like: Any) -> Any:
     """An address as a pointer to the type of the number `like`."""
 
@@ -84,37 +85,37 @@ def pointer(_: Any, address: Any, like: Any) -> Any:
     return types.CPointer(like)(address, like), generate
 
 
-@intrinsic
+@_intrinsic
 def has_scale(_: Any, momentum: Any) -> Any:
     """Whether this pointer is to int8. It is a constant, so other kernels lose that branch."""
     return _emit(types.boolean, lambda *_: _I1(momentum.dtype == types.int8), momentum)
 
 
-@intrinsic
+@_intrinsic
 def repeat(_: Any, number: Any) -> Any:
     """A vector with this number in each lane."""
     return _emit(Vector(number), _repeat, number)
 
 
-@intrinsic
+@_intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes."""
     return _emit(vector.dtype, lambda b, lanes: _reduce(b, lanes, b.fadd), vector)
 
 
-@intrinsic
+@_intrinsic
 def largest(_: Any, vector: Any) -> Any:
     """The largest lane."""
     return _emit(vector.dtype, lambda b, x: _reduce(b, x, lambda *xy: _pick(b, ">", *xy)), vector)
 
 
-@intrinsic
+@_intrinsic
 def larger_size(_: Any, sizes: Any, values: Any) -> Any:
     """The maximum of `sizes` and `abs(values)`, lane by lane."""
     return _emit(sizes, lambda b, x, y: _pick(b, ">", _call(b, "fabs", y), x), sizes, values)
 
 
-@intrinsic
+@_intrinsic
 def prefetch(_: Any, source: Any, index: Any) -> Any:
     """Start to bring `source[index]` into the cache. It need not exist."""
 
@@ -126,7 +127,7 @@ def prefetch(_: Any, source: Any, index: Any) -> Any:
     return _emit(types.void, generate, source, types.int64)
 
 
-@intrinsic
+@_intrinsic
 def load(_: Any, source: Any, index: Any, count: Any) -> Any:
     """`source[index : index + count]` as floats. Further lanes are 0."""
     dtype = source.dtype
@@ -149,7 +150,7 @@ def load(_: Any, source: Any, index: Any, count: Any) -> Any:
     return _emit(result, generate, source, types.int64, types.int32)
 
 
-@intrinsic
+@_intrinsic
 def store(_: Any, target: Any, index: Any, count: Any, values: Any, noise: Any) -> Any:
     """Round `count` lanes into `target[index:]`. For int8, they have been divided by the scale."""
     roundings = {_BFLOAT16: _to_bfloat16, _FLOAT16: _to_float16, types.int8: _to_int8}
@@ -171,7 +172,7 @@ def store(_: Any, target: Any, index: Any, count: Any, values: Any, noise: Any) 
     return _emit(types.void, generate, target, types.int64, types.int32, values, noise)
 
 
-@intrinsic
+@_intrinsic
 def noise(_: Any, index: Any, mask: Any) -> Any:
     """The 16 random bits of the weights from `index` on, and those of their momenta.
 

@@ -20,7 +20,7 @@ _SMALLEST_SCALE = tl.constexpr(rounding.SMALLEST_SCALE)
 
 @_kernel
 def _pointer(address: tl.tensor, dtype: tl.constexpr, is_aligned: tl.constexpr) -> tl.tensor:
-    pointer = tl.load(address).to(tl.pointer_type(dtype))
+    pointer = tl.load(address).to(tl.pointer_type(dtype))  # ty: ignore[invalid-argument-type]
     if is_aligned:
         pointer = tl.multiple_of(pointer, 16)  # Only then are 16 bytes loaded at a time.
     return pointer
@@ -52,7 +52,7 @@ def _round(values: tl.tensor, noise: tl.tensor, dtype: tl.constexpr) -> tl.tenso
         shift = tl.where(tl.abs(values) < _SMALLEST_NORMAL, shift, 0.0)
         rounded = _drop_bits(values + shift, noise >> 3, 13) - shift
         values = tl.where(values == values, rounded, values)
-    return values.to(dtype)
+    return values.to(dtype)  # ty: ignore[invalid-argument-type]
 
 
 @_kernel(do_not_specialize=["count", "programs", "neurons", "noise_mask"])
@@ -114,8 +114,8 @@ def step_neurons(
         variance = tl.load(variance_at, exists, 1)
 
     if measures:
-        squares = tl.zeros([tile_neurons, tile_width], tl.float32)
-        peaks = tl.zeros([tile_neurons, tile_width], tl.float32)
+        squares = tl.full([tile_neurons, tile_width], 0, tl.float32)
+        peaks = tl.full([tile_neurons, tile_width], 0, tl.float32)
         for start in range(0, width, tile_width):
             within = start + tl.arange(0, tile_width)
             at = first[:, None] + within[None, :].to(tl.int64) * stride

@@ -5,6 +5,7 @@ int8's scales, so a checkpoint of those fits any world size. A shard may cut thr
 rank measures what it has, and one all-reduce completes all the sums.
 """
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,8 +35,8 @@ class Shard:
         placements: Its placement along each dimension of the mesh.
         shape: The whole parameter's shape.
         neurons: The indices of this rank's neurons in the whole parameter.
-        noise_offset: The weights before this rank's, if it holds whole rows. Its rounding is then
-            the same as without sharding.
+        noise_offset: The index of this rank's first weight. If it holds whole rows, its rounding is
+            then the same as without sharding.
     """
 
     mesh: Any
@@ -124,11 +125,14 @@ def _distribute(tensor: Tensor, mesh: Any, placements: Any) -> Any:
 def _shard(partition: Partition, mesh: Any, placements: Any, device: torch.device) -> Shard:
     from torch.distributed.tensor import Replicate
 
-    # Torch shards the neurons' numbers as it did the weights: uneven and strided cuts included.
-    numbers = torch.arange(partition.neurons, device="cpu").view(partition.neuron_shape)
-    neuron_placements = [
-        p if getattr(p, "dim", None) in partition.axes else Replicate() for p in placements
-    ]
-    neurons = _distribute(numbers, mesh, neuron_placements).to_local().flatten()
-    offset = int(neurons[:1].sum()) * partition.width
-    return Shard(mesh, placements, partition.shape, neurons.to(device), offset)
+    def local_numbers(axes: tuple[int, ...]) -> Tensor:
+        """Torch shards a numbering of these axes as it did the weights, uneven cuts included."""
+        sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+        numbers = torch.arange(math.prod(sizes), device="cpu").view(sizes)
+        along = [p if getattr(p, "dim", None) in axes else Replicate() for p in placements]
+        return _distribute(numbers, mesh, along).to_local().flatten()
+
+    shape = partition.shape
+    first = [int(local_numbers((axis,))[:1].sum()) for axis in range(len(shape))]
+    offset = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(first))
+    return Shard(mesh, placements, shape, local_numbers(partition.axes).to(device), offset)
