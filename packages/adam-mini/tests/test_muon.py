@@ -79,6 +79,23 @@ def test_small_updates_add_up_in_bfloat16(backend, device):
     assert moves[1] == pytest.approx(moves[0], rel=0.08)
 
 
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_each_expert_is_a_matrix_of_its_own(has_bfloat16, monkeypatch):
+    class Experts(nn.Module):
+        is_transposed = False
+
+    monkeypatch.setattr(steps, "_cpu_has_bfloat16", lambda: has_bfloat16)
+    experts = Experts()
+    experts.weight = nn.Parameter(torch.zeros(3, 8, 25))
+    gradient = torch.randn(3, 8, 25, generator=torch.Generator().manual_seed(0))
+    experts.weight.grad = gradient * torch.tensor([1e-3, 1, 1e3])[:, None, None]
+    AdamMini(experts, lr=1, hidden="muon").step()  # 0.2 · √25 = 1
+    tolerance = 0.03 if has_bfloat16 else 1e-5
+    torch.testing.assert_close(
+        experts.weight.data, -orthogonalize(gradient), atol=tolerance, rtol=0
+    )
+
+
 def test_embeddings_and_heads_are_not_hidden():
     llama = tiny_model(tie_word_embeddings=False)
     assert hidden_names(llama) == [name for name, _ in llama.named_parameters() if "_proj" in name]

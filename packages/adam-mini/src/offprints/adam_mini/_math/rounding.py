@@ -5,6 +5,7 @@ exactly, and is the same on every replica. The kernels compute the same bits as 
 """
 
 import hashlib
+import math
 
 import torch
 from torch import Tensor
@@ -35,13 +36,11 @@ def round_float(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Round to a 16-bit dtype: add noise to the bits of float32 that it lacks, and drop those."""
     values = values.float()
     if dtype == torch.bfloat16:
-        rounded = _drop_bits(values, noise, 16)
-    else:
-        # Subnormal numbers have the spacing of the smallest normal ones, and are rounded there.
-        shift = values.sign().mul_(values.abs() < SMALLEST_NORMAL_FLOAT16)
-        shift *= SMALLEST_NORMAL_FLOAT16
-        rounded = _drop_bits(values + shift, noise >> 3, 13).sub_(shift)
-    return torch.where(values.isnan(), values, rounded).to(dtype)  # Noise can overflow a NaN.
+        return _drop_bits(values, noise, 16).to(dtype)
+    # Subnormal numbers have the spacing of the smallest normal ones, and are rounded there.
+    smallest = SMALLEST_NORMAL_FLOAT16
+    shift = values.abs().lt_(smallest).mul_(smallest).copysign_(values)
+    return _drop_bits(values + shift, noise >> 3, 13).sub_(shift).to(dtype)
 
 
 def scale_of(peak: Tensor) -> Tensor:
@@ -60,4 +59,6 @@ def _upper_half(bits: Tensor) -> Tensor:
 
 
 def _drop_bits(values: Tensor, noise: Tensor, count: int) -> Tensor:
-    return (values.view(torch.int32) + noise).bitwise_and_(-1 << count).view(torch.float32)
+    # The noise would overflow some of NaN's bit patterns, but not the usual one.
+    values = values.nan_to_num(math.nan, math.inf, -math.inf)
+    return values.view(torch.int32).add_(noise).bitwise_and_(-1 << count).view(torch.float32)

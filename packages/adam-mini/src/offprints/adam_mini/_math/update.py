@@ -12,6 +12,7 @@ and all three in one pass over memory where each neuron is a block.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class StepScalars(NamedTuple):
         return cls(1 - lr * weight_decay, 1 - beta1, 1 - beta2, step_size, bias_correction, eps)
 
 
-@dataclass(slots=True)
+@dataclass
 class Batch:
     """Parameters with the same blocks, dtype, device and scalars, which take a step together.
 
@@ -66,6 +67,12 @@ class Batch:
     partition: Partition
     scalars: StepScalars
     stochastic: bool
+
+    @cached_property
+    def addresses(self) -> list[list[int]]:
+        """Where p, g, m, v and the scales are in memory, for a kernel."""
+        columns = (self.weights, self.gradients, self.momenta, self.variances, self.scales)
+        return [list(map(Tensor.data_ptr, tensors)) for tensors in columns]
 
     def split(self, size: int) -> Iterator["Batch"]:
         """Batches of at most `size` parameters, but of at least one."""

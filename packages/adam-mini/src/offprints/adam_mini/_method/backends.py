@@ -2,7 +2,7 @@
 
 Each back end is a module with the functions `measure` and `apply` of `_math/update.py`. Those with
 kernels also have `step`, which does all in one pass, `takes_one_pass`, `supports` and
-`NEEDS_SELF_TEST`.
+`ON_GPU`.
 """
 
 import warnings
@@ -57,7 +57,7 @@ def select_kernels(batch: Batch, backend: Backend) -> ModuleType:
     kernels = _kernels_if_any(device) if backend == "auto" else _import_kernels(_DEVICES[backend])
     if kernels is None or not kernels.supports(batch):
         return update
-    is_trusted = backend != "auto" or not kernels.NEEDS_SELF_TEST
+    is_trusted = backend != "auto" or not kernels.ON_GPU
     return kernels if is_trusted or passes_self_test(kernels, batch) else update
 
 
@@ -68,7 +68,7 @@ def _is_dense(batch: Batch) -> bool:
     return (
         set(map(type, tensors)) <= _PLAIN_TENSOR_TYPES
         # Autograd may give zeros that have no memory, or memory whose sign is still to be flipped.
-        and all(map(Tensor.data_ptr, tensors))
+        and all(map(all, batch.addresses))
         and not any(map(Tensor.is_neg, batch.gradients))
         and all(map(Tensor.is_contiguous, tensors))
         and set(map(Tensor.get_device, tensors)) == {weight.get_device()}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offprints.shared.errors import InputError
 
@@ -42,18 +42,18 @@ def gather(
         p = parameters[position]
         if (gradient := p.grad) is None:
             continue
-        state, text, is_muon = states[p], partitions[position], bool(muon and muon[position])
+        state, text, is_muon = states[p], partitions[position], muon and muon[position]
         if not state:
             _check_parameters([p], [gradient], partition := Partition.from_text(text))
-            state |= options.new_state(p, partition, is_muon)
-        is_sharded = type(p) is not torch.nn.Parameter and is_distributed(p)
-        place = (p.device_mesh, p.placements) if is_sharded else None
-        key = (text, state["step"] + 1, decaying[position], is_muon, p.dtype, p.device, place)
-        alike[key].append((p, gradient, state, position))
+            state |= options.new_state(p, partition, bool(is_muon))
+        is_sharded = type(p) is not nn.Parameter and is_distributed(p)
+        place = (p.device_mesh, p.placements) if is_sharded else p.device
+        key = (text, state["step"], decaying[position], is_muon, p.dtype, place)
+        alike[key] += p, gradient, state, position  # Flat: so many tuples would wake the collector.
 
-    for (text, step, decays, is_muon, *_), members in alike.items():
-        partition = Partition.from_text(text)
-        weights, gradients, its_states, places = zip(*members, strict=True)
+    for (text, done, decays, is_muon, *_), members in alike.items():
+        partition, step = Partition.from_text(text), done + 1
+        weights, gradients, its_states, places = (members[column::4] for column in range(4))
         _check_parameters(weights, gradients, partition)
         if not (partition.neurons and partition.width):
             continue
@@ -77,7 +77,7 @@ def gather(
 
 def _column(states: Sequence[State], key: str, shape: tuple[int, ...]) -> list[Tensor]:
     tensors = [state[key] for state in states if key in state]
-    if [tensor.shape for tensor in tensors] != [shape] * len(states):
+    if len(tensors) != len(states) or {tensor.shape for tensor in tensors} != {shape}:
         raise InputError("A parameter's state has other shapes than its blocks. Clear it.")
     return tensors
 

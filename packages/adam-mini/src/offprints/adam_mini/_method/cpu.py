@@ -1,9 +1,9 @@
 """The numba back end: which batches its kernels take, and how threads divide the work."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from .._math.partition import Partition
 from .._math.update import Batch, variance_dtype
 from . import cpu_kernels
 
-NEEDS_SELF_TEST = False
+ON_GPU = False
 
 # A number of the type that stands for each dtype in the kernels.
 _LIKE = {
@@ -31,6 +31,8 @@ _NARROW |= {torch.float16} if get_host_cpu_features().get("f16c", True) else set
 _WIDEST = 2**20  # A neuron's sum is made in float32.
 _CHUNK = 2**20  # The weights that a thread takes at a time: under a millisecond of work.
 
+Task = Callable[[], None]
+
 
 def supports(batch: Batch) -> bool:
     """Whether the kernels take these dtypes and neurons."""
@@ -43,53 +45,61 @@ def takes_one_pass(partition: Partition) -> bool:
     return partition.stride == 1 and len(partition.pattern) == 1 and not partition.has_pool
 
 
-def step(batch: Batch) -> None:
+def step(*batches: Batch) -> None:
     """The whole step."""
-    _run(cpu_kernels.step_rows, batch, span=batch.partition.pattern[0].span)
+    _run([task for batch in batches for task in _tasks(cpu_kernels.step_rows, batch)], batches)
 
 
 def measure(batch: Batch) -> Tensor:
     """As in `_math/update.py`."""
     by_row, statistics = batch.partition.stride == 1, batch.new_statistics()
-    _run(cpu_kernels.measure_rows if by_row else cpu_kernels.measure_columns, batch, statistics)
+    kernel = cpu_kernels.measure_rows if by_row else cpu_kernels.measure_columns
+    _run(_tasks(kernel, batch, statistics), [batch])
     return statistics
 
 
 def apply(batch: Batch, statistics: Tensor) -> None:
     """As in `_math/update.py`."""
-    by_row = batch.partition.stride == 1
-    _run(cpu_kernels.apply_rows if by_row else cpu_kernels.apply_columns, batch, statistics)
+    kernel = cpu_kernels.apply_rows if batch.partition.stride == 1 else cpu_kernels.apply_columns
+    _run(_tasks(kernel, batch, statistics), [batch])
 
 
-def _run(
-    kernel: Callable[..., None], batch: Batch, statistics: Tensor | None = None, span: int = 1
-) -> None:
-    """Run a kernel on as many threads as torch uses. Their number changes no result."""
+def _tasks(
+    kernel: Callable[..., None], batch: Batch, statistics: Tensor | None = None
+) -> list[Task]:
+    """The kernel's calls that cover a batch, in chunks."""
     partition, count = batch.partition, len(batch.weights)
     table = np.zeros((8, count), np.int64)
-    columns = (batch.weights, batch.gradients, batch.momenta, batch.variances, batch.scales)
-    for row, tensors in zip(table, columns, strict=False):
-        if tensors:
-            row[:] = list(map(Tensor.data_ptr, tensors))
+    for row, addresses in enumerate(batch.addresses):
+        table[row] = addresses or 0
     if statistics is not None:
         rows = np.arange(2 * count).reshape(2, count)
         table[5:7] = statistics.data_ptr() + rows * partition.neurons * statistics.element_size()
     table[7] = batch.noise_offsets
 
     real: Any = _LIKE[variance_dtype(batch.weights[0].dtype)]
-    like = (*(_LIKE[tensors[0].dtype] for tensors in columns[:3]), real)
+    like = (*(_LIKE[t[0].dtype] for t in (batch.weights, batch.gradients, batch.momenta)), real)
     scalars = (*map(type(real), batch.scalars), np.uint32(0xFFFF if batch.stochastic else 0))
-    layout = (partition.neurons, partition.width, stride := partition.stride or 1, span)
-    neurons = count * partition.neurons
+    stride, span = partition.stride or 1, partition.pattern[0].span if statistics is None else 1
+    layout, neurons = (partition.neurons, partition.width, stride, span), count * partition.neurons
     unit = stride * span  # Whole blocks, or whole slabs of columns, which are then read in order.
     size = -(-_CHUNK // (partition.width * unit)) * unit
-    starts = iter(range(0, neurons, size))
+    return [
+        partial(kernel, table, like, scalars, layout, start, min(start + size, neurons))
+        for start in range(0, neurons, size)
+    ]
+
+
+def _run(tasks: Sequence[Task], batches: Sequence[Batch]) -> None:
+    """Run the tasks on as many threads as torch uses. Their number changes no result."""
+    queue = iter(tasks)
 
     def work() -> None:
-        for start in starts:
-            kernel(table, like, scalars, layout, start, min(start + size, neurons))
+        for task in queue:
+            task()
 
-    helpers = min(torch.get_num_threads(), neurons // size) - 1
+    weights = sum(len(batch.weights) * batch.weights[0].numel() for batch in batches)
+    helpers = min(torch.get_num_threads(), weights // _CHUNK) - 1
     others = [_pool(os.getpid()).submit(work) for _ in range(helpers)]
     try:
         work()

@@ -4,6 +4,8 @@ Numba's own loops fall well short of the memory's speed here: it has no 16-bit f
 integers to 64 bits, and cannot prefetch. So these operations are written in LLVM's instructions,
 which it compiles for whichever processor is there. A pointer to uint16 stands for bfloat16, and
 one to int16 for float16. The rounding is that of `_math/rounding.py`.
+
+Numba's cache does not notice a change here: touch `cpu_kernels.py` after one.
 """
 
 import operator

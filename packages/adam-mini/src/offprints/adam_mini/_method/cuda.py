@@ -16,7 +16,7 @@ from .._math.update import Batch
 from .cuda_kernels import step_neurons
 
 INTERPRETED = not isinstance(step_neurons, triton.JITFunction)
-NEEDS_SELF_TEST = True
+ON_GPU = True
 
 _DTYPES = {
     torch.float32: tl.float32,
@@ -38,9 +38,10 @@ def takes_one_pass(partition: Partition) -> bool:
     return partition.is_by_neuron
 
 
-def step(batch: Batch) -> None:
+def step(*batches: Batch) -> None:
     """The whole step."""
-    _launch(batch, batch.variances[0], measures=True, applies=True)
+    for batch in batches:
+        _launch(batch, batch.variances[0], measures=True, applies=True)
 
 
 def measure(batch: Batch) -> Tensor:
@@ -56,10 +57,8 @@ def apply(batch: Batch, statistics: Tensor) -> None:
 
 def _launch(batch: Batch, statistics: Tensor, *, measures: bool, applies: bool) -> None:
     partition, count, device = batch.partition, len(batch.weights), statistics.device
-    addresses = list(map(Tensor.data_ptr, (*batch.weights, *batch.gradients, *batch.momenta)))
-    is_aligned = reduce(or_, addresses) % 16 == 0
-    for tensors in (batch.variances, batch.scales):
-        addresses += map(Tensor.data_ptr, tensors) if tensors else [0] * count
+    addresses = [address for row in batch.addresses for address in row or [0] * count]
+    is_aligned = reduce(or_, addresses[: 3 * count]) % 16 == 0
     # Gradients move from step to step. From pinned memory, the copy does not wait for the GPU.
     table = torch.frombuffer(array("q", [*addresses, *batch.noise_offsets]), dtype=torch.int64)
     neurons, width, stride = partition.neurons, partition.width, partition.stride or 1

@@ -1,5 +1,6 @@
 """Take a step: in one pass where a kernel can, and otherwise measure first and then apply."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -24,13 +25,18 @@ def take_steps(batches: Sequence[Batch], backend: Backend) -> None:
     whole = [batch for batch in batches if not is_distributed(batch.weights[0])]
     # The largest first: a GPU then has work while the rest are launched.
     whole.sort(key=lambda batch: -len(batch.weights) * batch.weights[0].numel())
+    for_threads = defaultdict(list)
     for batch in whole:
         kernels = select_kernels(batch, backend)
-        if batch.variances and kernels is not update and kernels.takes_one_pass(batch.partition):
+        if kernels is update or not batch.variances or not kernels.takes_one_pass(batch.partition):
+            for part in batch.split(_MOST_NEURONS // batch.partition.neurons):
+                _finish(part, part, kernels.measure(part), None, kernels, backend)
+        elif kernels.ON_GPU:
             kernels.step(batch)
-            continue
-        for part in batch.split(_MOST_NEURONS // batch.partition.neurons):
-            _finish(part, part, kernels.measure(part), None, kernels, backend)
+        else:
+            for_threads[kernels].append(batch)  # They share out all batches at once.
+    for kernels, its_batches in for_threads.items():
+        kernels.step(*its_batches)
     if sharded:
         _step_shards(sharded, backend)
     # Autograd cannot see a kernel's writes, and must still notice a weight that changed under it.
