@@ -145,7 +145,7 @@ def _held_out_loss(model: nn.Module, windows: Tensor) -> float:
 
 
 RECIPE = Recipe(width=128, layers=2, steps=600)
-RATE = 1e-3  # The best for both optimisers in benchmarks/claim.py.
+RATE = 1e-3  # The default of both optimisers.
 OPTIMIZERS: dict[str, MakeOptimizers] = {
     ADAMW: lambda model, groups, lr: [torch.optim.AdamW(groups, lr, BETAS, fused=True)],
     ADAM_MINI: lambda model, groups, lr: [AdamMini(groups, lr, BETAS, plan=plan(model))],

@@ -217,8 +217,8 @@ class AdamMini(Optimizer):
         ]
         if self._options.hidden == "muon" and not any(is_muon for _, is_muon in trained):
             raise InputError(
-                '`hidden` is "muon", but no hidden matrix is trained; LoRA\'s factors are none. '
-                "Pass the model itself or plan=plan(model), or leave `hidden` out."
+                '`hidden` is "muon", but no hidden matrix is trained: convolutions and LoRA do not '
+                "count. Pass the model itself or plan=plan(model), or leave `hidden` out."
             )
         has_int8 = any(self._options.is_int8(partition) for partition, _ in trained)
         if self._options.momentum == "int8" and not has_int8:
