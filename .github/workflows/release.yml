@@ -10,6 +10,7 @@ permissions:
 jobs:
   build:
     runs-on: ubuntu-latest
+    timeout-minutes: 10
     outputs:
       distribution: ${{ steps.tag.outputs.distribution }}
     steps:
@@ -38,9 +39,28 @@ jobs:
           name: dist
           path: dist/
 
-  publish:
+  test:
     needs: build
     runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/setup
+        with:
+          models: ${{ needs.build.outputs.distribution }}
+      - name: Run the package's tests, and use it alone from a wheel
+        run: |
+          name="${DISTRIBUTION#offprints-}"
+          uv run --only-group dev nox -s "tests($name-3.11-pinned)" "build($name)"
+        env:
+          DISTRIBUTION: ${{ needs.build.outputs.distribution }}
+
+  publish:
+    needs: [build, test]
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
     # One environment a package: a pending trusted publisher is tied to one of each.
     environment: release-${{ needs.build.outputs.distribution }}
     permissions:
@@ -50,4 +70,4 @@ jobs:
         with:
           name: dist
           path: dist/
-      - uses: pypa/gh-action-pypi-publish@ed0c53931b1dc9bd32cbe73a98c7f6766f8a527e # v1.13.0
+      - uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2
