@@ -79,7 +79,7 @@ QUICK = Size(8, {"gradient": 30, "pgexplainer": 30, "gnnexplainer": 3}, attacked
 
 def trained(task, graphs, *, hybrids, epochs, seed):
     model = Network(graphs[0].num_features, 2, seed=seed)
-    classifier = VotingClassifier(model, seed=seed)
+    classifier = VotingClassifier(model, seed=seed, fixed_features=True)  # They are elements.
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     settings = {"epochs": epochs, "hybrids": hybrids, "balance": task.balance, "seed": seed}
     train_on_hybrids(classifier, graphs, optimizer=optimizer, **settings)

@@ -63,7 +63,9 @@ def make_graph():
 def make_explainer(make_model):
     def make(model=None, base=None, *, k=3, kind="model", voting=(), **options):
         return Explainer(
-            VotingClassifier(model or make_model(), **{"groups": 12, **dict(voting)}),
+            VotingClassifier(
+                model or make_model(), **{"groups": 12, "trained_on_hybrids": True, **dict(voting)}
+            ),
             CertifiedExplainer(base or EdgeGradient(), k=k, **options),
             explanation_type=kind,
             edge_mask_type="object",

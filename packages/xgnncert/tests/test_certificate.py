@@ -132,8 +132,8 @@ def test_other_files_are_refused(tmp_path):
     invoke(main, "verify", path := tmp_path / "none.json").assert_refused("none.json")
     path.write_text("{}")
     invoke(main, "verify", path).assert_refused("no xgnncert/certificate file")
-    path.write_text('{"format": "xgnncert/certificate", "version": 2, "data": {}}')
-    invoke(main, "verify", path).assert_refused("version 2")
+    path.write_text('{"format": "xgnncert/certificate", "version": 3, "data": {}}')
+    invoke(main, "verify", path).assert_refused("version 3")
 
 
 def test_the_figure_shows_the_names_and_the_radius(certificate, tmp_path):

@@ -316,10 +316,11 @@ def test_a_small_demo(tmp_path, monkeypatch):
     assert invoke(main, "verify", tmp_path / "certificate.json").code == 0
 
 
-def test_the_readmes_example(tmp_path, monkeypatch):
-    ((code, shown),) = readme_examples(Path(__file__).parents[1] / "README.md")
+def test_the_readmes_examples(tmp_path, monkeypatch):
+    voting, motifs = readme_examples(Path(__file__).parents[1] / "README.md")
     monkeypatch.chdir(tmp_path)
-    assert_prints(code, shown)
+    assert_prints(*voting)
+    assert_prints(*motifs)
 
 
 def test_a_damaged_model_is_read_or_refused(here):

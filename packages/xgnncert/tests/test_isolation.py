@@ -27,8 +27,8 @@ from offprints.xgnncert import (
 )
 from offprints.xgnncert._adapters.graph import Graph
 from offprints.xgnncert._method import attack as attack_module
-from offprints.xgnncert._method import classifier as classifier_module
-from offprints.xgnncert._method import explainer as explainer_module
+from offprints.xgnncert._method import ensemble as ensemble_module
+from offprints.xgnncert._method import isolation as isolation_module
 from offprints.xgnncert._method import poll as poll_module
 
 BASES = [EdgeGradient, partial(GNNExplainer, 2), partial(PGExplainer, 1), DummyExplainer]
@@ -104,7 +104,7 @@ def test_a_large_graph_does_not_vouch_for_smaller_ones(
     make_explainer, make_model, make_graph, monkeypatch
 ):
     monkeypatch.setattr(
-        classifier_module, "_ENTRIES_AT_ONCE", 300
+        ensemble_module, "_ENTRIES_AT_ONCE", 300
     )  # From 13 nodes, hybrids run alone.
     explainer = make_explainer(make_model(norm=nn.GraphNorm(8)))
     large, small = make_graph(13), make_graph(6)
@@ -172,16 +172,19 @@ def test_a_layer_that_caches_its_edges_is_refused(make_explainer, make_model, ma
 def test_which_graphs_are_audited(
     always, audited, make_explainer, make_model, make_graph, monkeypatch
 ):
-    seen, audit = [], explainer_module.audit
-    monkeypatch.setattr(
-        explainer_module, "audit", lambda *a: seen.append(a[1].num_nodes) or audit(*a)
-    )
+    seen, audit = {"model": [], "base": []}, isolation_module.audit
+
+    def recorded(classifier, graph, scoring, poll):
+        seen["base" if scoring else "model"].append(graph.num_nodes)
+        return audit(classifier, graph, scoring, poll)
+
+    monkeypatch.setattr(isolation_module, "audit", recorded)
     explainer = make_explainer(audit_always=always)
     for nodes in (8, 8, 7, 9):
         explainer(make_graph(nodes).x, make_graph(nodes).edge_index)
     explainer.model.model = make_model()
     explainer(make_graph(7).x, make_graph(7).edge_index)
-    assert seen == audited
+    assert seen == {"model": [8, 9, 7], "base": audited}
 
 
 @pytest.mark.parametrize("attacker", ["any", "keeps-explanation"])

@@ -14,7 +14,7 @@ def test_a_state_dict_brings_the_table_and_the_hash(make_model, make_graph):
     loaded.load_state_dict(state)
     assert loaded.table.equal(saved.table)
     assert loaded.hybrid(graph, 4).edge_index.equal(saved.hybrid(graph, 4).edge_index)
-    state["_extra_state"] = torch.tensor(list(b'{"version": 2}'))
+    state["_extra_state"] = torch.tensor(list(b'{"version": 3}'))
     with pytest.raises(ValueError, match="Upgrade"):
         loaded.load_state_dict(state)
 

@@ -21,7 +21,7 @@ from offprints.xgnncert._adapters import dense as dense_module
 from offprints.xgnncert._adapters import edge_scores as edge_scores_module
 from offprints.xgnncert._adapters.graph import Graph
 from offprints.xgnncert._adapters.seeds import derived_seed
-from offprints.xgnncert._method import classifier as classifier_module
+from offprints.xgnncert._method import ensemble as ensemble_module
 from offprints.xgnncert._method.poll import take_poll
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -181,7 +181,7 @@ def test_any_other_algorithm_runs_on_each_hybrid(device, make_explainer, make_mo
 @pytest.mark.parametrize("base", [EdgeGradient, partial(GNNExplainer, 2)])
 def test_unbatched_and_chunked_hybrids(base, make_explainer, make_graph, monkeypatch):
     assert_same_as_loop(make_explainer(base=base(), voting={"batched": False}), make_graph())
-    monkeypatch.setattr(classifier_module, "_ENTRIES_AT_ONCE", 5 * 9**2)
+    monkeypatch.setattr(ensemble_module, "_ENTRIES_AT_ONCE", 5 * 9**2)
     assert_same_as_loop(make_explainer(base=base()), make_graph())
 
 

@@ -10,4 +10,7 @@ from ._method.inspection import StructureUse as StructureUse
 from ._method.inspection import audit_isolation as audit_isolation
 from ._method.inspection import structure_use as structure_use
 from ._method.isolation import Audit as Audit
+from ._method.motif_classifier import Motif as Motif
+from ._method.motif_classifier import MotifCertificate as MotifCertificate
+from ._method.motif_classifier import MotifClassifier as MotifClassifier
 from ._method.training import train_on_hybrids as train_on_hybrids

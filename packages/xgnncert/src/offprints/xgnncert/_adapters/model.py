@@ -1,10 +1,8 @@
 """Call any user's graph classifier in one way, and restore its state afterwards."""
 
-import inspect
 import traceback
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from types import MethodType
 from typing import Any
 
@@ -12,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
-from torch_geometric.data import Batch
 from torch_geometric.explain.algorithm.utils import set_masks
 from torch_geometric.nn import MessagePassing
 
 from offprints.shared.errors import InputError
 from offprints.shared.torch_utils import frozen, full_precision
+
+from .signature import Signature
 
 
 class LogitsModel(Module):
@@ -34,14 +33,12 @@ class LogitsModel(Module):
         super().__init__()
         self.model, self.names = model, tuple(names)
         self.training = model.training
-        forward = model.forward
-        signature = _inspect_forward(getattr(forward, "__func__", forward))
-        self.takes_data, self.batch_name, self.required_inputs = signature
+        self.signature = Signature.of(model)
 
     @property
     def takes_batches(self) -> bool:
         """Whether the model can be told which node belongs to which graph."""
-        return self.takes_data or self.batch_name is not None
+        return self.signature.takes_data or self.signature.batch_name is not None
 
     def forward(
         self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None, *values: Any, **named: Any
@@ -49,30 +46,8 @@ class LogitsModel(Module):
         """The logits of a batch, or of one graph."""
         batch = edge_index.new_zeros(len(x)) if batch is None else batch
         inputs = dict(zip(self.names, values, strict=False)) | named
-        if self.takes_data:
-            output = self.model(Batch(x=x, edge_index=edge_index, batch=batch, **inputs))
-        else:
-            inputs |= {self.batch_name: batch} if self.batch_name else {}
-            if missing := [name for name in self.required_inputs if name not in inputs]:
-                raise InputError(
-                    f"The model needs `{missing[0]}`. Pass it as an input, or if it is the graph "
-                    "of each node, give it a name that starts with `batch`."
-                )
-            output = self.model(x, edge_index, **inputs)
-        return _as_logits(output, int(batch[-1]) + 1)
-
-
-@lru_cache(maxsize=64)
-def _inspect_forward(forward: Callable[..., Any]) -> tuple[bool, str | None, list[str]]:
-    """Whether `forward` takes one `Data`, its name for `batch`, and its other required inputs."""
-    parameters = [p for p in inspect.signature(forward).parameters.values() if p.name != "self"]
-    kinds = {parameter.kind for parameter in parameters}
-    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-    if len(required) == 1 and "edge_index" not in [p.name for p in parameters]:
-        return True, None, []
-    names = [p.name for p in parameters if p.name.startswith("batch") and p.name != "batch_size"]
-    batch_name = next(iter(names), "batch" if inspect.Parameter.VAR_KEYWORD in kinds else None)
-    return False, batch_name, [p.name for p in required[2:]]
+        args, kwargs = self.signature.arguments(x, edge_index, batch, inputs)
+        return _as_logits(self.model(*args, **kwargs), int(batch[-1]) + 1)
 
 
 def _as_logits(output: Any, graphs: int) -> Tensor:

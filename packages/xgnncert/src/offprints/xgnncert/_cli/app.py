@@ -25,6 +25,7 @@ def train(
     *,
     out: Path,
     options: TrainOptions = _DEFAULTS,
+    fixed_features: Switch = False,
     max_nodes: Annotated[int, up_to(MOST_NODES)] = 1000,
     device: Device = None,
     dtype: Precision = "float32",
@@ -36,6 +37,8 @@ def train(
     Args:
         data: A folder of TU-format text files. It is only read.
         out: The folder for the model. The same command resumes in it.
+        fixed_features: Vouch that node labels and attributes stay the same when edges change.
+            Otherwise those that look computed from the edges, such as degrees, are refused.
         max_nodes: A larger graph is refused.
         overwrite: Replace another model in --out.
     """
@@ -51,7 +54,14 @@ def train(
 
     with repeatable_device(device, dtype) as place:
         trained = run_training(
-            dataset, options, out, place, dtype, max_nodes=max_nodes, overwrite=overwrite
+            dataset,
+            options,
+            out,
+            place,
+            dtype,
+            fixed_features=fixed_features,
+            max_nodes=max_nodes,
+            overwrite=overwrite,
         )
     report_training(trained, out, as_json=json)
 

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors.torch import save
 from torch_geometric.data import Data
 from torch_geometric.explain import Explainer, GNNExplainer
@@ -17,10 +19,12 @@ from offprints.shared.io.run_dir import PiecewiseRun, is_claimed
 from offprints.shared.progress import tracker
 
 from .._adapters.gradient import EdgeGradient
+from .._adapters.graph import Graph
 from .._method.attack import search_attack
 from .._method.certificate import claims
 from .._method.evaluation import Pairs, certify, precision
 from .._method.explainer import CertifiedExplainer, edge_explainer
+from .._method.features import check_features
 from .._method.inspection import structure_use
 from .formats import EXPLANATIONS_FILE
 from .inputs import GraphDataset
@@ -44,12 +48,29 @@ class ExplainJob:
         """Explain the graphs, and return a result for each. Those finished in `out` are reused."""
         graphs = self.trained.encoding.graphs(self.dataset, numbers, self.trained.classifier)
         numbered, explainer = dict(zip(numbers, graphs, strict=True)), self._explainer()
+        self._check_features()
         if out is None:
             return self._rows(numbered, explainer, None)
         with self._open_folder(out, overwrite) as folder:
             rows = self._rows(numbered, explainer, folder)
             save_explanations(self.dataset.name, self.options, rows, folder)
         return rows
+
+    def _check_features(self) -> None:
+        """Judge the features by the whole data set, which shows more than any one graph."""
+        classifier, dataset = self.trained.classifier, self.dataset
+        if classifier.fixed_features:
+            return
+        labels, known = dataset.node_labels, self.trained.encoding.node_labels
+        x = dataset.node_attributes
+        x = torch.from_numpy(x if labels is None else np.hstack([labels[:, None] == known, x]))
+        graphs = [
+            Graph.of(x[rows], torch.from_numpy(edges), {})
+            for rows, edges in zip(dataset.nodes, dataset.edge_indices, strict=True)
+            if len(rows) <= classifier.max_nodes
+        ]
+        check_features(graphs)
+        classifier.fixed_features = True
 
     def _rows(
         self, graphs: dict[int, Data], explainer: Explainer, out: Path | None

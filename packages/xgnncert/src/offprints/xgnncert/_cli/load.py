@@ -209,6 +209,7 @@ class TrainedModel:
             modules = _modules(model, pgexplainer).to(getattr(torch, dtype))
             modules.load_state_dict(weights)
             training = dict(data["training"])
+            trained_on_hybrids = training["options"]["hybrids"] > 0
         except (*MALFORMED, RuntimeError) as error:
             raise InputError(
                 f"{folder}: the model is damaged ({first_line(error):.120}). Train it again."
@@ -220,6 +221,8 @@ class TrainedModel:
             hash=partition.hash,
             table=partition.table,
             max_nodes=max_nodes,
+            trained_on_hybrids=trained_on_hybrids,
+            fixed_features=training.get("fixed_features") is True,
         )
         return cls(classifier, pgexplainer, encoding, data["shape"], training)
 

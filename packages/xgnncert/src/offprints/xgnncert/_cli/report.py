@@ -22,6 +22,11 @@ _ATTACKERS = {
     "any": "any attacker",
     "keeps-explanation": "an attacker who deletes no edge of the explanation",
 }
+_WITHOUT_EDGES = {
+    True: " The label survives deleting all edges, so it rests on the nodes alone.",
+    False: " The label does not survive deleting all edges.",
+    None: "",
+}
 
 
 def certificate_path(out: Path, number: int) -> Path:
@@ -94,6 +99,7 @@ def _table_row(row: dict[str, Any], options: ExplainOptions) -> dict[str, object
         "True": "" if row["true_label"] is None else row["true_label"],
         "Voted": row["voted_label"],
         "Label radius": stated["label_radius"],
+        "Same without edges": "yes" if row["same_label_without_edges"] else "no",
         "Explanation": _format_edges(stated["edges"]),
         "Radii": " ".join(map(str, stated["radii"])),
     }
@@ -131,6 +137,7 @@ def report_verdict(certificate: Certificate, faults: list[str], *, as_json: bool
     terms = {"attacker": certificate.attacker, "bound": certificate.bound}
     verdict = {"holds": not faults, "faults": faults, **terms, **claims(certificate)}
     verdict["undecided"] = None if faults else certificate.undecided
+    verdict["survives_without_edges"] = certificate.survives_without_edges
     rows = [[f"class {certificate.label}", certificate.label_radius]]
     rows += [[f"{kept} of the edges", radius] for kept, radius in enumerate(certificate.radii, 1)]
     title = (
@@ -143,6 +150,8 @@ def report_verdict(certificate: Certificate, faults: list[str], *, as_json: bool
         footer = f"Undecided: the claims follow from the votes. {certificate.undecided}"
     else:
         footer = "The certificate holds, provided that these votes are the model's."
+    if not faults:
+        footer += _WITHOUT_EDGES[certificate.survives_without_edges]
     table = Table(["What stays", "Flips survived"], rows, title, footer)
     finish(VERDICT, verdict, [table], out=None, as_json=as_json)
 

@@ -31,6 +31,7 @@ def run_training(
     device: torch.device,
     dtype: str,
     *,
+    fixed_features: bool,
     max_nodes: int,
     overwrite: bool,
 ) -> TrainedModel:
@@ -38,6 +39,8 @@ def run_training(
     encoding, key = Encoding.of(dataset), content_key(dataset.key, options)
     if dtype != "float32":  # Which leaves the keys of release 0.1 as they were.
         key = content_key(key, dtype)
+    if fixed_features:
+        key = content_key(key, "fixed features")
     shape = {"layer": options.layer, "width": options.width, "depth": options.depth}
     classifier = VotingClassifier(
         Network(encoding.features, len(encoding.classes), **shape, seed=options.seed).to(
@@ -48,6 +51,7 @@ def run_training(
         hash=options.hash,
         seed=options.seed,
         max_nodes=max_nodes,
+        fixed_features=fixed_features,
     )
     graphs = encoding.graphs(dataset, range(len(dataset)), classifier)
     if (out / "model.json").exists() and not overwrite:
@@ -69,6 +73,7 @@ def run_training(
         "key": key,
         "data": dataset.name,
         "options": asdict(options),
+        "fixed_features": fixed_features,
         "graphs": len(train_graphs),
         "held_out": test_numbers,
         "losses": losses,

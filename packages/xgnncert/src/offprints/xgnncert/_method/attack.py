@@ -1,5 +1,6 @@
 """A greedy search for edge flips that change an explanation, certified or not."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from .._math.bounds import Attacker
 from .._math.partition import IntArray, as_pairs, count_pairs
 from .._math.votes import top_edges
 from .certificate import Certificate
+from .classifier import VotingClassifier
 from .explainer import CertifiedExplainer
 from .limits import MOST_FLIPS, MOST_TRIES
 
@@ -96,12 +98,16 @@ def search_attack(
     certificate = start.certificate.under(attacker=attacker) if start.certificate else None
     protected = [] if attacker == "any" else start.chosen.tolist()
     path, kept, tried, violation = [], [], 0, None
+    model = explainer.model
     for _ in range(flips):
         best = None
         for pair in _candidates(current, start, [*protected, *path], tries, generator):
             pairs = np.array([*path, pair])
             changed = graph.flipped(pairs)
-            output, tried = run_explainer(explainer, changed, k, seed, batch), tried + 1
+            with (
+                model._premises_granted() if isinstance(model, VotingClassifier) else nullcontext()
+            ):
+                output, tried = run_explainer(explainer, changed, k, seed, batch), tried + 1
             survival = _survival(output, start, changed)
             is_broken = certificate and _violates(certificate, output, survival[0], len(pairs))
             if is_broken and violation is None:

@@ -27,7 +27,7 @@ from .._math.partition import (
 from .._math.votes import top_edges, votes_per_hybrid
 from .plot import plot_certificate
 
-CERTIFICATE = Format("xgnncert/certificate", 1, ["offprints-xgnncert"])
+CERTIFICATE = Format("xgnncert/certificate", 2, ["offprints-xgnncert"])
 PLOT_MODULES = ("matplotlib", "networkx", "scipy")
 
 
@@ -43,6 +43,7 @@ class Ballots:
         predictions: Each hybrid's class.
         vote_share: The share of its pairs for which a hybrid votes.
         votes: Shape `(hybrids, pairs)`.
+        survives_without_edges: Whether they vote for the same class with all edges deleted.
     """
 
     partition: Partition
@@ -52,6 +53,7 @@ class Ballots:
     predictions: IntArray
     vote_share: float
     votes: BoolArray
+    survives_without_edges: bool | None = None
 
 
 @public
@@ -92,6 +94,15 @@ class Certificate:
     def label_radius(self) -> int:
         """The label survives this many flips, whoever the attacker."""
         return label_radius(self.class_votes)
+
+    @property
+    def survives_without_edges(self) -> bool | None:
+        """Whether the label survives deleting all edges. If so, it rests on the nodes alone.
+
+        None for a file of version 1, unless its radius settles it.
+        """
+        ballots = self._ballots
+        return self.label_radius >= len(ballots.edges) or ballots.survives_without_edges
 
     @cached_property
     def edges(self) -> tuple[tuple[int, int], ...]:
@@ -179,7 +190,8 @@ class Certificate:
         return certificate
 
     def __repr__(self) -> str:
-        shown = ("label", "label_radius", "edges", "radii", "attacker", "bound")
+        shown = "label", "label_radius", "survives_without_edges", "edges", "radii"
+        shown += "attacker", "bound"
         return f"Certificate({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
@@ -207,6 +219,7 @@ def _evidence(certificate: Certificate) -> dict[str, Any]:
         "predictions": ballots.predictions.tolist(),
         "vote_share": ballots.vote_share,
         "votes": to_hex(ballots.votes),
+        "survives_without_edges": certificate.survives_without_edges,
     }
 
 
@@ -241,7 +254,9 @@ def _parse_ballots(data: dict[str, Any]) -> Ballots:
         raise InputError("its graph has a self-loop")
     edges = np.unique(pair_rank(u, v, nodes))
     share = check_float("vote_share", data["vote_share"], above=0, most=1)
-    return Ballots(partition, nodes, edges, classes, np.array(predictions), share, votes)
+    if not isinstance(survives := data.get("survives_without_edges"), bool | None):
+        raise InputError("survives_without_edges is neither true nor false")
+    return Ballots(partition, nodes, edges, classes, np.array(predictions), share, votes, survives)
 
 
 def _voting_rule_violations(certificate: Certificate) -> list[str]:

@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -17,26 +18,28 @@ from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.validate import check_choice, check_float, check_int, check_limit
 
-from .._adapters.dense import ForwardPass
 from .._adapters.graph import Graph, is_edge_input, split_batch
 from .._adapters.hybrids import Hybrids
-from .._adapters.model import LogitsModel, ends_in_sigmoid, frozen_eval
+from .._adapters.model import LogitsModel, frozen_eval
 from .._math.partition import Draw, Hash, Partition, checked_table, padding_table
+from .ensemble import Ensemble
+from .features import check_features
+from .isolation import AuditLog
 from .limits import MOST_GROUPS, MOST_NODES
-
-_ENTRIES_AT_ONCE = 2**18  # Adjacency entries in one pass. More only takes more memory.
 
 
 @public
-class VotingClassifier(Module):
+class VotingClassifier(Ensemble):
     """A graph classifier that lets `model` predict each hybrid subgraph, and counts the votes.
 
-    The model should have been trained on hybrids: see `train_on_hybrids`. It always votes in eval
-    mode, and is left as it was.
+    The model always votes in eval mode, and is left as it was. Votes that would give a void
+    certificate are refused with a `ValueError`: those of a model that lets one hybrid influence
+    another, on features that were computed from the edges, or against the model's own prediction
+    if it was not trained on hybrids.
 
     Args:
-        model: Returns logits of shape `(graphs, classes)`, or one logit a graph. It is called as
-            `model(x, edge_index, batch=batch)`, or with one `Batch` if that is what it takes.
+        model: Returns logits of shape `(graphs, classes)`, or one logit a graph. It takes `x`,
+            `edge_index` and `batch` in any order, or one `Batch`.
         groups: $T$, the number of groups and so of hybrids.
         padding: $p$, the share of the groups whose pairs, edges or not, are added to a hybrid.
         hash: "md5", "sha1" or "sha256".
@@ -47,6 +50,10 @@ class VotingClassifier(Module):
         batched: Whether hybrids run side by side. If not, each runs alone through the model's and
             the base explainer's own code: slow, but a model cannot mix them up.
         max_nodes: A larger graph is refused, as the work grows with the square of its nodes.
+        trained_on_hybrids: Whether the model has learned from hybrids already. `train_on_hybrids`
+            and `hybrid` set it, and the `state_dict` keeps it.
+        fixed_features: Vouch that the node features stay the same when edges change, even though
+            they look as if computed from the edges.
     """
 
     def __init__(
@@ -60,22 +67,21 @@ class VotingClassifier(Module):
         seed: int = 0,
         batched: bool = True,
         max_nodes: int = 1000,
+        trained_on_hybrids: bool = False,
+        fixed_features: bool = False,
     ) -> None:
-        super().__init__()
         if not isinstance(model, Module):
             raise InputError(f"`model` is a {type(model).__name__}. Give a torch.nn.Module.")
         check_choice("hash", hash, Hash)
         groups = check_int("groups", groups)
         check_limit("groups", groups, MOST_GROUPS)
         padding = check_float("padding", padding, least=0, most=1)
-        self.model, self.batched, self.max_nodes = model, batched, check_int("max_nodes", max_nodes)
-        check_limit("max_nodes", self.max_nodes, MOST_NODES)
-        self._partition = Partition(_table(table, groups, padding, seed), hash)
-
-    @property
-    def groups(self) -> int:
-        """The number of hybrids."""
-        return self._partition.groups
+        max_nodes = check_int("max_nodes", max_nodes)
+        check_limit("max_nodes", max_nodes, MOST_NODES)
+        partition = Partition(_table(table, groups, padding, seed), hash)
+        super().__init__(model, partition, batched=batched, max_nodes=max_nodes)
+        self.trained_on_hybrids, self.fixed_features = trained_on_hybrids, fixed_features
+        self._audits = AuditLog()
 
     @property
     def table(self) -> Tensor:
@@ -102,13 +108,16 @@ class VotingClassifier(Module):
     ) -> Tensor:
         """The number of hybrids that predict each class. The arguments are those of `forward`.
 
-        Once `audit_isolation` passes, a row of the result can be given to `label_radius`.
+        A row of the result can be given to `label_radius`.
         """
-        edge_index, inputs = self._without_masked_edges(edge_index, inputs)
-        with frozen_eval(self.model):
-            graphs = split_batch(x, edge_index, batch, inputs)
-            logits = [self._checked(predict(self._forward_passes(g)), g) for g in graphs]
-        return torch.stack([rows.argmax(1).bincount(minlength=rows.size(1)) for rows in logits])
+        kept, inputs = self._without_masked_edges(edge_index, inputs)
+        votes = []
+        for graph in split_batch(x, kept, batch, inputs):
+            votes.append(self._count_votes(graph))
+            self._audits.require_isolation(self, graph)
+            if kept is edge_index:  # What a metric's mask leaves is not the user's graph.
+                self._check_premises(graph, int(votes[-1].argmax()))
+        return torch.stack(votes)
 
     def hybrid(self, graph: Data, number: int) -> Data:
         """One hybrid of a graph, with the graph's other attributes, for your own training loop."""
@@ -117,6 +126,7 @@ class VotingClassifier(Module):
         source = Graph.of(graph.get("x"), inputs.pop("edge_index", None), inputs)
         self._check_size(source.num_nodes)
         built = Hybrids.of(source, self._partition, np.array([number]))
+        self.trained_on_hybrids = True
         return copy.copy(graph).update({"edge_index": built.edge_index, **built.inputs})
 
     def train(self, mode: bool = True) -> Self:
@@ -125,56 +135,47 @@ class VotingClassifier(Module):
         return self
 
     def get_extra_state(self) -> Tensor:
-        """For `state_dict`: the table and the hash, as the bytes of versioned JSON."""
-        text = json.dumps({"version": 1, **self._partition.stored()})
+        """For `state_dict`: the table, the hash and `trained_on_hybrids`, as versioned JSON."""
+        stored = {"trained_on_hybrids": self.trained_on_hybrids, **self._partition.stored()}
+        text = json.dumps({"version": 2, **stored})
         return torch.tensor(list(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        """For `load_state_dict`: restore the table and the hash."""
+        """For `load_state_dict`: restore them. A model of version 1 counts as trained."""
         stored = json.loads(bytes(state.tolist()))
-        check_state_version(stored["version"])
+        check_state_version(stored["version"], newest=2)
+        self.trained_on_hybrids = stored.get("trained_on_hybrids", True)
         self._partition = Partition.restore(stored)
 
     def extra_repr(self) -> str:
         """What `print` shows."""
         return f"groups={self.groups}, hash={self._partition.hash!r}"
 
-    def _forward_passes(self, graph: Graph) -> Iterator[ForwardPass]:
-        """A forward pass for each batch of hybrids. The batch sizes do not depend on the edges."""
-        self._check_size(graph.num_nodes)
-        _refuse_caches(self.model)
-        model, step = LogitsModel(self.model), self._hybrids_per_pass(graph.num_nodes)
-        for first in range(0, self.groups, step):
-            numbers = np.arange(first, min(first + step, self.groups))
-            yield ForwardPass(
-                model, Hybrids.of(graph, self._partition, numbers), dense=self.batched
-            )
-
-    def _checked(self, logits: Tensor, graph: Graph) -> Tensor:
-        """The hybrids' logits, unless they are one probability, which would always vote for 1."""
-        is_single = logits.size(1) == 2 and not logits[:, 0].any()
-        could_be = is_single and ((logits >= 0) & (logits <= 1)).all()
-        if could_be and ends_in_sigmoid(next(self._forward_passes(graph))):
+    def _check_premises(self, graph: Graph, label: int) -> None:
+        """Refuse a voted label whose certificate would be void, or not about the user's model."""
+        if not self.fixed_features:
+            check_features(graph)
+        if self.trained_on_hybrids:
+            return
+        edge_index, inputs = graph.tensors()
+        with frozen_eval(self.model), torch.no_grad():
+            own_label = int(LogitsModel(self.model)(graph.x, edge_index, **inputs).argmax())
+        if own_label != label:
             raise InputError(
-                "The model's one output is a probability, and would be read as a logit. Take the "
-                "sigmoid off."
+                f"The hybrids vote for class {label}, but the model itself predicts {own_label}, "
+                "and it has not been trained on hybrids. Call `train_on_hybrids(classifier, "
+                "graphs)` first, or if it has been, pass `trained_on_hybrids=True`."
             )
-        return logits
 
-    def _hybrids_per_pass(self, nodes: int) -> int:
-        """How many hybrids go into one forward pass."""
-        together = self.batched and LogitsModel(self.model).takes_batches
-        return min(self.groups, max(1, _ENTRIES_AT_ONCE // nodes**2)) if together else 1
-
-    def _check_size(self, nodes: int) -> None:
-        if nodes > self.max_nodes:
-            edges = self._partition.table.sum() / self.groups * nodes * (nodes - 1)
-            memory = 12 * self.groups * nodes**2 / 2**30  # Measured, at 1,000 nodes.
-            raise InputError(
-                f"The graph has {nodes:,} nodes. Its {self.groups} hybrids would hold about "
-                f"{edges:,.0f} directed edges, and take {memory:,.1f} GiB. To go on, raise "
-                f"`max_nodes` (--max-nodes) from {self.max_nodes:,}."
-            )
+    @contextmanager
+    def _premises_granted(self) -> Generator[None]:
+        """For altered copies of a graph that has passed `_check_premises`."""
+        before = self.trained_on_hybrids, self.fixed_features
+        self.trained_on_hybrids = self.fixed_features = True
+        try:
+            yield
+        finally:
+            self.trained_on_hybrids, self.fixed_features = before
 
     def _without_masked_edges(
         self, edge_index: Tensor, inputs: dict[str, Any]
@@ -205,34 +206,14 @@ def _table(table: Any, groups: int, padding: float, seed: int) -> np.ndarray:
     return given
 
 
-@torch.no_grad()
-def predict(passes: Iterable[ForwardPass]) -> Tensor:
-    """Run the forward passes, and join their logits."""
-    return check_no_nan(torch.cat([forward_pass() for forward_pass in passes]))
-
-
-def check_no_nan(logits: Tensor) -> Tensor:
-    """The logits, unless any is NaN."""
-    if logits.isnan().any():
-        raise InputError("The model returned NaN for a hybrid. Check its weights, and `x`.")
-    return logits
-
-
-def _refuse_caches(model: Module) -> None:
-    for layer in model.modules():
-        if vars(layer).get("cached") is True:
-            raise InputError(
-                f"A {type(layer).__name__} has `cached=True`, and would use one graph's edges for "
-                "all hybrids. Build it with `cached=False`."
-            )
-
-
 def share_dtype(x: Tensor) -> torch.dtype:
     """The type of vote shares: that of `x`, but wide enough to tell any two counts apart."""
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def check_state_version(version: int) -> None:
+def check_state_version(version: int, *, newest: int) -> None:
     """Refuse a state dict from a later release."""
-    if version != 1:
-        raise InputError(f"This state has version {version}, and only 1 is read. Upgrade xgnncert.")
+    if not 1 <= version <= newest:
+        raise InputError(
+            f"This state has version {version}, and up to {newest} is read. Upgrade xgnncert."
+        )

@@ -40,10 +40,11 @@ class LabelScores:
 
 def measure_labels(classifier: VotingClassifier, graphs: Sequence[Data]) -> LabelScores:
     """Label the graphs, with their edges and without."""
-    votes = torch.cat([classifier.class_votes(g["x"], g["edge_index"]) for g in graphs]).cpu()
-    votes_without_edges = torch.cat(
-        [classifier.class_votes(g["x"], g["edge_index"][:, :0]) for g in graphs]
-    ).cpu()
+    sources = [Graph.of(graph["x"], graph["edge_index"], {}) for graph in graphs]
+    votes, votes_without_edges = (
+        torch.stack([classifier._count_votes(graph) for graph in versions]).cpu()
+        for versions in (sources, [graph.flipped(graph.edges) for graph in sources])
+    )
     labels, truth = votes.argmax(dim=1).numpy(), true_labels(graphs)
     return LabelScores(
         accuracy=float(np.mean(labels == truth)),

@@ -24,11 +24,11 @@ from offprints.shared.exports import public
 from offprints.shared.validate import check_choice, check_float, check_int, check_limit
 
 from .._adapters.graph import Graph, column_ranks, one_graph
-from .._math.bounds import Attacker, Bound
+from .._math.bounds import Attacker, Bound, label_radius
 from .._math.votes import top_edges
 from .certificate import Ballots, Certificate
 from .classifier import VotingClassifier, check_state_version, share_dtype
-from .isolation import audit
+from .isolation import AuditLog
 from .limits import MOST_EDGES
 from .poll import Poll, Scoring, connected, take_poll
 from .training import fit_pgexplainer
@@ -44,7 +44,8 @@ class CertifiedExplainer(ExplainerAlgorithm):
     - `chosen_edges`: true for the columns of `edge_index` that belong to the `k` best edges.
     - `certificate`: a `Certificate`. It is absent if the target is not the voted label.
 
-    If the audit finds that one hybrid's answers depend on another, it raises `ValueError`.
+    It raises `ValueError` where the classifier would, and if the audit finds that one hybrid's
+    scores depend on another.
 
     Args:
         base: Any PyG algorithm that gives an edge mask. `EdgeGradient`, `GNNExplainer` and
@@ -85,8 +86,7 @@ class CertifiedExplainer(ExplainerAlgorithm):
         self.audit_always = audit_always
         self.attacker: Attacker = attacker
         self.bound: Bound = bound
-        # What last passed the audit, with the most nodes and the most hybrids in a pass so far.
-        self._audited: tuple[object, int, int] = (None, 0, 0)
+        self._audits = AuditLog()
 
     def connect(self, explainer_config: ExplainerConfig, model_config: ModelConfig) -> None:
         """Take the `Explainer`'s settings."""
@@ -145,7 +145,7 @@ class CertifiedExplainer(ExplainerAlgorithm):
 
     def set_extra_state(self, state: Tensor) -> None:
         """For `load_state_dict`: restore the last epoch of a `PGExplainer`."""
-        check_state_version(int(state[0]))
+        check_state_version(int(state[0]), newest=1)
         if isinstance(self.base, PGExplainer):
             self.base._curr_epoch = int(state[1])
 
@@ -188,7 +188,9 @@ class CertifiedExplainer(ExplainerAlgorithm):
     def _certify(
         self, classifier: VotingClassifier, graph: Graph, poll: Poll
     ) -> Certificate | None:
-        self._audit(classifier, graph, poll)
+        scoring, always = self._scoring(), self.audit_always
+        self._audits.require_isolation(classifier, graph, scoring, poll, always=always)
+        classifier._check_premises(graph, poll.label)
         if poll.target != poll.label:
             warnings.warn(
                 f"There is no certificate, as the target is {poll.target} and the voted label is "
@@ -204,24 +206,18 @@ class CertifiedExplainer(ExplainerAlgorithm):
             poll.predictions,
             self.vote_share,
             poll.votes,
+            _survives_without_edges(classifier, graph, poll),
         )
         return Certificate(ballots, self.k, self.attacker, self.bound)
 
-    def _audit(self, classifier: VotingClassifier, graph: Graph, poll: Poll) -> None:
-        """Audit the hybrids' isolation, unless an earlier audit covers this case."""
-        parts = (classifier.model, classifier.batched, classifier._partition)
-        subject = (classifier, *parts, self.base)
-        audited, largest, largest_batch = (
-            self._audited if self._audited[0] == subject else (None, 0, 0)
-        )
-        # A large graph's hybrids run alone, where a leak through the batch cannot show.
-        nodes, together = graph.num_nodes, classifier._hybrids_per_pass(graph.num_nodes)
-        if self.audit_always or audited is None or nodes > largest or together > largest_batch:
-            if not (result := audit(classifier, graph, self._scoring(), poll)):
-                self._audited = (None, 0, 0)
-                raise InputError(f"No certificate, as hybrids are not isolated. {result.leak}")
-            if poll.votes.any():  # Otherwise the base explainer has not been put to the test.
-                self._audited = (subject, max(nodes, largest), max(together, largest_batch))
+
+def _survives_without_edges(classifier: VotingClassifier, graph: Graph, poll: Poll) -> bool:
+    """Whether the label stays when all edges are deleted. A large radius settles it for free."""
+    if label_radius(np.bincount(poll.predictions, minlength=poll.logits.size(1))) >= len(
+        graph.edges
+    ):
+        return True
+    return int(classifier._count_votes(graph.flipped(graph.edges)).argmax()) == poll.label
 
 
 def _as_voting_classifier(model: Module) -> VotingClassifier:

@@ -22,8 +22,8 @@ def audit_isolation(
 ) -> Audit:
     """Flip many pairs, and check that only the hybrids of their groups answer otherwise.
 
-    `CertifiedExplainer` does this by itself. Call it before you trust a `label_radius` of a bare
-    classifier. It cannot see that `x` was computed from the edges.
+    `VotingClassifier` and `CertifiedExplainer` do this by themselves on some graphs, and raise an
+    error. This audits any graph, and returns what it found.
 
     Args:
         subject: An `Explainer` with a `CertifiedExplainer`, or a classifier for its model alone.

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 
 from .._adapters.graph import Graph
 from .._adapters.model import frozen_eval
 from .._math.partition import BoolArray
-from .classifier import VotingClassifier, predict
+from .ensemble import Ensemble, predict
 from .poll import Poll, Scoring, single_hybrid_pass, take_poll
 
 
@@ -32,7 +33,45 @@ class Audit:
         return self.leak is None
 
 
-def audit(classifier: VotingClassifier, graph: Graph, scoring: Scoring | None, poll: Poll) -> Audit:
+class AuditLog:
+    """Remembers what has passed the audit, so that it runs only where it could find more."""
+
+    def __init__(self) -> None:
+        self._subject: object = None
+        self._most_nodes = self._most_together = 0
+
+    def require_isolation(
+        self,
+        classifier: Ensemble,
+        graph: Graph,
+        scoring: Scoring | None = None,
+        poll: Poll | None = None,
+        *,
+        always: bool = False,
+    ) -> None:
+        """Refuse hybrids that are not isolated, unless an earlier audit covers this case."""
+        # Training counts as a change of the model: weights of zero would have hidden a leak.
+        updates = [
+            weight._version for weight in classifier.parameters() if not weight.is_inference()
+        ]
+        parts = classifier.model, classifier.batched, classifier._partition
+        subject = *parts, updates, scoring and scoring.base
+        if always or subject != self._subject:
+            self._subject, self._most_nodes, self._most_together = subject, 0, 0
+        # A large graph's hybrids run alone, where a leak through the batch cannot show.
+        nodes, together = graph.num_nodes, classifier._hybrids_per_pass(graph.num_nodes)
+        if nodes <= self._most_nodes and together <= self._most_together:
+            return
+        poll = poll or take_poll(classifier, graph, scoring)
+        if not (result := audit(classifier, graph, scoring, poll)):
+            self._subject = None
+            raise InputError(f"No certificate, as hybrids are not isolated. {result.leak}")
+        if scoring is None or poll.votes.any():  # Otherwise the base explainer was not tested.
+            self._most_nodes = max(nodes, self._most_nodes)
+            self._most_together = max(together, self._most_together)
+
+
+def audit(classifier: Ensemble, graph: Graph, scoring: Scoring | None, poll: Poll) -> Audit:
     """Flip all pairs of every second group and watch the other hybrids, and then the reverse.
 
     So many flips at once show even a leak that a large batch dilutes, such as its statistics.
@@ -70,7 +109,7 @@ def _find_leak(before: Poll, after: Poll, untouched: BoolArray, *, batched: bool
     return None
 
 
-def _find_batch_dependence(classifier: VotingClassifier, graph: Graph, poll: Poll) -> str | None:
+def _find_batch_dependence(classifier: Ensemble, graph: Graph, poll: Poll) -> str | None:
     """Describe any difference between a hybrid's logits alone and in a batch, or return None."""
     last = np.array([classifier.groups - 1])
     with frozen_eval(classifier.model):

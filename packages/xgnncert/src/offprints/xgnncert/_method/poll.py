@@ -25,7 +25,7 @@ from .._adapters.hybrids import Hybrids, pair_means
 from .._adapters.model import LogitsModel, frozen_eval
 from .._math.partition import BoolArray, IntArray
 from .._math.votes import cast_votes
-from .classifier import VotingClassifier, check_no_nan, predict
+from .ensemble import Ensemble, check_no_nan, predict
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def connected(base: ExplainerAlgorithm) -> Generator[None]:
 
 
 def take_poll(
-    classifier: VotingClassifier, graph: Graph, scoring: Scoring | None, target: int | None = None
+    classifier: Ensemble, graph: Graph, scoring: Scoring | None, target: int | None = None
 ) -> Poll:
     """Poll the hybrids about `target`, or the voted label. Without `scoring`, none votes."""
     partition, logits, scores, votes = classifier._partition, [], [], []
@@ -108,7 +108,7 @@ def take_poll(
 
 
 def _predict_and_score(
-    classifier: VotingClassifier,
+    classifier: Ensemble,
     graph: Graph,
     forward_pass: ForwardPass,
     scoring: Scoring | None,
@@ -141,7 +141,7 @@ def _votes(scores: NDArray[np.floating], voting: BoolArray, scoring: Scoring | N
     return cast_votes(scores, voting, scoring.share)
 
 
-def single_hybrid_pass(classifier: VotingClassifier, graph: Graph, number: IntArray) -> ForwardPass:
+def single_hybrid_pass(classifier: Ensemble, graph: Graph, number: IntArray) -> ForwardPass:
     """A forward pass of one hybrid, through the model's own layers."""
     hybrid = Hybrids.of(graph, classifier._partition, number)
     return ForwardPass(LogitsModel(classifier.model, list(hybrid.inputs)), hybrid, dense=False)

@@ -19,6 +19,7 @@ from .._adapters.hybrids import Hybrids
 from .._adapters.model import LogitsModel, frozen_eval
 from .._adapters.seeds import derived_seed, seeded
 from .classifier import VotingClassifier
+from .features import check_features
 from .limits import MOST_EPOCHS, MOST_PER_BATCH
 
 Sample = tuple[Tensor, Tensor, dict[str, Tensor]]  # x, edge_index and further inputs.
@@ -96,8 +97,10 @@ class TrainingSet:
         if not isinstance(classifier, VotingClassifier):
             raise InputError("`classifier` has no hybrids. Give `VotingClassifier(model)`.")
         hybrids = check_int("hybrids", hybrids, least=0, below=classifier.groups + 1)
-        checked = _check_graphs(classifier, graphs, inputs)
-        labels = torch.tensor([_label(graph, number) for number, graph in enumerate(graphs)])
+        checked = read_graphs(graphs, inputs, classifier)
+        labels = read_labels(graphs)
+        if not classifier.fixed_features:
+            check_features(checked)
         weights = 1 / labels.bincount()[labels] if balance else torch.ones(len(labels))
         size = check_int("batch_size", batch_size)
         check_limit("batch_size", size, MOST_PER_BATCH)
@@ -123,6 +126,7 @@ class TrainingSet:
             optimizer.zero_grad()
             for module, training in modes:
                 module.training = training
+        self.classifier.trained_on_hybrids |= self.hybrids > 0
         return total / (len(self.graphs) * (self.hybrids + 1))
 
     def _batches(self, generator: np.random.Generator) -> list[np.ndarray]:
@@ -163,7 +167,7 @@ def fit_pgexplainer(
 ) -> None:
     """Train a PGExplainer to explain the model's own predictions. Use it in `connected`."""
     model = LogitsModel(classifier.model)
-    checked = [graph for graph in _check_graphs(classifier, graphs, inputs) if len(graph.edges)]
+    checked = [graph for graph in read_graphs(graphs, inputs, classifier) if len(graph.edges)]
     if not checked:
         raise InputError("No graph has an edge, so PGExplainer has nothing to learn from.")
     samples, device = [(graph.x, *graph.tensors()) for graph in checked], _device(model)
@@ -207,25 +211,32 @@ def _collate(samples: list[Sample], device: torch.device, *, together: bool) -> 
         yield x, edge_index, {name: value.to(device) for name, value in joined.items()}
 
 
-def _check_graphs(
-    classifier: VotingClassifier, graphs: Sequence[Data], inputs: Sequence[str]
+def read_graphs(
+    graphs: Sequence[Data], inputs: Sequence[str], classifier: VotingClassifier | None = None
 ) -> list[Graph]:
+    """Check a data set's graphs, with their further `inputs`, and their size for any classifier."""
     if isinstance(graphs, Data | torch.utils.data.DataLoader) or not len(graphs):
         raise InputError("`graphs` is no collection of graphs. Give a data set or a list of Data.")
     checked = []
     for number, graph in enumerate(graphs):
         try:
             if missing := [name for name in inputs if name not in graph]:
-                raise InputError(f"There is no `{missing[0]}`. Add it, or take it out of `inputs`.")
+                raise InputError(f"There is no `{missing[0]}`. Add it, or do not ask for it.")
             graph_inputs = {name: graph[name] for name in inputs}
             checked.append(Graph.of(graph.get("x"), graph.get("edge_index"), graph_inputs))
-            classifier._check_size(checked[-1].num_nodes)
+            if classifier is not None:
+                classifier._check_size(checked[-1].num_nodes)
             for name in ("x", *inputs):
                 if not graph[name].isfinite().all():
                     raise InputError(f"`{name}` is not finite. Fill in its missing values.")
         except InputError as error:
             raise InputError(f"Graph {number}: {error}") from error
     return checked
+
+
+def read_labels(graphs: Sequence[Data]) -> Tensor:
+    """Each graph's class."""
+    return torch.tensor([_label(graph, number) for number, graph in enumerate(graphs)])
 
 
 def _label(graph: Data, number: int) -> int:

@@ -1,0 +1,270 @@
+"""A classifier that is monotone in the edges, so that an explanation provably suffices.
+
+This is our addition, and not in the paper.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+from torch_geometric.data import Data
+
+from offprints.shared.errors import InputError
+from offprints.shared.exports import public
+from offprints.shared.io.formats import Format, parsing
+from offprints.shared.validate import check_float, check_int
+
+from .._adapters.graph import Graph
+from .._math.motifs import Edge, Shape, find_copies, fit_weights
+from .._math.partition import as_pairs
+from .features import check_features
+from .training import read_graphs, read_labels
+
+MOTIFS = Format("xgnncert/motifs", 1, ["offprints-xgnncert"])
+_MOST_COPIES = 4  # A motif may ask for up to so many copies of its shape.
+_MOST_TYPES = 500
+Row = tuple[float, ...]
+
+
+@public
+@dataclass(frozen=True)
+class Motif:
+    """Evidence for class 1: that a graph has at least `copies` of a path or a ring.
+
+    Attributes:
+        is_ring: Whether it is a ring.
+        nodes: The type of each node along it, as an index into the classifier's `node_types`.
+        edges: The type of the edge after each node, as an index into its `edge_types`.
+        copies: How many the graph must have. They may overlap.
+        weight: What it then adds to the score. It is positive.
+    """
+
+    is_ring: bool
+    nodes: tuple[int, ...]
+    edges: tuple[int, ...]
+    copies: int
+    weight: float
+
+    @property
+    def _shape(self) -> Shape:
+        types = [0] * (len(self.nodes) + len(self.edges))
+        types[::2], types[1::2] = self.nodes, self.edges
+        return Shape(self.is_ring, tuple(types))
+
+
+@public
+@dataclass(frozen=True)
+class MotifCertificate:
+    """A label, and the flips that cannot change it. The nodes and their features stay fixed.
+
+    Attributes:
+        label: Class 1 survives any number of flips outside `edges`. Class 0 survives any number of
+            deletions, but an added edge may change it.
+        edges: The explanation: edges (u, v) that give class 1 by themselves, and of which none can
+            be left out. Class 0 has none.
+        motifs: Those that the explanation holds.
+    """
+
+    label: int
+    edges: tuple[Edge, ...]
+    motifs: tuple[Motif, ...]
+
+    @property
+    def survives_without_edges(self) -> bool:
+        """Whether the label survives deleting all edges. Class 1 never does."""
+        return self.label == 0
+
+
+@public
+@dataclass(frozen=True)
+class MotifClassifier:
+    """Gives class 1 to a graph whose motifs' weights sum to more than a threshold. `fit` makes one.
+
+    No weight is negative, so edges that reach the threshold do so in any graph that holds them.
+
+    Attributes:
+        motifs: Paths of up to 3 edges and rings of up to 8, the heaviest first.
+        threshold: At least 0.
+        node_types: The distinct rows of `x` in the training graphs. One-hot rows are in the order
+            of their columns.
+        edge_types: The same for the attribute `edge_labels`.
+        edge_labels: The name of the graphs' attribute that has each edge's type, or None.
+    """
+
+    motifs: tuple[Motif, ...]
+    threshold: float
+    node_types: tuple[Row, ...]
+    edge_types: tuple[Row, ...]
+    edge_labels: str | None
+
+    def __post_init__(self) -> None:
+        check_float("threshold", self.threshold, least=0)
+        for motif in self.motifs:
+            check_float("A motif's weight", motif.weight, above=0)
+            check_int("A motif's copies", motif.copies)
+            check_int("A motif's edges", len(motif._shape.types) // 2)
+
+    @classmethod
+    def fit(
+        cls,
+        graphs: Sequence[Data],
+        *,
+        edge_labels: str | None = None,
+        penalty: float = 0.01,
+        balance: bool = False,
+        fixed_features: bool = False,
+    ) -> "MotifClassifier":
+        """Choose motifs and their weights, by sparse logistic regression. Nothing is random.
+
+        Args:
+            graphs: With categorical features `x`, `edge_index`, and a class `y`. Class 1 must be
+                the one that is marked by having something, and class 0 by lacking it.
+            edge_labels: The attribute with each edge's type, such as "edge_attr" for bond types.
+            penalty: On the sum of the weights. A larger one keeps fewer motifs.
+            balance: Weigh the loss so that both classes count alike.
+            fixed_features: As for `VotingClassifier`.
+        """
+        penalty = check_float("penalty", penalty, above=0)
+        if edge_labels is not None and not str(edge_labels).startswith("edge_"):
+            raise InputError(f"`edge_labels` is {edge_labels!r}. Its name must start with edge_.")
+        checked = read_graphs(graphs, [edge_labels] if edge_labels else [])
+        labels = read_labels(graphs).numpy()
+        if (classes := np.unique(labels).tolist()) != [0, 1]:
+            raise InputError(
+                f"The graphs have the classes {classes!s:.40}. Give both 0 and 1 only."
+            )
+        if not fixed_features:
+            check_features(checked)
+        node_types = _types("x", (row for graph in checked for row in _node_rows(graph)))
+        edge_types = _types(edge_labels, (row for graph in checked for row in _edge_rows(graph)))
+        counts = [
+            {shape: len(copies) for shape, copies in find_copies(*typed).items()}
+            for typed in (_typed(graph, node_types, edge_types) for graph in checked)
+        ]
+        shares = 1 / np.bincount(labels)[labels] if balance else np.ones(len(labels))
+        motifs, threshold = _fit_motifs(counts, labels, shares / shares.sum(), penalty)
+        return cls(motifs, threshold, node_types, edge_types, edge_labels)
+
+    def predict(self, graph: Data) -> int:
+        """A graph's class."""
+        return int(self._suffice(self._found(*self._read(graph))))
+
+    def certify(self, graph: Data) -> MotifCertificate:
+        """A graph's class and explanation, with the flips that the class survives."""
+        nodes, edges = self._read(graph)
+        if not self._suffice(found := self._found(nodes, edges)):
+            return MotifCertificate(0, (), ())
+        kept: dict[Edge, int] = {}  # In the order of the motifs, so the lightest are dropped first.
+        for motif, copies in found.items():
+            for _ in range(motif.copies):
+                nearest = min(copies, key=lambda copy: len(set(copy) - kept.keys()))
+                copies.remove(nearest)
+                kept |= {edge: edges[edge] for edge in nearest}
+        for edge in reversed(list(kept)):
+            rest = {other: kind for other, kind in kept.items() if other != edge}
+            kept = rest if self._suffice(self._found(nodes, rest)) else kept
+        return MotifCertificate(1, tuple(sorted(kept)), tuple(self._found(nodes, kept)))
+
+    def save(self, path: Path | str) -> None:
+        """Write the whole classifier as JSON."""
+        MOTIFS.write(Path(path), self)
+
+    @classmethod
+    def load(cls, path: Path | str) -> "MotifClassifier":
+        """Read what `save` wrote."""
+        data = MOTIFS.read(Path(path))
+        with parsing(path, "Fit the classifier again."):
+            motifs = tuple(
+                Motif(**motif | {name: tuple(map(int, motif[name])) for name in ("nodes", "edges")})
+                for motif in data["motifs"]
+            )
+            types = {
+                name: tuple(tuple(map(float, row)) for row in data[name])
+                for name in ("node_types", "edge_types")
+            }
+            return cls(**data | types | {"motifs": motifs})
+
+    def _read(self, graph: Data) -> tuple[list[int], dict[Edge, int]]:
+        if not isinstance(graph, Data) or getattr(graph, "num_graphs", 1) != 1:
+            raise InputError(f"`graph` is a {type(graph).__name__}. Give one graph, as a `Data`.")
+        (checked,) = read_graphs([graph], [self.edge_labels] if self.edge_labels else [])
+        return _typed(checked, self.node_types, self.edge_types)
+
+    def _found(self, nodes: list[int], edges: dict[Edge, int]) -> dict[Motif, list[list[Edge]]]:
+        """The motifs that a graph has, each with all copies of its shape."""
+        copies = find_copies(nodes, edges)
+        found = {motif: list(copies.get(motif._shape, ())) for motif in self.motifs}
+        return {motif: some for motif, some in found.items() if len(some) >= motif.copies}
+
+    def _suffice(self, motifs: Iterable[Motif]) -> bool:
+        # An exact sum, so that rounding cannot make more motifs weigh less.
+        return math.fsum(motif.weight for motif in motifs) > self.threshold
+
+
+def _fit_motifs(
+    counts: Sequence[Mapping[Shape, int]], labels: np.ndarray, shares: np.ndarray, penalty: float
+) -> tuple[tuple[Motif, ...], float]:
+    """The motifs that get a weight, and the threshold, from each graph's count of each shape."""
+    holders = defaultdict(list)
+    for number, graph in enumerate(counts):
+        for shape, count in graph.items():
+            for copies in range(1, min(count, _MOST_COPIES) + 1):
+                holders[shape, copies].append(number)
+    # Of motifs that the same graphs have, the fewest copies of the largest shape stand for all.
+    by_size = sorted(holders, key=lambda key: (-key[1], len(key[0].types) // 2, key))
+    candidates = {tuple(holders[key]): key for key in by_size}
+    rows = [number for numbers in candidates for number in numbers]
+    columns = np.repeat(np.arange(len(candidates)), [len(numbers) for numbers in candidates])
+    size = len(counts), len(candidates)
+    present = sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=size)
+    weights, threshold = fit_weights(present, labels, shares, penalty)
+    motifs = [
+        Motif(shape.is_ring, shape.types[::2], shape.types[1::2], copies, weight)
+        for (shape, copies), weight in zip(candidates.values(), weights.tolist(), strict=True)
+        if weight > 0
+    ]
+    if math.fsum(motif.weight for motif in motifs) <= threshold:
+        raise InputError(
+            "No short paths or rings mark class 1. If it is the rare class, pass `balance=True`; "
+            "if it is marked by lacking something, swap the classes; or lower `penalty`."
+        )
+    return tuple(sorted(motifs, key=lambda motif: -motif.weight)), threshold
+
+
+def _node_rows(graph: Graph) -> list[Row]:
+    return list(map(tuple, graph.x.reshape(graph.num_nodes, -1).tolist()))
+
+
+def _edge_rows(graph: Graph) -> list[Row]:
+    for values in graph.edge_inputs.values():
+        return list(map(tuple, values.reshape(len(values), -1)[graph.rows].tolist()))
+    return [()] * len(graph.edges)
+
+
+def _types(name: str | None, rows: Iterable[Row]) -> tuple[Row, ...]:
+    if len(types := set(rows)) > _MOST_TYPES:
+        raise InputError(
+            f"`{name}` has {len(types):,} distinct rows, and motifs need at most {_MOST_TYPES} "
+            "types. Keep its categorical columns only."
+        )
+    return tuple(sorted(types, key=lambda row: row[::-1]))
+
+
+def _typed(
+    graph: Graph, node_types: Sequence[Row], edge_types: Sequence[Row]
+) -> tuple[list[int], dict[Edge, int]]:
+    """The type of each node and edge. One that training never saw is -1, and in no motif."""
+    found = []
+    for rows, types in ((_node_rows(graph), node_types), (_edge_rows(graph), edge_types)):
+        if rows and types and len(rows[0]) != len(types[0]):
+            raise InputError(
+                f"A node or an edge has {len(rows[0])} features, where the training graphs have "
+                f"{len(types[0])}. Give the same ones."
+            )
+        index = {row: number for number, row in enumerate(types)}
+        found.append([index.get(row, -1) for row in rows])
+    return found[0], dict(zip(as_pairs(graph.edges, graph.num_nodes), found[1], strict=True))

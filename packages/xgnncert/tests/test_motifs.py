@@ -1,0 +1,140 @@
+"""The monotone classifier, against NetworkX and against every graph on a few nodes."""
+
+import itertools
+import json
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from scipy import sparse, special
+from torch_geometric.data import Batch, Data
+from torch_geometric.transforms import OneHotDegree
+
+from offprints.xgnncert import Motif, MotifClassifier
+from offprints.xgnncert._math import motifs as motifs_module
+from offprints.xgnncert._math.motifs import find_copies, fit_weights
+
+PAIRS = list(itertools.combinations(range(5), 2))
+
+
+def as_data(edges, colours, label=0, **attributes):
+    edge_index = torch.tensor(list(edges)).long().view(-1, 2).T
+    return Data(torch.eye(3)[list(colours)], edge_index, y=torch.tensor([label]), **attributes)
+
+
+@pytest.fixture(scope="module")
+def ringed():
+    """Random colours, with a ring of six in class 1 and a ring of five in class 0."""
+    generator, graphs = np.random.default_rng(0), []
+    for number in range(60):
+        size = 5 + number % 2
+        tail = [(generator.integers(node), node) for node in range(size, 12)]
+        colours = [0] * 6 + generator.integers(3, size=6).tolist()
+        graphs.append(as_data([*nx.cycle_graph(size).edges, *tail], colours, number % 2))
+    return graphs
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_copies_are_those_of_networkx_and_equal_shapes_are_isomorphic(seed):
+    graph, generator = nx.gnm_random_graph(9, 13, seed=seed), np.random.default_rng(seed)
+    nodes = generator.integers(2, size=9).tolist()
+    edges = {edge: int(generator.random() < 0.2) for edge in graph.edges}
+    walks = [[*ring, ring[0]] for ring in nx.simple_cycles(graph, length_bound=8)]
+    for u, v in itertools.combinations(graph, 2):
+        walks += nx.all_simple_paths(graph, u, v, cutoff=3)
+    copies = find_copies(nodes, edges)
+    found = sorted(sorted(copy) for some in copies.values() for copy in some)
+    assert found == sorted(sorted(tuple(sorted(e)) for e in itertools.pairwise(w)) for w in walks)
+
+    def canonical(copy):
+        part = nx.Graph([(*edge, {"type": edges[edge]}) for edge in copy])
+        nx.set_node_attributes(part, dict(enumerate(nodes)), "type")
+        return nx.weisfeiler_lehman_graph_hash(part, "type", "type", iterations=4)
+
+    hashes = [set(map(canonical, some)) for some in copies.values()]
+    assert {len(some) for some in hashes} == {1} and len(set().union(*hashes)) == len(copies)
+
+
+def test_the_weights_meet_the_conditions_of_a_constrained_optimum():
+    generator = np.random.default_rng(0)
+    present = generator.integers(2, size=(400, 4))
+    labels = generator.random(400) < special.expit(present @ [3, 2, -2, 0] - 2)
+    weights, threshold = fit_weights(sparse.csr_array(present), labels, np.full(400, 1 / 400), 0.01)
+    values = torch.tensor([*weights, threshold], requires_grad=True)
+    logits = torch.tensor(present).double() @ values[:4] - values[4]
+    loss = torch.binary_cross_entropy_with_logits(logits, torch.tensor(labels).double()).mean()
+    (slope,) = torch.autograd.grad(loss + 0.01 * values[:4].sum(), values)
+    assert weights[0] > weights[1] > weights[2] == 0
+    assert slope[values > 0].abs().max() < 1e-4 and (slope[values == 0] > 0).all()
+
+
+@pytest.mark.parametrize("colours", [(0, 0, 0, 0, 0), (0, 1, 0, 0, 1)])
+def test_no_set_of_flips_breaks_a_certificate_on_five_nodes(colours):
+    motifs = (
+        Motif(is_ring=True, nodes=(0, 0, 0), edges=(0, 0, 0), copies=1, weight=0.7),
+        Motif(is_ring=False, nodes=(0, 1, 0), edges=(0, 0), copies=2, weight=0.6),
+        Motif(is_ring=False, nodes=(0, 0, 0, 0), edges=(0, 0, 0), copies=3, weight=0.5),
+        Motif(is_ring=False, nodes=(0, 1), edges=(0,), copies=1, weight=0.2),
+    )
+    model = MotifClassifier(motifs, 0.75, tuple(map(tuple, np.eye(3))), ((),), None)
+    graphs = [frozenset(some) for size in range(11) for some in itertools.combinations(PAIRS, size)]
+    labels = {edges: model.predict(as_data(edges, colours)) for edges in graphs}
+    assert 100 < sum(labels.values()) < 924
+    for edges in graphs:
+        certificate = model.certify(as_data(edges, colours))
+        kept = frozenset(certificate.edges)
+        assert certificate.label == labels[edges] and kept <= edges
+        assert certificate.survives_without_edges == (labels[frozenset()] == certificate.label)
+        if certificate.label:
+            assert all(labels[other] for other in graphs if kept <= other)
+            assert not any(labels[kept - {edge}] for edge in kept)
+        else:
+            assert not any(labels[other] for other in graphs if other <= edges)
+
+
+def test_it_finds_the_ring_and_survives_a_file(ringed, tmp_path):
+    model = MotifClassifier.fit(ringed[:40])
+    assert [model.predict(graph) for graph in ringed[40:]] == [0, 1] * 10
+    ring = tuple(sorted(map(tuple, map(sorted, nx.cycle_graph(6).edges))))
+    assert {model.certify(graph).edges for graph in ringed[41::2]} == {ring}
+    model.save(path := tmp_path / "motifs.json")
+    assert MotifClassifier.load(path) == model
+    stored = json.loads(path.read_text())
+    stored["data"]["motifs"][0]["weight"] = -1
+    path.write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match=r"damaged.*weight"):
+        MotifClassifier.load(path)
+
+
+def test_edge_types_count_and_unknown_ones_match_nothing():
+    def path(kind, label=0):
+        edge_attr = torch.tensor([0, kind, 0])
+        return as_data([(0, 1), (1, 2), (2, 3)], [0] * 4, label, edge_attr=edge_attr)
+
+    graphs = [path(label, label) for label in (0, 1) * 10]
+    model = MotifClassifier.fit(graphs, edge_labels="edge_attr")
+    assert [model.predict(path(kind)) for kind in (0, 1, 2)] == [0, 1, 0]
+    assert (1, 2) in model.certify(path(1)).edges
+    with pytest.raises(ValueError, match="No short paths or rings mark class 1"):
+        MotifClassifier.fit(graphs)
+
+
+def test_bad_input_is_refused(ringed, monkeypatch):
+    model, fit, edges = MotifClassifier.fit(ringed), MotifClassifier.fit, ringed[0].edge_index
+    both_ways = [
+        Data(g.x, torch.hstack([g.edge_index, g.edge_index.flip(0)]), y=g.y) for g in ringed
+    ]
+    for words, call in {
+        "follows from the degrees": lambda: fit(list(map(OneHotDegree(9), both_ways))),
+        "distinct rows": lambda: fit([Data(torch.randn(12, 2), edges, y=g.y) for g in ringed]),
+        "Give both 0 and 1": lambda: fit(ringed[::2]),
+        "There is no `edge_attr`": lambda: fit(ringed, edge_labels="edge_attr"),
+        "has 2 features": lambda: model.predict(Data(torch.ones(12, 2), edges)),
+        "Give one graph": lambda: model.certify(Batch.from_data_list(ringed[:2])),
+    }.items():
+        with pytest.raises(ValueError, match=words):
+            call()
+    monkeypatch.setattr(motifs_module, "_MOST_WALKS", 1000)
+    with pytest.raises(ValueError, match="sparse graphs"):
+        model.predict(as_data(nx.complete_graph(8).edges, [0] * 8))
