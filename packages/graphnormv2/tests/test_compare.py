@@ -9,11 +9,12 @@ from torch_geometric.data import Batch
 from torch_geometric.datasets import KarateClub
 from torch_geometric.nn import GCNConv, GINConv
 
-from offprints.graphnormv2 import Recipe, compare
+from offprints.graphnormv2 import Comparison, Recipe, compare
 from offprints.graphnormv2._adapters import trainer
 from offprints.graphnormv2._adapters.network import Block, GraphSource, Network
 from offprints.graphnormv2._adapters.sparse import SparseMatrix
 from offprints.graphnormv2._method.config import NORMS, Arm
+from offprints.graphnormv2._method.result import Run
 from offprints.shared.errors import InputError
 
 QUICK = Recipe(epochs=3, width=8)
@@ -193,3 +194,42 @@ def test_tau_gets_no_weight_decay(club):
     decayed, spared = trainer._adam(network, Recipe(weight_decay=0.1)).param_groups
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.1, 0)
     assert network.blocks[0].norm.tau in set(spared["params"])
+
+
+@pytest.mark.parametrize(
+    ("validation", "words"),
+    [
+        (
+            {"graphnormv2": [0.70, 0.72, 0.71], "residual": [0.80, 0.79, 0.81]},
+            "an initial residual and no norm at depth 8.",
+        ),
+        (  # A lead of a third of a point, within the noise, does not pay for the basis.
+            {"graphnormv2": [0.82, 0.79, 0.80], "graph": [0.80, 0.80, 0.80]},
+            "the norm 'graph' at depth 8. An initial residual was not tried",
+        ),
+        (  # A lead of ten points does, however noisy.
+            {"graphnormv2": [0.95, 0.65, 0.80], "residual": [0.70, 0.70, 0.70]},
+            "the norm 'graphnormv2' at depth 8.",
+        ),
+        ({"graphnormv2": [0.9], "none": [0.5]}, "at least two seeds"),
+    ],
+)
+def test_the_recommendation_goes_by_validation_and_prefers_the_plainer(validation, words):
+    runs = [
+        Run(norm, 8, seed, 1 - accuracy, accuracy, 5, diverged=False, share=None, departure=None)
+        for norm, accuracies in validation.items()
+        for seed, accuracy in enumerate(accuracies)
+    ]
+    assert words in repr(Comparison(tuple(runs))).splitlines()[-1]
+
+
+def test_the_recommendation_covers_the_greatest_depth_too():
+    accuracies = {("none", 2): 0.8, ("none", 20): 0.2, ("residual", 2): 0.8, ("residual", 20): 0.7}
+    runs = [
+        Run(*choice, seed, accuracy, accuracy, 5, diverged=False, share=None, departure=None)
+        for choice, accuracy in accuracies.items()
+        for seed in (0, 1)
+    ]
+    assert Comparison(tuple(runs)).recommendation.endswith(
+        ": no norm at depth 2. If you need depth 20: an initial residual and no norm."
+    )

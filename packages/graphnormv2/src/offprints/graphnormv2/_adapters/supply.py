@@ -13,6 +13,7 @@ from offprints.shared.errors import InputError
 
 from .._method.layer import GraphNormV2, SuppliedInputs
 from .._method.staleness import check_basis_of_edges, checked_basis
+from .signature import declare_keywords
 
 _SEVERAL = (
     "One basis cannot serve several graphs. In `forward`, run each within `supply_basis(self, "
@@ -78,7 +79,8 @@ def accept_basis(model: Any) -> None:
     """Let a model be called with `basis=`, or with a `Data` that has one."""
     if not hasattr(model, "_previously_supplied"):
         model._previously_supplied = []
-        model.register_forward_pre_hook(_SupplyHook(model), with_kwargs=True)
+        model.register_forward_pre_hook(hook := _SupplyHook(model), with_kwargs=True)
+        declare_keywords(model, tuple(sorted(hook.extra_keywords)))
         model.register_forward_hook(_restore_hook, always_call=True)
 
 

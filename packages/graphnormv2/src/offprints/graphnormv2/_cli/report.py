@@ -45,7 +45,7 @@ def report_probe(found: Probe, about: dict[str, Any], out: Path | None, *, as_js
 def report_comparison(
     found: Comparison, data: Path, classes: int, recipe: Recipe, out: Path | None, *, as_json: bool
 ) -> None:
-    """Accuracy by norm and depth, and whether the best norm at the greatest depth leads."""
+    """Accuracy by norm and depth, whether the best at the greatest depth leads, and what to use."""
     conclusion = _conclude(found)
     result: dict[str, Any] = {"data": data, "classes": classes, "recipe": recipe}
     result |= {"conclusion": conclusion, "runs": found.runs}
@@ -96,4 +96,4 @@ def _conclude(found: Comparison) -> str:
             f" Training diverged in {len(diverged)} of {len(found.runs)} runs, first with "
             f"{diverged[0].norm!r} at depth {diverged[0].depth}."
         )
-    return text.strip()
+    return f"{text}\n{found.recommendation}".strip()

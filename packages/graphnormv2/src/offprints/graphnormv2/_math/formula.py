@@ -30,9 +30,9 @@ class GraphSegments(NamedTuple):
         if batch is not None and count is None:
             count = int(batch.max()) + 1 if len(batch) else 1
         if batch is None or count is None or count == 1:
-            return cls(None, x.new_full((1, 1), max(len(x), 1)))
+            return cls(None, x.new_full((1, 1), torch.sym_max(x.shape[0], 1)))
         try:
-            sizes = x.new_zeros(count).index_add_(0, batch, x.new_ones(len(x)))
+            sizes = x.new_zeros(count).index_add_(0, batch, x.new_ones(x.shape[0]))
         except IndexError as error:
             raise InputError(f"`batch` must number the graphs from 0 to {count - 1}.") from error
         return cls(batch, sizes.clamp_(min=1)[:, None])

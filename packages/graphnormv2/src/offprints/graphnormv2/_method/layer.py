@@ -158,7 +158,7 @@ class GraphNormV2(nn.Module):
                 f"(nodes, {self.in_channels})."
             )
         self._check_columns(basis)
-        if len(basis) != len(x):
+        if basis.shape[0] != x.shape[0]:
             raise InputError(
                 f"The basis has {len(basis)} rows, but x has {len(x)}. If nodes were sampled or "
                 "pooled, run AddSpectralBasis on the new graph. If these rows are not nodes, keep "

@@ -9,6 +9,7 @@ from offprints.shared.stats import Estimate
 
 from .._math.measures import Smoothness
 from .plot import draw_curves
+from .recommend import recommend
 
 
 @public
@@ -83,6 +84,14 @@ class Comparison:
         """The depths, in rising order."""
         return sorted({run.depth for run in self.runs})
 
+    @property
+    def recommendation(self) -> str:
+        """The simplest norm and depth whose validation accuracy is about as high as the best."""
+        validation: dict[tuple[str, int], list[float]] = {}
+        for run in self.runs:
+            validation.setdefault((run.norm, run.depth), []).append(run.validation)
+        return recommend(validation)
+
     def accuracy(self, norm: str, depth: int) -> Estimate:
         """Test accuracy over the seeds."""
         return Estimate.of(self._accuracies(norm, depth))
@@ -104,6 +113,7 @@ class Comparison:
             for norm in self.norms
         ]
         width = max(len(name) for name, _ in rows)
-        return "\n".join(
+        lines = [
             name.ljust(width) + "".join(cell.rjust(16) for cell in cells) for name, cells in rows
-        )
+        ]
+        return "\n".join([*lines, self.recommendation])
