@@ -18,7 +18,7 @@ from offprints.gammascale._adapters.precision import device_for
 from offprints.gammascale._cli import demo
 from offprints.gammascale._cli.app import main
 from offprints.gammascale._cli.load import mlp
-from offprints.gammascale._method import sweep as sweep_module
+from offprints.gammascale._method import runner
 from offprints.gammascale._method.config import decades
 from offprints.gammascale._method.plot import draw_plane
 from offprints.gammascale._method.result import phase_plane
@@ -85,7 +85,7 @@ def test_a_sweep_of_a_table_measures_the_depth_and_saves_it():
     outcome = run(f"sweep blobs.csv {ENDS} --gammas 1e-4 1e4 --steps 100 --seeds 2 --out out")
     stored = json.loads(Path("out/sweep.json").read_text())
     found = stored["data"]
-    assert (outcome.code, stored["format"], stored["version"]) == (0, "gammascale/sweep", 1)
+    assert (outcome.code, stored["format"], stored["version"]) == (0, "gammascale/sweep", 2)
     assert (found["lazy"]["value"], found["rich"]["value"]) == pytest.approx((2, 1), abs=0.15)
     assert f"The effective depth L is {2 / found['rich']['value']:.1f} (95%" in outcome.out
     assert "each example 6.7 times" in outcome.out
@@ -159,15 +159,15 @@ def test_no_fit_is_undecided_and_is_still_drawn(flags, status):
 
 
 def test_an_interrupted_sweep_goes_on(monkeypatch):
-    whole, calls, train_stack = result(f"sweep blobs.npz {SMALL}"), [], sweep_module.train_stack
+    whole, calls, train_stack = result(f"sweep blobs.npz {SMALL}"), [], runner.train_stack
 
-    def interrupted(problem, points):
+    def interrupted(problem, points, deadline):
         calls.append(points)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return train_stack(problem, points)
+        return train_stack(problem, points, deadline)
 
-    monkeypatch.setattr(sweep_module, "train_stack", interrupted)
+    monkeypatch.setattr(runner, "train_stack", interrupted)
     outcome = run(line := f"sweep blobs.npz {SMALL} --out out")
     assert (outcome.code, outcome.out, Path("out/sweep.json").exists()) == (130, "", False)
     assert "the same command goes on" in outcome.err
@@ -286,13 +286,13 @@ def test_the_examples_print_what_they_show(page):
 
 
 def test_runs_take_the_dtype_that_was_asked_for_and_no_tf32(monkeypatch):
-    convolutions, seen, train_stack = torch.backends.cudnn.conv, set(), sweep_module.train_stack
+    convolutions, seen, train_stack = torch.backends.cudnn.conv, set(), runner.train_stack
 
-    def watched(problem, points):
+    def watched(problem, points, deadline):
         seen.add((problem.dtype, convolutions.fp32_precision))
-        return train_stack(problem, points)
+        return train_stack(problem, points, deadline)
 
-    monkeypatch.setattr(sweep_module, "train_stack", watched)
+    monkeypatch.setattr(runner, "train_stack", watched)
     result(f"sweep blobs.npz {SMALL} --dtype float64")
     assert seen == {(torch.float64, "ieee")} and convolutions.fp32_precision == "tf32"
 

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, StackDataset, Subset, TensorDataset
 
 from offprints.gammascale import Portrait, Recipe, sweep
 from offprints.gammascale._cli.load import mlp
-from offprints.gammascale._method import problem
+from offprints.gammascale._method import problem, runner
 from offprints.gammascale._method import sweep as sweep_module
 from offprints.gammascale._method.batches import Batches
 from offprints.gammascale._method.config import decades
@@ -296,9 +296,9 @@ def test_seeds_that_agree_on_a_coarse_grid_still_get_a_margin():
 
 
 def test_it_resumes_and_notices_every_change(blobs, tmp_path, monkeypatch):
-    trained, train_stack = [], sweep_module.train_stack
+    trained, train_stack = [], runner.train_stack
     monkeypatch.setattr(
-        sweep_module, "train_stack", lambda *given: trained.append(1) or train_stack(*given)
+        runner, "train_stack", lambda *given: trained.append(1) or train_stack(*given)
     )
 
     def run(model=NET, data=blobs, options=(), **change):

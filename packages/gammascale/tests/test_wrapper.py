@@ -145,8 +145,8 @@ def test_checkpoints_keep_the_twin(tmp_path):
     with pytest.raises(InputError, match=r"gamma=0\.1"):
         other.load_state_dict(model.state_dict())
     assert not other(inputs).any()
-    with pytest.raises(InputError, match="version 2"):
-        other.load_state_dict(other.state_dict() | {"_extra_state": torch.tensor([2.0, 1.0])})
+    with pytest.raises(InputError, match="version 3"):
+        other.load_state_dict(other.state_dict() | {"_extra_state": torch.tensor([3.0, 1.0])})
 
 
 def test_a_version_1_checkpoint_loads():

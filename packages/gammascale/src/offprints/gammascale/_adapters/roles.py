@@ -62,7 +62,8 @@ def find_roles(module: nn.Module, readout: str | None, fan_in: FanIn) -> dict[st
             if roles.setdefault(weight, role) != role:
                 raise InputError(
                     f"{prefix}.{name} is tied to a weight that needs another rate. Untie them, or "
-                    "keep the model's weights and give them a single rate."
+                    "keep the model's weights and give them a single rate: `model.parameters()`, "
+                    "or in a sweep `single_rate=True` (--single-rate)."
                 )
     return {name: roles[weight] for name, weight in module.named_parameters()}
 

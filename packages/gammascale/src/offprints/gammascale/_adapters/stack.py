@@ -27,17 +27,19 @@ class ModelStack:
         buffers: Each cell's running statistics.
     """
 
-    def __init__(self, module: nn.Module, cells: int, *, looped: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, cells: int, *, looped: bool = False, per_token: bool = False
+    ) -> None:
         def repeated(tensor: Tensor) -> Tensor:
             return tensor.detach().repeat(cells, *[1] * tensor.ndim).contiguous()
 
         self._module, self._looped, stored = module, looped, module.state_dict()
-        self._call = FunctionalCall(module)
+        self._call, self._per_token = FunctionalCall(module), per_token
         self.weights = {k: repeated(w) for k, w in module.named_parameters() if w.requires_grad}
         self.buffers = {k: repeated(buffer) for k, buffer in module.named_buffers() if k in stored}
 
     def forward(self, inputs: Tensor, seed: int | None) -> Tensor:
-        """Outputs of shape `(cells, outputs, batch)`.
+        """Outputs of shape `(cells, outputs, batch)`, or with a column for each token.
 
         With a seed, this is a training pass in which all cells get the same dropout masks. With
         None, it is an evaluation pass.
@@ -51,7 +53,7 @@ class ModelStack:
         def call_one(tensors: dict[str, Tensor]) -> Tensor:
             with seeded(seed or 0, inputs.device):
                 output = self._call(tensors, (inputs.clone(),), {})
-            return as_rows(select_logits(output), len(inputs)).T
+            return as_rows(select_logits(output), len(inputs), per_token=self._per_token).T
 
         # Fused attention has no rule for vmap, which would then loop over the cells.
         with mode, torch.set_grad_enabled(seed is not None), sdpa_kernel(SDPBackend.MATH):

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 Precision = Literal["promote", "refuse"]
 ADAM_EPS = 1e-8
-_VERSION = 1
+_VERSION = 2
 
 
 @public
@@ -39,6 +39,8 @@ class GammaScaled(nn.Module):
     Args:
         module: $f$. It is trained in place, as `self.module`.
         gamma: $\gamma$.
+        keep_output: Add $f(x; \theta_0)$ to $F$, so that training starts from what the module
+            predicts. At γ = 1 it is then the plain module.
         init: `"keep"` leaves the weights as they are. `"paper"` draws the paper's, with which a γ
             and a rate mean the same at any width.
         seed: For `init="paper"`.
@@ -57,6 +59,7 @@ class GammaScaled(nn.Module):
         module: nn.Module,
         *,
         gamma: float,
+        keep_output: bool = False,
         init: Init = "keep",
         seed: int = 0,
         readout: str | None = None,
@@ -72,7 +75,7 @@ class GammaScaled(nn.Module):
         self.gamma = check_float("gamma", gamma, above=0)
         seed = check_int("seed", seed, least=0, below=2**63)
         self.init, self.readout, self.fan_in = init, readout, fan_in
-        self.select = select or select_logits
+        self.keep_output, self.select = keep_output, select or select_logits
         dtype = least_precise_dtype(module)
         needed = dtype_for(self.gamma, dtype)
         if any(device_for(needed, w.device) != w.device for w in module.parameters()):
@@ -107,15 +110,18 @@ class GammaScaled(nn.Module):
                 key: value.to(dtype) if _is_float_tensor(value) else value
                 for key, value in kwargs.items()
             }
-        initial_output = self._twin_output(args, kwargs)
+        is_plain = self.keep_output and self.gamma == 1
+        initial_output = None if is_plain else self._twin_output(args, kwargs)
         with confirming_readout(self.module) if self._readout_is_unconfirmed else nullcontext():
             output = self.select(self.module(*args, **kwargs))
         self._readout_is_unconfirmed = False
         check_arithmetic(self.module, output, self.gamma)
-        centred = (output - initial_output) / self.gamma
+        if initial_output is not None:
+            change = (output - initial_output) / self.gamma
+            output = initial_output + change if self.keep_output else change
         if self._promoted_from:
-            return centred.to(float_inputs[0].dtype if float_inputs else self._promoted_from)
-        return centred
+            return output.to(float_inputs[0].dtype if float_inputs else self._promoted_from)
+        return output
 
     def _twin_output(self, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         """The output at the initial weights, with the same dropout masks as the next pass."""
@@ -156,12 +162,13 @@ class GammaScaled(nn.Module):
         return [{"params": weights, "lr": rate, **adam_options} for rate, weights in groups.items()]
 
     def get_extra_state(self) -> Tensor:
-        """For `state_dict`: the format's version and γ, in a tensor that safetensors can store."""
-        return torch.tensor([_VERSION, self.gamma], dtype=torch.float64, device="cpu")
+        """For `state_dict`: the format's version, γ and `keep_output`, as safetensors can store."""
+        state = [_VERSION, self.gamma, self.keep_output]
+        return torch.tensor(state, dtype=torch.float64, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Refuse a checkpoint of another γ or a later release, before any weight is loaded."""
-        version, gamma, *_ = state.tolist()
+        """Refuse a checkpoint of other settings or a later release, before any weight is loaded."""
+        version, gamma, *flags = state.tolist()
         if version > _VERSION:
             raise InputError(
                 f"The checkpoint has version {version:g}, and this release reads up to "
@@ -172,9 +179,12 @@ class GammaScaled(nn.Module):
                 f"The checkpoint was trained at γ = {gamma!r}, and this model has {self.gamma!r}. "
                 f"Build it with `gamma={gamma!r}`."
             )
+        if (keep_output := any(flags)) != self.keep_output:
+            raise InputError(f"The checkpoint needs a model built with `{keep_output=}`.")
 
     def extra_repr(self) -> str:
-        return f"gamma={self.gamma:g}, init={self.init!r}"
+        kept = ", keep_output=True" if self.keep_output else ""
+        return f"gamma={self.gamma:g}, init={self.init!r}{kept}"
 
 
 def select_logits(output: Any) -> Tensor:

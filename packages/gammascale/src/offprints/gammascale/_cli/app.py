@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
+from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Device, IgnoreSize, Json, Seed, up_to
@@ -27,6 +28,7 @@ _TABLE, _GRID, _RECIPE = TableOptions(), GridOptions(), Recipe()
 @saves(
     "sweep.json",
     "sweep.png",
+    ignore=["max_minutes"],
     untrusted_cache=lambda options: options["model"] and "the gradients of your model",
 )
 def sweep(
@@ -39,6 +41,7 @@ def sweep(
     recipe: Annotated[Recipe, Parameter(name="*")] = _RECIPE,
     grid: GridOptions = _GRID,
     seeds: Annotated[int, up_to(MOST_SEEDS)] = 3,
+    max_minutes: PositiveFloat | None = None,
     device: Device = None,
     dtype: Literal["float32", "float64"] | None = None,
     ignore_size: IgnoreSize = False,
@@ -57,6 +60,8 @@ def sweep(
         depth: That MLP's weight layers: 3 by default.
         width: That MLP's width: 32 by default.
         seeds: How often to repeat it all, for intervals.
+        max_minutes: Stop after this long, and report what is finished. With --out, the same
+            command goes on from there.
         dtype: Of the runs from γ = 0.01 on: by default the model's own, and at least float32. Those
             below are always in float64.
         out: A folder for the result and a figure. The same command resumes in it.
@@ -75,6 +80,7 @@ def sweep(
         recipe=recipe,
         grid=grid,
         seeds=seeds,
+        max_minutes=max_minutes,
         device=device,
         dtype=dtype,
         ignore_size=ignore_size,

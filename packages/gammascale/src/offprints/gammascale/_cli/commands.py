@@ -30,6 +30,7 @@ def run_sweep(
     recipe: Recipe,
     grid: GridOptions,
     seeds: int,
+    max_minutes: float | None,
     device: str | None,
     dtype: str | None,
     ignore_size: bool,
@@ -38,8 +39,11 @@ def run_sweep(
 ) -> int:
     """Sweep the user's model, or else an MLP of this depth and width. Return the exit code."""
     gammas = _log_grid("--gammas", grid.gammas, grid.gammas_per_decade)
-    rates = _log_grid("--learning-rates", grid.learning_rates, grid.rates_per_decade)
-    check_limit("The grid's number of runs", seeds * len(gammas) * len(rates), MOST_CELLS)
+    rates = None
+    if grid.learning_rates or grid.rates_per_decade is not None:
+        density = 1 if grid.rates_per_decade is None else grid.rates_per_decade
+        rates = _log_grid("--learning-rates", grid.learning_rates or (1e-14, 1e12), density)
+    check_limit("The grid's number of runs", seeds * len(gammas) * len(rates or [1]), MOST_CELLS)
     with redirect_stdout(sys.stderr):  # What the user's code prints is no result.
         examples = _load_data(data, table, in_order=bool(model))
 
@@ -66,6 +70,7 @@ def run_sweep(
                 min_accuracy=grid.min_accuracy,
                 lazy_below=grid.lazy_below,
                 rich_above=grid.rich_above,
+                max_minutes=max_minutes,
                 cache=out / "cache" if out else None,
                 progress=lambda done, total: progress("Training", done, total),
                 ignore_size=ignore_size,

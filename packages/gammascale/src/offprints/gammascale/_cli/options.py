@@ -34,23 +34,23 @@ class GridOptions:
 
     Args:
         gammas: The lowest and the highest γ.
-        learning_rates: The lowest and the highest η.
+        learning_rates: The lowest and the highest η of a grid: 1e-14 and 1e12 by default. Without
+            this and --rates-per-decade, the rates are searched for, in far fewer runs.
         gammas_per_decade: 0 takes only the two ends.
-        rates_per_decade: 0 takes only the two ends, and leaves the rest to bisection. That is the
-            quickest.
-        resolution: Edges are bisected to this many decades.
-        max_loss: The held-out loss that counts as trained. For mse, 0.9 of the best constant
-            output's by default.
-        min_accuracy: The accuracy that counts as trained. For cross-entropy, a third of the way
-            from chance to 1 by default.
+        rates_per_decade: Of a grid: 1 by default. 0 takes only the two ends, and bisects.
+        resolution: Edges are found to this many decades.
+        max_loss: The held-out loss that counts as trained. For mse and language models, 0.9 of the
+            best constant output's by default.
+        min_accuracy: The accuracy that counts as trained. For a classifier's cross-entropy, a
+            third of the way from chance to 1 by default.
         lazy_below: The lazy exponents are fitted up to this γ.
         rich_above: The rich ones are fitted from this γ.
     """
 
     gammas: tuple[float, float] = (1e-5, 1e5)
-    learning_rates: tuple[float, float] = (1e-14, 1e12)
+    learning_rates: tuple[float, float] | None = None
     gammas_per_decade: Density = 2
-    rates_per_decade: Density = 1
+    rates_per_decade: Density | None = None
     resolution: float = 0.05
     max_loss: float | None = None
     min_accuracy: float | None = None

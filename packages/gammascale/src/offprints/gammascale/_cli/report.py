@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .demo import Demo
 
 _STACK = ("offprints-gammascale", "torch")
-SWEEP, DEMO = Format("gammascale/sweep", 1, _STACK), Format("gammascale/demo", 1, _STACK)
+SWEEP, DEMO = Format("gammascale/sweep", 2, _STACK), Format("gammascale/demo", 2, _STACK)
 ADVICE = Format("gammascale/lr", 1, ["offprints-gammascale"])
 
 _FIXES = {
@@ -28,6 +28,7 @@ _FIXES = {
     "--min-accuracy.",
     "edge outside the grid": "Widen --learning-rates.",
     "too few gammas": "That needs three γ on this side, across a decade.",
+    "out of time": "Raise --max-minutes.",
 }
 
 
@@ -136,6 +137,8 @@ def _conclude(portrait: Portrait) -> str:
         lines.append(f"The effective depth L is {portrait.depth:.1f}{ends}.")
     elif portrait.rich.value is not None:
         lines.append("That is not clearly above 0, so it gives no effective depth.")
+    if not portrait.finished:
+        lines.append("The time ran out before all seeds and γ were done.")
     if portrait.passes > 1 and not recipe.noise:
         lines.append(
             f"Each run saw each example {portrait.passes:.1f} times, and the paper's laws are for "

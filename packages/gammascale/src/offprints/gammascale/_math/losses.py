@@ -7,6 +7,7 @@ from offprints.shared.errors import InputError
 
 from .choices import Loss
 
+IGNORED = -100  # As in torch and Transformers, the class of a token that is not to be predicted.
 TRAINED_LOSS_RATIO = 0.9  # A run has learned once its loss is below this share of `constant_loss`.
 
 
@@ -32,6 +33,25 @@ def as_columns(targets: Tensor, outputs: int, dtype: torch.dtype, loss: Loss) ->
     return (torch.arange(outputs, device=targets.device)[:, None] == targets).to(dtype)
 
 
+def token_columns(targets: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
+    """A class for each token as one-hot columns. That of an ignored token is all zeros."""
+    targets = targets.flatten()
+    is_predicted = targets != IGNORED
+    return as_columns(targets * is_predicted, outputs, dtype, "cross-entropy").mul_(is_predicted)
+
+
+def over_predicted(
+    losses: Tensor, gradient: Tensor, targets: Tensor, batch_size: int
+) -> tuple[Tensor, Tensor]:
+    """Correct `loss_and_gradient` for `token_columns`, to a mean over the predicted tokens.
+
+    The gradient is `batch_size` times that of the mean, as it is with a class for each example.
+    """
+    is_predicted = targets.sum(-2)
+    count = is_predicted.sum().clamp(min=1)
+    return losses * (len(is_predicted) / count), gradient.mul_(is_predicted * (batch_size / count))
+
+
 def loss_and_gradient(outputs: Tensor, targets: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
     """The mean loss, shape `(...)`, and the gradient of each example's loss in its outputs."""
     size = outputs.shape[-1]
@@ -50,11 +70,11 @@ def constant_loss(targets: Tensor, loss: Loss) -> float:
     return float(torch.special.entr(mean).sum())
 
 
-def as_rows(output: Tensor, size: int) -> Tensor:
-    """A model's output as `(batch, outputs)`."""
+def as_rows(output: Tensor, size: int, *, per_token: bool = False) -> Tensor:
+    """A model's output as `(batch, outputs)`, or with a row for each token."""
     if output.ndim == 0 or len(output) != size:
         raise InputError(
             f"The model turned {size} examples into an output of shape {tuple(output.shape)}. It "
             "must have one row for each."
         )
-    return output.reshape(size, -1)
+    return output.flatten(0, -2) if per_token else output.reshape(size, -1)

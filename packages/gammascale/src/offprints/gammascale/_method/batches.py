@@ -17,6 +17,7 @@ from .config import Recipe
 Batch = tuple[Tensor, Tensor]
 Data = tuple[Any, Any] | Dataset | Callable[[int, torch.Generator], tuple[Any, Any]]
 MAX_HELD_OUT = 2000
+_HELD_OUT_TOKENS = 4096  # Each has a logit for the whole vocabulary.
 
 
 class Batches:
@@ -36,10 +37,12 @@ class Batches:
             if recipe.held_out != Recipe.held_out:
                 raise InputError("`held_out` has no effect on endless data. Leave it out.")
             self.held_out, self.passes = self._draw_batch(MAX_HELD_OUT, generator), 0.0
+            count = _most_held_out(self.held_out[1])
+            self.held_out = self.held_out[0][:count], self.held_out[1][:count]
         else:
             self._inputs, self._targets = as_examples(data)
             order = torch.randperm(len(self._inputs), generator=generator)
-            count = min(MAX_HELD_OUT, round(recipe.held_out * len(order)))
+            count = min(_most_held_out(self._targets), round(recipe.held_out * len(order)))
             if count < 2 or len(order) - count < recipe.batch_size:
                 raise InputError(
                     f"{len(order)} examples are too few to hold out {recipe.held_out:g} of them "
@@ -80,6 +83,16 @@ class Batches:
         if len(inputs) != size:
             raise InputError(f"The data function was asked for {size} examples, not {len(inputs)}.")
         return inputs, targets
+
+
+def is_per_token(targets: Tensor) -> bool:
+    """Whether an example has several classes, as a language model's has one for each token."""
+    return not targets.is_floating_point() and targets[0].numel() > 1
+
+
+def _most_held_out(targets: Tensor) -> int:
+    tokens = targets[0].numel() if is_per_token(targets) else 1
+    return min(MAX_HELD_OUT, max(2, _HELD_OUT_TOKENS // tokens))
 
 
 def as_examples(data: Any) -> Batch:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal
 
 from offprints.shared.exports import public
@@ -11,7 +12,10 @@ from offprints.shared.stats import Estimate
 
 from .regimes import Window
 
-Status = Literal["fitted", "budget too short", "edge outside the grid", "too few gammas"]
+Status = Literal[
+    "fitted", "budget too short", "edge outside the grid", "too few gammas", "out of time"
+]
+Edge = Literal["lr_min", "lr_max"]
 # The upper edge of a narrower window is set by runs that would diverge, given more steps.
 _MIN_WINDOW_RATIO = 4.0
 _MIN_GAMMAS, _MIN_GAMMA_RATIO = 3, 10.0
@@ -49,7 +53,7 @@ def is_narrow(window: Window) -> bool:
     return window.bracketed  # The grid covers both edges, and yet nothing trained.
 
 
-def fit_edge(windows: Sequence[Window], edge: Literal["lr_min", "lr_max"]) -> Exponent:
+def fit_edge(windows: Sequence[Window], edge: Edge, *, is_cut_short: bool = False) -> Exponent:
     """Fit log η against log γ along the lower or the upper edge of the windows.
 
     Each seed gets its own fit: its runs share their initial weights and batches, so they are not
@@ -57,7 +61,7 @@ def fit_edge(windows: Sequence[Window], edge: Literal["lr_min", "lr_max"]) -> Ex
     """
     gammas = sorted({window.gamma for window in windows})
     if not _are_enough(gammas):
-        return Exponent("too few gammas")
+        return Exponent("out of time" if is_cut_short else "too few gammas")
     narrow = {window.gamma for window in windows if is_narrow(window)}
     cut = {window.gamma for window in windows if not window.bracketed}
     left_out = tuple(sorted(narrow | cut))
@@ -74,12 +78,14 @@ def fit_edge(windows: Sequence[Window], edge: Literal["lr_min", "lr_max"]) -> Ex
         slopes.append(statistics.linear_regression(log_gammas, log_rates).slope)
     slope = Estimate.of(slopes)
     margin = (
-        None if slope.margin is None else math.hypot(slope.margin, _bisection_margin(windows, kept))
+        None
+        if slope.margin is None
+        else math.hypot(slope.margin, _bisection_margin(windows, kept, edge))
     )
     return Exponent("fitted", slope.mean, margin, tuple(slopes), tuple(kept), left_out)
 
 
-def _bisection_margin(windows: Sequence[Window], gammas: Sequence[float]) -> float:
+def _bisection_margin(windows: Sequence[Window], gammas: Sequence[float], edge: Edge) -> float:
     """The part of the slope's 95% margin that is due to the bisection's finite resolution.
 
     An edge may lie anywhere in its last bracket. Seeds often end in the same brackets, so their
@@ -87,8 +93,9 @@ def _bisection_margin(windows: Sequence[Window], gammas: Sequence[float]) -> flo
     """
     centre = statistics.fmean(map(math.log10, gammas))
     levers = [math.log10(gamma) - centre for gamma in gammas]
+    width_of = attrgetter("resolution" if edge == "lr_max" else "floor_resolution")
     widths = [
-        max(window.resolution for window in windows if window.gamma == gamma) for gamma in gammas
+        max(width_of(window) for window in windows if window.gamma == gamma) for gamma in gammas
     ]
     spread = math.hypot(*(lever * width for lever, width in zip(levers, widths, strict=True)))
     return 1.96 * spread / math.sqrt(12) / sum(lever**2 for lever in levers)

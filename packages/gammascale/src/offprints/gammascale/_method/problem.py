@@ -2,12 +2,13 @@
 
 import copy
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 
 import torch
 from torch import Tensor, nn
@@ -20,14 +21,15 @@ from .._adapters.precision import device_for, least_precise_dtype, targets_on
 from .._adapters.roles import confirming_readout, find_readout, find_roles, init_like_paper
 from .._adapters.stack import ModelStack
 from .._adapters.wrapper import check_module, select_logits
-from .._math.losses import as_columns, as_rows, loss_and_gradient
+from .._math.losses import IGNORED, as_columns, as_rows, loss_and_gradient, token_columns
 from .._math.widths import layer_rates
-from .batches import Batch, Batches, Data
+from .batches import Batch, Batches, Data, is_per_token
 from .config import Recipe
 
 logger = logging.getLogger(__name__)
 
 Model = nn.Module | Callable[[], nn.Module]
+Step = tuple[Tensor, Tensor, Tensor]
 _CACHED_BYTES = 2**28  # If all batches together are larger, they are drawn again for each stack.
 # The memory of one stack, by engine. An MLP's is quickest if it fits a CPU core's cache, while vmap
 # needs larger stacks to amortise its overhead.
@@ -67,7 +69,8 @@ class InitialOutputs:
     """The untrained model's outputs f(x; θ₀), which are computed once for all cells.
 
     Attributes:
-        outputs: Those for each step's batch, shape `(outputs, batch)`.
+        outputs: Those for each step's batch, shape `(outputs, batch)`. Of a language model, only
+            the first step's.
         targets: Each step's targets, in the same shape.
         held_out: Those for the held-out examples, by evaluation step.
         buffers: The model's running statistics, by evaluation step.
@@ -89,7 +92,8 @@ class Problem:
     Attributes:
         eval_steps: The steps after which runs are evaluated.
         inputs: The held-out inputs.
-        labels: Their targets, as the user gave them.
+        per_token: Whether each token has a class, and counts as an example.
+        labels: The held-out targets as the user gave them, or those of the predicted tokens.
         targets: The same as columns, shape `(outputs, examples)`.
         rates: Each parameter's learning rate for η = 1.
         engine: How cells are stacked: "by hand" for a plain MLP, else "vmap" or "loop".
@@ -115,18 +119,24 @@ class Problem:
         if not recipe.single_rate:
             roles = find_roles(start, recipe.readout, recipe.fan_in)
             self.rates = layer_rates(roles, recipe.optimizer, recipe.init)
+        self.per_token = is_per_token(self.labels)
         self._first_batch = next(self._device_batches())[0]
         self._num_outputs, activations = self._dry_run()
-        self.targets = as_columns(self.labels, self._num_outputs, dtype, recipe.loss)
-        self._layers = as_mlp_layers(self.module, self.inputs)
+        if self.per_token:
+            self._is_predicted = self.labels.flatten() != IGNORED
+            self.labels = self.labels.flatten()[self._is_predicted]
+            if not len(self.labels):
+                raise InputError("All held-out targets are -100, so there is nothing to learn.")
+            activations += 4 * len(self._is_predicted) * self._num_outputs  # The held-out loss.
+        self.targets = self._columns(self.labels)
+        self._layers = None if self.per_token else as_mlp_layers(self.module, self.inputs)
         self.engine = "by hand" if self._layers else "vmap" if self._supports_vmap() else "loop"
         trained = sum(weight.numel() for weight in start.parameters() if weight.requires_grad)
         copies = {"sgd": 1, "sign": 2, "adam": 4}[recipe.optimizer]
         self.cell_bytes = (copies * trained + activations) * dtype.itemsize
         # Outputs and targets, each listed and stacked, and three temporaries of their loss.
-        self.initial_bytes = (
-            7 * recipe.steps * recipe.batch_size * self._num_outputs * dtype.itemsize
-        )
+        kept_steps = 0 if self.per_token else recipe.steps
+        self.initial_bytes = 7 * kept_steps * recipe.batch_size * self._num_outputs * dtype.itemsize
         stack_bytes = _STACK_BYTES[self.engine if self.device.type == "cpu" else "accelerator"]
         self.stack_size = 1 if self.engine == "loop" else max(1, stack_bytes // self.cell_bytes)
 
@@ -134,7 +144,9 @@ class Problem:
         """This many copies of the initial model."""
         if self._layers:
             return MLPStack(self.module, cells, self._layers)
-        return ModelStack(self.module, cells, looped=self.engine == "loop")
+        return ModelStack(
+            self.module, cells, looped=self.engine == "loop", per_token=self.per_token
+        )
 
     def batches(self) -> Iterable[Tensor]:
         """The training inputs of each step."""
@@ -147,7 +159,8 @@ class Problem:
     def held_out(self, stack: ModelStack) -> Tensor:
         """Each cell's outputs on the held-out examples, before centring."""
         pieces = self.inputs.split(4 * self.recipe.batch_size)
-        return torch.cat([stack.forward(piece, None) for piece in pieces], -1)
+        outputs = torch.cat([stack.forward(piece, None) for piece in pieces], -1)
+        return outputs[..., self._is_predicted] if self.per_token else outputs
 
     def seconds_per_cell(self) -> float:
         """Estimate the time of one whole run, by timing a few steps of a stack."""
@@ -160,38 +173,57 @@ class Problem:
             times.append(time.perf_counter() - began)
         return min(times) * self.recipe.steps / cells
 
+    def steps(self) -> Iterator[Step]:
+        """Each step's inputs, the untrained model's outputs for them, and their targets."""
+        if self.per_token:
+            return self._twin_steps(self.stack(1))
+        return zip(self.batches(), self.initial.outputs, self.initial.targets, strict=True)
+
     @cached_property
     def initial(self) -> InitialOutputs:
         """The untrained model's outputs at every step, computed on first use."""
         stack = self.stack(1)
         outputs, targets, held_out, buffers, kept = [], [], {}, {}, []
         fits = self._first_batch.nbytes * self.recipe.steps <= _CACHED_BYTES
-        for step, (inputs, labels) in enumerate(self._device_batches(), 1):
-            outputs.append(stack.forward(inputs, self.mask_seed(step))[0])
-            targets.append(as_columns(labels, self._num_outputs, self.dtype, self.recipe.loss))
-            if fits:
+        # A language model's logits are too many to keep, so its twin runs again for each stack.
+        steps = self._twin_steps(stack)
+        if self.per_token and not stack.buffers:
+            steps = islice(steps, 1)
+        for step, (inputs, output, target) in enumerate(steps, 1):
+            if not self.per_token or step == 1:
+                outputs.append(output)
+                targets.append(target)
+            if fits and not self.per_token:
                 kept.append(inputs)
             if step in self.eval_steps:
                 held_out[step] = self.held_out(stack)[0]
                 buffers[step] = {name: buffer[0].clone() for name, buffer in stack.buffers.items()}
-        self._cached_batches, all_outputs, all_targets = (
-            kept,
-            torch.stack(outputs),
-            torch.stack(targets),
-        )
+        held_out = held_out or dict.fromkeys(self.eval_steps, self.held_out(stack)[0])
+        self._cached_batches = kept
+        all_outputs, all_targets = torch.stack(outputs), torch.stack(targets)
         if not all_outputs.isfinite().all():
             raise InputError("The untrained model's output is not finite. Check its inputs' scale.")
         # The key covers outputs as well as weights, so that it changes with the model's code.
         key_parts = chain(
             [repr((self.module, self.rates))],
-            self.batches(),
+            chain.from_iterable(self._device_batches()) if self.per_token else self.batches(),
             [repr((list(stack.weights), self.seed, self.device.type))],
             [all_outputs, all_targets, self.inputs, self.targets, *held_out.values()],
             [*self._perturbed_pass(), *self.module.parameters()],
         )
         key = tensor_digest(key_parts)
         at_zero, _ = loss_and_gradient(torch.zeros_like(all_targets), all_targets, self.recipe.loss)
-        return InitialOutputs(outputs, targets, held_out, buffers, float(at_zero.max()), key)
+        worst = math.log(self._num_outputs) if self.per_token else float(at_zero.max())
+        return InitialOutputs(outputs, targets, held_out, buffers, worst, key)
+
+    def _twin_steps(self, twin: ModelStack) -> Iterator[Step]:
+        for step, (inputs, labels) in enumerate(self._device_batches(), 1):
+            yield inputs, twin.forward(inputs, self.mask_seed(step))[0], self._columns(labels)
+
+    def _columns(self, labels: Tensor) -> Tensor:
+        if self.per_token:
+            return token_columns(labels, self._num_outputs, self.dtype)
+        return as_columns(labels, self._num_outputs, self.dtype, self.recipe.loss)
 
     def _perturbed_pass(self) -> list[Tensor]:
         """The outputs at perturbed weights, since a readout of zeros would hide earlier layers.
@@ -239,11 +271,24 @@ class Problem:
                 f"The model returns {output.dtype} from weights in {self.dtype}, and that rounding "
                 "would be divided by γ. Let it return its weights' type."
             )
-        return as_rows(output, len(self._first_batch)).shape[1], sum(sizes)
+        if self.per_token:
+            self._check_token_output(output)
+        rows = as_rows(output, len(self._first_batch), per_token=self.per_token)
+        return rows.shape[1], sum(sizes)
+
+    def _check_token_output(self, output: Tensor) -> None:
+        if output.shape[1:-1] != self.labels.shape[1:]:
+            raise InputError(
+                f"An example's classes have shape {tuple(self.labels.shape[1:])}, and its logits "
+                f"{tuple(output.shape[1:])}. Give one class an example, or one for each token with "
+                "logits of shape (batch, tokens, classes)."
+            )
+        if self.recipe.loss != "cross-entropy":
+            raise InputError('A class for each token needs `loss="cross-entropy"` (--loss).')
 
     def _supports_vmap(self) -> bool:
         """Whether `vmap` can run the model's forward and backward passes."""
-        stack = ModelStack(self.module, 1)
+        stack = ModelStack(self.module, 1, per_token=self.per_token)
         try:
             stack.gradients(stack.forward(self._first_batch, 0))
             stack.forward(self._first_batch, None)

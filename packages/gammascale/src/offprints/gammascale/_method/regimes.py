@@ -82,7 +82,8 @@ class Window:
         lr_max: The same for its upper edge.
         best: The trained run with the lowest held-out loss.
         bracketed: Whether the lowest rate tried was too low, and the highest too high.
-        resolution: The wider of those two brackets, in decades.
+        resolution: The width of the upper edge's bracket, in decades.
+        floor_resolution: That of the lower edge's.
     """
 
     seed: int
@@ -92,6 +93,7 @@ class Window:
     best: Cell | None
     bracketed: bool
     resolution: float = 0.0
+    floor_resolution: float = 0.0
 
 
 def sort_column(column: Sequence[Cell]) -> list[Cell]:
@@ -109,10 +111,8 @@ def window_of(column: Sequence[Cell]) -> Window:
     """The range of learning rates that train, in a sorted column."""
     best, (lower, upper) = _best(column), _brackets(column)
     low, high = (_middle(bracket) if bracket and best else None for bracket in (lower, upper))
-    widest = max(
-        (math.log10(bracket[1] / bracket[0]) for bracket in (lower, upper) if bracket), default=0.0
-    )
-    return Window(column[0].seed, column[0].gamma, low, high, best, bool(lower and upper), widest)
+    widths = (math.log10(bracket[1] / bracket[0]) if bracket else 0.0 for bracket in (upper, lower))
+    return Window(column[0].seed, column[0].gamma, low, high, best, bool(lower and upper), *widths)
 
 
 def rates_to_try(column: Sequence[Cell], resolution: float) -> list[float]:
@@ -140,14 +140,20 @@ def rates_to_scan(column: Sequence[Cell], resolution: float) -> list[float]:
     ]
 
 
+def trained_span(column: Sequence[Cell]) -> tuple[int, int]:
+    """The first and the last index of the window, in a sorted column in which something trained."""
+    low = high = column.index(_best(column))
+    while low > 0 and column[low - 1].regime in TRAINED:
+        low -= 1
+    while high + 1 < len(column) and column[high + 1].regime in TRAINED:
+        high += 1
+    return low, high
+
+
 def _brackets(column: Sequence[Cell]) -> list[tuple[float, float] | None]:
     """The brackets of the two edges. If nothing trained, both precede the first failure."""
-    if best := _best(column):
-        low = high = column.index(best)
-        while low > 0 and column[low - 1].regime in TRAINED:
-            low -= 1
-        while high + 1 < len(column) and column[high + 1].regime in TRAINED:
-            high += 1
+    if _best(column):
+        low, high = trained_span(column)
         above = low, high + 1
     else:
         failed = [n for n, cell in enumerate(column) if cell.regime != "untrained"]

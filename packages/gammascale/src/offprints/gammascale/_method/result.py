@@ -32,7 +32,8 @@ class Portrait:
         engine: How the cells were stacked: "by hand", "vmap" or, failing that, "loop".
         goals: What counted as trained, for each seed.
         windows: The rates that train, for each seed and γ.
-        cells: Every run, of the grid and of the bisection.
+        cells: Every run of those windows.
+        finished: False if `max_minutes` ran out, so that seeds or γ are missing.
     """
 
     lazy: Exponent
@@ -45,6 +46,7 @@ class Portrait:
     goals: dict[int, Goal] = field(repr=False)
     windows: tuple[Window, ...] = field(repr=False)
     cells: tuple[Cell, ...] = field(repr=False)
+    finished: bool = field(default=True, repr=False)
 
     @property
     def depth(self) -> float | None:

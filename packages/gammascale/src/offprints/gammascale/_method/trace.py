@@ -66,6 +66,8 @@ def trace(
         by_dtype[dtype_for(point[0], working_dtype(start))].append(point)
     for dtype, dtype_points in by_dtype.items():
         problem = Problem(start, data, recipe, seed, dtype, steps)
+        if problem.per_token:
+            raise InputError("`trace` needs one target an example. For a language model, `sweep`.")
         for first in range(0, len(dtype_points), problem.stack_size):
             stack = dtype_points[first : first + problem.stack_size]
             runs |= zip(stack, _trace_stack(problem, stack), strict=True)

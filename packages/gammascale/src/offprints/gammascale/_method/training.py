@@ -1,6 +1,7 @@
 """The training loop: many cells at once, where a cell is a run with its own γ and η."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,11 +10,15 @@ from torch import Tensor
 
 from .._adapters.stack import ModelStack
 from .._adapters.wrapper import ADAM_EPS
-from .._math.losses import loss_and_gradient
+from .._math.losses import loss_and_gradient, over_predicted
 from .problem import Problem
 
 Point = tuple[float, float]  # γ and η.
 _BETAS = 0.9, 0.999
+
+
+class OutOfTime(Exception):
+    """The deadline has passed."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +53,14 @@ class Snapshot:
     rows: dict[int, int]
 
 
-def train_stack(problem: Problem, points: Sequence[Point]) -> Iterator[Snapshot]:
-    """Train a cell for each point, yielding at `problem.eval_steps`. Diverged cells are dropped."""
+def train_stack(
+    problem: Problem, points: Sequence[Point], deadline: float = math.inf
+) -> Iterator[Snapshot]:
+    """Train a cell for each point, yielding at `problem.eval_steps`. Diverged cells are dropped.
+
+    Raises:
+        OutOfTime: Once `time.monotonic()` has passed `deadline`.
+    """
     recipe, initial, stack = problem.recipe, problem.initial, problem.stack(len(points))
     gamma, lr = torch.tensor(points, dtype=torch.float64).T[..., None, None]
     # Sign descent and Adam take the gradient of γ × loss, so that `eps` means the same at any γ.
@@ -60,10 +71,13 @@ def train_stack(problem: Problem, points: Sequence[Point]) -> Iterator[Snapshot]
     )
     indices, peak = torch.arange(len(points), device=problem.device), gamma.new_zeros(len(points))
     moments: dict[str, Tensor] = {}
-    batches = zip(problem.batches(), initial.outputs, initial.targets, strict=True)
-    for step, (inputs, initial_outputs, targets) in enumerate(batches, 1):
+    for step, (inputs, initial_outputs, targets) in enumerate(problem.steps(), 1):
+        if time.monotonic() > deadline:
+            raise OutOfTime
         outputs = (stack.forward(inputs, problem.mask_seed(step)) - initial_outputs).div_(gamma)
         losses, output_grad = loss_and_gradient(outputs, targets, recipe.loss)
+        if problem.per_token:
+            losses, output_grad = over_predicted(losses, output_grad, targets, recipe.batch_size)
         peak = torch.maximum(peak, losses)
         if recipe.optimizer == "sgd":
             stack.sgd_step(output_grad.mul_(grad_scale), problem.rates)
