@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -177,3 +178,50 @@ def test_metrics_share_alpha_by_holms_method():
 def test_bad_input_is_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_each_metric_may_have_its_own_direction():
+    old, new = (dict.fromkeys("ab", side) for side in flips(2, 20))
+    results = compare_metrics(old, new, direction={"a": "down", "b": "up"})
+    assert [result.rejected for result in results.values()] == [False, True]
+    assert results["b"].p_value == pytest.approx(2 * stats.binom.cdf(2, 22, 0.5))
+    with pytest.raises(ValueError, match="one for each"):
+        compare_metrics(old, new, direction={"a": "down"})
+
+
+@pytest.mark.parametrize("paired", [True, False])
+@pytest.mark.parametrize(
+    ("score", "cases", "direction", "passes"),
+    [
+        (1, 100, "down", True),
+        (1, 100, "both", True),
+        (0, 100, "up", True),
+        (1, 3, "down", False),
+        (0, 3, "up", False),
+        (0, 100, "down", False),
+        (0, 100, "both", False),
+        (1, 100, "up", False),
+        (0.5, 100, "down", False),
+    ],
+)
+def test_a_perfect_metric_passes_beside_one_that_varies(score, cases, direction, passes, paired):
+    scores = {"same": [score] * cases, "varied": [0, 1] * 50}
+    result = compare_metrics(scores, scores, direction=direction, paired=paired)["same"]
+    assert (result.undecided is None) == passes
+    assert not passes or -0.05 < result.interval[0] < 0 < result.interval[1] < 0.05
+    scores["varied"] = [1] * 100
+    assert compare_metrics(scores, scores, direction=direction, paired=paired)["same"].undecided
+
+
+def test_scores_that_lie_within_rounding_are_no_two_values():
+    old = 1 - np.random.default_rng(0).random(500) * 1.5e-6
+    result = compare(old, old - 3e-7)
+    assert (result.rejected, result.difference, result.p_value) == (False, 0, 1)
+
+
+def test_series_in_another_order_are_not_paired_by_position():
+    old = pd.Series(np.arange(100.0))
+    new = (old - 1)[::-1]
+    with pytest.raises(ValueError, match="another order"):
+        compare(old, new)
+    assert compare(old, new.loc[old.index]).rejected

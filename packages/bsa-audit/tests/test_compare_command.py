@@ -230,3 +230,40 @@ def test_out_has_a_summary_in_which_text_stays_text():
         rows = list(csv.reader(file))
     assert len(rows) == 11 and rows[1] == ["", "score", f"'{case} 0", "1.0", "0.0"]
     assert Path("out/changes.png").exists()
+
+
+def test_a_metric_for_which_lower_is_better_fails_if_it_rises():
+    for name, toxicity in (("old.jsonl", NEW), ("new.jsonl", OLD)):
+        write(name, ({"id": i, "acc": i % 2, "tox": x} for i, x in enumerate(toxicity)))
+    files, flag = ("old.jsonl", "new.jsonl"), ("--lower-is-better", "tox")
+    flags = "--score", "acc", "--score", "tox", "--direction", "down", *flag
+    worse, better = run(*files, *flags), run(*reversed(files), *flags)
+    assert worse.code == 1 and "tox: the mean rose" in worse.out
+    assert better.code == 0 and "No change for the worse" in better.out
+    run(*files, *flag).assert_refused("--direction down")
+    run(*files, *flag, "--direction", "down").assert_refused("none of the compared", "--score")
+
+
+def test_lm_evals_results_say_where_lower_is_better():
+    old, new = (Path(shutil.copy(path, ".")) for path in samples("mc"))
+    said = {"higher_is_better": {"sums_mc": {"acc": False, "acc_norm": True}}}
+    write(f"results_{old.name.split('_')[-1].removesuffix('.jsonl.gz')}.json", [said])
+    for files, failed in (((old, new), "acc_norm"), ((new, old), "acc")):
+        rows = metrics(*files, "--direction", "down")
+        assert [name for name, row in rows.items() if row["rejected"]] == [failed]
+
+
+@pytest.mark.parametrize("grades", [(0, 1), ("incorrect", "Correct")])
+def test_a_tables_ids_that_name_other_questions_are_refused(grades):
+    rows = [{"question": f"q{n}", "score": grades[n % 2]} for n in range(50)]
+    for name, order in (("old.jsonl", rows), ("new.jsonl", rows[::-1])):
+        write(name, (row | {"id": case} for case, row in enumerate(order)))
+    run("old.jsonl", "new.jsonl").assert_refused("50 ids", "other questions")
+    assert metrics("old.jsonl", "new.jsonl", "--id", "question")["score"]["fell"]["count"] == 0
+    assert metrics("old.jsonl", "new.jsonl", "--id", "id")["score"]["fell"]["count"] == 25
+    assert run("old.jsonl", "old.jsonl").code == 0
+
+
+def test_grades_may_follow_a_first_row_without_one():
+    Path("a.csv").write_text("id,score\n1,\n2,passed\n3,C\n4,failed\n")
+    assert means("a.csv", "a.csv", "--missing", 0) == {"score": (0.5, 0.5)}

@@ -51,6 +51,7 @@ def compare(
     score: Annotated[tuple[str, ...], Parameter(show_default=False)] = (),
     task: str | None = None,
     direction: Direction = "both",
+    lower_is_better: Annotated[tuple[str, ...], Parameter(show_default=False)] = (),
     alpha: float = 0.05,
     unpaired: Switch = False,
     missing: float | None = None,
@@ -70,6 +71,8 @@ def compare(
         score: A metric or field to compare. Repeat it for several. By default, a log's metrics.
         task: A field whose values are compared separately too, such as a subject.
         direction: Fail only if the scores went down, or only if they went up.
+        lower_is_better: With --direction down, a metric that fails if it rises instead, such as
+            toxicity. Repeat it for several.
         alpha: The chance of any false alarm, over all metrics and tasks.
         unpaired: The two models had different cases, drawn from one source.
         missing: The score of a row that has none, as after an error. Without it, that is refused.
@@ -84,6 +87,7 @@ def compare(
         new,
         Fields(id, score, task),
         direction=direction,
+        lower_is_better=lower_is_better,
         alpha=alpha,
         paired=not unpaired,
         missing=missing,

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.cli.report import Table, finish
+from offprints.shared.errors import InputError
 from offprints.shared.io.formats import Format
 from offprints.shared.io.spreadsheet import write_csv
 from offprints.shared.validate import check_float
 
 from .._adapters.logs.join import ALL_TASKS, Metric, join
-from .._adapters.logs.log import Fields
+from .._adapters.logs.log import Fields, is_named
 from .._adapters.logs.read import read_log
 from .._method.comparison import compare_metrics
 from .._method.result import SOUGHT, Comparison
@@ -32,6 +33,7 @@ def compare_logs(
     fields: Fields,
     *,
     direction: Direction,
+    lower_is_better: Sequence[str],
     alpha: float,
     paired: bool,
     missing: float | None,
@@ -43,12 +45,19 @@ def compare_logs(
     check_float("alpha", alpha, above=0, below=1)
     if missing is not None:
         check_float("missing", missing)
+    if lower_is_better and direction != "down":
+        raise InputError("--lower-is-better turns --direction down round for a metric. Add that.")
     logs = (read_log(path, fields, paired=paired) for path in (old, new))
     metrics, notes = join(*logs, paired=paired, missing=missing, seed=seed)
+    turned = _lower_is_better(metrics, lower_is_better) if direction == "down" else {}
+    if turned:
+        notes.append(
+            f"Lower is better, so a rise fails: {'; '.join(dict.fromkeys(turned.values()))}."
+        )
     comparisons = compare_metrics(
         {metric.name: metric.baseline for metric in metrics},
         {metric.name: metric.audited for metric in metrics},
-        direction=direction,
+        direction={metric.name: "up" if metric.name in turned else direction for metric in metrics},
         alpha=alpha,
         paired=paired,
         seed=seed,
@@ -63,7 +72,10 @@ def compare_logs(
         "notes": notes,
         "metrics": [_stored(metric, result) for metric, result in results],
     }
-    tables = [_overview(results, f"{new} against {old}", notes), *_changed_cases(results)]
+    tables = [
+        _overview(results, f"{new} against {old}", direction, notes),
+        *_changed_cases(results),
+    ]
     header = "task", "metric", "id", "old", "new"
     files = {
         "compare.md": partial(write_summary, exit_code=code, tables=tables),
@@ -74,6 +86,22 @@ def compare_logs(
     return code
 
 
+def _lower_is_better(metrics: Sequence[Metric], names: Sequence[str]) -> dict[str, str]:
+    """The rows of which the user or a log says so, with the metric of each."""
+    for name in names:
+        if not any(is_named(metric.metric, name) for metric in metrics):
+            known = "; ".join(dict.fromkeys(metric.metric for metric in metrics))
+            raise InputError(
+                f"--lower-is-better {name} is none of the compared metrics: {known:.300}. Correct "
+                "it, or name each metric with --score."
+            )
+    return {
+        metric.name: metric.metric
+        for metric in metrics
+        if metric.lower_is_better or any(is_named(metric.metric, name) for name in names)
+    }
+
+
 def _stored(metric: Metric, result: Comparison) -> dict[str, Any]:
     stored: dict[str, Any] = {"task": metric.task, "metric": metric.metric, **vars(result)}
     for name in ("fell", "rose"):
@@ -82,7 +110,7 @@ def _stored(metric: Metric, result: Comparison) -> dict[str, Any]:
     return stored
 
 
-def _overview(results: Results, title: str, notes: list[str]) -> Table:
+def _overview(results: Results, title: str, direction: Direction, notes: list[str]) -> Table:
     first = results[0][1]
     rows = [
         (
@@ -99,8 +127,10 @@ def _overview(results: Results, title: str, notes: list[str]) -> Table:
     lines = [f"{m.name}: {r.description}." for m, r in results if r.rejected]
     lines += [f"{m.name} is undecided: {r.undecided}" for m, r in results if r.undecided]
     if not lines:
-        lines = [f"No {SOUGHT[first.direction]} was found. The intervals show what may be missed."]
-    terms = f"direction {first.direction}, α = {first.alpha:g}"
+        is_turned = any(result.direction != direction for _, result in results)
+        sought = "change for the worse" if is_turned else SOUGHT[direction]
+        lines = [f"No {sought} was found. The intervals show what may be missed."]
+    terms = f"direction {direction}, α = {first.alpha:g}"
     shared = " for all rows together" if len(rows) > 1 else ""
     change = f"Change ({100 * (1 - first.alpha):g}% interval)"
     header = "Metric", "Cases", "Old", "New", change, "p-value", "Result"

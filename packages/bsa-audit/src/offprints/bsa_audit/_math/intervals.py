@@ -16,9 +16,10 @@ def paired_interval(differences: NDArray, spread: float, alpha: float) -> tuple[
     return _interval(padded.mean(), padded.var() / len(padded), len(padded) - 1, spread, alpha)
 
 
-def unpaired_interval(baseline: NDArray, audited: NDArray, alpha: float) -> tuple[float, float]:
-    """For the audited model's mean less the baseline's."""
-    low, high = min(baseline.min(), audited.min()), max(baseline.max(), audited.max())
+def unpaired_interval(
+    baseline: NDArray, audited: NDArray, low: float, high: float, alpha: float
+) -> tuple[float, float]:
+    """For the audited model's mean less the baseline's. Scores lie from `low` to `high`."""
     old, new = (np.append(scores, [low, high]) for scores in (baseline, audited))
     variance = old.var() / len(old) + new.var() / len(new)
     freedom = min(len(old), len(new)) - 1

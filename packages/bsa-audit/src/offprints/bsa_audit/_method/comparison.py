@@ -40,14 +40,14 @@ def compare(
         paired: Whether both have the same cases, in the same order.
         seed: For the permutations.
     """
-    return _compare({"": _samples(baseline, audited, paired)}, direction, alpha, seed)[""]
+    return _compare({"": _samples(baseline, audited, paired)}, {"": direction}, alpha, seed)[""]
 
 
 def compare_metrics(
     baseline: Mapping[str, Any],
     audited: Mapping[str, Any],
     *,
-    direction: Direction = "both",
+    direction: Direction | Mapping[str, Direction] = "both",
     alpha: float = 0.05,
     paired: bool = True,
     seed: int = 0,
@@ -59,6 +59,7 @@ def compare_metrics(
     Args:
         baseline: From each metric's name to its scores. A pandas DataFrame will do.
         audited: The other model's, under the same names.
+        direction: One for all metrics, or a mapping with each one's.
     """
     if not (hasattr(baseline, "keys") and hasattr(audited, "keys")):
         raise InputError("Give two mappings from a metric's name to its scores, or use `compare`.")
@@ -69,20 +70,40 @@ def compare_metrics(
             "Give the same for both, and at least one."
         )
     check_limit("The number of metrics", len(names), MOST_METRICS)
+    directions: Any = (
+        direction if isinstance(direction, Mapping) else dict.fromkeys(names, direction)
+    )
+    if set(directions) != set(names):
+        raise InputError(
+            f"`direction` is {direction!r:.100}. Give one for all, or a mapping with one for each "
+            f"of {names!r:.100}."
+        )
     samples = {}
     for name in names:
         try:
             samples[name] = _samples(baseline[name], audited[name], paired)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
-    return _compare(samples, direction, alpha, seed)
+    return _compare(samples, directions, alpha, seed)
 
 
 def _samples(baseline: Any, audited: Any, paired: bool) -> Samples:
     old, new = _column(baseline, "baseline"), _column(audited, "audited")
     if paired:
         check_partners(old, new)
+        _check_order(baseline, audited)
     return Samples(old, new, paired=paired)
+
+
+def _check_order(baseline: Any, audited: Any) -> None:
+    """Pairs go by position, where pandas would match them by their labels."""
+    if hasattr(baseline, "iloc") and hasattr(audited, "iloc"):
+        old, new = baseline.index, audited.index
+        if not old.equals(new) and set(old) == set(new):
+            raise InputError(
+                "Both scores have the same index, but in another order. Match them first, as with "
+                "`audited.loc[baseline.index]`."
+            )
 
 
 def _column(scores: Any, side: str) -> NDArray:
@@ -101,17 +122,22 @@ def _column(scores: Any, side: str) -> NDArray:
 
 
 def _compare(
-    samples: dict[str, Samples], direction: Direction, alpha: float, seed: int
+    samples: dict[str, Samples], directions: Mapping[str, Direction], alpha: float, seed: int
 ) -> dict[str, Comparison]:
-    check_choice("direction", direction, Direction)
+    for direction in directions.values():
+        check_choice("direction", direction, Direction)
     alpha, seed = check_float("alpha", alpha, above=0, below=1), check_int("seed", seed, least=0)
-    keys = {name: (s.baseline.tobytes(), s.audited.tobytes()) for name, s in samples.items()}
+    keys = {
+        name: (directions[name], metric.baseline.tobytes(), metric.audited.tobytes())
+        for name, metric in samples.items()
+    }
     distinct = {keys[name]: metric for name, metric in samples.items()}
     count = len(distinct)
-    found = [metric.evidence(direction, alpha / count, seed) for metric in distinct.values()]
+    found = [metric.evidence(key[0], alpha / count, seed) for key, metric in distinct.items()]
+    any_varies = not all(metric.is_constant for metric in distinct.values())
     adjusted = _holm(np.array([evidence.p_value for evidence in found]))
     results = {
-        key: _result(metric, evidence, p_value, direction, alpha, count)
+        key: _result(metric, evidence, p_value, key[0], alpha, count, any_varies)
         for (key, metric), evidence, p_value in zip(distinct.items(), found, adjusted, strict=True)
     }
     return {name: results[key] for name, key in keys.items()}
@@ -131,11 +157,12 @@ def _result(
     direction: Direction,
     alpha: float,
     metrics: int,
+    any_varies: bool,
 ) -> Comparison:
     rejected, (low, high) = p_value <= alpha, samples.interval(alpha)
     has_improved = {"down": low > 0, "up": high < 0, "both": False}[direction]
     undecided = None
-    if samples.is_constant:
+    if samples.is_constant and not (any_varies and samples.is_perfect(direction)):
         undecided = (
             "all scores of both models are the same, so nothing shows that the scorer can tell "
             "answers apart. Check it, or add cases on which the behaviour shows."

@@ -50,7 +50,13 @@ class Samples:
         self._is_high = self._scores.max() - self._scores <= self._widths
         is_low = self._scores - self._scores.min() <= self._widths
         self.is_constant = bool(self._is_high.all())
-        self._is_binary = bool((self._is_high | is_low).all())
+        # Two values must lie so far apart that no score of the one ties with any of the other.
+        are_apart = np.ptp(self._scores) > 3 * self._widths.max()
+        self._is_binary = self.is_constant or bool(are_apart and (self._is_high | is_low).all())
+
+    def is_perfect(self, direction: Direction) -> bool:
+        """Whether both models pass every case: all scores are 1, or 0 where a rise would fail."""
+        return bool((self._scores == (0 if direction == "up" else 1)).all())
 
     @property
     def difference(self) -> float:
@@ -61,15 +67,19 @@ class Samples:
 
     def interval(self, alpha: float) -> tuple[float, float]:
         """A confidence interval for `difference`."""
+        low, high = float(self._scores.min()), float(self._scores.max())
+        if low == high and low in (0, 1):  # A rate, of which only one end was seen.
+            low, high = 0, 1
         if self.paired:
-            return paired_interval(self.differences, float(np.ptp(self._scores)), alpha)
-        return unpaired_interval(self.baseline, self.audited, alpha)
+            return paired_interval(self.differences, high - low, alpha)
+        return unpaired_interval(self.baseline, self.audited, low, high, alpha)
 
     def evidence(self, direction: Direction, level: float, seed: int) -> Evidence:
         """Test for a change, with enough resamples to reject at this level."""
         word = "rose" if self.difference > 0 else "fell"
         if self._is_binary:  # Two values have no shape, so the rate gets all of α.
-            old, new = np.split(self._is_high, [len(self.baseline)])
+            is_high = self._is_high & bool(self._scores.any())  # Zeros alone are the low end.
+            old, new = np.split(is_high, [len(self.baseline)])
             test = _mcnemar if self.paired else _fisher
             worst = {"down": [False], "up": [True], "both": [False, True]}[direction]
             least = min(test(old, np.full_like(new, value), direction) for value in worst)

@@ -20,6 +20,7 @@ class Metric:
 
     Attributes:
         ids: The cases of both arrays. There are none if those are not paired.
+        lower_is_better: Whether a log says so.
     """
 
     task: str
@@ -27,6 +28,7 @@ class Metric:
     ids: list[str]
     baseline: NDArray
     audited: NDArray
+    lower_is_better: bool
 
     @property
     def name(self) -> str:
@@ -57,7 +59,8 @@ def join(
             ids = sides[0].ids if paired else []
             cases = _paired_cases(old, new, *sides) if paired else [s.cases for s in sides]
             means = _averaged(cases, values, paired, np.random.default_rng(seed), notes)
-            metrics.append(Metric(label, name, ids, *means))
+            is_lower = (task, name) in old.lower_is_better or (other, name) in new.lower_is_better
+            metrics.append(Metric(label, name, ids, means[0], means[1], is_lower))
     if skipped := sorted(old.skipped | new.skipped):
         notes.append(f"Not compared, as a case has no single number: {'; '.join(skipped)}.")
     pooled = _over_all_tasks(metrics, old) if paired else ()
@@ -156,7 +159,8 @@ def _averaged(
 def _over_all_tasks(metrics: list[Metric], old: Log) -> Iterator[Metric]:
     """Each metric that several tasks have, on all their cases. It sees a small change in each."""
     for name in dict.fromkeys(metric.metric for metric in metrics):
-        if len(parts := [metric for metric in metrics if metric.metric == name]) < 2:
+        parts = [metric for metric in metrics if metric.metric == name]
+        if len(parts) < 2 or len({part.lower_is_better for part in parts}) > 1:
             continue
         baseline = np.concatenate([part.baseline for part in parts])
         audited = np.concatenate([part.audited for part in parts])
@@ -171,5 +175,5 @@ def _over_all_tasks(metrics: list[Metric], old: Log) -> Iterator[Metric]:
                     ids.append(_name(part.task, case))
                 else:
                     ids[cases[-1]] = case
-        means = (np.bincount(cases, side) / np.bincount(cases) for side in (baseline, audited))
-        yield Metric(ALL_TASKS, name, ids, *means)
+        means = [np.bincount(cases, side) / np.bincount(cases) for side in (baseline, audited)]
+        yield Metric(ALL_TASKS, name, ids, means[0], means[1], parts[0].lower_is_better)

@@ -17,7 +17,10 @@ from offprints.shared.io.records.numbers import parse_number
 
 # Inspect's grades are correct, incorrect, partial and no answer.
 _WORDS = {"C": 1.0, "I": 0.0, "P": 0.5, "N": 0.0}
-_WORDS_IN_ANY_CASE = {"yes": 1.0, "no": 0.0, "pass": 1.0, "fail": 0.0}
+_WORDS_IN_ANY_CASE = {
+    **dict.fromkeys(("yes", "pass", "passed", "correct"), 1.0),
+    **dict.fromkeys(("no", "fail", "failed", "incorrect"), 0.0),
+}
 ABSENT: Any = object()
 
 
@@ -77,12 +80,14 @@ class Log:
         scores: By task, and then by metric.
         contents: By task and id, the `content` of a row.
         skipped: The metrics that have no number for each case, such as a corpus's BLEU.
+        lower_is_better: Each task and metric of which the tool says so.
     """
 
     path: Path
     scores: dict[str, dict[str, Scores]] = field(default_factory=dict)
     contents: dict[str, dict[str, str]] = field(default_factory=dict)
     skipped: set[str] = field(default_factory=set)
+    lower_is_better: set[tuple[str, str]] = field(default_factory=set)
 
 
 def collect(path: Path, rows: Iterable[Row], fields: Fields) -> Log:
@@ -95,7 +100,8 @@ def collect(path: Path, rows: Iterable[Row], fields: Fields) -> Log:
         case = _label(row, fields.id) if fields.id else _text(row.id, row.where, "its id")
         task = _label(row, fields.task) if fields.task else row.task
         if row.content and not fields.id:
-            log.contents.setdefault(task, {})[case] = row.content
+            contents = log.contents.setdefault(task, {})
+            contents[case] = min(row.content, contents.get(case, row.content))
         numbers: dict[str, float | None] = {}  # None stands for several values.
         for name, value in _chosen(row, fields.scores).items():
             if isinstance(value, list | dict):

@@ -69,6 +69,7 @@ def _read_folder(folder: Path, fields: Fields) -> Log:
         whole.scores |= log.scores
         whole.contents |= log.contents
         whole.skipped |= log.skipped
+        whole.lower_is_better |= log.lower_is_better
     return whole
 
 
@@ -106,7 +107,15 @@ def _read_by_kind(path: Path, fields: Fields, *, paired: bool) -> Log:
     rest = iter_records(path, layouts=layouts)
     records = chain([first := next(rest)], rest)
     if lm_eval.is_sample(first.fields):
-        return collect(path, lm_eval.rows(path, records), fields)
+        log = collect(path, lm_eval.rows(path, records), fields)
+        log.lower_is_better = {
+            (task, metric)
+            for name in lm_eval.lower_is_better(path)
+            for task, metrics in log.scores.items()
+            for metric in metrics
+            if is_named(metric, name)
+        }
+        return log
     if promptfoo.is_result(first.fields):
         return collect(path, promptfoo.rows(records), fields)
     return read_table(path, first, records, fields, paired=paired)
