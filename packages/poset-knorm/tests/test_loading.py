@@ -217,3 +217,19 @@ def test_a_mark_that_the_other_numbers_leave_in_doubt_is_refused(separator, cell
         assert counts(AGES, text, decimal="," if "." in cells[0] else ".")[0] >= 1
     else:
         assert counts(AGES, text) == [count, 2]
+
+
+def test_qualtrics_three_rows_of_titles_are_the_header():
+    header = 'smokes,daily\n"Do you smoke,\nat all?",Daily?\n"{""ImportId"":""QID1""}",QID2\n'
+    assert counts(PAIR, f"{header}Yes,No\nYes,Yes\nNo,\n", header_rows=3) == [2, 1, 3]
+    with pytest.raises(ValueError, match="line 6: its 'smokes'"):
+        counts(PAIR, f"{header}Yes,No\nPerhaps,No\n", header_rows=3)
+    with pytest.raises(ValueError, match="header_rows is for a CSV"):
+        counts(PAIR, {"smokes": [1], "daily": [0]}, header_rows=3)
+
+
+def test_a_folder_and_an_empty_file_are_named_as_such():
+    with pytest.raises(ValueError, match="is a folder"):
+        counts(PAIR, Path())
+    with pytest.raises(ValueError, match="no header"):
+        counts(PAIR, "\n")

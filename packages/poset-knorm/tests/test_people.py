@@ -1,6 +1,8 @@
 """Merging a person's rows, and releases by group."""
 
+import io
 from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -138,3 +140,17 @@ def test_groups_are_never_ignored_or_made_up():
         Mechanism(PAIR, epsilon=1, by="g", groups=[1]).release([])
     with pytest.raises(ValueError, match="has no groups"):
         Mechanism(PAIR, epsilon=1).release_groups([])
+
+
+def test_an_id_is_one_person_whatever_type_it_is_read_as():
+    ids = [7, "7", 7.0, "007", np.int64(7), Decimal("7.0"), 0, "00", 7.5, np.inf, 10**5000]
+    records = {"id": ids, "smokes": [1] * len(ids), "daily": [0] * len(ids)}
+    assert listed(Mechanism(PAIR, epsilon=1e9).release(records, person="id")) == [5, 0, 5]
+
+
+@pytest.mark.parametrize(("last", "people"), [("", 50), ("guest,1,0\n", 51)])
+def test_one_guest_who_turns_a_chunks_ids_into_text_adds_one_record(last, people):
+    text = "id,smokes,daily\n" + "".join(f"{n % 50:03},1,0\n" for n in range(110)) + last
+    with pd.read_csv(io.StringIO(text), chunksize=60) as chunks:
+        release = Mechanism(PAIR, epsilon=1e9).release(chunks, person="id")
+    assert listed(release) == [people, 0, people]

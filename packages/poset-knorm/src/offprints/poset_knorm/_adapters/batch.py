@@ -17,6 +17,7 @@ class Reading:
 
     decimal: str | None = None
     header_line: int = 1
+    header_rows: int = 1
     row_names: bool = False
     multiline: bool = False
     strict: bool | None = None

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Hashable, Set
+from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from numbers import Real
@@ -113,12 +114,22 @@ def as_word(value: Any) -> str | None:
 
 
 def as_person(cell: Any) -> Hashable | None:
-    """The id of the person whose row it is, or None if the cell names no one. An id is its own."""
+    """The id of the person whose row it is, or None if the cell names no one. An id is its own.
+
+    7, 7.0, "7" and "007" are one person, as a reader may guess the type anew for each chunk.
+    """
     if isinstance(cell := _decoded(cell), str):
         text = cell.strip()
-        return None if text.lower() in _MISSING else _without_zero_fraction(text)
+        if text.lower() in _MISSING:
+            return None
+        text = _without_zero_fraction(text)
+        return (text.lstrip("0") or "0") if text.isdigit() else text
     if is_missing(cell):
         return None
+    if isinstance(cell, Real | Decimal | np.bool_):
+        with suppress(ArithmeticError, TypeError, ValueError):  # Infinite, or too long to write.
+            if cell == (whole := int(cell)):
+                return str(whole)
     if isinstance(cell, dict):  # A struct of Polars or Arrow: an id of several fields.
         cell = tuple(cell.values())
     try:

@@ -36,6 +36,8 @@ def csv_batches(path: Path, names: Sequence[Hashable], reading: Reading) -> Iter
         dialect, header, line = read_header(file, names, reading.header_line)
         if "\0" in "".join(header):  # UTF-16 without its mark, or UTF-32. The header is public.
             raise _not_utf8(path)
+        if not any(header):
+            raise InputError(f"{path}: there is no header. Check the file, and the header's line.")
         if len(header) == 1 and reading.decimal == ",":
             dialect = Dialect(";")
         header = ["", *header] if reading.row_names else header
@@ -47,6 +49,8 @@ def csv_batches(path: Path, names: Sequence[Hashable], reading: Reading) -> Iter
             _Table(path, dialect, header, reading),
             dict(zip(places, names, strict=True)),
         )
+        for _ in range(reading.header_rows - 1):
+            line += sum(height for height, _, _ in rows_of(file.readline(), dialect, file))
         while text := table.read_piece(file):
             columns, where, lines = table.in_bulk(text, line) or table.by_row(text, line, file)
             line += lines

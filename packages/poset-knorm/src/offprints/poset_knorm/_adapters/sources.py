@@ -30,6 +30,8 @@ def batches(
 ) -> Iterator[Batch]:
     """The named columns, at most `rows` at a time. Rows without names have cells in this order."""
     path = Path(records) if isinstance(records, str | os.PathLike) else None
+    if path and path.is_dir():
+        raise InputError(f"{path} is a folder. Save its records as one file.")
     if path and not path.is_file():
         raise InputError(f"{path}: there is no such file. Check the path.")
     if path and content_suffix(path) in _TEXT_SUFFIXES:
@@ -40,7 +42,7 @@ def batches(
             f"{path}: records are read from CSV or TSV, which may be gzipped, or from Parquet. "
             "Save them as one of those."
         )
-    for option in ("header_line", "row_names", "multiline"):
+    for option in ("header_line", "header_rows", "row_names", "multiline"):
         if getattr(reading, option) != getattr(Reading, option):
             raise InputError(f"{option} is for a CSV or TSV file. Leave it out.")
     if path:
@@ -51,7 +53,7 @@ def batches(
         return _from_frame(_by_name(records, names), names, reading).split(rows)
     # These are iterable, but not by rows of cells: a lone column, a sparse matrix, an open file,
     # and a frame's groups.
-    is_other = hasattr(records, "shape") or hasattr(records, "read")
+    is_other = hasattr(records, "shape") or hasattr(records, "readline")
     if is_other or not isinstance(records, Iterable) or "GroupBy" in type(records).__name__:
         raise InputError(
             f"records is a {type(records).__name__}. Give a DataFrame, the path of a file, an "

@@ -63,6 +63,7 @@ class ReadingOptions:
         person: The column that says whose each row is.
         decimal: The decimal mark, if the file has numbers such as 1.234 for thousands.
         header_line: Where the header is, if a title stands above it.
+        header_rows: The header's rows, of which the first has the names. Qualtrics writes 3.
         row_names: Each row starts with a name that has no title, as from R's write.table.
         multiline: Allow line breaks in quoted cells.
         strict: By default, what cannot be read stops the run, with a message that is NOT private.
@@ -72,6 +73,7 @@ class ReadingOptions:
     person: str | None = None
     decimal: Literal[".", ","] | None = None
     header_line: Annotated[int, up_to(LAST_HEADER_LINE)] = 1
+    header_rows: Annotated[int, up_to(LAST_HEADER_LINE)] = 1
     row_names: Switch = False
     multiline: Switch = False
     strict: Annotated[bool | None, Parameter(negative=None, negative_bool="no-")] = None

@@ -103,7 +103,9 @@ def report_release(
         rows += [(group, *row) for row in own] if mechanism.groups else own
         results.append({"total": release.total, "counts": counts})
         titles = [] if tables else [_guarantee(mechanism)]
-        titles += [f"{mechanism.by}: {group}"] if mechanism.groups else []
+        titles += (
+            [f"{mechanism.by}: {'(empty)' if group == '' else group}"] if mechanism.groups else []
+        )
         tables.append(
             Table(
                 ("Answer", "Count", f"{level * 100:g}% interval", "Consistent"),

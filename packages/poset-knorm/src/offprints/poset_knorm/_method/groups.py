@@ -19,8 +19,9 @@ class Groups:
 
     def __init__(self, column: Hashable, values: Any) -> None:
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+            given = "not declared" if values is None else f"{values!r:.40}"
             raise InputError(
-                f"The groups of {column!r} are {values!r:.40}. List them as `groups`, in the poset "
+                f"The groups of {column!r} are {given}. List them as `groups`, in the poset "
                 "file or in Mechanism. They must be public: never take them from the records."
             )
         self.column = column

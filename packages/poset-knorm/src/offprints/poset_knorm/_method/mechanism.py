@@ -142,6 +142,7 @@ class Mechanism:
         person: Any = None,
         decimal: Literal[".", ","] | None = None,
         header_line: int = 1,
+        header_rows: int = 1,
         row_names: bool = False,
         multiline: bool = False,
         strict: bool | None = None,
@@ -159,6 +160,7 @@ class Mechanism:
             decimal: The decimal mark of numbers such as 1.234 and 1,234. It is needed only
                 where the other numbers leave that in doubt.
             header_line: Where a file's header is, if a title stands above it.
+            header_rows: The header's rows, of which the first has the names. Qualtrics writes 3.
             row_names: Each row of the file starts with a name that the header has no title for.
             multiline: Allow line breaks in the file's quoted cells.
             strict: By default, what cannot be read raises. True also raises at a record that would
@@ -175,8 +177,9 @@ class Mechanism:
             )
         line = check_int("header_line", header_line, least=1)
         check_limit("header_line", line, LAST_HEADER_LINE)
+        height = check_int("header_rows", header_rows, below=LAST_HEADER_LINE + 1)
         strict = None if strict is None else bool(strict)
-        reading = Reading(decimal, line, row_names, multiline, strict)
+        reading = Reading(decimal, line, height, row_names, multiline, strict)
         tally = Tally(self.poset, self.repair, self.max_records, self._groups, reading, person)
         return LoadedRecords(tally.count(records), self._terms)
 

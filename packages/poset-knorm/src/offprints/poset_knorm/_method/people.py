@@ -24,15 +24,20 @@ class People:
     def __init__(self, widths: Sequence[int]) -> None:
         self._widths = widths
         self._number_of: dict[Hashable, int] = {}
+        self._has_only_ints = True  # Until another type comes, they stand for their text.
         self._groups = np.zeros(0, np.int32)  # From 1. Zero is for someone with no row so far.
         self._rows = np.zeros(0, np.int32)
         self._merged = [np.zeros((-(-width // 8), 0), np.uint8) for width in widths]
 
     def numbers(self, ids: Any) -> NDArray:
         """Each row's person, or -1 if it names no one."""
-        found, number_of = coded(ids), self._number_of
+        found = coded(ids)
         values, kinds = found.values, set(map(type, found.values))
-        if kinds <= {str, int}:  # An id is its own person, so a known one needs no reading.
+        if self._has_only_ints and not kinds <= {int}:
+            self._number_of = {as_person(key): at for key, at in self._number_of.items()}
+            self._has_only_ints = False
+        number_of = self._number_of
+        if self._has_only_ints or kinds == {str}:  # A known id needs no reading.
             numbers = np.fromiter(map(number_of.get, values, repeat(-1)), np.intp, len(values))
         else:
             numbers = np.full(len(values), -1)
@@ -40,7 +45,7 @@ class People:
         people = map(values.__getitem__, new.tolist())
         numbers[new] = [
             -1 if person is None else number_of.setdefault(person, len(number_of))
-            for person in (people if kinds == {int} else map(as_person, people))
+            for person in (people if self._has_only_ints else map(as_person, people))
         ]
         if len(number_of) > len(self._groups):
             self._grow(len(number_of) * 3 // 2)
