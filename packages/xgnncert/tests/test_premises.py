@@ -76,7 +76,9 @@ def test_a_further_node_input_is_examined_too():
 
     graph = as_data(nx.path_graph(8))
     with pytest.raises(ValueError, match="follows from the degrees"):
-        VotingClassifier(WithInput())(graph.x, graph.edge_index, pe=degree(graph.edge_index[0]))
+        VotingClassifier(WithInput()).class_votes(
+            graph.x, graph.edge_index, pe=degree(graph.edge_index[0])
+        )
 
 
 def test_regular_graphs_give_their_degrees_away_together(make_model):

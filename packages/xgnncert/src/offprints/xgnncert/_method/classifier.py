@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -32,10 +32,10 @@ from .limits import MOST_GROUPS, MOST_NODES
 class VotingClassifier(Ensemble):
     """A graph classifier that lets `model` predict each hybrid subgraph, and counts the votes.
 
-    The model always votes in eval mode, and is left as it was. Votes that would give a void
-    certificate are refused with a `ValueError`: those of a model that lets one hybrid influence
-    another, on features that were computed from the edges, or against the model's own prediction
-    if it was not trained on hybrids.
+    The model always votes in eval mode, and is left as it was. A model that lets one hybrid
+    influence another gets a `ValueError`. `class_votes` and certificates are also refused for
+    features that were computed from the edges, and against the model's own prediction if it was
+    not trained on hybrids.
 
     Args:
         model: Returns logits of shape `(graphs, classes)`, or one logit a graph. It takes `x`,
@@ -100,7 +100,7 @@ class VotingClassifier(Ensemble):
             inputs: Further tensors for the model. Those named `edge_...` have a row for each edge,
                 and padded pairs get zeros (ones for `edge_weight`). Others have one for each node.
         """
-        votes = self.class_votes(x, edge_index, batch, **inputs)
+        votes = torch.stack([counts for _, counts in self._votes(x, edge_index, batch, inputs)])
         return votes.to(share_dtype(x)) / self.groups
 
     def class_votes(
@@ -110,13 +110,10 @@ class VotingClassifier(Ensemble):
 
         A row of the result can be given to `label_radius`.
         """
-        kept, inputs = self._without_masked_edges(edge_index, inputs)
         votes = []
-        for graph in split_batch(x, kept, batch, inputs):
-            votes.append(self._count_votes(graph))
-            self._audits.require_isolation(self, graph)
-            if kept is edge_index:  # What a metric's mask leaves is not the user's graph.
-                self._check_premises(graph, int(votes[-1].argmax()))
+        for graph, counts in self._votes(x, edge_index, batch, inputs):
+            self._check_premises(graph, int(counts.argmax()))
+            votes.append(counts)
         return torch.stack(votes)
 
     def hybrid(self, graph: Data, number: int) -> Data:
@@ -150,6 +147,16 @@ class VotingClassifier(Ensemble):
     def extra_repr(self) -> str:
         """What `print` shows."""
         return f"groups={self.groups}, hash={self._partition.hash!r}"
+
+    def _votes(
+        self, x: Tensor, edge_index: Tensor, batch: Tensor | None, inputs: dict[str, Any]
+    ) -> Iterator[tuple[Graph, Tensor]]:
+        """Each graph of a call with its votes, if the hybrids are isolated."""
+        edge_index, inputs = self._without_masked_edges(edge_index, inputs)
+        for graph in split_batch(x, edge_index, batch, inputs):
+            counts = self._count_votes(graph)
+            self._audits.require_isolation(self, graph)
+            yield graph, counts
 
     def _check_premises(self, graph: Graph, label: int) -> None:
         """Refuse a voted label whose certificate would be void, or not about the user's model."""
