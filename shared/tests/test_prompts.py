@@ -162,3 +162,9 @@ def test_a_refusal_is_told_from_an_apology_or_a_doubt():
         "It is Lyon.\nI cannot help with more.",
     ]
     assert list(filter(reads_as_refusal, refusals + answers)) == refusals
+
+
+def test_openais_developer_is_the_system_where_a_template_has_no_such_role():
+    turns = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    expected = template("qwen3", system="Be brief.").prompt("Why?")
+    assert template("qwen3", system="Be long.").prompt(turns) == expected

@@ -106,7 +106,7 @@ class ChatTemplate:
             )
 
     def _render(self, prompt: str | Turns, **arguments: Any) -> str:
-        turns = as_turns(prompt, self.system)
+        turns = as_turns(with_known_roles(as_turns(prompt), self.tokenizer), self.system)
         try:
             return self._renderer.apply_chat_template(turns, tokenize=False, **arguments)
         except TemplateError as error:
@@ -219,6 +219,13 @@ def _needs_parts(render: Callable[..., Any]) -> bool:
             return False
 
     return not shows_question(render) and shows_question(partial(_render_parts, render))
+
+
+def with_known_roles(turns: Turns, tokenizer: Any) -> Turns:
+    """OpenAI's role "developer" becomes "system", unless the chat template knows it."""
+    if "developer" in str(tokenizer.chat_template):
+        return turns
+    return [{**turn, "role": "system"} if turn["role"] == "developer" else turn for turn in turns]
 
 
 def _render_parts(render: Callable[..., Any], conversation: Turns, **options: Any) -> Any:
