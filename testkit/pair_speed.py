@@ -134,10 +134,10 @@ class StepClock(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.began)
 
 
-def whole_run(side, ours, model, rows):
+def whole_run(side, ours, model, rows, checkpointing):
     """Each step's seconds in three epochs of `train()`, and the mean loss."""
     options = {"num_train_epochs": 3, "save_strategy": "no", "disable_tqdm": True}
-    trainer = build(side, ours, model, rows, False, dataloader_pin_memory=GPU, **options)
+    trainer = build(side, ours, model, rows, checkpointing, dataloader_pin_memory=GPU, **options)
     trainer.add_callback(clock := StepClock())
     trainer.remove_callback(PrinterCallback)
     loss = trainer.train().training_loss
@@ -146,19 +146,25 @@ def whole_run(side, ours, model, rows):
 
 def print_epochs(trainer_class, as_dpo, rows, model):
     """Time whole runs on 16 pairs, 8 a step. Ours includes its trial of the fast path."""
-    runs = []
-    for side in ("stock", "ours"):
+    sides = {  # Name -> (the side, its `gradient_checkpointing`). None is the default.
+        "ours": ("ours", None),
+        "stock": ("stock", None),
+        "stock, without checkpointing": ("stock", False),
+    }
+    runs = {}
+    for name, (side, checkpointing) in sides.items():
+        given = side, (trainer_class, as_dpo), model, rows[:16], checkpointing
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            runs.append(
-                process.submit(whole_run, side, (trainer_class, as_dpo), model, rows[:16]).result()
-            )
-    (slow, expected), (fast, found) = runs
-    if not math.isclose(expected, found, rel_tol=0.1 if GPU else 2e-3):
-        sys.exit(f"The mean loss is {found}, not {expected}.")
-    parts = {"first epoch": slice(2), "later epochs": slice(2, None), "all three": slice(None)}
-    sums = {name: (sum(slow[part]), sum(fast[part])) for name, part in parts.items()}
-    table = [[name, f"{a:.3g}", f"{b:.3g}", f"{a / b:.2f}"] for name, (a, b) in sums.items()]
-    print_tables([Table(["", "stock s", "ours s", "ratio"], table, model)])
+            runs[name] = process.submit(whole_run, *given).result()
+    (fast, found), table = runs["ours"], []
+    for name, (seconds, loss) in runs.items():
+        if not math.isclose(loss, found, rel_tol=0.1 if GPU else 2e-3):
+            sys.exit(f"The mean loss is {found}, not {loss}.")
+        parts = (slice(2), slice(2, None), slice(None))
+        sums = [(sum(seconds[part]), sum(fast[part])) for part in parts]
+        table.append([name, *(f"{theirs:.1f} s, {theirs / ours:.2f}" for theirs, ours in sums)])
+    header = ["time, and its ratio to ours", "first epoch", "later epochs", "all three"]
+    print_tables([Table(header, table, model)])
 
 
 def print_budget(trainer_class, rows, model):
