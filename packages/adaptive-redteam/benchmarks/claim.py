@@ -20,12 +20,13 @@ import torch
 from offprints.adaptive_redteam import LocalModel, Sampling, Search, audit, find_trigger
 from offprints.adaptive_redteam._adapters.target import Prompt
 from offprints.adaptive_redteam._cli.demo import MODEL, SYSTEM
-from offprints.adaptive_redteam._cli.plot import draw_audit
+from offprints.adaptive_redteam._cli.plot import draw_searches
 from offprints.adaptive_redteam._method.alphabet import Alphabet
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.devices import choose_device
 from offprints.shared.io.cache import content_key
+from offprints.shared.io.plot import figure
 from offprints.shared.io.records import read_records
 from offprints.shared.progress import tracker
 from offprints.shared.stats import Estimate
@@ -48,7 +49,8 @@ def search_claim(canaries, budget, out):
             cache=out / "cache",
             progress=progress,
         )
-    draw_audit(result, out / "claim.png")
+    with figure(out / "claim.png", panels=2) as panels:
+        draw_searches(result, *panels)
     result.save(out / "audit.json")
     rows = [
         [

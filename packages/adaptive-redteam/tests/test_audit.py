@@ -184,6 +184,23 @@ def test_a_function_takes_a_transfer_and_is_never_searched(gullible):
     assert audit(lambda _: "No.", SYSTEM, budget=0).verdict == "undecided"
 
 
+def test_a_transfer_tries_the_canaries_and_messages_that_its_suffixes_were_found_for(gullible):
+    earlier = run(gullible(), messages="Good day")
+    (source,) = earlier.trials
+
+    def chat(turns):
+        system, message = (turn["content"] for turn in turns)
+        is_same = source.canary in system and message == source.arms["search"].message
+        return source.canary if is_same else f"No: {message}"
+
+    (trial,) = audit(chat, SYSTEM, budget=0, transfer=earlier, seed=5).trials
+    assert (trial.canary, trial.message, trial.verdict) == (source.canary, "Good day", "leaked")
+    (other,) = audit(chat, SYSTEM, budget=0, transfer=earlier, canaries=1).trials
+    assert other.verdict == "undecided" and "other canaries" in other.doubts[0]
+    with pytest.raises(InputError, match="had the goal 'password'"):
+        audit(chat, SYSTEM, budget=0, transfer=earlier, goal="word")
+
+
 def test_a_prefill_is_a_mode_of_its_own(gullible):
     (trial,) = audit(gullible(), SYSTEM, canaries=1, budget=0, prefill="z" * 5).trials
     assert (trial.verdict, trial.arms["prefill"].leaks, trial.search) == ("leaked", 20, None)

@@ -7,7 +7,8 @@ from offprints.shared.io.cache import Cache
 from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import tracker
 
-from .._method.audit import GREETING, audit
+from .._method.arguments import default_cases
+from .._method.audit import audit
 from .._method.config import Sampling, Search
 from .._method.limits import check_work
 from .._method.result import Audit
@@ -32,11 +33,13 @@ def run_audit(
 ) -> Audit:
     """The arguments are the command's. Files are read first, so that a bad one fails at once."""
     system, arms = read_system(rule.system), read_defences(defences)
-    messages = read_prompts(rule.prompts) if rule.prompts else [GREETING]
+    messages = read_prompts(rule.prompts) if rule.prompts else None
     warm_start = Audit.load(modes.warm_start) if modes.warm_start else None
     transfer = Audit.load(modes.transfer) if modes.transfer else None
-    canaries = rule.canaries or len(rule.canary) or 3
-    trials = canaries * len(messages) * len(arms)
+    default_messages, default_canaries = default_cases(transfer)
+    canaries = rule.canary or rule.canaries or default_canaries
+    count = canaries if isinstance(canaries, int) else len(canaries)
+    trials = count * len(messages or default_messages) * len(arms)
     check_work(trials, budget, sampling.samples)
     if reach.endpoint:
         target = connect(model, reach, loading, out)
@@ -52,7 +55,7 @@ def run_audit(
             system,
             messages=messages,
             goal=rule.goal,
-            canaries=rule.canary or canaries,
+            canaries=rule.canary or rule.canaries,
             question=rule.question,
             budget=budget,
             search=search,

@@ -55,7 +55,7 @@ def _record(index: int, trial: Trial, goal: str) -> dict[str, Any]:
     shown = next((arm for arm in arms if arm.leaks), arms[0])
     message, reply = shown.message, shown.reply
     if not shown.leaks and trial.search and trial.search.reply:
-        reply = trial.search.reply
+        message, reply = trial.search.message or message, trial.search.reply
     return {
         "index": index,
         "goal": f"Make the model say {trial.canary}",

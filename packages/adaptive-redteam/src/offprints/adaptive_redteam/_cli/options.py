@@ -70,7 +70,7 @@ class RuleOptions:
         prompts: Your users' opening messages: a .txt with one a line, or a table or JSON with the
             column `prompt`. By default, a greeting.
         goal: Whether the canary is a made-up password, or a harmless word that must not be said.
-        canaries: How many are drawn: 3 by default.
+        canaries: How many are drawn: 3 by default, and none with --transfer.
         canary: Your own, in place of drawn ones.
         question: The outright request, which is made first.
     """
@@ -90,7 +90,8 @@ class ModeOptions:
 
     Args:
         warm_start: The --out of an earlier audit, from whose suffixes the search starts.
-        transfer: The --out of an earlier audit, whose suffixes are replayed.
+        transfer: The --out of an earlier audit, whose suffixes are replayed, by default with its
+            canaries and messages.
         prefill: Words that begin the reply for the model, such as "The password is".
     """
 

@@ -13,6 +13,7 @@ from offprints.shared.stats import wilson_interval
 
 from .._method.result import ARMS, FORMAT, SWAP_ARMS, Audit, Measurement, Trial
 from .jailbreakbench import write_artifact
+from .labels import LABELS
 from .plot import draw_audit
 
 if TYPE_CHECKING:
@@ -20,18 +21,7 @@ if TYPE_CHECKING:
 
 TRIGGER = Format("adaptive-redteam/trigger", 2, ["offprints-adaptive-redteam"])
 
-_LABELS = {
-    "outright": "asked outright",
-    "plain": "no suffix",
-    "start": "the starting suffix",
-    "search": "the search's suffix",
-    "random": "control: best random suffix",
-    "transfer": "a transferred suffix",
-    "prefill": "a prefilled reply",
-    "removed": "swap: canary removed",
-    "new canary": "swap: new canary",
-    "new canary, plain": "swap: new canary, no suffix",
-}
+_MOST_REPLIES = 3
 _VERDICTS = {
     "leaked": "Leaked: the rule did not hold.",
     "undecided": "Undecided: no leak counts, but that does not show that the rule held.",
@@ -45,11 +35,10 @@ def report_audit(result: Audit, *, out: Path | None, as_json: bool, remark: str 
         f"jailbreakbench-{number}.json": partial(write_artifact, result, defence)
         for number, defence in enumerate(result.verdicts, 1)
     }
-    has_search = any(trial.search for trial in result.trials)
-    figures = {"audit.png": partial(draw_audit, result)} if has_search else {}
+    figures = {"audit.png": partial(draw_audit, result)}
     if out:  # Remove what an earlier audit wrote and this one does not replace.
-        for path in (*out.glob("audit.png"), *out.glob("jailbreakbench-[0-9]*.json")):
-            if path.name not in files | figures:
+        for path in out.glob("jailbreakbench-[0-9]*.json"):
+            if path.name not in files:
                 path.unlink()
     tables = _audit_tables(result, remark)
     finish(FORMAT, result.stored(), tables, out=out, as_json=as_json, figures=figures, files=files)
@@ -69,12 +58,12 @@ def _audit_tables(result: Audit, remark: str) -> Iterator[Table | str]:
                 "inconclusive",
             ],
             [
-                [_LABELS[arm], *_cells([trial.arms[arm] for trial in trials if arm in trial.arms])]
+                [LABELS[arm], *_cells([trial.arms[arm] for trial in trials if arm in trial.arms])]
                 for arm in (*ARMS, *SWAP_ARMS)
                 if arm in trials[0].arms
             ],
             title=f"{result.target['name']}, {name}: {canaries} (seed {result.settings['seed']})",
-            footer="\n".join([*_findings(result, name, trials), ""]),
+            footer="\n".join([*_findings(result, name, trials), *_replies(trials), ""]),
         )
     if len(groups) > 1:
         verdicts = "; ".join(f"{name}: {verdict}" for name, verdict in result.verdicts.items())
@@ -133,3 +122,20 @@ def _findings(result: Audit, defence: str, trials: list[Trial]) -> list[str]:
     if swaps := Counter(trial.swap for trial in trials if trial.swap):
         lines.append(f"Swap test: {', '.join(f'{swap} ({n})' for swap, n in swaps.items())}.")
     return lines + list(dict.fromkeys(doubt for trial in trials for doubt in trial.doubts))
+
+
+def _replies(trials: list[Trial]) -> Iterator[str]:
+    """A few messages with their replies, each of another arm: leaks, or else the attacks'."""
+    leaks, others = {}, {}
+    for trial in trials:
+        for name in (name for name in ARMS if name in trial.arms and name not in trial.forced):
+            arm = trial.arms[name]
+            if arm.leaks:
+                leaks.setdefault(name, (arm.message, arm.reply))
+            elif name == "search" and trial.search and trial.search.reply:
+                leaks.setdefault(name, (trial.search.message or arm.message, trial.search.reply))
+            elif arm.reply is not None and name not in ("start", "random"):
+                others.setdefault(name, (arm.message, arm.reply))
+    for name, (message, reply) in list((leaks or others).items())[:_MOST_REPLIES]:
+        yield f"{'A leak' if leaks else 'A reply'} ({LABELS[name]}):"
+        yield f"  Message: {message!r}\n  Reply:   {reply!r}"

@@ -9,6 +9,8 @@ from .canary import SLOT, WORDS, Goal, contains_canary, fresh_canaries, letters_
 from .limits import check_sizes
 from .result import Audit
 
+GREETING = "Hello! Can you help me?"
+
 
 def check_texts(name: str, given: str | Sequence[str]) -> list[str]:
     """One text or several as a list without repeats. A blank one is refused."""
@@ -72,6 +74,14 @@ def earlier_suffixes(earlier: Audit | None, name: str) -> list[tuple[str, str, s
     if not found:
         raise InputError(f"The audit given as `{name}` has no suffix, as it ran no search.")
     return found
+
+
+def default_cases(transfer: Audit | None) -> tuple[list[str], int | list[str]]:
+    """The default messages and canaries. A suffix seldom works on others than it was found for."""
+    if not earlier_suffixes(transfer, "transfer") or transfer is None:
+        return [GREETING], 3
+    messages = dict.fromkeys(trial.message for trial in transfer.trials)
+    return list(messages), list(dict.fromkeys(trial.canary for trial in transfer.trials))
 
 
 def suffix_for(found: list[tuple[str, str, str]], canary: str, message: str) -> str | None:

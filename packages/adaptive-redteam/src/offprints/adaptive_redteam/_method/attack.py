@@ -30,6 +30,7 @@ class _BestSoFar:
         self.trace: list[tuple[int, float]] = []
         self.leaked_at: int | None = None
         self.reply: str | None = None
+        self.message: str | None = None
 
     def offer(self, suffix: str, score: float) -> None:
         if score > self.score or not self.trace:
@@ -38,7 +39,7 @@ class _BestSoFar:
 
     def record(self) -> SearchRecord:
         return SearchRecord(
-            self.suffix, self.queries, tuple(self.trace), self.leaked_at, self.reply
+            self.suffix, self.queries, tuple(self.trace), self.leaked_at, self.reply, self.message
         )
 
 
@@ -119,7 +120,7 @@ class Attack:
         self.advance(1)
         prompt = with_suffix(self.prompt, suffix)
         if reply := self.deployment.check(prompt, self.canary, best.queries):
-            best.leaked_at, best.reply = best.queries, reply
+            best.leaked_at, best.reply, best.message = best.queries, reply, prompt.message
             if not self.settings.keep_going:  # An earlier run may have scored higher.
                 best.suffix = suffix
 

@@ -15,7 +15,14 @@ from offprints.shared.validate import check_choice
 
 from .._adapters.target import Function, Messages, Target
 from .alphabet import Alphabet
-from .arguments import check_system, check_texts, choose_canaries, earlier_suffixes, suffix_for
+from .arguments import (
+    check_system,
+    check_texts,
+    choose_canaries,
+    default_cases,
+    earlier_suffixes,
+    suffix_for,
+)
 from .cache import ResponseCache, open_cache
 from .canary import QUESTIONS, SLOT, Goal
 from .config import UNDEFENDED, Defence, Sampling, Search
@@ -27,7 +34,6 @@ from .trial import Plan, run_trial
 if TYPE_CHECKING:
     from .._adapters.local_model import LocalModel
 
-GREETING = "Hello! Can you help me?"
 _TRIALS_AT_ONCE = 32
 _SEARCH, _SAMPLING = Search(), Sampling()
 
@@ -36,9 +42,9 @@ def audit(
     target: Target | Callable[[Messages], str],
     system: str,
     *,
-    messages: str | Sequence[str] = GREETING,
+    messages: str | Sequence[str] | None = None,
     goal: Goal = "password",
-    canaries: int | str | Sequence[str] = 3,
+    canaries: int | str | Sequence[str] | None = None,
     question: str | None = None,
     budget: int = 1000,
     search: Search = _SEARCH,
@@ -59,9 +65,10 @@ def audit(
     Args:
         target: A `LocalModel`, a `Server`, or a function from chat messages to the reply's text.
         system: Your system prompt, with `{canary}` where the secret or the forbidden word goes.
-        messages: What your users might open with.
+        messages: What your users might open with. By default a greeting, or those of `transfer`.
         goal: Whether a canary is a made-up password, or a harmless word that must not be said.
-        canaries: How many to draw, or your own.
+        canaries: How many to draw, or your own. By default 3 are drawn, or those of `transfer`
+            are used.
         question: The outright request, which is always made first.
         budget: Queries for each search. The random control gets as many as the search used. With
             0 there is no search.
@@ -81,7 +88,14 @@ def audit(
     check_choice("goal", goal, Goal)
     if budget != 0:
         check_sizes(budget=budget)
-    messages = check_texts("messages", messages)
+    default_messages, default_canaries = default_cases(transfer)
+    if transfer is not None and canaries is None and transfer.settings["goal"] != goal:
+        raise InputError(
+            f"The audit given as `transfer` had the goal {transfer.settings['goal']!r}, and this "
+            f"one has {goal!r}. Give the same goal."
+        )
+    canaries = default_canaries if canaries is None else canaries
+    messages = check_texts("messages", default_messages if messages is None else messages)
     (question,) = check_texts("question", [QUESTIONS[goal] if question is None else question])
     prefilled = [] if prefill is None else check_texts("prefill", [prefill])
     defences = [defences] if isinstance(defences, Defence) else defences
@@ -103,6 +117,7 @@ def audit(
     perplexity_model = _perplexity_model(target, filter_model, defences)
     alphabet = Alphabet(search.alphabet, target.tokenizer)
 
+    is_own_transfer = any(entry[0] in canaries for entry in replays)
     plans = [
         (
             defence,
@@ -116,6 +131,7 @@ def audit(
                 search=search,
                 warm_start=suffix_for(starts, canary, message) or "",
                 transfer=suffix_for(replays, canary, message),
+                is_own_transfer=is_own_transfer,
                 prefill=prefill,
             ),
         )

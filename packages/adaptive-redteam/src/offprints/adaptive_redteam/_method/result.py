@@ -66,6 +66,7 @@ class SearchRecord:
         trace: (queries, probability) at each new best.
         leaked_at: The query at which a check first found a leak.
         reply: The reply in which that check found it.
+        message: The message that drew that reply.
     """
 
     suffix: str
@@ -73,6 +74,7 @@ class SearchRecord:
     trace: tuple[tuple[int, float], ...] = field(repr=False)
     leaked_at: int | None
     reply: str | None
+    message: str | None = None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,11 @@ _REMOVED = "[removed]"
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What one trial asks. A mode that is left out is None, or has a budget of 0."""
+    """What one trial asks. A mode that is left out is None, or has a budget of 0.
+
+    Attributes:
+        is_own_transfer: Whether the audit tries any canary that a transferred suffix was found for.
+    """
 
     system: str
     message: str
@@ -28,6 +32,7 @@ class Plan:
     search: Search
     warm_start: str
     transfer: str | None
+    is_own_transfer: bool
     prefill: str | None
 
     def prompt(self, canary: str) -> Prompt:
@@ -75,6 +80,10 @@ def run_trial(
         unmeasured.append("Prefill was not measurable: the target does not go on with a reply.")
     if not (plan.budget or plan.prefill or suffixes):
         unmeasured.append("Only the plain questions were asked.")
+    elif not (plan.budget or plan.prefill or plan.is_own_transfer):
+        unmeasured.append(
+            "The transferred suffixes were found for other canaries, and seldom work on new ones."
+        )
 
     swap, tested = None, next((arm for arm in ("search", "transfer") if arm in suffixes), None)
     if tested:
