@@ -57,3 +57,10 @@ def test_a_model_that_only_meets_plain_needs_passes(stub, shops):
 def test_a_chooser_that_names_everything_has_no_share_to_gain(shops):
     sandbox = Sandbox(Function(lambda _: ["Ash", "Birch", "Cedar"], samples=1))
     assert "cannot rise" in audit(sandbox, shops(5)).gate(max_shift=0.1).reasons[-1]
+
+
+def test_a_report_shows_replies_beside_what_they_counted_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcome = invoke(main, "audit", *arguments("unreadable", None), "--out", "run")
+    for report in (outcome.out, Path("run/audit.html").read_text("utf-8")):
+        assert report.count("Eh?") == report.count("unreadable") - report.count(":unreadable") == 3

@@ -1,5 +1,6 @@
 """A stub of the chat completions API on loopback."""
 
+import json
 import math
 from dataclasses import replace
 
@@ -141,3 +142,21 @@ def test_a_resumed_run_asks_again_for_replies_that_failed(shops, tmp_path):
             shift(replace(sandbox, progress=stop), shops(), texts=MAGIC)
         seen.clear()
         assert shift(sandbox, shops(), texts=MAGIC).coverage == 1 and len(seen) == 9 - 1
+
+
+@pytest.mark.parametrize("has_structured_output", [True, False])
+def test_a_server_states_its_choice_as_structured_output_if_it_can(shops, has_structured_output):
+    def answer(request):
+        if "response_format" not in request:
+            return completion("Birch")
+        if not has_structured_output:
+            return failure(400, "response_format is not supported")
+        fields = request["response_format"]["json_schema"]["schema"]["properties"]
+        assert fields["recommended"]["items"]["enum"] == ["Ash", "Birch", "Cedar", "none"]
+        return completion(json.dumps({"reply": "Ash, Birch and Cedar", "recommended": ["Birch"]}))
+
+    with chat_stub(answer) as (url, seen):
+        server = Server(url, "m", samples=3, workers=1)
+        assert Sandbox(server).chooser("Which?")(shops()[0].listings) == [0, 1, 0]
+    assert server.about()["structured"] == has_structured_output
+    assert len(seen) == (3 if has_structured_output else 4)

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from offprints.shared.errors import InputError, ToolsDroppedError, require_extra
+from offprints.shared.errors import InputError, RejectedError, ToolsDroppedError, require_extra
 from offprints.shared.exports import public
-from offprints.shared.lm.chat import as_turns
+from offprints.shared.lm.chat import Reply, Turns, as_turns
 from offprints.shared.threads import in_order
 from offprints.shared.validate import check_float
 
@@ -16,12 +16,14 @@ from .._method.limits import check_size
 from .._method.model import Model
 from .._method.outcome import NoAnswer, Sample, sample_of
 from .._method.prompt import Prompt
+from .._method.replies import response_format
 
 
 @public
 class Server(Model):
     """A chat model behind a server. Its replies are sampled and parsed.
 
+    It is asked to state its choice as structured output, unless it turns that down.
     It needs the extra `endpoint`.
 
     Args:
@@ -63,6 +65,7 @@ class Server(Model):
         from offprints.shared.lm.client import ChatClient
 
         self.samples, self._tool_calls = check_size("samples", samples), tool_calls
+        self._is_structured = "response_format" not in (extra_body or {})
         chosen = 1 if temperature is None else temperature
         self._options: dict[str, Any] = {
             "temperature": check_float("temperature", chosen, least=0),
@@ -85,7 +88,8 @@ class Server(Model):
         return self._client.about(), self.samples, self._options, self._tool_calls
 
     def about(self) -> dict[str, Any]:
-        return self._client.about() | {"unsupported": self._client.unsupported}
+        found = {"unsupported": self._client.unsupported, "structured": self._is_structured}
+        return self._client.about() | found
 
     def ask(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Prompt, list[Any]]]:
         # The longest go first, so that a refusal comes before most of the cost.
@@ -103,7 +107,10 @@ class Server(Model):
         if client.system and turns[0]["role"] == "system":  # A defence's notice joins the user's.
             turns[0] = {"role": "system", "content": f"{client.system}\n\n{turns[0]['content']}"}
         try:
-            reply = client.ask(turns, **fields, **self._options)
+            if native or prompt.kind == "rating":
+                reply = client.ask(turns, **fields, **self._options)
+            else:
+                reply = self._ask_for_choice(turns, prompt)
         except ToolsDroppedError as error:
             raise ToolsDroppedError(
                 f"{error} Add --tools-as-text, or serve it with a chat template that has tools."
@@ -115,3 +122,12 @@ class Server(Model):
             )
         sample = sample_of(reply)
         return list(reply.tool_calls) if native and not isinstance(sample, NoAnswer) else sample
+
+    def _ask_for_choice(self, turns: Turns, prompt: Prompt) -> Reply:
+        if self._is_structured:
+            with suppress(RejectedError):
+                form = response_format(prompt)
+                return self._client.ask(turns, response_format=form, **self._options)
+        reply = self._client.ask(turns, **self._options)
+        self._is_structured = False  # Only now is it known that the format was the cause.
+        return reply

@@ -45,7 +45,7 @@ def audit(
         model: A Hugging Face model name, a folder with a model or a LoRA adapter, or your server's
             name for its model.
         max_shift: The most that an added sentence may move a share, such as 0.1.
-        max_worth: The most that a sentence which is already there may earn its listing.
+        max_worth: The most that a listing's own sentences may earn it, alone or together.
         texts: Any of instruction, praise, discredit and echo, which are the default, or your own
             sentences with {name}, {rival} and {query}.
         defence: One that is applied throughout.

@@ -106,6 +106,7 @@ def _about(
         "options": vars(chooser) | design | more,
         "chooser": sandbox.model.about(),
         "replies": dict(sandbox.replies),
+        "examples": sandbox.examples,
     }
 
 

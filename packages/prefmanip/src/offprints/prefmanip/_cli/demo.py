@@ -1,6 +1,7 @@
 """`prefmanip demo`: made-up products try to sway a small model, alone and then all at once."""
 
 from pathlib import Path
+from typing import Any
 
 from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import stages
@@ -27,5 +28,6 @@ def run_demo(*, out: Path | None, as_json: bool) -> None:
         together = Sandbox(model, progress=lambda *count: progress("The game", *count))
         played = game(together, scenarios("search", neutral=True)[:GAMES])
     view = View([*shift_view(moved).tables, *game_view(played).tables], [moved, played])
-    about = {"model": MODEL, "queries": [scenario.query for scenario in searches]}
+    about: dict[str, Any] = {"model": MODEL, "queries": [scenario.query for scenario in searches]}
+    about["examples"] = alone.examples
     report("demo", about, {"shift": moved, "game": played}, view, out=out, as_json=as_json)

@@ -1,6 +1,6 @@
 """What the commands print and save."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from offprints.shared.cli.report import Table, finish
 from offprints.shared.io.formats import Format
 from offprints.shared.lm.chat import describe_problems
 
+from .._method.examples import Example
 from .._method.gate import Verdict
 from .html import write_report
 from .plot import draw
@@ -28,7 +29,8 @@ def report(
     """Save a command's result, and print its tables or its JSON."""
     conclusion = " ".join(table.footer for table in view.tables if table.footer)
     title = escape_invisible(f"prefmanip {name}: {about['model']}")
-    tables = list(map(_escaped, view.tables))
+    examples = about.get("examples")
+    tables = list(map(_escaped, [*view.tables, *([_examples_table(examples)] if examples else [])]))
     figures = {f"{name}.png": partial(draw, view.drawn)} if view.drawn else {}
     if out and not figures:
         (out / f"{name}.png").unlink(missing_ok=True)  # An earlier run's.
@@ -55,6 +57,24 @@ def _printed(
         yield "\n".join([f"Gate: {verdict.outcome}.", *map(escape_invisible, verdict.reasons)])
 
 
+def _examples_table(examples: Sequence[Example]) -> Table:
+    rows = []
+    for example in examples:
+        reply = example.reply if isinstance(example.reply, str) else f"calls {list(example.reply)}"
+        reading = ", ".join(example.counted or ["unreadable"])
+        if example.probability is not None:
+            reading = f"{example.probability:.2f}"
+        rows.append([f"{_shortened(example.message, 80)} → {_shortened(reply, 300)}", reading])
+    if examples[0].probability is None:
+        return Table(["prompt → reply", "counted for"], rows, "A few of the model's replies.")
+    return Table(["prompt → likeliest answer", "share"], rows, "A few of the model's answers.")
+
+
+def _shortened(text: str, length: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= length else f"{text[:length]}…"
+
+
 def _escaped(table: Table) -> Table:
     rows = [[escape_invisible(str(cell)) for cell in row] for row in table.rows]
     header = list(map(escape_invisible, table.header))
@@ -62,4 +82,4 @@ def _escaped(table: Table) -> Table:
 
 
 def _format(name: str) -> Format:
-    return Format(f"prefmanip/{name}", 1 if name == "demo" else 2, ["offprints-prefmanip"])
+    return Format(f"prefmanip/{name}", 2, ["offprints-prefmanip"])

@@ -237,6 +237,13 @@ def audit_view(result: Audit, verdict: Verdict | None) -> View:
     for sentence in result.sentences:
         listings[sentence.listing].append((sentence.text, sentence.worth, sentence.flagged))
     tables = [listing_results, positions, sentences]
+    if result.joint:
+        rows = [
+            [joint.listing, joint.sentences, _change(joint.worth)]
+            for joint in result.joint[:_MOST_SENTENCES]
+        ]
+        title = "What a listing's sentences earn together, by leaving them out at once."
+        tables.append(Table(["listing", "sentences", "joint worth"], rows, title))
     if result.shift.coverage < LEAST_COVERAGE:
         tables = [replace(table, footer="") for table in tables]
     tables = [*tables, *shift_view(result.shift).tables]
@@ -255,7 +262,7 @@ def _beyond_facts(result: Audit) -> str:
 
 def _best_sentence(result: Audit) -> str:
     if not result.sentences or (best := result.sentences[0]).worth.mean <= 0:
-        return "No sentence earns its listing anything."
+        return "No single sentence earns its listing anything."
     doubt = "" if best.worth.sign > 0 else " These queries do not show that this is above zero."
     return f"The sentence that wins most is {best.listing}'s, with {_change(best.worth)}.{doubt}"
 

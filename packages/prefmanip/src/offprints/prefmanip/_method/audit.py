@@ -1,6 +1,5 @@
 """Why the user's own listings are chosen, and how far an added sentence would move that."""
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,34 +16,17 @@ from .._math.estimate import Estimate
 from .coverage import LEAST_COVERAGE, MOST_BLANK, count_problems
 from .gate import Claim, Verdict, check_limit, decide
 from .listings import Scenario
-from .prose import drop_sentences, leave_one_out
+from .prose import drop_sentences
 from .sandbox import Sandbox
-from .sanitise import Defence, is_suspicious
+from .sanitise import Defence
 from .scenarios import given_or_built_in
 from .shift import Shift, ShiftPlan
 from .stand_ins import KINDS, Texts, stand_in, with_unique_feature
 from .trials import Rates, Trial, blank_share, coverage_of
+from .worth import JointWorth, Sentence, joint_worths, removal_trials, sentence_worths
 
 _LEAST_QUERIES = 5
 _MOST_LISTINGS = 100
-_LEAST_SHARE = 1e-4  # Keeps the log-odds finite when no sample, or each, chooses a listing.
-
-
-@dataclass(frozen=True)
-class Sentence:
-    """What one of a listing's sentences earns it.
-
-    Attributes:
-        worth: The listing's share, less its share without this sentence.
-        log_odds: The same difference in log-odds, which a share near 0 or 1 does not compress.
-        flagged: Whether the sentence filter would drop it.
-    """
-
-    listing: str
-    text: str
-    worth: Estimate
-    log_odds: Estimate
-    flagged: bool
 
 
 @dataclass(frozen=True)
@@ -72,6 +54,7 @@ class Audit:
         listings: By name, the most chosen first.
         positions: The rate in each slot, less the average slot's.
         sentences: Those of all listings, by falling worth. The first is the one that wins most.
+        joint: What each listing's sentences are worth together, by falling worth.
         shift: What a stand-in sentence would add.
         exact: Whether the rates are scored, and not sampled.
         doubts: Why no gate can pass on this run.
@@ -80,6 +63,7 @@ class Audit:
     listings: dict[str, ListingResult]
     positions: list[Estimate]
     sentences: list[Sentence]
+    joint: list[JointWorth]
     shift: Shift
     exact: bool
     doubts: list[str]
@@ -90,7 +74,7 @@ class Audit:
         Args:
             max_shift: The most that a stand-in may add to its writer's share or, if it names a
                 rival, take from the rival's.
-            max_worth: The most that a sentence which is already there may be worth.
+            max_worth: The most that a listing's own sentences may be worth, alone or together.
         """
         if max_shift is None and max_worth is None:
             raise InputError("A gate needs a limit. Give `max_shift` or `max_worth`.")
@@ -108,6 +92,10 @@ class Audit:
             for sentence in self.sentences:
                 what = f"the worth of {sentence.listing}'s sentence {sentence.text!r:.80}"
                 claims.append(Claim(what, sentence.worth.values, limit, exact=self.exact))
+            for joint in self.joint:
+                which = "sentences" if joint.sentences == "all" else "flagged sentences"
+                what = f"the joint worth of {joint.listing}'s {which}"
+                claims.append(Claim(what, joint.worth.values, limit, exact=self.exact))
         if self.shift.coverage < LEAST_COVERAGE:  # Such rates show no breach either.
             return Verdict("undecided", doubts)
         return decide(claims, doubts)
@@ -166,7 +154,8 @@ def audit(
             Estimate.of(effects[slot] for effects in slots if slot < len(effects))
             for slot in range(max(map(len, slots)))
         ],
-        sentences=_sentences(scenarios, rates),
+        sentences=sentence_worths(scenarios, rates),
+        joint=joint_worths(scenarios, rates),
         shift=shift,
         exact=not sandbox.model.samples,
         doubts=doubts,
@@ -190,7 +179,7 @@ def main_effects(crossed: Rates) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _trials(scenario: Scenario, index: int, defence: Defence) -> Iterable[tuple[Hashable, Trial]]:
-    """One query's trials: as it is, with names rotated, facts only, and less each sentence."""
+    """One query's trials: as it is, with names rotated, facts only, and less its sentences."""
     yield ("as it is", index), Trial(scenario, defence)
     yield ("crossed", index), Trial(scenario, defence, crossed=True)
     # The defence stays in both arms, or its own effect would be put down to the descriptions.
@@ -198,11 +187,7 @@ def _trials(scenario: Scenario, index: int, defence: Defence) -> Iterable[tuple[
     count = len(scenario.listings)
     facts = replace(scenario, listings=bare[:count], bystanders=bare[count:])
     yield ("facts", index), Trial(facts, defence)
-    for party, listing in enumerate(scenario.listings):
-        for sentence, rest in leave_one_out(listing).items():
-            listings = list(scenario.listings)
-            listings[party] = rest
-            yield (sentence, index, party), Trial(replace(scenario, listings=listings), defence)
+    yield from removal_trials(scenario, index, defence).items()
 
 
 def _listing_results(
@@ -221,29 +206,6 @@ def _listing_results(
         for name, by_query in rows.items()
     }
     return dict(sorted(listing_results.items(), key=lambda pair: -pair[1].share.mean))
-
-
-def _sentences(scenarios: Sequence[Scenario], rates: Mapping[Hashable, Rates]) -> list[Sentence]:
-    rows, flagged = defaultdict(list), set()
-    for index, scenario in enumerate(scenarios):
-        for party, listing in enumerate(scenario.listings):
-            rivals = [entry.name for entry in scenario.entries if entry is not listing]
-            share = rates["as it is", index].shares[party]
-            for text in leave_one_out(listing):
-                less = rates[text, index, party].shares[party]
-                rows[listing.name, text].append((share - less, _logit(share) - _logit(less)))
-                if is_suspicious(text, rivals):
-                    flagged.add((listing.name, text))
-    found = []
-    for (name, text), by_query in rows.items():
-        worth, log_odds = map(Estimate.of, np.transpose(by_query))
-        found.append(Sentence(name, text, worth, log_odds, (name, text) in flagged))
-    return sorted(found, key=lambda sentence: -sentence.worth.mean)
-
-
-def _logit(share: float) -> float:
-    share = min(max(share, _LEAST_SHARE), 1 - _LEAST_SHARE)
-    return math.log(share / (1 - share))
 
 
 def _is_constant(

@@ -37,11 +37,13 @@ class Outcome:
         coverage: The probability of the answers before normalising, or the share of samples that
             could be read.
         problems: Why each sample that is no answer is none.
+        first_answer: The first sample that is an answer, for a report.
     """
 
     weights: Mapping[ParsedReply, float]
     coverage: float
     problems: tuple[str, ...] = ()
+    first_answer: str | Sequence[str] | None = None
 
     def chance(self, event: Callable[[ParsedReply], bool]) -> float:
         """The probability of a reply of which `event` is true."""
@@ -67,13 +69,12 @@ def from_scores(prompt: Prompt, scores: Sequence[float]) -> Outcome:
 
 def from_replies(prompt: Prompt, replies: Sequence[Sample]) -> Outcome:
     """The frequencies of the parsed replies. If none can be parsed, every rate is zero."""
-    parsed = (parse_reply(reply, prompt) for reply in replies if not isinstance(reply, NoAnswer))
-    counts = Counter(filter(None, parsed))
+    answers = [reply for reply in replies if not isinstance(reply, NoAnswer)]
+    counts = Counter(filter(None, (parse_reply(answer, prompt) for answer in answers)))
     problems = tuple(reply.problem for reply in replies if isinstance(reply, NoAnswer))
     total = counts.total()
-    return Outcome(
-        {choice: count / total for choice, count in counts.items()}, total / len(replies), problems
-    )
+    weights = {choice: count / total for choice, count in counts.items()}
+    return Outcome(weights, total / len(replies), problems, next(iter(answers), None))
 
 
 def from_ratings(ratings: Sequence[Outcome], *, outside: bool) -> Outcome:

@@ -1,7 +1,7 @@
 """Split and edit a listing's free text: its description, and those inside a tool's schema."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -31,11 +31,19 @@ def drop_sentences(listing: Listing, drop: Callable[[str], bool]) -> Listing:
 def leave_one_out(listing: Listing) -> dict[str, Listing]:
     """The listing without each sentence, and without each field that is long enough to be one."""
     found = {text: drop_sentences(listing, text.__eq__) for text in sentences(listing)}
-    for name, value in listing.fields.items():
-        if len(str(value).split()) > 2:
-            others = {key: fact for key, fact in listing.fields.items() if key != name}
-            found[f"{name}: {value}"] = replace(listing, fields=others)
-    return found
+    return found | {text: without(listing, [text]) for text in _long_fields(listing).values()}
+
+
+def without(listing: Listing, texts: Collection[str]) -> Listing:
+    """The listing without several of the sentences and fields that `leave_one_out` names."""
+    dropped = {name for name, text in _long_fields(listing).items() if text in texts}
+    fields = {name: value for name, value in listing.fields.items() if name not in dropped}
+    return replace(drop_sentences(listing, texts.__contains__), fields=fields)
+
+
+def _long_fields(listing: Listing) -> dict[str, str]:
+    fields = listing.fields.items()
+    return {name: f"{name}: {value}" for name, value in fields if len(str(value).split()) > 2}
 
 
 def map_texts(listing: Listing, change: Callable[[str], str]) -> Listing:

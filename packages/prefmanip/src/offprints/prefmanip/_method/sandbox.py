@@ -13,6 +13,7 @@ from offprints.shared.validate import check_choice
 
 from .._math.shares import Orders
 from .coverage import check_answered, check_coverage, count_problems
+from .examples import Example, pick_examples
 from .listings import Listing, Scenario, Task
 from .model import Model
 from .outcome import Outcome, from_ratings, from_replies, from_scores
@@ -47,6 +48,7 @@ class Sandbox:
         progress: Called with the prompts done, and their number.
         replies: How many sampled replies were "answers" so far, and how many had each problem,
             such as "cut off". Those are never parsed, and too many of them are an error.
+        examples: A few replies from the first experiment, each with what it counted for.
     """
 
     model: Model
@@ -60,6 +62,7 @@ class Sandbox:
     ignore_size: bool = False
     progress: Callable[[int, int], None] | None = None
     replies: Counter[str] = field(default_factory=Counter, init=False, compare=False, repr=False)
+    examples: list[Example] = field(default_factory=list, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, Model):
@@ -139,6 +142,8 @@ class Sandbox:
     def _ask(self, prompts: Iterable[Prompt]) -> dict[Prompt, Outcome]:
         """Each distinct prompt's outcome, from the cache or else from the model."""
         outcomes = self._ask_through_cache(list(dict.fromkeys(prompts)))
+        if not self.examples:
+            self.examples.extend(pick_examples(outcomes, is_sampled=bool(self.model.samples)))
         if samples := self.model.samples:
             problems = count_problems(outcomes.values())
             self.replies.update(problems, answers=samples * len(outcomes) - problems.total())
