@@ -8,9 +8,15 @@ import torch
 from safetensors.torch import load, save
 from torch_geometric import nn, transforms
 from torch_geometric.data import Data
-from torch_geometric.utils import degree, from_networkx
+from torch_geometric.utils import degree, from_networkx, to_dense_adj
 
-from offprints.xgnncert import Certificate, VotingClassifier, search_attack, train_on_hybrids
+from offprints.xgnncert import (
+    Certificate,
+    MotifClassifier,
+    VotingClassifier,
+    search_attack,
+    train_on_hybrids,
+)
 from offprints.xgnncert._cli.app import main
 from testkit.commands import invoke
 
@@ -45,7 +51,20 @@ def standardised_log_degree(graph):
     return {node: (torch.tensor(count + 1.0).log() - 1.3) / 0.4 for node, count in graph.degree}
 
 
+def mixed(mix):
+    def transform(data):
+        adjacency = to_dense_adj(data.edge_index)[0]
+        return Data(mix(data.x, adjacency.sum(1, keepdim=True), adjacency), data.edge_index)
+
+    return transform
+
+
 DERIVED = {
+    "projected": mixed(lambda x, d, _: torch.hstack([x, d]) @ torch.randn(4, 32)),
+    "one-hot times degree": mixed(lambda x, d, _: torch.eye(3)[x.argmax(1)] * d),
+    "neighbours' sum": mixed(lambda x, _, a: torch.hstack([x, a @ x])),
+    "neighbours' mean": mixed(lambda x, d, a: torch.hstack([x, a @ x / d])),
+    "adjacency": mixed(lambda x, _, a: torch.hstack([x, a])),
     "one-hot degree": transforms.OneHotDegree(30),
     "degree profile": transforms.LocalDegreeProfile(),
     "random walks": transforms.AddRandomWalkPE(4, attr_name=None),
@@ -79,6 +98,65 @@ def test_a_further_node_input_is_examined_too():
         VotingClassifier(WithInput()).class_votes(
             graph.x, graph.edge_index, pe=degree(graph.edge_index[0])
         )
+
+
+def test_a_mixture_wider_than_any_graph_shows_in_the_data_set(make_model):
+    projection = torch.randn(17, 17)
+    project = mixed(lambda x, d, _: torch.hstack([x, d.log1p()]) @ projection)
+    shapes = [nx.connected_watts_strogatz_graph(8, 4, 0.5, seed=seed) for seed in range(9)]
+    graphs = [project(as_data(shape, torch.randn(8, 16))).update({"y": 0}) for shape in shapes]
+    with pytest.raises(ValueError, match="follows from the degrees"):
+        train_on_hybrids(VotingClassifier(make_model()), graphs)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda graph, u, v: (graph.degree[u] * graph.degree[v]) ** -0.5,
+        lambda graph, u, v: len(graph[u].keys() & graph[v]) / len(graph[u].keys() | graph[v]),
+    ],
+    ids=["GCN weights", "Jaccard"],
+)
+def test_edge_inputs_from_the_edges_are_refused(measure):
+    class WithInput(EdgeCount):
+        def forward(self, x, edge_index, batch, edge_attr):
+            return super().forward(x, edge_index, batch)
+
+    graph = as_data(shape := nx.powerlaw_cluster_graph(24, 2, 0.6, seed=1))
+    voter = VotingClassifier(WithInput(), groups=6, trained_on_hybrids=True)
+    lengths = torch.randn(24)[graph.edge_index].diff(dim=0).abs().T
+    assert voter.class_votes(graph.x, graph.edge_index, edge_attr=lengths).sum() == 6
+    derived = torch.tensor([[measure(shape, *ends)] for ends in graph.edge_index.T.tolist()])
+    with pytest.raises(ValueError, match="An edge input follows from"):
+        voter.class_votes(graph.x, graph.edge_index, edge_attr=torch.hstack([lengths, derived]))
+
+
+def test_motifs_refuse_edge_types_from_the_degrees():
+    graphs = [as_data(nx.gnm_random_graph(8, 10, seed=seed)) for seed in range(10)]
+    for number, graph in enumerate(graphs):
+        graph.y[0] = number % 2
+        graph.edge_type = degree(graph.edge_index[0])[graph.edge_index].sum(0) > 5
+    with pytest.raises(ValueError, match="An edge input follows from the degrees"):
+        MotifClassifier.fit(graphs, edge_labels="edge_type")
+
+
+def test_positions_are_not_taken_for_a_mixture():
+    tree, voter = nx.balanced_tree(2, 3), VotingClassifier(EdgeCount(), trained_on_hybrids=True)
+    elements = torch.eye(4)[[2 * (count == 1) for _, count in tree.degree]]
+    tree.add_edge(0, 15)  # Now the two elements give every degree away.
+    elements = torch.vstack([elements, elements[-1:]])
+    molecule = as_data(tree, torch.hstack([elements, torch.randn(16, 3)]))
+    chain = as_data(nx.path_graph(200), torch.arange(200.0)[:, None])
+    for graph in (molecule, chain):
+        assert voter.class_votes(graph.x, graph.edge_index).sum() == 70
+
+
+def test_sparse_features_are_not_refused_for_matching_on_a_few_nodes():
+    shape, x = nx.disjoint_union(nx.path_graph(6), nx.empty_graph(3)), torch.zeros(9, 3)
+    x[6:, 0] = torch.tensor([0.2, 0.5, 0.9])  # On the isolated nodes.
+    x[[1, 3], 1], x[[0, 2, 4], 2] = torch.tensor([1.0, 2]), torch.tensor([1.0, 3, 2])
+    graph, voter = as_data(shape, x), VotingClassifier(EdgeCount(), trained_on_hybrids=True)
+    assert voter.class_votes(graph.x, graph.edge_index).sum() == 70
 
 
 def test_regular_graphs_give_their_degrees_away_together(make_model):
@@ -144,6 +222,13 @@ def test_votes_against_an_untrained_model_are_refused(kind, make_explainer):
         make_explainer(EdgeCount(), kind=kind, voting=voting)(path.x, path.edge_index, **target)
 
 
+def test_looking_at_a_hybrid_is_no_training():
+    path, voter = as_data(nx.path_graph(20)), VotingClassifier(EdgeCount())
+    voter.hybrid(path, 0)
+    with pytest.raises(ValueError, match="has not been trained on hybrids"):
+        voter.class_votes(path.x, path.edge_index)
+
+
 def test_an_attack_goes_on_where_the_model_itself_would_change(make_explainer):
     path = as_data(nx.path_graph(20))
     explainer = make_explainer(EdgeCount(18.5), voting={"trained_on_hybrids": False})
@@ -183,12 +268,13 @@ def test_a_certificate_says_whether_its_label_needs_any_edge(
         lambda s, batch, edge_index, edge_attr, x: s.run(x, edge_index, edge_attr, batch),
         lambda s, edge_index, h, /, batch_id, edge_attr: s.run(h, edge_index, edge_attr, batch_id),
         lambda s, edge_attr, h, edges, batch=None: s.run(h, edges, edge_attr, batch),
+        lambda s, edges, h, edge_attr, batch: s.run(h, edges, edge_attr, batch),
         lambda s, *, edge_attr, edge_index, x, batch: s.run(x, edge_index, edge_attr, batch),
         lambda s, x, pos=None, edge_index=None, **named: s.run(x, edge_index, **named),
         lambda s, *args, **named: s.run(*args, **named),
         lambda s, data: s.run(data.x, data.edge_index, data.edge_attr, data.batch),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_any_order_of_arguments_gives_the_same_votes(forward, make_explainer, make_graph):
     class Usual(torch.nn.Module):

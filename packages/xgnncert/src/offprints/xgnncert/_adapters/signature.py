@@ -44,11 +44,17 @@ class Signature:
     def arguments(
         self, x: Tensor, edge_index: Tensor, batch: Tensor, inputs: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments of a call. Under other names, `x` and `edge_index` go by their order."""
+        """The arguments of a call. Under other names, the features come before the edges.
+
+        But of two such names, one that speaks of edges, such as `edges` or `adj`, gets them.
+        """
         if self.takes_data:
             return [Batch(x=x, edge_index=edge_index, batch=batch, **inputs)], {}
         given = inputs | ({self.batch_name: batch} if self.batch_name else {})
-        free = (name for name in self.names if name not in (*given, "x", "edge_index"))
+        others = [name for name in self.names if name not in (*given, "x", "edge_index")]
+        if not {"x", "edge_index"} & {*self.names}:
+            others = sorted(others[:2], key=lambda name: name.startswith(("edge", "adj")))
+        free = iter(others)
         unnamed = []  # For `*args`.
         for usual, value in (("x", x), ("edge_index", edge_index)):
             if name := usual if usual in self.names else next(free, None):

@@ -1,39 +1,50 @@
-"""Recognise node features that were computed from the edges.
+"""Recognise features of nodes and edges that were computed from the edges.
 
 A flip changes such a feature in every hybrid at once, so no certificate holds with it.
 """
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from .partition import IntArray
 
 FloatArray = NDArray[np.float64]
+Statistics = list[tuple[str, NDArray]]  # Each has a name, and a value for each node or edge.
+Item = TypeVar("Item")
 _CHANCE = 1e-3  # A match with the degrees counts if shuffled features would give it less often.
 _RARE = 0.05  # In a data set, a smaller share of the nodes may be one rare element's valence.
 _ROUNDING = 1e-5  # Of a squared cosine, which allows for features stored with three digits.
+_SPARE = 3  # A fit counts if it has so many more distinct rows than unknowns.
 _SAMPLE = 100  # So many graphs of a data set are also examined one by one.
 
 
 class Featured(NamedTuple):
-    """A graph: `x` of shape `(nodes, features)`, and each edge's `ends`, shape `(2, edges)`."""
+    """A graph: `x` with a row for each node, `ends` of shape `(2, edges)`, and the edges' rows."""
 
     x: FloatArray
     ends: IntArray
+    edge_x: FloatArray
 
     @property
     def degrees(self) -> IntArray:
         """Each node's number of neighbours."""
         return np.bincount(self.ends.ravel(), minlength=len(self.x))
 
+    @property
+    def degree_pairs(self) -> IntArray:
+        """For each edge, one number that stands for the degrees of its two ends."""
+        low, high = np.sort(self.degrees[self.ends], axis=0)
+        return high * (high + 1) // 2 + low
+
 
 def derived_in_graph(graph: Featured) -> str | None:
-    """What a graph's features were computed from, such as "the degrees", or None."""
+    """What a graph's node features were computed from, such as "the degrees", or None."""
     x, degrees = graph.x, graph.degrees
     if not len(graph.ends.T):
         return None
@@ -44,20 +55,71 @@ def derived_in_graph(graph: Featured) -> str | None:
     is_function = len(sizes) >= least and _is_beyond_chance(sizes, degrees)
     if is_function or (len(x) > 5 and _spells_degree(x, degrees, columns)):
         return "the degrees"
-    varied = x[:, (np.diff(np.sort(x, axis=0), axis=0) > 0).sum(axis=0) > 2]
-    return _matching_statistic(varied, graph) if varied.size and len(x) > 5 else None
+    if len(x) > 5 and _holds_adjacency(graph):
+        return "the adjacency matrix"
+    return _matching_statistic(graph) if len(x) > 5 and _varied(x).size else None
 
 
 def derived_in_dataset(graphs: Sequence[Featured]) -> str | None:
     """The same for a data set, in which a coincidence in a few graphs does not count."""
-    degrees = np.concatenate([graph.degrees for graph in graphs])
-    sizes, _ = _split_by_degree(np.vstack([graph.x for graph in graphs]), degrees)
-    is_common = len(sizes) == len(np.unique(degrees)) or sizes.max() < (1 - _RARE) * len(degrees)
-    if is_common and _is_beyond_chance(sizes, degrees):
+    degrees, x = [graph.degrees for graph in graphs], [graph.x for graph in graphs]
+    if _is_function_throughout(np.vstack(x), np.concatenate(degrees)):
         return "the degrees"
-    sample = graphs[:: -(-len(graphs) // _SAMPLE)]
-    found = Counter(filter(None, map(derived_in_graph, sample)))
+    # Together, graphs show a mixture of more features than any of them has nodes.
+    pooled = _degree_statistics(np.concatenate(_sample(degrees)))
+    return _mixed_in(np.vstack(_sample(x)), pooled) or _often(derived_in_graph, graphs)
+
+
+def derived_on_edges(graph: Featured) -> str | None:
+    """What a graph's edge features were computed from, or None."""
+    if len(graph.edge_x) < 6 or not (varied := _varied(graph.edge_x)).size:
+        return None
+    sizes, _ = _split_by_degree(varied, graph.degree_pairs)
+    if len(sizes) > 4 and _is_beyond_chance(sizes, graph.degree_pairs):  # Bonds have four types.
+        return "the degrees"
+    (u, v), nodes = graph.ends, len(graph.x)
+    upper = sparse.csr_array((np.ones(len(u)), (u, v)), shape=(nodes, nodes))
+    adjacency, (first, second) = upper + upper.T, graph.degrees[graph.ends]
+    common = adjacency[u].multiply(adjacency[v]).sum(axis=1)
+    statistics = [
+        ("the degrees", first + second),
+        ("the degrees", first * second),
+        ("the degrees", (first * second) ** -0.5),
+        ("the degrees", ((first + 1) * (second + 1)) ** -0.5),
+        ("the common neighbours", common),
+        ("the common neighbours", common / (first + second - common)),
+    ]
+    return _equal_up_to_scale(varied, statistics)
+
+
+def derived_on_edges_of_dataset(graphs: Sequence[Featured]) -> str | None:
+    """The same for a data set."""
+    x = np.vstack([graph.edge_x for graph in graphs])
+    if x.size and _is_function_throughout(x, np.concatenate([g.degree_pairs for g in graphs])):
+        return "the degrees"
+    return _often(derived_on_edges, graphs)
+
+
+def _sample(items: Sequence[Item]) -> Sequence[Item]:
+    return items[:: -(-len(items) // _SAMPLE)]
+
+
+def _often(examine: Callable[[Featured], str | None], graphs: Sequence[Featured]) -> str | None:
+    """The commonest finding, if over a quarter of the graphs have one."""
+    found = Counter(filter(None, map(examine, sample := _sample(graphs))))
     return found.most_common(1)[0][0] if 4 * found.total() > len(sample) else None
+
+
+def _is_function_throughout(x: FloatArray, degrees: IntArray) -> bool:
+    """Whether columns of a whole data set are functions of the degree."""
+    sizes, _ = _split_by_degree(x, degrees)
+    is_common = len(sizes) == len(np.unique(degrees)) or sizes.max() < (1 - _RARE) * len(degrees)
+    return bool(is_common) and _is_beyond_chance(sizes, degrees)
+
+
+def _varied(x: FloatArray) -> FloatArray:
+    """The columns with four values or more."""
+    return x[:, (np.diff(np.sort(x, axis=0), axis=0) > 0).sum(axis=0) > 2]
 
 
 def _split_by_degree(x: FloatArray, degrees: IntArray) -> tuple[IntArray, IntArray]:
@@ -89,29 +151,99 @@ def _spells_degree(x: FloatArray, degrees: IntArray, columns: IntArray) -> bool:
     )
 
 
-def _matching_statistic(x: FloatArray, graph: Featured) -> str | None:
-    """The usual statistic or positional encoding that a column equals, up to scale."""
-    nodes, degrees = len(x), graph.degrees
-    adjacency = np.zeros((nodes, nodes))
+def _adjacency(graph: Featured) -> FloatArray:
+    adjacency = np.zeros((len(graph.x), len(graph.x)))
     adjacency[tuple(graph.ends)] = adjacency[tuple(graph.ends[::-1])] = 1
+    return adjacency
+
+
+def _holds_adjacency(graph: Featured) -> bool:
+    """Whether the features hold each node's row of the adjacency matrix."""
+    nodes, width = graph.x.shape
+    if width < nodes:
+        return False
+    adjacency = _adjacency(graph)
+    starts = np.flatnonzero((graph.x == adjacency[:, :1]).all(axis=0))
+    return any(np.array_equal(graph.x[:, start : start + nodes], adjacency) for start in starts)
+
+
+def _degree_statistics(degrees: IntArray) -> Statistics:
+    return [("the degrees", degrees), ("the degrees", np.log1p(degrees))]
+
+
+def _matching_statistic(graph: Featured) -> str | None:
+    """The usual statistic or positional encoding that a column, or a mixture of columns, equals."""
+    x, degrees, adjacency = _varied(graph.x), graph.degrees, _adjacency(graph)
     walk = adjacency / np.maximum(degrees, 1)
     triangles = (adjacency @ adjacency * adjacency).sum(axis=1)
-    statistics = {
-        "the degrees": degrees,
-        "the neighbours' degrees": degrees @ walk,
-        "the triangles": triangles,
-        "the clustering coefficients": triangles / np.maximum(degrees * (degrees - 1), 1),
-        "random walks": (walk * walk.T).sum(axis=1),
-        "PageRank": np.linalg.solve(np.eye(nodes) - 0.85 * walk, np.ones(nodes)),
-    }
-    centred, scale = x - x.mean(axis=0), np.maximum(degrees, 1)[:, None] ** -0.5
-    for name, values in statistics.items():
-        if _any_parallel(centred, (values - values.mean())[:, None]):
-            return name
+    statistics = [
+        *_degree_statistics(degrees),
+        ("the neighbours' degrees", degrees @ walk),
+        ("the triangles", triangles),
+        ("the clustering coefficients", triangles / np.maximum(degrees * (degrees - 1), 1)),
+        ("random walks", (walk * walk.T).sum(axis=1)),
+        ("PageRank", np.linalg.solve(np.eye(len(x)) - 0.85 * walk, np.ones(len(x)))),
+    ]
+    if name := _equal_up_to_scale(x, statistics) or _mixed_in(graph.x, statistics):
+        return name
+    scale = np.maximum(degrees, 1)[:, None] ** -0.5
     images = degrees[:, None] * x - adjacency @ x, x - scale * (adjacency @ (scale * x))
-    if any(_any_parallel(x, image) for image in (*images, x - walk.T @ x)):
+    linked = degrees > 0  # On isolated nodes, any column is an eigenvector.
+    if any(_any_parallel(x[linked], image[linked]) for image in (*images, x - walk.T @ x)):
         return "the Laplacian's eigenvectors"
+    return "the neighbours' features" if _holds_aggregate(graph.x, adjacency) else None
+
+
+def _equal_up_to_scale(x: FloatArray, statistics: Statistics) -> str | None:
+    """The statistic that a column equals, up to a scale and a shift."""
+    columns = _directions(x)
+    for name, values in statistics:
+        if ((columns.T @ _directions(values[:, None])) ** 2 > 1 - _ROUNDING).any():
+            return name
     return None
+
+
+def _mixed_in(x: FloatArray, statistics: Statistics) -> str | None:
+    """The statistic that a weighted sum of columns gives back, as after a projection."""
+    if len(x) <= x.shape[1] + _SPARE and _spare_rows(_directions(x)) < _SPARE:
+        return None  # Anything would fit.
+    x, targets = _directions(x), _directions(np.column_stack([row for _, row in statistics]))
+    weights = np.linalg.lstsq(x, targets, rcond=_ROUNDING)[0]
+    explained = (targets * (x @ weights)).sum(axis=0)
+    for (name, _), share, used in zip(statistics, explained, np.abs(weights.T) > 1e-3, strict=True):
+        # Only the columns in use count: elements may fit by their valence, beside coordinates.
+        if share > 1 - _ROUNDING and _spare_rows(x[:, used]) >= _SPARE:
+            return name
+    return None
+
+
+def _spare_rows(x: FloatArray) -> int:
+    """The distinct rows of centred unit columns, less the unknowns of a linear fit to them."""
+    rank = np.linalg.matrix_rank(x, tol=_ROUNDING) if x.size else 0
+    return len(set(map(tuple, x.round(6).tolist()))) - int(rank) - 1
+
+
+def _holds_aggregate(x: FloatArray, adjacency: FloatArray) -> bool:
+    """Whether a column is another's sum, mean or GCN-weighted sum over the neighbours."""
+    varied = _varied(x)
+    # Among many sparse columns, some would match on a few nodes by chance.
+    columns, sources = _directions(varied[:, (varied != 0).sum(axis=0) > 7]), _directions(x)
+    for matrix in (adjacency, adjacency + np.eye(len(x))):
+        sizes = np.maximum(matrix.sum(axis=1, keepdims=True), 1)
+        sums = matrix @ x
+        for image in map(_directions, (sums, sums / sizes, matrix @ (x / sizes**0.5) / sizes**0.5)):
+            # A smooth feature, such as a position along a chain, is its own mean.
+            moved = image[:, (image * sources).sum(axis=0) ** 2 < 0.99]
+            if ((columns.T @ moved) ** 2 > 1 - _ROUNDING).any():
+                return True
+    return False
+
+
+def _directions(x: NDArray) -> FloatArray:
+    """Each column centred and of length 1, or zeros if it is constant up to rounding."""
+    centred = x - x.mean(axis=0)
+    lengths = np.linalg.norm(centred, axis=0)
+    return centred / np.where(lengths > 1e-9 * np.abs(x).max(axis=0), lengths, np.inf)
 
 
 def _any_parallel(first: FloatArray, second: FloatArray) -> bool:

@@ -51,9 +51,9 @@ class VotingClassifier(Ensemble):
             the base explainer's own code: slow, but a model cannot mix them up.
         max_nodes: A larger graph is refused, as the work grows with the square of its nodes.
         trained_on_hybrids: Whether the model has learned from hybrids already. `train_on_hybrids`
-            and `hybrid` set it, and the `state_dict` keeps it.
-        fixed_features: Vouch that the node features stay the same when edges change, even though
-            they look as if computed from the edges.
+            sets it, and the `state_dict` keeps it. Pass it if you train in a loop of your own.
+        fixed_features: Vouch that the features of nodes and edges stay the same when edges change,
+            even though they look as if computed from the edges.
     """
 
     def __init__(
@@ -123,7 +123,6 @@ class VotingClassifier(Ensemble):
         source = Graph.of(graph.get("x"), inputs.pop("edge_index", None), inputs)
         self._check_size(source.num_nodes)
         built = Hybrids.of(source, self._partition, np.array([number]))
-        self.trained_on_hybrids = True
         return copy.copy(graph).update({"edge_index": built.edge_index, **built.inputs})
 
     def train(self, mode: bool = True) -> Self:
