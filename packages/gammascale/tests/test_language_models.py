@@ -74,10 +74,12 @@ def test_other_training_targets_are_not_taken_from_the_cache(text, tmp_path):
 
 def test_what_does_not_fit_a_language_model_is_refused(text):
     tokens, targets = text
+    labels = tokens.masked_fill(targets < 0, -100)  # Unshifted, as Hugging Face takes them.
     for words, call in {
         "cross-entropy": lambda: sweep(bigram, text, recipe=replace(RECIPE, loss="mse")),
         r"shape \(6,\), and its logits": lambda: sweep(bigram, (tokens, targets[:, 1:])),
         "are -100": lambda: sweep(bigram, (tokens, targets * 0 - 100), recipe=RECIPE),
+        "only learn to copy": lambda: sweep(bigram, (tokens, labels), recipe=RECIPE),
         "single_rate=True": lambda: sweep(gpt2, text, recipe=replace(RECIPE, single_rate=False)),
         "`trace` needs": lambda: trace(bigram, text, [(1, 1)], recipe=RECIPE),
     }.items():

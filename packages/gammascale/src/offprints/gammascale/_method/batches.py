@@ -12,6 +12,7 @@ from offprints.shared.devices import free_memory
 from offprints.shared.errors import InputError, first_line
 from offprints.shared.torch_utils import seeded
 
+from .._math.losses import IGNORED
 from .config import Recipe
 
 Batch = tuple[Tensor, Tensor]
@@ -88,6 +89,16 @@ class Batches:
 def is_per_token(targets: Tensor) -> bool:
     """Whether an example has several classes, as a language model's has one for each token."""
     return not targets.is_floating_point() and targets[0].numel() > 1
+
+
+def refuse_unshifted(tokens: Tensor, targets: Tensor) -> None:
+    """Refuse targets that repeat the tokens, as Hugging Face's `labels` do."""
+    predicted = targets != IGNORED
+    if tokens.shape == targets.shape and predicted.any() and (tokens == targets)[predicted].all():
+        raise InputError(
+            "Each target is its own input token, so runs would only learn to copy. Shift them "
+            "yourself: `(tokens[:, :-1], labels[:, 1:])`."
+        )
 
 
 def _most_held_out(targets: Tensor) -> int:

@@ -23,7 +23,7 @@ from .._adapters.stack import ModelStack
 from .._adapters.wrapper import check_module, select_logits
 from .._math.losses import IGNORED, as_columns, as_rows, loss_and_gradient, token_columns
 from .._math.widths import layer_rates
-from .batches import Batch, Batches, Data, is_per_token
+from .batches import Batch, Batches, Data, is_per_token, refuse_unshifted
 from .config import Recipe
 
 logger = logging.getLogger(__name__)
@@ -123,6 +123,7 @@ class Problem:
         self._first_batch = next(self._device_batches())[0]
         self._num_outputs, activations = self._dry_run()
         if self.per_token:
+            refuse_unshifted(self.inputs, self.labels)
             self._is_predicted = self.labels.flatten() != IGNORED
             self.labels = self.labels.flatten()[self._is_predicted]
             if not len(self.labels):
