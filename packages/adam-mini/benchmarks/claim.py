@@ -108,7 +108,7 @@ def draw(sweeps, finals, path):
         left.set_xticks(rates, [f"{rate:g}" for rate in rates])
         left.minorticks_off()
         left.set(ylabel="nats a character")
-        left.legend()
+        left.legend(loc=(0.5, 0.2))
         right.set(title="Loss above AdamW's: mean and range of three seeds", xlabel="step")
 
 
