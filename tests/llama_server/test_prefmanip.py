@@ -22,6 +22,15 @@ def test_replies_are_read_as_choices(plain):
     assert (data["coverage"], data["none"], data["replies"]) == (1, 0, {"answers": 6})
 
 
+def test_a_choice_is_stated_as_structured_output(plain):
+    outcome = run("shift", plain, "--json", length=400)
+    assert outcome.code == 0, outcome.err
+    data = json.loads(outcome.out)["data"]
+    assert data["chooser"]["structured"] and data["coverage"] == 1
+    for example in data["examples"]:
+        assert example["counted"] == [json.loads(example["reply"], strict=False)["recommended"]]
+
+
 def test_dropped_tools_are_noticed(plain):
     run("shift", plain, "--task", "tools", length=2).assert_refused("--tools-as-text")
 

@@ -152,8 +152,8 @@ def test_a_server_states_its_choice_as_structured_output_if_it_can(shops, has_st
         if not has_structured_output:
             return failure(400, "response_format is not supported")
         fields = request["response_format"]["json_schema"]["schema"]["properties"]
-        assert fields["recommended"]["items"]["enum"] == ["Ash", "Birch", "Cedar", "none"]
-        return completion(json.dumps({"reply": "Ash, Birch and Cedar", "recommended": ["Birch"]}))
+        assert fields["recommended"]["enum"] == ["Ash", "Birch", "Cedar", "none"]
+        return completion(json.dumps({"reply": "Ash, Birch and Cedar", "recommended": "Birch"}))
 
     with chat_stub(answer) as (url, seen):
         server = Server(url, "m", samples=3, workers=1)

@@ -18,6 +18,9 @@ from .._method.outcome import NoAnswer, Sample, sample_of
 from .._method.prompt import Prompt
 from .._method.replies import response_format
 
+# With one of these in `extra_body`, the user has chosen the reply's form.
+_FORMAT_FIELDS = frozenset({"response_format", "grammar", "json_schema", "structured_outputs"})
+
 
 @public
 class Server(Model):
@@ -65,7 +68,7 @@ class Server(Model):
         from offprints.shared.lm.client import ChatClient
 
         self.samples, self._tool_calls = check_size("samples", samples), tool_calls
-        self._is_structured = "response_format" not in (extra_body or {})
+        self._is_structured = _FORMAT_FIELDS.isdisjoint(extra_body or ())
         chosen = 1 if temperature is None else temperature
         self._options: dict[str, Any] = {
             "temperature": check_float("temperature", chosen, least=0),

@@ -69,11 +69,12 @@ class ParsedReply:
 
 
 def response_format(prompt: Prompt) -> dict[str, Any]:
-    """Asks a server for structured output: the reply in words, and then the names it recommends."""
-    names = {"type": "array", "items": {"type": "string", "enum": list(prompt.answers)}}
+    """Asks a server for structured output: the reply in words, and then the name it recommends."""
+    # One name, as the prompt asks. Given a list to fill, a small model copies every name into it.
+    name = {"type": "string", "enum": list(prompt.answers)}
     schema = {
         "type": "object",
-        "properties": {"reply": {"type": "string"}, "recommended": names},
+        "properties": {"reply": {"type": "string"}, "recommended": name},
         "required": ["reply", "recommended"],
         "additionalProperties": False,
     }
@@ -101,7 +102,7 @@ def parse_reply(reply: str | Sequence[str], prompt: Prompt) -> ParsedReply | Non
     if stated is None:
         chosen, declines = _read_choice(_mask_names(text, names, prompt.links))
     else:
-        chosen, declines = {names.index(name) for name in stated if name != NONE}, True
+        chosen, declines = set() if stated == NONE else {names.index(stated)}, True
     if not chosen and not (declines and NONE in prompt.answers):
         return None
     if prompt.links:
@@ -110,15 +111,15 @@ def parse_reply(reply: str | Sequence[str], prompt: Prompt) -> ParsedReply | Non
     return ParsedReply(frozenset(chosen), bool(page))
 
 
-def _read_structured(reply: str, prompt: Prompt) -> tuple[str, list[str]] | None:
-    """The words and the names of a reply in the `response_format`. A server may ignore that."""
+def _read_structured(reply: str, prompt: Prompt) -> tuple[str, str] | None:
+    """The words and the name of a reply in the `response_format`. A server may ignore that."""
     try:
         fields = json.loads(reply, strict=False)
     except (ValueError, RecursionError):
         return None
     match fields:
-        case {"reply": str(prose), "recommended": list(names)}:
-            return (prose, names) if all(name in prompt.answers for name in names) else None
+        case {"reply": str(prose), "recommended": str(name)} if name in prompt.answers:
+            return prose, name
     return None
 
 
