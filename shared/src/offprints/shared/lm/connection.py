@@ -32,7 +32,7 @@ _LIMIT_TOO_HIGH = re.compile(r"is too large|[1-9]\d* (output tokens|in the compl
 
 
 class Connection:
-    """Posts chat requests to one server. `ChatClient` describes the arguments.
+    """Posts requests to one `route` of a server. `ChatClient` describes the other arguments.
 
     Lost connections, timeouts, rate limits and server errors are retried, after the time that the
     server asks for or else a growing one. A request to wait for over two minutes is an error.
@@ -51,6 +51,7 @@ class Connection:
         retries: int,
         timeout: float,
         log_file: Path | str | None,
+        route: str = "/chat/completions",
     ) -> None:
         parts = urlsplit(url)
         if parts.username or parts.password or parts.query:
@@ -65,7 +66,7 @@ class Connection:
                 f"The environment variable {key_variable} is not set. Put the key in it."
             )
 
-        self.url = _root(url)
+        self.url, self._route = _root(url), route
         is_openai = self.url in (_OPENAI, _root(os.environ.get("OPENAI_BASE_URL", _OPENAI)))
         self._key_variable = key_variable or ("OPENAI_API_KEY" if is_openai else "")
         self._key = os.environ.get(self._key_variable, "").strip()
@@ -96,7 +97,7 @@ class Connection:
             request[self._limit_name] = request.pop("max_tokens")
         try:
             with self._slots:
-                response = self._client.post("/chat/completions", body=request, cast_to=object)
+                response = self._client.post(self._route, body=request, cast_to=object)
         except openai.APIStatusError as error:
             self._record(request, error.status_code, self.hide_key(error.response.text))
             return self._recover(request, error)
