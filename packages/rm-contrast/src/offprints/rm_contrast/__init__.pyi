@@ -1,5 +1,6 @@
 from ._adapters.embedder import Embedder as Embedder
 from ._adapters.reward_model import RewardModel as RewardModel
+from ._adapters.served_reward import ServedRewardModel as ServedRewardModel
 from ._method.attributes import ATTRIBUTES as ATTRIBUTES
 from ._method.attributes import Attribute as Attribute
 from ._method.bank import Bank as Bank

@@ -67,7 +67,7 @@ def explain(
 
     Args:
         model: A Hugging Face reward model's name or folder, or a function of (prompts, responses)
-            as FILE.py:NAME.
+            as FILE.py:NAME. With --reward-endpoint, the server's name for its model.
         data: A file (JSONL, JSON, CSV, TSV, Parquet) of preference pairs, in TRL's shape or another
             of the usual ones.
         columns: Your own names for prompt, chosen, rejected and system, as a JSON object.
@@ -89,7 +89,8 @@ def explain(
     """
     rewriting.check()
     has_local_rewriter = rewriting.rewriter and not rewriting.endpoint
-    if device and names_function(model) and not (has_local_rewriter or embedder):
+    has_local_reward = not (names_function(model) or scoring.reward_endpoint)
+    if device and not (has_local_reward or has_local_rewriter or embedder):
         raise InputError("--device is for a local model, and there is none. Leave it out.")
     loading: dict[str, Any] = {
         "device": device,

@@ -22,6 +22,7 @@ from offprints.shared.lm.reply_log import log_file_in
 
 from .._adapters.limits import MOST
 from .._adapters.reward_model import Frame
+from .._adapters.served_reward import ServedRewardModel
 from .._method.config import Mode
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def silence_transformers() -> None:
 @Parameter(name="*", group="Reward model")
 @dataclass(frozen=True, kw_only=True)
 class ScoringFlags:
-    """How a Hugging Face model is scored.
+    """How the reward model is reached and scored.
 
     Args:
         frame: How a prompt and a response are put to it: by its chat template, as two texts, joined
@@ -76,6 +77,8 @@ class ScoringFlags:
         batch_size: Texts that are scored at once: 16 by default.
         system: A system message for the reward model.
         dtype: float32 by default, on a GPU too: in half precision close rewards tie or swap.
+        reward_endpoint: The vLLM server that serves it, such as http://localhost:8000.
+        reward_key_variable: The environment variable with that server's API key.
     """
 
     frame: Frame | None = None
@@ -85,6 +88,8 @@ class ScoringFlags:
     system: str | None = None
     chat_template_kwargs: ChatTemplateKwargs = None
     dtype: Dtype | None = None
+    reward_endpoint: str | None = None
+    reward_key_variable: str | None = None
 
     def load(self, model: str, **loading: Any) -> Any:
         """The reward function or model that the argument MODEL names."""
@@ -92,6 +97,19 @@ class ScoringFlags:
             if extra := [name for name in _given(self) if name != "batch_size"]:
                 raise InputError(f"{_flag(extra[0])} has no meaning for a function. Leave it out.")
             return load_function(model, "The reward")
+        if self.reward_endpoint is not None:
+            if extra := _given(self, "frame", "label", "max_length", "dtype"):
+                raise InputError(f"{_flag(min(extra))} is for a local reward model. Leave it out.")
+            return ServedRewardModel(
+                self.reward_endpoint,
+                model,
+                system=self.system,
+                chat_template_kwargs=self.chat_template_kwargs,
+                workers=min(self.batch_size or 16, MOST["workers"]),
+                key_variable=self.reward_key_variable,
+            )
+        if self.reward_key_variable:
+            raise InputError("--reward-key-variable is for a server. Add --reward-endpoint.")
         from .._adapters.reward_model import RewardModel
 
         silence_transformers()

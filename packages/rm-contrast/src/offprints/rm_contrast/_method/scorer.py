@@ -16,6 +16,7 @@ from offprints.shared.lm.batching import batches_by_length
 from .._adapters.comparisons import Prompt, prompt_text
 from .._adapters.limits import check_sizes
 from .._adapters.reward_model import RewardModel
+from .._adapters.served_reward import ServedRewardModel
 
 Text = tuple[Prompt, str]
 
@@ -44,7 +45,7 @@ class Scorer:
         self._reward: Any = reward
         self._batch_size = batch_size
         self._scores: dict[str, float] = {}
-        self.about = reward._about if isinstance(reward, RewardModel) else None
+        self.about = reward._about if isinstance(reward, RewardModel | ServedRewardModel) else None
         self.name = str(getattr(reward, "name", None) or getattr(reward, "__name__", "the reward"))
 
     def __call__(
