@@ -49,6 +49,14 @@ def test_plan_counts_the_bytes_that_the_optimisers_then_hold(model, dtype):
     assert data["adamw_bytes"] == state_bytes(adamw) - 4 * len(adamw.state)  # Less its counters.
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_plan_prints_the_bytes_that_int8_then_holds(model, dtype):
+    model.to(getattr(torch, dtype))(torch.arange(4)[None]).logits.sum().backward()
+    (mini := AdamMini(model, momentum="int8")).step()
+    printed = invoke(main, "plan", "model", "--dtype", dtype).out
+    assert f'With momentum="int8", it is {state_bytes(mini) / 1000:.2f} kB' in printed
+
+
 def test_plan_prints_a_table_and_saves_it_with_a_figure(model):
     outcome = invoke(main, "plan", "model/config.json", "--out", "out")
     (row,) = (line for line in outcome.out.splitlines() if "c_attn.weight" in line)

@@ -261,6 +261,53 @@ def test_what_a_model_names_in_no_weight_decay_does_not_decay():
     assert [p.mean().item() for p in model.parameters()] == [1, 1, 0.5, 1]
 
 
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        (lambda: {"1.weight"}, [0.5, 1]),
+        (lambda: {"2.weight"}, [1, 0.5]),  # The second name of a tied weight.
+        (lambda: "1.*", [0.5, 1]),
+        (lambda: None, [0.5, 0.5]),
+        (["1"], [0.5, 1]),
+    ],
+)
+def test_no_weight_decay_may_be_set_on_one_model(listed, expected):
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
+    model[2].weight, model.no_weight_decay = model[0].weight, listed
+    for p in model.parameters():
+        nn.init.ones_(p).grad = torch.zeros_like(p)
+    AdamMini(model, lr=0.5, weight_decay=1).step()
+    assert [p.mean().item() for p in model.parameters()] == expected
+
+
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_int8_goes_on_after_the_model_changes_dtype(dtypes):
+    model = network(dtypes[0])
+    optimizer = AdamMini(model, eps=1e-4, momentum="int8")
+    train(model, optimizer, [0])
+    train(model.to(dtypes[1]), optimizer, [1])
+    found, expected = model.to(dtypes[0]), network(dtypes[0])
+    train(expected, AdamMini(expected, eps=1e-4, momentum="int8"), [0, 1])
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"momentum_dtype": torch.float32}, {"stochastic_rounding": False}, {"backend": "torch"}],
+    ids=str,
+)
+def test_a_group_cannot_set_what_holds_for_all(option):
+    model = network()
+    with pytest.raises(InputError, match="holds for all"):
+        AdamMini([{"params": model.parameters(), **option}], plan=plan(model))
+
+
+@pytest.mark.parametrize("name", ["fused", "stochastic_rounding"])
+def test_a_switch_given_as_text_is_refused(name):
+    with pytest.raises(InputError, match=f"`{name}` is 'false'"):
+        AdamMini(network(), **{name: "false"})
+
+
 def test_load_hooks_see_the_state():
     model, seen = network(), []
     optimizer = AdamMini(model)

@@ -46,7 +46,8 @@ def plan(
 
     options = {"single_value_block": single_value_block, "overrides": overrides}
     architecture = meta_model(model, trust_remote_code=trust_remote_code)
-    report_plan(savings(model, architecture, dtype, **options), out, as_json=json)
+    full, int8 = (savings(model, architecture, dtype, kind, **options) for kind in ("full", "int8"))
+    report_plan(full, int8.adam_mini_bytes, out, as_json=json)
 
 
 @app.command

@@ -21,7 +21,7 @@ _VERSIONS = ("offprints-adam-mini", "torch", "transformers")
 PLAN, DEMO = Format("adam-mini/plan", 1, _VERSIONS), Format("adam-mini/demo", 1, _VERSIONS)
 
 
-def report_plan(savings: Savings, out: Path | None, *, as_json: bool) -> None:
+def report_plan(savings: Savings, int8_bytes: int, out: Path | None, *, as_json: bool) -> None:
     """Show each kind of parameter with its blocks, and the state of the whole."""
     if guessed := sum(row.tensors for row in savings.parameters if row.guessed):
         note(f"warning: the blocks of {guessed} parameters are guessed. --override changes them.")
@@ -43,7 +43,9 @@ def report_plan(savings: Savings, out: Path | None, *, as_json: bool) -> None:
         title=f"{savings.model}: {savings.architecture}, {savings.weights:,} weights in "
         f"{savings.blocks:,} blocks",
         footer=f"In {savings.dtype}, AdamW's state is {decimal(adamw, precision=2)} and "
-        f"Adam-mini's is {decimal(mini, precision=2)}: {mini / adamw:.2%}.",
+        f"Adam-mini's is {decimal(mini, precision=2)}: {mini / adamw:.2%}.\n"
+        f'With momentum="int8", it is {decimal(int8_bytes, precision=2)}: '
+        f"{int8_bytes / adamw:.2%}.",
     )
     figures = {"plan.png": partial(plot_savings, savings)}
     finish(PLAN, savings, [table], out=out, as_json=as_json, figures=figures)

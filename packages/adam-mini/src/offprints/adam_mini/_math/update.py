@@ -107,7 +107,8 @@ def measure(batch: Batch) -> Tensor:
             norms = torch.linalg.vector_norm(g, 2, axes, keepdim=True, dtype=dtype) if axes else g
             sums[neurons] += norms.to(dtype).square()
             if batch.scales:
-                m = batch.momenta[index][piece] * batch.scales[index].view_as(sums)[neurons]
+                m = batch.momenta[index][piece].to(dtype)
+                m *= batch.scales[index].view_as(sums)[neurons]
                 m.lerp_(g.to(dtype), batch.scalars.momentum_gain)
                 peaks[neurons] = peaks[neurons].maximum(m.abs_().amax(axes, keepdim=True))
     if batch.scales:

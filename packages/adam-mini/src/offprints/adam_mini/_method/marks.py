@@ -1,9 +1,11 @@
 """Which of a model's parameters are hidden matrices, for Muon, and which must not decay."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from inspect import getattr_static
+from typing import Any
 
 from torch import nn
 
@@ -33,14 +35,24 @@ def no_weight_decay(model: nn.Module) -> set[str]:
     patterns = [
         f"{path}.{pattern}".lstrip(".")
         for path, module in model.named_modules()
-        if (method := getattr(type(module), "no_weight_decay", None))
-        for pattern in method(module)
+        for pattern in _listed_by(module)
     ]
-    return {
-        name
-        for name, _ in model.named_parameters()
+    named = dict(model.named_parameters(remove_duplicate=False))  # A tied one has several names.
+    exempt = {
+        parameter
+        for name, parameter in named.items()
         if any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for pattern in patterns)
     }
+    return {name for name, parameter in named.items() if parameter in exempt}
+
+
+def _listed_by(module: nn.Module) -> Iterable[str]:
+    # Static, because a wrapper such as PEFT's would answer with its inner model's names.
+    if getattr_static(module, "no_weight_decay", None) is None:
+        return ()
+    listed: Any = module.no_weight_decay
+    names = listed() if callable(listed) else listed
+    return [names] if isinstance(names, str) else names or ()
 
 
 def _output_layers(model: nn.Module, entries: Mapping[str, Entry]) -> set[str]:

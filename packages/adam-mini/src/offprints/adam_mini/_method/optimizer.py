@@ -26,6 +26,15 @@ from .roles import Entry, entry_by_shape
 from .shards import is_distributed
 from .steps import take_steps
 
+# By type, since a group made for another optimiser may hold a number as its "momentum".
+_FOR_ALL_GROUPS = {
+    "momentum": str,
+    "hidden": str,
+    "momentum_dtype": torch.dtype,
+    "stochastic_rounding": bool,
+    "backend": str,
+}
+
 
 @public
 class AdamMini(Optimizer):
@@ -78,6 +87,8 @@ class AdamMini(Optimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
     ) -> None:
+        if fused not in (True, False, None):
+            raise InputError(f"`fused` is {fused!r}. Use True, False or None.")
         if fused is False and backend == "auto":
             backend = "torch"
         if fused is not None and fused == (backend == "torch"):
@@ -250,8 +261,8 @@ def _check_settings(settings: Group) -> None:
     for name in ("amsgrad", "maximize", "capturable", "differentiable"):
         if settings.get(name):
             raise InputError(f"{name} is set in a group, but Adam-mini lacks it. Remove it.")
-    for name in ("momentum", "hidden"):
-        if isinstance(settings.get(name), str):
+    for name, kind in _FOR_ALL_GROUPS.items():
+        if isinstance(settings.get(name), kind):
             raise InputError(f"{name} is set in a group, but holds for all. Pass it to AdamMini.")
     for name in ("lr", "eps", "weight_decay"):
         value = settings[name]

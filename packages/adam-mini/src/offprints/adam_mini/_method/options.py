@@ -24,6 +24,11 @@ _MOMENTUM_DTYPES = (None, torch.float64, torch.float32, torch.bfloat16, torch.fl
 _FEWEST_FOR_A_SCALE = 8  # With fewer weights in a neuron, its scale takes up what int8 saves.
 
 
+def takes_int8(partition: Partition) -> bool:
+    """Whether a parameter is a matrix with rows long enough for int8 to save memory."""
+    return len(partition.shape) > 1 and partition.width >= _FEWEST_FOR_A_SCALE
+
+
 @dataclass(frozen=True)
 class Options:
     """The arguments of `AdamMini` with the same names."""
@@ -38,6 +43,8 @@ class Options:
         check_choice("momentum", self.momentum, Momentum)
         check_choice("hidden", self.hidden, Hidden)
         check_backend(self.backend)
+        if (rounding := self.stochastic_rounding) not in (True, False):
+            raise InputError(f"`stochastic_rounding` is {rounding!r}. Use True or False.")
         if self.momentum_dtype not in _MOMENTUM_DTYPES:
             raise InputError(
                 f"`momentum_dtype` is {self.momentum_dtype!r}. Use a float such as torch.float32, "
@@ -48,8 +55,7 @@ class Options:
 
     def is_int8(self, partition: Partition) -> bool:
         """Whether a parameter's momentum is kept in int8. That of a vector never is."""
-        is_large = len(partition.shape) > 1 and partition.width >= _FEWEST_FOR_A_SCALE
-        return self.momentum == "int8" and is_large
+        return self.momentum == "int8" and takes_int8(partition)
 
     def new_state(self, parameter: Tensor, partition: Partition, is_muon: bool) -> dict[str, Any]:
         """A parameter's state before its first step."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .._math.update import variance_dtype
+from .options import Momentum, takes_int8
 from .plan import group_by_pattern, plan
 
 
@@ -42,7 +43,9 @@ class Savings:
     parameters: list[Row]
 
 
-def savings(name: str, model: nn.Module, dtype: str, **options: Any) -> Savings:
+def savings(
+    name: str, model: nn.Module, dtype: str, momentum: Momentum = "full", **options: Any
+) -> Savings:
     """Count the state for training all of `model` in `dtype`. `options` go to `plan`."""
     with warnings.catch_warnings(action="ignore"):  # The rows say what was guessed.
         entries = plan(model, **options)
@@ -51,6 +54,9 @@ def savings(name: str, model: nn.Module, dtype: str, **options: Any) -> Savings:
     rows = []
     for pattern, entry, names in group_by_pattern(entries):
         weights, blocks = len(names) * math.prod(entry.shape), len(names) * entry.blocks
+        momentum_bytes = weight_bytes * weights
+        if momentum == "int8" and takes_int8(entry._partition):
+            momentum_bytes = weights + variance_bytes * len(names) * entry._partition.neurons
         row = Row(
             name=pattern,
             role=entry.role,
@@ -61,7 +67,7 @@ def savings(name: str, model: nn.Module, dtype: str, **options: Any) -> Savings:
             weights=weights,
             blocks=blocks,
             adamw_bytes=2 * weight_bytes * weights,
-            adam_mini_bytes=weight_bytes * weights + variance_bytes * blocks,
+            adam_mini_bytes=momentum_bytes + variance_bytes * blocks,
         )
         rows.append(row)
     totals = {
