@@ -36,9 +36,11 @@ def iter_records(
         raise no_rows(source_name(path), required or next(iter(layouts), ()))
 
 
-def read_records(path: Path | str, *, required: Sequence[str]) -> list[Record]:
+def read_records(
+    path: Path | str, *, required: Sequence[str], layouts: Layouts = ()
+) -> list[Record]:
     """All the rows of `iter_records`."""
-    return list(iter_records(path, required=required))
+    return list(iter_records(path, required=required, layouts=layouts))
 
 
 def read_column(path: Path, name: str) -> list[Record]:
@@ -78,7 +80,7 @@ def is_json(path: Path, reader: TextReader) -> bool:
     return not first or content_suffix(path) in _JSON or first.lstrip().startswith(starts)
 
 
-def parquet_batches(path: Path, size: int) -> Iterator[Any]:
+def parquet_batches(path: Path, size: int, columns: list[str] | None = None) -> Iterator[Any]:
     """A Parquet file as Arrow record batches of so many rows."""
     if find_spec("pyarrow") is None:
         raise InputError(f"{path}: Parquet needs pyarrow. Run: pip install pyarrow")
@@ -87,10 +89,11 @@ def parquet_batches(path: Path, size: int) -> Iterator[Any]:
 
     try:
         if path.is_dir():  # A data set in parts, as Spark writes it.
-            yield from pyarrow.parquet.read_table(path).to_batches(size)
+            yield from pyarrow.parquet.read_table(path, columns=columns).to_batches(size)
         else:
-            with pyarrow.parquet.ParquetFile(path) as file:
-                yield from file.iter_batches(size)
+            # By default it would read ahead, and keep the whole file in memory.
+            with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+                yield from file.iter_batches(size, columns=columns)
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(
             f"{path}: this cannot be read as Parquet ({first_line(error)})."
