@@ -7,7 +7,15 @@ from torch import nn
 
 from .model_info import unwrap_model
 
-Kind = Literal["causal", "generative", "image-text", "classifier", "encoder"]
+Kind = Literal[
+    "causal",
+    "generative",
+    "image-text",
+    "classifier",
+    "encoder",
+    "image-classifier",
+    "image-encoder",
+]
 
 KIND_NAMES: dict[Kind, str] = {
     "causal": "a causal language model",
@@ -15,6 +23,8 @@ KIND_NAMES: dict[Kind, str] = {
     "image-text": "a model that reads images and text",
     "classifier": "a sequence classifier",
     "encoder": "a text encoder",
+    "image-classifier": "an image classifier",
+    "image-encoder": "an image model",
 }
 
 
@@ -29,6 +39,8 @@ def auto_class(config: Any, kind: Kind, *, text_only: bool = False) -> Any:
     fixed = {
         "classifier": transformers.AutoModelForSequenceClassification,
         "encoder": transformers.AutoModel,
+        "image-classifier": transformers.AutoModelForImageClassification,
+        "image-encoder": transformers.AutoModel,
         "image-text": transformers.AutoModelForImageTextToText,
     }
     if kind in fixed:

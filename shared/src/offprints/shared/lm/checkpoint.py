@@ -151,7 +151,7 @@ class Checkpoint:
             name
             for name in report["missing_keys"]
             if not any(key.endswith(name) for key in saved)
-            and not (self.kind == "encoder" and name.startswith("pooler."))
+            and not (self.kind.endswith("encoder") and "pooler" in name)
         ]
         if missing:
             raise InputError(
