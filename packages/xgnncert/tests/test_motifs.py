@@ -12,8 +12,10 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.transforms import OneHotDegree
 
 from offprints.xgnncert import Motif, MotifClassifier
+from offprints.xgnncert._cli.app import main
 from offprints.xgnncert._math import motifs as motifs_module
 from offprints.xgnncert._math.motifs import find_copies, fit_weights
+from testkit.commands import invoke
 
 PAIRS = list(itertools.combinations(range(5), 2))
 
@@ -138,3 +140,38 @@ def test_bad_input_is_refused(ringed, monkeypatch):
     monkeypatch.setattr(motifs_module, "_MOST_WALKS", 1000)
     with pytest.raises(ValueError, match="sparse graphs"):
         model.predict(as_data(nx.complete_graph(8).edges, [0] * 8))
+
+
+def test_a_fit_that_names_one_class_for_all_is_refused():
+    """Each of three kinds of edge makes class 1 likelier, but none makes it the likelier class."""
+    kinds = [0] * 60 + [1, 2, 3] * 10
+    labels = [0] * 59 + [1] + [0] * 18 + [1] * 12
+    graphs = [
+        Data(torch.full((2, 1), kind), torch.tensor([[0], [1]]), y=torch.tensor([label]))
+        for kind, label in zip(kinds, labels, strict=True)
+    ]
+    with pytest.raises(ValueError, match="no better than naming one class"):
+        MotifClassifier.fit(graphs, penalty=0.001)
+    assert MotifClassifier.fit(graphs, penalty=0.001, balance=True).predict(graphs[-1]) == 1
+
+
+def test_the_command_finds_the_ring_and_saves_each_explanation(tmp_path):
+    files = {"A": [], "graph_indicator": [], "graph_labels": []}
+    for number, (ring, nodes) in enumerate((r, n) for r in (4, 5, 6) for n in range(8, 18)):
+        first = len(files["graph_indicator"]) + 1
+        edges = [(0, ring - 1)] + [(node, node + 1) for node in range(nodes - 1)]
+        files["A"] += [f"{first + a}, {first + b}" for u, v in edges for a, b in ((u, v), (v, u))]
+        files["graph_indicator"] += [number + 1] * nodes
+        files["graph_labels"].append(-1 if ring == 6 else 1)
+    (data := tmp_path / "data").mkdir()
+    for kind, lines in files.items():
+        (data / f"R_{kind}.txt").write_text("\n".join(map(str, lines)))
+    code, printed, _ = invoke(main, "motifs", data, "--marked=-1", "--out", tmp_path / "out")
+    assert code == 0 and "ring 0 - 0 - 0 - 0 - 0 - 0 -" in printed
+    report = json.loads((tmp_path / "out/motif-report.json").read_text())["data"]
+    assert report["test"]["accuracy"] == 1
+    assert [graph["label"] for graph in report["graphs"]] == files["graph_labels"]
+    assert report["graphs"][-1]["edges"] == [[0, 1], [0, 5], [1, 2], [2, 3], [3, 4], [4, 5]]
+    assert MotifClassifier.load(tmp_path / "out/motifs.json").motifs[0].is_ring
+    code, _, error = invoke(main, "motifs", data, "--marked", 5)
+    assert code == 2 and "one of the graph labels, [-1, 1]" in error

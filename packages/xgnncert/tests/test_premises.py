@@ -73,6 +73,18 @@ DERIVED = {
     "clustering": appended(nx.clustering),
     "triangles": appended(nx.triangles),
     "PageRank": appended(nx.pagerank),
+    "betweenness": appended(nx.betweenness_centrality),
+    "closeness": appended(nx.closeness_centrality),
+    "harmonic centrality": appended(nx.harmonic_centrality),
+    "eigenvector centrality": appended(nx.eigenvector_centrality),
+    "root of betweenness": appended(
+        lambda graph: {n: value**0.5 for n, value in nx.betweenness_centrality(graph).items()}
+    ),
+    "binned closeness": appended(
+        lambda graph: {n: int(20 * value) for n, value in nx.closeness_centrality(graph).items()}
+    ),
+    "number of edges": appended(lambda graph: dict.fromkeys(graph, graph.size())),
+    "density": appended(lambda graph: dict.fromkeys(graph, nx.density(graph))),
 }
 
 
@@ -114,8 +126,9 @@ def test_a_mixture_wider_than_any_graph_shows_in_the_data_set(make_model):
     [
         lambda graph, u, v: (graph.degree[u] * graph.degree[v]) ** -0.5,
         lambda graph, u, v: len(graph[u].keys() & graph[v]) / len(graph[u].keys() | graph[v]),
+        lambda graph, u, v: nx.edge_betweenness_centrality(graph)[min(u, v), max(u, v)],
     ],
-    ids=["GCN weights", "Jaccard"],
+    ids=["GCN weights", "Jaccard", "betweenness"],
 )
 def test_edge_inputs_from_the_edges_are_refused(measure):
     class WithInput(EdgeCount):
@@ -129,6 +142,28 @@ def test_edge_inputs_from_the_edges_are_refused(measure):
     derived = torch.tensor([[measure(shape, *ends)] for ends in graph.edge_index.T.tolist()])
     with pytest.raises(ValueError, match="An edge input follows from"):
         voter.class_votes(graph.x, graph.edge_index, edge_attr=torch.hstack([lengths, derived]))
+
+
+@pytest.mark.parametrize(
+    ("measure", "cause"),
+    [
+        (nx.core_number, "the core numbers"),
+        (lambda graph: dict.fromkeys(graph, (graph.size() - 20) ** 3 / 7), "the number of edges"),
+    ],
+)
+def test_coarse_statistics_show_in_the_data_set(make_model, measure, cause):
+    shapes = [nx.gnm_random_graph(12, 14 + seed, seed=seed) for seed in range(20)]
+    graphs = [as_data(shape, torch.randn(12, 3)) for shape in shapes]
+    train_on_hybrids(
+        VotingClassifier(make_model(), groups=4),
+        [graph.clone().update({"x": torch.randn(12, 4)}) for graph in graphs],
+        epochs=1,
+    )
+    for graph, shape in zip(graphs, shapes, strict=True):
+        values = measure(shape)
+        graph.x = torch.hstack([graph.x, torch.tensor([[values[node]] for node in range(12)])])
+    with pytest.raises(ValueError, match=f"follows from {cause}"):
+        train_on_hybrids(VotingClassifier(make_model()), graphs)
 
 
 def test_motifs_refuse_edge_types_from_the_degrees():

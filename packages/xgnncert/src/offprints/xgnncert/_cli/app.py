@@ -12,7 +12,7 @@ from offprints.shared.cli.options import Device, Json, Seed, Switch, up_to
 from offprints.shared.cli.output import check_outside, saves
 
 from .._method.limits import MOST_NODES
-from .options import ExplainOptions, Precision, TrainOptions, select_graphs
+from .options import ExplainOptions, MotifOptions, Precision, TrainOptions, select_graphs
 
 app = make_app("xgnncert", "Explain a graph classifier, with a certificate against edge flips.")
 _DEFAULTS = TrainOptions()
@@ -128,6 +128,32 @@ def verify(certificate: Path, *, json: Json = False) -> int:
     reissued, faults = recheck(certificate)
     report_verdict(reissued, faults, as_json=json)
     return 1 if faults else 3 if reissued.undecided else 0
+
+
+@app.command
+@saves("motif-report.json", "motifs.json")
+def motifs(
+    data: Path,
+    *,
+    options: MotifOptions = MotifOptions(),
+    out: Path | None = None,
+    json: Json = False,
+) -> None:
+    """Find the paths and rings that mark a class, and certify each graph's explanation.
+
+    Args:
+        data: A folder of TU-format text files with two classes. Node attributes are not used.
+        out: A folder for the classifier, and for every graph's label and explanation.
+    """
+    from .inputs import read_dataset, read_edge_labels
+
+    check_outside(out, data)
+    dataset = read_dataset(data)
+    edge_labels = read_edge_labels(data, dataset) if options.edge_labels else None
+
+    from .motifs_command import run_motifs
+
+    run_motifs(dataset, edge_labels, options, out, as_json=json)
 
 
 @app.command

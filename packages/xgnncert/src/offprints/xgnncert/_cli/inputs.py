@@ -98,6 +98,12 @@ def read_truth(folder: Path, dataset: GraphDataset) -> list[set[tuple[int, int]]
     ]
 
 
+def read_edge_labels(folder: Path, dataset: GraphDataset) -> IntArray | None:
+    """The label of each row of `NAME_A.txt`, if there are any."""
+    table = read_optional(find_prefix(folder), "edge_labels", sum(map(len, dataset.edge_rows)))
+    return table.integers(1)[:, 0] if table else None
+
+
 def _read_edges(table: Table, graph_of_node: IntArray) -> IntArray:
     """Each edge's two nodes. Warn of self-loops, repeated edges and one-way edges."""
     ends, nodes = edge_ends(table, graph_of_node), len(graph_of_node)

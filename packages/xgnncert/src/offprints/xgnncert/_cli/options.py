@@ -89,6 +89,31 @@ class ExplainOptions:
     seed: Seed = 0
 
 
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class MotifOptions:
+    """The options that determine a motif classifier.
+
+    Args:
+        marked: The graph label that is marked by having a motif. By default the larger of the two.
+        edge_labels: Tell edges apart by their labels, such as bond types. By default they are used
+            if the folder has them.
+        penalty: On the sum of the motifs' weights. A larger one keeps fewer motifs.
+        balance: Weigh the loss so that both classes count alike.
+        held_out: The share of each class that is kept for the test.
+        fixed_features: Vouch that node and edge labels stay the same when edges change.
+        seed: For the split.
+    """
+
+    marked: Annotated[int | None, up_to(2**31, least=-(2**31))] = None
+    edge_labels: Annotated[bool, Parameter(show_default=False)] = True
+    penalty: PositiveFloat = 0.01
+    balance: Switch = False
+    held_out: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1))] = 0.2
+    fixed_features: Switch = False
+    seed: Seed = 0
+
+
 def select_graphs(words: Sequence[str], count: int) -> list[int]:
     """The numbers that --graphs names, each once. By default the first ten."""
     numbers = []

@@ -149,7 +149,10 @@ def report_verdict(certificate: Certificate, faults: list[str], *, as_json: bool
     elif certificate.undecided:
         footer = f"Undecided: the claims follow from the votes. {certificate.undecided}"
     else:
-        footer = "The certificate holds, provided that these votes are the model's."
+        footer = (
+            "The certificate holds, provided that these votes are the model's, and that the "
+            "features stay the same when edges change."
+        )
     if not faults:
         footer += _WITHOUT_EDGES[certificate.survives_without_edges]
     table = Table(["What stays", "Flips survived"], rows, title, footer)

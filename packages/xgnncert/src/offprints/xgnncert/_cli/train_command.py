@@ -58,7 +58,9 @@ def run_training(
         finished = TrainedModel.load(out, max_nodes=max_nodes)
         _check_same_run(finished.training.get("key"), key, out)
         return finished
-    test_numbers = _held_out(np.array([int(graph["y"]) for graph in graphs]), options)
+    test_numbers = held_out(
+        np.array([int(graph["y"]) for graph in graphs]), options.held_out, options.seed
+    )
     train_graphs = [
         graphs[number] for number in np.setdiff1d(range(len(graphs)), test_numbers).tolist()
     ]
@@ -93,12 +95,12 @@ def run_training(
     return trained
 
 
-def _held_out(labels: np.ndarray, options: TrainOptions) -> list[int]:
+def held_out(labels: np.ndarray, share: float, seed: int) -> list[int]:
     """The test split: the same share of each class, rounded down to leave some for training."""
-    generator = np.random.default_rng(options.seed)
+    generator = np.random.default_rng(seed)
     classes = [generator.permutation(np.flatnonzero(labels == c)) for c in np.unique(labels)]
-    held_out = [members[: int(options.held_out * len(members))] for members in classes]
-    return sorted(np.concatenate(held_out).tolist())
+    chosen = [members[: int(share * len(members))] for members in classes]
+    return sorted(np.concatenate(chosen).tolist())
 
 
 def _train(

@@ -6,41 +6,29 @@ A flip changes such a feature in every hybrid at once, so no certificate holds w
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
 from .partition import IntArray
+from .statistics import (
+    Featured,
+    FloatArray,
+    Statistics,
+    core_numbers,
+    degree_statistics,
+    edge_statistics,
+    node_statistics,
+)
 
-FloatArray = NDArray[np.float64]
-Statistics = list[tuple[str, NDArray]]  # Each has a name, and a value for each node or edge.
 Item = TypeVar("Item")
 _CHANCE = 1e-3  # A match with the degrees counts if shuffled features would give it less often.
+_ORDER_CHANCE = 1e-9  # The same for a match in order, of which many are tried.
 _RARE = 0.05  # In a data set, a smaller share of the nodes may be one rare element's valence.
 _ROUNDING = 1e-5  # Of a squared cosine, which allows for features stored with three digits.
 _SPARE = 3  # A fit counts if it has so many more distinct rows than unknowns.
 _SAMPLE = 100  # So many graphs of a data set are also examined one by one.
-
-
-class Featured(NamedTuple):
-    """A graph: `x` with a row for each node, `ends` of shape `(2, edges)`, and the edges' rows."""
-
-    x: FloatArray
-    ends: IntArray
-    edge_x: FloatArray
-
-    @property
-    def degrees(self) -> IntArray:
-        """Each node's number of neighbours."""
-        return np.bincount(self.ends.ravel(), minlength=len(self.x))
-
-    @property
-    def degree_pairs(self) -> IntArray:
-        """For each edge, one number that stands for the degrees of its two ends."""
-        low, high = np.sort(self.degrees[self.ends], axis=0)
-        return high * (high + 1) // 2 + low
 
 
 def derived_in_graph(graph: Featured) -> str | None:
@@ -57,6 +45,8 @@ def derived_in_graph(graph: Featured) -> str | None:
         return "the degrees"
     if len(x) > 5 and _holds_adjacency(graph):
         return "the adjacency matrix"
+    if len(degrees) > 5 and _counts_edges(graph):
+        return "the number of edges"
     return _matching_statistic(graph) if len(x) > 5 and _varied(x).size else None
 
 
@@ -65,8 +55,13 @@ def derived_in_dataset(graphs: Sequence[Featured]) -> str | None:
     degrees, x = [graph.degrees for graph in graphs], [graph.x for graph in graphs]
     if _is_function_throughout(np.vstack(x), np.concatenate(degrees)):
         return "the degrees"
+    if _follows_edge_count(graphs):
+        return "the number of edges"
+    cores = np.concatenate([core_numbers(graph) for graph in _sample(graphs)])
+    if _is_function_throughout(np.vstack(_sample(x)), cores):
+        return "the core numbers"
     # Together, graphs show a mixture of more features than any of them has nodes.
-    pooled = _degree_statistics(np.concatenate(_sample(degrees)))
+    pooled = degree_statistics(np.concatenate(_sample(degrees)))
     return _mixed_in(np.vstack(_sample(x)), pooled) or _often(derived_in_graph, graphs)
 
 
@@ -77,19 +72,7 @@ def derived_on_edges(graph: Featured) -> str | None:
     sizes, _ = _split_by_degree(varied, graph.degree_pairs)
     if len(sizes) > 4 and _is_beyond_chance(sizes, graph.degree_pairs):  # Bonds have four types.
         return "the degrees"
-    (u, v), nodes = graph.ends, len(graph.x)
-    upper = sparse.csr_array((np.ones(len(u)), (u, v)), shape=(nodes, nodes))
-    adjacency, (first, second) = upper + upper.T, graph.degrees[graph.ends]
-    common = adjacency[u].multiply(adjacency[v]).sum(axis=1)
-    statistics = [
-        ("the degrees", first + second),
-        ("the degrees", first * second),
-        ("the degrees", (first * second) ** -0.5),
-        ("the degrees", ((first + 1) * (second + 1)) ** -0.5),
-        ("the common neighbours", common),
-        ("the common neighbours", common / (first + second - common)),
-    ]
-    return _equal_up_to_scale(varied, statistics)
+    return _matching(varied, edge_statistics(graph))
 
 
 def derived_on_edges_of_dataset(graphs: Sequence[Featured]) -> str | None:
@@ -136,9 +119,8 @@ def _split_by_degree(x: FloatArray, degrees: IntArray) -> tuple[IntArray, IntArr
 
 def _is_beyond_chance(sizes: IntArray, degrees: IntArray) -> bool:
     """Whether few of the ways to deal classes of these sizes are functions of the degree."""
-    log_ways = math.lgamma(len(degrees) + 1) - sum(math.lgamma(size + 1) for size in sizes)
     log_functions = len(np.unique(degrees)) * math.log(len(sizes))
-    return log_functions - log_ways < math.log(_CHANCE)
+    return log_functions - _log_orders(sizes) < math.log(_CHANCE)
 
 
 def _spells_degree(x: FloatArray, degrees: IntArray, columns: IntArray) -> bool:
@@ -151,10 +133,23 @@ def _spells_degree(x: FloatArray, degrees: IntArray, columns: IntArray) -> bool:
     )
 
 
-def _adjacency(graph: Featured) -> FloatArray:
-    adjacency = np.zeros((len(graph.x), len(graph.x)))
-    adjacency[tuple(graph.ends)] = adjacency[tuple(graph.ends[::-1])] = 1
-    return adjacency
+def _counts_edges(graph: Featured) -> bool:
+    """Whether a constant column is the number of edges, the mean degree or the density."""
+    nodes, edges = len(graph.x), len(graph.ends.T)
+    counts = np.array([edges, 2 * edges, 2 * edges / nodes, 2 * edges / (nodes * (nodes - 1))])
+    # Small whole numbers would match by chance, as would the number of nodes.
+    counts = counts[((counts > 6) | (counts % 1 > 0)) & (counts != nodes)]
+    constants = graph.x[0, np.ptp(graph.x, axis=0) == 0]
+    return bool(np.isclose(constants[:, None], counts, rtol=_ROUNDING, atol=0).any())
+
+
+def _follows_edge_count(graphs: Sequence[Featured]) -> bool:
+    """Whether a feature of whole graphs goes by their edges, among those with as many nodes."""
+    constant = np.all([np.ptp(graph.x, axis=0) == 0 for graph in graphs], axis=0)
+    commonest = Counter(len(graph.x) for graph in graphs).most_common(1)[0][0]
+    alike = [graph for graph in graphs if len(graph.x) == commonest]
+    x = _varied(np.array([graph.x[0, constant] for graph in alike]))
+    return bool(x.size) and _in_order_of(x, np.array([len(graph.ends.T) for graph in alike]))
 
 
 def _holds_adjacency(graph: Featured) -> bool:
@@ -162,45 +157,58 @@ def _holds_adjacency(graph: Featured) -> bool:
     nodes, width = graph.x.shape
     if width < nodes:
         return False
-    adjacency = _adjacency(graph)
+    adjacency = graph.adjacency
     starts = np.flatnonzero((graph.x == adjacency[:, :1]).all(axis=0))
     return any(np.array_equal(graph.x[:, start : start + nodes], adjacency) for start in starts)
 
 
-def _degree_statistics(degrees: IntArray) -> Statistics:
-    return [("the degrees", degrees), ("the degrees", np.log1p(degrees))]
-
-
 def _matching_statistic(graph: Featured) -> str | None:
     """The usual statistic or positional encoding that a column, or a mixture of columns, equals."""
-    x, degrees, adjacency = _varied(graph.x), graph.degrees, _adjacency(graph)
-    walk = adjacency / np.maximum(degrees, 1)
-    triangles = (adjacency @ adjacency * adjacency).sum(axis=1)
-    statistics = [
-        *_degree_statistics(degrees),
-        ("the neighbours' degrees", degrees @ walk),
-        ("the triangles", triangles),
-        ("the clustering coefficients", triangles / np.maximum(degrees * (degrees - 1), 1)),
-        ("random walks", (walk * walk.T).sum(axis=1)),
-        ("PageRank", np.linalg.solve(np.eye(len(x)) - 0.85 * walk, np.ones(len(x)))),
-    ]
-    if name := _equal_up_to_scale(x, statistics) or _mixed_in(graph.x, statistics):
+    x, degrees, adjacency = _varied(graph.x), graph.degrees, graph.adjacency
+    statistics = node_statistics(graph)
+    if name := _matching(x, statistics) or _mixed_in(graph.x, statistics):
         return name
     scale = np.maximum(degrees, 1)[:, None] ** -0.5
-    images = degrees[:, None] * x - adjacency @ x, x - scale * (adjacency @ (scale * x))
+    sums = adjacency @ x
+    images = (
+        degrees[:, None] * x - sums,
+        x - scale * (adjacency @ (scale * x)),
+        x - scale**2 * sums,
+        sums,
+    )
     linked = degrees > 0  # On isolated nodes, any column is an eigenvector.
-    if any(_any_parallel(x[linked], image[linked]) for image in (*images, x - walk.T @ x)):
-        return "the Laplacian's eigenvectors"
+    if any(_any_parallel(x[linked], image[linked]) for image in images):
+        return "the graph's eigenvectors"
     return "the neighbours' features" if _holds_aggregate(graph.x, adjacency) else None
 
 
-def _equal_up_to_scale(x: FloatArray, statistics: Statistics) -> str | None:
-    """The statistic that a column equals, up to a scale and a shift."""
+def _matching(x: FloatArray, statistics: Statistics) -> str | None:
+    """The statistic that a column equals, up to a scale and a shift, or that it rises with."""
     columns = _directions(x)
     for name, values in statistics:
-        if ((columns.T @ _directions(values[:, None])) ** 2 > 1 - _ROUNDING).any():
+        is_equal = ((columns.T @ _directions(values[:, None])) ** 2 > 1 - _ROUNDING).any()
+        if is_equal or _in_order_of(x, values):
             return name
     return None
+
+
+def _in_order_of(x: FloatArray, values: NDArray) -> bool:
+    """Whether a column rises or falls with the values, as their logarithms or bins would."""
+    order = np.argsort(values)
+    steps = np.diff(x[order], axis=0)
+    steps[np.abs(steps) <= 1e-6 * np.abs(x).max(axis=0)] = 0
+    tied = np.diff(values[order]) <= 1e-9 * np.abs(values).max()
+    monotone = ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)) & ~steps[tied].any(axis=0)
+    for column in steps.T[monotone]:
+        sizes = np.diff([-1, *np.flatnonzero(column), len(column)])
+        if _log_orders(sizes) > -math.log(_ORDER_CHANCE):
+            return True
+    return False
+
+
+def _log_orders(sizes: IntArray) -> float:
+    """The log of the number of ways to deal classes of these sizes."""
+    return math.lgamma(sizes.sum() + 1) - sum(math.lgamma(size + 1) for size in sizes)
 
 
 def _mixed_in(x: FloatArray, statistics: Statistics) -> str | None:

@@ -10,6 +10,7 @@ from offprints.shared.errors import InputError
 from .._adapters.graph import Graph
 from .._math import features
 from .._math.partition import pair_ends
+from .._math.statistics import Featured, FloatArray
 
 
 def check_features(graphs: Graph | Sequence[Graph]) -> None:
@@ -35,14 +36,14 @@ def check_features(graphs: Graph | Sequence[Graph]) -> None:
         )
 
 
-def _featured(graph: Graph) -> features.Featured:
+def _featured(graph: Graph) -> Featured:
     x = _columns((graph.x, *graph.node_inputs.values()))
     inputs = graph.edge_inputs.values()
     edge_x = _columns(inputs)[graph.rows] if inputs else np.zeros((len(graph.edges), 0))
-    return features.Featured(x, pair_ends(len(x))[:, graph.edges], edge_x)
+    return Featured(x, pair_ends(len(x))[:, graph.edges], edge_x)
 
 
-def _columns(inputs: Iterable[Tensor]) -> features.FloatArray:
+def _columns(inputs: Iterable[Tensor]) -> FloatArray:
     """The finite columns of tensors that have the same rows."""
     x = np.hstack([rows.cpu().double().numpy().reshape(len(rows), -1) for rows in inputs])
     return x[:, np.isfinite(x).all(axis=0)]

@@ -227,10 +227,12 @@ def _fit_motifs(
         for (shape, copies), weight in zip(candidates.values(), weights.tolist(), strict=True)
         if weight > 0
     ]
-    if math.fsum(motif.weight for motif in motifs) <= threshold:
+    is_right = (present @ weights > threshold) == labels
+    if shares @ is_right <= max(shares @ labels, shares @ (1 - labels)) + 1e-9:
         raise InputError(
-            "No short paths or rings mark class 1. If it is the rare class, pass `balance=True`; "
-            "if it is marked by lacking something, swap the classes; or lower `penalty`."
+            "No short paths or rings mark class 1: the fit is no better than naming one class. If "
+            "it is the rare class, pass `balance=True` (--balance); if it is marked by lacking "
+            "something, swap the classes (--marked); or lower the penalty."
         )
     return tuple(sorted(motifs, key=lambda motif: -motif.weight)), threshold
 

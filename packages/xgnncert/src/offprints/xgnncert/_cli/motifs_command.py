@@ -1,0 +1,115 @@
+"""The work of `xgnncert motifs`: fit, test on held-out graphs, and certify every graph."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch_geometric.data import Data
+
+from offprints.shared.cli.report import Table, finish
+from offprints.shared.errors import InputError
+
+from .._math.partition import IntArray
+from .._method.evaluation import balanced_accuracy
+from .._method.motif_classifier import Motif, MotifClassifier
+from .formats import MOTIF_REPORT
+from .inputs import GraphDataset
+from .load import Encoding
+from .options import MotifOptions
+from .train_command import held_out
+
+
+def run_motifs(
+    dataset: GraphDataset,
+    edge_labels: IntArray | None,
+    options: MotifOptions,
+    out: Path | None,
+    *,
+    as_json: bool,
+) -> None:
+    """Show the motifs and their accuracy, and save them with each graph's explanation."""
+    classes = _classes(dataset, options.marked)
+    labels = (np.asarray(dataset.labels) == classes[1]).astype(np.int64)
+    graphs = [_graph(dataset, edge_labels, number, label) for number, label in enumerate(labels)]
+    test = held_out(labels, options.held_out, options.seed)
+    if len(set(labels[test])) < 2:
+        raise InputError("A class has too few graphs to test on. Raise --held-out, or add graphs.")
+    model = MotifClassifier.fit(
+        [graphs[number] for number in np.setdiff1d(range(len(graphs)), test).tolist()],
+        edge_labels=None if edge_labels is None else "edge_label",
+        penalty=options.penalty,
+        balance=options.balance,
+        fixed_features=options.fixed_features,
+    )
+    certificates = [model.certify(graph) for graph in graphs]
+    predicted = np.array([certificate.label for certificate in certificates])
+    scores = {
+        "accuracy": float((predicted == labels)[test].mean()),
+        "accuracy of the commonest class": float(np.bincount(labels[test]).max() / len(test)),
+        "balanced accuracy": balanced_accuracy(labels[test], predicted[test]),
+    }
+    motifs = [
+        [_describe(motif, model), motif.copies, round(motif.weight, 3)] for motif in model.motifs
+    ]
+    result = {
+        "data": dataset.name,
+        "options": options,
+        "held_out": test,
+        "test": {name.replace(" ", "_"): score for name, score in scores.items()},
+        "graphs": [
+            {"graph": number, "label": classes[certificate.label], "edges": certificate.edges}
+            for number, certificate in enumerate(certificates)
+        ],
+    }
+    rule = (
+        f"{dataset.name}: a graph gets the label {classes[1]} if the weights of its motifs sum to "
+        f"more than {model.threshold:.3f}. Numbers are node labels, or [edge labels]."
+    )
+    guarantee = (
+        f"Each of the {predicted.sum()} graphs that got the label {classes[1]} keeps it under any "
+        "number of edge flips outside its explanation."
+    )
+    tables = [
+        Table(["Motif", "Copies needed", "Weight"], motifs, rule, guarantee),
+        Table(
+            [f"On {len(test)} held-out graphs", ""],
+            [[name, f"{score:.3f}"] for name, score in scores.items()],
+        ),
+    ]
+    finish(
+        MOTIF_REPORT, result, tables, out=out, as_json=as_json, files={"motifs.json": model.save}
+    )
+
+
+def _classes(dataset: GraphDataset, marked: int | None) -> list[int]:
+    """The two graph labels, with the marked one last."""
+    classes = Encoding.of(dataset).classes
+    if len(classes) != 2:
+        raise InputError(f"{dataset.name} has {len(classes)} classes, and motifs tell two apart.")
+    if marked not in (None, *classes):
+        raise InputError(f"--marked is {marked}. Give one of the graph labels, {classes}.")
+    return sorted(classes, key=lambda label: label == marked)
+
+
+def _graph(dataset: GraphDataset, edge_labels: IntArray | None, number: int, label: int) -> Data:
+    nodes = dataset.nodes[number]
+    types = np.zeros(len(nodes)) if dataset.node_labels is None else dataset.node_labels[nodes]
+    graph = Data(
+        x=torch.tensor(types[:, None], dtype=torch.float64),
+        edge_index=torch.from_numpy(dataset.edge_indices[number]),
+        y=torch.tensor([label]),
+    )
+    if edge_labels is not None:
+        graph.edge_label = torch.from_numpy(edge_labels[dataset.edge_rows[number]])
+    return graph
+
+
+def _describe(motif: Motif, model: MotifClassifier) -> str:
+    """Such as "path 0 -[1]- 2"."""
+    nodes = [f"{model.node_types[node][0]:.0f}" for node in motif.nodes]
+    links = [
+        f" -[{model.edge_types[edge][0]:.0f}]- " if model.edge_labels else " - "
+        for edge in motif.edges
+    ]
+    walk = "".join(node + link for node, link in zip(nodes, links, strict=False))
+    return f"ring {walk.rstrip()}" if motif.is_ring else f"path {walk}{nodes[-1]}"
