@@ -166,12 +166,12 @@ def test_the_command_finds_the_ring_and_saves_each_explanation(tmp_path):
     (data := tmp_path / "data").mkdir()
     for kind, lines in files.items():
         (data / f"R_{kind}.txt").write_text("\n".join(map(str, lines)))
-    code, printed, _ = invoke(main, "motifs", data, "--marked=-1", "--out", tmp_path / "out")
-    assert code == 0 and "ring 0 - 0 - 0 - 0 - 0 - 0 -" in printed
+    outcome = invoke(main, "motifs", data, "--marked=-1", "--out", tmp_path / "out")
+    assert outcome.code == 0 and "ring 0 - 0 - 0 - 0 - 0 - 0 -" in outcome.out
     report = json.loads((tmp_path / "out/motif-report.json").read_text())["data"]
     assert report["test"]["accuracy"] == 1
     assert [graph["label"] for graph in report["graphs"]] == files["graph_labels"]
     assert report["graphs"][-1]["edges"] == [[0, 1], [0, 5], [1, 2], [2, 3], [3, 4], [4, 5]]
     assert MotifClassifier.load(tmp_path / "out/motifs.json").motifs[0].is_ring
-    code, _, error = invoke(main, "motifs", data, "--marked", 5)
-    assert code == 2 and "one of the graph labels, [-1, 1]" in error
+    outcome = invoke(main, "motifs", data, "--marked", 5)
+    assert outcome.code == 2 and "one of the graph labels, [-1, 1]" in outcome.err
