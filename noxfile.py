@@ -369,7 +369,8 @@ def docs(session: nox.Session) -> None:
     """Build the site into `site/`, failing on any dead link."""
     sync(session, "--only-group=docs")
     pages = Path("build/docs")
-    shutil.rmtree(pages, ignore_errors=True)
+    for stale in (pages, "build/source"):
+        shutil.rmtree(stale, ignore_errors=True)
     compiled = shutil.ignore_patterns("__pycache__")
     shutil.copytree("docs", pages / "docs", ignore=shutil.ignore_patterns("*.py", "__pycache__"))
     # The pages keep the repository's layout, so that one link works on GitHub and on the site.
@@ -377,11 +378,12 @@ def docs(session: nox.Session) -> None:
     # The menu follows the README's table of pages.
     listed = re.findall(r"(?m)^\| (\[.*?\]\(docs/.*?\))", Path("README.md").read_text("utf-8"))
     entries = [f"- {link}" for link in ("[Home](README.md)", *listed)] + ["- Packages"]
+    titles = {"Manual": "MANUAL", "Commands": "commands", "API": "api", "Changes": "CHANGELOG"}
     for package in METHODS:
         entries.append(f"    - [{package.name}]({package.folder.as_posix()}/README.md)")
         entries += [
             f"        - [{title}]({package.folder.as_posix()}/{file}.md)"
-            for title, file in {"Manual": "MANUAL", "API": "api", "Changes": "CHANGELOG"}.items()
+            for title, file in titles.items()
         ]
         target = pages / package.folder
         target.mkdir(parents=True)
@@ -392,6 +394,8 @@ def docs(session: nox.Session) -> None:
         api = [f"# {package.module}", *(f"::: {name}" for name in package.public_names)]
         (target / "api.md").write_text("\n\n".join(api), "utf-8")
     (pages / "SUMMARY.md").write_text("\n".join(entries), "utf-8")
-    for package in PACKAGES:  # One tree of all the source, for the API pages.
+    for package in PACKAGES:  # One tree of all the source, for the generated pages.
         shutil.copytree(package.folder / "src", "build/source", dirs_exist_ok=True)
+    folders = [str(pages / package.folder) for package in METHODS]
+    session.run("python", "docs/command_reference.py", *folders, env={"PYTHONPATH": "build/source"})
     session.run("zensical", "build", "--strict", "--clean", env={"PYTHONPATH": "docs"})

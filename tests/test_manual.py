@@ -1,6 +1,8 @@
-"""The pages that list all packages or formats leave none out."""
+"""The pages that list all packages, formats or flags leave none out."""
 
 import re
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -35,3 +37,25 @@ def test_every_stored_format_is_listed_with_its_version():
     listed = {(name, version) for names, version in rows for name in re.findall(r"`(.*?)`", names)}
     assert len(declared) > 50
     assert declared - listed == set()
+
+
+def test_the_command_reference_explains_every_flag(tmp_path):
+    folders = [tmp_path / path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")]
+    for folder in folders:
+        folder.mkdir()
+    subprocess.run([sys.executable, ROOT / "docs/command_reference.py", *folders], check=True)
+    checked = 0
+    for folder in folders:
+        app = import_module(f"offprints.{folder.name.replace('-', '_')}._cli.app").app
+        page = (folder / "commands.md").read_text("utf-8")
+        for name in (name for name in app if not name.startswith("-")):
+            section = page.split(f"\n## {folder.name} {name}\n")[1].split("\n## ")[0]
+            for argument in app[name].assemble_argument_collection(parse_docstring=True):
+                if argument.show and not argument.children:
+                    flag = re.escape(argument.name)
+                    assert re.search(rf"(?m)^\* `[^`]*{flag}\b[^`]*`: [^*\s]", section), (
+                        name,
+                        flag,
+                    )
+                    checked += 1
+    assert checked > 1000
