@@ -76,14 +76,18 @@ def compare(title, runs, marks):
     print_tables([Table(["Median norm at", *map(str, marks), "Found"], rows, title, footer)])
 
 
+def least_norm(model, image, weights):
+    logits = model(image[None])[0]
+    top = logits.argmax()
+    distances = (logits[top] - logits) / (weights[top] - weights).norm(dim=1)
+    return float(distances.nan_to_num(math.inf).min())
+
+
 def linear(args, cache):
     runs = {method: [] for method in PRESETS}
     for seed in range(3 if args.quick else 9):
         model, image, weights = subjects.linear(seed)
-        logits = model(image[None])[0]
-        top = logits.argmax()
-        distances = (logits[top] - logits) / (weights[top] - weights).norm(dim=1)
-        exact = float(distances.nan_to_num(math.inf).min())
+        exact = least_norm(model, image, weights)
         for method, histories in runs.items():
             search = partial(ours, method, model, image, 10_000, seed, reduction=1)
             history = cached(cache, ("linear", method, seed), search)
@@ -166,8 +170,38 @@ def cifar(args, cache):
         compare(title, runs, [budget // 6, budget // 2, budget])
 
 
+def rounded(args, cache):
+    """Only probabilities with a few decimals are seen. Nothing was tuned on these seeds."""
+
+    def race(title, cases, decimals, budget, **options):
+        runs = {"fast": [], "paper": []}
+        for seed, (model, image, unit) in enumerate(cases, 7000):
+
+            def api(images, model=model):
+                return model(images).softmax(1).round(decimals=decimals)
+
+            for method, histories in runs.items():
+                search = partial(
+                    ours, method, api, image, budget, seed, scores="probabilities", **options
+                )
+                history = cached(cache, (title, decimals, method, seed, budget), search)
+                histories.append([(queries, norm / unit) for queries, norm in history])
+        compare(f"{title}, {decimals} decimals", runs, [budget // 2, budget])
+        fast, paper = (norms(histories, budget) for histories in runs.values())
+        print(f"Largest: fast {fast.max():.3g}, paper {paper.max():.3g}.")
+        print(f"fast over paper, image by image: {np.sort(fast / paper).round(2)}\n")
+
+    models = [subjects.linear(7000 + number) for number in range(3 if args.quick else 20)]
+    cases = [(model, image, least_norm(model, image, weights)) for model, image, weights in models]
+    for decimals in (1, 2, 3):
+        race("Linear models: norm over the exact minimum", cases, decimals, 1500, reduction=1)
+    model = subjects.resnet18()
+    images = list(subjects.photos(args.data, model).values())[: 2 if args.quick else 6]
+    race("resnet18", [(model, image, 1) for image in images], 2, 1000)
+
+
 def main():
-    parts = {part.__name__: part for part in (linear, resnet, cifar)}
+    parts = {part.__name__: part for part in (linear, resnet, cifar, rounded)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("runs/gsbak-claim"))

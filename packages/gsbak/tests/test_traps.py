@@ -12,6 +12,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from offprints.gsbak import Paper, Result, attack, attack_batch
+from offprints.gsbak._math.goal import as_logits
+from offprints.gsbak._math.rounding import rounding_step
 from offprints.shared.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -93,10 +95,7 @@ def test_coarse_scores_cost_little(linear, preset, coarsen, scores):
     assert 1 <= result.norm / model.minimum() < 1.6
 
 
-def test_probabilities_of_two_decimals_cost_little_on_every_seed(linear, preset, request):
-    if preset == "fast":
-        reason = "a known limit: most seeds end near 2.5 times the minimum"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_probabilities_of_two_decimals_cost_little_on_every_seed(linear, preset):
     model = linear()
     options = {"budget": 1500, "preset": preset, "reduction": 1, "scores": "probabilities"}
     for seed in range(5):
@@ -107,6 +106,35 @@ def test_probabilities_of_two_decimals_cost_little_on_every_seed(linear, preset,
             **options,
         )
         assert 1 <= result.norm / model.minimum() < 1.6
+
+
+@pytest.mark.parametrize("decimals", [1, 2, 3])
+@pytest.mark.parametrize("sharpness", [1, 8])
+def test_with_rounded_scores_the_default_is_no_worse_than_the_papers(linear, decimals, sharpness):
+    for seed in range(3):
+        model = linear(seed)
+
+        def api(images, model=model):
+            return (sharpness * model(images)).softmax(1).round(decimals=decimals)
+
+        options = {"budget": 1000, "reduction": 1, "scores": "probabilities", "seed": seed}
+        fast, paper = (attack(api, model.image, preset=x, **options) for x in ("fast", "paper"))
+        assert fast.norm <= paper.norm
+
+
+@pytest.mark.parametrize(
+    ("scores", "kind", "step"),
+    [
+        ([0.87, 0.1, 0.03], "probabilities", 0.01),
+        ([0.5, 0.125], "multilabel", 0.001),
+        ([1.0], "probabilities", 1),
+        ([1.0, 1e-9], "probabilities", 0),
+        ([0.87, 0.13], "logits", 0),
+    ],
+)
+def test_the_rounding_is_read_off_the_scores(scores, kind, step):
+    logits = as_logits(np.float32(scores).astype(float), kind)
+    assert rounding_step(np.append(logits, -8), kind) == pytest.approx(step)
 
 
 def test_labels_alone_still_give_a_result(linear, preset):
@@ -248,7 +276,7 @@ def test_other_files_are_refused(linear, tmp_path):
     attack(model, model.image, budget=50).save(path)
     with safe_open(path, "pt") as file:
         header = file.metadata()
-    save_file(load_file(path), tmp_path / "newer", header | {"version": "2"})
+    save_file(load_file(path), tmp_path / "newer", header | {"version": "3"})
     with pytest.raises(InputError, match="Upgrade"):
         Result.load(tmp_path / "newer")
     path.write_bytes(path.read_bytes()[:-9])
@@ -327,7 +355,7 @@ def test_a_network_in_training_mode_inside_a_function_is_refused():
     assert (
         parts[0].num_batches_tracked == 0 and not torch.nn.modules.module._global_forward_pre_hooks
     )
-    assert attack(network, image, budget=9).queries == 9
+    assert attack(network, image, budget=9).status == "budget"
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

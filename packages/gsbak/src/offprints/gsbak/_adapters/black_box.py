@@ -39,13 +39,14 @@ def run_batched(model: Model, searches: Sequence[Querying[T]], batch_size: int) 
             if not waiting:
                 return [results[index] for index in sorted(results)]
             images = torch.cat(list(waiting.values()))  # A copy, which the model may overwrite.
-            scores = np.concatenate([_scores(model, part) for part in images.split(batch_size)])
+            scores = np.concatenate([query(model, part) for part in images.split(batch_size)])
             first_call.close()
             ends = np.cumsum([len(queries) for queries in waiting.values()])
             answers = dict(zip(waiting, np.split(scores, ends[:-1]), strict=True))
 
 
-def _scores(model: Model, images: Tensor) -> Array:
+def query(model: Model, images: Tensor) -> Array:
+    """The model's scores for one batch, in float64."""
     output = model(images)
     scores = getattr(output, "logits", output)
     if not isinstance(scores, Tensor | np.ndarray):

@@ -32,16 +32,20 @@ class Classifier:
         device: The network's.
         multilabel: Whether the model says that its classes are independent.
         dtype: The network's.
+        gives_probabilities: Whether it has applied a softmax or a sigmoid already.
+        identity: What stands for the weights of a network that is no torch module.
     """
 
     name: str
-    network: torch.nn.Module
+    network: Any
     normalise: Callable[[Tensor], Tensor]
     resize_and_crop: Callable[[Image.Image], Tensor]
     classes: list[str]
     device: torch.device
     multilabel: bool = False
     dtype: torch.dtype = torch.float32
+    gives_probabilities: bool = False
+    identity: object = None
 
     def __call__(self, images: Tensor) -> Tensor:
         with full_precision():
@@ -50,11 +54,15 @@ class Classifier:
 
     def pixels(self, picture: Image.Image) -> Tensor:
         """The picture as the model sees it, in 8 bits, shape `(C, H, W)`."""
-        return self.resize_and_crop(picture).round().clamp(0, 255).to(torch.uint8).contiguous()
+        return (
+            self.resize_and_crop(picture).float().round().clamp(0, 255).to(torch.uint8).contiguous()
+        )
 
     @cached_property
     def key(self) -> str:
         """A hash of the weights and the normalisation."""
+        if self.identity is not None:
+            return content_key(self.identity, self.multilabel, self.gives_probabilities)
         ramp = torch.linspace(0, 1, 6, device=self.device).view(2, 3, 1, 1)
         tensors = [self.normalise(ramp), *self.network.state_dict().values()]
         return content_key([tensor_digest([tensor]) for tensor in tensors], self.multilabel)
@@ -116,7 +124,8 @@ def _timm_source(name: str) -> str | None:
     return None if "/" in name else name
 
 
-def _normaliser(mean: Any, std: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+def normaliser(mean: Any, std: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Subtracts each channel's mean, and divides by its standard deviation."""
     mean, std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (mean, std))
     return lambda images: (images - mean) / std
 
@@ -142,7 +151,7 @@ def _from_timm(name: str, source: str, size: int | None, device: torch.device) -
         info = timm.data.ImageNetInfo(subset)
         classes = [info.index_to_description(number) for number in range(network.num_classes)]
     classes = [str(label) for label in classes or range(network.num_classes)]
-    normalise = _normaliser(config["mean"], config["std"], device)
+    normalise = normaliser(config["mean"], config["std"], device)
     return Classifier(name, network, normalise, resize_and_crop, classes, device)
 
 
@@ -152,14 +161,12 @@ def _from_transformers(
     require_extra("transformers", "torchvision", package="gsbak", extra="hf")
     import transformers
 
-    from offprints.shared.lm import silence_logs
+    from offprints.shared.lm import Checkpoint, silence_logs
+    from offprints.shared.lm.options import LoadOptions
 
     silence_logs()
-    network, loading = transformers.AutoModelForImageClassification.from_pretrained(
-        name, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True
-    )
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(f"{name} has no weights for {missing[0]}. Give a trained classifier.")
+    loading = LoadOptions(device=str(device), dtype="float32", trust_remote_code=trust_remote_code)
+    network = Checkpoint(name, loading, package="gsbak", kind="image-classifier").load()
     processor: Any = transformers.AutoImageProcessor.from_pretrained(
         name, trust_remote_code=trust_remote_code
     )
@@ -196,12 +203,10 @@ def _from_transformers(
 
     config = network.config
     classes = [str(config.id2label[number]) for number in range(config.num_labels)]
-    scale, channels = _normaliser(mean.tolist(), std.tolist(), device), order.tolist()
+    scale, channels = normaliser(mean.tolist(), std.tolist(), device), order.tolist()
 
     def normalise(images: Tensor) -> Tensor:
         return scale(images[:, channels])
 
     multilabel = config.problem_type == "multi_label_classification"
-    return Classifier(
-        name, network.eval().to(device), normalise, resize_and_crop, classes, device, multilabel
-    )
+    return Classifier(name, network, normalise, resize_and_crop, classes, device, multilabel)

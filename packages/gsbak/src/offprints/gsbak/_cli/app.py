@@ -3,18 +3,18 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Device, Json, Seed, Switch, TrustRemoteCode, up_to
+from offprints.shared.cli.options import Json, Seed, Switch, up_to
 from offprints.shared.cli.output import check_outside, saves
 from offprints.shared.errors import InputError
 
 from .._method.limits import MOST_IN_A_BATCH, MOST_QUERIES
-from .options import PICTURES, Options
+from .options import PICTURES, ModelFlags, Options
 
 app = make_app("gsbak", "Measure how small a change rewrites your classifier's top K.")
 _Share = Annotated[float, Parameter(validator=validators.Number(gte=0, lt=1))]
@@ -25,9 +25,10 @@ _Budget = Annotated[int, up_to(MOST_QUERIES)]
 @saves("audit.json", "audit.png", "report.html", PICTURES, has_own_key=True)
 def audit(
     *,
-    model: str,
+    classifier: ModelFlags = ModelFlags(),
     images: Path,
     labels: Path | None = None,
+    folder_labels: Switch = False,
     budget: _Budget = 2000,
     options: Options = Options(),
     radius: PositiveFloat | None = None,
@@ -35,18 +36,16 @@ def audit(
     out: Path | None = None,
     overwrite: Switch = False,
     batch_size: Annotated[int, up_to(MOST_IN_A_BATCH)] = 40,
-    device: Device = None,
-    dtype: Literal["float32", "float64"] = "float32",
     max_hours: PositiveFloat = 4,
-    trust_remote_code: TrustRemoteCode = False,
     json: Json = False,
 ) -> int:
     """Search each image for the smallest change that rewrites the model's top k.
 
     Args:
-        model: A Hugging Face or timm image classifier, by name or folder.
-        images: A folder of pictures. It is only read.
+        images: A folder of pictures, or Parquet with embedded images and perhaps a column label.
+            It is only read.
         labels: A table with the columns file and label, and a row for each true label.
+        folder_labels: Take each image's true label from the name of its subfolder.
         budget: The most queries for each image.
         radius: A gate: the exit code is 1 if too many images fall to a change of this L2 norm,
             and 3 if the budget is too small to tell.
@@ -55,25 +54,29 @@ def audit(
             larger budget.
         overwrite: Replace the results of another model or other options in --out.
         batch_size: The most images in one call of the model.
-        dtype: Of the model and its queries. Half precision would round the probes' effect away.
         max_hours: A run that would take longer is refused.
     """
-    from offprints.shared.io.images import find_images
+    from offprints.shared.io.folders import files_under
+    from offprints.shared.io.image_sets import open_images
+    from offprints.shared.io.images import is_image_file
 
     _check_out(out, images)
+    classifier.check()
     _check_flags(options, radius, max_share)
-    paths, others = find_images(images)
+    if labels and folder_labels:
+        raise InputError("--labels and --folder-labels both give the labels. Choose one.")
+    pictures = open_images(images)
 
-    from .._adapters.load import load_classifier
     from .commands import Audit, run_audit
-    from .inputs import read_samples
+    from .inputs import load_model, read_samples
 
-    classifier = load_classifier(
-        model, options.image_size, device, dtype=dtype, trust_remote_code=trust_remote_code
-    )
-    samples = read_samples(images, paths, others, labels, classifier, options)
+    loaded = load_model(classifier, pictures, options.image_size)
+    # A folder's subfolders need not be classes, but a table's column `label` is.
+    is_table = not images.is_dir() or not any(map(is_image_file, files_under(images)))
+    own_labels = folder_labels or (is_table and any(x is not None for x in pictures.labels))
+    samples = read_samples(pictures, labels, loaded, options, own_labels=own_labels)
     verdict = run_audit(
-        Audit(classifier, options, budget, batch_size, out),
+        Audit(loaded, options, budget, batch_size, out),
         samples,
         radius=radius,
         max_share=max_share,

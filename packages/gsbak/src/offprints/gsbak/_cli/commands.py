@@ -16,6 +16,7 @@ from offprints.shared.io.cache import content_key
 from offprints.shared.progress import note, tracker
 
 from .._adapters.load import Classifier
+from .._math.goal import Scores
 from .._method.attack import attack_batch
 from .._method.result import Result
 from .._method.resume import OtherModelError
@@ -78,15 +79,21 @@ class Audit:
                     outcomes |= {outcome.name: outcome for outcome in found}
         return [outcomes[sample.name] for sample in samples]
 
+    @property
+    def _kind(self) -> Scores:
+        """What the search sees."""
+        if self.classifier.multilabel:
+            return "multilabel"
+        is_rounded = self.options.decimals is not None
+        return "probabilities" if is_rounded or self.classifier.gives_probabilities else "logits"
+
     def _scores(self, images: Tensor) -> Tensor:
-        """What the search sees: logits, or probabilities if they are rounded or multi-label."""
-        logits = self.classifier(images)
-        probabilities = (
-            logits.cpu().double().sigmoid() if self.classifier.multilabel else logits.softmax(1)
-        )
-        if self.options.decimals is None:
-            return probabilities if self.classifier.multilabel else logits
-        return probabilities.round(decimals=self.options.decimals)
+        scores = self.classifier(images)
+        if self._kind != "logits" and not self.classifier.gives_probabilities:
+            is_softmax = self._kind == "probabilities"
+            scores = scores.softmax(1) if is_softmax else scores.cpu().double().sigmoid()
+        decimals = self.options.decimals
+        return scores if decimals is None else scores.round(decimals=decimals)
 
     @torch.no_grad()
     def _labels(self, sample: Sample) -> list[int] | None:
@@ -105,6 +112,8 @@ class Audit:
         image, count = self._image(sample), min(4, self.batch_size)
         try:
             self.classifier(image[None])
+        except InputError:
+            raise
         except (RuntimeError, ValueError, AssertionError) as error:
             raise InputError(
                 f"{self.classifier.name} cannot take an image of shape {tuple(image.shape)}: "
@@ -136,7 +145,6 @@ class Audit:
         on_round: Callable[[int, Result], None] | None = None,
     ) -> list[Result]:
         options = self.options
-        kind = "logits" if options.decimals is None else "probabilities"
         return attack_batch(
             self._scores,
             [self._image(sample) for sample in group],
@@ -144,7 +152,7 @@ class Audit:
             targets=[sample.targets for sample in group],
             labels=[self._labels(sample) for sample in group],
             budget=budget,
-            scores="multilabel" if self.classifier.multilabel else kind,
+            scores=self._kind,
             preset=options.preset,
             reduction=options.reduction,
             seed=options.seed,

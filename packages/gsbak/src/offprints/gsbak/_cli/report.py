@@ -16,7 +16,7 @@ from .summary import Outcome
 
 _DEMO = Format("gsbak/demo", 1, ["offprints-gsbak", "torch"])
 _MOST_SHOWN = 24
-_FAILURES = {"flat": "scores never moved", "nan": "NaN scores"}
+_FAILURES = {"flat": "scores never moved", "nan": "NaN scores", "unconfirmed": "did not repeat"}
 _CAVEAT = "Norms are L2 in [0, 1] pixels, and upper bounds: a smaller change may exist."
 
 
@@ -123,6 +123,8 @@ def _conclusion(summary: dict[str, Any]) -> str:
         parts.append(f"Not counted: {already} that met the goal unchanged.")
     if invalid := sum(row["invalid"] for row in images):
         parts.append(f"The model answered {invalid:,} queries with NaN.")
+    if lucky := sum(row["status"] == "unconfirmed" for row in images):
+        parts.append(f"For {lucky}, the change failed when tried again: is the model random?")
     parts.append(_CAVEAT)
     if verdict := summary["verdict"]:
         fallen = sum(norm <= radius for norm in found)

@@ -50,6 +50,12 @@ class Goal:
             return named.min(-1) - others.max(-1)
         return np.partition(others, -self.k, axis=-1)[..., -self.k] - named.max(-1)
 
+    def deciding(self, scores: Array) -> list[int]:
+        """The named class and the rival between which `gap` is measured, for one row of scores."""
+        named = sorted(self.named, key=lambda number: scores[number])
+        rivals = self.top_rivals(scores, 0)
+        return [named[0], rivals[0]] if self.targets else [named[-1], rivals[-1]]
+
     def is_met(self, scores: Array) -> bool:
         """Whether one row of scores meets the goal. NaN does not."""
         return bool(self.gap(scores) > 0)

@@ -12,6 +12,7 @@ from offprints.shared.validate import check_choice, check_float, check_int
 from .._adapters.black_box import Model, run_batched
 from .._math.goal import Scores
 from .config import Paper, Problem
+from .confirm import confirm
 from .limits import MOST_IN_A_BATCH, MOST_QUERIES
 from .result import Result
 from .search_loop import search
@@ -57,7 +58,7 @@ def attack(
         targets: The k classes that shall be on top, in any order. Without them, the goal is that
             no label is in the top k.
         labels: The true classes of a multi-label image. By default, the model's top class.
-        budget: The most images that the model is given.
+        budget: The most images that the model is given. The last four confirm the result.
         scores: What the model returns. "multilabel" is a probability for each class on its own.
         preset: "fast", "paper", or a `Paper` with other settings.
         reduction: Only the lowest 1/reduction of the frequencies along each side are searched.
@@ -139,7 +140,7 @@ def attack_batch(
         eight_bit=bool(eight_bit),
     )
     columns = per_image(len(images), targets=targets, labels=labels, start=start, resume=resume)
-    searches = []
+    searches, problems = [], []
     for index, row in enumerate(zip(images, *columns, strict=True)):
         image, image_targets, image_labels, image_start, earlier = row
         check_image(f"images[{index}]", image)
@@ -152,4 +153,11 @@ def attack_batch(
         report = partial(callback, index) if callback else None
         run = partial(search, budget=budget, start=image_start, resume=earlier, callback=report)
         searches.append(run(image.detach(), problem, paper))
-    return run_batched(model, searches, batch_size)
+        problems.append(problem)
+    results = run_batched(model, searches, batch_size)
+    for index, (image, problem) in enumerate(zip(images, problems, strict=True)):
+        if resume is None or results[index] is not resume[index]:  # Resuming has checked that one.
+            # In a batch of its own, as whoever checks the result will run it.
+            confirming = confirm(results[index], image.detach(), problem, budget)
+            (results[index],) = run_batched(model, [confirming], 1)
+    return results

@@ -16,9 +16,9 @@ from offprints.shared.io.tensors import TensorFormat
 
 from .._math.goal import Array
 
-Status = Literal["running", "budget", "rounds", "already", "flat", "nan"]
+Status = Literal["running", "budget", "rounds", "already", "flat", "nan", "unconfirmed"]
 
-_FORMAT = TensorFormat("gsbak/result", 1)
+_FORMAT = TensorFormat("gsbak/result", 2)
 
 
 @dataclass
@@ -59,8 +59,9 @@ class Result:
     Attributes:
         status: Why the search ended. "budget": it was spent. "rounds": the paper's limit was
             reached. "already": the image itself meets the goal. "flat": no probe moved the scores,
-            and noise did not meet the goal. "nan": the image's own scores hold NaN. A callback
-            also sees "running".
+            and noise did not meet the goal. "nan": the image's own scores hold NaN.
+            "unconfirmed": the best query did not meet the goal again. A callback also sees
+            "running", with a best query that is not confirmed yet.
     """
 
     status: Status
@@ -70,7 +71,7 @@ class Result:
 
     @property
     def success(self) -> bool:
-        """Whether any query met the goal."""
+        """Whether a query met the goal, and did so again when it was repeated."""
         return bool(self._state.history)
 
     @property

@@ -11,13 +11,16 @@ from offprints.shared.io.cache import content_key
 from offprints.shared.torch_utils import tensor_digest
 
 from .._adapters.black_box import Querying
+from .._math.rounding import rounding_step
 from .config import Paper, Problem
+from .confirm import CONFIRMING_QUERIES
 from .fast_preset import FastSearch
 from .line_search import search_8_bit_image
 from .paper_preset import PaperSearch
 from .query_counter import QueryCounter, StopError
 from .result import Result, SearchState
 from .resume import check_same_model
+from .rounded_search import RoundedSearch
 
 _ROUNDING_QUERIES = 10  # Kept back from the budget, for the last search for an 8-bit image.
 
@@ -47,7 +50,7 @@ def search(
     state = copy.deepcopy(resume._state) if resume else SearchState()
     state.images = {name: saved.to(image.device) for name, saved in state.images.items()}
     counter = QueryCounter(image, problem, state, budget)
-    reserve = _ROUNDING_QUERIES if problem.eight_bit else 0
+    reserve = CONFIRMING_QUERIES + (_ROUNDING_QUERIES if problem.eight_bit else 0)
     if resume:
         yield from check_same_model(counter)
         is_spent = resume.status == "budget" and resume.queries >= budget - reserve
@@ -62,7 +65,7 @@ def search(
         yield from _rounds(counter, paper, start, reserve, report)
     except StopError as stop:
         status = stop.args[0]
-    counter.limit = budget
+    counter.limit = budget - CONFIRMING_QUERIES
     with suppress(StopError):
         if "nearest" in state.images:
             yield from search_8_bit_image(counter)
@@ -83,7 +86,9 @@ def _rounds(
         if state.history:
             raise StopError("already")
     counter.limit -= reserve
-    method = PaperSearch(counter, paper) if paper else FastSearch(counter)
+    is_rounded = rounding_step(state.arrays["source"], counter.problem.scores)
+    fast = RoundedSearch if is_rounded else FastSearch
+    method = PaperSearch(counter, paper) if paper else fast(counter)
     if isinstance(method, PaperSearch) and start is not None and state.rounds is None:
         logits = yield from counter.query_one(start)
         if not counter.goal.is_met(logits):
