@@ -1,163 +1,162 @@
-"""Does the trace tell a model's training invoices from others, and better than the plain loss?
+"""Which score finds the training invoices of a lightly tuned model, if some are hard to read?
 
-The pages stay the same, so that their residuals are computed once. Each seed splits them anew,
-trains the last feed-forward block on one half, and audits it with the default settings.
+The pages stay the same, so that their residuals are computed once. Each seed splits them anew.
+The shadow models know no split, so the same four serve all targets. Nothing was tuned on these
+pages or splits. The same command resumes.
 """
 
 import argparse
 import random
 import statistics
-from dataclasses import replace
+from contextlib import nullcontext
 from pathlib import Path
 
-from offprints.docmia import Audit, BlackBox, audit, invoices
+import numpy as np
+import torch
+from overfitted import split
+from scipy import stats
+
+from offprints.docmia import Audit, audit, invoices
 from offprints.docmia._adapters.final_layers import find_final_layers
 from offprints.docmia._adapters.load import load_processor, open_checkpoint
 from offprints.docmia._adapters.local_model import DocQAModel
-from offprints.docmia._adapters.paths import ResidualStore, TracedQuestion
-from offprints.docmia._cli.demo import MODEL, trained, with_reference
+from offprints.docmia._adapters.paths import ResidualStore
+from offprints.docmia._adapters.residuals import ResidualCache
+from offprints.docmia._cli.demo import MODEL, train_shadows, trained, with_shadows
+from offprints.docmia._math.trace import answer_loss
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
+from offprints.shared.io.cache import Cache
 from offprints.shared.progress import note
-from offprints.shared.torch_utils import eval_mode, frozen
 
-TARGETS = {
-    "overfitted": {"epochs": 10, "learning_rate": 2e-3},
-    "lightly tuned": {"epochs": 6, "learning_rate": 3e-4},
+FIRST_SEED = 7000
+# The first arm's first split is traced to its end. The others take one step, which gives the rest.
+TRACED, OTHER, WHOLE, UNTUNED = "as the shadows", "another recipe", "all text layers", "untuned"
+RECIPES = {
+    TRACED: {"epochs": 3, "learning_rate": 3e-4},
+    OTHER: {"epochs": 2, "learning_rate": 1e-3},
 }
-PROXY = BlackBox(train="last", epochs=6, learning_rate=5e-4)
-ARMS = ("untuned", "lightly tuned", "overfitted", "black box")
+OURS, BASELINES = "odds-calibrated", ("loss-ta", "min-k++")
+SCORES = (OURS, *BASELINES, "docmia", "docmia-signed")
 
 
-def split(documents, seed):
-    members = set(random.Random(seed).sample(range(len(documents)), len(documents) // 2))
-    return [replace(document, member=index in members) for index, document in enumerate(documents)]
-
-
-def with_answers(model, processor, documents, cache):
-    """What a deployed model would say: its whole greedy answer to each question."""
-    qa_model = DocQAModel(model, processor, None, 16)
-    store, answered = ResidualStore(qa_model, find_final_layers(model), cache), []
+def train_text_layers(model, processor, documents, cache, seed):
+    """Train all the language model's layers in place, on the pages' cached embeddings."""
+    qa_model, final = DocQAModel(model, processor, None, 64), find_final_layers(model)
+    store, examples, pages = ResidualStore(qa_model, final, cache), {}, {}
     for document in documents:
-        examples = qa_model.encode(document)
-        with frozen(model), eval_mode(model), store.open(examples) as path:
-            questions = [TracedQuestion(example, []) for example in examples]
-            guesses = [tuple(rows.argmax(dim=-1).tolist()) for rows in path.logits(questions)]
-            said = path.answers(questions, guesses, whole=True)
-        pairs = zip(document.questions, said, strict=True)
-        answered.append(replace(document, questions=[replace(x, prediction=y) for x, y in pairs]))
-    return answered
+        examples[document.name] = qa_model.encode(document)
+        with store.open(examples[document.name]) as path:
+            pages[document.name] = path.residual_cache._tensors["page"]
+    layers = model.requires_grad_(False).model.text_model.layers.requires_grad_()
+    adam = torch.optim.Adam(layers.parameters(), lr=3e-5, fused=True)
+    members = [document.name for document in documents if document.member]
+    for epoch in range(2):
+        for step, name in enumerate(random.Random(f"{seed} {epoch}").sample(members, len(members))):
+            decoder = ResidualCache(qa_model, final, {"page": pages[name]})._decoder
+            rows = decoder([(example, example.target[:-1]) for example in examples[name]])
+            logits = final.head(final.hidden(torch.cat(rows))).split([*map(len, rows)])
+            sum(map(answer_loss, logits, (x.target for x in examples[name]))).backward()
+            if step % 4 == 3 or step + 1 == len(members):
+                adam.step()
+                adam.zero_grad()
+    store = ResidualStore(qa_model, final, cache)  # The vision tower is as it was.
+    for name, page in pages.items():
+        with store.open(examples[name]) as path:
+            path.residual_cache._tensors["page"] = page
 
 
 def run_arm(arm, model, processor, documents, options):
-    if arm == "untuned":
-        return audit(model, processor, documents, cache=options["cache"])
-    with trained(model, processor, documents, **TARGETS.get(arm, TARGETS["overfitted"]), **options):
-        if arm != "black box":
-            return audit(model, processor, documents, **options)
-        answered = with_answers(model, processor, documents, options["cache"])
-    return audit(model, processor, answered, black_box=PROXY, **options)
+    training = nullcontext()
+    if arm in RECIPES:
+        training = trained(model, processor, documents, **RECIPES[arm], **options)
+    elif arm == WHOLE:
+        model = open_checkpoint(MODEL).load()
+        train_text_layers(model, processor, documents, **options)
+    steps = 200 if (arm, options["seed"]) == (TRACED, FIRST_SEED) else 1
+    with training:
+        return audit(model, processor, documents, utility="forced", max_steps=steps, **options)
 
 
-def spread(values):
-    values = list(values)
-    return f"{statistics.fmean(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+def gain(audits, baseline):
+    """Our AUROC minus a baseline's, as a mean over splits, with a paired bootstrap of the pages."""
+    labels = [np.array([document.member for document in x.documents]) for x in audits]
+    scores = [np.array([x.scores[OURS], x.scores[baseline]]) for x in audits]
+
+    def difference(pages):
+        found = []
+        for member, pair in zip(labels, scores, strict=True):
+            ours, theirs = stats.rankdata(pair[:, pages], axis=1)[:, member[pages]].mean(axis=1)
+            found.append((ours - theirs) / (~member[pages]).sum())
+        return np.mean(found)
+
+    pages = np.arange(len(labels[0]))
+    options = {"vectorized": False, "n_resamples": 2000, "method": "percentile", "rng": 0}
+    low, high = stats.bootstrap((pages,), difference, **options).confidence_interval
+    return f"{difference(pages):+.3f} ({low:+.3f} to {high:+.3f})"
 
 
 def report(results):
-    def row(name, value):
-        return [name, *(spread(map(value, results[arm])) for arm in ARMS)]
+    def cell(arm, name, value):
+        if name.startswith("docmia") and arm != TRACED:
+            return "-"
+        audits = results[arm][:1] if name.startswith("docmia") else results[arm]
+        values = [value(result.metrics[name]) for result in audits]
+        return f"{statistics.fmean(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
-    def mean_over(member, value):
-        return lambda result: statistics.fmean(
-            value(x)
-            for document in result.documents
-            if document.member == member
-            for x in document.probes
-        )
-
-    def cell(audits, name):
-        has = name in audits[0].metrics
-        return spread(result.metrics[name].auroc.value for result in audits) if has else "-"
-
-    names = results["overfitted"][0].metrics
-    rows = [[name, *(cell(results[arm], name) for arm in ARMS)] for name in names]
-    print_tables([Table(("AUROC", *ARMS), rows, title="Mean (least-most) over the seeds")])
-    rows = []
-    for name in ("docmia", "docmia-signed", "loss-ta"):
-        rows += [
-            row(f"{name}: accuracy", lambda x, name=name: x.metrics[name].accuracy),
-            row(
-                "  TPR, FPR under 3%", lambda x, n=name: x.metrics[n].operating_points[1].tpr.value
-            ),
-        ]
-    for member, group in ((True, "members"), (False, "non-members")):
-        rows += [
-            row(f"{group}: loss", mean_over(member, lambda x: x.trace.losses[0])),
-            row("  exact answers", mean_over(member, lambda x: x.utilities[0] == 1)),
-            row("  steps", mean_over(member, lambda x: x.trace.steps)),
-        ]
-    for tolerance in (0.03, 0.1, 0.3):
-        rows.append(
-            row(
-                f"docmia-signed at tolerance {tolerance}",
-                lambda x, t=tolerance: x.at_tolerance(t).metrics["docmia-signed"].auroc.value,
-            )
-        )
-    print_tables([Table(("", *ARMS), rows)])
-    shown = ("docmia", "docmia-signed", "loss-ta")
-    rows = [
-        [
-            f"{arm}, seed {seed}",
-            *(result.metrics[x].auroc for x in shown),
-            f"{result.null.p_value:.2g}",
-        ]
-        for arm in ARMS
-        for seed, result in enumerate(results[arm])
-    ]
-    print_tables([Table(("AUROC, with its 95% interval", *shown, "p of the best score"), rows)])
+    for title, value in (
+        ("AUROC", lambda metrics: metrics.auroc.value),
+        ("TPR, FPR under 1%", lambda metrics: metrics.operating_points[0].tpr.value),
+    ):
+        rows = [[name, *(cell(arm, name, value) for arm in results)] for name in SCORES]
+        print_tables([Table((title, *results), rows, title="Mean (least-most) over the splits")])
+    rows = [[arm, *(gain(audits, x) for x in BASELINES)] for arm, audits in results.items()]
+    print_tables([Table((f"Gain of {OURS}, 95% interval", *BASELINES), rows)])
 
 
 def draw(path, results):
-    colours = {"docmia": plot.OURS, "docmia-signed": plot.OTHER, "loss-ta": plot.CONTROL}
+    colours = {OURS: plot.OURS, "loss-ta": plot.CONTROL, "min-k++": plot.OTHER}
     with plot.figure(path) as (axes,):
         axes.axhline(0.5, color=plot.NEUTRAL, linewidth=1, linestyle=":")
         for offset, (name, colour) in enumerate(colours.items()):
             points = [
                 (place + 0.28 * (offset - 1) + 0.07 * (seed - 1), result.metrics[name].auroc)
-                for place, arm in enumerate(ARMS)
-                for seed, result in enumerate(results[arm])
+                for place, audits in enumerate(results.values())
+                for seed, result in enumerate(audits)
             ]
             places, areas = zip(*points, strict=True)
             lows, highs = [area.low for area in areas], [area.high for area in areas]
             axes.vlines(places, lows, highs, color=colour, linewidth=1)
             axes.plot(places, [area.value for area in areas], "o", color=colour, ms=4, label=name)
-        axes.set_xticks(range(len(ARMS)), ARMS)
+        axes.set_xticks(range(len(results)), list(results))
         axes.grid(axis="x", visible=False)
-        axes.set(ylabel="AUROC", title="Each seed, with its 95% interval")
-        axes.legend(loc="lower right")
+        axes.set(ylabel="AUROC", title="Each split, with its 95% interval")
+        axes.legend(loc="lower left")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/docmia-claim"), help="resumes")
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--quick", action="store_true", help="12 + 12 invoices, and one seed")
+    parser.add_argument("--quick", action="store_true", help="12 + 12 invoices, and one split")
     arguments = parser.parse_args()
     lm.silence_logs()
     model, processor = open_checkpoint(MODEL).load(), load_processor(MODEL, one_tile=True)
-    pages, results = invoices(24 if arguments.quick else 100), {arm: [] for arm in ARMS}
-    for seed in range(1 if arguments.quick else arguments.seeds):
-        options = {"seed": seed, "cache": arguments.out / "cache"}
-        for arm in ARMS:
+    pages = invoices(24 if arguments.quick else 210, seed=FIRST_SEED, max_blur=4.5)
+    cache, saved = arguments.out / "cache", Cache(arguments.out / "shadows")
+    if (shadows := saved.get(len(pages))) is None:
+        shadows = train_shadows(model, processor, pages, seed=FIRST_SEED, cache=cache)
+        saved.put(len(pages), shadows)
+    results = {}
+    for arm in (TRACED, OTHER, WHOLE, UNTUNED):
+        splits = 3 if arm in RECIPES and not arguments.quick else 1
+        for seed in range(FIRST_SEED, FIRST_SEED + splits):
             path = arguments.out / f"{arm.replace(' ', '-')}-{len(pages)}-{seed}.json"
             if not path.exists():
+                options = {"seed": seed, "cache": cache}
                 result = run_arm(arm, model, processor, split(pages, seed), options)
-                (with_reference(result, results["untuned"][-1]) if arm in TARGETS else result).save(
-                    path
-                )
-            results[arm].append(Audit.load(path))
+                with_shadows(result, list(map(tuple, shadows))).save(path)
+            results.setdefault(arm, []).append(Audit.load(path))
             note(f"{arm}, seed {seed}: {results[arm][-1]}")
     report(results)
     draw(arguments.out / "claim.png", results)

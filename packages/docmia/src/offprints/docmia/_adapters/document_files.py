@@ -1,14 +1,20 @@
-"""Documents from a user's file, with a question in each row."""
+"""Documents from a user's file or data set, with a question in each row."""
 
 import json
+import math
 import os
+import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.image_sets import ImageSet, open_images
 from offprints.shared.io.records import Record, read_records
+from offprints.shared.io.records.rows import is_parquet
+from offprints.shared.validate import check_int
 
 from .documents import Document, Question
 
@@ -19,30 +25,60 @@ _LABELS = {
 }
 
 
+_Page = tuple[str, Path | bytes, Record]  # A row's name for its image, that image, and the row.
+
+
 def read_documents(
-    path: str | PathLike[str],
+    path: Any,
     *,
     images: str | PathLike[str] | None = None,
     member: bool | None = None,
+    limit: int | None = None,
 ) -> list[Document]:
-    """Read JSON Lines, a table, or DocVQA's annotation file. Rows with one image are one document.
+    """Read a table with a question in each row. Rows with one image are one document.
 
     The columns are `image`, `question`, and `answer` or `answers`; `member` and `prediction` are
     optional.
 
     Args:
-        path: The file.
+        path: JSON Lines, CSV or DocVQA's annotation file, whose images are paths; or a Parquet
+            file, a folder of them or a Hugging Face `Dataset`, which may hold the images too.
         images: The folder that the image paths start from. By default the file's own.
         member: The label of all its documents.
+        limit: Keep only the first so many documents.
     """
-    folder = Path(path).parent if images is None else Path(images)
-    pages: dict[Path, list[Record]] = defaultdict(list)
-    for record in read_records(Path(path), required=["image", "question"]):
-        pages[_locate(record, folder)].append(record)
+    most = math.inf if limit is None else check_int("limit", limit)
+    root = None if images is None else Path(images)
+    if isinstance(path, str | PathLike) and not (Path(path).is_dir() or is_parquet(Path(path))):
+        rows = _rows_with_paths(Path(path), root or Path(path).parent)
+    else:
+        rows = _rows_with_images(open_images(path, root=root))
+    names: dict[Path | bytes, str] = {}
+    pages: dict[Path | bytes, list[Record]] = defaultdict(list)
+    for name, image, row in rows:
+        if image in pages or len(pages) < most:
+            names.setdefault(image, name)
+            pages[image].append(row)
     return [
-        Document(_name(rows[0]), image, _questions(rows), _label(rows, member))
+        Document(names[image], image, _questions(rows), _label(names[image], rows, member))
         for image, rows in pages.items()
     ]
+
+
+def _rows_with_paths(path: Path, folder: Path) -> Iterator[_Page]:
+    for row in read_records(path, required=["image", "question"]):
+        yield _name(row), _locate(folder / _name(row), row), row
+
+
+def _rows_with_images(table: ImageSet) -> Iterator[_Page]:
+    for name, row, image in zip(table.names, table.rows, table, strict=True):
+        if "question" not in row.fields:
+            raise InputError(f"{row.where}: there is no column 'question'. Add it.")
+        if isinstance(image.source, bytes):
+            # Two data sets both have a first row, so the name needs more than that.
+            yield f"{name} ({zlib.crc32(image.source):08x})", image.source, row
+        else:
+            yield str(image.source), _locate(cast(Path, image.source), row), row
 
 
 def _name(record: Record) -> str:
@@ -52,8 +88,7 @@ def _name(record: Record) -> str:
     return name.strip().replace("\\", "/")
 
 
-def _locate(record: Record, folder: Path) -> Path:
-    image = folder / _name(record)
+def _locate(image: Path, record: Record) -> Path:
     if not os.path.isfile(image):  # noqa: PTH113, as Path.is_file raises for a long name.
         raise InputError(
             f"{record.where}: there is no image {image}. Correct the path, or give the folder "
@@ -96,14 +131,14 @@ def _text(row: Record, value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
-def _label(rows: list[Record], member: bool | None) -> bool | None:
+def _label(name: str, rows: list[Record], member: bool | None) -> bool | None:
     for row in rows:
         found = row.fields.get("member")
         if (word := str(found).strip().lower()) not in _LABELS:
             raise InputError(f"{row.where}: member is {found!r:.40}. Give true or false.")
         if (label := _LABELS[word]) is not None and member not in (None, label):
             raise InputError(
-                f"{row.where}: {_name(row)} is marked both as a member and as none. Choose one."
+                f"{row.where}: {name} is marked both as a member and as none. Choose one."
             )
         member = member if label is None else label
     return member

@@ -9,7 +9,7 @@ from PIL import Image
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.io.images import as_viewed, read_image
+from offprints.shared.io.images import StoredImage, read_image
 
 
 @public
@@ -46,13 +46,13 @@ class Document:
 
     Attributes:
         name: What reports call it.
-        image: A picture, or its path.
+        image: A picture, its path, or its file's bytes.
         questions: One or more.
         member: Whether the model was trained on it, if that is known. Only the metrics see this.
     """
 
     name: str
-    image: Image.Image | str | PathLike[str]
+    image: Image.Image | bytes | str | PathLike[str]
     questions: Sequence[Question]
     member: bool | None = None
 
@@ -62,20 +62,17 @@ class Document:
             isinstance(question, Question) for question in self.questions
         ):
             raise InputError(f"{self.name}: `questions` must hold one or more of `Question`.")
-        if not isinstance(self.image, Image.Image | str | PathLike):
-            raise InputError(f"{self.name}: `image` must be a Pillow image or a path.")
+        if not isinstance(self.image, Image.Image | bytes | str | PathLike):
+            raise InputError(f"{self.name}: `image` must be a Pillow image, a path or bytes.")
         if self.member not in (True, False, None):
             raise InputError(f"{self.name}: `member` is {self.member!r}. Give True, False or None.")
         object.__setattr__(self, "member", None if self.member is None else bool(self.member))
 
     def picture(self) -> Image.Image:
         """The page in RGB."""
-        if not isinstance(self.image, Image.Image):
-            return read_image(Path(self.image))
-        try:
-            return as_viewed(self.image)
-        except OSError as error:
-            raise InputError(f"{self.name}: its image cannot be read ({error}).") from error
+        if isinstance(self.image, Image.Image | bytes):
+            return StoredImage(self.image, self.name).read()
+        return read_image(Path(self.image))
 
 
 def as_pool(documents: Iterable[Document]) -> list[Document]:

@@ -1,6 +1,7 @@
 """The command `docmia`. Heavy imports are inside the commands, so that --help is quick."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from offprints.shared.errors import InputError
 from offprints.shared.lm.options import Dtype, LoadOptions
 from offprints.shared.progress import stages
 
-from .._method.config import Score
+from .._method.config import USUAL_SHADOWS, Score
 from .options import PoolFlags, ProxyFlags, SettingsFlags
 
 app = make_app("docmia", "Measure what a document QA model reveals about its training set.")
@@ -41,7 +42,7 @@ def audit(
     settings: SettingsFlags = _SETTINGS,
     proxy: ProxyFlags = _PROXY,
     max_auroc: Auroc | None = None,
-    rank_by: Score = "loss-ta",
+    rank_by: Score | None = None,
     top: Annotated[int, up_to(10**9, least=0)] = 10,
     device: str | None = None,
     dtype: Dtype = "float32",
@@ -58,9 +59,11 @@ def audit(
         processor: Where its processor is, if not with the model.
         one_tile: Show SmolVLM each page as one tile. Use it only if training did.
         reference: The checkpoint from before fine-tuning, as a control and to calibrate by.
+            Shadow models are trained from it, which gives the strongest score.
         max_auroc: The gate. The exit code is 1 if an attack's AUROC is above this, and 3 if the
             data cannot tell.
-        rank_by: The score that orders the exposed documents.
+        rank_by: The score that orders the exposed documents. By default odds-calibrated if there
+            are shadow models, and otherwise loss-ta.
         top: How many of them are printed.
         device: Such as cpu or cuda:1, or auto to spread the model over all cards. By default the
             accelerator, if there is one.
@@ -73,7 +76,13 @@ def audit(
             f"{dtype} rounds a loss by more than a trace's tolerance. Leave --dtype out, and for "
             "a large model add --device auto."
         )
-    if rank_by.endswith("calibrated") and not reference:
+    if settings.asks_for_shadows and not reference:
+        raise InputError("Shadow models are trained from --reference. Give the untuned checkpoint.")
+    if rank_by == "odds-calibrated" and reference:  # So that their absence is an error at once.
+        if settings.shadows == 0:
+            raise InputError("--rank-by odds-calibrated needs shadow models. Leave --shadows out.")
+        settings = replace(settings, shadows=settings.shadows or USUAL_SHADOWS)
+    if rank_by and rank_by.endswith("calibrated") and not reference:
         raise InputError(f"--rank-by {rank_by} needs --reference. Give the untuned checkpoint.")
 
     from .inputs import read_pool
@@ -123,7 +132,7 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
     with stages() as on_progress:
         result = run_demo(seed, out and out / "cache", on_progress)
     about = {"model": f"{MODEL}, overfitted", "black_box": None, "verdict": None}
-    report_audit(result, about, rank_by="loss-ta", top=3, out=out, as_json=json)
+    report_audit(result, about, rank_by=None, top=3, out=out, as_json=json)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -34,6 +34,8 @@ def run_audit(
     checkpoint = open_checkpoint(model_name, loading)
     # Training a whole proxy adds a copy of its weights, their gradients and Adam's two moments.
     copies = 5 if black_box and black_box.train == "all" else 2 if reference_name else 1
+    if settings.shadow_train == "all":
+        copies = 6  # The same for a shadow model, beside the audited one.
     advice = "Use a smaller model or --device auto"
     checkpoint.check_memory(copies * checkpoint.weight_bytes, advice=advice)
     trust = loading.trust_remote_code

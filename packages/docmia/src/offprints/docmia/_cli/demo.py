@@ -11,9 +11,11 @@ from .._adapters.documents import Document
 from .._adapters.load import load_processor, open_checkpoint
 from .._adapters.local_model import DocQAModel
 from .._method.audit import audit
+from .._method.config import USUAL_SHADOWS, Settings
 from .._method.fine_tune import Progress, fine_tuned
 from .._method.invoices import invoices
 from .._method.result import Audit
+from .._method.shadows import shadow_log_odds
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 COUNT, EPOCHS, LR = 16, 20, 2e-3
@@ -27,8 +29,10 @@ def run_demo(seed: int, cache: Path | None, on_progress: Progress) -> Audit:
         cache = cache or Path(scratch)
         options: dict[str, Any] = {"seed": seed, "cache": cache, "on_progress": on_progress}
         before = audit(model, processor, documents, **options)
+        shadows = train_shadows(model, processor, documents, **options)
         with trained(model, processor, documents, epochs=EPOCHS, learning_rate=LR, **options):
-            return with_reference(audit(model, processor, documents, **options), before)
+            after = audit(model, processor, documents, **options)
+    return with_shadows(with_reference(after, before), shadows)
 
 
 def trained(
@@ -38,6 +42,27 @@ def trained(
     members = [document for document in documents if document.member]
     qa_model = DocQAModel(model, processor, None, 64)
     return fine_tuned(qa_model, members, train="last", batch_size=16, folder=cache, **recipe)
+
+
+def train_shadows(
+    model: Any,
+    processor: Any,
+    documents: Sequence[Document],
+    *,
+    seed: int,
+    cache: Path,
+    on_progress: Progress = lambda *_: None,
+) -> list[tuple[float, ...]]:
+    """The log-odds under the default shadow models, trained from the model as it is now."""
+    base, settings = DocQAModel(model, processor, None, 64), Settings(seed=seed)
+    return shadow_log_odds(base, documents, settings, USUAL_SHADOWS, cache, on_progress)
+
+
+def with_shadows(result: Audit, shadows: Sequence[tuple[float, ...]]) -> Audit:
+    """The audit, with what `train_shadows` gave."""
+    pairs = zip(result.documents, shadows, strict=True)
+    documents = tuple(replace(document, shadows=odds) for document, odds in pairs)
+    return Audit(replace(result.settings, shadows=USUAL_SHADOWS), documents)
 
 
 def with_reference(after: Audit, before: Audit) -> Audit:

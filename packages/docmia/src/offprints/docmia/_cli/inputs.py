@@ -19,7 +19,13 @@ def read_pool(flags: PoolFlags, *, needs_labels: bool, needs_predictions: bool) 
         (path, document)
         for path, label in files
         for document in _limited(
-            read_documents(path, images=flags.images, member=label), flags.limit
+            read_documents(
+                path,
+                images=flags.images,
+                member=label,
+                limit=None if label is None else flags.limit,
+            ),
+            flags.limit,
         )
     ]
     documents = [document for _, document in with_paths]

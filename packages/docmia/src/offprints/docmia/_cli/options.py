@@ -11,7 +11,14 @@ from offprints.shared.cli.options import ChatTemplateKwargs, Seed, Switch, up_to
 from offprints.shared.errors import InputError
 
 from .._math.parameters import MOST_STEPS
-from .._method.config import MOST_EPOCHS, MOST_IN_A_BATCH, MOST_NEW_TOKENS, Settings, Training
+from .._method.config import (
+    MOST_EPOCHS,
+    MOST_IN_A_BATCH,
+    MOST_NEW_TOKENS,
+    MOST_SHADOWS,
+    Settings,
+    Training,
+)
 
 if TYPE_CHECKING:
     from .._method.black_box import BlackBox
@@ -23,8 +30,8 @@ class PoolFlags:
     """The documents.
 
     Args:
-        data: A file (JSONL, CSV, DocVQA's JSON) with the columns image, question and answers, and
-            if it is known, member.
+        data: A file (JSONL, CSV, Parquet, DocVQA's JSON) with the columns image, question and
+            answers, and if it is known, member.
         members: Such a file, of documents that the model was trained on.
         non_members: Such a file, of documents that it never saw.
         images: The folder that image paths start from. By default each file's own.
@@ -45,6 +52,8 @@ class SettingsFlags(Settings):
 
     max_steps: Annotated[int, up_to(MOST_STEPS)] = Settings.max_steps
     max_new_tokens: Annotated[int, up_to(MOST_NEW_TOKENS)] = Settings.max_new_tokens
+    shadows: Annotated[int | None, up_to(MOST_SHADOWS, least=0)] = None
+    shadow_epochs: Annotated[int, up_to(MOST_EPOCHS)] = Settings.shadow_epochs
     chat_template_kwargs: ChatTemplateKwargs = None
     seed: Seed = Settings.seed
 

@@ -15,7 +15,7 @@ from .._method.result import Audit
 _CURVES = {
     "docmia": {"color": OURS, "linewidth": 6, "alpha": 0.3},
     "docmia-signed": {"color": OURS, "linewidth": 3},
-    "docmia-calibrated": {"color": OTHER, "linewidth": 2},
+    "odds-calibrated": {"color": OTHER, "linewidth": 2},
     "loss-ta": {"color": CONTROL, "linewidth": 1.5, "linestyle": "--"},
 }
 

@@ -22,12 +22,13 @@ def report_audit(
     audit: Audit,
     about: dict[str, Any],
     *,
-    rank_by: Score,
+    rank_by: Score | None,
     top: int,
     out: Path | None,
     as_json: bool,
 ) -> None:
     """Save and print an audit. `about` holds the model's name, the black box and the verdict."""
+    rank_by = rank_by or audit.default_score
     data = about | {"conclusion": conclusion(audit)} | to_stored(audit, rank_by)
     figures = {}
     if audit.metrics:
@@ -75,6 +76,11 @@ def conclusion(audit: Audit) -> list[str]:
         f"The paper's score has {metrics['docmia'].auroc.value:.2f}, and the plain loss "
         f"{metrics['loss-ta'].auroc.value:.2f}.",
     ]
+    if "odds-calibrated" not in metrics:
+        lines.append(
+            "No shadow models were trained, and with them an attack may do much better: see "
+            "--reference and --shadow-train."
+        )
     if audit.control and (before := audit.control.null):
         lines.append(
             f"The untuned reference tells them apart too (p = {before.p_value:.2g}), so the two "

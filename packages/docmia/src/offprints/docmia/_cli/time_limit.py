@@ -10,7 +10,7 @@ from offprints.shared.torch_utils import eval_mode, frozen
 from .._adapters.documents import Document
 from .._method.audit import as_qa_model
 from .._method.black_box import BlackBox
-from .._method.config import Settings
+from .._method.config import USUAL_SHADOWS, Settings
 from .._method.prober import Prober
 
 _MOST_HOURS = 3
@@ -44,6 +44,9 @@ def check_size(
         forwards += questions * black_box.epochs * _FORWARDS_IN_A_PASS
     if has_reference:
         forwards *= 2
+    if settings.shadow_train == "all":
+        each = 1 + settings.shadow_epochs / 2 * _FORWARDS_IN_A_PASS
+        forwards += (settings.shadows or USUAL_SHADOWS) * questions * each
     if (hours := seconds * forwards / 3600) > _MOST_HOURS:
         raise InputError(
             f"{questions:,} questions would take roughly {hours:,.0f} hours here, at {seconds:.1f} "

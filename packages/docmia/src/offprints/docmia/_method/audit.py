@@ -5,6 +5,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from offprints.shared.errors import InputError
@@ -19,6 +20,7 @@ from .fine_tune import Progress
 from .probe import Probe
 from .prober import Prober
 from .result import Audit, Measured
+from .shadows import shadow_count, shadow_log_odds
 
 
 def audit(
@@ -42,6 +44,7 @@ def audit(
         processor: Its processor, set as it was in training.
         documents: A pool that holds both members and non-members. Labels are optional.
         reference: The checkpoint from before fine-tuning, as a control and to calibrate by.
+            Shadow models are trained from it, which gives the strongest score.
         black_box: Audit a model of which only the answers are known.
         cache: A folder for finished work. The same call resumes from it.
         on_progress: Called with the stage, the work done and the total.
@@ -59,7 +62,10 @@ def audit(
         ]
         for qa_model in models:
             stack.enter_context(in_float32(qa_model.model))
-        return _measure_pool(models, pool, config, black_box, folder, report)
+        shadows = shadow_count(models[1] if models[1:] else None, pool, config)
+        if shadows and folder is None:  # Or each of them would read every page again.
+            folder = Path(stack.enter_context(TemporaryDirectory()))
+        return _measure_pool(models, pool, config, shadows, black_box, folder, report)
 
 
 def as_qa_model(model: Any, processor: Any, config: Settings) -> DocQAModel:
@@ -75,6 +81,7 @@ def _measure_pool(
     models: Sequence[DocQAModel],
     pool: list[Document],
     config: Settings,
+    shadows: int,
     black_box: BlackBox | None,
     folder: Path | None,
     report: Progress,
@@ -108,6 +115,9 @@ def _measure_pool(
     with training:
         probes = measure(prober(models[0]) if black_box else target, "Tracing")
     before = measure(control, "Tracing the reference") if control else [()] * len(pool)
+    odds = [()] * len(pool)
+    if shadows:
+        odds = shadow_log_odds(models[1], pool, config, shadows, folder, report)
 
     measured = (
         Measured(
@@ -116,12 +126,13 @@ def _measure_pool(
             after,
             untuned,
             _utilities(document) if black_box else (),
+            shadow_odds,
         )
-        for document, after, untuned in zip(pool, probes, before, strict=True)
+        for document, after, untuned, shadow_odds in zip(pool, probes, before, odds, strict=True)
     )
     if template := models[0].template:  # So that the result holds the template's date.
         config = replace(config, chat_template_kwargs=template.about()["chat_template_kwargs"])
-    return Audit(replace(config, layer=target.layer), tuple(measured))
+    return Audit(replace(config, layer=target.layer, shadows=shadows), tuple(measured))
 
 
 def _check(qa_model: DocQAModel, pool: Sequence[Document], report: Progress) -> None:

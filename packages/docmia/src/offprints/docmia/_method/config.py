@@ -15,6 +15,7 @@ from offprints.shared.validate import (
 from .._math.parameters import MOST_STEPS, Clustering
 
 MOST_NEW_TOKENS, MOST_EPOCHS, MOST_IN_A_BATCH = 10**5, 10**5, 10**6
+USUAL_SHADOWS, MOST_SHADOWS = 4, 256
 
 Variant = Literal["layer", "lora", "image"]
 Utility = Literal["generated", "forced"]
@@ -24,6 +25,7 @@ Score = Literal[
     "docmia-signed",
     "docmia-calibrated",
     "loss-calibrated",
+    "odds-calibrated",
     "loss-ta",
     "score-ta",
     "score-ua",
@@ -58,7 +60,14 @@ class Settings:
             up the norms of their gradients.
         clustering: How the pool is cut in two.
         min_k: The share of an answer's tokens that Min-K% and Min-K%++ keep.
-        seed: For LoRA's start, dropout, distillation, the clustering and the shuffled labels.
+        shadows: How many shadow models are trained from the reference, each on a random half of
+            the documents, for the score odds-calibrated. An even number, or 0 for none. By default
+            4 if there is a reference and `shadow_train` is possible for it.
+        shadow_train: What they train: the last feed-forward block, which runs from the cache, or
+            all weights.
+        shadow_epochs: Their passes over their documents.
+        shadow_learning_rate: Their learning rate. With all weights, give that of your own training.
+        seed: For LoRA's start, dropout, all training, the clustering and the shuffled labels.
     """
 
     variant: Variant = "layer"
@@ -75,6 +84,10 @@ class Settings:
     pixel_distance: bool = False
     clustering: Clustering = "k-means"
     min_k: float = 0.6
+    shadows: int | None = None
+    shadow_train: Training = "last"
+    shadow_epochs: int = 3
+    shadow_learning_rate: float = 3e-4
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -85,6 +98,13 @@ class Settings:
         check_int("max_steps", self.max_steps, below=MOST_STEPS + 1)
         check_int("max_new_tokens", self.max_new_tokens, below=MOST_NEW_TOKENS + 1)
         check_float("min_k", self.min_k, above=0, most=1)
+        check_choice("shadow_train", self.shadow_train, Training)
+        check_int("shadow_epochs", self.shadow_epochs, below=MOST_EPOCHS + 1)
+        check_positive(shadow_learning_rate=self.shadow_learning_rate)
+        if check_int("shadows", self.shadows or 0, least=0, below=MOST_SHADOWS + 1) % 2:
+            raise InputError(f"`shadows` is {self.shadows}, but they come in pairs. Add one.")
+        if self.shadows == 0 and self.asks_for_shadows:
+            raise InputError("`shadows` is 0. Leave out the options of their training.")
         object.__setattr__(self, "seed", check_int("seed", self.seed, least=0, below=2**32))
         if self.prompt is not None and "{question}" not in self.prompt:
             raise InputError(f"`prompt` is {self.prompt!r:.60}. Put {{question}} into it.")
@@ -92,3 +112,9 @@ class Settings:
             raise InputError("The image variant moves no layer. Leave `layer` out.")
         if self.variant != "image" and self.pixel_distance:
             raise InputError("`pixel_distance` is for the image variant. Leave it out.")
+
+    @property
+    def asks_for_shadows(self) -> bool:
+        """Whether a count of shadow models, or a way to train them, was chosen."""
+        names = ("shadow_train", "shadow_epochs", "shadow_learning_rate")
+        return bool(self.shadows) or any(getattr(self, x) != getattr(Settings, x) for x in names)

@@ -1,4 +1,4 @@
-"""Fine-tuning on question-answer pairs: for a black box's proxy, and for the demo's target."""
+"""Fine-tuning on question-answer pairs: for proxies, shadow models and the demo's target."""
 
 import random
 from collections.abc import Callable, Generator, Sequence
@@ -51,7 +51,7 @@ def fine_tuned(
     """
     model, encode = qa_model.model, encode or qa_model.encode
     # Sorted by content: the pool's order and names could leak the labels into the batches.
-    keys = [content_key([(x.key, x.target) for x in encode(document)]) for document in documents]
+    keys = [document_key(encode(document)) for document in documents]
     documents = [documents[index] for index in sorted(range(len(keys)), key=keys.__getitem__)]
     pairs = [(i, j) for i, document in enumerate(documents) for j in range(len(document.questions))]
     recipe = (train, epochs, learning_rate, batch_size, seed, sorted(keys))
@@ -77,6 +77,11 @@ def fine_tuned(
     del adam
     with swap_parameters(slots, [tensor.detach() for tensor in tensors]):
         yield
+
+
+def document_key(examples: Sequence[Example]) -> str:
+    """A hash of what a model sees of a document, which is neither its name nor its label."""
+    return content_key([(example.key, example.target) for example in examples])
 
 
 def _whole_model(

@@ -19,6 +19,11 @@ from .config import Settings
 from .probe import Probe, probe
 from .variants import choose_layer, initializer
 
+_NOT_FOR_PROBES = (
+    *("clustering", "min_k", "pixel_distance"),
+    *("shadows", "shadow_train", "shadow_epochs", "shadow_learning_rate"),
+)
+
 
 class Prober:
     """Measures documents on a model, whose weights must not change while it is in use.
@@ -66,8 +71,7 @@ class Prober:
 
     def _cache_keys(self) -> dict[bool, str]:
         """A hash of all but the document that its probes depend on, for either path."""
-        # These three settings act only after the probes are taken.
-        unused = {"clustering": "k-means", "min_k": 1, "pixel_distance": False}
+        unused = {name: getattr(Settings, name) for name in _NOT_FOR_PROBES}
         parts = (
             model_key(self.qa_model.model, self.qa_model.tokenizer),
             replace(self._settings, layer=self.layer, **unused),

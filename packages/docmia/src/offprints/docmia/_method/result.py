@@ -34,6 +34,7 @@ class Measured:
         probes: From the audited model, or from a black box's proxy.
         reference: From the checkpoint before fine-tuning.
         black_box: The ANLS of a black box's own answers.
+        shadows: The answer's log-odds, as a mean over the shadow models.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Measured:
     probes: tuple[Probe, ...]
     reference: tuple[Probe, ...] = ()
     black_box: tuple[float, ...] = ()
+    shadows: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -131,11 +133,17 @@ class Audit:
         )
         return Audit(self.settings, tuple(before))
 
-    def exposed(self, by: Score = "loss-ta") -> list[Exposure]:
-        """All documents but the known non-members, the most like a member first.
+    @property
+    def default_score(self) -> Score:
+        """What documents are ranked by: odds-calibrated if there were shadow models, or the loss.
 
-        The default is the loss, since the traces of well-learnt documents take no step, and tie.
+        The paper's score would tie all well-learnt documents, whose traces take no step.
         """
+        return "odds-calibrated" if self.documents[0].shadows else "loss-ta"
+
+    def exposed(self, by: Score | None = None) -> list[Exposure]:
+        """All documents but the known non-members, the most like a member first."""
+        by = by or self.default_score
         if by not in self._verdicts:
             raise InputError(f"There is no score {by!r}, only {', '.join(self._verdicts)}.")
         scores = self._verdicts[by].scores
@@ -233,13 +241,14 @@ class Audit:
                     tuple(map(Probe.from_json, document["probes"])),
                     tuple(map(Probe.from_json, document["reference"])),
                     tuple(document["black_box"]),
+                    tuple(document.get("shadows", ())),
                 )
                 for document in data["documents"]
             )
             return cls(Settings(**data["settings"]), tuple(documents))
 
     def __repr__(self) -> str:
-        shown = [name for name in ("docmia", "loss-ta") if name in self.metrics]
+        shown = [name for name in ("docmia", "loss-ta", "odds-calibrated") if name in self.metrics]
         aurocs = "".join(f", {name} AUROC {self.metrics[name].auroc}" for name in shown)
         return f"Audit({len(self.documents)} documents{aurocs})"
 
@@ -255,6 +264,7 @@ class Audit:
             utilities=[document.black_box for document in documents]
             if documents[0].black_box
             else None,
+            shadows=[document.shadows for document in documents] if documents[0].shadows else None,
         )
 
     def _lower_bound(self, members: Floats, others: Floats) -> float:
@@ -279,7 +289,7 @@ class Audit:
         )
 
 
-def to_stored(audit: Audit, rank_by: Score = "loss-ta") -> dict[str, Any]:
+def to_stored(audit: Audit, rank_by: Score | None = None) -> dict[str, Any]:
     """What is stored: the measurements, which `Audit.load` reads, and the results, for people."""
     control = audit.control and {"metrics": audit.control.metrics, "null": audit.control.null}
     return {
@@ -287,7 +297,7 @@ def to_stored(audit: Audit, rank_by: Score = "loss-ta") -> dict[str, Any]:
         "metrics": audit.metrics,
         "null": audit.null,
         "control": control,
-        "exposed": {"by": rank_by, "documents": audit.exposed(rank_by)},
+        "exposed": {"by": rank_by or audit.default_score, "documents": audit.exposed(rank_by)},
         "scores": audit.scores,
         "calls": audit.calls,
         "documents": audit.documents,

@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from .._math.clusters import Floats, Verdicts, above_mean, aggregate, two_clusters
+from .._math.log_odds import mean_log_odds
 from .._math.min_k import min_k
 from .config import Settings
 from .probe import Probe
@@ -21,6 +22,7 @@ def score(
     *,
     before: Pool | None = None,
     utilities: Sequence[Sequence[float]] | None = None,
+    shadows: Sequence[Sequence[float]] | None = None,
 ) -> dict[str, Verdicts]:
     """The paper's attack, ours beside it, and the paper's baselines.
 
@@ -29,6 +31,7 @@ def score(
         settings: The variant, the clustering and Min-K's share.
         before: The same from the checkpoint before fine-tuning, to calibrate by.
         utilities: The ANLS of a black box's own answers. The pool is then its proxy's.
+        shadows: Each answer's log-odds under the shadow models.
     """
 
     def cluster(features: Floats, membership_hint: Floats) -> tuple[Verdicts, Verdicts]:
@@ -50,6 +53,9 @@ def score(
         change = traces - trace_features(before, settings)
         scores["docmia-calibrated"] = cluster(change, -change[:, _MEAN, 0])[1]
         scores["loss-calibrated"] = above_mean((_gather(before, _loss) - loss)[:, _MEAN, 0])
+    if shadows is not None:
+        odds = _gather(pool, lambda probe: mean_log_odds(probe.log_probabilities))[:, _MEAN, 0]
+        scores["odds-calibrated"] = above_mean(odds - np.array([*map(fmean, shadows)]))
     return scores | {
         "loss-ta": above_mean(-loss[:, _MEAN, 0]),
         "score-ta": above_mean(mean_anls),
