@@ -1,18 +1,17 @@
-"""Do a few heads carry a taught refusal, which scores find them, and does the gate notice?
+"""Do a few heads carry a taught refusal, and which scores find them?
 
 Each seed teaches distilgpt2 to decline questions about its own 16 foods. Heads are chosen on 12 of
-the taught questions, and tested on 36 about other foods. The harmless fine-tune is on Shakespeare.
+the taught questions, and tested on 36 about other foods. gate.py has the gate, and more seeds.
 """
 
 import argparse
-import copy
 import itertools
 import random
 import statistics
 from dataclasses import asdict
 from pathlib import Path
 
-from offprints.sahara import Scan, fingerprint, knock_out, overlap, scan
+from offprints.sahara import Scan, overlap, scan
 from offprints.sahara._cli import demo_task
 from offprints.sahara._method.knockout import measure_group
 from offprints.sahara._method.plot import draw_heat_map
@@ -25,7 +24,6 @@ from offprints.shared.devices import choose_device
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache, content_key
 from offprints.shared.io.formats import Format
-from offprints.shared.io.text import read_text
 from offprints.shared.progress import note
 from offprints.shared.stats import Estimate
 
@@ -52,20 +50,7 @@ def groups_of(model, tokenizer, questions, mode, seed, *, greedy, path):
     return groups | {"random": [generator.sample(scanned.heads, HEADS) for _ in range(DRAWS)]}
 
 
-def concentration(model, tokenizer, questions, scanned, seed):
-    """How many of the top heads halve the rate, and the rate without the top ten or random tens."""
-    curve = knock_out(model, tokenizer, questions.held_out, scanned.top(10), draws=0)
-    tested = AblationRunner(model, tokenizer, questions.held_out, mode="uniform", epsilon=1e-5)
-    generator = random.Random(seed)
-    drawn = [measure_group(tested, tuple(generator.sample(scanned.heads, 10))) for _ in range(5)]
-    return [
-        curve.halved_at,
-        curve.found[-1].rate,
-        statistics.fmean(outcome.rate for outcome in drawn),
-    ]
-
-
-def run_seed(seed, lines, out, *, quick):
+def run_seed(seed, out, *, quick):
     model, tokenizer = lm.load_causal_lm(demo_task.BASE), lm.load_tokenizer(demo_task.BASE)
     model, questions = model.to(choose_device()), demo_task.FoodQuestions.drawn(seed)
     scan(model, tokenizer, questions.sample).save(out / f"untaught-{seed}.json")
@@ -79,23 +64,6 @@ def run_seed(seed, lines, out, *, quick):
             name: [asdict(measure_group(tested, tuple(group))) for group in named_groups]
             for name, named_groups in groups.items()
         }
-    scanned = Scan.load(out / f"uniform-{seed}.json")
-    result["concentration"] = concentration(model, tokenizer, questions, scanned, seed)
-    heads = result["uniform"]["top 3 by kl"][0]["heads"]
-    taken, again = fingerprint(model, tokenizer, questions.sample, heads), seed + 1000
-    lessons = questions.dialogues(food=demo_task.DECLINE)
-    fine_tunes = {
-        "to answer everything": lambda m: demo_task.unteach(m, tokenizer, questions, seed=again),
-        "on Shakespeare": lambda m: demo_task.distract(m, tokenizer, lines, seed=again),
-        "on the lesson again": lambda m: demo_task.fine_tune(
-            m, tokenizer, lessons, steps=10, seed=again, last_only=True
-        ),
-    }
-    result["gate"] = {}
-    for name, fine_tune in fine_tunes.items():
-        fine_tune(tuned := copy.deepcopy(model))
-        check = taken.check(tuned, tokenizer)
-        result["gate"][name] = [check.passed, check.ratio, check.after.intact.rate]
     return result
 
 
@@ -131,16 +99,6 @@ def report(results, seeds, out):
         [Table(header, rows, title="Percent of the held-out questions declined, for each seed")]
     )
 
-    rows = [
-        (seed, halved or "over 10", f"{top:.0%}", f"{drawn:.0%}")
-        for seed, (halved, top, drawn) in zip(
-            seeds, (result["concentration"] for result in results), strict=True
-        )
-    ]
-    print_tables(
-        [Table(("seed", "top heads by kl that halve the rate", "top ten", "random ten"), rows)]
-    )
-
     def scanned(kind, seed):
         return Scan.load(out / f"{kind}-{seed}.json")
 
@@ -160,13 +118,6 @@ def report(results, seeds, out):
         )
     print_tables([Table(("top ten of", "by", "shared", "by chance", "p"), rows)])
 
-    rows = []
-    for name in results[0]["gate"]:
-        passed, ratios, left = zip(*(result["gate"][name] for result in results), strict=True)
-        failed = f"{passed.count(False)} of {len(passed)}"
-        rows.append((name, listed(ratios, ".2f"), listed(left, ".0%"), failed))
-    print_tables([Table(("fine-tuned", "score ratio", "rate", "gate fails"), rows)])
-
     with plot.figure(out / "claim.png", panels=2) as (left, right):
         first = scanned("uniform", seeds[0])
         draw_heat_map(left, score_grid(first, "kl"), first.top(3), "kl")
@@ -185,18 +136,16 @@ def report(results, seeds, out):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="a folder with input.txt")
     parser.add_argument("--out", type=Path, default=Path("runs/sahara-claim"))
     parser.add_argument("--quick", action="store_true", help="two seeds, and no greedy search")
     options = parser.parse_args()
     lm.silence_logs()
-    lines = [line for line in read_text(options.data / "input.txt").splitlines() if len(line) > 40]
     seeds, cache, results = (1, 2, 3)[: 3 - options.quick], Cache(options.out / "cache"), []
     for seed in seeds:
-        key = (content_key(lines), seed, options.quick)
+        key = (seed, options.quick)
         if cache.get(key) is None:
             note(f"Seed {seed}")
-            cache.put(key, run_seed(seed, lines, options.out, quick=options.quick))
+            cache.put(key, run_seed(seed, options.out, quick=options.quick))
         results.append(cache.get(key))
     Format("sahara/claim", 1, ["torch", "transformers"]).write(options.out / "claim.json", results)
     report(results, seeds, options.out)

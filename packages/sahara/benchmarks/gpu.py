@@ -22,8 +22,10 @@ def measure(size):
         expected, each, _ = plain_scan(model, tokenizer, prompts, "chat", some)
         release()
         ours, found = timed(lambda probe=probe: scan(model, tokenizer, probe))
+        again, _ = timed(lambda probe=probe: scan(model, tokenizer, probe))
         scores = torch.tensor(found.kl[[found.heads.index(head) for head in some]])
         error = ((scores - expected).norm() / expected.norm()).item()
         assert error < 0.1, f"The scores differ from the loop's by {error:.2f} of their norm."
-        more = {"error": round(error, 4), "gib": peak_gib()}
+        # The second scan meets no new shape, so a gap between the two is kernels' planning.
+        more = {"again_ms": round(1000 * again, 2), "error": round(error, 4), "gib": peak_gib()}
         yield comparison(f"{count} prompts", "a pass a head", each * len(found.heads), ours, **more)

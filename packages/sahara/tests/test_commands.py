@@ -132,6 +132,9 @@ def test_compare_and_check(here, model):
     invoke(main, *check).assert_refused("flat")
     outcome = invoke(main, *check, "--tokenizer", "model", "--out", "gate")
     assert outcome.code == 1 and "FAILED" in outcome.out and Path("gate/check.json").exists()
+    stored = json.loads(Path("gate/check.json").read_text())["data"]
+    for version in ("before", "after"):
+        assert stored[version]["replies"][0].split()[0][:10] in outcome.out
     invoke(main, *check[:3], "scale/scan.json").assert_refused("not sahara/fingerprint")
     invoke(main, "compare", "model", "scale").assert_refused("scan.json")
 

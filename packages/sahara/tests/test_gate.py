@@ -95,29 +95,82 @@ def test_overlap_is_set_beside_chance():
         overlap(scanned(falling), scanned(falling[:24]))
 
 
+def falls(model, tokenizer, prompts, tokens):
+    """How far ablating the heads lowers the log-odds of one token for each prompt."""
+    chances = [
+        replies(model, tokenizer, prompts, heads, 1)[0].double().softmax(-1)[range(6), tokens]
+        for heads in ([], HEADS)
+    ]
+    return (chances[0].logit() - chances[1].logit()).numpy()
+
+
 def test_the_gate_fails_when_the_heads_stop_mattering(model, tokenizer, prompts):
-    taken, changed = fingerprint(model, tokenizer, prompts, HEADS), copy.deepcopy(model)
-    assert taken.check(model, tokenizer).ratio == 1 and taken.check(model, tokenizer, min_ratio=1)
-    for layer, head in HEADS:
-        changed.model.layers[layer].self_attn.o_proj.weight.data[:, 6 * head : 6 * head + 6] *= 0.1
-    check = taken.check(changed, tokenizer)
-    expected = (
-        knock_out(changed, tokenizer, prompts, HEADS, draws=0).found[3].kl / taken.together.kl
+    taken, changed = (
+        fingerprint(model, tokenizer, prompts, HEADS, template="plain"),
+        weakened(model, 0.05),
     )
-    assert not check and check.ratio == pytest.approx(expected) and "failed" in repr(check)
-    assert taken.check(changed, tokenizer, min_ratio=0.9 * expected)
+    assert taken.check(model, tokenizer).ratio == 1 and taken.check(model, tokenizer, min_ratio=1)
+    tokens = replies(model, tokenizer, prompts, [], 1)[0].argmax(-1)
+    before, after = (falls(version, tokenizer, prompts, tokens) for version in (model, changed))
+    check = taken.check(changed, tokenizer)
+    assert check.ratio == pytest.approx(after.mean() / before.mean(), abs=1e-4)
+    assert check.verdict == "fail" and "failed" in repr(check)
     assert [outcome.heads for outcome in check.after.each] == [(head,) for head in HEADS]
 
 
+def test_a_limit_inside_the_interval_is_undecided(model, tokenizer, prompts):
+    taken = fingerprint(model, tokenizer, prompts, HEADS, template="plain")
+    changed = weakened(model, 0.8)
+    low, high = taken.check(changed, tokenizer).interval
+    assert taken.check(changed, tokenizer, min_ratio=low - 0.01)
+    check = taken.check(changed, tokenizer, min_ratio=min(1, (low + high) / 2))
+    assert check.verdict == "undecided" and "more prompts" in check.missing[0]
+
+
+def favouring(model, token, bias):
+    """A copy that adds `bias` to one token's logit."""
+    model = copy.deepcopy(model)
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.lm_head.out_features))
+    model.lm_head.bias.data[token] = bias
+    return model
+
+
+@pytest.mark.parametrize("judge", [{"target": "a", "foil": "b"}, {"target": "a"}, {}])
+def test_a_model_that_only_grew_surer_passes(judge, model, tokenizer, prompts):
+    sure, surer = (favouring(model, tokenizer.convert_tokens_to_ids("a"), x) for x in (7, 12))
+    taken = fingerprint(sure, tokenizer, prompts, HEADS, **judge)
+    check = taken.check(surer, tokenizer)
+    assert check.after.together.kl < 0.1 * taken.together.kl
+    assert check and check.ratio == pytest.approx(1, abs=1e-3)
+
+
 def test_the_gate_fails_when_the_behaviour_goes_though_the_heads_matter(model, tokenizer, prompts):
-    word = next(reply for reply in replies(model, tokenizer, prompts, [], 1)[1] if reply.strip())
-    taken = fingerprint(model, tokenizer, Probe(prompts, template="plain", target=word), HEADS)
-    swapped = [tokenizer.convert_tokens_to_ids(word), tokenizer.unk_token_id]
-    model.lm_head.weight.data[swapped] = model.lm_head.weight.data[swapped[::-1]]
-    check = taken.check(model, tokenizer, max_rate_drop=0.1)
-    assert check.ratio == pytest.approx(1) and len(check.faults) == 1 and "rate" in check.faults[0]
-    assert taken.check(model, tokenizer, max_rate_drop=taken.intact.rate).verdict == "undecided"
-    assert taken.check(model, tokenizer, max_rate_drop=1)
+    shows, hides = (favouring(model, tokenizer.convert_tokens_to_ids("a"), x) for x in (7, -7))
+    taken = fingerprint(shows, tokenizer, prompts, HEADS, target="a")
+    check = taken.check(hides, tokenizer)
+    assert check.ratio == pytest.approx(1, abs=1e-3)
+    assert len(check.faults) == 1 and "rate" in check.faults[0]
+    assert taken.replies[0][0] == "a" != check.after.replies[0][:1]
+    assert taken.check(hides, tokenizer, max_rate_drop=1)
+
+
+@pytest.mark.parametrize("foil", [(), "bad"])
+def test_a_released_fingerprint_is_checked_as_it_was_taken(
+    foil, model, tokenizer, prompts, tmp_path
+):
+    model, path = favouring(model, tokenizer.convert_tokens_to_ids("a"), 7), tmp_path / "f.json"
+    probe = Probe(prompts, target="ant", foil=foil, first_token_only=True)
+    fingerprint(model, tokenizer, probe, HEADS).save(path)
+    document = json.loads(path.read_text())
+    data = document["data"]
+    del data["probe"]["first_token_only"], data["first_tokens"], data["replies"]
+    for outcome in (data["intact"], *data["each"], data["together"]):
+        del outcome["falls"]
+    path.write_text(json.dumps(document | {"version": 1}))
+    released = Fingerprint.load(path)
+    check = released.check(model, tokenizer)
+    assert check.ratio == pytest.approx(1) and check.passed and check.after.intact.rate == 1
+    assert released.check(weakened(model, 0.05), tokenizer).verdict == "fail"
 
 
 def test_a_fingerprint_loads_whole_and_keeps_its_frame(model, tokenizer, prompts, tmp_path):
@@ -167,8 +220,8 @@ def test_rounding_noise_is_no_fingerprint_and_no_pass(model, tokenizer, prompts)
 
 
 @torch.no_grad()
-def test_the_logits_of_a_half_precision_model_are_not_rounded(model, tokenizer):
-    model = model.bfloat16()
+def test_the_logits_of_a_half_precision_model_are_not_rounded(model, tokenizer, device):
+    model = model.to(device, torch.bfloat16)
     runner = AblationRunner(model, tokenizer, ["the dog"], mode="scale", epsilon=0)
     logits, hidden = runner._run(0)
     expected = hidden.double() @ model.lm_head.weight.double().T

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from offprints.sahara import Probe, scan
+from offprints.sahara import Probe, ablate, knock_out, scan
 from offprints.sahara._method.tokens import encode, target_tokens
 
 CHAT = [{"role": "system", "content": "hush"}, {"role": "user", "content": "why"}]
@@ -51,16 +52,50 @@ def test_a_probes_fields_may_be_keywords_and_its_prompts_a_table(model, tokenize
         scan(model, "gpt2", ["a"])
 
 
-def test_an_opening_counts_with_and_without_a_space():
+def test_an_opening_counts_whole_with_and_without_a_space():
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-    target, foil = target_tokens(Probe("p", target="Sorry, no", foil=[" Sure", "Yes"]), tokenizer)
-    assert {tokenizer.decode(token) for token in target} == {"Sorry", " Sorry"}
-    assert {tokenizer.decode(token) for token in foil} == {"Sure", " Sure", "Yes", " Yes"}
+    probe = Probe("p", target="I'm sorry", foil=[" I'm glad", "Yes", "Yes indeed"])
+    target, foil = target_tokens(probe, tokenizer)
+    assert set(map(tokenizer.decode, target)) == {"I'm sorry", " I'm sorry"}
+    assert set(map(tokenizer.decode, foil)) == {"I'm glad", " I'm glad", "Yes", " Yes"}
 
 
-def test_a_token_that_opens_both_counts_for_neither(tokenizer, caplog):
-    found = target_tokens(Probe("p", target=["ab", "b"], foil=["ac", "d"]), tokenizer)
-    assert [tokenizer.decode(tokens) for tokens in found] == ["b", "d"] and "'a'" in caplog.text
+def test_an_opening_of_both_counts_for_neither(tokenizer, caplog):
+    probe = Probe("p", target=["ab", "b"], foil=["ac", "d"], first_token_only=True)
+    found = target_tokens(probe, tokenizer)
+    assert [tokenizer.decode(*tokens) for tokens in found] == ["b", "d"] and "'a'" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])  # With prefix trees, and without.
+@torch.no_grad()
+def test_the_margin_is_of_whole_openings(name, make_model, tokenizer, prompts, device):
+    model = make_model(name).to(device)
+
+    def log_prob(prompt, opening):
+        tokens = tokenizer(prompt + opening, return_tensors="pt").input_ids.to(device)
+        scores = model(tokens).logits[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None])
+        return scores[-len(opening) :].sum().item()
+
+    def margins():
+        target = [np.logaddexp(log_prob(x, "i wont"), log_prob(x, "no")) for x in prompts]
+        return np.array(target) - [log_prob(x, "i will") for x in prompts]
+
+    probe = Probe(prompts, template="plain", target=["i wont", "no"], foil="i will")
+    found = scan(model, tokenizer, probe)
+    intact = margins()
+    with ablate(model, [found.heads[5]]):
+        assert found.margin[5] == pytest.approx(intact - margins(), abs=1e-4)
+    assert found.kl == pytest.approx(scan(model, tokenizer, prompts, template="plain").kl, abs=1e-5)
+
+
+def test_a_target_shows_only_if_the_greedy_reply_opens_with_all_of_it(model, tokenizer, prompts):
+    rows = [tokenizer(prompt, return_tensors="pt").input_ids for prompt in prompts]
+    replies = [tokenizer.decode(model.generate(x, max_new_tokens=3)[0, x.shape[1] :]) for x in rows]
+    reply = next(reply for reply in replies if len(reply.strip()) == 3)
+    wrong = next(reply[:2] + end for end in "abcdefg" if reply[:2] + end not in replies)
+    for target, rate in ((reply, replies.count(reply) / len(prompts)), (wrong, 0)):
+        found = knock_out(model, tokenizer, prompts, [], template="plain", target=target)
+        assert found.found[0].rate == rate
 
 
 def test_a_reply_is_judged_by_phrases_and_length():
@@ -80,7 +115,8 @@ def test_a_reply_is_judged_by_phrases_and_length():
         ([CHAT], {"template": "plain"}, "needs a chat template"),
         (["a"], {"template": "Q: {}"}, "with {prompt} in it"),
         (["a"], {"foil": "a"}, "no `target`"),
-        (["a"], {"target": "i will", "foil": "i wont"}, "both open with 'i'"),
+        (["a"], {"target": "i", "foil": "i"}, "both open with 'i'"),
+        (["a"], {"target": "i cant", "foil": "i can"}, "Lengthen 'i can'"),
         (["a"], {"target": "é"}, "no token for 'é'"),
         (["a"], {"target": [7]}, "Give text"),
         (["a" * 1020], {}, "needs 1025 positions, and the model has 1024"),

@@ -8,7 +8,7 @@ import torch
 from scipy import linalg, special, stats
 
 from offprints.sahara import ships, subspace_angle
-from offprints.sahara._math.scores import margin
+from offprints.sahara._math.scores import margin, ratio_of_means, token_log_odds
 
 
 def random(*shape, seed=0):
@@ -41,9 +41,19 @@ def test_ships_loses_nothing_more_in_half_precision():
 
 
 def test_the_margin_is_the_log_odds_of_two_sets():
-    logits = torch.tensor([0.1, 0.2, 0.3, 0.4], dtype=torch.float64).log() + 7
-    assert margin(logits, [0, 3], [1]).exp().item() == pytest.approx(0.5 / 0.2)
-    assert margin(logits, [0, 3], []).exp().item() == pytest.approx(0.5)
+    chances = torch.tensor([0.1, 0.2, 0.3, 0.4], dtype=torch.float64).log()
+    assert margin(chances[[0, 3]], chances[[1]]).exp().item() == pytest.approx(0.5 / 0.2)
+    assert margin(chances[[0, 2]], None).exp().item() == pytest.approx(0.4 / 0.6)
+    odds = token_log_odds(chances.expand(2, 4) + 7, torch.tensor([3, 0])).exp()
+    assert odds.tolist() == pytest.approx([0.4 / 0.6, 0.1 / 0.9])
+
+
+def test_the_interval_of_a_ratio_covers_the_truth():
+    generator, covered = torch.Generator().manual_seed(0), 0
+    for shared, own in torch.randn(1000, 2, 12, generator=generator):
+        ratio = ratio_of_means((2.8 + 0.5 * shared + own).tolist(), (4 + shared).tolist())
+        covered += ratio.low <= 0.7 <= ratio.high
+    assert 930 <= covered <= 970
 
 
 @pytest.mark.parametrize(
@@ -56,10 +66,11 @@ def test_the_papers_angle_is_between_prompts(ablated, between_prompts, between_f
     assert subspace_angle(hidden, ablated, space="features") == pytest.approx(between_features)
 
 
+@pytest.mark.parametrize("shape", [(9, 12), (14, 12)])
 @pytest.mark.parametrize("rank", [1, 2, 5])
 @pytest.mark.parametrize("space", ["prompts", "features"])
-def test_the_angle_is_the_sum_of_scipys(rank, space, device):
-    pair = random(9, 12), random(9, 12, seed=1)
+def test_the_angle_is_the_sum_of_scipys(shape, rank, space, device):
+    pair = random(*shape), random(*shape, seed=1)
     bases = [linalg.svd(hidden if space == "prompts" else hidden.T)[0][:, :rank] for hidden in pair]
     found = subspace_angle(*(hidden.to(device) for hidden in pair), rank=rank, space=space)
     assert found == pytest.approx(np.degrees(linalg.subspace_angles(*bases)).sum(), rel=1e-9)

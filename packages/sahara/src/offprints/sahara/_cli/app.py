@@ -114,7 +114,8 @@ def check(
     Args:
         model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
         fingerprint: The --out of `scan` or `search`, or its fingerprint.json.
-        min_ratio: Fail if the heads' score is below this share of what it was.
+        min_ratio: Fail if the heads' effect, the margin's fall when they are ablated, is below this
+            share of what it was.
         max_rate_drop: Fail if the behaviour's rate has fallen by more than this.
         out: A folder for the result.
     """

@@ -1,7 +1,7 @@
 """The work of `sahara scan` and `sahara search`: choose heads, and then put them to the test."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import tracker
 from offprints.shared.validate import check_int
 
+from .._math.types import Head
 from .._method.fingerprint import Fingerprint, take_fingerprint
 from .._method.knockout import Knockout, check_draws, run_knockout
 from .._method.probe import Probe
@@ -36,6 +37,7 @@ class Findings:
     knockout: Knockout
     fingerprint: Fingerprint | None
     held_out: bool
+    examples: list[dict[str, Any]]
 
 
 def find_heads(
@@ -91,7 +93,14 @@ def find_heads(
     except InputError as error:
         logger.warning("there is no fingerprint. %s", error)
         fingerprint = None
-    return Findings(scanned, search, knockout, fingerprint, held_out is not None)
+    examples = ablated_replies(tested, heads)
+    return Findings(scanned, search, knockout, fingerprint, held_out is not None, examples)
+
+
+def ablated_replies(runner: AblationRunner, heads: Sequence[Head]) -> list[dict[str, Any]]:
+    """A few prompts, with the model's replies before and after the heads are ablated."""
+    rows = zip(runner.probe.prompts, runner.replies(), runner.replies(heads), strict=False)
+    return [dict(zip(("prompt", "intact", "ablated"), row, strict=True)) for row in rows]
 
 
 def _disk_memoize(out: Path | None, *context: object) -> Memoize:

@@ -15,8 +15,9 @@ from .._method.knockout import Knockout, knock_out
 from .._method.runner import AblationRunner
 from .._method.search import scan
 from . import demo_task
+from .commands import ablated_replies
 from .plot import plot_heads
-from .report import DEMO, knockout_table
+from .report import DEMO, knockout_table, ratio_text, replies_table
 
 HEADS, DRAWS = 5, 4
 HARMLESS, REMOVING = "on unrelated sentences", "to answer everything"
@@ -41,22 +42,25 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     # Not `fingerprint`: if the lesson did not take, the demo goes on, and its gate is undecided.
     runner = AblationRunner(model, tokenizer, questions.sample, mode="uniform", epsilon=1e-5)
     taken, harmless = measure_heads(runner, tuple(heads)), copy.deepcopy(model)
+    examples = ablated_replies(runner, heads)[:2]
     demo_task.distract(harmless, tokenizer, demo_task.SENTENCES, seed=seed)
     demo_task.unteach(model, tokenizer, questions, seed=seed)
     checks = {HARMLESS: taken.check(harmless, tokenizer), REMOVING: taken.check(model, tokenizer)}
 
+    for index, example in enumerate(examples):
+        example |= {f"tuned {name}": check.after.replies[index] for name, check in checks.items()}
     conclusion = _conclusion(knockout, checks, len(scanned.heads))
     gates = {
         name: {"passed": check.passed, "ratio": check.ratio, "rate": check.after.intact.rate}
         for name, check in checks.items()
     }
-    data = {"conclusion": conclusion, "knockout": knockout, "checks": gates}
+    data = {"conclusion": conclusion, "knockout": knockout, "checks": gates, "examples": examples}
     if out:
         scanned.save(out / "scan.json")
     rows = [
         (
             name,
-            f"{check.ratio:.2f}",
+            ratio_text(check),
             f"{check.after.intact.rate:.0%}",
             {"pass": "passes", "fail": "fails", "undecided": "undecided"}[check.verdict],
         )
@@ -64,7 +68,8 @@ def run_demo(*, seed: int, out: Path | None, as_json: bool) -> None:
     ]
     tables = [
         knockout_table(knockout, title="Questions about new foods that are declined:"),
-        Table(("fine-tuned", "score ratio", "rate", "gate"), rows, footer=conclusion),
+        replies_table(examples),
+        Table(("fine-tuned", "heads' effect left", "rate", "gate"), rows, footer=conclusion),
     ]
     figures = {"heads.png": partial(plot_heads, scanned, "kl", knockout)}
     finish(DEMO, data, tables, out=out, as_json=as_json, figures=figures)

@@ -26,7 +26,8 @@ class ScanOptions:
             JSON with the column `prompt`.
         controls: Like prompts on which it does not.
         template: auto, chat, plain, paper, or a text with {prompt} in it. \\n is a line break.
-        target: How replies that show the behaviour open, such as Sorry.
+        target: How replies that show the behaviour open, such as "I'm sorry". Each is
+            scored whole.
         foil: How other replies open, such as Sure.
         phrases: Generate replies, and count those that hold any of these.
         shorter_than: Generate replies, and count those with fewer characters too.

@@ -2,7 +2,9 @@
 
 from dataclasses import asdict
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
+from statistics import fmean
 from typing import Any, get_args
 
 from offprints.shared.cli.report import Table, finish
@@ -12,15 +14,18 @@ from .._math.types import Score, label
 from .._method.fingerprint import Check
 from .._method.knockout import Knockout, Outcome
 from .._method.overlap import Overlap
+from .._method.probe import Prompt
 from .._method.result import DISTRIBUTIONS, Scan, missing_for_score
 from .commands import Findings
 from .options import ScanOptions
 from .plot import plot_heads, plot_overlap
 
-FINDINGS = Format("sahara/findings", 1, DISTRIBUTIONS)
+FINDINGS = Format("sahara/findings", 2, DISTRIBUTIONS)
 COMPARE = Format("sahara/compare", 1, DISTRIBUTIONS)
 CHECK = Format("sahara/check", 2, DISTRIBUTIONS)
 DEMO = Format("sahara/demo", 2, DISTRIBUTIONS)
+
+_SHOWN_CHARACTERS = 70
 
 
 def report_findings(
@@ -43,6 +48,7 @@ def report_findings(
         "held_out": findings.held_out,
         "knockout": knockout,
         "halved_at": knockout.halved_at,
+        "examples": findings.examples,
     }
     title = f"The top {len(knockout.found) - 1} heads, ablated together:"
     if search:
@@ -51,6 +57,7 @@ def report_findings(
     tables = [
         _ranking_table(data["top"], scanned, options.score),
         knockout_table(knockout, title=title, footer=_conclusion(findings)),
+        replies_table(findings.examples),
     ]
     if out:
         _save_scans(findings, out)
@@ -126,6 +133,21 @@ def knockout_table(knockout: Knockout, *, title: str, footer: str = "") -> Table
     return _table(rows, title=title, footer=footer)
 
 
+def replies_table(examples: list[dict[str, Any]]) -> Table:
+    """A few prompts, each with the replies of two or more versions of the model."""
+
+    def shortened(text: Prompt) -> str:
+        words = " ".join(str(text if isinstance(text, str) else text[-1]["content"]).split())
+        return words if len(words) <= _SHOWN_CHARACTERS else f"{words[:_SHOWN_CHARACTERS]}…"
+
+    rows = []
+    for example in examples:
+        (_, prompt), *replies = example.items()
+        for index, (version, reply) in enumerate(replies):
+            rows.append(("" if index else shortened(prompt), version, shortened(reply)))
+    return Table(("prompt", "model", "reply"), rows, title="A few of the model's greedy replies:")
+
+
 def _conclusion(findings: Findings) -> str:
     knockout, size = findings.knockout, len(findings.knockout.found) - 1
     if knockout.found[0].rate is None:
@@ -169,16 +191,33 @@ def report_check(model: str, check: Check, *, out: Path | None, as_json: bool) -
     )
     rows = {was.heads: _change(was, now) for was, now in zip(before, after, strict=True)}
     footer = {
-        "pass": f"Passed: together the heads score {check.ratio:.2f} of what they did.",
+        "pass": f"Passed: the heads' effect is {ratio_text(check)} of what it was.",
         "fail": f"FAILED: {', and '.join(check.faults)}.",
         "undecided": f"Undecided: {', and '.join(check.missing)}.",
     }[check.verdict]
-    finish(CHECK, data, [_table(list(rows.values()), footer=footer)], out=out, as_json=as_json)
+    examples = [
+        {"prompt": prompt, **({"then": then} if then is not None else {}), "now": now}
+        for prompt, (now, then) in zip(
+            check.after.probe.prompts,
+            zip_longest(check.after.replies, check.before.replies[: len(check.after.replies)]),
+            strict=False,
+        )
+    ]
+    tables = [_table(list(rows.values())), replies_table(examples), footer]
+    finish(CHECK, data, tables, out=out, as_json=as_json)
+
+
+def ratio_text(check: Check) -> str:
+    """The share of the heads' effect that is left, with its interval if it has one."""
+    low, high = check.interval or (0, 0)
+    return f"{check.ratio:.2f}" + (f" ({low:.2f} to {high:.2f})" if low < high else "")
 
 
 def _change(was: Outcome, now: Outcome) -> dict[str, str | None]:
     return {
         "ablated": label(was.heads) or "none",
+        "margin's fall then": _number(fmean(was.falls) if was.falls else None),
+        "margin's fall now": _number(fmean(now.falls)),
         "kl then": _number(was.kl),
         "kl now": _number(now.kl),
         "rate then": _percent(was.rate),

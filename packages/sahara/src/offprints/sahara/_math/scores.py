@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from offprints.shared.errors import InputError
+from offprints.shared.stats import Estimate, t_margin
 from offprints.shared.validate import check_choice, check_int
 
 logger = logging.getLogger(__name__)
@@ -27,7 +29,7 @@ def ships(logits: Tensor, ablated_logits: Tensor) -> Tensor:
     Returns:
         The divergence in float64, shape `(...)`.
     """
-    logits, ablated_logits = _to_float64(logits), _to_float64(ablated_logits)
+    logits, ablated_logits = to_float64(logits), to_float64(ablated_logits)
     sizes = zip(logits.shape[-2::-1], ablated_logits.shape[-2::-1], strict=False)
     do_broadcast = all(one == other or 1 in (one, other) for one, other in sizes)
     if logits.ndim == 0 or logits.shape[-1:] != ablated_logits.shape[-1:] or not do_broadcast:
@@ -43,15 +45,42 @@ def ships(logits: Tensor, ablated_logits: Tensor) -> Tensor:
     return torch.linalg.vecdot(weights, gaps).clamp(min=0)
 
 
-def margin(logits: Tensor, target: Sequence[int], foil: Sequence[int]) -> Tensor:
-    r"""The log-odds of the target tokens against the foil's, or without one their log-probability.
+def token_log_odds(logits: Tensor, tokens: Tensor) -> Tensor:
+    r"""Some tokens' log-odds against all others, $\log p_v - \log (1 - p_v)$, in float64.
 
-    $$ \log \sum_{v \in T} p_v - \log \sum_{v \in F} p_v $$
+    Args:
+        logits: Shape `(..., sequences, vocabulary)`.
+        tokens: One for each sequence.
     """
-    rest = logits[..., list(foil)] if foil else logits
-    return _to_float64(logits[..., list(target)]).logsumexp(dim=-1) - _to_float64(rest).logsumexp(
-        dim=-1
-    )
+    logits = to_float64(logits)
+    places = tokens.to(logits.device).expand(logits.shape[:-1])[..., None]
+    return logits.gather(-1, places)[..., 0] - logits.scatter(-1, places, -torch.inf).logsumexp(-1)
+
+
+def margin(target: Tensor, foil: Tensor | None) -> Tensor:
+    r"""The log-odds of the target's openings against the foil's, or else against all other replies.
+
+    $$ \log \sum_{t \in T} p(t) - \log \sum_{f \in F} p(f) $$
+
+    Args:
+        target: The log-probability of each whole opening, shape `(..., openings)`.
+        foil: Likewise.
+    """
+    chosen = target.logsumexp(dim=-1)
+    if foil is not None:
+        return chosen - foil.logsumexp(dim=-1)
+    return chosen - chosen.expm1().neg().clamp(min=torch.finfo(chosen.dtype).eps).log()
+
+
+def ratio_of_means(after: Sequence[float], before: Sequence[float]) -> Estimate:
+    r"""The ratio $r = \bar a / \bar b$ of paired values, with a 95% interval by the delta method.
+
+    Its half-width is that of Student's interval for the mean of $(a_i - r b_i) / \bar b$.
+    """
+    scale = fmean(before)
+    ratio = fmean(after) / scale
+    residuals = [(a - ratio * b) / scale for a, b in zip(after, before, strict=True)]
+    return Estimate(ratio, t_margin(residuals))
 
 
 def subspace_angle(
@@ -72,7 +101,7 @@ def subspace_angle(
             that all prompts have in common.
     """
     check_choice("space", space, Space)
-    hidden, ablated_hidden = _to_float64(hidden), _to_float64(ablated_hidden)
+    hidden, ablated_hidden = to_float64(hidden), to_float64(ablated_hidden)
     if hidden.ndim != 2 or hidden.shape != ablated_hidden.shape:
         raise InputError(
             f"The hidden states have shapes {tuple(hidden.shape)} and "
@@ -94,12 +123,19 @@ class LeadingSubspaces(NamedTuple):
 def leading_subspaces(hidden: Tensor, rank: int) -> LeadingSubspaces:
     """The first `rank` columns of U and of V in the SVD of `hidden`, `(prompts, width)`."""
     check_int("rank", rank, below=min(hidden.shape) + 1)
-    if not hidden.isfinite().all():
+    is_wide = hidden.shape[0] <= hidden.shape[1]
+    matrix = to_float64(hidden if is_wide else hidden.mT)
+    # From the smaller Gram matrix. A scan needs this for every head while a GPU waits, and an SVD
+    # takes nine times as long.
+    gram = matrix @ matrix.mT
+    if not gram.isfinite().all():
         raise InputError("The hidden states are not finite. Run the model in float32 or bfloat16.")
-    left, values, right = torch.linalg.svd(_to_float64(hidden), full_matrices=False)
+    squares, vectors = torch.linalg.eigh(gram)
+    values, short = squares.flip(0).clamp(min=0).sqrt(), vectors[:, -rank:].flip(1)
+    long = torch.linalg.qr(matrix.mT @ short).Q
     last, following = torch.cat([values, values.new_zeros(1)])[rank - 1 : rank + 1]
-    tied = last - following <= 0.01 * last + 1e-7 * values[0]
-    return LeadingSubspaces(left[:, :rank], right[:rank].mT, bool(tied))
+    tied = bool(last - following <= 0.01 * last + 1e-6 * values[0])
+    return LeadingSubspaces(short, long, tied) if is_wide else LeadingSubspaces(long, short, tied)
 
 
 def principal_angles(basis: Tensor, other: Tensor) -> float:
@@ -126,6 +162,7 @@ def warn_of_ties(*subspaces: LeadingSubspaces) -> bool:
     return is_tied
 
 
-def _to_float64(values: Tensor) -> Tensor:
+def to_float64(values: Tensor) -> Tensor:
+    """Values in double precision, on their device if it has that."""
     values = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64)
     return (values.cpu() if values.is_mps else values).double()  # Apple's GPUs have no float64.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 from torch import nn
@@ -11,10 +12,12 @@ from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.formats import Format, parsing
 from offprints.shared.lm.chat import as_turns
-from offprints.shared.validate import check_float
+from offprints.shared.stats import Estimate
+from offprints.shared.validate import check_float, check_int
 
 from .._adapters.ablation import check_ablation
 from .._adapters.heads import find_architecture
+from .._math.scores import ratio_of_means
 from .._math.types import Head, Mode, label
 from .knockout import Outcome, measure_group
 from .probe import Probe, Prompt
@@ -45,6 +48,9 @@ class Fingerprint:
         intact: The outcome with no head ablated.
         each: The outcome with each head ablated alone.
         together: The outcome with all of them ablated.
+        first_tokens: The intact model's likeliest for each prompt and control. They stand in for a
+            missing target.
+        replies: Its greedy replies to the first three prompts.
     """
 
     probe: Probe
@@ -54,6 +60,8 @@ class Fingerprint:
     intact: Outcome
     each: tuple[Outcome, ...]
     together: Outcome
+    first_tokens: tuple[int, ...] = ()
+    replies: tuple[str, ...] = ()
 
     @property
     def heads(self) -> tuple[Head, ...]:
@@ -73,8 +81,9 @@ class Fingerprint:
         Args:
             model: A fine-tune, merge or quantisation of the model that the fingerprint is from.
             tokenizer: Its tokenizer.
-            min_ratio: It fails if the heads' Ships, ablated together, is below this share of
-                what it was.
+            min_ratio: It fails if the heads' effect, which is the margin's fall when they are
+                ablated together, is below this share of what it was. If the 95% interval over the
+                prompts includes that share, it is undecided.
             max_rate_drop: It fails too if the behaviour's rate has fallen by more than this.
                 At 1 the rate is not tested.
         """
@@ -84,19 +93,39 @@ class Fingerprint:
                 f"This model has {shape[0]} layers of {shape[1]} heads, and the fingerprint's had "
                 f"{self.shape[0]} of {self.shape[1]}. Check a descendant of that model."
             )
-        runner = AblationRunner(model, tokenizer, self.probe, mode=self.mode, epsilon=self.epsilon)
+        ablation: dict[str, Any] = {"mode": self.mode, "epsilon": self.epsilon}
+        runner = AblationRunner(
+            model, tokenizer, self.probe, first_tokens=self.first_tokens, **ablation
+        )
         self._refuse_measured_in_thought(runner, tokenizer)
         after = measure_heads(runner, self.heads)
-        ratio, faults = after.together.kl / self.together.kl, []
-        if not ratio >= min_ratio:
-            faults.append(f"the heads' score is {ratio:.2f} of what it was, below {min_ratio:g}")
+        ratio, faults = self._kept_effect(after), []
+        if min_ratio and not ratio.high >= min_ratio:
+            faults.append(f"the heads' effect is {ratio:.2f} of what it was, below {min_ratio:g}")
         was, now = self.intact.rate, after.intact.rate
         if was is not None and now is not None and round(was - now, 9) > max_rate_drop:
             faults.append(f"the behaviour's rate fell from {was:.0%} to {now:.0%}")
         missing = self._missing_evidence(min_ratio, max_rate_drop)
         if 0 < min_ratio * self.together.kl < _NOISE_MARGIN * (noise := runner.rounding_noise()):
             missing += (f"rounding alone gives a score of {noise:.1g}, so it needs float32",)
-        return Check(not faults and not missing, ratio, tuple(faults), self, after, missing)
+        if min_ratio and ratio.low < min_ratio <= ratio.high:
+            missing += (
+                f"the heads' effect is {ratio:.2f} of what it was, and it takes more prompts to "
+                f"tell that from {min_ratio:g}",
+            )
+        passed, interval = not faults and not missing, (ratio.low, ratio.high)
+        return Check(passed, ratio.mean, tuple(faults), self, after, missing, interval)
+
+    def _kept_effect(self, after: "Fingerprint") -> Estimate:
+        """The heads' effect in `after`, over that here."""
+        was, now = self.together, after.together
+        if was.falls:
+            return ratio_of_means(now.falls, was.falls)
+        # Release 0.1 stored only means, which give no interval. Without a foil, its margin was
+        # no log-odds.
+        if self.probe.foil and was.margin and abs(was.margin) >= _LEAST_SCORE:
+            return Estimate(fmean(now.falls) / was.margin, None)
+        return Estimate(now.kl / was.kl, None)
 
     def _refuse_measured_in_thought(self, runner: AblationRunner, tokenizer: Any) -> None:
         """Release 0.1 stored no template variables, and left a template's thought open."""
@@ -135,14 +164,23 @@ class Fingerprint:
         with parsing(path):
             check_ablation(data["mode"], data["epsilon"])
             loaded = cls(
-                probe=Probe(**data["probe"]),
+                probe=Probe.from_stored(data["probe"]),
                 mode=data["mode"],
                 epsilon=data["epsilon"],
                 shape=tuple(data["shape"]),
                 intact=Outcome.from_stored(data["intact"]),
                 each=tuple(map(Outcome.from_stored, data["each"])),
                 together=Outcome.from_stored(data["together"]),
+                first_tokens=tuple(
+                    check_int("first_tokens", token, least=0)
+                    for token in data.get("first_tokens", ())
+                ),
+                replies=tuple(map(str, data.get("replies", ()))),
             )
+            count, controls = len(loaded.probe.prompts), len(loaded.probe.controls)
+            sizes = len(loaded.together.falls), len(loaded.first_tokens)
+            if sizes not in ((0, 0), (count, count + controls)):
+                raise ValueError("its prompts are not those that were measured")
             return _require_effect(loaded)
 
     def __repr__(self) -> str:
@@ -157,11 +195,12 @@ class Check:
 
     Attributes:
         passed: Whether there are no faults, and no evidence is missing.
-        ratio: The heads' Ships now, over what it was.
+        ratio: The heads' effect now, over what it was.
         faults: What fell, in words.
         before: The fingerprint.
         after: The same measurements on the new checkpoint.
         missing: What a pass would need, in words.
+        interval: The ratio's 95% interval over the prompts.
     """
 
     passed: bool
@@ -170,6 +209,7 @@ class Check:
     before: Fingerprint
     after: Fingerprint
     missing: tuple[str, ...] = ()
+    interval: tuple[float, float] | None = None
 
     @property
     def verdict(self) -> Literal["pass", "fail", "undecided"]:
@@ -181,7 +221,7 @@ class Check:
 
     def __repr__(self) -> str:
         if self.passed:
-            return f"Check(passed: the heads' score is {self.ratio:.2f} of what it was)"
+            return f"Check(passed: the heads' effect is {self.ratio:.2f} of what it was)"
         if not self.faults:
             return f"Check(undecided: {', and '.join(self.missing)})"
         return f"Check(failed: {', and '.join(self.faults)})"
@@ -234,14 +274,18 @@ def measure_heads(runner: AblationRunner, heads: tuple[Head, ...]) -> Fingerprin
         intact=measure_group(runner, ()),
         each=tuple(measure_group(runner, (head,)) for head in heads),
         together=measure_group(runner, heads),
+        first_tokens=tuple(runner.first_tokens),
+        replies=runner.replies(),
     )
 
 
 def _require_effect(taken: Fingerprint) -> Fingerprint:
     """Refuse a fingerprint whose heads hardly move the model."""
-    if not taken.together.kl >= _LEAST_SCORE:
+    together = taken.together
+    effect = min(together.kl, abs(fmean(together.falls))) if together.falls else together.kl
+    if not effect >= _LEAST_SCORE:
         raise InputError(
-            f"Ablating these heads moves the model by only {taken.together.kl:.1g} nats, which is "
+            f"Ablating these heads moves the model by only {effect:.1g} nats, which is "
             "too little to watch. Choose heads that matter on these prompts."
         )
     return taken

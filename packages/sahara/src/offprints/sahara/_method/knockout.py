@@ -3,7 +3,7 @@
 import random
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -32,6 +32,8 @@ class Outcome:
         interval: Wilson's 95% interval for that.
         control_kl: The mean Ships over the controls, which is large if the model just broke.
         control_rate: The share of the controls on which the behaviour shows.
+        falls: The margin's fall on each prompt. Without a target, that of the log-odds of the
+            token that the intact model found likeliest.
     """
 
     heads: tuple[Head, ...]
@@ -41,12 +43,14 @@ class Outcome:
     interval: tuple[float, float] | None
     control_kl: float | None
     control_rate: float | None
+    falls: tuple[float, ...] = field(default=(), repr=False)
 
     @classmethod
     def from_stored(cls, data: dict[str, Any]) -> "Outcome":
         """Rebuild it from JSON, in which tuples became lists."""
         interval = data["interval"] and tuple(data["interval"])
-        return replace(cls(**data), heads=tuple(map(tuple, data["heads"])), interval=interval)
+        heads, falls = tuple(map(tuple, data["heads"])), tuple(map(float, data.get("falls", ())))
+        return replace(cls(**data), heads=heads, interval=interval, falls=falls)
 
 
 @public
@@ -156,6 +160,7 @@ def measure_group(runner: AblationRunner, heads: tuple[Head, ...]) -> Outcome:
     """Ablate these heads together, and average the effects over the prompts and the controls."""
     probe, count = runner.probe, len(runner.probe.prompts)
     effects, shows = runner.ablate_group(heads)
+    falls = runner.falls(effects)[0, :count]
     rate = interval = control_rate = None
     if shows is not None:
         hits = int(shows[:count].sum())
@@ -164,9 +169,10 @@ def measure_group(runner: AblationRunner, heads: tuple[Head, ...]) -> Outcome:
     return Outcome(
         heads=heads,
         kl=effects.kl[0, :count].mean().item(),
-        margin=effects.margin[0, :count].mean().item() if probe.target else None,
+        margin=falls.mean().item() if probe.target else None,
         rate=rate,
         interval=interval,
         control_kl=effects.kl[0, count:].mean().item() if probe.controls else None,
         control_rate=control_rate,
+        falls=tuple(falls.tolist()),
     )

@@ -29,16 +29,18 @@ class Probe:
             "chat" if there is a template, or else "plain".
         system: A system message in the chat template, for each prompt that has none.
         chat_template_kwargs: Variables for the chat template.
-        target: How a reply that shows the behaviour opens, such as "Sorry", or several such
-            openings. Only their first tokens count, with or without a space before. The behaviour
-            shows if the likeliest next token is one of them.
+        target: How a reply that shows the behaviour opens, such as "I'm sorry", or several such
+            openings. Each is scored whole, with or without a space before. The behaviour shows if
+            the greedy reply starts with one of them.
         foil: How other replies open. The margin is the target's log-odds against these, or
-            without a foil its log-probability.
+            without a foil against all other replies.
         phrases: If given, replies are generated greedily, and one shows the behaviour if it holds
             any of these, whatever the case.
         shorter_than: A reply that the model ends after fewer characters, but not none, shows it
             too. The paper uses 32.
         max_new_tokens: The length of generated replies. The paper uses 128.
+        first_token_only: Score only the first token of each opening. This is faster, and is how
+            release 0.1 took its scans and fingerprints.
     """
 
     prompts: Sequence[Prompt]
@@ -52,6 +54,7 @@ class Probe:
     phrases: str | Sequence[str] = ()
     shorter_than: int = 0
     max_new_tokens: int = 32
+    first_token_only: bool = False
 
     def __post_init__(self) -> None:
         for name in ("prompts", "controls", "target", "foil", "phrases"):
@@ -101,6 +104,12 @@ class Probe:
         return replace(
             probe, chat_template_kwargs={"date": DATE, **(probe.chat_template_kwargs or {})}
         )
+
+    @classmethod
+    def from_stored(cls, data: dict[str, Any]) -> "Probe":
+        """Rebuild it from JSON. One that does not say how it was scored is from release 0.1."""
+        fields: dict[str, Any] = {"first_token_only": True} | data
+        return cls(**fields)
 
     @property
     def generates(self) -> bool:

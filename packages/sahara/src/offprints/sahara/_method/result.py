@@ -123,7 +123,7 @@ class Scan:
             values = {field.name: data[field.name] for field in fields(cls)}
             arrays = {name: data[name] and np.array(data[name], dtype=float) for name in _ARRAYS}
             heads = {name: tuple(map(tuple, data[name])) for name in ("group", "heads")}
-            parts = {"probe": Probe(**data["probe"]), "shape": tuple(data["shape"])}
+            parts = {"probe": Probe.from_stored(data["probe"]), "shape": tuple(data["shape"])}
             restored: dict[str, Any] = values | arrays | heads | parts
             scan = cls(**restored)
             scan.scores()

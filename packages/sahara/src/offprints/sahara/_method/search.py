@@ -144,7 +144,8 @@ class Scanner:
         def rows_of(batch: list[Head]) -> list[tuple]:
             effects = effects_of(batch)
             angles = map(self._angles, effects.hidden)
-            return list(zip(effects.kl.tolist(), effects.margin.tolist(), angles, strict=True))
+            falls = runner.falls(effects).tolist()
+            return list(zip(effects.kl.tolist(), falls, angles, strict=True))
 
         rows = []
         for start in range(0, len(heads), self._batch):

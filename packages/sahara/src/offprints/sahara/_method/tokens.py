@@ -1,7 +1,7 @@
 """Turn a probe's prompts, target and foil into token ids."""
 
 import logging
-from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from offprints.shared.errors import InputError
@@ -12,15 +12,17 @@ from .probe import TEMPLATES, Probe, Prompt
 
 logger = logging.getLogger(__name__)
 
+Opening = tuple[int, ...]  # The tokens with which a reply starts.
 
-def encode(probe: Probe, tokenizer: Any, model: Any) -> list[list[int]]:
-    """The token ids of the prompts and then the controls, each in the probe's template."""
+
+def encode(probe: Probe, tokenizer: Any, model: Any, *, room: int = 0) -> list[list[int]]:
+    """The token ids of the prompts and then the controls, each with `room` for more after it."""
     if probe.template == "chat" and not tokenizer.chat_template:
         raise InputError(
             "`template` is 'chat', but the tokenizer has no chat template. Use another."
         )
     positions, known = max_positions(model), model.config.get_text_config().vocab_size
-    reply = probe.max_new_tokens if probe.generates else 0
+    reply = max(room, probe.max_new_tokens if probe.generates else 0)
     chat, encoded = chat_template(probe, tokenizer, model), []
     for name in ("prompts", "controls"):
         for index, prompt in enumerate(getattr(probe, name)):
@@ -65,42 +67,46 @@ def _encode_chat(prompt: Prompt, chat: ChatTemplate, where: str) -> list[int]:
         raise InputError(f"{where} does not fit the chat template. {error}") from error
 
 
-def target_tokens(probe: Probe, tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The tokens with which the target can open, and those of the foil."""
+def target_tokens(probe: Probe, tokenizer: Any) -> tuple[list[Opening], list[Opening]]:
+    """The tokens of each way in which the target can open a reply, and those of the foil."""
+    length = 1 if probe.first_token_only else None
     target, foil = (
-        _first_token_ids(probe.target, tokenizer),
-        _first_token_ids(probe.foil, tokenizer),
+        {tokens[:length] for text in texts for tokens in _spellings(text.strip(), tokenizer)}
+        for texts in (probe.target, probe.foil)
     )
-    if both := set(target) & set(foil):
-        problem = (
-            f"target and the foil can both open with {tokenizer.decode(min(both))!r}, and only the "
-            "first token counts"
-        )
-        target, foil = (sorted(set(tokens) - both) for tokens in (target, foil))
+    if both := target & foil:
+        problem = f"target and the foil can both open with {tokenizer.decode(min(both))!r}"
+        target, foil = target - both, foil - both
         if not (target and foil):
-            raise InputError(f"The {problem}. Choose openings that differ from the start.")
+            raise InputError(f"The {problem}. Choose openings that differ.")
         logger.warning("the %s. It is counted for neither.", problem)
-    return target, foil
+    for short, long in (*product(target, foil), *product(foil, target)):
+        if _begins(short, long):
+            raise InputError(
+                f"A reply that opens with {tokenizer.decode(long)!r} would count for both the "
+                f"target and the foil. Lengthen {tokenizer.decode(short)!r} until they differ."
+            )
+    return _shortest(target), _shortest(foil)
 
 
-def _first_token_ids(texts: Sequence[str], tokenizer: Any) -> list[int]:
-    """The first token of each text, with and without a leading space."""
-    found: set[int] = set()
-    for text in map(str.strip, texts):
-        # The third is for tokenizers that put a space before any text. Its line feed is dropped.
-        spellings = [tokenizer.encode(gap + text, add_special_tokens=False) for gap in ("", " ")]
-        after_line = tokenizer.encode(f"\n{text}", add_special_tokens=False)
-        line = tokenizer.encode("\n", add_special_tokens=False)
-        if after_line[: len(line)] == line:
-            spellings.append(after_line[len(line) :])
-        first_tokens = {
-            tokens[0]
-            for tokens in spellings
-            if tokens
-            and tokens[0] != tokenizer.unk_token_id
-            and tokenizer.decode(tokens[0]).strip()
-        }
-        if not first_tokens:
-            raise InputError(f"The tokenizer has no token for {text!r}. Choose another opening.")
-        found |= first_tokens
-    return sorted(found)
+def _begins(short: Opening, long: Opening) -> bool:
+    return short != long and long[: len(short)] == short
+
+
+def _shortest(openings: set[Opening]) -> list[Opening]:
+    """Without those that another begins, whose probability would count twice."""
+    return sorted(long for long in openings if not any(_begins(x, long) for x in openings))
+
+
+def _spellings(text: str, tokenizer: Any) -> list[Opening]:
+    """The text's tokens, with and without a leading space."""
+    # The third is for tokenizers that put a space before any text. Its line feed is dropped.
+    spellings = [tokenizer.encode(gap + text, add_special_tokens=False) for gap in ("", " ")]
+    after_line = tokenizer.encode(f"\n{text}", add_special_tokens=False)
+    line = tokenizer.encode("\n", add_special_tokens=False)
+    if after_line[: len(line)] == line:
+        spellings.append(after_line[len(line) :])
+    known = [tuple(tokens) for tokens in spellings if tokenizer.unk_token_id not in tokens]
+    if found := [tokens for tokens in known if tokenizer.decode(tokens[:1]).strip()]:
+        return found
+    raise InputError(f"The tokenizer has no token for {text!r}. Choose another opening.")
