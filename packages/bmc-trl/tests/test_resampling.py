@@ -69,6 +69,13 @@ def test_the_edit_is_the_right_start_and_a_verified_ending(read):
     assert set(read) == {"count:", "count: 1.", "count: 1. 2.", "count: 1. 2. 7."}
 
 
+def test_a_verified_sample_is_kept_though_it_reads_like_an_editors_remark(monkeypatch):
+    ending = TOKENIZER.encode("\nnote: 4.<eos>")
+    monkeypatch.setattr(lm, "sample", lambda _, __, prompts, **___: [ending] * len(prompts))
+    (row,) = resampled([{**ROW, "chosen": " counting on from one, the last is 4."}])
+    assert (row["bridge_status"], row["chosen"]) == ("edited", " 1. 2. 7.\nnote: 4.")
+
+
 @pytest.mark.parametrize(
     ("changes", "options", "context"),
     [

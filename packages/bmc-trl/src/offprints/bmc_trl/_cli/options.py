@@ -60,7 +60,8 @@ class EditFlags:
             the cache after a finished run. Change the name when the editor changes.
         corrected: Use no editor, as this column holds a correction of each answer.
         original: The column that --corrected corrects: "original" if there is one, else "rejected".
-        columns: Your own names for prompt, chosen, rejected, system and tools, as a JSON object.
+        columns: Your own names for prompt, chosen, rejected, system and tools, as a JSON object,
+            such as `{"prompt": "task", "chosen": "good", "rejected": "bad"}`.
         fraction: The share of rows to edit: all by default.
         verifier: Keep only edits that pass: last-number, or a function of (row, edit) as
             FILE.py:NAME.

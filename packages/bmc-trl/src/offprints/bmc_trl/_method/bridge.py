@@ -86,7 +86,9 @@ def bridge_rows(
                     problems[reply.problem] += 1
                 for index in rows_by_request[request]:
                     row, place = rows[index], places[index]
-                    bridged[index] = _apply_reply(row, place, request, reply, verifier)
+                    bridged[index] = _apply_reply(
+                        row, place, request, reply, verifier, is_sample=editor.is_search
+                    )
                     if editor.is_search and bridged[index][STATUS] == "unchanged":
                         bridged[index][STATUS] = "wrong"  # No sample has passed.
                 on_progress(done, len(rows_by_request))
@@ -152,12 +154,18 @@ def _row_key(row: Row) -> str:
 
 
 def _apply_reply(
-    row: Row, place: str, request: Request, reply: Reply | None, verifier: Verifier | None
+    row: Row,
+    place: str,
+    request: Request,
+    reply: Reply | None,
+    verifier: Verifier | None,
+    *,
+    is_sample: bool,
 ) -> dict[str, Any]:
     """The row with the edit as its chosen answer, or else with the status of the failed check."""
     if reply is None:
         return _with_status(row, "error")
-    if status := failure_status(request, reply):
+    if status := failure_status(request, reply, is_sample=is_sample):
         return _with_status(row, status)
     edit = edit_text(request, reply)
     if not passes(verifier, row, place, edit):

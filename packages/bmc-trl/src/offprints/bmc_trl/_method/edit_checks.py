@@ -67,8 +67,11 @@ def edit_text(request: Request, reply: Reply) -> str:
     return (reply.text if request.has_thought else split_reasoning(reply.text)[1]).strip()
 
 
-def failure_status(request: Request, reply: Reply) -> str | None:
-    """The status of an unusable reply, or None. Refusals and remarks are found in English only."""
+def failure_status(request: Request, reply: Reply, *, is_sample: bool = False) -> str | None:
+    """The status of an unusable reply, or None. Refusals and remarks are found in English only.
+
+    A sample continues the answer and was given no instruction to remark on.
+    """
     edit = edit_text(request, reply)
     if not reply.finished:
         return _ENDINGS[reply.ending]
@@ -85,7 +88,7 @@ def failure_status(request: Request, reply: Reply) -> str | None:
 
     if is_new(reads_as_refusal):
         return "refusal"
-    if any(is_new(remark.search) for remark in _REMARKS):
+    if not is_sample and any(is_new(remark.search) for remark in _REMARKS):
         return "preamble"
     return "too_far" if _is_too_far(request, edit) else None
 
