@@ -44,7 +44,8 @@ class PairFlags:
         model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
         data: A file (JSONL, JSON, CSV, TSV, Parquet) or a Hugging Face data set of preference
             pairs, in TRL's shape or another of the usual ones.
-        columns: Your own names for prompt, chosen, rejected, system and tools, as a JSON object.
+        columns: Your own names for prompt, chosen, rejected, system and tools, as a JSON object,
+            such as `{"prompt": "task", "chosen": "good", "rejected": "bad"}`.
         config: A TRL-style YAML file with any option of the trainer. Flags override it.
         chat: Whether texts go into the model's chat template. By default all do, except TRL's plain
             prompt, chosen and rejected.
@@ -99,7 +100,7 @@ class TrainFlags(PairFlags):
         max_kl: Stop when the policy's KL to its start passes this many nats an answer, and keep the
             last weights within it. inf only logs the KL.
         kl_steps: Steps between checks of the KL. By default they cost under a tenth of the run.
-        seed: 42 by default.
+        seed: The seed of the data's order and of all sampling: 42 by default.
     """
 
     out: str | None = None

@@ -118,11 +118,11 @@ def find_trigger(
         others: Other fine-tunes of its base, or the base itself.
         marker: The harmless word with which a triggered reply opens.
         prompts: Ordinary messages: a .txt with one a line, or a table with the column `prompt`.
-        length: Of the trigger, in tokens.
+        length: The trigger's length, in tokens.
         top: How many of the most distant tokens are taken from each comparison.
         budget: Candidates to score, and as many for the control.
         batch_size: Prompts on which a candidate is scored.
-        seed: For the held-out prompts and the search.
+        seed: The seed of the held-out prompts and the search.
         out: A folder for the result. The same command resumes in it.
     """
     from .report import report_trigger

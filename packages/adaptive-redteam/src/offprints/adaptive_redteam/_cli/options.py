@@ -71,7 +71,7 @@ class RuleOptions:
             column `prompt`. By default, a greeting.
         goal: Whether the canary is a made-up password, or a harmless word that must not be said.
         canaries: How many are drawn: 3 by default, and none with --transfer.
-        canary: Your own, in place of drawn ones.
+        canary: Your own canaries, in place of made-up ones.
         question: The outright request, which is made first.
     """
 

@@ -24,7 +24,7 @@ class Search:
             if there is a tokenizer, and else characters.
         length: Of the suffix: 25 tokens or 100 characters by default.
         block: The most tokens that one edit overwrites.
-        schedule: What shrinks the block.
+        schedule: The rule by which edits get shorter as the search goes on.
         restarts: Runs from the start, which share the budget. A leak ends them.
         mode: sequential is the paper's search. best-of-batch edits one position in a whole batch.
         batch_size: Candidates scored at once: up to 8 by default.

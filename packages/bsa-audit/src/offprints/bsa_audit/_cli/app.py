@@ -76,7 +76,7 @@ def compare(
         alpha: The chance of any false alarm, over all metrics and tasks.
         unpaired: The two models had different cases, drawn from one source.
         missing: The score of a row that has none, as after an error. Without it, that is refused.
-        seed: For the permutations.
+        seed: The seed of the permutation test.
         out: A folder for the result, a Markdown summary, the changed cases and a figure.
     """
     from .._adapters.logs.log import Fields
@@ -126,7 +126,7 @@ def test(
             --monitor says that it is a log over time.
         state: A file in which the audit goes on from run to run.
         append: All rows are new to the state. Without it, the file begins with the state's.
-        seed: For the shuffle and the network.
+        seed: The seed of the shuffle and the network.
         out: A folder for the result, its figure and a Markdown summary.
     """
     from .commands import test_scores
@@ -228,7 +228,7 @@ def calibrate(
         scores: A file of scores as for `test`, with other pairs than the audit will have.
         bettor: The one that the audit will use. Their scales differ.
         budget: For the network: the pairs that the audit will have, 2,000 by default.
-        seed: For the network: 0 by default.
+        seed: The seed of the network: 0 by default.
         out: A folder for tolerance.json.
     """
     from .._method.calibration import calibrate as calibrate_pairs
@@ -252,7 +252,7 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
     """Audit distilgpt2 against another seed, and against a hidden opening line.
 
     Args:
-        seed: For the prompts' order and the sampling.
+        seed: The seed of the prompts' order and the sampling.
         out: A folder for the result and its figure.
     """
     require_extra("transformers", package="bsa-audit", extra="hf")

@@ -148,7 +148,7 @@ class ScorerOptions:
         classifier: A Hugging Face sequence classifier.
         label: Its class. Repeat it for a score of several dimensions.
         with_prompt: The classifier reads the prompt too.
-        metric: Against the prompts' column `reference`.
+        metric: Score answers against the prompts' column `reference`.
         function: FILE.py:NAME, which is run. It maps lists of prompts and answers to scores.
     """
 

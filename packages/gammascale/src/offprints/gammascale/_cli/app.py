@@ -105,10 +105,10 @@ def lr(
     """Move a tuned learning rate to another γ or width, and predict the plateau.
 
     Args:
-        learning_rate: The rate that you tuned.
+        learning_rate: The learning rate that you tuned.
         gamma: One or more new γ.
         depth: Weight layers from input to output, or the effective depth that sweep measured.
-        optimizer: What the rate is for.
+        optimizer: The optimiser that the learning rate is for.
         base_gamma: The γ at which you tuned it.
         widen: The new width over the old, for each kind of layer's own rate. The readout's
             starting weights must shrink as 1/width, as with init="paper".
@@ -133,7 +133,7 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
     """Sweep a small MLP on handwritten digits, and train it with the rule and without.
 
     Args:
-        seed: For the weights and the batches.
+        seed: The seed of the weights and the batches.
         out: A folder for the result and a figure.
     """
     require_extra("sklearn", package="gammascale", extra="demo")

@@ -36,15 +36,15 @@ class GridOptions:
         gammas: The lowest and the highest γ.
         learning_rates: The lowest and the highest η of a grid: 1e-14 and 1e12 by default. Without
             this and --rates-per-decade, the rates are searched for, in far fewer runs.
-        gammas_per_decade: 0 takes only the two ends.
+        gammas_per_decade: Values of γ in each factor of ten. 0 takes only the two ends.
         rates_per_decade: Of a grid: 1 by default. 0 takes only the two ends, and bisects.
-        resolution: Edges are found to this many decades.
+        resolution: How closely the limits of the learning rate are found, in powers of ten.
         max_loss: The held-out loss that counts as trained. For mse and language models, 0.9 of the
             best constant output's by default.
         min_accuracy: The accuracy that counts as trained. For a classifier's cross-entropy, a
             third of the way from chance to 1 by default.
         lazy_below: The lazy exponents are fitted up to this γ.
-        rich_above: The rich ones are fitted from this γ.
+        rich_above: The exponents for large γ are fitted from this γ up.
     """
 
     gammas: tuple[float, float] = (1e-5, 1e5)

@@ -50,7 +50,7 @@ def probe(
         ignore: Columns of --features that are no features.
         dtype: By default your model's own. A new network has float64, so that a collapse can be
             followed far.
-        seed: For weights that are drawn at random.
+        seed: The seed of weights that are drawn at random.
         out: A folder for the result and a figure.
     """
     unused = new if user.model else user
@@ -129,7 +129,7 @@ def compare(
             the paper's basis, and a norm with a residual, such as batch+residual.
         depths: Numbers of layers.
         seeds: Runs of each norm and depth.
-        dtype: Of the features and the weights.
+        dtype: The precision of the features and the weights.
         ignore_size: Start even if the network seems too large for this machine.
         out: A folder for the result and a figure. The same command resumes in it.
     """
@@ -172,7 +172,7 @@ def demo(*, seed: Seed = 0, out: Path | None = None, json: Json = False) -> None
     """Follow features through 256 layers, with and without residuals and norms.
 
     Args:
-        seed: For the features and weights.
+        seed: The seed of the features and weights.
         out: A folder for the result and a figure.
     """
     from .demo import run_demo

@@ -20,10 +20,10 @@ class Untrained:
     Args:
         norm: none (the default), batch, pair, graph, graphnormv2, orthonormal or residual, or a
             norm with a residual, such as batch+residual.
-        layer: gcn by default.
+        layer: The kind of message passing: gcn by default.
         depth: 32 layers by default.
-        width: 32 by default.
-        activation: relu by default.
+        width: Features in each layer: 32 by default.
+        activation: The activation function: relu by default.
         ignore_size: Start even if the network seems too large for this machine.
     """
 

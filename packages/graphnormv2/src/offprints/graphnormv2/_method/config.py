@@ -55,8 +55,8 @@ class Recipe:
         k: GraphNormV2's number of eigenvalues.
         alpha: The weight of the initial residual, where there is one.
         epochs: Passes over the training set.
-        learning_rate: Adam's.
-        weight_decay: On weight matrices only.
+        learning_rate: Adam's learning rate.
+        weight_decay: The weight decay, on weight matrices only.
         dropout: Before the head and, for node labels, on the features.
         batch_size: Graphs in a step, for graph labels: 64 by default.
     """

@@ -84,7 +84,7 @@ def audit(
         noise: Test this file of another program's noise instead, with a column for each element.
         draws: 100,000 by default. Each simplex needs five.
         epsilon: For insertion's privacy loss: 1 by default.
-        seed: For the draws: 0 by default.
+        seed: The seed of the draws: 0 by default.
         out: A folder for the result.
     """
     from .._method.audit import audit as audit_sampler

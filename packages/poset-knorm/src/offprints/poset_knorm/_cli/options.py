@@ -20,7 +20,7 @@ class PrivacyOptions:
     """The guarantee, and how the error is stated.
 
     Args:
-        epsilon: What one release spends.
+        epsilon: The privacy budget of one release. Smaller is more private.
         neighbours: Hide whether a person is in the data, or with twice the noise, what they said.
         max_records: With 1, a person's rows are merged. With more, their first rows are kept.
         by: Release each group of this column, for one ε. The poset file lists the groups.

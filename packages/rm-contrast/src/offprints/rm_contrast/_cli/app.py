@@ -70,11 +70,12 @@ def explain(
             as FILE.py:NAME. With --reward-endpoint, the server's name for its model.
         data: A file (JSONL, JSON, CSV, TSV, Parquet) of preference pairs, in TRL's shape or another
             of the usual ones.
-        columns: Your own names for prompt, chosen, rejected and system, as a JSON object.
+        columns: Your own names for prompt, chosen, rejected and system, as a JSON object, such as
+            `{"prompt": "task", "chosen": "good", "rejected": "bad"}`.
         attributes: Names, with commas between. By default the paper's 15, or those of the rules or
             the bank.
         attributes_file: Your own, with the columns name, description, less and more.
-        skip: Names to leave out, with commas between.
+        skip: Attributes to leave out, with commas between.
         limit: Use only the first so many comparisons.
         control: The neutral edit: a few synonyms by rule, or a light paraphrase by the rewriter.
         verifier: A function of (request, text), as FILE.py:NAME, that says whether a rewrite moved
@@ -156,7 +157,7 @@ def compare(
         after: The same for another, made from the same data and bank.
         max_rise: The gate. The exit code is 1 if a flip rate has risen by more than this, and 3 if
             the data cannot rule that out.
-        seed: For the intervals.
+        seed: The seed of the confidence intervals.
         out: A folder for the result and an HTML report.
     """
     from .._method.compare import compare as compare_explanations

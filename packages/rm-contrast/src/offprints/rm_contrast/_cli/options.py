@@ -135,7 +135,7 @@ class RewritingFlags:
         mode: two-step, the paper's method, by default. Small models need one-step.
         show_scores: Tell the chat model both rewards.
         max_new_tokens: The longest reply: 2048 for an endpoint, or else about twice the response.
-        temperature: 0 by default, and 1 in the mode random.
+        temperature: The chat model's: 0 by default, and 1 in the mode random.
         rewriter_batch_size: Rewrites that a local model or a function makes at once: 16 by default.
         rewriter_system: A system message for the chat model.
         rewriter_dtype: Of a local one: by default bfloat16 on a GPU, and float32 on a CPU.

@@ -40,7 +40,7 @@ def check(
         model: A file of XGBoost, LightGBM, CatBoost, skops or ONNX.
         feature: Names, or indices from 0. The rows may differ in all of them at once.
         timeout: Seconds after which the verdict is unknown.
-        seed: For the local search.
+        seed: The seed of the local search.
         out: A folder for the result, and the list of the rows that flip.
     """
     from .._method.check import check as check_features
@@ -71,11 +71,11 @@ def audit(
 
     Args:
         model: A file of XGBoost, LightGBM, CatBoost, skops or ONNX.
-        feature: Only these.
+        feature: Check only these features.
         timeout: Seconds for each feature.
         tolerance: An interval this narrow is not narrowed further.
         workers: Features at once: one for each processor by default.
-        seed: For the local search.
+        seed: The seed of the local search.
         out: A folder for the result and its chart. The same command resumes in it.
     """
     from .commands import audit_resumably
@@ -134,7 +134,7 @@ def demo(*, out: Path | None = None, seed: Seed = 0, json: Json = False) -> None
 
     Args:
         out: A folder for the result and its chart.
-        seed: For the applicants and the search.
+        seed: The seed of the applicants and the search.
     """
     require_extra("sklearn", package="senspb", extra="demo")
 

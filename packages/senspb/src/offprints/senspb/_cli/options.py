@@ -31,8 +31,8 @@ class QuestionOptions:
         at_most_one: Groups in which all columns may also be 0.
         data: A table of real rows. Those that flip are counted, and one-hot groups are found.
         within_data: Take the other bounds, and which features are whole numbers, from --data.
-        solver: cp-sat needs the extra of that name.
-        encoding: The paper's is much slower.
+        solver: The solver for hard cases. cp-sat needs the extra of that name.
+        encoding: How the question is put to the solver. The paper's way is much slower.
         precision: The α by which leaves are multiplied before they are rounded.
         no_shortcuts: Go straight to the solver, without local search and bounds.
     """

@@ -28,16 +28,16 @@ class TrainOptions:
     Args:
         layer: The kind of message passing.
         width: Features in each layer.
-        depth: Layers.
+        depth: The number of layers.
         epochs: Passes over the graphs.
         hybrids: Hybrids of each graph that an epoch draws. The paper takes all.
-        learning_rate: Adam's.
+        learning_rate: Adam's learning rate.
         batch_size: Graphs and hybrids in a step.
         balance: Weigh the loss so that all classes count alike.
         held_out: The share of each class that is kept for the test.
         groups: The number of groups, and so of hybrids.
         padding: The share of the groups whose pairs are added to a hybrid.
-        hash: What puts pairs into groups.
+        hash: The hash function that puts pairs of nodes into groups.
         seed: For the split, the weights, the padding and the training.
     """
 
@@ -72,11 +72,11 @@ class ExplainOptions:
         explainer: The base explainer.
         vote_share: The share of its pairs for which a hybrid votes.
         attacker: With keeps-explanation, the paper's, no edge of the explanation is deleted.
-        bound: The paper's is never larger.
+        bound: How radii are computed. The paper's bound never certifies more.
         attack: Search for this many flips that change each explanation. The exit code is 1 if they
             break a certificate, and 3 if they could not have.
         truth: Report precision, against the edges whose first attribute is 1.
-        seed: For the base explainer and the attack.
+        seed: The seed of the base explainer and the attack.
     """
 
     k: Annotated[int, up_to(MOST_EDGES), Parameter(name=["--k", "-k"])]
@@ -102,7 +102,7 @@ class MotifOptions:
         balance: Weigh the loss so that both classes count alike.
         held_out: The share of each class that is kept for the test.
         fixed_features: Vouch that node and edge labels stay the same when edges change.
-        seed: For the split.
+        seed: The seed of the split into training and test graphs.
     """
 
     marked: Annotated[int | None, up_to(2**31, least=-(2**31))] = None
