@@ -11,6 +11,7 @@ def test_the_embeddings(assert_as_on_cpu, checkpoint):
     Path("phrases.txt").write_text("sad\nwitty\n")
     Path("prompts.txt").write_text("Why?\n")
     flags = "--phrases phrases.txt --prompts prompts.txt --setting steering --max-new-tokens 1"
+    flags += " --method gradients"
 
     def vectors(device, dtype):
         result_on(device, dtype, main, "build", checkpoint, *flags.split(), "--out", device + dtype)

@@ -26,6 +26,7 @@ def test_an_embedding_is_the_gradient_of_the_answer(checkpoint):
     outcome = invoke(
         *(main, "build", checkpoint, "--phrases", "phrases.txt", "--prompts", "prompts.txt"),
         *("--setting", "steering", "--system", "Be brief.", "--max-new-tokens", 3, "--out", "out"),
+        *("--method", "gradients"),
     )
     assert outcome.code == 0, outcome
 

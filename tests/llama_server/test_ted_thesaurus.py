@@ -12,7 +12,12 @@ from testkit.tiny import tiny_model, tiny_tokenizer
 
 
 def find(url, *flags, llm="smol"):
-    options = {"prompts": ["why"], "setting": "steering", "max_new_tokens": 3}
+    options = {
+        "prompts": ["why"],
+        "setting": "steering",
+        "max_new_tokens": 3,
+        "method": "gradients",
+    }
     embed_phrases(tiny_model(), tiny_tokenizer(), ["sad", "very odd"], **options).save("run")
     return invoke(
         *(main, "find", "run", "--similar", -1, "--dissimilar", -1, "--out", "out"),
