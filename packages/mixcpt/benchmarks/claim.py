@@ -1,46 +1,56 @@
-"""Does Mix-CPT forget less, for the same learning? Three controls, three seeds, and one whole run.
+"""At equal recall of new facts, which way of training moves a model least on other text?
 
     python benchmarks/claim.py --data DIR
 
-DIR holds these files, with these columns. The same command resumes an interrupted run.
-
-    pubmedqa-labeled/pubmedqa.jsonl         text, question, long_answer
-    xquad-en/paragraphs.jsonl               title, text
-    self-instruct-human/instructions.jsonl  prompt, completion
-    qa-feedback/preferences.jsonl           prompt, chosen, rejected
+DIR holds xquad-en/paragraphs.jsonl (title, text) and self-instruct-human/instructions.jsonl
+(prompt, completion). Each seed invents 24 facts. Each arm trains on them until it answers half of
+48 questions that it has never seen, where guessing answers a sixth. The same command resumes.
 """
 
 import argparse
-import os
 import random
+import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import datasets
+import torch
+from biographies import invent
+from peft import LoraConfig
+from transformers import PrinterCallback, TrainerCallback
 
-from offprints.mixcpt import adapt
-from offprints.mixcpt._adapters.scoring import Passage, Scorer, passages
-from offprints.mixcpt._cli.plot import STYLES
-from offprints.mixcpt._cli.report import report_run
-from offprints.mixcpt._method.arms import LOSSES, MODEL, Task
-from offprints.mixcpt._method.frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning
+from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, mix
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io import plot
 from offprints.shared.io.cache import Cache
 from offprints.shared.io.records import read_records
+from offprints.shared.lm.scoring import AnswerBatch, head_at
 from offprints.shared.progress import note
 from offprints.shared.stats import Estimate
+from offprints.shared.torch_utils import eval_mode
 
-BASE, CHAT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
-ABSTRACTS, RATE = 16, 1e-4
-SLOW = "plain training, half the rate"
-# The epochs take each arm to about the same domain loss.
+SETTINGS = {
+    "model": "EleutherAI/pythia-14m",
+    "recall": 0.5,
+    "rate": 3e-4,
+    "batch": 16,  # Documents in a step. The mixture adds general rows to them.
+    "every": 6,
+    "most_steps": 120,
+    "general_tokens": 20,
+}
+PLAIN, REPLAY, BY_SOURCE = "plain training", "plain replay", "loss by source"
+# Name -> (whether general rows are mixed in, the options).
 ARMS = {
-    PLAIN: {**LOSSES[PLAIN], "num_train_epochs": 3},
-    SLOW: {**LOSSES[PLAIN], "num_train_epochs": 5, "learning_rate": RATE / 2},
-    UNSWAPPED: {**LOSSES[UNSWAPPED], "num_train_epochs": 5},
-    MIXCPT: {**LOSSES[MIXCPT], "num_train_epochs": 5},
+    PLAIN: (False, {"alpha": 1}),
+    "LoRA": (False, {"alpha": 1, "lora": 16, "learning_rate": 2e-3}),
+    "swap": (False, {"swap": True}),
+    "no swap": (False, {"alpha": 0.5}),
+    REPLAY: (True, {"alpha": 1}),
+    "swap, mixed": (True, {"swap": True}),
+    "no swap, mixed": (True, {"alpha": 0.5}),
+    BY_SOURCE: (True, {}),
 }
 
 
@@ -48,167 +58,190 @@ def read(path, *columns):
     return [record.fields for record in read_records(path, required=columns)]
 
 
-def make_task(abstracts, general, seed):
-    """The seed draws the abstracts and orders the batches. Their conclusions are held out."""
-    encode = lm.load_tokenizer(MODEL).encode
-    questions = [(encode(row["question"]), encode(f" {row['long_answer']}")) for row in abstracts]
-    documents = [row["text"] for row in abstracts]
-    texts = {
-        "domain": passages(documents, encode, 96),
-        "conclusions": [Passage(asked + answer, len(asked)) for asked, answer in questions],
-        "general": passages(general, encode, 40),
-    }
-    options = {
-        "packing": True,
-        "packing_strategy": "bfd_split",
-        "max_length": 512,
-        "per_device_train_batch_size": 1,
-        "learning_rate": RATE,
-        "lr_scheduler_type": "constant_with_warmup",
-        "warmup_steps": 4,
-        "bf16": True,
-        "seed": seed,
-    }
-    return Task(documents, texts, options)
+def load_model():
+    # In float32, SDPA's backward pass is far off on Pythia.
+    model = lm.load_causal_lm(SETTINGS["model"], attn_implementation="eager")
+    for embeddings in (model.get_input_embeddings(), model.get_output_embeddings()):
+        embeddings.requires_grad_(False)
+    return model
 
 
-def run_arm(task, name, out):
-    cache, options = Cache(out / "cache"), ARMS[name]
-    if (found := cache.get(key := (MODEL, task, options))) is None:
-        note(f"Seed {task.options['seed']}: {name}")
-        began, epochs = time.process_time(), options["num_train_epochs"]
-        course = task.run(name, readings=epochs, teacher_cache=out / "teacher", **options)
-        cache.put(key, found := {"course": course, "seconds": time.process_time() - began})
-    return found
+@torch.no_grad()
+def log_probabilities(model, batch):
+    with eval_mode(model), head_at(model.get_output_embeddings(), batch.positions) as selection:
+        output = model(**{k: v.to(model.device) for k, v in batch.inputs.items()}, use_cache=False)
+    return selection.logits(output).log_softmax(dim=-1).cpu()
 
 
-def print_frontier(runs):
-    """The arms at equal learning, and Mix-CPT's lead seed by seed, as a seed fixes the data."""
-    levels = [at_equal_learning(courses) for courses in runs]
-    starts = [courses[PLAIN][0] for courses in runs]
+class Study:
+    """One seed's facts and general rows, and the measurements."""
 
-    def estimate(name, text, others):
-        pairs = zip(levels, others, strict=True)
-        return f"{Estimate.of([level[name][text] - other[text] for level, other in pairs]):.3f}"
+    def __init__(self, data, seed):
+        self.seed, self.tokenizer = seed, lm.load_tokenizer(SETTINGS["model"])
+        encode, cpu = self.tokenizer.encode, torch.device("cpu")
+        documents, questions = invent(seed)
+        self.documents = [{"text": text} for text in documents]
+        prompts = [encode(text) for text, *_ in questions]
+        self.questions = AnswerBatch.of(prompts, [[0]] * len(prompts), cpu)
+        candidates = [[encode(f" {value}")[0] for value in values] for _, values, _ in questions]
+        self.candidates = torch.tensor(candidates)
+        self.truths = torch.tensor([truth for *_, truth in questions])
 
-    ours = [level[MIXCPT] for level in levels]
-    rows = [
-        [
-            name,
-            f"{Estimate.of([level[name]['step'] for level in levels]).mean:.0f}",
-            *(estimate(name, text, starts) for text in ("general", "conclusions")),
-            *(estimate(name, text, ours) for text in ("general", "conclusions")),
+        paragraphs = read(data / "xquad-en/paragraphs.jsonl", "title", "text")
+        openings = [
+            encode(text)[:21] for text in {p["title"]: p["text"] for p in paragraphs}.values()
         ]
-        for name in levels[0]
-    ]
-    start, end = (
-        Estimate.of([reading["domain"] for reading in part]).mean for part in (starts, ours)
-    )
-    title = (
-        f"Changes in nats a token, where the domain loss has fallen from {start:.2f} to {end:.2f}"
-    )
-    header = ["", "steps", "general", "conclusions", "general − Mix-CPT's", "conclusions − its"]
-    footer = f"± is a 95% interval over {len(runs)} seeds." if len(runs) > 1 else "One seed."
-    print_tables([Table(header, rows, title=title, footer=footer)])
+        self.wikipedia = AnswerBatch.of([o[:1] for o in openings], [o[1:] for o in openings], cpu)
+        self.start = log_probabilities(load_model(), self.wikipedia)
+
+        # The instructions are cut into pieces about as long as the documents, to save padding.
+        tasks = read(data / "self-instruct-human/instructions.jsonl", "prompt", "completion")
+        texts = mix(self.documents, tasks).dataset.filter(lambda row: row["source"] != "domain")
+        size = SETTINGS["general_tokens"]
+        self.general = [
+            ids[start : start + size]
+            for ids in map(encode, texts["text"])
+            for start in range(0, len(ids) - size + 1, size)
+        ]
+
+    def recall(self, model):
+        scores = log_probabilities(model, self.questions).gather(1, self.candidates)
+        return (scores.argmax(dim=1) == self.truths).float().mean().item()
+
+    def drift(self, model):
+        """KL(start ‖ now) over the whole vocabulary, and the rise in the next-token loss."""
+        fall = log_probabilities(model, self.wikipedia).neg_().add_(self.start)
+        loss = fall.gather(1, self.wikipedia.targets[:, None]).mean().item()
+        return {"kl": fall.mul_(self.start.exp()).sum(dim=1).mean().item(), "loss": loss}
+
+    def batches(self, is_mixed):
+        """Every arm sees the same documents at each step, and the mixed ones as much other text."""
+        order, other = random.Random(self.seed), random.Random(-self.seed - 1)
+        end, size, rows = self.tokenizer.eos_token_id, SETTINGS["batch"], []
+        documents = [[*self.tokenizer.encode(row["text"]), end] for row in self.documents]
+        while len(rows) < SETTINGS["most_steps"] * size * 2:
+            shuffled = order.sample(documents, len(documents))
+            for start in range(0, len(shuffled), size):
+                rows += [{"input_ids": ids, "source": "domain"} for ids in shuffled[start:][:size]]
+                general = other.sample(self.general, size // 2 * is_mixed)
+                rows += [{"input_ids": ids, "source": "general"} for ids in general]
+        return datasets.Dataset.from_list(rows), size + size // 2 * is_mixed
+
+    def train(self, is_mixed, options):
+        """The recall every few steps, and the drift at the two readings around the goal."""
+        options, curve, earlier = {"learning_rate": SETTINGS["rate"], **options}, [], {}
+        rank = options.pop("lora", None)
+
+        class StopAtGoal(TrainerCallback):
+            def on_step_end(_, args, state, control, model, **__):
+                if state.global_step % SETTINGS["every"]:
+                    return
+                curve.append({"step": state.global_step, "recall": self.recall(model)})
+                if curve[-1]["recall"] >= SETTINGS["recall"]:
+                    control.should_training_stop = True
+                elif state.global_step < state.max_steps:
+                    trained = (pair for pair in model.named_parameters() if pair[1].requires_grad)
+                    earlier.update({name: weight.detach().clone() for name, weight in trained})
+
+        rows, batch_size = self.batches(is_mixed)
+        with tempfile.TemporaryDirectory() as folder:
+            args = MixCPTConfig(
+                folder,
+                max_steps=SETTINGS["most_steps"],
+                per_device_train_batch_size=batch_size,
+                train_sampling_strategy="sequential",
+                lr_scheduler_type="constant_with_warmup",
+                warmup_steps=6,
+                seed=self.seed,
+                bf16=False,
+                activation_checkpointing=False,
+                save_strategy="no",
+                disable_tqdm=True,
+                dataloader_pin_memory=False,
+                **options,
+            )
+            trainer = MixCPTTrainer(
+                load_model(),
+                args,
+                train_dataset=rows,
+                processing_class=self.tokenizer,
+                peft_config=rank
+                and LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear"),
+                callbacks=[StopAtGoal()],
+            )
+            trainer.remove_callback(PrinterCallback)
+            trainer.train()
+        curve[-1] |= self.drift(trainer.model)
+        trainer.model.load_state_dict(earlier, strict=False)
+        curve[-2] |= self.drift(trainer.model)
+        return curve
 
 
-def plot_frontier(runs, path):
-    """Each seed's path is pale, and their mean is solid."""
-    styles = {**STYLES, SLOW: ("s--", plot.NEUTRAL)}
-    titles = {"general": "Forgetting: Wikipedia", "conclusions": "Transfer: held-out conclusions"}
-    with plot.figure(path, panels=2) as panels:
-        for axes, (text, title) in zip(panels, titles.items(), strict=True):
-            for name in runs[0]:
-                style, colour = styles[name]
-                courses = [courses[name] for courses in runs]
-                learnt = [[c[0]["domain"] - point["domain"] for point in c] for c in courses]
-                change = [[point[text] - c[0][text] for point in c] for c in courses]
-                for path_of_seed in zip(learnt, change, strict=True):
-                    axes.plot(*path_of_seed, color=colour, alpha=0.2, linewidth=0.8)
-                means = (
-                    [sum(v) / len(v) for v in zip(*part, strict=True)] for part in (learnt, change)
-                )
-                axes.plot(*means, style, color=colour, label=name, markersize=4)
-            axes.set(title=title, xlabel="fall in loss on the abstracts, nats a token")
-            axes.set_ylabel("change in loss, nats a token")
-        panels[0].legend()
+def at_goal(curve):
+    """The reading, interpolated, where recall first meets the goal. None if it never does."""
+    for before, after in pairwise(curve):
+        if after["recall"] >= SETTINGS["recall"]:
+            share = (SETTINGS["recall"] - before["recall"]) / (after["recall"] - before["recall"])
+            return {name: (1 - share) * before[name] + share * after[name] for name in after}
+    return None
 
 
-def run_stages(data, abstracts, general, out):
-    """All stages on a base model, which is taught the template of its chat model."""
-    generator = random.Random(0)
-    abstracts = generator.sample(abstracts, ABSTRACTS)
-    tasks = read(data / "self-instruct-human/instructions.jsonl", "prompt", "completion")
-    instructions = generator.sample(tasks, 48)
-    pairs = read(data / "qa-feedback/preferences.jsonl", "prompt", "chosen", "rejected")
-    pairs = generator.sample(list({row["prompt"]: row for row in pairs}.values()), 16)
-    began = time.process_time()
-    manifest = adapt(
-        BASE,
-        abstracts,
-        instructions[:32],
-        pairs,
-        out=out,
-        weights={"domain": 2},
-        keep_instructions=16,
-        keep_preferences=8,
-        chat_template=CHAT,
-        eval_domain=[{"text": f"{row['question']} {row['long_answer']}"} for row in abstracts],
-        eval_general=[{"text": text[:250]} for text in general],
-        eval_tokens=1536,
-        every_stage={"max_length": 512, "per_device_train_batch_size": 2, "bf16": True},
-        cpt={"learning_rate": RATE, "per_device_train_batch_size": 1, "warmup_steps": 4},
-        sft={"learning_rate": RATE, "num_train_epochs": 2},
-    )
-    note(f"The stages took {time.process_time() - began:.0f} CPU-seconds in this call.")
-    report_run(manifest, out, as_json=False)
-    print_format(manifest, instructions[32:], out)
+def print_results(points):
+    def ratio(name, control):
+        pairs = zip(points[name], points[control], strict=True)
+        found = Estimate.of(
+            [100 * ours["kl"] / theirs["kl"] for ours, theirs in pairs if ours and theirs]
+        )
+        return "" if name == control else f"{found:.0f}"
+
+    rows = []
+    for name, readings in points.items():
+        if not (reached := list(filter(None, readings))):
+            rows.append([name, 0])
+            continue
+        steps, kl, loss = (Estimate.of([r[key] for r in reached]) for key in ("step", "kl", "loss"))
+        ratios = (ratio(name, control) for control in (PLAIN, REPLAY))
+        rows.append([name, len(reached), f"{steps.mean:.0f}", f"{kl:.2f}", *ratios, f"{loss:.2f}"])
+    header = ["", "seeds", "steps", "drift", "% of plain", "% of replay", "rise in loss"]
+    title = f"On Wikipedia, in nats a token, at a recall of {SETTINGS['recall']:.0%}"
+    print_tables([Table(header, rows, title, "± is a 95% interval over the seeds that got there.")])
 
 
-def print_format(manifest, rows, out):
-    """Was the format learnt? The loss of held-out responses, and of the token that ends them."""
-    tokenizer, texts = lm.load_tokenizer(manifest.model), {"response": [], "end of turn": []}
-    for row in rows:
-        turn = [{"role": "user", "content": row["prompt"]}]
-        asked = lm.ChatTemplate(tokenizer).encode(turn)
-        ids = asked + tokenizer.encode(row["completion"])
-        texts["response"].append(Passage(ids, len(asked)))
-        texts["end of turn"].append(Passage([*ids, tokenizer.eos_token_id], len(ids)))
-    models = {"nothing": BASE, **{stage: str(out / stage) for stage in manifest.stages}}
-    table = [
-        [stage, *(f"{loss:.2f}" for loss in Scorer(lm.load_causal_lm(name)).means(texts).values())]
-        for stage, name in models.items()
-    ]
-    print_tables([Table(["after", *texts], table, title=f"Loss on {len(rows)} held-out chats")])
+def draw(points, path):
+    with plot.figure(path) as (axes,):
+        for name, readings in points.items():
+            drifts = [reading["kl"] for reading in readings if reading]
+            colour = plot.OURS if name == BY_SOURCE else plot.CONTROL
+            axes.plot(drifts, [name] * len(drifts), "o", color=colour, alpha=0.6)
+        axes.set(title="Drift at equal recall, for each seed", xlim=0)
+        axes.set_xlabel("KL from the starting model on Wikipedia, nats a token")
+        axes.invert_yaxis()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("runs/mixcpt-claim"))
-    parser.add_argument("--only", choices=["frontier", "stages"])
-    parser.add_argument("--quick", action="store_true", help="one seed's frontier, on 4 abstracts")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(7000, 7005))
+    parser.add_argument("--quick", action="store_true", help="one seed")
     args = parser.parse_args()
 
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     lm.silence_logs()
     datasets.disable_progress_bars()
-    rows = read(args.data / "pubmedqa-labeled/pubmedqa.jsonl", "text", "question", "long_answer")
-    paragraphs = read(args.data / "xquad-en/paragraphs.jsonl", "title", "text")
-    general = list({row["title"]: row["text"] for row in paragraphs}.values())  # One an article.
-    if args.only != "stages":
-        seeds, count, step = (1, 4, 4) if args.quick else (3, ABSTRACTS, 1)
-        runs, seconds = [], 0
-        for seed in range(seeds):
-            task = make_task(random.Random(seed).sample(rows, count), general[::step], seed)
-            arms = {name: run_arm(task, name, args.out) for name in ARMS}
-            runs.append({name: arm["course"] for name, arm in arms.items()})
-            seconds += sum(arm["seconds"] for arm in arms.values())
-        note(f"The frontier took {seconds / 60:.0f} CPU-minutes.")
-        print_frontier(runs)
-        plot_frontier(runs, args.out / "claim.png")
-    if args.only != "frontier" and not args.quick:
-        run_stages(args.data, rows, general, args.out / "stages")
+    cache, points, seconds = Cache(args.out / "cache"), {name: [] for name in ARMS}, 0
+    for seed in args.seeds[:1] if args.quick else args.seeds:
+        study = Study(args.data, seed)
+        for name, arm in ARMS.items():
+            if (found := cache.get(key := (SETTINGS, seed, arm))) is None:
+                began = time.process_time()
+                found = {"curve": study.train(*arm), "seconds": time.process_time() - began}
+                cache.put(key, found)
+                note(f"Seed {seed}, {name}: {found['curve'][-1]}")
+            points[name].append(at_goal(found["curve"]))
+            seconds += found["seconds"]
+    print_results(points)
+    draw(points, args.out / "claim.png")
+    print(f"The runs took {seconds / 60:.0f} CPU-minutes. The figure is {args.out / 'claim.png'}.")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
     python benchmarks/speed.py --data texts.jsonl
 
-A step is all forward and backward passes, gradient clipping and fused AdamW. "dense" is Mix-CPT as
-it is usually written, on both models' full logits, and "alpha 1" is our trainer with no teacher.
+A step is all forward and backward passes, gradient clipping and fused AdamW. "swap" is our trainer
+with the paper's loss, and "dense" that loss as it is usually written, on both models' full logits.
+"by source" is our default, with one general row, and "alpha 1" has no teacher.
 Each side has a process of its own, so that its peak memory is its own, and all must agree before
 any ratio is printed. The rate is zero, so every step of every side sees the same weights.
 """
@@ -36,8 +37,9 @@ from offprints.shared.progress import note
 GPU = torch.cuda.is_available()
 # Name -> (rows, their length, timed steps, the sides that fit in memory together and take turns).
 CASES = {
-    "usual": (1, 1024, 4, [["stock", "ours", "cached"], ["dense"]]),
-    "large": (2, 2048, 3, [["stock"], ["ours"], ["cached"], ["alpha 1"]]),
+    "mixed": (4, 256, 2, [["stock"], ["alpha 1"], ["by source"], ["swap"]]),
+    "usual": (1, 1024, 4, [["stock", "swap", "cached"], ["dense"]]),
+    "large": (2, 2048, 3, [["stock"], ["swap"], ["cached"], ["alpha 1"]]),
 }
 trainer = None  # Each process's own.
 
@@ -52,7 +54,10 @@ class DenseTrainer(SFTTrainer):
 
 
 def batch_of(rows):
-    return trainer._prepare_inputs(trainer.data_collator([{"input_ids": row} for row in rows]))
+    examples = [{"input_ids": row} for row in rows]
+    if getattr(trainer, "_by_source", False):
+        examples[-1]["is_general"] = [True] * len(rows[-1])
+    return trainer._prepare_inputs(trainer.data_collator(examples))
 
 
 def start(side, name, rows, folder):
@@ -63,7 +68,8 @@ def start(side, name, rows, folder):
     model = lm.load_causal_lm(name)
     options = {"use_cpu": not GPU, "bf16": GPU, "learning_rate": 0, "optim": "adamw_torch_fused"}
     options["max_length"] = len(rows[0])
-    given = {"train_dataset": datasets.Dataset.from_dict({"input_ids": rows})}
+    sources = ["domain"] * (len(rows) - 1) + ["general"]
+    given = {"train_dataset": datasets.Dataset.from_dict({"input_ids": rows, "source": sources})}
     if side == "stock":
         trainer = SFTTrainer(model, SFTConfig(folder, **options), **given)
     elif side == "dense":
@@ -71,7 +77,8 @@ def start(side, name, rows, folder):
         trainer = DenseTrainer(model, SFTConfig(folder, **options), **given)
         trainer.teacher = teacher.to(trainer.args.device)
     else:
-        options |= {"cached": {"teacher_cache": folder}, "alpha 1": {"alpha": 1}}.get(side, {})
+        options |= {"by source": {}, "alpha 1": {"alpha": 1}}.get(side, {"swap": True})
+        options |= {"teacher_cache": folder} if side == "cached" else {}
         trainer = MixCPTTrainer(model, MixCPTConfig(folder, **options), **given)
     trainer.model.train()  # Activation checkpointing is on only within `train()`.
     trainer.create_optimizer()
@@ -91,7 +98,7 @@ def step(rows):
     trainer.optimizer.step()
     trainer.optimizer.zero_grad()
     found = {"loss": loss.item(), "norm": norm.item(), "seconds": time.perf_counter() - began}
-    logs = trainer._token_log.take("train") if isinstance(trainer, MixCPTTrainer) else {}
+    logs = trainer._token_log.pop_means("train") if isinstance(trainer, MixCPTTrainer) else {}
     return {**logs, **found, "peak": peak_bytes()}
 
 
@@ -127,9 +134,9 @@ def compare_steps(model, ids, count, length, repeats, groups):
                     note(f"{side}: {steps[side][-1]['seconds']:.1f} s")
 
     last = {side: taken[-1] for side, taken in steps.items()}
-    for side in ("ours", "cached"):
+    for side in last.keys() & {"swap", "cached", "by source"}:
         check(f"{side}: the next-token loss", last[side]["ntp_loss"], last["stock"]["loss"])
-    for side, twin in (("cached", "ours"), ("dense", "ours"), ("alpha 1", "stock")):
+    for side, twin in (("cached", "swap"), ("dense", "swap"), ("alpha 1", "stock")):
         for key in ("loss", "norm") if side in last else ():
             check(f"{side}: the {key}", last[side][key], last[twin][key])
     table = []

@@ -6,7 +6,7 @@ from pathlib import Path
 from offprints.mixcpt._cli import demo
 from offprints.mixcpt._cli.app import main
 from offprints.mixcpt._method import arms
-from offprints.mixcpt._method.frontier import MIXCPT, PLAIN, UNSWAPPED
+from offprints.mixcpt._method.frontier import BY_SOURCE, PLAIN, SWAP
 from testkit.commands import assert_prints, invoke, readme_examples
 from testkit.tiny import tiny_model, tiny_tokenizer
 
@@ -27,5 +27,5 @@ def test_the_demo_trains_each_arm_and_reads_them_at_equal_learning(monkeypatch, 
     assert outcome.code == 0, outcome.err
     result = json.loads((tmp_path / "demo.json").read_text())["data"]
     assert result["conclusion"] in outcome.out and (tmp_path / "demo.png").exists()
-    ends = [result["courses"][name][-1]["domain"] for name in (PLAIN, UNSWAPPED, MIXCPT)]
+    ends = [result["courses"][name][-1]["domain"] for name in (PLAIN, SWAP, BY_SOURCE)]
     assert ends[0] != ends[2] and max(ends) < result["courses"][PLAIN][0]["domain"]

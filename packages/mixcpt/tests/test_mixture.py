@@ -104,7 +104,7 @@ def test_every_kind_of_file_gives_the_same_documents(caplog):
     for number, row in enumerate(DOCUMENTS):
         name = ["texts/{}.md", "texts/deep/{}.TXT"][number % 2].format(number)
         Path(name).write_bytes(f"\ufeff{row['text']}\r\n".encode())
-    for name in ("texts/.hidden.md", "texts/scan.pdf"):
+    for name in ("texts/.hidden.md", "texts/scan.png"):
         Path(name).write_text("no")
     Path("a.jsonl").write_text(lines(DOCUMENTS) + "\n")
     Path("a.jsonl.gz").write_bytes(gzip.compress(lines(DOCUMENTS).encode()))
@@ -119,7 +119,7 @@ def test_every_kind_of_file_gives_the_same_documents(caplog):
     files = ["texts", "a.jsonl", "a.jsonl.gz", "a.csv", Path("a.parquet"), "saved"]
     for source in files + in_memory + in_parts:
         assert texts(mix(source)) == [row["text"] for row in DOCUMENTS], source
-    assert "scan.pdf" in caplog.text
+    assert "scan.png" in caplog.text
 
 
 def test_compressed_files_may_be_utf_16():

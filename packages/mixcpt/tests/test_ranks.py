@@ -32,7 +32,9 @@ MODES = {
     },
     "fsdp2": {"gradient_accumulation_steps": 2},
     "fsdp2-tied-cache": {"teacher_cache": "cache", "max_steps": 6},
-    "fsdp2-lora": {"given": LORA},
+    "fsdp2-lora": {"given": LORA, "swap": True},
+    "ddp-by-source": {},
+    "fsdp2-by-source": {},
 }
 
 
@@ -52,7 +54,11 @@ def train(mode, folder, ranks):
     # Seven held-out rows, so that one rank is given a duplicate, which must not count.
     options["given"] = {"eval_dataset": ids(7, 1), **options.get("given", {})}
     model = tiny_model(tie_word_embeddings="tied" in mode)
-    trainer = build(MixCPTTrainer, MixCPTConfig, model, folder, data=ids(16, 0), **options)
+    data = ids(16, 0)
+    if "by-source" in mode:  # In each step only one rank has a general row.
+        data = data.add_column("source", ["domain", "domain", "domain", "general"] * 4)
+        options["train_sampling_strategy"] = "sequential"
+    trainer = build(MixCPTTrainer, MixCPTConfig, model, folder, data=data, **options)
     trainer.train()
     logs = {**trainer.state.log_history[1], **trainer.evaluate()}
     for module in trainer.model.modules():

@@ -18,7 +18,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from offprints.mixcpt import MixCPTConfig, MixCPTTrainer, adapt, mix, select
 from offprints.mixcpt._method import pipeline, selection
-from offprints.mixcpt._method.frontier import MIXCPT, PLAIN, UNSWAPPED, at_equal_learning, conclude
+from offprints.mixcpt._method.frontier import BY_SOURCE, PLAIN, SWAP, at_equal_learning, conclude
 from offprints.shared import devices, lm
 from offprints.shared.trainer import resume
 from testkit.tiny import tiny_model, tiny_tokenizer
@@ -158,6 +158,15 @@ def test_a_base_model_is_taught_a_template_and_only_changed_stages_are_redone(co
     assert Path(alone["model"]) == Path("out/cpt") and not Path("out/sft").exists()
 
 
+def test_only_the_papers_loss_has_the_key_of_the_first_release():
+    def key(**options):
+        return pipeline._pretraining_dependencies(options, is_mixed=True)
+
+    assert key(swap=True) == {} and key(swap=True, alpha=0.3) == {"cpt's alpha": 0.3}
+    assert key(alpha=1) == {"cpt's alpha": 1}
+    assert key() == key(swap=False) == {"cpt's swap": False, "cpt's general_weight": 4}
+
+
 def test_only_what_can_change_the_weights_makes_a_stage_stale(command, monkeypatch):
     def endless():
         while True:
@@ -221,7 +230,7 @@ def test_an_adapter_keeps_its_bases_revision_and_its_end_token(command, monkeypa
     )
     flags = {**FLAGS, "preferences": None, "lora": 2, "config": "run.yaml", "chat_template": "chat"}
     outcome = command("run", **flags)
-    assert outcome.code == 0 and "is cut to `max_length`" in outcome.err, outcome.err
+    assert outcome.code == 0, outcome.err
     assert [checkpoint.base_revision for checkpoint in loaded] == ["old"] * 3
     assert chat.eos_token_id in GenerationConfig.from_pretrained("out/sft").eos_token_id
 
@@ -327,12 +336,12 @@ def test_ways_of_training_are_compared_at_equal_learning():
 
     courses = {
         PLAIN: course((3, 3.2), (1, 4.2)),
-        UNSWAPPED: course((2.5, 3.5)),
-        MIXCPT: course((2, 3.4)),
+        SWAP: course((2.5, 3.5)),
+        BY_SOURCE: course((2, 3.4)),
     }
     level = at_equal_learning(courses)
     assert [point["domain"] for point in level.values()] == [2.5] * 3
     assert [point["general"] for point in level.values()] == pytest.approx([3.45, 3.5, 3.3])
     assert '0.15 less than "plain training" and 0.20 less' in conclude(courses[PLAIN][0], level)
-    idle = at_equal_learning({**courses, MIXCPT: course((5, 3))})
+    idle = at_equal_learning({**courses, BY_SOURCE: course((5, 3))})
     assert "learnt nothing" in conclude(courses[PLAIN][0], idle)

@@ -32,6 +32,8 @@ def lora(**options):
 
 
 def ours(model, folder, data=IDS, **options):
+    """With the paper's loss. `test_by_source.py` has the default."""
+    options = {"swap": True, **options}
     return build(MixCPTTrainer, MixCPTConfig, model, folder, data=data, **options)
 
 
@@ -321,13 +323,6 @@ def test_a_stream_trains_like_the_same_rows_in_order(tmp_path):
     assert_same(trained(stream), trained(ordered))
 
 
-def test_documents_that_are_cut_get_a_warning(tmp_path, caplog):
-    ours(tiny_model(), tmp_path, TEXTS, **WRAPPED)
-    assert "is cut" not in caplog.text
-    ours(tiny_model(), tmp_path, TEXTS, packing=True, max_length=12)
-    assert "is cut" in caplog.text
-
-
 def test_divergence_stops_the_run(tmp_path):
     with pytest.raises(ValueError, match="diverged"):
         ours(tiny_model(), tmp_path, learning_rate=1e38, max_steps=5).train()
@@ -337,6 +332,7 @@ def test_divergence_stops_the_run(tmp_path):
     ("options", "words"),
     [
         ({"alpha": -0.1}, "alpha"),
+        ({"truncation_mode": "keep_end"}, "never truncated"),
         ({"loss_type": "dft"}, "loss_type"),
         ({"label_smoothing_factor": 0.1}, "label_smoothing_factor"),
         ({"use_liger_kernel": True}, "use_liger_kernel"),

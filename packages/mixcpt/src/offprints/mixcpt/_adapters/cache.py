@@ -19,12 +19,12 @@ from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write
 from offprints.shared.torch_utils import tensor_digest
 
+from .sub_batch import BOUNDARY_INPUTS
+
 logger = logging.getLogger(__name__)
 
 _FORMAT = {"format": "mixcpt/states", "version": "1"}
 _SPARE_BYTES = 2**31  # What is left free on the disk.
-# Inputs that follow from the position ids.
-_BOUNDARY_INPUTS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 
 
 class HiddenStateCache:
@@ -72,7 +72,7 @@ class HiddenStateCache:
         """For each sequence with one of the `positions`: its file, and its indices in the batch."""
         if (
             others := set(inputs)
-            - _BOUNDARY_INPUTS
+            - BOUNDARY_INPUTS
             - {"input_ids", "attention_mask", "position_ids"}
         ):
             raise InputError(f"`teacher_cache` does not know the input {min(others)!r}. Omit one.")

@@ -9,9 +9,11 @@ from trl import SFTConfig
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.trainer.activations import is_checkpointing_open
+from offprints.shared.validate import check_float
 
 from .._math.loss import Direction, Objective
 
+GENERAL_WEIGHT = 4.0
 # Option -> (the value that switches it off, why no other is honoured).
 _REFUSED = {
     "loss_type": ("nll", "the loss is Mix-CPT's, and it is always chunked"),
@@ -24,13 +26,19 @@ _REFUSED = {
 @public
 @dataclass
 class MixCPTConfig(SFTConfig):
-    """TRL's `SFTConfig`, with the parameters of `mixcpt_loss` and a cache for the teacher.
+    """TRL's `SFTConfig`, with a choice of loss and a cache for the teacher.
+
+    By default the loss is chosen by source: next-token prediction on documents, and the divergence
+    from the teacher on rows whose `source` is "general", "instructions" or "preferences". Without
+    such rows, or with `alpha` or `swap`, every token gets both terms, as in `mixcpt_loss`.
 
     Args:
-        alpha: The weight of next-token prediction. One is plain training, and needs no teacher.
+        general_weight: The weight of a general token's divergence, in the loss by source: 4.
+        alpha: The weight of next-token prediction where every token gets both terms: 0.5. One is
+            plain training, and needs no teacher.
         kl_direction: `"reverse"` or `"forward"`.
         temperature: That of the distillation.
-        swap: False distils from the teacher as it is.
+        swap: True is the paper's loss, which swaps the teacher's best guess with the true token.
         teacher_cache: A folder for the teacher's last hidden states. In later epochs and later
             runs on the same text, only its head is computed.
         disable_dropout: By default dropout is off if there is a teacher, which has none either.
@@ -41,21 +49,24 @@ class MixCPTConfig(SFTConfig):
 
     is_checkpointing_open = False  # No option: it records that the user left TRL's default.
 
-    alpha: float = field(
-        default=0.5, metadata={"help": "Weight of next-token prediction; 1 is plain training."}
+    general_weight: float | None = field(
+        default=None, metadata={"help": "Weight of the divergence on general rows: 4 by default."}
+    )
+    alpha: float | None = field(
+        default=None, metadata={"help": "Give every token both terms; 1 is plain training."}
     )
     kl_direction: str = field(
         default="reverse", metadata={"help": "The divergence's direction: reverse or forward."}
     )
     temperature: float = field(default=1.0, metadata={"help": "Temperature of the distillation."})
     swap: bool = field(
-        default=True, metadata={"help": "Swap the teacher's best guess with the true token."}
+        default=False, metadata={"help": "Use the paper's loss, with the logit swap."}
     )
     teacher_cache: str | None = field(
         default=None, metadata={"help": "A folder for the teacher's last hidden states."}
     )
     disable_dropout: bool | None = field(
-        default=None, metadata={"help": "By default dropout is off if alpha is below 1."}
+        default=None, metadata={"help": "By default dropout is off if there is a teacher."}
     )
     system: str | None = field(
         default=None, metadata={"help": "A system message, for each conversation that has none."}
@@ -66,9 +77,18 @@ class MixCPTConfig(SFTConfig):
     loss_type: str = field(default="nll", metadata={"help": "Only nll is supported."})
 
     def __post_init__(self) -> None:
-        objective_of(self)
+        objective_of(self, by_source=False)
+        if self.general_weight is not None:
+            check_float("general_weight", self.general_weight, above=0)
+            if self.alpha is not None or self.swap:
+                raise InputError(
+                    "`general_weight` is for the loss by source, and `alpha` and `swap` for the "
+                    "loss on every token. Keep one."
+                )
+        if self.max_length is not None and self.truncation_mode != "keep_start":
+            raise InputError("Long rows are split, never truncated. Leave `truncation_mode` out.")
         if self.disable_dropout is None:
-            self.disable_dropout = self.alpha < 1
+            self.disable_dropout = self.alpha != 1
         if self.teacher_cache is not None:
             self.teacher_cache = os.fspath(self.teacher_cache)
         for name, (off, reason) in _REFUSED.items():
@@ -80,7 +100,7 @@ class MixCPTConfig(SFTConfig):
         super().__post_init__()
 
 
-def objective_of(config: MixCPTConfig) -> Objective:
-    """The loss that a configuration describes."""
-    direction = cast(Direction, config.kl_direction)
-    return Objective(config.alpha, direction, config.temperature, config.swap)
+def objective_of(config: MixCPTConfig, *, by_source: bool) -> Objective:
+    """The loss of the tokens that have a teacher."""
+    alpha = 0.0 if by_source else 0.5 if config.alpha is None else config.alpha
+    return Objective(alpha, cast(Direction, config.kl_direction), config.temperature, config.swap)

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import Any, Literal
 
@@ -48,6 +48,7 @@ class Reader:
     Args:
         text_column: The column that holds a document.
         columns: A user's names for the columns of preferences.
+        exclude: Patterns, as in `.gitignore`, for what is left out of a folder.
         limit: How many rows of a source are read at most.
         drop_bad_rows: Leave a bad row out with a warning, instead of raising.
     """
@@ -57,6 +58,7 @@ class Reader:
         *,
         text_column: str = "text",
         columns: Mapping[str, str] | None = None,
+        exclude: Sequence[str] = (),
         limit: int | None = None,
         drop_bad_rows: bool = False,
     ) -> None:
@@ -64,12 +66,14 @@ class Reader:
             check_int("limit", limit)
         self._column, self._limit = column_name(text_column), limit
         self._columns, self._pair_layouts = columns, pair_layouts(columns)
-        self._drop = drop_bad_rows
+        self._drop, self._exclude = drop_bad_rows, exclude
         self.skipped = 0  # Of the source that was last read to its end.
 
     def documents(self, source: Source, name: str = "domain") -> Iterator[Row]:
         """Rows of `origin` and `text`. Blank ones are skipped."""
-        found = source_records(source, name, layouts=[(self._column,)], text_column=self._column)
+        found = source_records(
+            source, name, layouts=[(self._column,)], text_column=self._column, exclude=self._exclude
+        )
         return self._valid_rows(found, name, lambda fields: _document(fields, self._column))
 
     def dialogues(self, source: Source, kind: Kind | None = None) -> Iterator[Row]:
@@ -92,7 +96,8 @@ class Reader:
             _check_unicode(json.dumps(dialogue, ensure_ascii=False, default=str), "the row")
             return dialogue
 
-        return self._valid_rows(source_records(source, name, layouts=layouts), name, parse)
+        found = source_records(source, name, layouts=layouts, exclude=self._exclude)
+        return self._valid_rows(found, name, parse)
 
     def _valid_rows(
         self, found: Iterator, name: str, parse: Callable[[Row], Row | None]
@@ -154,6 +159,8 @@ def _function_text(item: Any) -> str:
 
 def _document(fields: Row, column: str) -> Row | None:
     text = fields[_find_column(fields, (column,), " (`text_column` names another)")]
+    if isinstance(text, RowError):  # A file whose text cannot be had.
+        raise text
     if not isinstance(text, str):
         raise RowError(
             f"{column!r} is " + ("missing" if text is None else f"{text!r:.40}, not text")

@@ -1,34 +1,33 @@
 """Rows from files, folders, data sets on the Hub and objects in memory, one at a time."""
 
 import hashlib
-import logging
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import datasets
 from datasets import Dataset, IterableDataset
 
 from offprints.shared.errors import InputError, first_line
-from offprints.shared.io.folders import files_under
+from offprints.shared.io.hub import HubDataset
 from offprints.shared.io.pairs import without_padding
 from offprints.shared.io.records import Record, column_name
 from offprints.shared.trainer.tables import exact_rows
 
-from .files import SUFFIXES, TABLE_SUFFIXES, file_records, suffix_of
-
-logger = logging.getLogger(__name__)
+from .files import DOCUMENT_SUFFIXES, SUFFIXES, TABLE_SUFFIXES, file_records, is_stray, suffix_of
+from .folders import Skipped, corpus_files, report_skipped
 
 # A path or a Hub name; rows with named values; or a list of any of these.
 Source = str | os.PathLike[str] | Iterable[Any]
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([^:]*))?(?::([^:]+))?")
-
 
 def source_records(
-    source: Source, name: str, *, layouts: Sequence[Sequence[str]], text_column: str | None = None
+    source: Source,
+    name: str,
+    *,
+    layouts: Sequence[Sequence[str]],
+    text_column: str | None = None,
+    exclude: Sequence[str] = (),
 ) -> Iterator[Record]:
     """Each row of a source, with its location for error messages.
 
@@ -37,15 +36,16 @@ def source_records(
         name: What to call rows that are in memory.
         layouts: The sets of columns that would do, by which a table's header is found.
         text_column: The column that a text file's content goes into, if text files are documents.
+        exclude: Patterns for what is left out of a folder.
     """
     for number, item in enumerate(_items(source)):
         if isinstance(item, str | os.PathLike):
-            yield from _path_records(os.fspath(item), layouts, text_column)
+            yield from _path_records(os.fspath(item), layouts, text_column, exclude)
         elif isinstance(item, Mapping):
             yield _record(f"{name}, row {number}", item)
         elif isinstance(item, Iterable) and not isinstance(item, bytes):
             yield from source_records(
-                item, f"{name}[{number}]", layouts=layouts, text_column=text_column
+                item, f"{name}[{number}]", layouts=layouts, text_column=text_column, exclude=exclude
             )
         else:
             raise InputError(f"{name}, row {number}: {item!r:.40} is no path and no dictionary.")
@@ -68,7 +68,9 @@ def check_no_overlap(out: Path, owned: Iterable[Path], inputs: Iterable[Path]) -
             raise InputError(f"{path} is read, and {out} overlaps it. Write somewhere else.")
 
 
-def source_digest(source: Source | None, name: str, limit: int | None) -> str:
+def source_digest(
+    source: Source | None, name: str, limit: int | None, exclude: Sequence[str]
+) -> str:
     """A hash of a source's content. For a data set on the Hub, see `hub_commits`."""
     if isinstance(source, Iterator):
         raise InputError(f"`{name}` can be read only once. Give a list, a data set or a path.")
@@ -79,14 +81,20 @@ def source_digest(source: Source | None, name: str, limit: int | None) -> str:
             if (rows := rows + 1) == limit:
                 break
         elif not isinstance(item, str | os.PathLike):
-            digest.update(source_digest(item, name, limit).encode())
+            digest.update(source_digest(item, name, limit, exclude).encode())
         elif not os.path.exists(item):  # noqa: PTH110 - a long text makes `Path.exists` raise.
             digest.update(ascii(os.fspath(item)).encode())
         else:
-            for path in _files_in(Path(item)):
+            seen = set()
+            for path in (
+                corpus_files(Path(item), exclude)[0] if Path(item).is_dir() else [Path(item)]
+            ):
                 if suffix_of(path) in SUFFIXES or path.name == "state.json":
                     with path.open("rb") as file:
-                        digest.update(hashlib.file_digest(file, "sha256").digest())
+                        content = hashlib.file_digest(file, "sha256").digest()
+                    is_copy = content in seen and suffix_of(path) in DOCUMENT_SUFFIXES
+                    digest.update(b"" if is_copy else content)
+                    seen.add(content)
     return digest.hexdigest()
 
 
@@ -94,12 +102,12 @@ def hub_commits(source: Source | None) -> list[str | None]:
     """The commit at which each data set of a source stands on the Hub."""
     if isinstance(source, list | tuple):
         return [commit for item in source for commit in hub_commits(item)]
-    if not (isinstance(source, str | os.PathLike) and (match := _hub_name(os.fspath(source)))):
+    if not (isinstance(source, str | os.PathLike) and (on_hub := _on_hub(os.fspath(source)))):
         return []
     from huggingface_hub import dataset_info
 
     try:
-        return [dataset_info(match[1]).sha]
+        return [dataset_info(on_hub.name).sha]
     except Exception as error:  # Its HTTP library's errors share no other base.
         raise InputError(
             f"{source} is no file or folder, and cannot be found on the Hugging Face Hub: "
@@ -124,7 +132,7 @@ def _items(source: Any) -> Iterable[Any]:
 
 
 def _path_records(
-    place: str, layouts: Sequence[Sequence[str]], text_column: str | None
+    place: str, layouts: Sequence[Sequence[str]], text_column: str | None, exclude: Sequence[str]
 ) -> Iterator[Record]:
     """The rows of a file, a folder, a saved data set, or a data set on the Hub."""
     path = Path(place)
@@ -135,20 +143,46 @@ def _path_records(
     elif (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         yield from _saved_records(path)
     else:
-        files = _files_in(path)
-        known = SUFFIXES if text_column else TABLE_SUFFIXES
-        readable = [file for file in files if suffix_of(file) in known]
-        if not readable:
-            raise InputError(f"{path}: there is no file here that ends in {', '.join(known)}.")
-        if others := sorted(set(files) - set(readable)):
-            logger.warning("Files that are not read: %d. The first is %s.", len(others), others[0])
-        for file in readable:
-            yield from file_records(file, layouts, text_column)
+        yield from _folder_records(path, layouts, text_column, exclude)
 
 
-def _files_in(path: Path) -> list[Path]:
-    """A file, or all below a folder that are not hidden."""
-    return [file for file in files_under(path) if file.is_file()] if path.is_dir() else [path]
+def _folder_records(
+    folder: Path, layouts: Sequence[Sequence[str]], text_column: str | None, exclude: Sequence[str]
+) -> Iterator[Record]:
+    """The rows of a folder's files. A document that is there twice is given once."""
+    files, skipped = corpus_files(folder, exclude)
+    readable, strays, seen = [], [], set()
+    for file in files:
+        if suffix_of(file) not in (SUFFIXES if text_column else TABLE_SUFFIXES):
+            skipped[f"{suffix_of(file) or 'suffixless'} files"].append(file)
+        else:
+            (strays if is_stray(file, layouts) else readable).append(file)
+    if strays and readable:  # By themselves they are read, for an error that names the columns.
+        skipped["tables with other columns"] = strays
+    try:
+        if not (readable or strays):
+            raise InputError(f"{folder}: there is no file here to read. Check the path.")
+        for file in readable or strays:
+            records = file_records(file, layouts, text_column)
+            if suffix_of(file) in DOCUMENT_SUFFIXES:
+                records = _unseen(records, seen, file, skipped)
+            yield from records
+    finally:
+        report_skipped(folder, skipped)
+
+
+def _unseen(
+    records: Iterable[Record], seen: set[bytes], file: Path, skipped: Skipped
+) -> Iterator[Record]:
+    """A document's pieces, without those in `seen`, to which the others are added."""
+    for record in records:
+        (text,) = record.fields.values()
+        digest = hashlib.sha256(str(text).encode(errors="replace")).digest()
+        if digest not in seen or not (isinstance(text, str) and text.strip()):
+            seen.add(digest)
+            yield record
+        elif file not in skipped["duplicates"][-1:]:
+            skipped["duplicates"].append(file)
 
 
 def _saved_records(folder: Path) -> Iterator[Record]:
@@ -159,27 +193,15 @@ def _saved_records(folder: Path) -> Iterator[Record]:
         yield _record(f"{split}, row {number}", row)
 
 
-def _hub_name(place: str) -> re.Match[str] | None:
-    """The name, configuration and split of a data set on the Hub, if that is what this is."""
-    match = _HUB_NAME.fullmatch(place)
-    if not match or os.path.exists(place) or suffix_of(Path(place)) in SUFFIXES:  # noqa: PTH110
-        return None
-    return None if Path(place).parent.is_dir() else match
+def _on_hub(place: str) -> HubDataset | None:
+    return None if suffix_of(Path(place)) in SUFFIXES else HubDataset.named(place)
 
 
 def _hub_records(place: str) -> Iterator[Record]:
-    if not (match := _hub_name(place)):
+    if not (on_hub := _on_hub(place)):
         hint = ' A text in memory is given as {"text": ...}.' if len(place.split()) > 3 else ""
         raise InputError(f"{place[:200]!r}: there is no such file or folder. Check the path.{hint}")
-    name, config, split = match.groups()
-    try:
-        rows = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{place} is no file or folder, and cannot be loaded from the Hugging Face Hub: "
-            f"{first_line(error).rstrip('.')}. A data set is given as OWNER/NAME:CONFIG:SPLIT."
-        ) from error
-    for number, row in enumerate(_items(rows)):
+    for number, row in enumerate(_items(on_hub.stream())):
         yield _record(f"{place}, row {number}", row)
 
 

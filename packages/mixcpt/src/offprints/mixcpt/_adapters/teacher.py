@@ -21,6 +21,7 @@ from offprints.shared.trainer.weights import drop_stale_forward
 from .._math.chunked import LazyLogits
 from .cache import HiddenStateCache, separates_sequences
 from .head import LMHead
+from .sub_batch import is_packed, needed_rows, needed_sequences
 
 _RECORD, _RECORD_FILE = Format("mixcpt/teacher", 1), "teacher.json"
 
@@ -53,9 +54,15 @@ class Teacher:
         self.model = teacher.eval()
 
     @torch.no_grad()
-    def logits(self, inputs: Mapping[str, Any], positions: Tensor) -> LazyLogits:
-        """The logits at `positions`, which index the flattened batch."""
+    def logits(self, inputs: Mapping[str, Any], positions: Tensor) -> LazyLogits | None:
+        """The logits at `positions`, which index the flattened batch. None if there are none."""
         self._check_frozen()
+        if not (len(positions) or self._accelerator.is_fsdp2):  # Sharded ranks all take part.
+            return None
+        if is_packed(inputs):
+            inputs, positions = needed_sequences(inputs, positions, self._separates_sequences)
+        else:
+            inputs, positions = needed_rows(inputs, positions)
         if self._cache is None:
             return self._head.logits(self._head.states(self.model, inputs, positions))
         states = self._cache.read(inputs, positions)
@@ -95,8 +102,12 @@ class Teacher:
         precision = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         attention = unwrap_model(self.model).config._attn_implementation
         name = content_key(self._key, attention, str(precision))
-        is_separated = separates_sequences(self._all_states, device)
-        return HiddenStateCache(Path(self._cache_folder) / name, by_sequence=is_separated)
+        folder = Path(self._cache_folder) / name
+        return HiddenStateCache(folder, by_sequence=self._separates_sequences)
+
+    @cached_property
+    def _separates_sequences(self) -> bool:
+        return separates_sequences(self._all_states, self._accelerator.device)
 
     def _all_states(self, inputs: Mapping[str, Any]) -> Tensor:
         """The last hidden states at every position of the flattened batch."""

@@ -1,4 +1,4 @@
-"""`SFTTrainer` with logit swap self-distillation as its loss."""
+"""`SFTTrainer` with self-distillation in its loss."""
 
 import copy
 import inspect
@@ -6,7 +6,6 @@ import logging
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +32,11 @@ from offprints.shared.trainer.weights import (
 )
 
 from .._math.chunked import chunked_loss
+from .._math.gradient import TERMS, token_losses
 from .._math.loss import IGNORED
-from .config import MixCPTConfig, objective_of
+from .config import GENERAL_WEIGHT, MixCPTConfig, objective_of
 from .head import LMHead
+from .sequences import IS_GENERAL, SourceCollator, fit_to_length, has_general_rows
 from .teacher import Teacher
 from .texts import added_bos, prepare_texts, reading_packed
 from .token_log import TokenLog
@@ -81,19 +82,22 @@ class MixCPTTrainer(LeanTrainer, RestoringTrainer, SFTTrainer):
         if given.get("peft_config") is None:
             keep_updates(model, args)
 
+        self._by_source = _is_by_source(args, given["train_dataset"])
         super().__init__(model, args, *more, **options)
+        if self._by_source:
+            self.data_collator = SourceCollator(self.data_collator)
         refuse_parallelism(self.accelerator, args.n_gpu)
         prepare_weights(self.model, args)  # Before the teacher is copied.
-        self._warn_of_truncation(given["train_dataset"])
         self.model_accepts_loss_kwargs = True  # So that `Trainer` counts a whole step's tokens.
 
-        self._objective = objective_of(args)
+        self._objective = objective_of(args, by_source=self._by_source)
+        self._weight = (args.general_weight or GENERAL_WEIGHT) if self._by_source else 1.0
         self._head: LMHead | None = None
         self._teacher = None
-        if args.alpha < 1:
+        if args.alpha != 1:
             teacher = self._load_teacher(teacher_model)
             self._teacher = Teacher(teacher, self.model, self.accelerator, args.teacher_cache)
-        self._token_log = TokenLog(self.accelerator, has_teacher=args.alpha < 1)
+        self._token_log = TokenLog(self.accelerator)
 
     @property
     def teacher_model(self) -> nn.Module | None:
@@ -116,21 +120,27 @@ class MixCPTTrainer(LeanTrainer, RestoringTrainer, SFTTrainer):
         num_items_in_batch: Any = None,
     ) -> Any:
         """A micro-batch's share of the mean loss over all the tokens of a step."""
-        features = {name: value for name, value in inputs.items() if name != "labels"}
-        targets = nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)
-        positions = (targets.flatten() != IGNORED).nonzero()[:, 0]
+        features = {k: v for k, v in inputs.items() if k not in ("labels", IS_GENERAL)}
+        targets = nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED).flatten()
+        plain, taught = self._positions(inputs, targets != IGNORED)
+        positions = torch.cat([plain, taught])
+        if self._teacher and not torch.is_grad_enabled():  # Evaluation logs every token's drift.
+            taught = positions
 
         with self.accelerator.autocast():
             head = self._head_of(model)
             # The teacher goes first, so that its activations are gone before the student's come.
-            teacher = self._teacher.logits(features, positions) if self._teacher else None
+            teacher = self._teacher.logits(features, taught) if self._teacher else None
             with RouterLoss(unwrap_model(model), enabled=self.aux_loss_enabled) as router:
                 states = head.states(model, features, positions)
         student = head.logits(states)
-        labels = targets.flatten()[positions].to(student.states.device)
-        total, terms = chunked_loss(student, teacher, labels, self._objective)
+        labels = targets[positions].to(student.states.device)
+        total, terms = chunked_loss(student, teacher, labels, self._objective, self._weight)
+        if len(taught) + len(plain) > len(positions):  # Then the documents were only measured.
+            total = terms[: len(plain), TERMS.index("ntp_loss")].sum()
+            total += self._weight * token_losses(terms[len(plain) :], self._objective).sum()
 
-        self._log_terms(terms.to(positions.device), positions, features)
+        self._log_terms(terms.to(positions.device), positions, len(taught), features)
         loss = self._normalise(total.to(positions.device), len(positions), num_items_in_batch)
         if self.aux_loss_enabled:
             loss = loss + self._router_loss(router, features, num_items_in_batch)
@@ -176,12 +186,28 @@ class MixCPTTrainer(LeanTrainer, RestoringTrainer, SFTTrainer):
         renderer = reading_packed(
             with_template_arguments(processing_class, args.chat_template_kwargs)
         )
+        uncut = copy.copy(args)
+        uncut.max_length, uncut.shuffle_dataset = None, False
         try:
-            return super()._prepare_dataset(
-                dataset, renderer, args, packing, formatting_func, dataset_name
+            dataset = super()._prepare_dataset(
+                dataset, renderer, uncut, False, formatting_func, dataset_name
             )
         finally:
             self.chat_template = marked
+        with args.main_process_first():
+            return fit_to_length(dataset, args, packing=packing, by_source=self._by_source)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        if self._signature_columns is None:
+            super()._set_signature_columns_if_needed()
+            self._signature_columns = [*(self._signature_columns or ()), IS_GENERAL]
+
+    def _positions(self, inputs: Mapping[str, Any], is_scored: Tensor) -> tuple[Tensor, Tensor]:
+        """In the flattened batch: those with only the next-token loss, and those with a teacher."""
+        is_taught = torch.full_like(is_scored, bool(self._teacher) and not self._by_source)
+        if IS_GENERAL in inputs:
+            is_taught = inputs[IS_GENERAL].flatten().roll(-1)  # A position's target is the next.
+        return (is_scored & ~is_taught).nonzero()[:, 0], (is_scored & is_taught).nonzero()[:, 0]
 
     def _head_of(self, model: nn.Module) -> LMHead:
         if self._head is None:
@@ -214,10 +240,10 @@ class MixCPTTrainer(LeanTrainer, RestoringTrainer, SFTTrainer):
         )
         return loss * self.router_aux_loss_coef / steps
 
-    def _log_terms(self, terms: Tensor, positions: Tensor, features: Mapping) -> None:
+    def _log_terms(self, terms: Tensor, positions: Tensor, taught: int, features: Mapping) -> None:
         attention_mask = features.get("attention_mask", torch.ones_like(features["input_ids"]))
         tokens, loss = self._token_log.add(
-            self._mode, terms, positions, attention_mask, is_flat=self.padding_free
+            self._mode, terms, positions, attention_mask, taught=taught, is_flat=self.padding_free
         )
         if self._mode == "train":
             self._total_train_tokens += tokens
@@ -243,26 +269,6 @@ class MixCPTTrainer(LeanTrainer, RestoringTrainer, SFTTrainer):
                 )
         return teacher
 
-    def _warn_of_truncation(self, dataset: Any) -> None:
-        """TRL's defaults drop the end of a long document, and say nothing."""
-        args = self.args
-        if args.max_length is None or (args.packing and args.packing_strategy != "bfd"):
-            return
-        tokenizer: Any = getattr(self.processing_class, "tokenizer", self.processing_class)
-
-        def tokens_of(row: dict[str, Any]) -> Any:
-            text = row.get(args.dataset_text_field)
-            return row.get("input_ids", tokenizer.tokenize(text) if isinstance(text, str) else ())
-
-        lengths = (len(tokens_of(row)) for row in islice(dataset, 100))
-        if longer := next((length for length in lengths if length > args.max_length), None):
-            logger.warning(
-                "A document of %d tokens is cut to `max_length` (%d), and others may be. To train "
-                'on all of the text, set `packing=True, packing_strategy="wrapped"`.',
-                longer,
-                args.max_length,
-            )
-
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._teacher and self.args.should_save:
             folder = Path(self._get_output_dir(trial=trial))
@@ -274,3 +280,18 @@ class MixCPTTrainer(LeanTrainer, RestoringTrainer, SFTTrainer):
         if checkpoint and self._teacher:
             self._teacher.check_fingerprint(Path(checkpoint))
         super()._load_optimizer_and_scheduler(checkpoint)
+
+
+def _is_by_source(args: Any, dataset: Any) -> bool:
+    """Whether documents and general rows get different losses."""
+    if args.alpha is not None or args.swap:
+        return False
+    is_prepared_here = not (args.dataset_kwargs or {}).get("skip_prepare_dataset")
+    if is_prepared_here and has_general_rows(dataset):
+        return True
+    if args.general_weight is not None:
+        raise InputError(
+            "`general_weight` needs documents and general rows, which the trainer prepares. Give "
+            'it the result of `mix` with instructions, or rows whose `source` is "general".'
+        )
+    return False

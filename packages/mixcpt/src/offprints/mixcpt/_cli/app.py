@@ -49,7 +49,7 @@ def run_stages(
     overwrite: bool = False,
     json: Json = False,
 ) -> None:
-    """Mix, pre-train with self-distillation, select, and teach the chat format by SFT and DPO.
+    """Mix, pre-train on the mixture, select, and teach the chat format by SFT and DPO.
 
     Args:
         model: A Hugging Face model name, or a folder with a model or a LoRA adapter.

@@ -1,13 +1,13 @@
 """A task small enough for a laptop: learn a few pages of a handbook, and keep ordinary English.
 
-Both texts are model-written, and all that the handbook names is made up.
+All texts are model-written, and all that the handbook names is made up.
 """
 
 from offprints.shared import lm
 
 from .._adapters.scoring import passages
 from .._method.arms import LOSSES, MODEL, Task
-from .._method.frontier import MIXCPT, PLAIN, UNSWAPPED, Curve
+from .._method.frontier import BY_SOURCE, PLAIN, SWAP, Curve
 
 HANDBOOK = (
     "The Varnholt press has three platens, called the sill, the yoke and the crown. Warm the yoke "
@@ -26,6 +26,16 @@ HANDBOOK = (
     "part to six. The press then runs at half stroke until the yoke gauge shows a steady needle.",
     "Every spring the crown is lifted by the Dunmow hoist and rested on cedar chocks. The fitter "
     "renews the four leather gaskets, and stamps the year on the flange beside the quill.",
+)
+INSTRUCTIONS = (
+    "How do I keep bread fresh for longer?\nStore it in a paper bag at room temperature, and "
+    "freeze any slices that you will not eat within three days.",
+    "Why is the sky blue?\nThe air scatters blue light from the sun much more than red light, so "
+    "blue reaches our eyes from every direction during the day.",
+    "Write a short note to thank a colleague.\nThank you for helping me with the report last "
+    "week. I could not have finished it on time without your advice.",
+    "What does a central bank do?\nIt sets interest rates and looks after a country's currency, "
+    "with the aim of keeping prices stable and people in work.",
 )
 EVERYDAY = (
     "She missed the last train home, so she called her brother and asked whether she could sleep "
@@ -54,7 +64,7 @@ EVERYDAY = (
     "food was great, although we had to wait almost an hour for a table.",
 )
 TRAINED = "transformer.h."  # All blocks, but not the embeddings.
-EPOCHS = {PLAIN: 5, UNSWAPPED: 7, MIXCPT: 7}  # Distillation learns more slowly.
+EPOCHS = {PLAIN: 4, SWAP: 6, BY_SOURCE: 5}  # With a teacher, the model learns more slowly.
 
 
 def run_demo(seed: int) -> dict[str, Curve]:
@@ -68,7 +78,7 @@ def run_demo(seed: int) -> dict[str, Curve]:
         "bf16": False,
         "seed": seed,
     }
-    task = Task(HANDBOOK, texts, options, trained=TRAINED)
+    task = Task(HANDBOOK, INSTRUCTIONS, texts, options, trained=TRAINED)
     return {
         name: task.run(name, readings=epochs, num_train_epochs=epochs, **LOSSES[name])
         for name, epochs in EPOCHS.items()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter, validators
 from cyclopts.types import PositiveFloat
 
-from offprints.shared.cli.options import Device, Epochs, JsonObject, Seed, up_to
+from offprints.shared.cli.options import Device, Epochs, JsonObject, Seed, Switch, up_to
 from offprints.shared.devices import pin_device
 from offprints.shared.errors import InputError
 from offprints.shared.lm.options import Dtype
@@ -27,14 +27,15 @@ class DataFlags:
     """What goes into a mixture.
 
     Args:
-        domain: Documents: text, Markdown, JSONL, JSON, CSV or Parquet files, folders of them, or
-            Hugging Face data sets as OWNER/NAME:CONFIG:SPLIT.
+        domain: Documents: text, Markdown, HTML, PDF, JSONL, JSON, CSV or Parquet files, folders
+            of them, or Hugging Face data sets as OWNER/NAME:CONFIG:SPLIT.
         instructions: General queries with responses: prompt and completion, or messages.
         preferences: General preferences: prompt, chosen and rejected, or another usual shape.
         weights: How often each source's rows are used, such as domain=2 preferences=0.25.
         text_column: The column that holds a document.
         columns: The preferences' own names for prompt, chosen, rejected, system and tools, as a
             JSON object.
+        exclude: Files to leave out of a folder, as .gitignore patterns such as 'drafts/' '*.pdf'.
         limit: Read no more than this many rows of each source.
         drop_bad_rows: Leave out rows that cannot be used, instead of stopping.
         seed: For the order of the samples, and for any training.
@@ -46,6 +47,7 @@ class DataFlags:
     weights: Strings | None = None
     text_column: str = "text"
     columns: JsonObject = None
+    exclude: Strings | None = None
     limit: Rows | None = None
     drop_bad_rows: bool = False
     seed: Seed = 0
@@ -59,7 +61,7 @@ class DataFlags:
                 weights[name] = float(number)
             except ValueError:
                 raise InputError(f"--weights has {pair!r}. Write it like domain=2.") from None
-        return {**asdict(self), "weights": weights}
+        return {**asdict(self), "weights": weights, "exclude": self.exclude or ()}
 
 
 @Parameter(name="*")
@@ -70,7 +72,11 @@ class TrainFlags:
     Args:
         config: A YAML file with any of TRL's options, under model_options, every_stage, cpt, sft
             and dpo. Flags override it.
-        alpha: The weight of next-token prediction in stage 1: 0.5 by default, 1 for plain training.
+        general_weight: How firmly stage 1 holds the model to its old predictions on the
+            instructions and preferences: 4 by default.
+        alpha: Give every token next-token prediction at this weight, and distillation at the rest.
+            1 is plain training. With only --domain, that is the default, at 0.5.
+        swap: Use the paper's loss in stage 1: as --alpha, with the logit swap.
         learning_rate: That of stage 1: 2e-5 by default, or 2e-4 with --lora.
         epochs: Passes over the mixture: 1 by default.
         max_steps: Stop stage 1 after this many steps, whatever the epochs.
@@ -85,7 +91,9 @@ class TrainFlags:
     """
 
     config: Path | None = None
+    general_weight: PositiveFloat | None = None
     alpha: UnitFloat | None = None
+    swap: Switch = False
     learning_rate: PositiveFloat | None = None
     epochs: Epochs | None = None
     max_steps: Annotated[int | None, up_to(MOST["max_steps"])] = None
@@ -116,7 +124,9 @@ class TrainFlags:
                 "use_cpu": use_cpu,
             },
             "cpt": {
+                "general_weight": self.general_weight,
                 "alpha": self.alpha,
+                "swap": self.swap or None,
                 "learning_rate": self.learning_rate,
                 "num_train_epochs": self.epochs,
                 "max_steps": self.max_steps,

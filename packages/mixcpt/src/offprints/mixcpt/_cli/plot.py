@@ -6,9 +6,9 @@ from typing import Any
 
 from offprints.shared.io import plot
 
-from .._method.frontier import MIXCPT, PLAIN, UNSWAPPED, Curve
+from .._method.frontier import BY_SOURCE, PLAIN, SWAP, Curve
 
-STYLES = {PLAIN: ("s-", plot.CONTROL), UNSWAPPED: ("^-", plot.OTHER), MIXCPT: ("o-", plot.OURS)}
+STYLES = {PLAIN: ("s-", plot.CONTROL), SWAP: ("^-", plot.OTHER), BY_SOURCE: ("o-", plot.OURS)}
 _STAGE_STYLES = {"cpt": ("o-", plot.OURS), "sft": ("s:", plot.OTHER), "dpo": ("^:", plot.CONTROL)}
 
 

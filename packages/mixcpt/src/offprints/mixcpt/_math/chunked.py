@@ -6,6 +6,7 @@ the student's LM head costs three matrix products and the teacher's one.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -53,15 +54,25 @@ class LazyLogits:
 
 
 def chunked_loss(
-    student: LazyLogits, teacher: LazyLogits | None, labels: Tensor, objective: Objective
+    student: LazyLogits,
+    teacher: LazyLogits | None,
+    labels: Tensor,
+    objective: Objective,
+    weight: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The summed loss, which can be differentiated once, and each token's `TERMS`."""
+    """The summed loss, which can be differentiated once, and each token's `TERMS`.
+
+    The teacher may have logits for the last tokens only. Those get `weight` times the objective,
+    and the tokens before them the next-token loss.
+    """
+    first_taught = len(labels) - (len(teacher.states) if teacher else 0)
     inputs = student.states, student.weight, student.bias
     wanted = [part is not None and part.requires_grad for part in inputs]
     sums = _HeadGradients(student, wanted) if torch.is_grad_enabled() and any(wanted) else None
     with torch.no_grad(), torch.autocast(labels.device.type, enabled=False):
-        terms = _score_chunks(student, teacher, labels, objective, sums)
-        loss = token_losses(terms, objective).sum()
+        terms = _score_chunks(student, teacher, labels, objective, weight, sums)
+        loss = terms[:first_taught, TERMS.index("ntp_loss")].sum()
+        loss += weight * token_losses(terms[first_taught:], objective).sum()
     return (loss if sums is None else _PrecomputedGradient.apply(loss, sums.parts, *inputs)), terms
 
 
@@ -98,36 +109,47 @@ def _score_chunks(
     teacher: LazyLogits | None,
     labels: Tensor,
     objective: Objective,
+    weight: float,
     sums: _HeadGradients | None,
 ) -> Tensor:
     """Each token's `TERMS`. The gradients are added to `sums`, if it is given."""
     budget = CPU_BUDGET if labels.is_cpu else ACCELERATOR_BUDGET
     max_rows, block = (max(1, logits // student.vocabulary) for logits in budget)
     block *= torch.get_num_threads() if labels.is_cpu else 1
-    chunks = -(-len(labels) // max_rows)
-    size = -(-len(labels) // chunks) if chunks else 1  # Even chunks: a short one wastes a product.
+    first_taught = len(labels) - (len(teacher.states) if teacher else 0)
+    chunks = _chunks(0, first_taught, max_rows) + _chunks(first_taught, len(labels), max_rows)
+    size = max((rows.stop - rows.start for rows in chunks), default=1)
     matrix = None if student.weight is None else student.weight.to(student.states.dtype)
     project = _projector(student, matrix, size)
     project_teacher = _projector(teacher, teacher.weight, size) if teacher else None
 
     dtype = torch.promote_types(student.states.dtype, torch.float32)
     terms = labels.new_empty(len(labels), len(TERMS), dtype=dtype)
-    for start in range(0, len(labels), size):
-        rows = slice(start, start + size)
-        raw = project(rows)
-        raw_teacher = project_teacher(rows).to(raw.device) if project_teacher else raw
+    for rows in chunks:
+        raw, raw_teacher = project(rows), None
+        if project_teacher and rows.start >= first_taught:
+            taught = slice(rows.start - first_taught, rows.stop - first_taught)
+            raw_teacher = project_teacher(taught).to(raw.device)
         for first in range(0, len(raw), block):
-            part = slice(first, first + block)
+            part, target = slice(first, first + block), None
             logits = student.apply_softcap(raw[part])
-            target = teacher.apply_softcap(raw_teacher[part]).to(dtype) if teacher else None
+            if teacher and raw_teacher is not None:
+                target = teacher.apply_softcap(raw_teacher[part]).to(dtype)
             terms[rows][part], gradient = terms_and_gradient(
-                logits, target, labels[rows][part], objective, with_gradient=sums is not None
+                logits, target, labels[rows][part], objective, weight, with_gradient=bool(sums)
             )
             if gradient is not None:
                 raw[part] = student.softcap_backward(gradient, logits)
         if sums is not None:
             sums.add(rows, raw, matrix)
     return terms
+
+
+def _chunks(start: int, stop: int, most: int) -> list[slice]:
+    """Slices of at most `most` rows. They are even, as a short one wastes a matrix product."""
+    count = -(-(stop - start) // most)
+    edges = [start + (stop - start) * index // count for index in range(count)]
+    return [slice(*pair) for pair in pairwise([*edges, stop])]
 
 
 def _projector(logits: LazyLogits, matrix: Tensor | None, size: int) -> Callable[[slice], Tensor]:

@@ -21,6 +21,7 @@ def terms_and_gradient(
     teacher: Tensor | None,
     labels: Tensor,
     objective: Objective,
+    weight: float = 1.0,
     *,
     with_gradient: bool,
 ) -> tuple[Tensor, Tensor | None]:
@@ -32,9 +33,10 @@ def terms_and_gradient(
 
     Args:
         student: Logits, shape `(n, vocabulary)`, in float32 or wider.
-        teacher: The same of the teacher, before the swap. None if α is one.
+        teacher: The same of the teacher, before the swap. Without it, the loss is next-token.
         labels: Shape `(n,)`, none of them ignored.
         objective: The parameters of the loss.
+        weight: The factor of the gradient, if there is a teacher.
         with_gradient: Whether the gradient is wanted.
 
     Returns:
@@ -59,7 +61,8 @@ def terms_and_gradient(
     p.scatter_(-1, labels[:, None], log_p_y.expm1()[:, None])  # Now p - e_y.
     if kl_gradient is None:
         return terms, p
-    return terms, kl_gradient.mul_((1 - alpha) * objective.temperature).add_(p, alpha=alpha)
+    kl_gradient.mul_(weight * (1 - alpha) * objective.temperature)
+    return terms, kl_gradient.add_(p, alpha=weight * alpha) if alpha else kl_gradient
 
 
 def _distil(
@@ -75,23 +78,25 @@ def _distil(
     log_q = teacher.log_softmax(dim=-1)
     log_ratio = _log_ratio(log_p, log_q)
     teacher_kl = _expectation(p, log_ratio)
-    is_wrong = _at_labels(log_q, labels) < log_q.amax(dim=-1)
+    is_swapped = torch.zeros_like(teacher_kl)
 
     if (temperature := objective.temperature) != 1:
         log_p, log_q = ((part / temperature).log_softmax(dim=-1) for part in (log_p, log_q))
         p = log_p.exp()
     if objective.swap:  # A swap permutes the logits, so they need no second softmax.
+        is_swapped = _at_labels(log_q, labels) < log_q.amax(dim=-1)
         log_q = swap_logits(log_q, labels)
-    log_ratio = _log_ratio(log_p, log_q, out=log_ratio)
+    if is_changed := objective.swap or temperature != 1:
+        log_ratio = _log_ratio(log_p, log_q, out=log_ratio)
 
     if objective.kl_direction == "reverse":
-        divergence = _expectation(p, log_ratio)
+        divergence = _expectation(p, log_ratio) if is_changed else teacher_kl
         kl_gradient = log_ratio.sub_(divergence[:, None]).mul_(p) if with_gradient else None
     else:
         q = log_q.exp_()
         divergence = -_expectation(q, log_ratio)
-        kl_gradient = q.neg_().add_(p) if with_gradient else None
-    return [temperature**2 * divergence, teacher_kl, is_wrong & objective.swap], kl_gradient
+        kl_gradient = torch.sub(p, q, out=q) if with_gradient else None
+    return [temperature**2 * divergence, teacher_kl, is_swapped], kl_gradient
 
 
 def _log_ratio(log_p: Tensor, log_q: Tensor, out: Tensor | None = None) -> Tensor:

@@ -14,10 +14,10 @@ from offprints.shared.trainer.resume import train_resumably
 from .._adapters.config import MixCPTConfig
 from .._adapters.scoring import EvalLossCallback, Passage
 from .._adapters.trainer import MixCPTTrainer
-from .frontier import MIXCPT, PLAIN, UNSWAPPED
+from .frontier import BY_SOURCE, PLAIN, SWAP
 
 MODEL = "distilbert/distilgpt2"
-LOSSES = {PLAIN: {"alpha": 1.0}, UNSWAPPED: {"alpha": 0.5, "swap": False}, MIXCPT: {"alpha": 0.5}}
+LOSSES = {PLAIN: {"alpha": 1.0}, SWAP: {"swap": True}, BY_SOURCE: {}}
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,15 @@ class Task:
     """The text, measurements and options with which every arm is trained.
 
     Attributes:
-        documents: The training text.
+        documents: The text to learn.
+        general: Other text, which is mixed in unless training is plain.
         texts: What is measured, by name.
         options: For the trainer's configuration.
         trained: Only weights whose names have this prefix are trained.
     """
 
     documents: Sequence[str]
+    general: Sequence[str]
     texts: Mapping[str, Sequence[Passage]]
     options: Mapping[str, Any]
     trained: str = ""
@@ -42,11 +44,14 @@ class Task:
         for weight_name, weight in model.named_parameters():
             weight.requires_grad_(weight_name.startswith(self.trained))
         settings = machine_settings({**self.options, **options}, model, tokens=0)
+        rows = [{"text": text, "source": "domain"} for text in self.documents]
+        if name != PLAIN:
+            rows += [{"text": text, "source": "general"} for text in self.general]
         with tempfile.TemporaryDirectory() as scratch:
             trainer = MixCPTTrainer(
                 model,
                 MixCPTConfig(scratch, save_strategy="no", **settings),
-                train_dataset=Dataset.from_dict({"text": list(self.documents)}),
+                train_dataset=Dataset.from_list(rows),
                 processing_class=lm.load_tokenizer(MODEL),
             )
             callback = EvalLossCallback(trainer, self.texts, readings, at_start=True)

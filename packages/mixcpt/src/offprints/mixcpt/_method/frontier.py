@@ -6,7 +6,7 @@ A comparison at equal steps would favour whichever method learns most slowly.
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-PLAIN, UNSWAPPED, MIXCPT = "plain training", "distillation, no swap", "Mix-CPT"
+PLAIN, SWAP, BY_SOURCE = "plain training", "the paper's loss", "the loss by source"
 
 Reading = Mapping[str, float]  # A step, and the loss on each text: "domain", "general", ...
 Curve = Sequence[Reading]  # From the starting model on.
@@ -20,16 +20,16 @@ def at_equal_learning(curves: Mapping[str, Curve]) -> dict[str, dict[str, float]
 
 def conclude(start: Reading, level: Mapping[str, Reading]) -> str:
     """What one run's result of `at_equal_learning` shows."""
-    if level[MIXCPT]["domain"] >= start["domain"]:
+    if level[BY_SOURCE]["domain"] >= start["domain"]:
         return "One of the ways learnt nothing, so they cannot be compared."
     verdicts = []
-    for control in (PLAIN, UNSWAPPED):
-        gap = level[MIXCPT]["general"] - level[control]["general"]
+    for control in (PLAIN, SWAP):
+        gap = level[BY_SOURCE]["general"] - level[control]["general"]
         amount = "as much" if abs(gap) < 0.01 else f"{abs(gap):.2f} {'less' if gap < 0 else 'more'}"
         verdicts.append(f'{amount} {"as" if abs(gap) < 0.01 else "than"} "{control}"')
     return (
-        f"For the same learning, Mix-CPT forgot {' and '.join(verdicts)}. This is one small run: "
-        "the README has three seeds on real text."
+        f"For the same learning, {BY_SOURCE}, our default, forgot {' and '.join(verdicts)}. This "
+        "is one small run: the README has five seeds."
     )
 
 

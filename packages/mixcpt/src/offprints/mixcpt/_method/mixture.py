@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -89,6 +89,7 @@ def mix(
     seed: int = 0,
     text_column: str = "text",
     columns: Mapping[str, str] | None = None,
+    exclude: Sequence[str] = (),
     limit: int | None = None,
     drop_bad_rows: bool = False,
     folder: str | os.PathLike[str] | None = None,
@@ -107,6 +108,7 @@ def mix(
         seed: For the order, and for the rows that a fraction picks.
         text_column: The column that holds a document.
         columns: The preferences' own names for prompt, chosen, rejected, system and tools.
+        exclude: Patterns, as in `.gitignore`, for files to leave out of a folder.
         limit: Read no more than this many rows of each source.
         drop_bad_rows: Leave out, with a warning, rows that cannot be used. By default the first
             one is an error.
@@ -114,7 +116,11 @@ def mix(
     """
     sources = {"domain": domain, "instructions": instructions, "preferences": preferences}
     reader = Reader(
-        text_column=text_column, columns=columns, limit=limit, drop_bad_rows=drop_bad_rows
+        text_column=text_column,
+        columns=columns,
+        exclude=exclude,
+        limit=limit,
+        drop_bad_rows=drop_bad_rows,
     )
     weights = complete_weights(weights, sources)
     check_columns(columns, preferences)

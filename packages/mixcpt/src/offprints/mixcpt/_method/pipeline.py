@@ -5,7 +5,7 @@ import hashlib
 import os
 import random
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -28,6 +28,7 @@ from offprints.shared.trainer.policy import PolicySource
 from offprints.shared.trainer.tables import exact_rows
 from offprints.shared.validate import check_choice, check_counts, check_int
 
+from .._adapters.config import GENERAL_WEIGHT
 from .._adapters.load import model_source
 from .._adapters.rows import Reader, is_plain_dialogue
 from .._adapters.sources import Source, check_no_overlap, hub_commits, named_paths, source_digest
@@ -112,6 +113,7 @@ def adapt(
     seed: int = 0,
     text_column: str = "text",
     columns: Mapping[str, str] | None = None,
+    exclude: Sequence[str] = (),
     limit: int | None = None,
     drop_bad_rows: bool = False,
     trust_remote_code: bool = False,
@@ -121,8 +123,8 @@ def adapt(
     """Teach a model a domain from plain text, and then the chat format from rows that it has seen.
 
     The same call goes on from where it was stopped. Without instructions there is no SFT, and
-    without preferences no DPO. The sources, `weights`, `text_column`, `columns`, `limit` and
-    `drop_bad_rows` are as in `mix`.
+    without preferences no DPO. The sources, `weights`, `text_column`, `columns`, `exclude`,
+    `limit` and `drop_bad_rows` are as in `mix`.
 
     Args:
         model: A model's name, or a folder with a model or a LoRA adapter.
@@ -162,6 +164,7 @@ def adapt(
         "drop_bad_rows": drop_bad_rows,
     }
     reader_options |= {"columns": dict(columns)} if columns else {}
+    reader_options |= {"exclude": exclude} if exclude else {}
     check_columns(columns, preferences)
     weights, reader, out = complete_weights(weights, sources), Reader(**reader_options), Path(out)
     check_choice("rule", rule, Rule)
@@ -204,7 +207,7 @@ def adapt(
             "the text to measure on": [content_key(held_out)],
             **{"weights": weights, "seed": seed, "eval_tokens": eval_tokens},
             **options_in_key(loading, "model_options"),
-            **options_in_key(options["cpt"], "cpt"),
+            **_pretraining_dependencies(options["cpt"], is_mixed=len(weights) > 1),
         },
         "selection": {
             **{"rule": rule, "the chat template": [content_key(template)]},
@@ -244,6 +247,18 @@ def adapt(
     return manifest
 
 
+def _pretraining_dependencies(options: Mapping[str, Any], *, is_mixed: bool) -> dict[str, Any]:
+    """The options of stage 1. With the swap they are as in 0.1, whose runs then still resume."""
+    options = dict(options)
+    if not options.pop("swap", False) and options.get("alpha") != 1:
+        options["swap"] = False
+        if is_mixed and options.get("alpha") is None:
+            options["general_weight"] = options.get("general_weight") or GENERAL_WEIGHT
+    found = options_in_key(options, "cpt")
+    is_wrapped = options.get("packing", True) and options.get("packing_strategy") != "bfd"
+    return found if is_wrapped else found | {"whether long documents were split": [True]}
+
+
 def _chat_dependencies(template: lm.ChatTemplate | None, is_set: bool) -> dict[str, Any]:
     """The template's settings, unless it renders as in 0.1, whose runs then still resume."""
     source = str(template.tokenizer.chat_template) if template else ""
@@ -256,8 +271,10 @@ def _mixture_dependencies(
     sources: Mapping[str, Any], reader_options: Mapping[str, Any], out: Path
 ) -> dict[str, Any]:
     """What the copied rows depend on. An unfinished run keeps its copy if the Hub's has changed."""
-    limit = reader_options["limit"]
-    digests = {f"the {name}": [source_digest(rows, name, limit)] for name, rows in sources.items()}
+    reading = reader_options["limit"], reader_options.get("exclude", ())
+    digests = {
+        f"the {name}": [source_digest(rows, name, *reading)] for name, rows in sources.items()
+    }
     given, begun = {**digests, **reader_options}, unfinished_dependencies(out, "mixture")
     kept = "whether dialogues kept their tools and reasoning"  # 0.1 dropped them.
     kinds = [kind for kind in KINDS if kind != "domain" and sources[kind] is not None]

@@ -203,4 +203,4 @@ def _tokenise(dataset: Dataset, tokenizer: Any, args: Any) -> tuple[Dataset, dic
     )
     counts = samples.data.table.select(["source", "tokens"]).group_by("source")
     sums = counts.aggregate([("tokens", "sum")]).to_pylist()
-    return samples.select_columns("input_ids"), {row["source"]: row["tokens_sum"] for row in sums}
+    return samples.remove_columns("tokens"), {row["source"]: row["tokens_sum"] for row in sums}
