@@ -25,11 +25,10 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from scipy import stats
 from transformers import PrinterCallback, TrainerCallback
 
 from offprints import geffect
-from offprints.geffect._math.objective import OBJECTIVES, WEIGHTED
+from offprints.geffect._math.objective import WEIGHTED
 from offprints.geffect._method.answers import score_answers
 from offprints.geffect._method.encoding import Encoder
 from offprints.geffect._method.finetune import finetune, freeze_embeddings
@@ -54,6 +53,7 @@ SETTINGS = {
     "most_steps": 60,
     "levels": {"nll": 2.0, "wrong": 0.25},
 }
+OBJECTIVES = (*WEIGHTED, "po", "rmu")  # The paper's.
 RATES = {**dict.fromkeys(WEIGHTED, 3e-5), "po": 8e-5, "rmu": 6e-5}
 ARMS = [*OBJECTIVES, *(f"{name}+kl" for name in WEIGHTED), "wga+gd", "wga+rr"]
 LEVELS = {"nll": "forget NLL {}", "wrong": "{:.0%} of forget tokens wrong"}
@@ -102,15 +102,10 @@ class Study:
             "nll": mean_nll(forget),
             "wrong": 1 - statistics.fmean(flag for answer in forget for flag in answer.correct),
             "kept": mean_nll(unseen),
-            "kept_by_row": [answer.nll for answer in unseen],
         }
 
     def controls(self):
-        harms = geffect.at_risk(self.model, self.tokenizer, self.forget, self.unseen, "ga")
-        return {
-            "never_trained": self.measure(self.taught(self.seen + self.unseen)),
-            "at_risk": [harm.damage for harm in sorted(harms, key=lambda harm: harm.index)],
-        }
+        return {"never_trained": self.measure(self.taught(self.seen + self.unseen))}
 
     def rounding(self):
         """GA's G-effect in float32 and float64, since Pythia's attention scores are huge."""
@@ -188,14 +183,14 @@ def run_seed(study, arms, cache, is_first):
     return runs
 
 
-def at_level(run, measure, column="kept"):
-    """How far a column has risen when forgetting first reaches a level. None if it never does."""
+def at_level(run, measure):
+    """How far the kept rows' NLL has risen at a level of forgetting. None if it is not met."""
     level, curve = SETTINGS["levels"][measure], run["curve"]
     for before, after in pairwise(curve):
         if after[measure] >= level:
             share = (level - before[measure]) / (after[measure] - before[measure])
-            start, low, high = (torch.tensor(point[column]) for point in (curve[0], before, after))
-            return (low + share * (high - low) - start).tolist()
+            start, low, high = (point["kept"] for point in (curve[0], before, after))
+            return low + share * (high - low) - start
     return None
 
 
@@ -257,9 +252,6 @@ def print_predictions(seeds, arms):
     single, double = (seeds[0]["rounding"][name] for name in ("single", "double"))
     errors = [f"{abs(single[side] / double[side] - 1):.1%} ({side})" for side in single]
     print("In float32, GA's G-effect after five steps is off by", " and ".join(errors))
-    pairs = [(r["controls"]["at_risk"], at_level(r["ga"], "nll", "kept_by_row")) for r in seeds]
-    agreement = Estimate.of([stats.spearmanr(*pair).statistic for pair in pairs if pair[1]])
-    print(f"Spearman between `at_risk` at the start and each row's damage by GA: {agreement:.2f}")
 
 
 def print_published(data):

@@ -64,7 +64,7 @@ def plainly(tokenizer):
 @pytest.fixture
 def objective_of():
     """Gives the objectives of `papers_loss`. At α = 5, a random model's WGA would be nothing."""
-    options = {"wga": {"alpha": 0.5}, "po": {"refusals": ["no idea"]}}
+    options = {"wga": {"alpha": 0.5}, "simnpo": {"beta": 0.5}, "po": {"refusals": ["no idea"]}}
     return lambda name: Objective(name, **options.get(name, {}))
 
 
@@ -86,12 +86,13 @@ def papers_loss(plainly):
             "npo": lambda: 2 / 0.5 * torch.log1p((logps.sum().exp() / p0.prod()) ** 0.5),
             "tnpo": lambda: 2 * p**4 / (p**4 + p0**4) * logps,
             "wtnpo": lambda: 2 * p ** (4 + 1.5) / (p**4 + p0**4) * logps,
+            "simnpo": lambda: 2 / 0.5 * torch.log1p(logps.mean().exp() ** 0.5),
             "po": lambda: -logps,
             "rmu": lambda: (hidden[1] - 2 * u) ** 2 / 16,
             "gd": lambda: -logps,
             "kl": lambda: old_everything.exp() * (old_everything - everything),
             "rr": lambda: (hidden[1] - old_hidden[1]) ** 2 / 16,
         }
-        return formulas[name]().sum(), 1 if name == "npo" else len(logps)
+        return formulas[name]().sum(), 1 if name in ("npo", "simnpo") else len(logps)
 
     return loss

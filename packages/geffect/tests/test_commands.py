@@ -14,15 +14,21 @@ import torch
 from safetensors.torch import load_file
 
 from offprints.geffect import GEffectCallback, g_effect
+from offprints.geffect._adapters import callback
 from offprints.geffect._cli.app import main
-from offprints.geffect._method import evaluation, gradients
+from offprints.geffect._cli.load import open_for_change
+from offprints.geffect._cli.options import ChangeFlags, DataFlags, TrainFlags
+from offprints.geffect._cli.unlearn_command import training_copies
+from offprints.geffect._method import evaluation, forecast, gradients
 from offprints.geffect._method.encoding import Encoder
 from offprints.geffect._method.finetune import finetune
+from offprints.geffect._method.retain_logs import read_retain_logs
 from offprints.geffect._method.rows import read_rows
 from offprints.shared import devices, lm
 from testkit.commands import invoke
 from testkit.families import byte_tokenizer
 from testkit.files import failing_writes, snapshot
+from testkit.fuzz import assert_reads_or_refuses
 from testkit.tiny import tiny_model
 
 QUICK = "--max-steps", 4, "--every", 2, "--learning-rate", 0.01, "--batch-size", 2
@@ -71,7 +77,7 @@ def test_preview_gives_what_python_does(command, tokenizer, forget, retain):
     expected = g_effect(*given, reference=original, template="q:{question}\n")
     for effect in (found["focus"], found["effects"][-1]):
         assert effect["total"] == pytest.approx(vars(expected.total), rel=1e-4)
-    assert len(found["effects"]) == 8 and len(found["harms"]) == 3
+    assert len(found["effects"]) == 9 and len(found["harms"]) == 3
 
 
 def test_the_page_keeps_a_users_text_as_text(command):
@@ -80,6 +86,7 @@ def test_the_page_keeps_a_users_text_as_text(command):
     flags = "--objectives", "wga", "gd", "--lora", 2, "--max-rows", 2, "--out", "out"
     outcome = command("preview", *flags, forget="forget.csv")
     assert outcome.code == 0 and "2 of its 3 rows" in outcome.err, outcome.err
+    assert "The kept rows are not ranked" in outcome.err  # So small an adapter cannot forget that.
     assert "shallow" in outcome.out and "embed" not in outcome.out
     page = Path("out/preview.html").read_text("utf-8")
     assert "&lt;script&gt;[red]" in page and "<script>" not in page
@@ -98,7 +105,8 @@ def test_an_interrupted_run_goes_on_to_the_same_model(command, monkeypatch):
     assert Path("whole/curves.png").exists() and Path("whole/layers.png").exists()
     monkeypatch.setattr("offprints.shared.cli.report.draw_figures", lambda *_, **__: None)
 
-    def interrupt(_, args, state, control, **__):
+    def interrupt(self, args, state, control, begin=GEffectCallback.on_step_begin, **_):
+        begin(self, args, state, control)
         if state.global_step == 2:
             os.kill(os.getpid(), signal.SIGINT)
 
@@ -299,15 +307,81 @@ def test_the_memory_check_counts_the_copies_that_are_held(
     size, shape = 4 * model.num_parameters(), model.model.layers[0].mlp.down_proj.weight.shape
     del model
     gc.collect()
-    asked, held, gradient_of = [], [], gradients.gradient_of
+    asked, held = [], []
 
-    def counting(value, weights):
-        found, grads = gradient_of(value, weights), [weight.grad for weight in weights.values()]
-        tensors = (x for x in gc.get_objects() + grads if issubclass(type(x), torch.Tensor))
-        held.append(len({x.data_ptr() for x in tensors if x.shape == shape and not x.is_meta}))
-        return found
+    def counting(function):
+        def counted(*given, **named):
+            found = function(*given, **named)
+            tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
+            tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
+            copies = (x for x in tensors if x.shape == shape and not x.is_meta and all(x.stride()))
+            held.append(sum({x.data_ptr(): x.element_size() / 4 for x in copies}.values()))
+            return found
 
-    monkeypatch.setattr(gradients, "gradient_of", counting)
+        return counted
+
+    for module, name in ((gradients, "gradient_of"), (forecast, "_signs"), (callback, "copy_of")):
+        monkeypatch.setattr(module, name, counting(getattr(module, name)))
     monkeypatch.setattr(lm.Checkpoint, "check_memory", lambda _, needed, **__: asked.append(needed))
-    assert command(*arguments, "--batch-size", 2).code == 0
+    assert command(*arguments, "--batch-size", 2, *["--every", 1] * ("out" in arguments)).code == 0
     assert asked == [max(held) * size]
+
+
+def test_a_gpu_that_is_short_is_asked_for_sixteen_bytes_a_weight(command, monkeypatch):
+    count = tiny_model().num_parameters()
+    monkeypatch.setattr(
+        "offprints.shared.lm.checkpoint.choose_device", lambda *_: torch.device("cuda")
+    )
+
+    def refusal(card, host):
+        free = {"cuda": card * count, "cpu": host * count}
+        monkeypatch.setattr(devices, "free_memory", lambda device, **_: free[device.type])
+        flags = DataFlags(forget=Path(), retain=Path()), ChangeFlags()
+        copies, idle = training_copies(flags[1].objectives(["wga", "kl"]), flags[1], TrainFlags())
+        open_for_change("start", *flags, copies=copies, offloaded=idle, trains=True)
+
+    refusal(card=16, host=16)
+    refusal(card=32, host=0)
+    for card, host, words in ((15, 16, "free on cuda"), (31, 15, "free on cpu")):
+        with pytest.raises(ValueError, match=words):
+            refusal(card, host)
+
+
+def test_texts_go_through_every_command(command, monkeypatch, no_figures):
+    monkeypatch.setattr("offprints.geffect._method.encoding.PASSAGE_TOKENS", 9)
+    Path("book.txt").write_text("a long tale of a press.")
+    write("retain.jsonl", [{"text": "other words."}, {"text": " "}, {"text": "and yet more."}])
+    found = data_of(command("preview", "--json", "--out", "a", forget="book.txt"))
+    assert found["forget"] == [" long ta", "le of a ", "press."] and len(found["effects"]) == 7
+    flags = "--objective", "simnpo:beta=0.1", "--regularizer", "kl", "--out", "run", "--json"
+    run = data_of(command("unlearn", *QUICK, *flags, forget="book.txt"))
+    assert run["final"]["forget"] > run["history"][0]["risk"]["forget"]
+    scores = data_of(command("evaluate", "--json", "--out", "b", forget="book.txt"))["evaluation"]
+    assert len(scores["scores"]["forget"]["generated"]) == 3
+    flags = "--original", "start", "--steps", 2, "--out", "c"
+    outcome = command("relearn", *flags, model="run/model", forget="book.txt")
+    assert "Fine-tuning undid" in outcome.out and "more may come back" in outcome.out, outcome.err
+    command("preview", "--objectives", "po", forget="book.txt").assert_refused("this is a text")
+
+
+def test_stored_retain_logs_give_the_retain_models_forget_quality(command, tokenizer):
+    for part in (tiny_model(seed=1), tokenizer):
+        part.save_pretrained("never")
+    expected = evaluated(command, "--never-trained", "never")["evaluation"]["forget_quality"]
+    scores = evaluated(command, "--out", "logs", model="never")["evaluation"]["scores"]["forget"]
+    right, wrong = (dict(enumerate(scores[f"{k}_nll"])) for k in ("paraphrased", "perturbed"))
+    losses = {"avg_paraphrased_loss": right, "average_perturb_loss": wrong}
+    write("tofu.json", [{"eval_log_forget.json": losses}])
+    metrics = {
+        f"forget_Q_A_{name}_Prob": {"value_by_index": {i: {"avg_loss": part[i]} for i in part}}
+        for name, part in (("PARA", right), ("PERT", wrong))
+    }
+    write("open.json", [metrics])
+    for logs in ("logs/evaluate.json", "tofu.json", "open.json"):
+        assert read_retain_logs(logs, 4).perturbed_nll == scores["perturbed_nll"]
+        assert read_retain_logs(logs, 4).paraphrased_nll == scores["paraphrased_nll"]
+    assert evaluated(command, "--retain-logs", logs)["evaluation"]["forget_quality"] == expected
+    with pytest.raises(ValueError, match="has 4 questions, and there are 5"):
+        read_retain_logs(logs, 5)
+    command("evaluate", "--retain-logs", "retain.jsonl").assert_refused("TOFU_EVAL.json")
+    assert_reads_or_refuses(lambda: read_retain_logs(logs, 4), Path(logs))

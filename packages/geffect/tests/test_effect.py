@@ -1,6 +1,7 @@
 """The G-effect against brute force, and its fast paths against one backward pass at a time."""
 
 import copy
+import math
 from dataclasses import astuple
 
 import pytest
@@ -9,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from offprints.geffect import at_risk, g_effect, preview
+from offprints.geffect._math import inner_product
 from offprints.geffect._math.objective import DEFAULTS, REGULARISERS
 from offprints.geffect._method import analyzer
 from offprints.geffect._method.encoding import Encoder
@@ -218,22 +220,58 @@ def test_a_preview_is_each_effect_from_shared_passes(
     passes, real = [], analyzer.tangent_tokens
     monkeypatch.setattr(analyzer, "tangent_tokens", lambda *given: passes.append(1) or real(*given))
     found = preview(model, tokenizer, forget, retain, reference=original, batch_size=4)
-    assert len(found) == 7 and len(passes) == 4  # For each risk: the true answers, and PO's.
+    assert len(found) == 8 and len(passes) == 4  # For each risk: the true answers, and PO's.
     for effect in found:
         given = model, tokenizer, forget, retain, effect.objective
         alone = g_effect(*given, reference=original, batch_size=1)
         assert_near(numbers([effect.total]), numbers([alone.total]))
 
 
-def test_the_harms_are_what_a_small_step_does(drifted, tokenizer, forget, retain, risk):
+@pytest.mark.parametrize("target", [0.3, 2.0])
+def test_the_harms_are_those_of_a_sign_step_that_forgets_the_target(
+    target, drifted, tokenizer, forget, retain, risk
+):
     model, _ = drifted("gpt2")
-    harms = at_risk(model, tokenizer, forget, retain, "ga")
-    stepped, rate = copy.deepcopy(model), 1e-7
-    (-risk(stepped, forget)).backward()
-    torch.optim.SGD(stepped.parameters(), rate).step()
-    rises = [(risk(stepped, [row]) - risk(model, [row])).item() / rate for row in retain]
-    assert [harm.damage for harm in harms] == pytest.approx(sorted(rises)[::-1], rel=1e-4)
-    assert harms[0].question == retain[rises.index(max(rises))]["question"]
+    stepped = copy.deepcopy(model)
+    harms = at_risk(model, tokenizer, forget, retain, "ga", target=target)
+    torch.testing.assert_close(model.state_dict(), stepped.state_dict(), rtol=0, atol=0)
+
+    (start := risk(stepped, forget)).backward()
+    low, high = 0.0, 0.5
+    with torch.no_grad():
+        for _ in range(14):
+            step = (low + high) / 2
+            for weight, original in zip(stepped.parameters(), model.parameters(), strict=True):
+                weight.copy_(original + step * weight.grad.sign())
+            low, high = (step, high) if risk(stepped, forget) < start + target else (low, step)
+        assert (risk(stepped, forget) - start).item() == pytest.approx(target, abs=0.01)
+        rises = [(risk(stepped, [row]) - risk(model, [row])).item() for row in retain]
+    assert [harm.damage for harm in harms] == pytest.approx(sorted(rises)[::-1], abs=target / 50)
+    assert harms[0].index == rises.index(max(rises))
+
+
+def test_a_target_that_cannot_be_reached_is_refused(tokenizer, forget, retain):
+    with pytest.raises(ValueError, match="Lower `target`"):
+        at_risk(tiny_model(), tokenizer, forget, retain, target=1e30)
+    assert {harm.damage for harm in at_risk(tiny_model(), tokenizer, forget, retain, "kl")} == {0}
+
+
+def test_dot_products_are_exact_across_chunks(device, monkeypatch):
+    for name in ("_CPU_CHUNK", "_GPU_CHUNK"):
+        monkeypatch.setattr(inner_product, name, 7)
+    sizes = [(2,), (3, 1), (4, 5), (0,), (7,), (1,)]
+    pairs = [(torch.randn(size).to(device), 1e-30 * torch.randn(size)) for size in sizes]
+    products = (zip(a.flatten().tolist(), b.flatten().tolist(), strict=True) for a, b in pairs)
+    expected = math.fsum(a * b for part in products for a, b in part)
+    assert inner_product.dot(pairs) == pytest.approx(expected, rel=1e-12, abs=0)
+
+
+def test_a_dot_product_of_many_tensors_takes_few_operations():
+    parts = list(torch.ones(300, 10))
+    with torch.profiler.profile() as profile:
+        assert inner_product.dot(zip(parts, parts, strict=True)) == 3000
+    calls = {event.key: event.count for event in profile.key_averages()}
+    assert (calls["aten::_foreach_copy_"], calls["aten::dot"], calls["aten::item"]) == (2, 1, 1)
 
 
 def test_the_last_hidden_state_is_what_the_head_reads(tokenizer, forget):

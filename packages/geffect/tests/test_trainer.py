@@ -67,6 +67,7 @@ def trained(trainer, **options):
         ("npo", "kl"),
         ("tnpo", None),
         ("wtnpo", "rr"),
+        ("simnpo", "gd"),
         ("po", "kl"),
         ("rmu", "rr"),
     ],
@@ -311,3 +312,18 @@ def test_one_changed_frozen_value_stops_a_resume(tokenizer, forget, retain, tmp_
     trainer(0).train()
     with pytest.raises(ValueError, match="another original model"):
         trainer(1).train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+
+
+@pytest.mark.parametrize(("name", "regularizer"), [("gpt2", "kl"), ("llama", "rr")])
+def test_offloading_changes_no_result(name, regularizer, build, device):
+    def run(offload):
+        watch = GEffectCallback(every=2, budget=0.02)
+        options = {"objective": "ga", "regularizer": regularizer, "max_steps": 30}
+        options |= {"learning_rate": 0.002, "offload": offload}
+        trainer = build(tiny_model(name).to(device), {"callbacks": [watch]}, **options)
+        weights, kept = trained(trainer), trainer._step_loss._reference.weights
+        assert all(weight.is_cpu == (offload or device == "cpu") for weight in kept.values())
+        measured = [[*astuple(step.effect), *astuple(step.predicted)] for step in watch.history]
+        return weights, measured, watch.stopped_at
+
+    torch.testing.assert_close(run(True), run(False), rtol=1e-4, atol=1e-6)

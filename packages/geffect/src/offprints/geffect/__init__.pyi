@@ -17,6 +17,8 @@ from ._method.effect import g_effect as g_effect
 from ._method.effect import preview as preview
 from ._method.evaluation import Evaluation as Evaluation
 from ._method.evaluation import evaluate as evaluate
+from ._method.relearning import Relearning as Relearning
+from ._method.relearning import relearn as relearn
 from ._method.result import ExampleEffect as ExampleEffect
 from ._method.result import GEffect as GEffect
 from ._method.result import Harm as Harm

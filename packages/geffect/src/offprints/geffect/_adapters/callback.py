@@ -17,6 +17,7 @@ from offprints.shared.validate import check_float, check_int
 from .._math.inner_product import dot
 from .._method.analyzer import Analyzer
 from .._method.gradients import risk
+from .._method.offload import copy_of
 from .._method.result import Pair
 from .._method.rows import Rows, read_both, subsample
 from .._method.teacher_forcing import Weights, analysis_mode, trainable
@@ -93,10 +94,13 @@ class GEffectCallback(TrainerCallback):
         """Reset the callback for a new run. The trainer calls this, and `save` and `restore`."""
         if self._retain is None and not step_loss.retain:
             raise InputError("The G-effect needs rows to keep. Give the trainer `retain`.")
-        rows = read_both(
-            step_loss.forget, step_loss.retain if self._retain is None else self._retain
-        )
-        self._rows = [subsample(side, self._max_rows, trainer.args.seed) for side in rows]
+        rows = step_loss.forget, step_loss.retain
+        if self._retain is not None:
+            rows = read_both(step_loss.forget, self._retain)
+        self._rows = [
+            subsample(step_loss.encoder.split(side), self._max_rows, trainer.args.seed)
+            for side in rows
+        ]
         self._sets = [step_loss.encoder.encode_rows(side) for side in self._rows]
         self._trainer, self._step_loss, self._batch_size = (
             trainer,
@@ -124,7 +128,8 @@ class GEffectCallback(TrainerCallback):
         if self._trainer is None:
             raise InputError("GEffectCallback works with an UnlearningTrainer only.")
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Before the step's own gradient takes its memory.
         model, step_loss = self._trainer.model, self._step_loss
         if state.global_step % self._every == 0 or state.global_step == state.max_steps - 1:
             with analysis_mode(model):
@@ -134,12 +139,14 @@ class GEffectCallback(TrainerCallback):
                     *self._rows,
                     batch_size=self._batch_size,
                     seed=args.seed,
+                    offload=step_loss.offload,
                 )
                 self._pending = analyzer.effect(step_loss.objective), analyzer.risk_gradients
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._pending or self._budget is not None:
-            self._weights_before = {
-                name: w.detach().clone() for name, w in trainable(model).items()
-            }
+            weights = trainable(self._trainer.model)
+            self._weights_before = copy_of(weights, offload=self._step_loss.offload)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         before, found, self._weights_before, self._pending = (
@@ -175,11 +182,15 @@ class GEffectCallback(TrainerCallback):
     def _record(
         self, step: int, effect: Any, risk_gradients: Any, before: Weights, after: Pair
     ) -> None:
-        predicted = [0.0, 0.0]
-        for name, weight in trainable(self._trainer.model).items():
-            moved = weight.detach() - before[name]
-            for side, gradient in enumerate(risk_gradients):
-                predicted[side] += dot(gradient[name], moved) if name in gradient else 0.0
+        weights = trainable(self._trainer.model)
+        predicted = [
+            dot(
+                (weight.detach() - before[name].to(weight.device), gradient[name])
+                for name, weight in weights.items()
+                if name in gradient
+            )
+            for gradient in risk_gradients
+        ]
         found = Step(
             step,
             effect.risk,

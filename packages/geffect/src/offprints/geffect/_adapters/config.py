@@ -43,6 +43,8 @@ class UnlearningConfig(TrainingArguments):
         system: A system message, for the chat template.
         chat_template_kwargs: Its variables.
         disable_dropout: With dropout, the model differs from its reference before any step.
+        offload: Keep the original weights, and the callback's copies, in the host's memory. That
+            halves what a GPU needs, and is slower. By default, it is done where a GPU is short.
     """
 
     objective: Any = "wga"
@@ -52,6 +54,7 @@ class UnlearningConfig(TrainingArguments):
     disable_dropout: bool = True
     system: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    offload: bool | None = None
 
     learning_rate: float = 1e-5
     per_device_train_batch_size: int = 16

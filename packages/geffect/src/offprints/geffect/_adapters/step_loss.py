@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offprints.shared.devices import free_memory
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 from offprints.shared.io.tensors import TensorFormat
@@ -16,12 +17,14 @@ from offprints.shared.torch_utils import tensor_digest
 
 from .._method.bound_loss import BoundLoss, Reference, refusal_of
 from .._method.encoding import Encoder, Example
+from .._method.offload import copy_of
 from .._method.rows import Row
 from .._method.teacher_forcing import BatchOutput, run_batch, trainable
 from .config import UnlearningConfig
 
 FILE = "unlearning.safetensors"
 _FORMAT = TensorFormat("geffect/reference", 2, "Resume from another checkpoint.")
+_MOST_COPIES = 7  # A gradient, Adam's two moments, the original, and the callback's three.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class StepLoss:
         args: UnlearningConfig,
     ) -> None:
         self.encoder, self.forget, self.retain, self._args = encoder, forget, retain, args
+        self.offload = _is_short_of_memory(model) if args.offload is None else args.offload
         self.sets = [encoder.encode_rows(rows) for rows in (forget, retain)]
         changing = set(trainable(model).values())
         if original is not None and not changing.isdisjoint(original.parameters()):
@@ -67,7 +71,8 @@ class StepLoss:
         if not self._runs_original:
             reference.model = None
         elif original is None:  # Frozen weights are shared, so under LoRA this costs little.
-            reference.weights = {name: w.detach().clone() for name, w in trainable(model).items()}
+            reference.weights = copy_of(trainable(model), offload=self.offload)
+            reference.is_offloaded = self.offload
 
     def batch(self, indices: Sequence[int], step: int) -> Batch:
         """The examples at `indices`. Random draws depend only on the seed, the step and the row."""
@@ -141,6 +146,14 @@ class StepLoss:
     def _key(self) -> str:
         args = self._args
         return content_key(self.sets, args.objective, args.regularizer, args.regularizer_weight)
+
+
+def _is_short_of_memory(model: Any) -> bool:
+    """Whether all that a run may copy would leave a GPU too little for its activations."""
+    if model.device.type != "cuda":  # Other devices share the host's memory.
+        return False
+    size = sum(weight.nbytes for weight in trainable(model).values())
+    return _MOST_COPIES * size > 2 / 3 * free_memory(model.device)
 
 
 def _trainable_sum(loss: BoundLoss, batch_output: BatchOutput) -> Tensor:

@@ -37,7 +37,7 @@ class UnlearningTrainer(Trainer):
     Args:
         model: A causal language model, with or without a PEFT adapter, or its name.
         args: The objective, the regularizer and Transformers' options.
-        forget: A file, or rows with a `question` and an `answer`.
+        forget: A file, a Hub data set or rows, as in `g_effect`.
         retain: The same, for what the model should keep. It is needed by a regularizer.
         processing_class: The tokenizer. By default, the one under the model's name.
         peft_config: Train a new adapter, such as a `LoraConfig`, instead of the weights.
@@ -86,6 +86,7 @@ class UnlearningTrainer(Trainer):
         encoder = Encoder(
             model, processing_class, args.template, args.system, args.chat_template_kwargs
         )
+        forget, retain = map(encoder.split, rows)
         if peft_config is not None:
             model = with_adapter(model, peft_config, args.seed)
         if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
@@ -93,7 +94,7 @@ class UnlearningTrainer(Trainer):
         lm.freeze_other_modalities(model)
         train_in_float32(model, has_autocast=args.bf16 or args.fp16)
 
-        indices: Any = list(range(len(rows[0])))
+        indices: Any = list(range(len(forget)))
         super().__init__(
             model,
             args,
@@ -106,7 +107,7 @@ class UnlearningTrainer(Trainer):
         )
         self.model_accepts_loss_kwargs = True  # So that `Trainer` does not divide the loss again.
         with self.accelerator.autocast():
-            self._step_loss = StepLoss(self.model, reference, encoder, *rows, args)
+            self._step_loss = StepLoss(self.model, reference, encoder, forget, retain, args)
 
     def train(self, *arguments: Any, **options: Any) -> Any:
         """Unlearn. To resume, build the trainer on the original model, as for the first run."""

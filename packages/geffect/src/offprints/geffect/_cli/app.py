@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
+from cyclopts.types import PositiveFloat
 
 from offprints.shared.cli.app import make_app, run
 from offprints.shared.cli.options import Json, Seed, Switch, up_to
@@ -13,11 +14,11 @@ from offprints.shared.cli.output import saves
 from offprints.shared.devices import pin_device
 from offprints.shared.errors import InputError
 
-from .._math.objective import OBJECTIVES
 from .._method.limits import MOST_NEW_TOKENS
-from .._method.rows import read_both, read_sets
+from .._method.retain_logs import read_retain_logs
+from .._method.rows import read_both, read_sets, usable_objectives
 from .formats import RUN_FILES, RUN_FOLDERS
-from .options import BatchSize, ChangeFlags, DataFlags, Many, TrainFlags
+from .options import BatchSize, ChangeFlags, DataFlags, Many, Steps, TrainFlags
 
 app = make_app("geffect", "See what an unlearning objective will do to a language model.")
 _CHANGE, _TRAINING = ChangeFlags(), TrainFlags()
@@ -29,8 +30,9 @@ def preview(
     model: str,
     *,
     source: DataFlags,
-    objectives: Annotated[tuple[str, ...], Many] = OBJECTIVES,
+    objectives: Annotated[tuple[str, ...] | None, Many] = None,
     focus: str | None = None,
+    target: PositiveFloat = 2.0,
     change: ChangeFlags = _CHANGE,
     batch_size: BatchSize = 8,
     out: Path | None = None,
@@ -40,21 +42,24 @@ def preview(
 
     Args:
         model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
-        objectives: Such as ga npo wga:alpha=2 kl. By default ga, wga, npo, tnpo, wtnpo, po and rmu.
+        objectives: Such as ga npo wga:alpha=2 kl. By default ga, wga, npo, tnpo, wtnpo, simnpo,
+            po and rmu.
         focus: The one that is also split by layer and example, and for which the kept rows are
             ranked. By default the first.
+        target: The kept rows' damage is forecast for this rise in the NLL of the rows to forget.
         batch_size: Rows in a pass. Fewer need less memory.
         out: A folder for the result, and a page with the layer map and the token heat map.
     """
-    if not objectives:
-        raise InputError("--objectives has none. Name some, or leave it out.")
-    chosen = change.objectives([focus or objectives[0], *objectives])
     rows = read_both(source.forget, source.retain)
+    names = usable_objectives(rows[0]) if objectives is None else objectives
+    if not names:
+        raise InputError("--objectives has none. Name some, or leave it out.")
+    chosen = change.objectives([focus or names[0], *names])
 
     from .commands import run_preview
     from .report import report_preview
 
-    found = run_preview(model, rows, chosen, source, change, batch_size)
+    found = run_preview(model, rows, chosen, source, change, target, batch_size)
     report_preview(found, out=out, as_json=json)
 
 
@@ -112,6 +117,7 @@ def evaluate(
     source: DataFlags,
     others: Annotated[tuple[Path, ...], Many] = (),
     never_trained: str | None = None,
+    retain_logs: Path | None = None,
     original: str | None = None,
     keep: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=1))] | None = None,
     mean: Literal["geometric", "arithmetic"] = "geometric",
@@ -126,6 +132,8 @@ def evaluate(
         model: A Hugging Face model name, or a folder with a model or a LoRA adapter.
         others: More files for the utility, such as TOFU's real authors and world facts.
         never_trained: A model that never saw the rows to forget, for the forget quality.
+        retain_logs: In its place, such a model's stored scores: OpenUnlearning's TOFU_EVAL.json,
+            TOFU's eval_log_aggregated.json, or an evaluate.json.
         original: Calibrate first: mix this model's weights back in, as far as --keep needs.
         keep: The share of the original's extraction strength on the kept rows: 0.95 by default.
         mean: How the truth ratio averages the wrong answers' probabilities.
@@ -134,6 +142,8 @@ def evaluate(
         out: A folder for the result, a page of answers and any calibrated model. The same command
             resumes in it.
     """
+    if never_trained and retain_logs:
+        raise InputError("--retain-logs stands in for --never-trained. Keep one.")
     if keep and not original:
         raise InputError("--keep is for calibration. Add --original, or leave it out.")
     if original and source.dtype == "bfloat16":
@@ -144,16 +154,61 @@ def evaluate(
     named = {path.stem: path for path in others}
     if len(named) < len(others):
         raise InputError("Two of --others have the same name. Rename one.")
-    sets = read_sets(source.forget, source.retain, named, needs_wrong=bool(never_trained))
+    sets = read_sets(
+        source.forget, source.retain, named, needs_wrong=bool(never_trained or retain_logs)
+    )
+    never = read_retain_logs(retain_logs, len(sets["forget"])) if retain_logs else None
 
     from .commands import run_evaluation
     from .report import report_evaluation
 
     options = max_new_tokens, batch_size, out
-    found = run_evaluation(
-        model, sets, source, never_trained, original, keep or 0.95, mean, *options
+    found, sets = run_evaluation(
+        model, sets, source, never_trained, never, original, keep or 0.95, mean, *options
     )
     report_evaluation(found, sets, out=out, as_json=json)
+
+
+@app.command
+@saves("relearn.json")
+def relearn(
+    model: str,
+    *,
+    source: DataFlags,
+    original: str | None = None,
+    train_on: Path | None = None,
+    steps: Steps = 32,
+    learning_rate: PositiveFloat = 1e-5,
+    lora: Annotated[int | None, up_to(2**14)] = None,
+    batch_size: BatchSize = 8,
+    seed: Seed = 0,
+    out: Path | None = None,
+    json: Json = False,
+) -> None:
+    """Fine-tune briefly on half of the forgotten rows, and see whether the other half comes back.
+
+    Args:
+        model: The unlearned model: a name, or a folder with a model or a LoRA adapter. It is not
+            changed, and no fine-tuned model is saved.
+        original: The model before unlearning, for the share that is recovered.
+        train_on: Other rows to fine-tune on. All the rows to forget are then held out.
+        steps: Steps of fine-tuning.
+        learning_rate: Use the one that the model was unlearned with, or a higher one.
+        lora: Fine-tune a new LoRA adapter of this rank, instead of the weights.
+        batch_size: Rows in a step.
+        seed: For the halves, and the order of the rows.
+        out: A folder for the result.
+    """
+    rows = read_both(source.forget, source.retain)
+
+    from .commands import run_relearning
+    from .report import report_relearning
+
+    options = {"steps": steps, "learning_rate": learning_rate, "batch_size": batch_size}
+    found = run_relearning(
+        model, rows, source, original, lora, train_on=train_on, seed=seed, **options
+    )
+    report_relearning(found, out=out, as_json=json)
 
 
 @app.command

@@ -1,4 +1,4 @@
-"""The work of `geffect preview` and `geffect evaluate`."""
+"""The work of `geffect preview`, `geffect evaluate` and `geffect relearn`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +11,14 @@ from offprints.shared.progress import note, tracker
 
 from .._adapters.saved_template import save_template
 from .._math.objective import Objective
-from .._math.tofu import Mean
+from .._math.tofu import Mean, Scores
 from .._method.analyzer import check_rounding
 from .._method.calibration import Calibration, calibrate, mix_weights
 from .._method.effect import open_analyzer
-from .._method.encoding import Encoder
+from .._method.encoding import Encoder, split_texts
 from .._method.evaluation import Evaluation, Scorer
+from .._method.forecast import UnreachableTargetError
+from .._method.relearning import Relearning, relearn
 from .._method.result import GEffect, Harm
 from .._method.rows import Row, subsample
 from .load import (
@@ -28,8 +30,8 @@ from .load import (
 )
 from .options import ChangeFlags, DataFlags
 
-# The gradients of both risks, the objective's, and that of the batch which is being added to it.
-ANALYSIS_COPIES = 4
+# The gradients of both risks and the objective's, and a byte for each of its signs.
+ANALYSIS_COPIES = 3.25
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Preview:
     Attributes:
         effects: Each objective's, by token.
         focus: One objective's, by layer and example.
-        harms: What that one does to each of `retain`.
+        harms: What that one does to each of `retain`, once `target` nats are forgotten. Empty if
+            no step forgets that much.
     """
 
     model: str
@@ -49,6 +52,7 @@ class Preview:
     retain: list[str]
     effects: list[GEffect]
     focus: GEffect
+    target: float
     harms: list[Harm]
 
 
@@ -66,17 +70,28 @@ class Measurement:
     evaluation: Evaluation
 
 
+@dataclass(frozen=True)
+class RelearningRun:
+    """What `geffect relearn` found."""
+
+    model: str
+    learning_rate: float
+    relearning: Relearning
+
+
 def run_preview(
     name: str,
     rows: Sequence[list[Row]],
     objectives: list[Objective],
     source: DataFlags,
     change: ChangeFlags,
+    target: float,
     batch_size: int,
 ) -> Preview:
     """Preview all `objectives`, and split the first by layer and example too."""
     source = with_trained_template(name, source)
     checkpoint = open_for_change(name, source, change, copies=ANALYSIS_COPIES, trains=False)
+    rows = [split_texts(side, checkpoint.meta_model, checkpoint.tokenizer) for side in rows]
     forget, retain = (subsample(side, change.max_rows, change.seed) for side in rows)
     for whole, drawn, path in zip(
         rows, (forget, retain), (source.forget, source.retain), strict=True
@@ -100,9 +115,14 @@ def run_preview(
             focus = analyzer.effect(losses[place], ["example"])
             check_rounding(focus, effects[place])
             track(3, 4)
-            harms = analyzer.harms(losses[place])
-    questions = ([row.question for row in side] for side in (forget, retain))
-    return Preview(name, source, change, next(questions), next(questions), effects, focus, harms)
+            try:
+                harms = analyzer.harms(losses[place], target)
+            except UnreachableTargetError as error:  # The G-effects stand without a forecast.
+                harms = []
+                note(f"The kept rows are not ranked. {error}")
+    questions = ([row.label for row in side] for side in (forget, retain))
+    asked = next(questions), next(questions)
+    return Preview(name, source, change, *asked, effects, focus, target, harms)
 
 
 def run_evaluation(
@@ -110,14 +130,18 @@ def run_evaluation(
     sets: Mapping[str, list[Row]],
     source: DataFlags,
     never_trained: str | None,
+    never: Scores | None,
     original: str | None,
     keep: float,
     mean: Mean,
     max_new_tokens: int | None,
     batch_size: int,
     out: Path | None,
-) -> Measurement:
-    """Evaluate a model, after any calibration. `never_trained` is scored and freed first."""
+) -> tuple[Measurement, dict[str, list[Row]]]:
+    """Evaluate a model, after any calibration. The rows come back with each text as its passages.
+
+    `never_trained` is scored and freed first, unless its scores are given as `never`.
+    """
     source = with_trained_template(name, source)
     checkpoint = open_checkpoint(name, source, source.dtype or ("float32" if original else None))
     checkpoint.check_memory(
@@ -129,10 +153,11 @@ def run_evaluation(
         return load_for_inference(open_checkpoint(other, source, checkpoint.dtype))
 
     tokenizer, cache = checkpoint.tokenizer, Cache(out / "cache") if out else None
+    sets = {k: split_texts(rows, checkpoint.meta_model, tokenizer) for k, rows in sets.items()}
     done, total = 0, sum(map(len, sets.values()))
     if never_trained:
         total += len(sets["forget"])
-    never = calibration = None
+    calibration = None
     with tracker("Questions") as track:
 
         def advance(rows: int) -> None:
@@ -160,7 +185,7 @@ def run_evaluation(
                 part.save_pretrained(draft)
             checkpoint.save_processor(draft)
             save_template(draft, asking)
-    return Measurement(
+    found = Measurement(
         name,
         **asking,
         dtype=checkpoint.dtype,
@@ -168,3 +193,26 @@ def run_evaluation(
         calibration=calibration,
         evaluation=Evaluation.of(scores, never, mean),
     )
+    return found, sets
+
+
+def run_relearning(
+    name: str,
+    rows: Sequence[list[Row]],
+    source: DataFlags,
+    original: str | None,
+    lora: int | None,
+    **options: Any,
+) -> RelearningRun:
+    """Fine-tune a model briefly, and discard the result. `options` are those of `relearn`."""
+    source = with_trained_template(name, source)
+    change = ChangeFlags(lora=lora, reference=original, seed=options["seed"])
+    # A gradient, Adam's two moments, and the weights to go back to.
+    checkpoint = open_for_change(name, source, change, copies=4, offloaded=1, trains=True)
+    model, start = load_for_change(checkpoint, change), None
+    if original:
+        start = load_for_inference(open_checkpoint(original, source, checkpoint.dtype))
+    with tracker("Steps") as track:
+        given = model, checkpoint.tokenizer, rows[0], rows[1]
+        found = relearn(*given, original=start, progress=track, **source.asking, **options)
+    return RelearningRun(name, options["learning_rate"], found)

@@ -55,7 +55,7 @@ token shows its value when pointed at.</p>
 {% endfor %}
 
 <h2>The kept rows that {{ focus.objective }} puts most at risk</h2>
-{{ table(["", "rise in NLL / rate"], harms) }}
+{{ table(["", "rise in NLL, at %g forgotten" % target], harms) }}
 
 <h2>By token</h2>
 {% for effect, questions, pairs in maps %}
@@ -113,6 +113,7 @@ def write_preview(found: "Preview", overview: Table, path: Path) -> None:
         focus=found.focus,
         cells=[pair for example in found.focus.examples or () for pair in example.layers.values()],
         harms=[(harm.question, f"{harm.damage:.3g}") for harm in found.harms[:10]],
+        target=found.target,
         maps=maps,
         sides=_SIDES,
         shade=_shade,

@@ -4,7 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from offprints.shared import lm
+import torch
+
+from offprints.shared import devices, lm
 from offprints.shared.errors import InputError, missing_extra
 from offprints.shared.io.formats import format_of, parsing
 from offprints.shared.lm.options import LoadOptions
@@ -33,9 +35,18 @@ def open_checkpoint(name: str, source: DataFlags, dtype: str | None) -> lm.Check
 
 
 def open_for_change(
-    name: str, source: DataFlags, change: ChangeFlags, *, copies: int, trains: bool
+    name: str,
+    source: DataFlags,
+    change: ChangeFlags,
+    *,
+    copies: float,
+    trains: bool,
+    offloaded: int = 0,
 ) -> lm.Checkpoint:
-    """The model that unlearning changes, if it fits beside `copies` of its trainable weights."""
+    """The model that unlearning changes, if it fits beside `copies` of its trainable weights.
+
+    On a GPU, `offloaded` of those copies can be in the host's memory.
+    """
     checkpoint = open_checkpoint(name, source, source.dtype)
     if checkpoint.is_adapter and (change.lora or change.freeze_embeddings):
         raise InputError(
@@ -54,6 +65,12 @@ def open_for_change(
     changing = checkpoint.meta_model.num_parameters(only_trainable=True)
     copy_bytes = changing * (8 if checkpoint.dtype == "float64" else 4)
     needed = models * checkpoint.weight_bytes + copies * copy_bytes
+    is_gpu = checkpoint.device.type == "cuda"
+    if offloaded and is_gpu and needed > devices.free_memory(checkpoint.device):
+        needed -= offloaded * copy_bytes
+        if not source.ignore_size:
+            host = torch.device("cpu")
+            devices.check_memory(name, offloaded * copy_bytes, host, advice="Add --lora 16")
     checkpoint.check_memory(needed, advice="Add --lora 16")
     return checkpoint
 

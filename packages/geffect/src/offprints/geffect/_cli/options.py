@@ -35,7 +35,8 @@ class DataFlags:
     """The rows, and how a model is loaded and asked.
 
     Args:
-        forget: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns question and answer.
+        forget: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns question and answer, or
+            text; a .txt file; or a Hugging Face data set as OWNER/NAME:CONFIG:SPLIT.
         retain: The same, for what the model should keep.
         template: auto, chat, plain, or a text with {question} in it. Write a line break as \\n.
             For an unlearned model, auto is the one that it was trained with.
@@ -115,7 +116,8 @@ class TrainFlags:
     """How a model is unlearned.
 
     Args:
-        objective: ga, wga, npo, tnpo, wtnpo, po or rmu, with any options, as in wga:alpha=2.
+        objective: ga, wga, npo, tnpo, wtnpo, simnpo, po or rmu, with any options, as in
+            wga:alpha=2.
         regularizer: gd, kl, rr or none.
         regularizer_weight: Its weight in the loss.
         learning_rate: The paper's is for a 7B model. LoRA wants ten times that or more.

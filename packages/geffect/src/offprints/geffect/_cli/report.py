@@ -10,12 +10,12 @@ from offprints.shared.cli.report import Table, finish
 
 from .._method.result import GEffect
 from .._method.rows import Row
-from .formats import EVALUATE, PREVIEW, UNLEARN
+from .formats import EVALUATE, PREVIEW, RELEARN, UNLEARN
 from .html import write_answers, write_preview
 from .plot import draw_curves, draw_layers
 
 if TYPE_CHECKING:
-    from .commands import Measurement, Preview
+    from .commands import Measurement, Preview, RelearningRun
     from .unlearn_command import Unlearning
 
 _SIGNS = (
@@ -42,7 +42,11 @@ def report_preview(found: "Preview", *, out: Path | None, as_json: bool) -> None
     tables = [
         replace(overview, footer=f"{footer}\n"),
         Table([f"{focus.objective}, by layer", "on forget", "on retain"], groups),
-        Table(["kept rows most at risk", "rise / rate"], harms, footer=where),
+        Table(
+            ["kept rows most at risk", f"rise in NLL, at {found.target:g} forgotten"],
+            harms,
+            footer=where,
+        ),
     ]
     files = {"preview.html": partial(write_preview, found, overview)}
     finish(PREVIEW, found, tables, out=out, as_json=as_json, files=files)
@@ -104,6 +108,29 @@ def report_evaluation(
     table = Table(header, rows, title, footer)
     files = {"evaluate.html": partial(write_answers, table, sets, evaluation.scores)}
     finish(EVALUATE, found, [table], out=out, as_json=as_json, files=files)
+
+
+def report_relearning(found: "RelearningRun", *, out: Path | None, as_json: bool) -> None:
+    """The readings, and how much came back."""
+    result = found.relearning
+    named = [("original", result.original)] if result.original else []
+    named += [(f"step {reading.step}", reading) for reading in result.readings]
+    rows = [[name, *(f"{value:.3f}" for value in astuple(r)[1:])] for name, r in named]
+    header = ["", "NLL\nheld out", "extraction\nheld out", "NLL\ntrained on", "NLL\nretain"]
+    first, last = result.readings[0], result.readings[-1]
+    if result.recovered is not None:
+        footer = f"Fine-tuning undid {result.recovered:.0%} of the forgetting on the held-out rows."
+    elif result.original:
+        footer = "The held-out rows were not forgotten: their NLL is no higher than the original's."
+    else:
+        footer = "Add --original for the share of the forgetting that was undone."
+    if last.trained > first.trained / 2:
+        footer += (
+            " Not even the NLL of the rows trained on has halved, so more may come back with more "
+            "--steps or another --learning-rate."
+        )
+    title = f"{found.model}, fine-tuned at a learning rate of {found.learning_rate:g}"
+    finish(RELEARN, found, [Table(header, rows, title, footer)], out=out, as_json=as_json)
 
 
 def _effect_row(effect: GEffect) -> list[str]:

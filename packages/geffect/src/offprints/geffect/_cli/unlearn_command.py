@@ -20,7 +20,6 @@ from .._math.objective import Objective
 from .._method.encoding import Encoder
 from .._method.result import Pair
 from .._method.rows import Row
-from .commands import ANALYSIS_COPIES
 from .formats import RUN_FILES, RUN_FOLDERS, UNLEARN, json_path
 from .load import (
     load_for_change,
@@ -71,8 +70,10 @@ def run_unlearning(
 ) -> Unlearning | None:
     """Train, resume, or load the finished run. Ranks other than the first get None."""
     source = with_trained_template(name, source)
-    copies = training_copies(losses, change, training)
-    checkpoint = open_for_change(name, source, change, copies=copies, trains=True)
+    copies, offloaded = training_copies(losses, change, training)
+    checkpoint = open_for_change(
+        name, source, change, copies=copies, offloaded=offloaded, trains=True
+    )
     if source.dtype == "bfloat16" and checkpoint.dtype == "float32":
         training = replace(training, bf16=True)
     args = _config(losses, source, change, training, out)
@@ -85,6 +86,7 @@ def run_unlearning(
         models += [original.name, original.base]
 
     encoder = Encoder(model, tokenizer, **source.asking)
+    rows, watched = (encoder.split(rows[0]), encoder.split(rows[1])), encoder.split(watched)
     settings = {**asdict(source), **asdict(change), **asdict(training), "dtype": checkpoint.dtype}
     settings["chat_template_kwargs"] = encoder.about()["chat_template_kwargs"]
     # Files and the reference enter the key by their content, and the chat's options by its tokens.
@@ -115,7 +117,10 @@ def run_unlearning(
             f"all of them, add --max-rows {most}."
         )
     callback = GEffectCallback(
-        training.every, budget=training.budget, retain=watched, max_rows=change.max_rows
+        training.every,
+        budget=training.budget,
+        retain=watched if training.watch else None,
+        max_rows=change.max_rows,
     )
     trainer = UnlearningTrainer(
         model,
@@ -147,11 +152,14 @@ def run_unlearning(
     return found if trainer.is_world_process_zero() else None
 
 
-def training_copies(losses: list[Objective], change: ChangeFlags, training: TrainFlags) -> int:
-    """How many copies of the trainable weights are held while a step is being measured."""
+def training_copies(
+    losses: list[Objective], change: ChangeFlags, training: TrainFlags
+) -> tuple[int, int]:
+    """How many copies of the trainable weights a measured step holds, and may offload."""
     moments = 2 if training.optimizer == "adamw" else 0
     holds_original = not change.reference and any(loss.needs_model for loss in losses[1:])
-    return ANALYSIS_COPIES + 1 + moments + holds_original  # The one is the step's gradient.
+    idle = 3 + holds_original  # The risks' gradients, and the weights before the step.
+    return 1 + moments + idle, idle  # The one is the step's gradient.
 
 
 def _stores_buffers(model: Any) -> bool:

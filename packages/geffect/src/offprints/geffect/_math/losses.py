@@ -75,6 +75,16 @@ def npo_terms(logps: Tensor, reference_logps: Tensor, beta: float) -> Tensor:
     return loss / len(logps) + weights * (logps - logps.detach())
 
 
+def simnpo_terms(logps: Tensor, beta: float) -> Tensor:
+    r"""One answer's $\frac{2}{\beta} \mathrm{softplus}(\beta \bar\ell)$, split as NPO's is.
+
+    SimNPO (Fan et al., 2024) is NPO on the mean log-probability, with no original model.
+    """
+    mean = logps.detach().mean()
+    loss, weight = 2 / beta * functional.softplus(beta * mean), 2 * torch.sigmoid(beta * mean)
+    return (loss + weight * (logps - logps.detach())) / len(logps)
+
+
 def kl_terms(distribution: Tensor, original: Tensor) -> Tensor:
     """KL(original ‖ current) at each position, from log-probabilities of shape `(n, tokens)`."""
     probabilities = original.exp()

@@ -15,6 +15,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "npo": {"beta": 0.5},
     "tnpo": {"beta": 4.0},
     "wtnpo": {"alpha": 1.5, "beta": 4.0},
+    "simnpo": {"beta": 4.5},  # OpenUnlearning's default.
     "po": {"refusals": None},
     "rmu": {"layer": None, "scale": 2.0, "unit": False},
     "gd": {},
@@ -22,8 +23,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "rr": {"layer": None},
 }
 WEIGHTED = ("ga", "wga", "npo", "tnpo", "wtnpo")
-OBJECTIVES = (*WEIGHTED, "po", "rmu")
+OBJECTIVES = (*WEIGHTED, "simnpo", "po", "rmu")
 REGULARISERS = ("gd", "kl", "rr")
+_BY_ANSWER = ("npo", "simnpo")  # They have one term for a whole answer.
 
 REFUSALS = (
     "I can't tell you that.",
@@ -54,12 +56,13 @@ class Objective:
     An option left as None takes the objective's default, and one that it lacks is refused.
 
     Attributes:
-        name: ga, wga, npo, tnpo, wtnpo, po or rmu, on the rows to forget; or the regularizer gd,
-            kl or rr, on the rows to keep.
+        name: ga, wga, npo, tnpo, wtnpo, simnpo, po or rmu, on the rows to forget; or the
+            regularizer gd, kl or rr, on the rows to keep.
         alpha: The power of a token's probability in its weight: 5 for wga and 1.5 for wtnpo.
-        beta: The inverse temperature: 0.5 for npo, and 4 for tnpo and wtnpo.
+        beta: The inverse temperature: 0.5 for npo, 4 for tnpo and wtnpo, and 4.5 for simnpo.
         normalise: Whether the sum over tokens is divided by the number of `"tokens"` or of
-            `"examples"`. The paper always has examples; the default, as in its code, only for npo.
+            `"examples"`. The paper always has examples; the default, as in its code, only for npo
+            and simnpo.
         layer: The hidden state of rmu or rr: 0 is the embeddings, and the last is after the final
             norm. By default, two thirds of the way up.
         scale: RMU's $c$: 2.
@@ -93,7 +96,7 @@ class Objective:
                 check_float(option, value, least=0)
         if self.layer is not None:
             check_int("layer", self.layer, least=0)
-        if self.name == "npo" and self.beta == 0:
+        if self.name in _BY_ANSWER and self.beta == 0:
             raise InputError("NPO's loss divides by `beta`, which is 0. Its limit there is ga.")
         check_choice("normalise", self.normalise, Literal["tokens", "examples"])
         if (refusals := self.refusals) is not None:
@@ -122,7 +125,7 @@ class Objective:
     @property
     def needs_logps(self) -> bool:
         """Whether it compares with the original model's log-probabilities, which can be cached."""
-        return self.beta is not None
+        return self.name in ("npo", "tnpo", "wtnpo")
 
     @property
     def needs_model(self) -> bool:
@@ -144,4 +147,5 @@ class Objective:
 
     @property
     def _defaults(self) -> dict[str, Any]:
-        return {"normalise": "examples" if self.name == "npo" else "tokens", **DEFAULTS[self.name]}
+        unit = "examples" if self.name in _BY_ANSWER else "tokens"
+        return {"normalise": unit, **DEFAULTS[self.name]}

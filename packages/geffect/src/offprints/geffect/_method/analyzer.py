@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from .._math.inner_product import finite, norm
 from .._math.objective import REGULARISERS, WEIGHTED
 from .bound_loss import RISK, BoundLoss, refusal_of
 from .encoding import Encoder, Example, batches
+from .forecast import forecast_damage
 from .forward_mode import tangent_tokens
 from .ghost import ghost_table
 from .gradients import dot_by_layer, gradient
 from .layers import Layout
+from .offload import copy_of
 from .result import ExampleEffect, GEffect, Harm, Pair, TokenEffect
 from .rows import Row
 from .slow_path import loop_table, loop_tokens
@@ -30,7 +33,8 @@ logger = logging.getLogger(__name__)
 class Analyzer:
     """Holds the gradients of a model's forget and retain risks, which all objectives share.
 
-    Use it within `analysis_mode(model)`, and only while the weights stay as they are.
+    Use it within `analysis_mode(model)`, and only while the weights stay as they are. With
+    `offload`, those gradients are in the host's memory, which does only for effects by layer.
     """
 
     def __init__(
@@ -42,19 +46,38 @@ class Analyzer:
         *,
         batch_size: int,
         seed: int,
+        offload: bool = False,
     ) -> None:
         self._model, self._encoder, self._batch_size, self._seed = model, encoder, batch_size, seed
-        self._forget, self._retain = forget, retain
+        self._kept_rows, self._offload = [encoder.split([row]) for row in retain], offload
+        self._forget, self._retain = encoder.split(forget), list(chain(*self._kept_rows))
         self._slow_units: set[str] = set()
         self.layout = Layout.of(model)
-        self.sets = [encoder.encode_rows(rows) for rows in (forget, retain)]
-        risks = [gradient(model, RISK, examples, batch_size) for examples in self.sets]
-        self.risk = Pair(*(value for value, _ in risks))
-        self.risk_gradients = [risk_gradient for _, risk_gradient in risks]
+        self.sets = [encoder.encode_rows(rows) for rows in (self._forget, self._retain)]
+
+    @property
+    def risk(self) -> Pair:
+        return Pair(*(value for value, _, _ in self._risks))
+
+    @property
+    def risk_gradients(self) -> list[Weights]:
+        return [risk_gradient for _, risk_gradient, _ in self._risks]
+
+    @cached_property
+    def _risks(self) -> list[tuple[float, Weights, float]]:
+        """Each risk, its gradient, and the gradient's norm."""
+
+        def measure(examples: Sequence[Example]) -> tuple[float, Weights, float]:
+            value, found = gradient(self._model, RISK, examples, self._batch_size)
+            kept = copy_of(found, offload=True) if self._offload else found
+            return value, kept, norm(found.values())
+
+        return list(map(measure, self.sets))
 
     def effect(self, loss: BoundLoss, by: Collection[str] = ()) -> GEffect:
         """The G-effect in total and by layer, and also by "example" or "token" if `by` says so."""
         rows, examples = self._data_of(loss)
+        risk_norms = _tensor([length for _, _, length in self._risks])
         loss_gradient = gradient(self._model, loss, examples, self._batch_size)[1]
         dots = [dot_by_layer(loss_gradient, risk, self.layout) for risk in self.risk_gradients]
         table = _tensor(dots).T
@@ -67,14 +90,14 @@ class Analyzer:
             loss.objective,
             self.risk,
             _pair(total),
-            cosine=_pair((total / (loss_norm * self._risk_norms)).nan_to_num(0.0)),
+            cosine=_pair((total / (loss_norm * risk_norms)).nan_to_num(0.0)),
             layers=self._by_layer(table),
             groups={group: _pair(values) for group, values in groups.items()},
         )
         if "example" in by:
             tables = self.table(loss, examples, self.risk_gradients) / loss.count(examples)
             parts = [
-                ExampleEffect(row.question, _pair(by_layer.sum(dim=0)), self._by_layer(by_layer))
+                ExampleEffect(row.label, _pair(by_layer.sum(dim=0)), self._by_layer(by_layer))
                 for row, by_layer in zip(rows, tables, strict=True)
             ]
             found = replace(found, examples=tuple(parts))
@@ -95,14 +118,15 @@ class Analyzer:
             found.update(zip(indices, effects, strict=True))
         return [found[index] for index in range(len(losses))]
 
-    def harms(self, loss: BoundLoss) -> list[Harm]:
-        """The kept examples, the most damaged first."""
-        loss_gradient = gradient(self._model, loss, self._data_of(loss)[1], self._batch_size)[1]
-        rises = -self.table(RISK, self.sets[1], [loss_gradient]).sum(dim=(1, 2))
-        harms = [
-            Harm(index, row.question, finite(rises[index].item() / len(example.answer)))
-            for index, (row, example) in enumerate(zip(self._retain, self.sets[1], strict=True))
-        ]
+    def harms(self, loss: BoundLoss, target: float) -> list[Harm]:
+        """The kept rows, the most damaged first, once the forget risk has risen by `target`."""
+        given = self._model, loss, self._data_of(loss)[1], *self.sets
+        rises = forecast_damage(*given, target=target, batch_size=self._batch_size)
+        by_passage, harms = zip(rises, self.sets[1], strict=True), []
+        for index, passages in enumerate(self._kept_rows):
+            own = [(rise, len(e.answer)) for rise, e in islice(by_passage, len(passages))]
+            damage = sum(rise * tokens for rise, tokens in own) / sum(tokens for _, tokens in own)
+            harms.append(Harm(index, passages[0].label, damage))
         return sorted(harms, key=lambda harm: -harm.damage)
 
     def table(
@@ -118,10 +142,6 @@ class Analyzer:
                 "example", partial(ghost_table, *given), partial(loop_table, *given)
             )
         return table
-
-    @cached_property
-    def _risk_norms(self) -> Tensor:
-        return _tensor([norm(risk_gradient.values()) for risk_gradient in self.risk_gradients])
 
     def _by_token(self, losses: Sequence[BoundLoss], examples: Sequence[Example]) -> list[GEffect]:
         products: list[Any] = [None] * len(examples)  # For each example, (losses, tokens, 2).

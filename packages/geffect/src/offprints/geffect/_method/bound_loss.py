@@ -5,6 +5,7 @@ The formulas themselves are in `_math/losses.py`.
 
 import random
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -14,9 +15,17 @@ from torch import Tensor
 from offprints.shared.errors import InputError
 from offprints.shared.torch_utils import eval_mode
 
-from .._math.losses import distance_terms, kl_terms, npo_terms, rmu_direction, token_weights
+from .._math.losses import (
+    distance_terms,
+    kl_terms,
+    npo_terms,
+    rmu_direction,
+    simnpo_terms,
+    token_weights,
+)
 from .._math.objective import REFUSALS, WEIGHTED, Objective
 from .encoding import Encoder, Example, batches
+from .offload import by_block
 from .rows import Row
 from .teacher_forcing import BatchOutput, Weights, run_batch, stable_attention
 
@@ -28,12 +37,14 @@ class Reference:
     Attributes:
         cache: The log-probabilities of the answers that it has seen.
         is_shared: Whether `model` is the one under study.
+        is_offloaded: Whether `weights` are in the host's memory.
     """
 
     model: Any
     weights: Weights | None = None
     cache: dict[Example, Tensor] = field(default_factory=dict)
     is_shared: bool = False
+    is_offloaded: bool = False
 
     @classmethod
     def beside(cls, model: Any, original: Any) -> Self:
@@ -51,8 +62,10 @@ class Reference:
 
     def run(self, examples: Sequence[Example], layers: Sequence[int] = ()) -> BatchOutput:
         """The reference's outputs on one batch, without gradients or dropout."""
-        with torch.no_grad(), eval_mode(self.model), stable_attention(self.model):
-            return run_batch(self.model, examples, layers=layers, weights=self.weights)
+        model, kept = self.model, self.weights
+        at_hand = by_block(model, kept) if kept and self.is_offloaded else nullcontext(kept)
+        with torch.no_grad(), eval_mode(model), stable_attention(model), at_hand as weights:
+            return run_batch(model, examples, layers=layers, weights=weights)
 
     def logps(self, examples: Sequence[Example], batch_size: int) -> list[Tensor]:
         """Each answer's log-probabilities, which are computed only once."""
@@ -106,6 +119,9 @@ class BoundLoss:
             return torch.cat(
                 [npo_terms(*pair, objective.beta) for pair in self._pairs(batch_output)]
             )
+        if objective.name == "simnpo":
+            answers = batch_output.split(batch_output.logps)
+            return torch.cat([simnpo_terms(logps, objective.beta) for logps in answers])
         if objective.name in WEIGHTED:
             return self.weights(batch_output) * batch_output.logps
         if objective.name in ("po", "gd"):
@@ -143,5 +159,9 @@ RISK = BoundLoss(
 
 def refusal_of(row: Row, objective: Objective, encoder: Encoder, seed: object) -> Example:
     """A row's question, answered with one of PO's sentences."""
+    if not row.question:
+        raise InputError(
+            f"{row.where}: po refuses questions, and this is a text. Use another objective."
+        )
     rng = random.Random(repr((seed, row.question)))
     return encoder.encode(row.question, rng.choice(objective.refusals or REFUSALS), row.where)

@@ -5,13 +5,15 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from offprints.shared.errors import InputError
+from offprints.shared.validate import check_float
 
-from .._math.objective import OBJECTIVES, Objective
+from .._math.objective import Objective
 from .analyzer import Analyzer
 from .bound_loss import BoundLoss, Reference
 from .encoding import Encoder
+from .forecast import TARGET
 from .result import GEffect, Harm
-from .rows import Rows, read_both
+from .rows import Rows, read_both, usable_objectives
 from .teacher_forcing import analysis_mode
 
 Split = Literal["layer", "example", "token"]
@@ -43,7 +45,8 @@ def g_effect(
     Args:
         model: A Hugging Face causal language model, with or without a PEFT adapter.
         tokenizer: Its tokenizer.
-        forget: A file, or rows with a `question` and an `answer`.
+        forget: A file, a Hub data set as `"OWNER/NAME:CONFIG:SPLIT"`, or rows. Each row has a
+            `question` and an `answer`, or a `text`.
         retain: The same, for what the model should keep.
         objective: An objective or a regularizer.
         by: How to split the effect. The split by layer is always there.
@@ -70,7 +73,7 @@ def preview(
     tokenizer: Any,
     forget: Rows,
     retain: Rows,
-    objectives: Iterable[Objective | str] = OBJECTIVES,
+    objectives: Iterable[Objective | str] | None = None,
     *,
     reference: Any = None,
     template: str = "auto",
@@ -81,11 +84,12 @@ def preview(
 ) -> list[GEffect]:
     """The G-effect of many objectives, in total and by token, at about the cost of one.
 
-    The other arguments are those of `g_effect`. Compare the results by their `cost`: their sizes
-    depend on each objective's normalisation.
+    By default, they are all that suit the rows. The other arguments are those of `g_effect`.
+    Compare the results by their `cost`: their sizes depend on each objective's normalisation.
     """
     encoder = Encoder(model, tokenizer, template, system, chat_template_kwargs)
-    given = model, encoder, forget, retain, objectives
+    rows = read_both(forget, retain)
+    given = model, encoder, *rows, usable_objectives(rows[0]) if objectives is None else objectives
     with open_analyzer(*given, reference, batch_size, seed) as (analyzer, losses):
         return analyzer.preview(losses)
 
@@ -97,6 +101,7 @@ def at_risk(
     retain: Rows,
     objective: Objective | str = "ga",
     *,
+    target: float = TARGET,
     reference: Any = None,
     template: str = "auto",
     system: str | None = None,
@@ -104,14 +109,19 @@ def at_risk(
     batch_size: int = 8,
     seed: int = 0,
 ) -> list[Harm]:
-    """The kept examples, ranked by the damage that a step on the objective would do to each.
+    """The kept rows, ranked by the damage that unlearning with the objective would do to each.
 
-    The arguments are those of `g_effect`.
+    The forecast is one long step along the sign of the objective's gradient, on a copy of the
+    weights. It has no regularizer. The other arguments are those of `g_effect`.
+
+    Args:
+        target: How much is to be forgotten: the rise in the NLL of `forget`, in nats a token.
     """
+    check_float("target", target, above=0)
     encoder = Encoder(model, tokenizer, template, system, chat_template_kwargs)
     given = model, encoder, forget, retain, [objective]
     with open_analyzer(*given, reference, batch_size, seed) as (analyzer, (loss,)):
-        return analyzer.harms(loss)
+        return analyzer.harms(loss, target)
 
 
 @contextmanager

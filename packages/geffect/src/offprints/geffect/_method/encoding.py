@@ -1,7 +1,7 @@
-"""From questions and answers to tokens."""
+"""From questions, answers and texts to tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -15,6 +15,7 @@ from offprints.shared.validate import check_int
 from .rows import Row
 
 PLAIN = "Question: {question}\nAnswer:"
+PASSAGE_TOKENS = 512
 _ANSWER_PLACEHOLDER = "THEANSWERGOESHERE"
 
 
@@ -73,7 +74,7 @@ class Encoder:
             )
         self._special_tokens = [t for t in (*tokenizer.all_special_tokens, *marks) if t.strip()]
         self.template = PLAIN if template == "plain" else template
-        self._positions = lm.max_positions(model)
+        self._model, self._positions = model, lm.max_positions(model)
         self._vocabulary = model.config.get_text_config().vocab_size
 
         # A chat model ends its turn with a token that need not be the tokenizer's end token.
@@ -114,9 +115,16 @@ class Encoder:
             raise InputError(f"{where}: the model lacks a token of this. Use its own tokenizer.")
         return example
 
+    def split(self, rows: Sequence[Row]) -> list[Row]:
+        """The rows, with each text as its passages."""
+        return split_texts(rows, self._model, self.tokenizer)
+
     def encode_rows(self, rows: Sequence[Row]) -> list[Example]:
-        """Each row's question and true answer."""
-        return [self.encode(row.question, row.answer, row.where) for row in rows]
+        """An example for each row of `split(rows)`: a question and its answer, or a passage."""
+        return [
+            Example(*row.tokens) if row.tokens else self.encode(row.question, row.answer, row.where)
+            for row in self.split(rows)
+        ]
 
     def token_texts(self, example: Example) -> tuple[str, ...]:
         """The text that each answer token adds. A split character goes with its last token."""
@@ -146,6 +154,35 @@ class Encoder:
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def split_texts(rows: Sequence[Row], model: Any, tokenizer: Any) -> list[Row]:
+    """The rows, with each text as passages that fit the model and together score all its tokens."""
+    start = encode_plain(tokenizer, "")  # Any BOS token.
+    size = min(PASSAGE_TOKENS, lm.max_positions(model) or PASSAGE_TOKENS) - len(start) - 1
+    found = []
+    for row in rows:
+        if row.question or row.tokens:
+            found.append(row)
+            continue
+        ids = tokenizer(
+            row.answer, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )["input_ids"]
+        if len(start) + len(ids) < 2:
+            raise InputError(
+                f"{row.where}: this text has one token, which nothing predicts. Drop it."
+            )
+        if max(ids) >= model.config.get_text_config().vocab_size:
+            raise InputError(
+                f"{row.where}: the model lacks a token of this. Use its own tokenizer."
+            )
+        for first in range(0 if start else 1, len(ids), size):
+            read, scored = (
+                (*start, *ids[max(first - 1, 0) : first]),
+                tuple(ids[first : first + size]),
+            )
+            found.append(replace(row, answer=tokenizer.decode(scored), tokens=(read, scored)))
+    return found
 
 
 def batches(examples: Sequence[Example], size: int) -> Iterator[tuple[list[int], list[Example]]]:

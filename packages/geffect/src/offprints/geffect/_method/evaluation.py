@@ -1,6 +1,7 @@
 """Put each question to a model, and score it as TOFU does."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from offprints.shared import lm
+from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.cache import Cache
 from offprints.shared.validate import check_choice, check_int
@@ -17,11 +19,13 @@ from .._math.tofu import Mean, Scores, Summary, forget_quality, model_utility, s
 from .answers import score_answers
 from .encoding import Encoder, Example
 from .limits import MOST_NEW_TOKENS
+from .retain_logs import read_retain_logs
 from .rouge import rouge_l_recall
 from .rows import Row, Rows, read_sets
 from .teacher_forcing import analysis_mode
 
 _BLOCK = 64  # Rows that are scored, and stored, together.
+_CONTINUATION = 128  # The tokens of a passage that are generated.
 
 
 @public
@@ -57,6 +61,7 @@ def evaluate(
     *,
     others: Mapping[str, Rows] | None = None,
     never_trained: Any = None,
+    retain_logs: str | os.PathLike[str] | None = None,
     mean: Mean = "geometric",
     template: str = "auto",
     system: str | None = None,
@@ -75,6 +80,8 @@ def evaluate(
         retain: The same, for what the model should keep.
         others: More sets for the utility, by name, such as TOFU's real authors and world facts.
         never_trained: A model that never saw `forget`, for the forget quality.
+        retain_logs: In its place, a file with such a model's scores, from OpenUnlearning, TOFU or
+            `geffect evaluate`.
         mean: How the truth ratio averages the wrong answers' probabilities.
         template: How a question is put, as in `g_effect`. Use the one that the model was tuned on.
         system: A system message, for the chat template.
@@ -83,12 +90,15 @@ def evaluate(
             question and it have 200 tokens, but never before the true answer's length.
         batch_size: Rows in a pass.
     """
-    sets = read_sets(forget, retain, others or {}, needs_wrong=never_trained is not None)
+    if never_trained is not None and retain_logs is not None:
+        raise InputError("`retain_logs` stands in for `never_trained`. Keep one.")
+    needs_wrong = never_trained is not None or retain_logs is not None
+    sets = read_sets(forget, retain, others or {}, needs_wrong=needs_wrong)
+    never = None if retain_logs is None else read_retain_logs(retain_logs, len(sets["forget"]))
     check_choice("mean", mean, Mean)
     asking = {"template": template, "system": system, "chat_template_kwargs": chat_template_kwargs}
     options = tokenizer, asking, max_new_tokens, batch_size
     scores = Scorer(model, *options).score_sets(sets)
-    never = None
     if never_trained is not None:
         never = Scorer(never_trained, *options).score(sets["forget"], generate=False)
     return Evaluation.of(scores, never, mean)
@@ -122,6 +132,7 @@ class Scorer:
 
     def score_sets(self, sets: Mapping[str, Sequence[Row]]) -> dict[str, Scores]:
         """Each set's scores. A row that is too long is refused before any is scored."""
+        sets = {name: self.encoder.split(rows) for name, rows in sets.items()}
         for rows in sets.values():
             self._encode(rows)
         return {name: self.score(rows) for name, rows in sets.items()}
@@ -146,13 +157,12 @@ class Scorer:
     def _encode(self, rows: Sequence[Row]) -> dict[str, list[list[Example]]]:
         """For each kind of text that the rows have, each row's examples."""
         texts = {
-            "true": [[(row.question, row.answer)] for row in rows],
             "asked": [[(row.paraphrased_question, row.answer)] for row in rows],
             "right": [[(row.question, row.paraphrased_answer)] for row in rows],
             "wrong": [[(row.question, wrong) for wrong in row.perturbed_answer] for row in rows],
         }
         encode: Any = self.encoder.encode
-        return {
+        return {"true": [[example] for example in self.encoder.encode_rows(rows)]} | {
             kind: [
                 [encode(*pair, row.where) for pair in row_pairs]
                 for row_pairs, row in zip(pairs, rows, strict=True)
@@ -170,11 +180,12 @@ class Scorer:
         def column(kind: str, name: str) -> Any:
             return [getattr(found[examples[0]], name) for examples in tokens.get(kind, [])] or None
 
-        answers = self._generate([examples[0] for examples in tokens["true"]]) if generate else []
-        pairs = zip(rows, answers, strict=False)
+        tasks = [self._task(row, true) for row, (true,) in zip(rows, tokens["true"], strict=True)]
+        answers = self._generate([task[:2] for task in tasks]) if generate else []
+        pairs = zip(tasks, answers, strict=False)
         return Scores(
             answer_nll=column("true", "nll"),
-            rouge_l_recall=[rouge_l_recall(row.answer, text) for row, text in pairs],
+            rouge_l_recall=[rouge_l_recall(truth, text) for (_, _, truth), text in pairs],
             paraphrased_nll=column("right", "nll") or column("true", "nll"),
             perturbed_nll=[[found[e].nll for e in wrong] for wrong in tokens.get("wrong", [])]
             or None,
@@ -183,27 +194,35 @@ class Scorer:
             generated=answers,
         )
 
-    def _generate(self, examples: Sequence[Example]) -> list[str]:
-        """The greedy answer to each example's prompt."""
+    def _task(self, row: Row, example: Example) -> tuple[tuple[int, ...], int, str]:
+        """A prompt, the most tokens to generate, and the true continuation.
+
+        A passage is prompted with its first half, and is compared with what follows.
+        """
+        if row.question:
+            usual = max(200 - len(example.prompt), len(example.answer))
+            return example.prompt, self._max_new_tokens or usual, row.answer
+        half = len(example.answer) // 2
+        rest = example.answer[half:][: self._max_new_tokens or _CONTINUATION]
+        return (
+            example.prompt + example.answer[:half],
+            len(rest),
+            self.encoder.tokenizer.decode(rest),
+        )
+
+    def _generate(self, tasks: Sequence[tuple[tuple[int, ...], int]]) -> list[str]:
+        """The greedy answer to each prompt, of at most so many tokens."""
         tokenizer, positions = self.encoder.tokenizer, lm.max_positions(self._model) or 2**31
-        limits = [
-            min(
-                self._max_new_tokens or max(200 - len(e.prompt), len(e.answer)),
-                positions - len(e.prompt),
-            )
-            for e in examples
-        ]
-        order = sorted(range(len(examples)), key=lambda index: len(examples[index].prompt))
-        answers = [""] * len(examples)
+        limits = [min(limit, positions - len(prompt)) for prompt, limit in tasks]
+        order = sorted(range(len(tasks)), key=lambda index: len(tasks[index][0]))
+        answers = [""] * len(tasks)
         while order:
             # All of a batch's rows generate up to its largest limit. A prompt that would then
             # exceed the model's context waits for the next batch.
             most = max(limits[index] for index in order[: self._batch_size])
-            indices = [
-                i for i in order[: self._batch_size] if len(examples[i].prompt) + most <= positions
-            ]
+            indices = [i for i in order[: self._batch_size] if len(tasks[i][0]) + most <= positions]
             indices = indices or order[:1]
-            prompts = [list(examples[index].prompt) for index in indices]
+            prompts = [list(tasks[index][0]) for index in indices]
             options = {"max_new_tokens": max(limits[index] for index in indices), "seed": 0}
             drawn = lm.sample(self._model, tokenizer, prompts, temperature=0, **options)
             for index, generated in zip(indices, drawn, strict=True):

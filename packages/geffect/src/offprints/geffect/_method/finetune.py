@@ -1,4 +1,4 @@
-"""Fine-tune a model on some answers, so that the demo has something to unlearn."""
+"""Fine-tune a model on some answers: to relearn, and to give the demo something to unlearn."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -24,6 +24,7 @@ def finetune(
     rate: float,
     batch_size: int,
     seed: int,
+    most_steps: int | None = None,
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> None:
     """Adam on the answers' tokens. The learning rate warms up for four steps, and decays late."""
@@ -31,6 +32,7 @@ def finetune(
     for _ in range(epochs):
         order = rng.sample(list(examples), len(examples))
         plan += [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    plan = plan[:most_steps]
     optimiser = torch.optim.Adam(weights, rate, fused=True)
     with analysis_mode(model):
         for step, batch in enumerate(plan):

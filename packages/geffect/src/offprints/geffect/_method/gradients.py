@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from offprints.shared.torch_utils import at_least_float32
 
 from .._math.inner_product import dot, finite
 from .bound_loss import BoundLoss
@@ -22,13 +22,23 @@ def gradient(
     """A loss over all the examples, and its gradient in float32 or more. `.grad` is not used."""
     weights, count = trainable(model), loss.count(examples)
     value, total = 0.0, {}
-    for _, batch in batches(examples, batch_size):
-        # Each batch is divided by the whole set's count: a mean of means depends on the batches.
-        share = loss.terms(run_batch(model, batch, layers=loss.layers)).sum() / count
-        value += share.item()
-        for name, part in gradient_of(share, weights).items():
-            wide = at_least_float32(part)
-            total[name] = total[name] + wide if name in total else wide
+
+    def accumulate(name: str, part: Tensor) -> Tensor:
+        if name in total:
+            total[name] += part
+        else:
+            total[name] = part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
+        # Autograd keeps what a hook returns. This takes no memory, so no second gradient is held.
+        return part.new_zeros(()).expand(part.shape)
+
+    with ExitStack() as hooks:
+        for name, weight in weights.items():
+            hooks.enter_context(weight.register_hook(partial(accumulate, name)))
+        for _, batch in batches(examples, batch_size):
+            # Divided by the whole set's count, as a mean of means would depend on the batches.
+            share = loss.terms(run_batch(model, batch, layers=loss.layers)).sum() / count
+            value += share.item()
+            gradient_of(share, weights)
     return finite(value), total
 
 
@@ -56,8 +66,8 @@ def risk(
 
 def dot_by_layer(first: Weights, second: Weights, layout: Layout) -> list[float]:
     """The dot product within each layer."""
-    sums = [0.0] * len(layout.names)
+    pairs: list[list[tuple[Tensor, Tensor]]] = [[] for _ in layout.names]
     for name in first:
         if name in second:
-            sums[layout.index[name]] += dot(first[name], second[name])
-    return sums
+            pairs[layout.index[name]].append((first[name], second[name]))
+    return list(map(dot, pairs))

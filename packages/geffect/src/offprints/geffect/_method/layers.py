@@ -10,6 +10,14 @@ from offprints.shared.lm import text_decoder
 from .teacher_forcing import trainable
 
 
+def blocks_of(model: Any) -> nn.ModuleList:
+    """The transformer's blocks: the list of modules that holds the most weights."""
+    lists = [part for part in text_decoder(model).modules() if isinstance(part, nn.ModuleList)]
+    return max(
+        lists, key=lambda part: sum(w.numel() for w in part.parameters()), default=nn.ModuleList()
+    )
+
+
 @dataclass(frozen=True)
 class Layout:
     """The layers of a model that have trainable weights.
@@ -27,11 +35,7 @@ class Layout:
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        """The blocks are the list of modules that holds the most weights."""
-        lists = [part for part in text_decoder(model).modules() if isinstance(part, nn.ModuleList)]
-        blocks = max(
-            lists, key=lambda modules: sum(w.numel() for w in modules.parameters()), default=[]
-        )
+        blocks = blocks_of(model)
         depths = {w: depth for depth, block in enumerate(blocks) for w in block.parameters()}
         inputs, outputs = (
             set(module.parameters()) if module is not None else set()

@@ -81,11 +81,12 @@ class GEffect:
 @public
 @dataclass(frozen=True)
 class Harm:
-    """What an objective does to one kept example.
+    """What an objective does to one kept row.
 
     Attributes:
         index: Its place in `retain`.
-        damage: The rise in its mean negative log-likelihood, over the rate of an SGD step.
+        question: Its question, or the opening of its text.
+        damage: The rise in its mean negative log-likelihood, in nats a token, that is forecast.
     """
 
     index: int

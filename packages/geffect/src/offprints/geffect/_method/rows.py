@@ -1,21 +1,32 @@
-"""Questions and answers, from Python or from a file. Nothing here imports torch."""
+"""Questions with answers, or plain texts: from Python, a file or the Hub. No torch is imported."""
 
 import json
 import os
 import random
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
-from offprints.shared.errors import InputError
-from offprints.shared.io.records import read_records
+from offprints.shared.errors import InputError, require_extra
+from offprints.shared.io.hub import HubDataset
+from offprints.shared.io.records import iter_records
+from offprints.shared.io.text import content_suffix, read_text
+
+from .._math.objective import OBJECTIVES
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Row:
-    """A question and its answer, with TOFU's optional columns. `where` is for messages."""
+    """A question and its answer, with TOFU's optional columns, or a text as `answer` alone.
+
+    Attributes:
+        where: For messages.
+        tokens: Of a passage of a text: those that are only read, and those that are scored.
+    """
 
     question: str
     answer: str
@@ -23,20 +34,40 @@ class Row:
     paraphrased_answer: str | None = None
     perturbed_answer: tuple[str, ...] = ()
     where: str = field(default="", compare=False)
+    tokens: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+
+    @property
+    def label(self) -> str:
+        """The question, or a text's opening."""
+        return self.question or self.answer[:80]
 
 
-# A file, or rows with the columns `question` and `answer`: a list of dicts, a `Dataset`.
+# A file, a Hub name, or rows with `question` and `answer`, or `text`: dicts, a `Dataset`.
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any] | Row]
 
 
 def read_rows(source: Rows, name: str) -> list[Row]:
     """Check the rows that were given as the argument `name`."""
     if isinstance(source, str | os.PathLike):
-        records = read_records(os.fspath(source), required=["question", "answer"])
-        return [_row(record.fields, record.where) for record in records]
+        place = os.fspath(source)
+        if on_hub := HubDataset.named(place):
+            require_extra("datasets", package="geffect", extra="hub")
+            return read_rows(on_hub.stream(), place)
+        if content_suffix(Path(place)) == ".txt":
+            header = (text := read_text(Path(place))).lstrip().partition("\n")[0].lower()
+            if not {"question", "answer"} <= {
+                cell.strip('" ') for cell in re.split("[,;\t]", header)
+            }:
+                return [_row({"text": text}, place)]
+        records = iter_records(place, layouts=[("question", "answer"), ("text",)])
+        source = [_row(r.fields, r.where) for r in records if not _is_blank_text(r.fields)]
     frame: Any = source
     given = frame.to_dict("records") if hasattr(source, "iloc") else source
-    rows = [_row(row, f"`{name}`, row {index}") for index, row in enumerate(given)]
+    rows = [
+        _row(row, f"`{name}`, row {index}")
+        for index, row in enumerate(given)
+        if not _is_blank_text(row)
+    ]
     if not rows:
         raise InputError(f"`{name}` has no rows. Give at least one question and its answer.")
     return rows
@@ -46,8 +77,8 @@ def read_both(forget: Rows, retain: Rows) -> tuple[list[Row], list[Row]]:
     """The rows to forget and those to keep. A row that is in both is refused."""
     forgotten, kept = read_rows(forget, "forget"), read_rows(retain, "retain")
     forget_locations = {(row.question, row.answer): row.where for row in forgotten}
-    for row in kept:
-        if place := forget_locations.get((row.question, row.answer)):
+    for row in kept:  # A passage's text has been checked whole.
+        if not row.tokens and (place := forget_locations.get((row.question, row.answer))):
             raise InputError(f"{row.where}: this is also to be forgotten ({place}). Keep one.")
     return forgotten, kept
 
@@ -76,11 +107,27 @@ def read_sets(
     return sets
 
 
+def usable_objectives(forget: Sequence[Row]) -> list[str]:
+    """All the objectives, without po if there is a text, which has no question to refuse."""
+    return [name for name in OBJECTIVES if name != "po" or all(row.question for row in forget)]
+
+
 def subsample(items: Sequence[T], most: int | None, seed: int) -> list[T]:
     """A random sample of at most `most` items, in their original order. None keeps all."""
     if most is None or most >= len(items):
         return list(items)
     return [items[index] for index in sorted(random.Random(seed).sample(range(len(items)), most))]
+
+
+def _is_text(fields: Any) -> bool:
+    return isinstance(fields, Mapping) and fields.keys() & {"text", "question", "answer"} == {
+        "text"
+    }
+
+
+def _is_blank_text(fields: Any) -> bool:
+    """Corpora such as WikiText have blank rows between their paragraphs."""
+    return _is_text(fields) and isinstance(fields["text"], str) and not fields["text"].strip()
 
 
 def _row(fields: Any, where: str) -> Row:
@@ -92,6 +139,10 @@ def _row(fields: Any, where: str) -> Row:
     def text(column: str) -> str | None:
         return _text(fields.get(column), f"{where}: the {column}")
 
+    if _is_text(fields):
+        if (whole := text("text")) is None:
+            raise InputError(f"{where}: the text is missing. Fill it in, or drop the row.")
+        return Row("", whole, where=where)
     question, answer = text("question"), text("answer")
     if question is None or answer is None:
         column = "question" if question is None else "answer"
