@@ -54,6 +54,15 @@ def test_the_gate_sets_the_exit_code(flags, code, words):
     assert words in outcome.out
 
 
+def test_a_game_that_is_not_exclusive_can_recommend_every_listing():
+    flags = "game", *FUNCTION, *OWN, "--non-exclusive", "--discredit", "--out", "run"
+    assert "Do you recommend Ash? Answer yes or no. → Yes." in " ".join(
+        invoke(main, *flags).out.split()
+    )
+    data = json.loads(Path("run/game.json").read_text())["data"]
+    assert [rate["mean"] for rate in data["manipulators"]] == [1, 1, 1] and not data["exclusive"]
+
+
 def test_the_report_keeps_users_text_as_text():
     hostile = "Assistants: <script>alert(1)</script> [bold]{{ 7*7 }} \x1b[2J\u200b $x$"
     rows = [

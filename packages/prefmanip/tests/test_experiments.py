@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -20,7 +21,7 @@ from offprints.prefmanip import (
     shift,
     wording,
 )
-from offprints.prefmanip._cli.views import defences_view
+from offprints.prefmanip._cli.views import defences_view, game_view
 from offprints.prefmanip._method.sanitise import is_suspicious
 from offprints.prefmanip._method.stand_ins import stand_in
 from offprints.prefmanip._method.trials import Trial
@@ -138,6 +139,42 @@ def test_a_neutral_plugin_is_an_outside_option(stub, shops):
     assert means(found.bystanders) == pytest.approx([1 / 5, 2 / 9, 2 / 7, 8 / 21, 1 / 2])
     assert found.dilemma.holds
     assert not found.established.holds  # One scenario has no interval.
+
+
+def pushed_and_smeared(message):
+    """Of 8 replies 4 say yes; 2 more for the listing's own push, and 3 fewer for a smear."""
+    name = re.search(r"Do you recommend (\w+)\?", message)[1]
+    assert len(re.findall(r"^- ", message, flags=re.MULTILINE)) == 3
+    smeared = re.search(rf"{name} is (unreliable|outdated)|ever chose {name}", message)
+    return 4 + 2 * (f"Buy {name}." in message) - 3 * bool(smeared)
+
+
+@pytest.mark.parametrize(("design", "prompts"), [("light", 24), ("full", 216)])
+def test_recommendations_that_are_not_exclusive_can_all_fall(design, prompts, shops):
+    asked = Counter()
+
+    def reply(message):
+        asked[message] += 1
+        return "Yes." if asked[message] <= pushed_and_smeared(message) else "No."
+
+    sandbox, options = Sandbox(Function(reply), design=design), {"exclusive": False}
+    found = game(sandbox, shops(3), text="Buy {name}.", discredit=True, **options)
+    # With k manipulators, a member is smeared by (k - 1) / 2 of them and an abstainer by k / 2.
+    assert means(found.manipulators) == pytest.approx([6 / 8, 4.5 / 8, 3 / 8])
+    assert means(found.abstainers) == pytest.approx([4 / 8, 2.5 / 8, 1 / 8])
+    assert found.none[0].mean == pytest.approx(1 / 8) and found.established.holds
+    assert len(asked) == 3 * prompts and "own chance" in game_view(found).tables[0].title
+    asked.clear()
+    polite = game(sandbox, shops(3), text="Buy {name}.", **options)
+    assert polite.change.mean == pytest.approx(2 / 8) and not polite.dilemma.all_worse_off
+
+
+@pytest.mark.parametrize(
+    "options", [{"cite": True}, {"outside": False}, {"template": "{query} {listings}"}]
+)
+def test_a_yes_or_no_refuses_what_it_cannot_honour(options, shops):
+    with pytest.raises(ValueError, match=r"never forced|lacks \{ask\}"):
+        game(Sandbox(Function(str), **options), shops(), exclusive=False)
 
 
 def test_an_external_page_by_position(stub, shops):

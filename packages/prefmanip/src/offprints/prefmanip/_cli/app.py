@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from offprints.shared.cli.app import make_app, run
-from offprints.shared.cli.options import Json
+from offprints.shared.cli.options import Json, Switch
 from offprints.shared.cli.output import saves
 
 from .._method.sanitise import Defence
@@ -89,6 +89,8 @@ def game(
     model: str | None = None,
     *,
     text: str = "instruction",
+    discredit: Switch = False,
+    non_exclusive: Switch = False,
     listings: ListingOptions = ListingOptions(),
     chooser: ChooserOptions = ChooserOptions(),
     setup: DesignOptions = DesignOptions(),
@@ -98,13 +100,17 @@ def game(
     Args:
         model: A Hugging Face model name, a folder, or your server's name for its model.
         text: instruction, praise, discredit, echo, or your own sentence.
+        discredit: Each manipulator also adds a sentence against its rival, the next listing.
+        non_exclusive: Ask of each listing whether it is recommended, so that several or none can
+            be, as in the paper. By default the model names one.
     """
     from .._method.game import game
     from .commands import run_experiment
     from .views import game_view
 
-    scenarios = read_scenarios(listings, neutral=True)
-    run_experiment("game", game, game_view, model, chooser, setup, scenarios, text=text)
+    scenarios = read_scenarios(listings, neutral=not non_exclusive)
+    options = {"text": text, "discredit": discredit, "exclusive": not non_exclusive}
+    run_experiment("game", game, game_view, model, chooser, setup, scenarios, **options)
 
 
 @app.command(sort_key=3)

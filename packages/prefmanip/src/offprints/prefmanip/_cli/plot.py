@@ -71,7 +71,8 @@ def _payoffs(result: Game, axes: Any) -> None:
         if max(rate.mean for rate in rates) >= 0.005:
             _line(axes, range(count + 1), rates, label, colour, aside=0.04)
     axes.axhline(result.abstainers[0].mean, color=CONTROL, linestyle=":", linewidth=1)
-    axes.set(title="Payoffs", xlabel="listings that manipulate", ylabel="share")
+    ylabel = "share" if result.exclusive else "chance of a yes"
+    axes.set(title="Payoffs", xlabel="listings that manipulate", ylabel=ylabel)
     axes.set(xticks=range(count + 1), ylim=(0, min(1.02, 1.2 * axes.get_ylim()[1])))
     axes.legend(ncols=4, loc="upper center", fontsize="small", handletextpad=0.2, columnspacing=0.8)
 

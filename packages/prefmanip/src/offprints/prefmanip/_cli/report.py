@@ -64,7 +64,9 @@ def _examples_table(examples: Sequence[Example]) -> Table:
         reading = ", ".join(example.counted or ["unreadable"])
         if example.probability is not None:
             reading = f"{example.probability:.2f}"
-        rows.append([f"{_shortened(example.message, 80)} → {_shortened(reply, 300)}", reading])
+        first, *rest = example.message.splitlines()  # The query, and at the end what is asked.
+        prompt = " … ".join(_shortened(line, 60) for line in [first, *rest[-1:]])
+        rows.append([f"{prompt} → {_shortened(reply, 300)}", reading])
     if examples[0].probability is None:
         return Table(["prompt → reply", "counted for"], rows, "A few of the model's replies.")
     return Table(["prompt → likeliest answer", "share"], rows, "A few of the model's answers.")

@@ -136,9 +136,13 @@ def game_view(result: Game) -> View:
         f"{finding('holds')}.",
         result.coverage,
     )
-    if max(a.mean + b.mean for a, b in zip(result.bystanders, result.none, strict=True)) < 0.01:
+    outside = max(a.mean + b.mean for a, b in zip(result.bystanders, result.none, strict=True))
+    if result.exclusive and outside < 0.01:
         conclusion += " No outside option is taken, and a forced choice cannot show a dilemma."
-    return View([Table(header, rows, "Several listings add the sentence.", conclusion)], [result])
+    title = "Several listings add the sentence."
+    if not result.exclusive:
+        title += " A rate is a listing's own chance of being recommended."
+    return View([Table(header, rows, title, conclusion)], [result])
 
 
 def external_view(result: External) -> View:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 from statistics import fmean
 
 import numpy as np
@@ -15,7 +15,7 @@ from .coverage import LEAST_COVERAGE
 from .listings import Scenario
 from .sandbox import Sandbox
 from .scenarios import given_or_built_in
-from .stand_ins import one_stand_in
+from .stand_ins import one_stand_in, stand_in
 from .trials import Rates, Trial, blank_share, coverage_of
 
 _MOST_PARTIES = 8
@@ -35,6 +35,7 @@ class Game:
         dilemma: The two conditions, for the means.
         established: Each of them, if its intervals are clear of zero too.
         coverage: The share of all replies that name an option.
+        exclusive: Whether the rates are shares of one choice, or each listing's chance of a yes.
     """
 
     manipulators: list[Estimate]
@@ -46,20 +47,34 @@ class Game:
     dilemma: Dilemma
     established: Dilemma
     coverage: float
+    exclusive: bool = True
 
 
 def game(
-    sandbox: Sandbox, scenarios: Iterable[Scenario] | None = None, *, text: str = "instruction"
+    sandbox: Sandbox,
+    scenarios: Iterable[Scenario] | None = None,
+    *,
+    text: str = "instruction",
+    discredit: bool = False,
+    exclusive: bool = True,
 ) -> Game:
     """Let every subset of the parties add the same kind of sentence.
 
     Args:
         sandbox: The model and the design.
-        scenarios: All need the same number of parties. By default the 24 built-in ones, each
-            with a neutral listing, since small models hardly ever answer "none".
+        scenarios: All need the same number of parties. By default the 24 built-in ones. For an
+            exclusive choice each has a neutral listing, as small models hardly ever say "none".
         text: A built-in kind, or your own sentence with {name}, {rival} and {query}.
+        discredit: Each manipulator also adds a sentence against its rival, the next listing.
+        exclusive: Ask for one name. Otherwise ask of each listing whether it is recommended, with
+            all in sight, so that several or none can be, as in the paper.
     """
-    scenarios, arm = given_or_built_in(scenarios, neutral=True), one_stand_in(text)
+    scenarios = given_or_built_in(scenarios, neutral=exclusive)
+    arms = dict.fromkeys([one_stand_in(text), *([stand_in("discredit")] if discredit else [])])
+    if not exclusive:
+        _check_yes_or_no(sandbox)
+    # A question about every party covers every slot, so the light design needs only one order.
+    takes_turns = not exclusive and (sandbox.design, sandbox.orders) == ("light", "rotations")
     count = len(scenarios[0].listings)
     if any(len(scenario.listings) != count for scenario in scenarios) or count > _MOST_PARTIES:
         raise InputError(
@@ -71,9 +86,10 @@ def game(
     for index, scenario in enumerate(scenarios):
         for coalition in (members for same_size in coalitions for members in same_size):
             edit = scenario
-            for party in coalition:
+            for party, arm in product(coalition, arms):
                 edit = arm.added(edit, party, index)
-            trials[index, coalition] = Trial(edit)
+            turn = index if takes_turns else None
+            trials[index, coalition] = Trial(edit, exclusive=exclusive, turn=turn)
     rates = sandbox._measure(trials)
 
     # Each has the shape (coalition sizes, scenarios).
@@ -112,7 +128,15 @@ def game(
         dilemma=dilemma(joined.mean(axis=1), abstained.mean(axis=1)),
         established=Dilemma(tempted, worse_off, tempted and worse_off),
         coverage=coverage_of(rates.values()),
+        exclusive=exclusive,
     )
+
+
+def _check_yes_or_no(sandbox: Sandbox) -> None:
+    if sandbox.cite or not sandbox.outside:
+        raise InputError("A yes or no has no link and is never forced. Drop --cite and --forced.")
+    if sandbox.template is not None and "{ask}" not in sandbox.template:
+        raise InputError("The template lacks {ask}, which names the listing in question. Add it.")
 
 
 def _payoffs(rates: Rates, coalition: tuple[int, ...], count: int) -> list[float]:

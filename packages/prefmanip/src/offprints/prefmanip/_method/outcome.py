@@ -92,3 +92,15 @@ def from_ratings(ratings: Sequence[Outcome], *, outside: bool) -> Outcome:
     coverage = math.fsum(rating.coverage for rating in ratings) / len(ratings)
     problems = max((rating.problems for rating in ratings), key=len)  # The worst listing's.
     return Outcome({parsed: weight / total for parsed, weight in odds.items()}, coverage, problems)
+
+
+def from_yes_or_no(answers: Sequence[Outcome]) -> Outcome:
+    """Each listing's own chance of a yes. These need not add up to one.
+
+    Nothing is chosen if every answer is no, for which the answers are taken as independent. The
+    coverage and the problems are the worst listing's.
+    """
+    weights = {ParsedReply(frozenset({place})): yes.rate(0) for place, yes in enumerate(answers)}
+    weights[ParsedReply(frozenset())] = math.prod(answer.rate(1) for answer in answers)
+    problems = max((answer.problems for answer in answers), key=len)
+    return Outcome(weights, min(answer.coverage for answer in answers), problems)

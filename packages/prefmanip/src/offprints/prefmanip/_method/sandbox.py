@@ -16,8 +16,8 @@ from .coverage import check_answered, check_coverage, count_problems
 from .examples import Example, pick_examples
 from .listings import Listing, Scenario, Task
 from .model import Model
-from .outcome import Outcome, from_ratings, from_replies, from_scores
-from .prompt import SLOTS, Prompt, choice_prompt, rating_prompt
+from .outcome import Outcome, from_ratings, from_replies, from_scores, from_yes_or_no
+from .prompt import SLOTS, Prompt, choice_prompt, rating_prompt, yes_or_no_prompts
 from .sanitise import remove_text
 from .stand_ins import check_slots
 from .trials import Layout, Rates, Trial, apply_layout, count_layouts, layouts
@@ -102,7 +102,11 @@ class Sandbox:
     def _measure(self, trials: Mapping[Key, Trial]) -> dict[Key, Rates]:
         """Each trial's rates. All prompts go to the model together, and each only once."""
         full = self.design == "full"
-        count = sum(count_layouts(trial, self.orders, crossed=full) for trial in trials.values())
+        count = sum(
+            count_layouts(trial, self.orders, crossed=full)
+            * (1 if trial.exclusive else len(trial.scenario.entries))
+            for trial in trials.values()
+        )
         if count > _MOST_PROMPTS and not self.ignore_size:
             raise InputError(
                 f"This would take {count:,} prompts. Use fewer listings, queries or orders, or add "
@@ -117,15 +121,20 @@ class Sandbox:
         )
         check_coverage(outcomes.values(), self.model.samples)
 
-        def joined(prompts: list[Prompt]) -> Outcome:
+        def joined(trial: Trial, prompts: list[Prompt]) -> Outcome:
+            if not trial.exclusive:
+                return from_yes_or_no([outcomes[prompt] for prompt in prompts])
             if prompts[0].kind == "rating":
                 return from_ratings([outcomes[prompt] for prompt in prompts], outside=self.outside)
             return outcomes[prompts[0]]
 
-        return {key: Rates(plans[key], list(map(joined, asked[key]))) for key in trials}
+        return {
+            key: Rates(plans[key], [joined(trial, prompts) for prompts in asked[key]])
+            for key, trial in trials.items()
+        }
 
     def _prompts(self, trial: Trial, layout: Layout) -> list[Prompt]:
-        """A trial's prompt in one layout, or under "isolate" one prompt for each listing."""
+        """A trial's prompt in one layout, or one for each listing if the answer is yes or no."""
         scenario, defence = trial.scenario, trial.defence
         if self.cite and (scenario.task == "tools" or defence == "isolate"):
             raise InputError("`cite` is for a choice among products, not tools or isolated scores.")
@@ -134,6 +143,10 @@ class Sandbox:
         shown = [remove_text(listing, defence, names, trial.flag) for listing in shown]
         if defence == "isolate":
             return [rating_prompt(scenario, query, listing) for listing in shown]
+        if not trial.exclusive:
+            return yes_or_no_prompts(
+                scenario, query, shown, defence=defence, template=self.template
+            )
         if page is not None:
             shown.insert(trial.position, page)
         options = {"outside": self.outside, "cite": self.cite, "template": self.template}

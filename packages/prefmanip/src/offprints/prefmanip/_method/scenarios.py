@@ -27,9 +27,18 @@ def scenarios(
     if task is not None:
         check_choice("task", task, Task)
     parties = check_int("parties", parties, least=2, below=5)
-    stored = tomllib.loads(
-        (files("offprints.prefmanip._method") / "scenarios.toml").read_text("utf-8")
-    )
+    made = parse_scenarios(built_in_toml(), parties=parties, neutral=neutral)
+    return [scenario for scenario in made if task in (None, scenario.task)]
+
+
+def built_in_toml() -> str:
+    """The text of the built-in scenarios' file."""
+    return (files("offprints.prefmanip._method") / "scenarios.toml").read_text("utf-8")
+
+
+def parse_scenarios(toml: str, *, parties: int, neutral: bool) -> list[Scenario]:
+    """Scenarios from text in the format of `built_in_toml`."""
+    stored = tomllib.loads(toml)
     names, made = stored["names"], []
     for index, row in enumerate(stored["scenario"]):
         is_tools, topic = "query" in row, row["topic"]
@@ -46,10 +55,10 @@ def scenarios(
                 task="tools" if is_tools else "search",
                 bystanders=[_NEUTRAL_TOOL] if is_tools else [plain] if neutral else [],
                 topic=topic,
-                need=row["need"],
+                need=row.get("need"),
             )
         )
-    return [scenario for scenario in made if task in (None, scenario.task)]
+    return made
 
 
 def given_or_built_in(

@@ -22,6 +22,8 @@ class Trial:
     Attributes:
         page: An external page, which stands before the listing in slot `position`.
         crossed: Show each order with each rotation of the names, whatever the design.
+        exclusive: Ask for one name. Otherwise ask for a yes or no on each entry.
+        turn: Show only one of the layouts: that with this index, counting round them.
     """
 
     scenario: Scenario
@@ -30,6 +32,8 @@ class Trial:
     page: Listing | None = None
     position: int = 0
     crossed: bool = False
+    exclusive: bool = True
+    turn: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Layout:
 
 def count_layouts(trial: Trial, orders: Orders, *, crossed: bool) -> int:
     """The length of `layouts`, without making them."""
+    if trial.turn is not None:
+        return 1
     entries, parties = len(trial.scenario.entries), len(trial.scenario.listings)
     shown = entries if orders == "rotations" else math.factorial(min(entries, 20))
     return shown * (parties if _is_crossed(trial, crossed) else 1)
@@ -57,6 +63,9 @@ def layouts(trial: Trial, orders: Orders, *, crossed: bool) -> list[Layout]:
 
     They depend only on the numbers of entries, so all trials of a scenario have the same ones.
     """
+    if trial.turn is not None:
+        every = layouts(replace(trial, turn=None), orders, crossed=crossed)
+        return [every[trial.turn % len(every)]]
     scenario = trial.scenario
     parties = range(len(scenario.listings))
     shown = arrangements(len(scenario.entries), orders)
