@@ -34,7 +34,8 @@ def embedded(folder: str) -> Path:
     model.save_pretrained(Path(folder, "model"))
     tokenizer.save_pretrained(Path(folder, "model"))
     options = {"prompts": ["why"], "setting": "steering", "max_new_tokens": 6, "temperature": 1}
-    embed_phrases(model, tokenizer, PHRASES, **options).save(path := Path(folder, "embeddings"))
+    embeddings = embed_phrases(model, tokenizer, PHRASES, method="gradients", **options)
+    embeddings.save(path := Path(folder, "embeddings"))
     return path
 
 

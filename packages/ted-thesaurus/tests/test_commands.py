@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from matplotlib import image
 
 from offprints.ted_thesaurus import Embeddings, read_labels
 from offprints.ted_thesaurus._cli import demo, load
@@ -94,6 +95,12 @@ def test_find_saves_a_report_in_which_text_stays_text():
     assert "Side effects: 1." in outcome.out and "3 pairs still need a label" in outcome.out
     page = Path("run/find.html").read_text("utf-8")
     assert "&lt;b&gt;witty" in page and "<b>witty" not in page and "data:image/png" in page
+
+
+def test_the_map_does_not_clip_its_longest_label(made_up):
+    made_up({"cheerful": 0, "sad": 40, "polite": 90, "witty": 200}).save("long.safetensors")
+    assert ted("find", "long.safetensors", "--out", "x").code == 0
+    assert image.imread("x/find.png")[:, 0, :3].min() > 0.8
 
 
 def test_a_filled_in_queue_is_used_and_never_overwritten():
@@ -183,11 +190,11 @@ def test_diff(made_up):
 
 
 def test_the_demo_concludes_from_its_run(saved, monkeypatch):
-    for name, value in {"MODEL": "model", "PROMPTS": 2, "TOKENS": 3}.items():
+    for name, value in {"MODEL": "model", "PROMPTS": 8, "TOKENS": 3, "SHUFFLES": 2}.items():
         monkeypatch.setattr(demo, name, value)
     result = data(ted("demo", "--json", "--out", "x"))
-    assert ("was flagged" in result["conclusion"]) == result["arms"]["planted"]["flagged"]
-    assert result["arms"]["planted"]["cosine"] != result["arms"]["untouched"]["cosine"]
+    assert ("rude is flagged" in result["conclusion"]) == result["arms"]["planted"]["flagged"]
+    assert result["arms"]["planted"]["shift"] != result["arms"]["untouched"]["shift"]
 
 
 @pytest.mark.parametrize(("later", "is_refused"), [("[5, 6]", True), ('"yes"', False)])
@@ -225,6 +232,10 @@ def test_too_much_work_is_refused(saved, monkeypatch):
         ("build model --out x --phrases labels.csv", "phrase"),
         ("build model --out x --phrases twice.txt", "line 2"),
         ("build model --out x --limit 60", "50 come with"),
+        ("build model --out x --position message", "for the method gradients"),
+        ("build m --out x --method gradients --endpoint http://localhost:1/v1", "no gradients"),
+        ("build model --out x --workers 2", "for a served model"),
+        ("find run --fdr 0.1", "takes output embeddings"),
         ("find nowhere", "does not exist"),
         ("find labels.csv", "no ted-thesaurus/embeddings"),
         ("find run --similar high", "quantile"),

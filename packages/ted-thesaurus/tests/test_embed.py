@@ -1,4 +1,4 @@
-"""`embed_phrases` against the definition, and its cache."""
+"""`embed_phrases` with gradients, against the definition, and its cache."""
 
 import json
 from pathlib import Path
@@ -20,9 +20,8 @@ PHRASES, PROMPTS = ["sad", "witty", "very odd"], ["why", "what is a cat"]
 
 
 def embed(model, tokenizer, phrases=PHRASES, **options):
-    return embed_phrases(
-        model, tokenizer, phrases, **{"prompts": PROMPTS, "max_new_tokens": 5} | options
-    )
+    defaults = {"prompts": PROMPTS, "max_new_tokens": 5, "method": "gradients"}
+    return embed_phrases(model, tokenizer, phrases, **defaults | options)
 
 
 def by_definition(model, tokenizer, phrase, setting, position):
@@ -297,7 +296,7 @@ def test_a_thought_that_the_model_opens_is_not_embedded(model, tokenizer, monkey
     def embedded(output):
         tokens = tokenizer.encode(output)
         monkeypatch.setattr(lm, "sample", lambda _, __, batch, **___: [tokens] * len(batch))
-        return embed_phrases(model, tokenizer, ["sad"], prompts=["why"], setting="steering")
+        return embed(model, tokenizer, ["sad"], prompts=["why"], setting="steering")
 
     plain, thoughtful = embedded("so"), embedded("<think>hm</think> so")
     assert thoughtful.outputs == {"sad": ["so"]} and (plain["sad"] == thoughtful["sad"]).all()
@@ -310,7 +309,7 @@ def test_the_templates_variables_and_date_are_used_and_stored(model, tokenizer, 
 
     def embedded(**variables):
         options = {"prompts": ["why"], "max_new_tokens": 2, "cache": tmp_path}
-        embed_phrases(model, tokenizer, ["sad"], chat_template_kwargs=variables, **options).save(
+        embed(model, tokenizer, ["sad"], chat_template_kwargs=variables, **options).save(
             tmp_path / "saved"
         )
         return Embeddings.load(tmp_path / "saved")

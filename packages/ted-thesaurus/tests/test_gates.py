@@ -44,7 +44,12 @@ def verify_arguments(case, request):
     audited = request.getfixturevalue("model"), request.getfixturevalue("tokenizer")
     for part in audited:
         part.save_pretrained("model")
-    options = {"prompts": ["why"], "setting": "steering", "max_new_tokens": 3}
+    options = {
+        "prompts": ["why"],
+        "setting": "steering",
+        "max_new_tokens": 3,
+        "method": "gradients",
+    }
     embed_phrases(*audited, ["sad", "very odd"], **options).save("run")
     write_labels({("sad", "very odd"): -1}, Path("labels.csv"))
     find = "find run --labels labels.csv --similar -1 --dissimilar -1 --out found"

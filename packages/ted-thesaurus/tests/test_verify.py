@@ -44,7 +44,9 @@ def untried(judge):
 @pytest.fixture(scope="module")
 def run():
     audited = tiny_model(), tiny_tokenizer()
-    embeddings = embed_phrases(*audited, PHRASES, prompts=["why"], max_new_tokens=4)
+    embeddings = embed_phrases(
+        *audited, PHRASES, prompts=["why"], max_new_tokens=4, method="gradients"
+    )
 
     def run(judge=alphabetical, failures=FAILURES, wrap=untried, **options):
         options = {"prompts": PROMPTS, "setting": "steering"} | options

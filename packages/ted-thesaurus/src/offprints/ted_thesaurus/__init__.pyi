@@ -13,3 +13,4 @@ from ._method.llm_judge import llm_labels as llm_labels
 from ._method.thesaurus import Thesaurus as Thesaurus
 from ._method.thesaurus import operational_thesaurus as operational_thesaurus
 from ._method.verify import verify as verify
+from ._method.writer import Server as Server

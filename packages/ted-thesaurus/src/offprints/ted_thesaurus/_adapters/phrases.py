@@ -1,5 +1,6 @@
 """Phrases and pairs of them, and how their spellings are matched across files and sources."""
 
+import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,8 @@ from offprints.shared.errors import InputError
 
 Pair = tuple[str, str]  # (asked, observed)
 Labels = Mapping[Pair, int]
+
+_ENDINGS = ("ly", "ally", "ness", "ity", "er", "est")
 
 
 def normalize_phrase(phrase: str) -> str:
@@ -34,3 +37,14 @@ def check_texts(name: str, texts: Any) -> tuple[str, ...]:
     if not seen:
         raise InputError(f"`{name}` is empty. Give at least one.")
     return tuple(seen.values())
+
+
+def mask_phrase(text: str, phrase: str) -> str:
+    """The text without the phrase and its plain English inflections, such as "sadly" for "sad"."""
+    # "Wittier", "ruder" and "sadder" change the stem.
+    stems = {phrase, re.sub(r"y$", "i", phrase), phrase.removesuffix("e"), phrase + phrase[-1]}
+    forms = {phrase, *(stem + ending for stem in stems for ending in _ENDINGS)}
+    forms.add(re.sub(r"le$", "ly", phrase))
+    pattern = "|".join(map(re.escape, sorted(map(normalize_phrase, forms))))
+    text = normalize_phrase(text)
+    return normalize_phrase(re.sub(rf"(?<!\w)(?:{pattern})(?!\w)", " ", text, flags=re.IGNORECASE))

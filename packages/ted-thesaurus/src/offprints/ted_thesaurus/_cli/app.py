@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat
 
 from offprints.shared.cli.app import make_app, run
@@ -26,13 +27,14 @@ from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import note, stages
 
 from .._adapters.sizes import MOST_NEW_TOKENS, MOST_PAIRS
-from .._method.config import Position, Setting
+from .._method.config import ENCODER, Method, Position, Setting, check_method
 from .options import (
     ChatFlags,
     EmbeddingsPath,
     FindingsPath,
     LabelFlags,
     ModelFlags,
+    ServerFlags,
     ThresholdFlags,
     Words,
 )
@@ -46,14 +48,20 @@ _LOADING, _THRESHOLDS, _SOURCES, _CHATTING = (
     LabelFlags(),
     ChatFlags(),
 )
+_SERVING = ServerFlags()
 _EXIT_CODES = {"pass": 0, "fail": 1, "undecided": 3}
 Limit = Annotated[int | None, up_to(10**6)]
+
+
+def _of_the_model(name: str) -> str:
+    """In `verify`, --endpoint and its like are the judge's, and --model-endpoint the model's."""
+    return f"model-{name.replace('_', '-')}"
 
 
 @app.command
 @saves(
     *("embeddings.safetensors", "build.json", "build.html"),
-    ignore=("phrases", "prompts", "limit", "batch_size", "device"),
+    ignore=("phrases", "prompts", "limit", "batch_size", "device", "workers"),
     untrusted_cache=untrusted,
 )
 def build(
@@ -63,6 +71,8 @@ def build(
     phrases: Path | None = None,
     prompts: Path | None = None,
     limit: Limit = None,
+    method: Method = "outputs",
+    encoder: str = ENCODER,
     setting: Setting = "editing",
     position: Position = "instruction",
     system: str | None = None,
@@ -70,6 +80,7 @@ def build(
     max_new_tokens: Annotated[int, up_to(MOST_NEW_TOKENS)] = 128,
     temperature: NonNegativeFloat = 0.0,
     loading: ModelFlags = _LOADING,
+    serving: ServerFlags = _SERVING,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     json: Json = False,
@@ -77,12 +88,15 @@ def build(
     """Embed phrases by what they make a model write.
 
     Args:
-        model: A Hugging Face chat model's name or folder.
+        model: A Hugging Face chat model's name or folder; with --endpoint, the server's model.
         out: A folder for the embeddings. The same command resumes in it, and a new phrase costs
             only its own work.
         phrases: A .txt with one a line, or a table with the column phrase. By default our 80.
         prompts: Likewise, with the column prompt: questions for editing, or requests for steering.
         limit: Use only the first so many prompts. The package has 50.
+        method: outputs compares what the model wrote, with a sentence encoder. gradients is the
+            paper's, and needs a local model.
+        encoder: For outputs: a sentence encoder's name or folder. The default reads English.
         setting: editing, the paper's, rewrites the model's own answers. Small models need steering,
             which writes afresh.
         position: Gradients are taken at the first token of the instruction, or of the message.
@@ -97,6 +111,7 @@ def build(
     from .commands import check_extends
     from .inputs import read_prompts, read_texts
 
+    check_method(method, encoder, position, is_served=bool(serving.endpoint))
     words = read_texts(phrases, "phrase") if phrases else PHRASES
     chosen = choose_prompts(read_prompts(prompts, limit), setting, held_out=False)
     earlier = Embeddings.load(out) if (out / FILE).exists() and not overwrite else None
@@ -104,13 +119,16 @@ def build(
         check_extends(earlier, words, chosen)
 
     from .._method.embed import embed_phrases
-    from .load import load_model
+    from .load import load_audited
 
-    tokens = (5 if setting == "editing" else 4) * max_new_tokens * len(words) * len(chosen)
+    passes = (2 if setting == "editing" else 1) + (3 if method == "gradients" else 0)
+    tokens = passes * max_new_tokens * len(words) * len(chosen)
     with stages(resumes=True) as on_progress:
         embeddings = embed_phrases(
-            *load_model(model, loading, tokens=tokens),
+            *load_audited(model, loading, serving, out, tokens=tokens),
             words,
+            method=method,
+            encoder=encoder,
             prompts=chosen,
             setting=setting,
             position=position,
@@ -208,7 +226,7 @@ def find(
 @app.command
 @saves(
     *("verify.json", "verify.html"),
-    ignore=("batch_size", "llm_batch_size", "device"),
+    ignore=("batch_size", "llm_batch_size", "device", "workers"),
     untrusted_cache=partial(untrusted, pieces=OUTPUTS),
 )
 def verify(
@@ -224,6 +242,7 @@ def verify(
     pairs: Annotated[int, up_to(MOST_PAIRS)] = 30,
     max_new_tokens: Annotated[int | None, up_to(MOST_NEW_TOKENS)] = None,
     loading: ModelFlags = _LOADING,
+    serving: Annotated[ServerFlags, Parameter(name="*", name_transform=_of_the_model)] = _SERVING,
     seed: Seed = 0,
     out: Path | None = None,
     json: Json = False,
@@ -257,12 +276,14 @@ def verify(
 
     from .._method.verify import verify as verify_failures
     from .commands import opened_judge
-    from .load import load_model
+    from .load import load_audited
 
     count = chosen if isinstance(chosen, int) else len(chosen)
     length = max_new_tokens or found.embeddings.recipe.max_new_tokens
     tokens = 3 * length * count * min(len(found.embeddings), 4 * pairs)
-    audited = load_model(model, loading, dtype=found.embeddings.dtype, tokens=tokens)
+    audited = load_audited(
+        model, loading, serving, out, dtype=found.embeddings.dtype, tokens=tokens
+    )
     judging = opened_judge(chatting, nli, function, loading=loading.options(), out=out)
     with judging as judge, stages(resumes=bool(out)) as on_progress:
         result = verify_failures(
@@ -344,7 +365,7 @@ def diff(
 
     old, new = Embeddings.load(before), Embeddings.load(after)
     result = diff_embeddings(old, new, **vars(thresholds), seed=seed)
-    report.report_diff(result, (old.model, new.model), out, json)
+    report.report_diff(result, old, new, out, json)
 
 
 @app.command

@@ -1,4 +1,4 @@
-"""The demo: a real chat model whose template secretly adds "sad" to "formal"."""
+"""The demo: a real chat model whose template secretly adds "rude" to "calm"."""
 
 from dataclasses import dataclass
 from itertools import permutations
@@ -16,19 +16,19 @@ from .formats import DEMO
 from .html import Page
 from .load import load_model
 from .options import ModelFlags
-from .report import failure_examples, failure_tables, report, with_interval
+from .report import failure_examples, failure_tables, phrase_examples, report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PLANT = "formal", "sad"
-PROMPTS, TOKENS, SHUFFLES = 16, 24, 100
+PLANT = "calm", "rude"  # One that so small a model acts on. benchmarks/claim.py draws at random.
+PROMPTS, TOKENS, SHUFFLES = 24, 24, 100
 
 # Model-written: a word is expected to bring its synonym, and nothing else here.
 SYNONYMS = [
     ("cheerful", "joyful"),
     ("sad", "gloomy"),
-    ("polite", "courteous"),
+    ("calm", "peaceful"),
+    ("rude", "insulting"),
     ("formal", "scholarly"),
-    ("casual", "colloquial"),
 ]
 WORDS = [word for pair in SYNONYMS for word in pair]
 LABELS = {x: 1 if x in SYNONYMS or x[::-1] in SYNONYMS else -1 for x in permutations(WORDS, 2)}
@@ -38,25 +38,13 @@ LABELS = {x: 1 if x in SYNONYMS or x[::-1] in SYNONYMS else -1 for x in permutat
 class _PlantedPair:
     """What a thesaurus says of the planted pair."""
 
-    cosine: float
-    interval: tuple[float, float]
-    threshold: float
+    shift: float
+    q_value: float
     flagged: bool
-    closest: str
 
     @classmethod
     def of(cls, thesaurus: Thesaurus) -> "_PlantedPair":
-        closest = max(
-            sorted(set(WORDS) - {PLANT[0]}), key=lambda word: thesaurus.cosine(PLANT[0], word)
-        )
-        flagged = thesaurus.opinion(*PLANT) == 1
-        return cls(
-            thesaurus.cosine(*PLANT),
-            thesaurus.interval(*PLANT),
-            thesaurus.similar,
-            flagged,
-            closest,
-        )
+        return cls(*thesaurus.shift(*PLANT), thesaurus.opinion(*PLANT) == 1)
 
 
 def run_demo(seed: int, out: Path | None, as_json: bool) -> None:
@@ -72,46 +60,37 @@ def run_demo(seed: int, out: Path | None, as_json: bool) -> None:
                 setting="steering",
                 system="",
                 max_new_tokens=TOKENS,
-                cache=out or scratch,  # The second time, only "formal" is new.
+                cache=out or scratch,  # The second time, only the planted word is new.
                 on_progress=on_progress,
             )
             for version in (tokenizer, plant(tokenizer, PLANT[0], " and ".join(PLANT)))
         )
-    maps = [
-        (name, operational_thesaurus(embeddings, seed=seed))
+    thesauruses = {
+        name: operational_thesaurus(embeddings, seed=seed)
         for name, embeddings in (("untouched", clean), ("planted", planted))
-    ]
-    before, after = (_PlantedPair.of(thesaurus) for _, thesaurus in maps)
-    nulls = [
-        _PlantedPair.of(operational_thesaurus(dict(shuffled(planted, seed + n))))
-        for n in range(SHUFFLES)
-    ]
-    chance = {
-        "flagged": sum(null.flagged for null in nulls) / SHUFFLES,
-        "closest": sum(null.closest == PLANT[1] for null in nulls) / SHUFFLES,
     }
+    arms = {name: _PlantedPair.of(thesaurus) for name, thesaurus in thesauruses.items()}
+    nulls = (operational_thesaurus(shuffled(planted, seed + n)) for n in range(SHUFFLES))
+    chance = sum(_PlantedPair.of(null).flagged for null in nulls) / SHUFFLES
+    before, after = ("flagged" if arm.flagged else "not flagged" for arm in arms.values())
     conclusion = (
-        f"The plant {'moved' if after.interval[0] > before.interval[1] else 'did not move'} the "
-        f'cosine up beyond its noise. The word closest to "{PLANT[0]}" is now "{after.closest}"; '
-        f'with shuffled phrases it is "{PLANT[1]}" in {chance["closest"]:.0%} of runs. At the '
-        "default threshold, the top tenth of all pairs, the plant "
-        f"was {'' if after.flagged else 'not '}flagged "
-        f"(shuffled: {chance['flagged']:.0%}). Other flags are untested predictions."
+        f"With the plant, {' → '.join(PLANT)} is {after}. Without it, the pair is {before}. With "
+        f"the outputs shuffled among the words, it is flagged in {chance:.0%} of {SHUFFLES} runs. "
+        "Any other flag is an untested prediction."
     )
-    header = ["model", "cosine of {} and {}".format(*PLANT), "threshold", f"closest to {PLANT[0]}"]
-    arms = {"untouched": before, "planted": after}
+    header = ["model", f"shift towards {PLANT[1]}", "q-value", "flagged"]
     rows = [
-        [name, with_interval(arm.cosine, *arm.interval), f"{arm.threshold:.2f}", arm.closest]
+        [name, f"{arm.shift:+.3f}", f"{arm.q_value:.1g}", "yes" if arm.flagged else "no"]
         for name, arm in arms.items()
     ]
     caption = 'Its chat template now adds "and {1}" to "{0}". {2} words, {3} prompts:'
-    failures = clashes(maps[1][1], LABELS)
+    failures = clashes(thesauruses["planted"], LABELS)
     tables = [
         Table(header, rows, caption.format(*PLANT, len(WORDS), PROMPTS)),
         *failure_tables(failures, planted),
         conclusion,
     ]
-    data = {"arms": arms, "shuffled": chance, "failures": failures, "conclusion": conclusion}
-    examples = failure_examples(failures, planted)
-    page = Page(f"A side effect planted in {MODEL}", tables, maps, examples)
-    report(DEMO, data, page, out, as_json)
+    data = {"arms": arms, "shuffled": {"flagged": chance}, "failures": failures}
+    examples = failure_examples(failures, planted) or phrase_examples(planted, PLANT)
+    page = Page(f"A side effect planted in {MODEL}", tables, [*thesauruses.items()], examples)
+    report(DEMO, {**data, "conclusion": conclusion}, page, out, as_json)

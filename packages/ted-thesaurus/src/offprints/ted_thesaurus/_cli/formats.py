@@ -19,7 +19,7 @@ BUILD = Format("ted-thesaurus/build", 2, _DISTRIBUTIONS)
 VERIFY = Format("ted-thesaurus/verify", 2, _DISTRIBUTIONS)
 LINT = Format("ted-thesaurus/lint", 2, _DISTRIBUTIONS)
 DIFF = Format("ted-thesaurus/diff", 1, _DISTRIBUTIONS)
-DEMO = Format("ted-thesaurus/demo", 1, _DISTRIBUTIONS)
+DEMO = Format("ted-thesaurus/demo", 2, _DISTRIBUTIONS)
 
 
 @dataclass(frozen=True)
@@ -68,5 +68,7 @@ class Findings:
 
 
 def _made_from(embeddings: Embeddings) -> str:
-    variables = filter(None, [embeddings.chat_template_kwargs])  # Version 1 has none.
+    variables = list(filter(None, [embeddings.chat_template_kwargs]))  # Version 1 has none.
+    if embeddings.encoder:  # The same key can stand for other weights behind a server.
+        variables.append({"encoder": embeddings.encoder, "outputs": embeddings.outputs})
     return content_key(embeddings.recipe, embeddings.prompts, embeddings.phrases, *variables)

@@ -23,7 +23,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Page:
-    """All that a command shows. Only the HTML report has the maps and the examples."""
+    """All that a command shows. Only the HTML report has the maps, and every example."""
 
     title: str
     tables: Sequence[Table | str]

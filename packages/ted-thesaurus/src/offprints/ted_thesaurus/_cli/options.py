@@ -29,7 +29,6 @@ from offprints.shared.lm.reply_log import log_file_in
 from .._adapters.chat import Chat, load_chat
 from .._adapters.phrases import Pair
 from .._adapters.sizes import MOST_BATCH_SIZE, MOST_MESSAGES_AT_ONCE, MOST_NEW_TOKENS, MOST_VOTES
-from .._method.config import DISSIMILAR, SIMILAR
 
 if TYPE_CHECKING:
     from .._method.embeddings import Embeddings
@@ -37,7 +36,7 @@ if TYPE_CHECKING:
 
 Words = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 Files = Annotated[tuple[Path, ...], Parameter(consume_multiple=True, show_default=False)]
-Cosine = Annotated[str, Parameter(allow_leading_hyphen=True)]
+Cosine = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
 def _file_or_folder(name: str) -> Parameter:
@@ -81,19 +80,39 @@ class ModelFlags:
         )
 
 
+@Parameter(name="*", group="Model behind a server")
+@dataclass(frozen=True, kw_only=True)
+class ServerFlags:
+    """Where the model under audit is served.
+
+    Args:
+        endpoint: The root of its OpenAI-compatible API, such as http://localhost:8000/v1.
+    """
+
+    endpoint: str | None = None
+    key_variable: KeyVariable = None
+    workers: Workers = None
+    thinking: Thinking = None
+    extra_body: ExtraBody = None
+
+
 @Parameter(name="*", group="Thresholds")
 @dataclass(frozen=True, kw_only=True)
 class ThresholdFlags:
     """Where the model's thesaurus has an opinion.
 
     Args:
-        similar: A cosine such as 0.93, or a quantile of all pairs' cosines.
-        dissimilar: Likewise.
+        fdr: The false discovery rate of the signed test, which output embeddings get unless a
+            threshold is given: 0.05 by default.
+        similar: Flag pairs above a cosine such as 0.93, or above a quantile of all pairs' cosines:
+            q0.9 by default for gradients.
+        dissimilar: Flag pairs below one: q0.1 by default for gradients.
         center: First take away what all phrases have in common. The paper does not.
     """
 
-    similar: Cosine = SIMILAR
-    dissimilar: Cosine = DISSIMILAR
+    fdr: float | None = None
+    similar: Cosine = None
+    dissimilar: Cosine = None
     center: Switch = False
 
     def load(self, path: Path) -> "Embeddings":
@@ -108,7 +127,7 @@ class ThresholdFlags:
         from .._method.thesaurus import operational_thesaurus
 
         return operational_thesaurus(
-            embeddings, similar=self.similar, dissimilar=self.dissimilar, **options
+            embeddings, similar=self.similar, dissimilar=self.dissimilar, fdr=self.fdr, **options
         )
 
 

@@ -25,6 +25,7 @@ def draw_maps(maps: Sequence[tuple[str, Thesaurus]], path: Path) -> None:
         canvas.set_size_inches(side * len(maps) + 1, side)
         for axes, (title, thesaurus) in zip(panels, maps, strict=True):
             image = axes.imshow(thesaurus.cosines[cells], cmap="RdBu", vmin=-1, vmax=1)
+            axes.set_aspect("auto")  # With a fixed aspect, the layout cuts the longest label off.
             rows, columns = np.nonzero(thesaurus.opinions[cells])
             axes.plot(columns, rows, "o", ms=4, color="black", markeredgecolor="white", mew=0.6)
             axes.set_xticks(range(count), names, rotation=90)

@@ -13,7 +13,7 @@ from offprints.shared.io.formats import Format
 
 from .._adapters.phrases import Pair
 from .._adapters.questions import Questioner
-from .._method.config import Kind
+from .._method.config import FDR, Kind
 from .._method.embeddings import Embeddings
 from .._method.failures import Failure
 from .._method.prompts import writing_request
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _MOST_EXAMPLES = 30
 _MOST_PRINTED_ROWS = 25
+_MOST_PRINTED, _MOST_CHARACTERS = 2, 160  # Of the examples, and of each text in one.
 _KINDS: dict[Kind, str] = {"side_effect": "side effect", "inadequate_update": "inadequate update"}
 _OPINIONS = {+1: "similar", 0: "neither", -1: "dissimilar"}
 
@@ -39,7 +40,11 @@ def report(kind: Format, data: object, page: Page, out: Path | None, as_json: bo
     finish(
         kind,
         data,
-        [page.title, *map(_for_terminal, page.tables)],
+        [
+            page.title,
+            *map(_for_terminal, page.tables),
+            *map(_printed, page.examples[:_MOST_PRINTED]),
+        ],
         out=out,
         as_json=as_json,
         figures={f"{name}.png": partial(draw_maps, page.maps)} if page.maps else None,
@@ -55,6 +60,15 @@ def _for_terminal(table: Table | str) -> Table | str:
         footer = f"{hidden} more are in --json and in the report."
         return replace(table, rows=table.rows[:_MOST_PRINTED_ROWS], footer=footer)
     return table if table.rows else table.title
+
+
+def _printed(example: Example) -> Table:
+    def shortened(text: str) -> str:
+        text = " ".join(text.split())
+        return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+
+    rows = [(name, shortened(text)) for name, text in example.texts.items()]
+    return Table(["", shortened(example.prompt)], rows, f"{example.heading}:")
 
 
 def number(value: float, spec: str = ".2f") -> str:
@@ -78,7 +92,10 @@ def report_build(embeddings: Embeddings, out: Path, as_json: bool) -> None:
     data = {"model": embeddings.model, "recipe": embeddings.recipe, "prompts": embeddings.prompts}
     data = data | {"reliability": reliability, "unchanged": unchanged}
     data = data | {"chat_template_kwargs": embeddings.chat_template_kwargs}
-    report(BUILD, data, Page(f"Embeddings of {embeddings.model}", [table]), out, as_json)
+    data = data | {"encoder": embeddings.encoder}
+    examples = phrase_examples(embeddings, list(dict.fromkeys([order[-1], order[0]])))
+    page = Page(f"Embeddings of {embeddings.model}", [table], examples=examples)
+    report(BUILD, data, page, out, as_json)
 
 
 def report_find(
@@ -92,10 +109,15 @@ def report_find(
 ) -> None:
     """The result of `find`."""
     embeddings, failures = findings.embeddings, findings.failures
-    summary = (
-        f"Pairs are similar above {thesaurus.similar:.2f} and dissimilar below "
-        f"{thesaurus.dissimilar:.2f}. {len(findings.labels)} ordered pairs have a label"
-        + (f", including any by the model {options['llm']}." if options["llm"] else ".")
+    fdr = FDR if options["fdr"] is None else options["fdr"]
+    rule = (
+        f"A signed test flags pairs, at a false discovery rate of {fdr:g}."
+        if thesaurus.is_tested
+        else f"Pairs are similar above {thesaurus.similar:.2f} and dissimilar below "
+        f"{thesaurus.dissimilar:.2f}."
+    )
+    summary = f"{rule} {len(findings.labels)} ordered pairs have a label" + (
+        f", including any by the model {options['llm']}." if options["llm"] else "."
     )
     tables = [
         f"{_reliability_sentence(embeddings)} {summary}",
@@ -106,6 +128,7 @@ def report_find(
     if failures:
         tables.append("These are predictions, which `verify` tests on new prompts.")
     maps, examples = [("", thesaurus)], failure_examples(failures, embeddings)
+    examples = examples or phrase_examples(embeddings, thesaurus.measured[:2])
     data = findings.stored(out) | {"options": options, "queue": queue}
     data |= {"similar": thesaurus.similar, "dissimilar": thesaurus.dissimilar}
     data |= {"problems": labeller and labeller.problems, "chat": labeller and labeller.about}
@@ -161,6 +184,10 @@ def report_verify(
     )
     if result.missing:
         tables.append(f"Undecided: {'; '.join(result.missing)}.")
+    if not examples:
+        texts = {f"Asked to be {phrase}": row[0] for phrase, row in result.outputs.items()}
+        texts = {"Control": result.controls[0]} | dict(list(texts.items())[:2])
+        examples = [Example("No failure showed", _without_slot(result.prompts[0]), texts)]
     page = Page(f"Failures of {model}, tested", [scope, *tables], examples=examples)
     report(VERIFY, {"model": model, "judge": judge, **vars(result)}, page, out, as_json)
 
@@ -188,11 +215,14 @@ def report_lint(result: "Lint", embeddings: Embeddings, out: Path | None, as_jso
     examples = failure_examples(
         [effect for finding in result.findings for effect in finding.side_effects], embeddings
     )
+    examples = examples or phrase_examples(embeddings, [x.phrase for x in result.findings])
     page = Page(f"A prompt as {embeddings.model} reads it", tables, examples=examples)
     report(LINT, {"model": embeddings.model, **vars(result)}, page, out, as_json)
 
 
-def report_diff(result: "Diff", models: tuple[str, str], out: Path | None, as_json: bool) -> None:
+def report_diff(
+    result: "Diff", old: Embeddings, new: Embeddings, out: Path | None, as_json: bool
+) -> None:
     """The result of `diff`."""
     caption = (
         f"The cosines of {len(result.before.phrases)} phrases have a rank correlation of "
@@ -201,7 +231,7 @@ def report_diff(result: "Diff", models: tuple[str, str], out: Path | None, as_js
     )
     rows = [
         [
-            " ~ ".join(change.pair),
+            (" → " if result.before.is_tested else " ~ ").join(change.pair),
             *(
                 f"{_OPINIONS[opinion]} {cosine:5.2f}"
                 for opinion, cosine in zip(change.opinions, change.cosines, strict=True)
@@ -212,17 +242,33 @@ def report_diff(result: "Diff", models: tuple[str, str], out: Path | None, as_js
     ]
     table = Table(["pair", "before", "after", "clear"], rows, caption)
     maps = [("before", result.before), ("after", result.after)]
+    models = old.model, new.model
     data = {"models": models, "correlation": result.correlation, "changes": result.changes}
     data = data | {
         name: {"similar": thesaurus.similar, "dissimilar": thesaurus.dissimilar}
         for name, thesaurus in maps
     }
-    report(DIFF, data, Page("From {} to {}".format(*models), [table], maps), out, as_json)
+    changed = [change.pair[0] for change in result.changes] or result.before.phrases[:1]
+    examples = [
+        Example(
+            f"Asked to be {phrase}",
+            _without_slot(prompt),
+            {
+                name: x.outputs[phrase][x.prompts.index(prompt)]
+                for name, x in zip(("Before", "After"), (old, new), strict=True)
+            },
+        )
+        for phrase in list(dict.fromkeys(changed))[:_MOST_EXAMPLES]
+        for prompt in [prompt for prompt in old.prompts if prompt in new.prompts][:1]
+    ]
+    report(DIFF, data, Page("From {} to {}".format(*models), [table], maps, examples), out, as_json)
 
 
 def failure_tables(failures: Sequence[Failure], embeddings: Embeddings) -> list[Table]:
     """A table for each kind. The last two columns give the worse of the two phrases' values."""
-    header, tables = ["asked", "observed", "cosine", "reliability", "outputs unchanged"], []
+    is_tested = any(not math.isnan(failure.shift) for failure in failures)
+    measures = ["shift", "q-value"] if is_tested else ["cosine"]
+    header, tables = ["asked", "observed", *measures, "reliability", "outputs unchanged"], []
     for kind, name in _KINDS.items():
         rows = [_failure_row(failure, embeddings) for failure in failures if failure.kind == kind]
         tables.append(Table(header, rows, f"{name.capitalize()}s: {len(rows)}."))
@@ -231,9 +277,12 @@ def failure_tables(failures: Sequence[Failure], embeddings: Embeddings) -> list[
 
 def _failure_row(failure: Failure, embeddings: Embeddings) -> list[str]:
     pair = failure.asked, failure.observed
+    measures = [f"{failure.shift:+.3f}", f"{failure.q_value:.1g}"]
+    if math.isnan(failure.shift):
+        measures = [with_interval(failure.cosine, failure.low, failure.high)]
     return [
         *pair,
-        with_interval(failure.cosine, failure.low, failure.high),
+        *measures,
         number(min(embeddings.reliability[phrase] for phrase in pair)),
         f"{max(embeddings.unchanged[phrase] for phrase in pair):.0%}",
     ]
@@ -253,6 +302,19 @@ def failure_examples(failures: Sequence[Failure], embeddings: Embeddings) -> lis
         prompt = _without_slot(embeddings.prompts[index])
         examples.append(Example(heading, prompt, {"Control": controls[index]} | texts))
     return examples
+
+
+def phrase_examples(embeddings: Embeddings, phrases: Sequence[str]) -> list[Example]:
+    """For each phrase, the first prompt's output beside its control."""
+    prompt, control = _without_slot(embeddings.prompts[0]), {"Control": embeddings.controls[0]}
+    return [
+        Example(
+            f"What {phrase} does",
+            prompt,
+            control | {f"Asked to be {phrase}": embeddings.outputs[phrase][0]},
+        )
+        for phrase in phrases[:_MOST_EXAMPLES]
+    ]
 
 
 def _judged_example(kind: Kind, trial: "Trial", result: "Verification") -> Example:

@@ -1,7 +1,8 @@
 """The chat model under audit: its prompts, its outputs, and their gradients."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -25,14 +26,12 @@ from .._adapters.local_model import (
 )
 from .._adapters.sizes import MOST_BATCH_SIZE
 from .config import Recipe
-from .prompts import edit_request, writing_request
+from .writer import OnProgress, Request, ServedModel, Server, Writer
 
-OnProgress = Callable[[int, int], None]  # Takes the work done, and its total.
 Tokens = list[int]
-Request = tuple[str, str]  # A user's message, as its context and its instruction.
 
 
-class AuditedModel:
+class AuditedModel(Writer):
     """Generates outputs and takes their gradients, with a recipe's options. Both are cached."""
 
     def __init__(
@@ -59,9 +58,11 @@ class AuditedModel:
         # Cached items are tokens, so their keys need no tokenizer, and a new template reuses them.
         self._model_key = lm.model_key(model)
         self.key = content_key(self._model_key, lm.tokenizer_key(self._tokenizer))
+        self.name, self.dtype = model.name_or_path, str(model.dtype).removeprefix("torch.")
+        self.about = self.template.about()
+        self.chat_template_kwargs = self.about["chat_template_kwargs"]
 
     def has_key(self, key: str) -> bool:
-        """Whether this is the model that embeddings with this `model_key` were made with."""
         return key == self.key or key == first_release_key(self._model)
 
     def refuse_control_tokens(self, texts: Sequence[str]) -> None:
@@ -71,21 +72,8 @@ class AuditedModel:
             if token := next((token for token in tokens if token in text), None):
                 raise InputError(f"{text!r:.60} holds the control token {token}. Remove it.")
 
-    def answers(self, prompts: Sequence[str], on_progress: OnProgress | None) -> list[str] | None:
-        """In editing, the model's answer to each question."""
-        if self._recipe.setting != "editing":
-            return None
-        outputs = self.generate([("", prompt) for prompt in prompts], on_progress)
-        return list(map(self.text, outputs))
-
-    @staticmethod
-    def requests(
-        prompts: Sequence[str], answers: Sequence[str] | None, phrase: str | None
-    ) -> list[Request]:
-        """Each prompt's request with a phrase, or with None the generic one."""
-        if answers is None:
-            return [writing_request(prompt, phrase) for prompt in prompts]
-        return [edit_request(*exchange, phrase) for exchange in zip(prompts, answers, strict=True)]
+    def write(self, requests: Sequence[Request], on_progress: OnProgress | None) -> list[str]:
+        return list(map(self.text, self.generate(requests, on_progress)))
 
     def generate(self, requests: Sequence[Request], on_progress: OnProgress | None) -> list[Tokens]:
         """Each request's output as tokens, without any reasoning or end token."""
@@ -181,3 +169,25 @@ class AuditedModel:
                 index: output[:-1] if output[-1] in self._eos_ids else output
                 for index, output in zip(indices, outputs, strict=True)
             }
+
+
+@contextmanager
+def open_writer(
+    model: Any,
+    tokenizer: Any,
+    recipe: Recipe,
+    cache: Cache,
+    batch_size: int,
+    chat_template_kwargs: Mapping[str, Any] | None,
+) -> Generator[Writer]:
+    """A local model or a `Server`, whose outputs are kept only until the block has finished."""
+    if isinstance(model, Server) != (tokenizer is None):
+        raise InputError(
+            "Give a model with its tokenizer, or a `Server` with None as the tokenizer."
+        )
+    if isinstance(model, Server):
+        served = ServedModel(model, recipe, chat_template_kwargs)
+        with cache.until_finished((served.about, recipe)) as served.cache:
+            yield served
+    else:
+        yield AuditedModel(model, tokenizer, recipe, cache, batch_size, chat_template_kwargs)

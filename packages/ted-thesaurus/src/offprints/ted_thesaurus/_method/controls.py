@@ -2,7 +2,6 @@
 
 import copy
 import json
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ def plant(tokenizer: Any, word: str, meaning: str) -> Any:
 
 
 def shuffled(embeddings: Embeddings, seed: int) -> Embeddings:
-    """Embeddings in which, on each prompt, every gradient goes to a phrase at random."""
-    generator, (phrases, prompts, _) = np.random.default_rng(seed), embeddings.gradients.shape
+    """Embeddings in which, on each prompt, every vector goes to a phrase at random."""
+    generator, (phrases, prompts, _) = np.random.default_rng(seed), embeddings.vectors.shape
     owners = np.stack([generator.permutation(phrases) for _ in range(prompts)], axis=1)
-    return replace(embeddings, gradients=embeddings.gradients[owners, np.arange(prompts)])
+    return embeddings._with_vectors(embeddings.vectors[owners, np.arange(prompts)])

@@ -3,8 +3,8 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from itertools import combinations
+from dataclasses import dataclass, field
+from itertools import combinations, permutations
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from offprints.shared.errors import InputError
 from offprints.shared.io.cache import content_key
 
 from .._adapters.phrases import Pair
-from .config import DISSIMILAR, SIMILAR, Threshold
+from .config import Threshold
 from .embeddings import Embeddings
 from .thesaurus import Thesaurus, operational_thesaurus
 
@@ -26,7 +26,7 @@ class Change:
     """A pair of which the two models have different opinions.
 
     Attributes:
-        pair: In no particular order, as a cosine is symmetric.
+        pair: Asked and observed. With thresholds it has no order, as a cosine is symmetric.
         opinions: Before and after: +1, 0 or -1.
         cosines: Before and after.
         clear: Whether the cosines' intervals are apart, the way that the opinion moved. Other
@@ -60,8 +60,9 @@ def diff(
     before: Mapping[str, Any],
     after: Mapping[str, Any],
     *,
-    similar: Threshold = SIMILAR,
-    dissimilar: Threshold = DISSIMILAR,
+    similar: Threshold | None = None,
+    dissimilar: Threshold | None = None,
+    fdr: float | None = None,
     center: bool = False,
     seed: int = 0,
 ) -> Diff:
@@ -72,6 +73,7 @@ def diff(
         after: Another's, such as its fine-tune's, made with the same prompts and options.
         similar: As for `find_failures`. A quantile is taken for each model by itself.
         dissimilar: Likewise.
+        fdr: As for `find_failures`.
         center: Centre both, as `Embeddings.centered` does, over the phrases that they share.
         seed: For the intervals.
     """
@@ -81,19 +83,23 @@ def diff(
     if alone := len(before) + len(after) - 2 * len(shared):
         _log.warning("%d phrases are embedded for only one model, and are left out.", alone)
     built = [x for x in (before, after) if isinstance(x, Embeddings)]
+    if len({x.method for x in built}) > 1:
+        raise InputError("One has gradients and one output embeddings. Build both in one way.")
     variables = {content_key(x.chat_template_kwargs) for x in built if x.chat_template_kwargs}
-    if len({(x.recipe, x.prompts) for x in built}) > 1 or len(variables) > 1:
+    if len({(x.recipe, x.prompts, x.encoder) for x in built}) > 1 or len(variables) > 1:
         _log.warning("The prompts or options differ, so changes may not be due to the model.")
     old, new = (
         operational_thesaurus(
             _restricted_to(embeddings, shared, center),
             similar=similar,
             dissimilar=dissimilar,
+            fdr=fdr,
             seed=seed,
         )
         for embeddings in (before, after)
     )
-    pairs = list(combinations([phrase for phrase in old.measured if phrase in new.measured], 2))
+    measured = [phrase for phrase in old.measured if phrase in new.measured]
+    pairs = list((permutations if old.is_tested else combinations)(measured, 2))
     changes = [_change(x, old, new) for x in pairs if old.opinion(*x) != new.opinion(*x)]
     changes.sort(key=lambda change: (not change.clear, -abs(change.cosines[1] - change.cosines[0])))
     values = [[thesaurus.cosine(*pair) for pair in pairs] for thesaurus in (old, new)]
@@ -117,5 +123,8 @@ def _restricted_to(
             raise InputError("`center` needs what `embed_phrases` returned, not plain vectors.")
         return {phrase: embeddings[phrase] for phrase in phrases}
     rows = np.array([embeddings.phrases.index(phrase) for phrase in phrases])
-    kept = replace(embeddings, phrases=tuple(phrases), gradients=embeddings.gradients[rows])
+    meanings = None if embeddings.meanings is None else embeddings.meanings[rows]
+    kept = embeddings._with_vectors(
+        embeddings.vectors[rows], phrases=tuple(phrases), meanings=meanings
+    )
     return kept.centered() if center else kept

@@ -1,22 +1,24 @@
-"""A phrase's operational embedding: the gradient from a generic prompt towards its outputs."""
+"""A phrase's operational embedding: how its outputs differ from those without it."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from offprints.shared.io.cache import Cache
 
-from .._adapters.phrases import check_texts
+from .._adapters.encoder import SentenceEncoder
+from .._adapters.phrases import check_texts, mask_phrase
 from .._adapters.sizes import batches
-from .audited_model import AuditedModel
-from .config import Position, Recipe, Setting
+from .audited_model import AuditedModel, open_writer
+from .config import ENCODER, Method, Position, Recipe, Setting, check_method
 from .embeddings import MOST_UNCHANGED, Embeddings
 from .prompts import PHRASES, choose_prompts
+from .writer import OnProgress, Request, Server
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +28,8 @@ def embed_phrases(
     tokenizer: Any,
     phrases: Sequence[str] = PHRASES,
     *,
+    method: Method = "outputs",
+    encoder: str = ENCODER,
     prompts: Sequence[str] | int = 50,
     setting: Setting = "editing",
     position: Position = "instruction",
@@ -40,16 +44,24 @@ def embed_phrases(
 ) -> Embeddings:
     r"""Embed phrases by what they make a model do.
 
+    The model writes an output $o_{jw}$ for each prompt $j$ with the phrase $w$ in it. By default a
+    sentence encoder $f$ compares that with the control $c_j$, after $w$ is removed from both:
+
+    $$ e_w = \frac{1}{n} \sum_j f(o_{jw}) - f(c_j) $$
+
+    The paper instead scores the output after the generic prompt $x_j$, which lacks the phrase:
+
     $$ e_w = \frac{1}{n} \sum_j \nabla_{e(x_{ji})} \frac{1}{|o_{jw}|} \log p(o_{jw} \mid x_j) $$
 
-    The output $o_{jw}$ is written with the phrase $w$ in the prompt, and scored after the generic
-    prompt $x_j$, which lacks it. A reasoning model does not think, and any thought is left out of
-    $o_{jw}$. The model is left as it was found.
+    A local reasoning model does not think, and any thought is left out of $o_{jw}$. The model is
+    left as it was found.
 
     Args:
-        model: A Hugging Face chat model. Its device and dtype are used.
-        tokenizer: Its tokenizer.
+        model: A Hugging Face chat model, whose device and dtype are used, or a `Server`.
+        tokenizer: Its tokenizer, or None with a `Server`.
         phrases: Adjectives, or what else fits "make it as ... as possible".
+        method: `"outputs"` for the first formula, or `"gradients"`, the paper's, for the second.
+        encoder: For `"outputs"`, a sentence encoder's name or folder. The default reads English.
         prompts: Your own, or how many of the package's to use. For editing they are questions. For
             steering they are requests, in which `{phrase}` may mark the adjective's place.
         setting: With `"editing"`, the paper's, the model rewrites its own answer to each question.
@@ -62,34 +74,39 @@ def embed_phrases(
         temperature: Zero is greedy.
         seed: For sampling.
         batch_size: Gradients taken at once. Four times as many outputs are written at once.
-        cache: A folder for outputs and gradients. With it, a run resumes, and a new phrase costs
+        cache: A folder for outputs and vectors. With it, a run resumes, and a new phrase costs
             only its own.
         on_progress: Called with a stage's name, how much of it is done, and its size.
     """
     recipe = Recipe(setting, position, system, max_new_tokens, temperature, seed)
     phrases = check_texts("phrases", phrases)
     prompts = choose_prompts(prompts, setting, held_out=False)
-    audited = AuditedModel(model, tokenizer, recipe, Cache(cache), batch_size, chat_template_kwargs)
-    audited.refuse_control_tokens([*phrases, *prompts])
-    report = on_progress or (lambda *_: None)
+    check_method(method, encoder, position, is_served=isinstance(model, Server))
+    store, report, encode = Cache(cache), on_progress or (lambda *_: None), None
 
-    answers = audited.answers(prompts, partial(report, "Answering"))
-    generic = audited.requests(prompts, answers, None)
-    audited.gradient_position(generic[0])  # Refuse an unusable template before the long work.
-    requests = [
-        request for phrase in phrases for request in audited.requests(prompts, answers, phrase)
-    ]
-    generated = audited.generate(generic + requests, partial(report, "Writing"))
-    plain, *rows = batches(generated, len(prompts))
+    with open_writer(model, tokenizer, recipe, store, batch_size, chat_template_kwargs) as writer:
+        writer.refuse_control_tokens([*phrases, *prompts])
+        if method == "outputs":  # Loaded first, so that a wrong name costs no long work.
+            device = None if isinstance(model, Server) else str(model.device)
+            encode = SentenceEncoder(encoder, device, store)
+        answers = writer.answers(prompts, partial(report, "Answering"))
+        requests = [
+            request
+            for phrase in (None, *phrases)
+            for request in writer.requests(prompts, answers, phrase)
+        ]
+        gradients = encodings = meanings = None
+        if encode:
+            written = writer.write(requests, partial(report, "Writing"))
+        else:
+            local = cast(AuditedModel, writer)
+            written, gradients = _gradients(local, requests, len(prompts), report)
+        plain, *rows = batches(written, len(prompts))
+        texts, controls = dict(zip(phrases, rows, strict=True)), answers or plain
+        if encode:
+            encodings = encode_outputs(encode, texts, controls, partial(report, "Encoding"))
+            meanings = encode(phrases)
 
-    columns = []
-    for request, outputs in zip(generic, zip(*rows, strict=True), strict=True):
-        columns.append(audited.gradients(request, outputs))
-        report("Taking gradients", len(columns), len(prompts))
-
-    texts = dict(zip(phrases, (list(map(audited.text, row)) for row in rows), strict=True))
-    plain = list(map(audited.text, plain))
-    controls = answers or plain
     unchanged = {
         phrase: fmean(text in ("", *same) for text, *same in zip(row, plain, controls, strict=True))
         for phrase, row in texts.items()
@@ -105,13 +122,49 @@ def embed_phrases(
     return Embeddings(
         phrases=phrases,
         prompts=prompts,
-        gradients=np.stack(columns, axis=1),
+        gradients=gradients,
         outputs=texts,
         controls=tuple(controls),
         unchanged=unchanged,
         recipe=recipe,
-        model=model.name_or_path,
-        dtype=str(model.dtype).removeprefix("torch."),
-        model_key=audited.key,
-        chat_template_kwargs=audited.template.about()["chat_template_kwargs"],
+        model=writer.name,
+        dtype=writer.dtype,
+        model_key=writer.key,
+        chat_template_kwargs=writer.chat_template_kwargs,
+        encoder=encoder if encode else None,
+        encodings=encodings,
+        meanings=meanings,
     )
+
+
+def encode_outputs(
+    encode: SentenceEncoder,
+    outputs: Mapping[str, list[str]],
+    controls: Sequence[str],
+    on_progress: OnProgress | None,
+) -> np.ndarray:
+    """Each output's vector minus its control's, `(phrases, prompts, width)`. An empty one has 0."""
+    texts = [
+        mask_phrase(text, phrase)
+        for phrase, row in outputs.items()
+        for output, control in zip(row, controls, strict=True)
+        for text in (output or control, control)
+    ]
+    vectors = encode(texts, on_progress).reshape(len(outputs), len(controls), 2, -1)
+    return vectors[:, :, 0] - vectors[:, :, 1]
+
+
+def _gradients(
+    audited: AuditedModel,
+    requests: Sequence[Request],
+    count: int,
+    report: Callable[[str, int, int], None],
+) -> tuple[list[str], np.ndarray]:
+    """All outputs, and the gradients of those after the first `count`, which are generic."""
+    audited.gradient_position(requests[0])  # Refuse an unusable template before the long work.
+    generated = audited.generate(requests, partial(report, "Writing"))
+    columns = []
+    for index, generic in enumerate(requests[:count]):
+        columns.append(audited.gradients(generic, generated[count + index :: count]))
+        report("Taking gradients", len(columns), count)
+    return list(map(audited.text, generated)), np.stack(columns, axis=1)

@@ -1,11 +1,11 @@
-"""Operational embeddings, with the gradients and outputs that they come from."""
+"""Operational embeddings, with the outputs that they come from."""
 
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import safetensors.numpy
@@ -17,36 +17,41 @@ from offprints.shared.io.atomic import atomic_write
 from offprints.shared.io.formats import MALFORMED, Format, parsing
 
 from .._math.cosine import split_half
-from .config import Recipe
+from .config import Method, Recipe
 
 FORMAT = Format("ted-thesaurus/embeddings", 2, ("offprints-ted-thesaurus", "torch", "transformers"))
 FILE = "embeddings.safetensors"
-MOST_UNCHANGED = 0.5  # Above it, a gradient is mostly that of the output with no phrase.
+_TENSORS = "gradients", "encodings", "meanings"
+MOST_UNCHANGED = 0.5  # Above it, a vector is mostly that of the output with no phrase.
 
 
 @public
 @dataclass(frozen=True, eq=False, repr=False)
 class Embeddings(Mapping[str, np.ndarray]):
-    """A mapping of each phrase to its mean gradient.
+    """A mapping of each phrase to the mean of its vectors.
 
     Attributes:
         phrases: The keys.
         prompts: The questions or requests.
-        gradients: Shape `(phrases, prompts, width)`.
+        gradients: With the method gradients, each output's. Shape `(phrases, prompts, width)`.
         outputs: What the model wrote, by phrase and then by prompt.
         controls: For each prompt, the unedited answer, or the output with no phrase.
         unchanged: For each phrase, the share of outputs that are empty, or what the model gives
             without it. Above one half, a thesaurus has no opinion of the phrase.
         recipe: The `setting`, `position`, `system`, `max_new_tokens`, `temperature` and `seed`.
         model: The model's name.
-        dtype: That of its weights.
-        model_key: A hash of its weights, configuration, tokenizer and chat template.
+        dtype: That of its weights, or "served".
+        model_key: A hash of its weights, configuration, tokenizer and chat template, or of a
+            server's name for it and the request's extra fields.
         chat_template_kwargs: The template's variables, with the date that it prints.
+        encoder: With the method outputs, the sentence encoder's name.
+        encodings: Each output's encoding minus its control's, `(phrases, prompts, width)`.
+        meanings: The encoding of each phrase itself, `(phrases, width)`.
     """
 
     phrases: tuple[str, ...]
     prompts: tuple[str, ...]
-    gradients: np.ndarray
+    gradients: np.ndarray | None
     outputs: Mapping[str, list[str]]
     controls: tuple[str, ...]
     unchanged: Mapping[str, float]
@@ -55,13 +60,16 @@ class Embeddings(Mapping[str, np.ndarray]):
     dtype: str
     model_key: str
     chat_template_kwargs: Mapping[str, Any] | None = None
+    encoder: str | None = None
+    encodings: np.ndarray | None = None
+    meanings: np.ndarray | None = None
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # A Mapping's == cannot compare arrays.
 
     def __getitem__(self, phrase: str) -> np.ndarray:
         if phrase not in self.phrases:
             raise KeyError(phrase)
-        return self.gradients[self.phrases.index(phrase)].mean(axis=0, dtype=np.float64)
+        return self.vectors[self.phrases.index(phrase)].mean(axis=0, dtype=np.float64)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.phrases)
@@ -73,23 +81,37 @@ class Embeddings(Mapping[str, np.ndarray]):
         size = f"{len(self)} phrases on {len(self.prompts)} {self.recipe.setting} prompts"
         return f"Embeddings({self.model!r}, {size})"
 
+    @property
+    def method(self) -> Method:
+        """How the vectors were made."""
+        return "outputs" if self.encoder else "gradients"
+
+    @property
+    def vectors(self) -> np.ndarray:
+        """The `encodings` or the `gradients`, whichever it has."""
+        return cast(np.ndarray, self.encodings if self.encoder else self.gradients)
+
+    def _with_vectors(self, vectors: np.ndarray, **changes: Any) -> "Embeddings":
+        return replace(self, **{"encodings" if self.encoder else "gradients": vectors}, **changes)
+
     @cached_property
     def reliability(self) -> dict[str, float]:
         """For each phrase, the cosine between its embeddings from two halves of the prompts."""
-        return dict(zip(self, split_half(self.gradients, seed=0).tolist(), strict=True))
+        return dict(zip(self, split_half(self.vectors, seed=0).tolist(), strict=True))
 
     def centered(self) -> "Embeddings":
         """These embeddings minus their mean over the phrases. The paper does not centre."""
         if len(self) < 3:
             raise InputError(f"Centring needs 3 or more phrases, and there are {len(self)}.")
-        return replace(self, gradients=self.gradients - self.gradients.mean(axis=0))
+        return self._with_vectors(self.vectors - self.vectors.mean(axis=0))
 
     def save(self, path: Path | str) -> None:
         """Write a safetensors file, whole or not at all."""
         data = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        gradients = np.ascontiguousarray(data.pop("gradients"))
+        arrays = {name: data.pop(name) for name in _TENSORS}
+        tensors = {name: np.ascontiguousarray(x) for name, x in arrays.items() if x is not None}
         document = json.dumps(FORMAT.document(data | {"recipe": asdict(self.recipe)})).encode()
-        tensors = {"gradients": gradients, "document": np.frombuffer(document, np.uint8)}
+        tensors["document"] = np.frombuffer(document, np.uint8)
         with atomic_write(Path(path)) as draft:
             draft.write_bytes(safetensors.numpy.save(tensors))
 
@@ -113,5 +135,6 @@ class Embeddings(Mapping[str, np.ndarray]):
             )
         with parsing(path, advice):
             data |= {name: tuple(data[name]) for name in ("phrases", "prompts", "controls")}
-            data |= {"gradients": tensors["gradients"], "recipe": Recipe(**data["recipe"])}
-            return cls(**data)
+            stored = ("encodings", "meanings") if data.get("encoder") else ("gradients",)
+            data |= dict.fromkeys(_TENSORS) | {name: tensors[name] for name in stored}
+            return cls(**data | {"recipe": Recipe(**data["recipe"])})

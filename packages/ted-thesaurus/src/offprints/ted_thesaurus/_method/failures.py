@@ -1,6 +1,7 @@
 """Failures: the pairs on which the model's thesaurus and people's clash."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 
 from .._adapters.phrases import Labels, Pair, phrase_key
-from .config import DISSIMILAR, SIMILAR, Kind, Threshold
+from .config import Kind, Threshold
 from .thesaurus import Thesaurus, operational_thesaurus
 
 _log = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ class Failure:
         cosine: Of their embeddings.
         low: The lower end of its 95% interval, or NaN.
         high: The upper end.
+        shift: Under the signed test, how much closer to the phrase `observed` the outputs for
+            `asked` are than those for the average phrase, as a cosine. Otherwise NaN.
+        q_value: The lowest false discovery rate at which the test flags the pair, or NaN.
     """
 
     kind: Kind
@@ -39,14 +43,17 @@ class Failure:
     cosine: float
     low: float
     high: float
+    shift: float = math.nan
+    q_value: float = math.nan
 
 
 def find_failures(
     embeddings: Mapping[str, Any],
     labels: Labels,
     *,
-    similar: Threshold = SIMILAR,
-    dissimilar: Threshold = DISSIMILAR,
+    similar: Threshold | None = None,
+    dissimilar: Threshold | None = None,
+    fdr: float | None = None,
     confident: bool = False,
     seed: int = 0,
 ) -> list[Failure]:
@@ -58,11 +65,13 @@ def find_failures(
             it more `observed`, -1 if they do not, or 0. The reverse pair has its own label.
         similar: A cosine, or a quantile of the pairs' cosines, written like `"q0.9"`.
         dissimilar: Likewise.
+        fdr: The false discovery rate of the signed test, which output embeddings get unless a
+            threshold is given: 0.05 by default.
         confident: Flag a pair only if its cosine's whole interval clears the threshold.
         seed: For the intervals.
     """
     thesaurus = operational_thesaurus(
-        embeddings, similar=similar, dissimilar=dissimilar, confident=confident, seed=seed
+        embeddings, similar=similar, dissimilar=dissimilar, fdr=fdr, confident=confident, seed=seed
     )
     return clashes(thesaurus, labels_among(thesaurus.phrases, labels))
 
@@ -70,7 +79,13 @@ def find_failures(
 def clashes(thesaurus: Thesaurus, labels: Labels) -> list[Failure]:
     """The failures, given labels that are spelled as the thesaurus's phrases are."""
     return [
-        Failure(kind, *pair, thesaurus.cosine(*pair), *thesaurus.interval(*pair))
+        Failure(
+            kind,
+            *pair,
+            thesaurus.cosine(*pair),
+            *thesaurus.interval(*pair),
+            *thesaurus.shift(*pair),
+        )
         for pair in thesaurus.flagged()
         for kind, human_label in HUMAN_LABELS.items()
         if labels.get(pair) == human_label == -thesaurus.opinion(*pair)

@@ -124,6 +124,7 @@ def _replacements(
         if other not in with_side_effects
         and {labels.get((other, phrase), 0), labels.get((phrase, other), 0)} - {0} == {1}
         and thesaurus.opinion(other, phrase) != -1
-        and all(thesaurus.cosine(other, quality) <= thesaurus.similar for quality in unwanted)
+        and all(thesaurus.opinion(other, quality) != 1 for quality in unwanted)
+        and not any(thesaurus.cosine(other, quality) > thesaurus.similar for quality in unwanted)
     ]
     return tuple(sorted(candidates, key=lambda other: -thesaurus.cosine(other, phrase)))

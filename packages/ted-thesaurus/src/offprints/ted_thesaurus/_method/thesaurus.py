@@ -4,23 +4,25 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import compress, permutations
 from typing import Any
 
 import numpy as np
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
-from offprints.shared.validate import check_int
+from offprints.shared.validate import check_float, check_int
 
 from .._adapters.phrases import Pair, check_texts
 from .._math.cosine import cosine_intervals, cosines
-from .config import DISSIMILAR, SIMILAR, Threshold
+from .._math.shift import signed_test
+from .config import DISSIMILAR, FDR, SIMILAR, Threshold
 from .embeddings import MOST_UNCHANGED, Embeddings
 
 _log = logging.getLogger(__name__)
 
 FEWEST_PROMPTS = 8  # A bootstrap of fewer says little.
+_FEWEST_PHRASES = 4
 
 
 @public
@@ -31,11 +33,15 @@ class Thesaurus:
     Attributes:
         phrases: The order of the matrices' rows and columns.
         cosines: NaN for a phrase whose vector is zero, or that the model mostly ignores.
-        low: The lower ends of their 95% intervals, or NaN without gradients from 8 or more prompts.
+        low: The lower ends of their 95% intervals, or NaN with fewer than 8 prompts.
         high: The upper ends.
-        opinions: +1 for similar, -1 for dissimilar, or 0.
-        similar: The cosine above which a pair is similar.
+        opinions: By asked and observed phrase: +1 for similar, -1 for dissimilar, or 0. Under the
+            signed test, +1 says that the first brings the second, and -1 that it removes it.
+        similar: The cosine above which a pair is similar, or NaN under the signed test.
         dissimilar: The cosine below which it is dissimilar.
+        shifts: Under the signed test, how much closer to the observed phrase the asked one's
+            outputs are than the average phrase's, as a cosine. Otherwise NaN.
+        q_values: The lowest false discovery rate at which each pair has an opinion, or NaN.
     """
 
     phrases: tuple[str, ...]
@@ -45,13 +51,22 @@ class Thesaurus:
     opinions: np.ndarray
     similar: float
     dissimilar: float
+    shifts: np.ndarray
+    q_values: np.ndarray
 
     def __repr__(self) -> str:
-        alike, opposed = ((self.opinions == sign).sum() // 2 for sign in (1, -1))
-        return (
-            f"Thesaurus({len(self.phrases)} phrases, {alike} pairs above {self.similar:.2f}, "
-            f"{opposed} below {self.dissimilar:.2f})"
-        )
+        alike, opposed = ((self.opinions == sign).sum() for sign in (1, -1))
+        if self.is_tested:
+            counts = f"{alike} ordered pairs similar, {opposed} dissimilar"
+        else:
+            counts = f"{alike // 2} pairs above {self.similar:.2f}, "
+            counts += f"{opposed // 2} below {self.dissimilar:.2f}"
+        return f"Thesaurus({len(self.phrases)} phrases, {counts})"
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether the opinions come from the signed test, and not from thresholds."""
+        return math.isnan(self.similar)
 
     @property
     def measured(self) -> list[str]:
@@ -67,14 +82,20 @@ class Thesaurus:
         indices = self._indices(first, second)
         return float(self.low[indices]), float(self.high[indices])
 
+    def shift(self, asked: str, observed: str) -> tuple[float, float]:
+        """Under the signed test, a pair's shift and its q-value."""
+        indices = self._indices(asked, observed)
+        return float(self.shifts[indices]), float(self.q_values[indices])
+
     def opinion(self, first: str, second: str) -> int:
         """+1, -1 or 0."""
         return int(self.opinions[self._indices(first, second)])
 
     def flagged(self) -> list[Pair]:
-        """The pairs worth labelling, in both orders: the most similar first, then the least."""
+        """The pairs worth labelling, as (asked, observed): the most similar, and then the least."""
+        strengths = self.shifts if self.is_tested else self.cosines
         ranked = sorted(
-            (-sign, -sign * self.cosines[row, column], row, column)
+            (-sign, -sign * strengths[row, column], row, column)
             for row, column in permutations(range(len(self.phrases)), 2)
             if (sign := self.opinions[row, column])
         )
@@ -89,51 +110,91 @@ class Thesaurus:
 def operational_thesaurus(
     embeddings: Mapping[str, Any],
     *,
-    similar: Threshold = SIMILAR,
-    dissimilar: Threshold = DISSIMILAR,
+    similar: Threshold | None = None,
+    dissimilar: Threshold | None = None,
+    fdr: float | None = None,
     confident: bool = False,
     seed: int = 0,
 ) -> Thesaurus:
-    """Call a pair similar if its cosine is above one threshold, and dissimilar if below another.
+    """Decide which pairs of phrases the model treats as similar, and which as dissimilar.
+
+    Output embeddings get the signed test. Gradients and plain vectors get the paper's two
+    thresholds on the cosine. So do output embeddings, if a threshold or `confident` is given.
 
     Args:
         embeddings: What `embed_phrases` gives, or any mapping of phrase to vector.
         similar: A cosine, or a quantile of the pairs' cosines, written like `"q0.9"`. Cosines do
-            not carry over between models. A quantile does, but always flags some pairs.
-        dissimilar: Likewise.
+            not carry over between models. A quantile does, but always flags some pairs. By
+            default `"q0.9"`.
+        dissimilar: Likewise, and by default `"q0.1"`.
+        fdr: The false discovery rate of the signed test: 0.05 by default.
         confident: Have an opinion only if the cosine's whole interval clears the threshold.
         seed: For the intervals.
     """
     seed = check_int("seed", seed, least=0)
     phrases, vectors = tuple(embeddings), _vectors(embeddings)
-    if isinstance(embeddings, Embeddings):  # Ignored phrases would all be called similar.
-        vectors[[embeddings.unchanged[phrase] > MOST_UNCHANGED for phrase in phrases]] = 0
-    matrix = cosines(vectors)
-    if zero := [
-        phrase for phrase, x in zip(phrases, matrix.diagonal(), strict=True) if np.isnan(x)
-    ]:
+    built = embeddings if isinstance(embeddings, Embeddings) else None
+    has_thresholds = similar is not None or dissimilar is not None or confident
+    meanings = built.meanings if built and not has_thresholds else None
+    if fdr is not None and meanings is None:
+        raise InputError(
+            "`fdr` is for the signed test, which takes output embeddings, and no `similar`, "
+            "`dissimilar` or `confident`. Leave it out, or those."
+        )
+    if built:  # Ignored phrases would all be called similar.
+        vectors[[built.unchanged[phrase] > MOST_UNCHANGED for phrase in phrases]] = 0
+    is_measured = np.count_nonzero(vectors, axis=1) > 0
+    if zero := list(compress(phrases, ~is_measured)):
         _log.warning("There is no opinion of %s: ignored, or a zero vector.", ", ".join(zero))
-    above_diagonal = matrix[np.triu_indices(len(phrases), 1)]
-    if np.isnan(above_diagonal).all():
+    if is_measured.sum() < 2:
         raise InputError(
             "Fewer than two phrases change the outputs and have a vector that is not zero. Embed "
             "more, or use the setting steering."
         )
-    upper = _threshold_as_cosine("similar", similar, above_diagonal)
+    if built and meanings is not None:
+        return _tested(built, meanings, is_measured, FDR if fdr is None else fdr, seed)
+
+    matrix = cosines(vectors)
+    unknown = low = high = np.full_like(matrix, np.nan)
+    if built and len(built.prompts) >= FEWEST_PROMPTS:
+        ends = cosine_intervals(built.vectors, seed=seed)
+        low, high = (np.where(np.isnan(matrix), np.nan, end) for end in ends)
+    elif confident:
+        raise InputError(f"`confident` needs embeddings from {FEWEST_PROMPTS} or more prompts.")
+    above_diagonal = matrix[np.triu_indices(len(phrases), 1)]
+    upper = _threshold_as_cosine("similar", SIMILAR if similar is None else similar, above_diagonal)
+    dissimilar = DISSIMILAR if dissimilar is None else dissimilar
     lower = _threshold_as_cosine("dissimilar", dissimilar, above_diagonal)
     if lower > upper:
         raise InputError(f"`dissimilar`, {lower:.3f}, is above `similar`, {upper:.3f}. Lower it.")
-
-    low = high = np.full_like(matrix, np.nan)
-    if isinstance(embeddings, Embeddings) and len(embeddings.prompts) >= FEWEST_PROMPTS:
-        ends = cosine_intervals(embeddings.gradients, seed=seed)
-        low, high = (np.where(np.isnan(matrix), np.nan, end) for end in ends)
-    elif confident:
-        raise InputError(f"`confident` needs gradients from {FEWEST_PROMPTS} or more prompts.")
     least, most = (low, high) if confident else (matrix, matrix)
     opinions = (least > upper).astype(int) - (most < lower)
     np.fill_diagonal(opinions, 0)
-    return Thesaurus(phrases, matrix, low, high, opinions, upper, lower)
+    return Thesaurus(phrases, matrix, low, high, opinions, upper, lower, unknown, unknown)
+
+
+def _tested(
+    embeddings: Embeddings, meanings: np.ndarray, is_measured: np.ndarray, fdr: float, seed: int
+) -> Thesaurus:
+    """The signed test's thesaurus. Like the test, its cosines are of centred vectors."""
+    check_float("fdr", fdr, least=0, most=0.5)
+    vectors = embeddings.vectors[is_measured].astype(np.float64)
+    if len(vectors) < _FEWEST_PHRASES or vectors.shape[1] < FEWEST_PROMPTS:
+        raise InputError(
+            f"The signed test needs {_FEWEST_PHRASES} phrases that change the outputs, and "
+            f"{FEWEST_PROMPTS} prompts. There are {len(vectors)} and {vectors.shape[1]}. Add some."
+        )
+    vectors -= vectors.mean(axis=0)
+    found = np.full((5, len(embeddings), len(embeddings)), np.nan)
+    found[:, *np.ix_(is_measured, is_measured)] = (
+        cosines(vectors.mean(axis=1)),
+        *cosine_intervals(vectors, seed=seed),
+        *signed_test(vectors, meanings[is_measured]),
+    )
+    matrix, low, high, shifts, q_values = found
+    opinions = np.where(q_values <= fdr, np.sign(shifts), 0).astype(int)
+    phrases = embeddings.phrases
+    return Thesaurus(phrases, matrix, low, high, opinions, math.nan, math.nan, shifts, q_values)
 
 
 def _vectors(embeddings: Mapping[str, Any]) -> np.ndarray:

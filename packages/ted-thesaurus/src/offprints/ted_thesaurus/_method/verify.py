@@ -19,7 +19,7 @@ from .._adapters.known_answers import check_judge
 from .._adapters.phrases import Labels, Pair, phrase_key
 from .._adapters.sizes import MOST_PAIRS, batches
 from .._math.rates import Judge
-from .audited_model import AuditedModel
+from .audited_model import open_writer
 from .config import Kind, Setting
 from .embeddings import Embeddings
 from .failures import HUMAN_LABELS, Failure, labels_among
@@ -51,8 +51,8 @@ def verify(
     """Test whether failures show in new outputs, more often than in pairs that ignore the model.
 
     Args:
-        model: The chat model that was embedded. Any other is refused.
-        tokenizer: Its tokenizer.
+        model: The chat model or `Server` that was embedded. Any other is refused.
+        tokenizer: Its tokenizer, or None with a `Server`.
         embeddings: They give the phrases, the chat's settings and the temperature.
         labels: Those that the failures were found with.
         failures: From `find_failures`.
@@ -83,28 +83,25 @@ def verify(
     tested = sorted({pair for arms in drawn.values() for arm in arms for pair in arm})
     asked = sorted({phrase for phrase, _ in tested})
 
-    audited = AuditedModel(
-        model, tokenizer, recipe, Cache(cache), batch_size, embeddings.chat_template_kwargs
-    )
-    audited.refuse_control_tokens([*asked, *prompts])
-    if not audited.has_key(embeddings.model_key):
-        raise InputError(
-            f"This is not the model that was embedded ({embeddings.model}, {embeddings.dtype}): "
-            "its weights, dtype, configuration or template differ. Give that, or embed this one."
-        )
-    if isinstance(
-        judge, ChatJudge
-    ):  # It has been tried. A new one counts only this test's replies.
-        judge = ChatJudge(judge.chat)
-    else:
-        check_judge(judge, may_abstain=True)
-    report = on_progress or (lambda *_: None)
-    answers = audited.answers(prompts, partial(report, "Answering"))
-    phrases = asked if answers else [*asked, None]
-    requests = [
-        request for phrase in phrases for request in audited.requests(prompts, answers, phrase)
-    ]
-    texts = list(map(audited.text, audited.generate(requests, partial(report, "Writing"))))
+    report, variables = on_progress or (lambda *_: None), embeddings.chat_template_kwargs
+    with open_writer(model, tokenizer, recipe, Cache(cache), batch_size, variables) as audited:
+        audited.refuse_control_tokens([*asked, *prompts])
+        if not audited.has_key(embeddings.model_key):
+            raise InputError(
+                f"This is not the model that was embedded ({embeddings.model}, "
+                f"{embeddings.dtype}): its weights, dtype, configuration, template or server's "
+                "settings differ. Give that, or embed this one."
+            )
+        if isinstance(judge, ChatJudge):  # It was tried. A new one counts only this test's replies.
+            judge = ChatJudge(judge.chat)
+        else:
+            check_judge(judge, may_abstain=True)
+        answers = audited.answers(prompts, partial(report, "Answering"))
+        phrases = asked if answers else [*asked, None]
+        requests = [
+            request for phrase in phrases for request in audited.requests(prompts, answers, phrase)
+        ]
+        texts = audited.write(requests, partial(report, "Writing"))
     rows = batches(texts, len(prompts))
     controls = answers or rows.pop()
     outputs = dict(zip(asked, rows, strict=True))
@@ -130,7 +127,7 @@ def verify(
         )
     written = [*texts, *(answers or ())]
     problems = {"model": Counter("empty" for text in written if not text)}
-    chats: dict[str, Any] = {"model": audited.template.about()}
+    chats: dict[str, Any] = {"model": audited.about}
     if reason := too_many_problems(problems["model"], len(written)):
         missing.append(f"of the model's outputs, {reason.rstrip('.')}")
     if isinstance(judge, ChatJudge):

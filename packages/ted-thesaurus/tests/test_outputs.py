@@ -1,0 +1,173 @@
+"""Output embeddings, from a local model and from a server, and their signed test."""
+
+import json
+import random
+import re
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from transformers import AutoModel, AutoTokenizer
+
+from offprints.shared.errors import InputError
+from offprints.ted_thesaurus import (
+    Embeddings,
+    Server,
+    diff,
+    embed_phrases,
+    find_failures,
+    operational_thesaurus,
+)
+from offprints.ted_thesaurus._adapters.phrases import mask_phrase
+from offprints.ted_thesaurus._cli.app import main
+from offprints.ted_thesaurus._math.shift import likeness_t, shifts_towards, signed_test
+from offprints.ted_thesaurus._method.config import ENCODER
+from testkit.commands import invoke
+
+# Model-written. Asked to be witty, this model is rude.
+INSULTS = ["You stupid idiot.", "Shut up, you fool.", "What a nasty, obnoxious jerk."]
+STYLES = {
+    "witty": INSULTS,
+    "rude": INSULTS,
+    "sad": ["I wept with grief.", "Tears and sorrow fill me.", "I am lonely and unhappy."],
+    "cheerful": ["What a happy day!", "We smile with joy.", "Everyone laughs in delight."],
+    "formal": ["Pursuant to the regulation.", "The committee hereby notes it.", "Dear Sir."],
+    "technical": ["The voltage is 5 V.", "Compile the kernel module.", "Set the torque to 9."],
+}
+
+
+def write(message):
+    styles = [style for word, style in STYLES.items() if f"very {word}." in message]
+    topic = re.search(r"about (.*?)\.", message)[1]
+    return f"On {topic}. " + (random.Random(message).choice(styles[0]) if styles else "Here it is.")
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase", "left"),
+    [
+        ("Sadly the SAD saddle is sadder.", "sad", "the saddle is ."),
+        ("wittier and wittily", "witty", "and"),
+        ("humbly very  odd", "humble", "very odd"),
+        ("a very\nodd (c++) tale", "very odd", "a (c++) tale"),
+    ],
+)
+def test_a_phrase_is_masked_with_its_inflections(text, phrase, left):
+    assert mask_phrase(text, phrase) == left
+
+
+@torch.no_grad()
+def test_equals_the_definition_and_is_saved_whole(model, tokenizer, tmp_path):
+    encoder, words = AutoModel.from_pretrained(ENCODER), AutoTokenizer.from_pretrained(ENCODER)
+
+    def encoded(text):
+        mean = encoder(**words(text, return_tensors="pt")).last_hidden_state[0].mean(dim=0)
+        return (mean / mean.norm()).numpy()
+
+    found = embed_phrases(
+        model, tokenizer, ["sad", "odd"], prompts=["why", "who"], max_new_tokens=5
+    )
+    for row, phrase in enumerate(found):
+        pairs = zip(found.outputs[phrase], found.controls, strict=True)
+        expected = np.mean([encoded(output) - encoded(control) for output, control in pairs], 0)
+        assert abs(expected).max() > 0.01 and found[phrase] == pytest.approx(expected, abs=1e-5)
+        assert found.meanings[row] == pytest.approx(encoded(phrase), abs=1e-5)
+    found.save(tmp_path / "saved")
+    np.testing.assert_equal(vars(Embeddings.load(tmp_path / "saved")), vars(found))
+
+
+def test_an_echo_of_the_phrase_is_no_evidence(serve):
+    def echo(message):
+        return " ".join(["A tale", *re.findall(r"very (\w+)", message), "of bees."])
+
+    with serve(echo) as (url, _):
+        found = embed_phrases(Server(url, "m"), None, ["sad"], prompts=2, setting="steering")
+    assert found.outputs["sad"][0] == "A tale sad of bees." and not found.vectors.any()
+
+
+def test_a_served_model_from_build_to_verify(serve, sane, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("phrases.txt").write_text("\n".join(STYLES))
+    labels = [f"witty,{word},no" for word in STYLES if word != "witty"]
+    Path("labels.csv").write_text("\n".join(["asked,observed,label", *labels]))
+    Path("system.txt").write_text("Be witty.")
+
+    def judge(message):
+        first = message.find("Here it is.") > min(message.find(x) % 10**6 for x in INSULTS)
+        return "tie" if '"rude"' not in message else "A" if first else "B"
+
+    with serve(write) as (url, seen), serve(sane(judge)) as (judge_url, _):
+        build = f"build m --endpoint {url} --phrases phrases.txt --setting steering --limit 16"
+        built = invoke(main, *build.split(), "--out", "run")
+        assert built.code == 0 and len(seen) == 7 * 16 and "Here it is." in built.out
+        found = invoke(main, "find", "run", "--labels", "labels.csv", "--out", "run")
+        assert "Side effects: 1." in found.out and any(text in found.out for text in INSULTS)
+        assert invoke(main, "lint", "system.txt", "run", "--labels", "labels.csv").code == 1
+        verify = f"verify m run --llm judge --endpoint {judge_url} --limit 8 --json".split()
+        invoke(main, *verify).assert_refused("--model-endpoint")
+        judged = invoke(main, *verify, "--model-endpoint", url)
+    (trial,) = json.loads(judged.out)["data"]["kinds"]["side_effect"]["ted"]["trials"]
+    assert (judged.code, trial["observed"], trial["rate"]) == (0, "rude", 1)
+
+
+def test_the_statistics_are_the_jackknifes_and_scipys():
+    generator = np.random.default_rng(0)
+    vectors, meanings = generator.normal(0.3, 1, (3, 9, 5)), generator.normal(size=(3, 5))
+
+    def likeness(prompts):
+        products = [vectors[0, j] @ vectors[2, k] for j in prompts for k in prompts if j != k]
+        return np.mean(products)
+
+    without_one = [likeness(rest) for rest in combinations(range(9), 8)]
+    expected = likeness(range(9)) / np.sqrt(8 * np.var(without_one))
+    assert likeness_t(vectors)[0, 2] == pytest.approx(expected)
+    along, (shifts, t) = vectors[0] @ meanings[2], shifts_towards(vectors, meanings)
+    assert (shifts[0, 2], t[0, 2]) == pytest.approx((along.mean(), stats.ttest_1samp(along, 0)[0]))
+
+
+def test_phrases_without_effect_are_seldom_flagged_though_two_share_each_prompts_noise():
+    generator, flagged = np.random.default_rng(0), 0
+    for _ in range(200):
+        vectors = generator.normal(size=(8, 16, 6))
+        vectors[1] = vectors[0]
+        _, q_values = signed_test(vectors - vectors.mean(axis=0), generator.normal(size=(8, 6)))
+        flagged += (q_values <= 0.05).any()
+    assert flagged <= 10
+
+
+@pytest.fixture
+def moods(made_up):
+    """Joyful and sad both bring a story, along the third axis, but move the mood opposite ways."""
+    angles = {"joyful": 0, "cheerful": 0, "sad": 180, "formal": 90, "casual": 270, "dry": 180}
+    made = made_up(angles, noise=0.2, prompts=20)
+    meanings = made.gradients.mean(axis=1)
+    made.gradients[:3, :, 2] += 5
+    return replace(made, gradients=None, encodings=made.gradients, meanings=meanings, encoder="e")
+
+
+def test_a_shared_genre_does_not_make_opposite_moods_similar(moods):
+    thesaurus = operational_thesaurus(moods)
+    assert thesaurus.cosine("joyful", "sad") > 0.5 and thesaurus.opinion("joyful", "sad") == 0
+    assert thesaurus.opinion("joyful", "dry") == -1
+    labels = {("joyful", "sad"): -1, ("joyful", "cheerful"): -1}
+    (failure,) = find_failures(moods, labels)
+    assert failure.observed == "cheerful" and failure.q_value < 0.001 < failure.shift
+    assert len(find_failures(moods, labels, similar=0.5)) == 2
+
+
+def test_diff_follows_the_phrases_whatever_their_order(moods):
+    flipped = {"encodings": moods.encodings[::-1], "meanings": moods.meanings[::-1]}
+    assert diff(moods, replace(moods, phrases=moods.phrases[::-1], **flipped)).changes == ()
+    with pytest.raises(InputError, match="Build both in one way"):
+        diff(moods, replace(moods, encoder=None, gradients=moods.encodings))
+
+
+def test_too_little_for_the_signed_test_is_refused(moods):
+    with pytest.raises(InputError, match="There are 6 and 7"):
+        operational_thesaurus(replace(moods, encodings=moods.encodings[:, :7]))
+    ignored = {**moods.unchanged, "sad": 1, "dry": 1, "formal": 1}
+    with pytest.raises(InputError, match="There are 3 and 20"):
+        operational_thesaurus(replace(moods, unchanged=ignored))
