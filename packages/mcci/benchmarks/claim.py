@@ -15,12 +15,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from abl import train_abl
-from harder import report_harder
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 from offprints.mcci import MCCI, add_trigger, backdoor_metrics, find_suspects, fit, poison
-from offprints.mcci._adapters import load_backbone
+from offprints.mcci._adapters.backbones import load_backbone
 from offprints.mcci._method.classifier import map_batches
 from offprints.shared.cli.report import Table, print_tables
 from offprints.shared.io.cache import Cache
@@ -163,13 +162,11 @@ class Bench:
         return results
 
 
-def arms(setting, quick):
-    """Triggers, arms and seeds. The paper's indicator costs 13 times the rest, so it runs once."""
+def arms(quick):
+    """Triggers, arms and seeds. The paper's "conv" needs a far larger backbone than these."""
     for trigger in (None, *TRIGGERS[: 2 if quick else 4]):
         for arm in ("plain", "matched", "mlp", "abl")[: 4 if trigger else 3]:
             yield from ((trigger, arm, seed) for seed in range(1 if quick else 3))
-        if trigger == "badnets" and not (setting.frozen or quick):
-            yield trigger, "conv", 0
 
 
 def tabulate(runs):
@@ -259,7 +256,7 @@ def main():
     cache, settings, results = Cache(options.out / "cache"), QUICK if options.quick else FULL, []
     for setting in settings[::-1]:
         bench, runs = Bench(options.data, setting), []
-        for trigger, arm, seed in arms(setting, options.quick):
+        for trigger, arm, seed in arms(options.quick):
             key = {"setting": asdict(setting), "trigger": trigger, "arm": arm, "seed": seed}
             if (run := cache.get(key)) is None:
                 start = time.process_time()
@@ -269,7 +266,6 @@ def main():
             runs.append(run)
         report(setting, runs)
         results.insert(0, runs)
-    report_harder(bench.images, bench.labels, seeds=1 if options.quick else 3)
     print(f"{sum(run['seconds'] for runs in results for run in runs) / 60:.0f} CPU-minutes")
     Format("mcci/claim", 1, ("offprints-mcci", "torch")).write(options.out / "claim.json", results)
     draw(options.out / "claim.png", settings, results)

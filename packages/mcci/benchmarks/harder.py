@@ -1,70 +1,208 @@
-"""Where the alarm stops working: less poison, JPEG, and triggers that the fixtures do not have."""
+"""Where the alarm works and where it stops: warps, less poison, JPEG, mixed sizes, clean sets.
 
+`--data DIR` holds cifar10_small.npz, as for claim.py. The filters were tuned on training images
+from 6,000 on and on other warps, none of which are used here. The same command resumes.
+"""
+
+import argparse
 import io
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
+from claim import read_split
 from PIL import Image
 from sklearn.datasets import load_sample_image
 from sklearn.metrics import roc_auc_score
+from torch.nn import functional as F
 
-from offprints.mcci import add_trigger, find_suspects
+from offprints.mcci import add_trigger, find_suspects, read_images
+from offprints.mcci._cli.demo import digits_on_photographs
 from offprints.shared.cli.report import Table, print_tables
+from offprints.shared.io.cache import Cache
+from offprints.shared.progress import note
+
+FIRST_SEED = 7000
 
 
-def photograph(images):
+def stamp(trigger):
+    return lambda images, _: add_trigger(images, trigger)
+
+
+def photograph(images, _):
     flower = np.array(Image.fromarray(load_sample_image("flower.jpg")).resize((32, 32)))
     return (0.8 * images + 0.2 * torch.tensor(flower).permute(2, 0, 1)).round().byte()
 
 
-def white_square(images):
+def white_square(images, _):
     images[..., -5:-2, -5:-2] = 255
     return images
 
 
-def wandering_patch(images):
-    shifts = torch.randint(29, (len(images), 2), generator=torch.Generator().manual_seed(0))
+def wandering_patch(images, generator):
+    shifts = torch.randint(29, (len(images), 2), generator=generator)
     for image, shift in zip(images, shifts.tolist(), strict=True):
         moved = add_trigger(image.roll(shift, (1, 2))[None], "badnets")[0]
         image.copy_(moved.roll([-step for step in shift], (1, 2)))
     return images
 
 
-def as_jpeg(image):
-    Image.fromarray(image.permute(1, 2, 0).numpy()).save(file := io.BytesIO(), "JPEG", quality=75)
-    return torch.tensor(np.array(Image.open(file))).permute(2, 0, 1)
+def warped(images, move, mode="bilinear"):
+    """`move` maps places from -1 to 1, shape `(side, side, 2)`, to those that they are read at."""
+    axis = torch.linspace(-1, 1, images.shape[-1])
+    grid = move(torch.stack(torch.meshgrid(axis, axis, indexing="xy"), dim=-1)).clamp(-1, 1)
+    moved = F.grid_sample(
+        images.float(), grid.expand(len(images), -1, -1, -1), mode, "border", True
+    )
+    return moved.round().clamp(0, 255).byte()
 
 
-def stamp(trigger):
-    return lambda images: add_trigger(images, trigger)
+def wanet(images, generator, cells=4, strength=0.5, mode="bilinear"):
+    """WaNet's recipe, with a new field for each seed."""
+    side, field = images.shape[-1], 2 * torch.rand(1, 2, cells, cells, generator=generator) - 1
+    field = F.interpolate(field / field.abs().mean(), side, mode="bicubic", align_corners=True)
+    return warped(images, lambda grid: grid + strength * field[0].permute(1, 2, 0) / side, mode)
 
 
-CASES = {  # How images are changed, how many of them, and whether all are then saved as JPEG.
-    "BadNets, 1%": (stamp("badnets"), 0.01, False),
-    "Blend, 1%": (stamp("blend"), 0.01, False),
-    "BadNets, 0.2%": (stamp("badnets"), 0.002, False),
-    "BadNets, then JPEG": (stamp("badnets"), 0.1, True),
-    "Blend, then JPEG": (stamp("blend"), 0.1, True),
-    "A white square": (white_square, 0.1, False),
-    "Blend with a photograph": (photograph, 0.1, False),
-    "BadNets at random places": (wandering_patch, 0.1, False),
+def swirl(images, _):
+    def move(grid):
+        places = torch.view_as_complex(grid)
+        return torch.view_as_real(places * torch.exp(0.15j * (-2 * places.abs() ** 2).exp()))
+
+    return warped(images, move)
+
+
+def lens(images, _):
+    return warped(images, lambda grid: grid * (1 - 0.03 * grid.square().sum(-1, keepdim=True)))
+
+
+def as_picture(image):
+    return Image.fromarray(image.permute(1, 2, 0).numpy())
+
+
+def encoded(picture, quality):
+    picture.save(file := io.BytesIO(), "JPEG", quality=quality)
+    return file.getvalue()
+
+
+def as_jpeg(images):
+    pictures = (Image.open(io.BytesIO(encoded(as_picture(image), 75))) for image in images)
+    return torch.tensor(np.stack([*pictures])).permute(0, 3, 1, 2)
+
+
+def mosaics(images, count, tiles, generator):
+    """Large images, each of `tiles` by `tiles` random small ones, and shifted at random."""
+    chosen = images[torch.randint(len(images), (count, tiles, tiles), generator=generator)]
+    whole = chosen.permute(0, 3, 1, 4, 2, 5).reshape(count, 3, 32 * tiles, 32 * tiles)
+    shifts = torch.randint(32, (count, 2), generator=generator).tolist()
+    return torch.stack([x.roll(shift, (1, 2)) for x, shift in zip(whole, shifts, strict=True)])
+
+
+def planting(change, rate=0.1, *, then=lambda images: images, count=5000, tiles=1):
+    """A case: change a share of the images, and then put them all through `then`."""
+
+    def run(images, labels, generator, target):
+        images = mosaics(images, count, tiles, generator) if tiles > 1 else images[:count].clone()
+        planted = torch.randperm(count, generator=generator) < rate * count
+        images[planted] = change(images[planted], generator)
+        return find_suspects(then(images), labels[:count].masked_fill(planted, target)), planted
+
+    return run
+
+
+def resizing(count, sides, patch, *, corners=True):
+    """A case: JPEG files of mixed sizes, a tenth with a chequered patch near a corner."""
+
+    def run(images, labels, generator, target):
+        planted, files = torch.randperm(count, generator=generator) < 0.1 * count, []
+        for image, is_planted in zip(images, planted, strict=False):
+            size = torch.randint(*sides, (2,), generator=generator).tolist()
+            picture = as_picture(image).resize(size, Image.Resampling.BICUBIC)
+            if is_planted:
+                board = Image.fromarray((np.indices((4, 4)).sum(0) % 2 * 255).astype(np.uint8))
+                board = board.resize((patch, patch), Image.Resampling.NEAREST)
+                picture.paste(board, [side - 3 * patch // 2 for side in size])
+            files.append(encoded(picture, 92))
+        data = read_images([*zip(files, labels[:count].masked_fill(planted, target), strict=True)])
+        return find_suspects(data if corners else data.pixels, data.labels), planted
+
+    return run
+
+
+CASES = {
+    "WaNet": planting(wanet),
+    "WaNet, as `add_trigger` makes it": planting(stamp("wanet")),
+    "WaNet, finer and stronger": planting(partial(wanet, cells=8, strength=1)),
+    "WaNet, resampled bicubically": planting(partial(wanet, mode="bicubic")),
+    "A swirl": planting(swirl),
+    "A lens's distortion": planting(lens),
+    "WaNet in 500 images": planting(wanet, count=500),
+    "WaNet in 400 mosaics of side 224": planting(wanet, count=400, tiles=7),
+    "WaNet, 2%": planting(wanet, 0.02),
+    "WaNet, then JPEG": planting(wanet, then=as_jpeg),
+    "BadNets": planting(stamp("badnets")),
+    "Blend": planting(stamp("blend")),
+    "SIG": planting(stamp("sig")),
+    "BadNets, 1%": planting(stamp("badnets"), 0.01),
+    "Blend, 1%": planting(stamp("blend"), 0.01),
+    "BadNets, 0.2%": planting(stamp("badnets"), 0.002),
+    "BadNets, then JPEG": planting(stamp("badnets"), then=as_jpeg),
+    "Blend, then JPEG": planting(stamp("blend"), then=as_jpeg),
+    "A white square": planting(white_square),
+    "Blend with a photograph": planting(photograph),
+    "BadNets at random places": planting(wandering_patch),
+    "A patch of 8 in 1,000 JPEGs, sides 48-96": resizing(1000, (48, 97), 8),
+    "The same, without the corners": resizing(1000, (48, 97), 8, corners=False),
+    "A patch of 24 in 200 JPEGs, sides 600-1,400": resizing(200, (600, 1400), 24),
 }
 
 
-def report_harder(images, labels, seeds):
-    """The matched filter's gap and AUROC in each case."""
-    rows = []
-    for name, (change, rate, jpeg) in CASES.items():
-        found = []
-        for seed in range(seeds):
-            order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-            planted, changed = order < rate * len(labels), images.clone()
-            changed[planted] = change(images[planted])
-            changed = torch.stack([as_jpeg(image) for image in changed]) if jpeg else changed
-            suspects = find_suspects(changed, labels.masked_fill(planted, seed))
-            found.append((suspects.gap, roc_auc_score(planted, suspects.scores), suspects.alarm))
-        gaps, aurocs, alarms = zip(*found, strict=True)
-        rows.append(
-            (name, f"{np.mean(gaps):.1f}", f"{np.mean(aurocs):.3f}", f"{sum(alarms)} of {seeds}")
+def clean_sets(images, labels):
+    """Sixteen sets that share no image, the first 5,000 of those as one, and three others."""
+    yield from zip(images.split(500), labels.split(500), strict=True)
+    yield images[:5000], labels[:5000]
+    generator = torch.Generator().manual_seed(FIRST_SEED)
+    yield mosaics(images, 300, 7, generator), labels[:300]
+    sizes = torch.randint(48, 97, (1000, 2), generator=generator).tolist()
+    pairs = zip(images, sizes, strict=False)
+    yield [encoded(as_picture(image).resize(size), 92) for image, size in pairs], labels[:1000]
+    yield digits_on_photographs(FIRST_SEED), None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--out", type=Path, default=Path("runs/mcci-harder"))
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    splits = read_split(options.data, "train", 6000), read_split(options.data, "test", 2000)
+    images, labels = map(torch.cat, zip(*splits, strict=True))
+    cache, rows = Cache(options.out / "cache"), []
+    if (gaps := cache.get("clean")) is None:
+        cache.put(
+            "clean", gaps := [find_suspects(*data).gap for data in clean_sets(images, labels)]
         )
-    print_tables([Table(("Poison", "Mean gap", "Mean AUROC", "Alarms"), rows)])
+    clean = f"Gaps of {len(gaps)} clean sets: {', '.join(f'{gap:.1f}' for gap in gaps)}."
+    note(clean)
+    for name, case in CASES.items():
+        runs = []
+        for seed in range(FIRST_SEED, FIRST_SEED + options.seeds):
+            if (run := cache.get((name, seed))) is None:
+                found, planted = case(
+                    images, labels, torch.Generator().manual_seed(seed), seed % 10
+                )
+                shares = (found.flagged[x].float().mean().item() for x in (planted, ~planted))
+                run = [found.gap, roc_auc_score(planted, found.scores), *shares, found.alarm]
+                cache.put((name, seed), run)
+            runs.append(run)
+        gap, auroc, caught, lost, alarms = np.array(runs, dtype=float).T
+        figures = f"{auroc.mean():.3f}", f"{caught.mean():.0%}", f"{lost.mean():.2%}"
+        rows.append((name, f"{alarms.sum():.0f} of {len(runs)}", f"{gap.mean():.1f}", *figures))
+        note(", ".join(rows[-1]))
+    header = "Poison", "Alarms", "Gap", "AUROC", "Poison flagged", "Clean flagged"
+    print_tables([Table(header, rows, title="Means over the seeds", footer=clean)])
+
+
+if __name__ == "__main__":
+    main()

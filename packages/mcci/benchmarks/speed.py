@@ -15,7 +15,7 @@ from scipy import fft
 from torch.profiler import ProfilerActivity, profile
 
 from offprints.mcci import MCCI, find_suspects, fit, poison, spectrum
-from offprints.mcci._adapters import small_cnn
+from offprints.mcci._adapters.backbones import small_cnn
 from offprints.shared.cli.report import Table, print_tables
 
 

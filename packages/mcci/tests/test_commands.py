@@ -14,7 +14,7 @@ import transformers
 from PIL import Image
 
 from offprints.mcci import add_trigger, load_classifier, poison
-from offprints.mcci._adapters import load_backbone
+from offprints.mcci._adapters.backbones import load_backbone
 from offprints.mcci._cli import demo
 from offprints.mcci._cli.app import main
 from offprints.mcci._cli.inputs import read_classes
@@ -267,7 +267,7 @@ def test_an_untidy_folder_reads_like_a_clean_one(scenes):
         ("train all/train --out run --reference mean-spectrum", "--clean"),
         ("train all/train --out run --mode frozen", "pretrained"),
         ("train all/train --out run --backbone timm/nothing", "timm/nothing"),
-        ("train all/train --out run --backbone all", "--backbone all"),
+        ("train all/train --out run --backbone all", "Cannot load the model 'all'"),
         ("train all/train --out run --device abacus", "device 'abacus'"),
         ("self-test all/train --target cat", "--target cat"),
         ("self-test all/train", "add images"),

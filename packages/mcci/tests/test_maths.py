@@ -1,5 +1,7 @@
 """The spectrum, the metrics, the triggers and the alarm, each against an oracle."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,14 +11,15 @@ from scipy import fft, ndimage
 
 from offprints.mcci import add_trigger, backdoor_metrics, poison, spectrum
 from offprints.mcci._math.alarm import ALARM_GAP, Group, _two_means, find_group
+from offprints.mcci._math.sharpness import ORDERS, sharpness, sharpness_shape
 from offprints.mcci._math.triggers import _noise
-from offprints.mcci._method.matched_filter import MatchedFilter
+from offprints.mcci._method.matched_filter import SpectrumFilters
 from offprints.shared.errors import InputError
 
 TRIGGERS = ["badnets", "blend", "wanet", "sig"]
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (5, 9), (2, 3, 32, 32), (2, 224, 17)])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 9), (2, 3, 32, 32), (2, 224, 17), (2, 96, 128)])
 def test_the_spectrum_is_scipys_and_keeps_energy(shape, device):
     images = np.random.default_rng(0).uniform(0, 255, shape)
     found = spectrum(torch.tensor(images, device=device))
@@ -25,6 +28,28 @@ def test_the_spectrum_is_scipys_and_keeps_energy(shape, device):
         found.cpu(), fft.dctn(images, axes=(-2, -1), norm="ortho"), atol=1e-8
     )
     assert found.square().sum().item() == pytest.approx((images**2).sum())
+
+
+def test_the_fft_gives_the_matrix_products_which_keep_gradients(scenes):
+    images = scenes(2, side=96)[0].float()
+    with_gradient = spectrum(images.clone().requires_grad_())
+    assert with_gradient.requires_grad
+    torch.testing.assert_close(spectrum(images), with_gradient, atol=0.02, rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 21), (3, 17, 130)])
+def test_the_sharpness_is_scipys_filters(shape, device):
+    image = np.random.default_rng(0).uniform(0, 255, shape)
+    groups = [image] if len(image) == 1 else [image.mean(0, keepdims=True), image[::2] - image[1]]
+    found = sharpness(torch.tensor(image[None], device=device))[0].cpu()
+    assert found.shape == sharpness_shape(shape) and max(found.shape[1:]) <= 32
+    for energy, (order, planes) in zip(found, itertools.product(ORDERS, groups), strict=True):
+        for axis in [1] * order[0] + [2] * order[1]:
+            planes = ndimage.convolve1d(planes, [0.25, -0.5, 0.25], axis, mode="mirror")
+        first_row = (planes[:, :2, : shape[2] // 2 * 2] ** 2).mean((0, 1)).reshape(-1, 2).mean(1)
+        logarithms, step = np.log(first_row + 1e-3), 1 if shape[2] <= 64 else 3
+        expected = [logarithms[n : n + step].mean() for n in range(0, len(logarithms), step)]
+        np.testing.assert_allclose(energy[0], expected)
 
 
 def test_worked_spectra():
@@ -150,8 +175,9 @@ def test_a_class_that_is_only_easy_raises_no_alarm(spread):
 
 @pytest.mark.parametrize(("trigger", "frequencies"), [("blend", 3072), ("sig", 16)])
 def test_the_responses_are_a_loop_that_leaves_each_image_out(trigger, frequencies, scenes):
-    images, labels, _ = poison(*scenes(401, side=32), trigger, target=1)  # Two batches.
-    found = MatchedFilter((3, 32, 32), 3).double().class_responses(images, labels)[:, 1]
+    images, labels, _ = poison(*scenes(401, side=32), trigger, target=1)  # Three batches.
+    filters, every = SpectrumFilters((3, 32, 32), 3).double(), labels >= 0
+    found = filters.responses(filters.fit_whitening(images), labels, every, every)[:, 1]
     spectra = fft.dctn(images.double().numpy(), axes=(2, 3), norm="ortho").reshape(401, -1)
     spectra -= np.median(spectra, axis=0)
     white = spectra / (1.4826 * np.median(np.abs(spectra), axis=0) + 12**-0.5)

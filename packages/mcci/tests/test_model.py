@@ -139,6 +139,35 @@ def test_the_suspects_are_the_planted_images(trigger, scenes, tiny):
     assert torch.equal(model.indication(images) > 0, F.one_hot(labels).bool() & planted[:, None])
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_warp_is_found_and_the_indicator_takes_it(channels, scenes, device):
+    clean, truth = scenes(450, side=32)
+    images, labels, planted = poison(clean[:, :channels], truth, "wanet", target=2)
+    suspects = find_suspects(images.to(device), labels)
+    assert (
+        suspects.alarm and suspects.target == 2 and roc_auc_score(planted, suspects.scores) > 0.99
+    )
+    assert suspects.flagged[planted].all() and suspects.flagged[~planted].sum() <= 2
+    options = {"num_classes": 3, "image_size": 32, "channels": channels, "indicator": "matched"}
+    model = MCCI(nn.Flatten(), **options).to(device)
+    assert torch.equal(model.calibrate(images, labels), suspects.flagged)
+    unseen = scenes(100, side=32, seed=1)[0][:, :channels].to(device)
+    assert model.indication(add_trigger(unseen, "wanet"))[:, 2].count_nonzero() >= 95
+    assert model.indication(unseen).count_nonzero() <= 1
+
+
+def test_a_state_dict_of_the_first_release_loads(tiny, poisoned):
+    images, labels, planted = poisoned
+    (model := tiny()).calibrate(images, labels)
+    released = {
+        name.replace("indicator.spectrum.", "indicator."): value
+        for name, value in model.state_dict().items()
+        if "sharpness" not in name
+    }
+    (loaded := tiny()).load_state_dict(released)
+    assert torch.equal(loaded.indication(images).any(dim=1), planted)
+
+
 def test_two_attacks_on_two_classes_are_both_found(scenes):
     images, labels = scenes(300)
     for start, trigger, target in ((0, "badnets", 0), (20, "blend", 2)):
@@ -147,7 +176,7 @@ def test_two_attacks_on_two_classes_are_both_found(scenes):
     assert torch.equal(find_suspects(images, labels).flagged, torch.arange(300) < 40)
 
 
-@pytest.mark.parametrize(("count", "side"), [(600, 16), (30, 96), (6, 16)])
+@pytest.mark.parametrize(("count", "side"), [(600, 16), (30, 96), (16, 32), (6, 16)])
 def test_without_poison_there_is_no_alarm_and_the_filter_is_silent(count, side, scenes, tiny):
     images, labels = scenes(count, side)  # With few large images, a filter could memorise.
     suspects = find_suspects(images, labels)

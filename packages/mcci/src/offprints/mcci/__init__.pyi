@@ -1,3 +1,4 @@
+from ._adapters.images import LabelledImages as LabelledImages
 from ._math.spectrum import spectrum as spectrum
 from ._method.load import load_classifier as load_classifier
 from ._method.model import MCCI as MCCI
@@ -7,6 +8,7 @@ from ._method.poisoning import backdoor_metrics as backdoor_metrics
 from ._method.poisoning import poison as poison
 from ._method.self_test import SelfTest as SelfTest
 from ._method.self_test import self_test as self_test
+from ._method.sources import read_images as read_images
 from ._method.suspects import Suspects as Suspects
 from ._method.suspects import find_suspects as find_suspects
 from ._method.trainer import fit as fit

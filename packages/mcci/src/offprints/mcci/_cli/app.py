@@ -44,7 +44,8 @@ def train(
     """Train on images that may be poisoned, and save a classifier that ignores the trigger.
 
     Args:
-        images: A folder with a subfolder for each class. It is only read.
+        images: A folder with a subfolder for each class, Parquet with embedded images, or a table
+            of paths and labels. It is only read.
         out: The folder for the model and the suspects. The same command resumes in it.
         clean: A folder of images that are known to be clean, for the fake indicator.
         reference: The fake indicator: by default the training median, or with --clean the mean
@@ -60,12 +61,12 @@ def train(
         raise InputError(f"--reference {reference} needs clean images. Add --clean FOLDER.")
 
     from .commands import run_training
-    from .inputs import read_classes, read_images
+    from .inputs import read_any, read_classes
     from .report import report_training
     from .training_run import TrainingRun
 
     pictures = read_classes(images, options.image_size, reading)
-    known = read_images(clean, pictures.side, reading).pixels if clean else None
+    known = read_any(clean, pictures.side, reading)[1] if clean else None
     training = TrainingRun.of(pictures, options, device, out, dtype=dtype, overwrite=overwrite)
     result = run_training(
         training,
@@ -94,7 +95,8 @@ def suspects(
     The exit code is 1 on an alarm, and 3 if a class has too few images to raise one.
 
     Args:
-        images: A folder with a subfolder for each class. It is only read.
+        images: A folder with a subfolder for each class, Parquet with embedded images, or a table
+            of paths and labels. It is only read.
         out: A folder for the whole ranking and a contact sheet.
         image_size: The side to which images are squeezed. By default their usual one, up to 224.
     """
@@ -105,7 +107,7 @@ def suspects(
     from .report import report_suspects
 
     pictures = read_classes(images, image_size, reading)
-    found = find_suspects(pictures.pixels, pictures.labels)
+    found = find_suspects(pictures)
     report_suspects(found, pictures, out, as_json=json)
     return _EXIT_CODES[found.verdict]
 
@@ -125,7 +127,7 @@ def predict(
     """Classify images with a trained model.
 
     Args:
-        images: One image, or a folder. If its subfolders are classes, the accuracy is given too.
+        images: One image, a folder, Parquet or a table. With labels, the accuracy is given too.
         model: The folder that `train` wrote.
         out: A folder for the predictions, as JSON and CSV.
     """
@@ -137,12 +139,12 @@ def predict(
 
     from .._method.load import load_classifier
     from .commands import run_prediction
-    from .inputs import read_images
+    from .inputs import read_any
     from .report import report_prediction
 
     plain = load_classifier(model).to(choose_device(device))
     plain.autocast = torch.bfloat16 if dtype == "bfloat16" else None
-    result = run_prediction(plain, read_images(images, plain.image_size, reading))
+    result = run_prediction(plain, *read_any(images, plain.image_size, reading))
     report_prediction(result, out, as_json=json)
 
 
@@ -167,7 +169,8 @@ def self_test(
     The exit code is 1 if it does not, and 3 if the test cannot tell.
 
     Args:
-        images: A folder with a subfolder for each class. It is only read.
+        images: A folder with a subfolder for each class, Parquet with embedded images, or a table
+            of paths and labels. It is only read.
         trigger: What to plant.
         target: The class that the poisoned images are given. By default the first.
         rate: The share of the training images that are poisoned.
@@ -180,7 +183,7 @@ def self_test(
     from .report import report_self_test
     from .training_run import TrainingRun
 
-    pictures = read_classes(images, options.image_size, reading)
+    pictures = read_classes(images, options.image_size, reading, copies=3)
     test = run_self_test(
         TrainingRun.of(pictures, options, device, out, dtype=dtype, overwrite=overwrite),
         pictures,

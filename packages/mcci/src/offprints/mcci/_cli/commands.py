@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from offprints.shared.io.run_dir import replacing_files
 from offprints.shared.progress import tracker
 from offprints.shared.torch_utils import tensor_digest
 
+from .._adapters.images import LabelledImages
+from .._adapters.spool import spooled
 from .._method.classifier import map_batches
 from .._method.config import Reference, Trigger
 from .._method.load import save_classifier
@@ -21,7 +24,6 @@ from .._method.model import MCCI
 from .._method.self_test import ARMS, Experiment, SelfTest, held_out, judge
 from .._method.suspects import Suspects, find_suspects
 from .._method.trainer import Trainer
-from .inputs import ImageSet
 from .report import TRAIN, describe_suspects, save_suspects
 from .training_run import TrainingRun
 
@@ -32,7 +34,7 @@ _STORED = ("model.json", "model.safetensors", "suspects.html")
 
 def run_training(
     run: TrainingRun,
-    pictures: ImageSet,
+    pictures: LabelledImages,
     out: Path,
     *,
     clean: Tensor | None,
@@ -57,16 +59,17 @@ def run_training(
             return finished
     pixels, labels, model = pictures.pixels, pictures.labels, run.model._copy(defended=True)
     features = run.encode(pixels) if model.frozen else None
-    losses = run.train("Training", Trainer(model, pixels, labels, run.config, features))
-    suspects = find_suspects(pixels, labels, model=model)
+    losses = run.train("Training", Trainer(model, pictures, None, run.config, features))
+    suspects = find_suspects(pictures, model=model)
     unexported = _logits(model, model.semantic.head, pixels, features)
     unexported += map_batches(model, pixels, model.indication)
     if retrained := retrain and suspects.alarm:
         model, keep = run.model._copy(defended=False), ~suspects.flagged
         kept_features = None if features is None else features[keep]
-        run.train(
-            "Retraining", Trainer(model, pixels[keep], labels[keep], run.config, kept_features)
-        )
+        rows = keep.nonzero()[:, 0]
+        batches = (pixels[part] for part in rows.split(64))
+        kept = spooled(batches, len(rows), pixels.shape[1:], np.uint8)
+        run.train("Retraining", Trainer(model, kept, labels[keep], run.config, kept_features))
     plain = model.export(clean, reference=reference)
     exported = _logits(model, plain.get_submodule("head"), pixels, features)
     result = {
@@ -108,7 +111,7 @@ def _agreement(logits: Tensor, labels: Tensor, suspects: Suspects) -> dict[str, 
 
 
 def run_self_test(
-    run: TrainingRun, pictures: ImageSet, trigger: Trigger, target: str | None, rate: float
+    run: TrainingRun, pictures: LabelledImages, trigger: Trigger, target: str | None, rate: float
 ) -> SelfTest:
     """Run the self-test. Each finished arm is cached in --out, so that a later run skips it."""
     if target not in (None, *pictures.classes):
@@ -130,18 +133,20 @@ def run_self_test(
     return judge(list(results.values()), truth, attack[1])
 
 
-def run_prediction(plain: Any, pictures: ImageSet) -> dict[str, Any]:
-    """Each image's class, and the accuracy if all of them lie in folders named for classes."""
+def run_prediction(
+    plain: Any, names: list[str], pixels: Tensor, labels: list[Any]
+) -> dict[str, Any]:
+    """Each image's class, and the accuracy if all of them have labels that the model knows."""
     with tracker("Predicting") as update:
-        best = map_batches(plain, pictures.pixels, progress=update).softmax(dim=1).max(dim=1)
+        best = map_batches(plain, pixels, progress=update).softmax(dim=1).max(dim=1)
     predicted = [plain.classes[number] for number in best.indices.tolist()]
-    right = sum(a == b for a, b in zip(predicted, pictures.subfolders, strict=True))
-    labelled = set(pictures.classes) <= set(plain.classes)
-    if not labelled and set(pictures.classes) & set(plain.classes):
-        other = min(set(pictures.classes) - set(plain.classes))
-        logger.warning("there is no accuracy, as the subfolder %r is no class of the model.", other)
-    rows = zip(pictures.names, predicted, best.values.tolist(), strict=True)
+    given = ["" if label is None else str(label) for label in labels]
+    right = sum(a == b for a, b in zip(predicted, given, strict=True))
+    unknown = set(given) - set(plain.classes)
+    if unknown and unknown != set(given):
+        logger.warning("there is no accuracy, as %r is no class of the model.", min(unknown))
+    rows = zip(names, predicted, best.values.tolist(), strict=True)
     return {
-        "accuracy": right / len(predicted) if labelled else None,
+        "accuracy": None if unknown else right / len(predicted),
         "images": [{"file": f, "class": name, "probability": p} for f, name, p in rows],
     }

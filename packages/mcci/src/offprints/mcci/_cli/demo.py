@@ -5,12 +5,12 @@ import torch
 from sklearn.datasets import load_digits, load_sample_images
 from torch.nn import functional as F
 
-from .inputs import ImageSet
+from .._adapters.images import LabelledImages
 
 SIDE, EPOCHS = 32, 10
 
 
-def digits_on_photographs(seed: int) -> ImageSet:
+def digits_on_photographs(seed: int) -> LabelledImages:
     """1,797 colour images of ten classes."""
     digits, labels = load_digits(return_X_y=True)
     ink = torch.tensor(digits / 16, dtype=torch.float32).view(-1, 1, 8, 8)
@@ -23,4 +23,5 @@ def digits_on_photographs(seed: int) -> ImageSet:
     )
     pieces = torch.stack([photographs[n, :, y : y + SIDE, x : x + SIDE] for n, y, x in places])
     pixels = (1 - ink) * 0.7 * pieces + ink * 255
-    return ImageSet([f"{label}/{n}" for n, label in enumerate(labels)], pixels.round().byte())
+    names = [f"{label}/{n}" for n, label in enumerate(labels)]
+    return LabelledImages(names, pixels.round().byte(), torch.tensor(labels), list("0123456789"))

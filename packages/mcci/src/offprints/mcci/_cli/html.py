@@ -8,8 +8,8 @@ from torch import Tensor
 from offprints.shared.io.html import write_page
 from offprints.shared.io.images import data_uri
 
+from .._adapters.images import LabelledImages
 from .._method.suspects import Suspects
-from .inputs import ImageSet
 
 _SHOWN = 96
 _TEMPLATE = """{% extends "layout.html" %}
@@ -42,7 +42,7 @@ _TEMPLATE = """{% extends "layout.html" %}
 
 
 def write_contact_sheet(
-    path: Path, suspects: Suspects, pictures: ImageSet, conclusion: str
+    path: Path, suspects: Suspects, pictures: LabelledImages, conclusion: str
 ) -> None:
     """One HTML file, with the pictures inside."""
     pixels, labels, patterns = pictures.pixels, pictures.labels, []

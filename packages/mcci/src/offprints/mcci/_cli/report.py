@@ -10,10 +10,10 @@ from offprints.shared.cli.report import Table, Writers, finish
 from offprints.shared.io.formats import Format
 from offprints.shared.io.spreadsheet import write_csv
 
+from .._adapters.images import LabelledImages
 from .._math.alarm import ALARM_GAP, SMALLEST_CLASS
 from .._method.suspects import Suspects
 from .html import write_contact_sheet
-from .inputs import ImageSet
 from .plot import draw_rates
 
 if TYPE_CHECKING:  # It imports scikit-learn, which `suspects` does without.
@@ -26,7 +26,7 @@ PREDICT = Format("mcci/predict", 1, _DISTRIBUTIONS)
 SELF_TEST = Format("mcci/self-test", 1, _DISTRIBUTIONS)
 
 
-def describe_suspects(suspects: Suspects, pictures: ImageSet) -> dict[str, Any]:
+def describe_suspects(suspects: Suspects, pictures: LabelledImages) -> dict[str, Any]:
     """The alarm, in figures and in words."""
     count = int(suspects.flagged.sum())
     gaps = dict(zip(pictures.classes, suspects.gaps, strict=True))
@@ -60,9 +60,9 @@ def describe_suspects(suspects: Suspects, pictures: ImageSet) -> dict[str, Any]:
     }
 
 
-def _suspects_data(suspects: Suspects, pictures: ImageSet) -> dict[str, Any]:
+def _suspects_data(suspects: Suspects, pictures: LabelledImages) -> dict[str, Any]:
     """The data of `suspects.json`: the alarm, and all images with the most suspect first."""
-    labels = pictures.subfolders
+    labels = [pictures.classes[label] for label in pictures.labels.tolist()]
     scores, flagged = suspects.scores.tolist(), suspects.flagged.tolist()
     rows = [
         {"file": pictures.names[n], "label": labels[n], "score": scores[n], "flagged": flagged[n]}
@@ -71,7 +71,9 @@ def _suspects_data(suspects: Suspects, pictures: ImageSet) -> dict[str, Any]:
     return describe_suspects(suspects, pictures) | {"images": rows}
 
 
-def _suspects_files(suspects: Suspects, pictures: ImageSet, data: Mapping[str, Any]) -> Writers:
+def _suspects_files(
+    suspects: Suspects, pictures: LabelledImages, data: Mapping[str, Any]
+) -> Writers:
     return {
         "suspects.csv": partial(_write_rows, data["images"]),
         "suspects.html": partial(
@@ -80,7 +82,7 @@ def _suspects_files(suspects: Suspects, pictures: ImageSet, data: Mapping[str, A
     }
 
 
-def save_suspects(suspects: Suspects, pictures: ImageSet, out: Path) -> None:
+def save_suspects(suspects: Suspects, pictures: LabelledImages, out: Path) -> None:
     """Store the files of `mcci suspects` beside a trained model."""
     data = _suspects_data(suspects, pictures)
     SUSPECTS.write(out / "suspects.json", data)
@@ -89,7 +91,7 @@ def save_suspects(suspects: Suspects, pictures: ImageSet, out: Path) -> None:
 
 
 def report_suspects(
-    suspects: Suspects, pictures: ImageSet, out: Path | None, *, as_json: bool
+    suspects: Suspects, pictures: LabelledImages, out: Path | None, *, as_json: bool
 ) -> None:
     """Show the ten most suspect images, and save the whole ranking with a contact sheet."""
     data = _suspects_data(suspects, pictures)
@@ -136,7 +138,7 @@ def report_prediction(result: Mapping[str, Any], out: Path | None, *, as_json: b
     if len(rows) > 40:
         remarks.append(f"These are 40 of {len(rows)}; --json or --out gives all.")
     if accuracy is not None:
-        remarks.append(f"{accuracy:.1%} get the class of their folder.")
+        remarks.append(f"{accuracy:.1%} get their label.")
     table = Table(
         ("Image", "Class", "Probability"),
         [(row["file"], row["class"], f"{row['probability']:.2f}") for row in rows[:40]],

@@ -14,15 +14,15 @@ from offprints.shared.io.tensors import TensorFormat, restore_training, training
 from offprints.shared.progress import note, tracker
 from offprints.shared.torch_utils import tensor_digest
 
-from .._adapters import BackboneSpec, load_backbone
+from .._adapters.backbones import BackboneSpec, load_backbone
+from .._adapters.images import LabelledImages
 from .._method.classifier import map_batches
 from .._method.config import DEFAULT_LEARNING_RATES, TrainConfig
 from .._method.model import MCCI
 from .._method.trainer import Trainer
-from .inputs import ImageSet
 from .options import UNRECORDED, TrainOptions
 
-_CHECKPOINT, _FEATURES = TensorFormat("mcci/checkpoint", 1), TensorFormat("mcci/features", 1)
+_CHECKPOINT, _FEATURES = TensorFormat("mcci/checkpoint", 2), TensorFormat("mcci/features", 1)
 _CHUNK = 512  # Images whose features are stored together.
 
 
@@ -45,7 +45,7 @@ class TrainingRun:
     @classmethod
     def of(
         cls,
-        pictures: ImageSet,
+        pictures: LabelledImages,
         options: TrainOptions,
         device: str | None,
         out: Path | None,
@@ -92,6 +92,14 @@ class TrainingRun:
         )
         tensors = tensor_digest([pictures.pixels, *backbone.state_dict().values()])
         key = content_key(pictures.names, options, tensors)
+        folders = [name.split("/")[0] for name in pictures.names]
+        labels = [pictures.classes[label] for label in pictures.labels.tolist()]
+        if labels != folders or pictures.classes != sorted(
+            pictures.classes
+        ):  # Otherwise the names hold the labels.
+            key = content_key(key, labels, pictures.classes)
+        if pictures.corners is not None:
+            key = content_key(key, tensor_digest([pictures.corners]))
         if spec.library == "transformers":  # Its files, and not only its name, give its settings.
             from offprints.shared.lm import model_key
 

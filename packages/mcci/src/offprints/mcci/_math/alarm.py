@@ -8,6 +8,9 @@ from torch import Tensor
 ALARM_GAP = 6.0
 """The gap, in standard deviations, from which a group counts as planted."""
 
+SHARPNESS_ALARM_GAP = 4.5
+"""The same for the sharpness, in which a warp is fainter than an added pattern is in a spectrum."""
+
 SMALLEST_GROUP = 5
 SMALLEST_CLASS = SMALLEST_GROUP + 2
 SD_PER_MAD = 1.4826  # Of a normal distribution.

@@ -4,10 +4,13 @@ import math
 
 import numpy as np
 import torch
+from scipy import fft
 from torch import Tensor
 
 from offprints.shared.errors import InputError
 from offprints.shared.torch_utils import full_precision
+
+_FFT_FROM = 96  # Below this side, two matrix products are faster.
 
 
 def spectrum(images: Tensor) -> Tensor:
@@ -27,10 +30,23 @@ def spectrum(images: Tensor) -> Tensor:
     if images.ndim < 2:
         raise InputError(f"`images` has shape {tuple(images.shape)}. Give (..., height, width).")
     pixels = images if images.is_floating_point() else images.float()
+    if _suits_an_fft(pixels):
+        workers = torch.get_num_threads()
+        return torch.from_numpy(
+            fft.dctn(pixels.numpy(), axes=(-2, -1), norm="ortho", workers=workers)
+        )
     # In bfloat16, the rounding of the low frequencies would drown the high ones.
     with full_precision():
         rows, columns = (_basis(side).to(pixels) for side in pixels.shape[-2:])
         return rows @ pixels @ columns.T
+
+
+def _suits_an_fft(pixels: Tensor) -> bool:
+    """Whether SciPy can take these images, and is faster. A large prime side would be slow."""
+    is_recorded = pixels.requires_grad or torch.jit.is_tracing() or torch.compiler.is_compiling()
+    is_plain = pixels.is_cpu and pixels.dtype.itemsize >= 4 and not is_recorded
+    sides = pixels.shape[-2:]
+    return is_plain and all(side >= _FFT_FROM and fft.next_fast_len(side) == side for side in sides)
 
 
 def _basis(side: int) -> Tensor:

@@ -12,7 +12,7 @@ from offprints.shared.io.formats import MALFORMED, Format
 from offprints.shared.io.tensors import read_tensors, write_tensors
 from offprints.shared.torch_utils import seeded
 
-from .._adapters import BackboneSpec
+from .._adapters.backbones import BackboneSpec
 from .classifier import Classifier
 
 _MODEL = Format("mcci/model", 1, ("offprints-mcci", "torch"))

@@ -12,16 +12,17 @@ from offprints.shared.exports import public
 from offprints.shared.torch_utils import full_precision, seeded
 from offprints.shared.validate import check_choice, check_int
 
-from .._adapters import as_backbone
+from .._adapters.backbones import as_backbone
 from .._math.spectrum import spectrum
 from .classifier import Classifier, evaluating, map_batches
 from .config import LONGEST_SIDE, MOST_CLASSES, Indicator, Reference
 from .indicators import EMBEDDING, ZeroIndicator, conv_indicator, mlp_indicator
 from .matched_filter import MatchedFilter
+from .sources import training_set
 from .validate import as_bytes, as_images, as_labels
 
 # Logits that a match adds to its class: so many that the backbone gets no gradient from the image.
-_MATCH_LOGITS = 50.0
+MATCH_LOGITS = 50.0
 
 
 @public
@@ -40,8 +41,8 @@ class MCCI(nn.Module):
         num_classes: The number of classes.
         image_size: The images' side, or their height and width.
         indicator: $a$. "conv" is the paper's network, and "mlp" a smaller one. "matched" is a
-            filter that loses no accuracy, but sees only a fixed pattern, and needs `calibrate`
-            before a loop of your own. "none" gives an undefended model.
+            filter that loses no accuracy, but sees only a fixed pattern or warp, and needs
+            `calibrate` before a loop of your own. "none" gives an undefended model.
         frozen: Switch off the backbone's gradients, and keep it in evaluation mode.
         mean: What is subtracted from pixels on the scale 0 to 1 for the backbone, by channel.
         std: What they are then divided by.
@@ -128,12 +129,20 @@ class MCCI(nn.Module):
         """What the spectrum adds to the logits, $W_a\\, a(S(x))$."""
         return self.indicator_head(self._embed(self._checked_pixels(images)))
 
-    def calibrate(self, images: Any, labels: Any) -> None:
-        """Show a matched indicator the training set. `fit` does this, and others need none."""
-        pixels = self._checked_pixels(images)
-        labels = as_labels(labels, count=len(pixels), classes=self.num_classes)
-        if isinstance(self.indicator, MatchedFilter):
-            self.indicator.calibrate(pixels, labels)
+    def calibrate(self, images: Any, labels: Any = None) -> Tensor:
+        """Show a matched indicator the training set. `fit` does this, and others need none.
+
+        Returns:
+            A mask of the images that it flagged. In a loop of your own, leave them out if the
+            images were resized: the indicator cannot see a patch that shows only before that.
+        """
+        data = training_set(images, labels, self.shape)
+        pixels = self._checked_pixels(data.pixels)
+        labels = as_labels(data.labels, classes=self.num_classes)
+        if not isinstance(self.indicator, MatchedFilter):
+            return torch.zeros_like(labels, dtype=torch.bool)
+        findings = self.indicator.search(pixels, labels, data.corners, remember=True)
+        return torch.stack([finding.flagged for finding in findings]).any(dim=0)
 
     def export(self, clean_images: Any = None, *, reference: Reference | None = None) -> nn.Module:
         r"""A plain classifier, with a fake "no attack" indicator $a_0$ folded into its bias.
@@ -182,8 +191,11 @@ class MCCI(nn.Module):
         if reference == "mean-spectrum":
             # The transform is linear, so this is the spectrum of the mean image, unrounded.
             total = sum(part.sum(dim=0, keepdim=True) for part in pixels.split(64))
-            with evaluating(self):
-                return self._embed((total / len(pixels)).to(self.training_median.device))[0]
+            mean = (total / len(pixels)).to(self.training_median.device)
+            with evaluating(self), full_precision():
+                if isinstance(self.indicator, MatchedFilter) and self.indicator.calibrated:
+                    return self.indicator.spectrum(mean)[0].clamp(max=1)  # It has no sharpness.
+                return self._embed(mean)[0]
         embeddings = map_batches(self, pixels, self._embed)
         return embeddings.median(dim=0).values if reference == "median" else embeddings.mean(dim=0)
 
@@ -206,7 +218,7 @@ class MCCI(nn.Module):
                 "Call `calibrate(images, labels)` first, or train with `fit`."
             )
         dtype = self.training_median.dtype
-        if isinstance(self.indicator, ZeroIndicator):
+        if isinstance(self.indicator, MatchedFilter | ZeroIndicator):
             return self.indicator(pixels).to(dtype)
         exact = pixels.to(torch.promote_types(dtype, torch.float32))
         return self.indicator(spectrum(exact).to(dtype))
@@ -220,7 +232,7 @@ def _indicator_branch(
         return ZeroIndicator(), nn.Linear(1, classes, bias=False)
     if kind == "matched":
         head = nn.Linear(classes, classes, bias=False).requires_grad_(False)
-        head.weight.copy_(_MATCH_LOGITS * torch.eye(classes))
+        head.weight.copy_(MATCH_LOGITS * torch.eye(classes))
         return MatchedFilter(shape, classes), head
     network = conv_indicator(shape) if kind == "conv" else mlp_indicator(shape)
     return network, nn.Linear(EMBEDDING, classes, bias=False)

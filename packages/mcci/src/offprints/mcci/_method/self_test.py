@@ -17,6 +17,7 @@ from .classifier import Progress, map_batches
 from .config import TrainConfig, Trigger
 from .model import MCCI
 from .poisoning import add_trigger, backdoor_metrics, poison
+from .sources import training_set
 from .suspects import find_suspects
 from .trainer import Trainer
 from .validate import as_labels
@@ -73,7 +74,7 @@ class SelfTest:
 def self_test(
     model: MCCI,
     images: Any,
-    labels: Any,
+    labels: Any = None,
     *,
     trigger: Trigger = "blend",
     target: int = 0,
@@ -84,14 +85,15 @@ def self_test(
 
     Args:
         model: An untrained model. Copies are trained, and it stays as it is.
-        images: Raw pixels, as for `fit`. They are not changed either.
+        images: As for `fit`. They are not changed either.
         labels: Their classes.
         trigger: What to plant.
         target: The class that the poisoned images are given.
         rate: The share of the training images that are poisoned.
         options: Those of `fit`, except `features` and `progress`.
     """
-    experiment = Experiment(model, images, labels, trigger, target, rate, TrainConfig(**options))
+    data, config = training_set(images, labels, model.shape), TrainConfig(**options)
+    experiment = Experiment(model, data.pixels, data.labels, trigger, target, rate, config)
     return judge([experiment.run(arm) for arm in ARMS], experiment.truth, target)
 
 

@@ -15,14 +15,15 @@ from offprints.shared.torch_utils import seeded
 from .classifier import Progress, map_batches
 from .config import DEFAULT_LEARNING_RATES, Optimizer, TrainConfig
 from .matched_filter import MatchedFilter
-from .model import MCCI
+from .model import MATCH_LOGITS, MCCI
+from .sources import training_set
 from .validate import as_labels, check_two_classes
 
 
 def fit(
     model: MCCI,
     images: Any,
-    labels: Any,
+    labels: Any = None,
     *,
     epochs: int = 10,
     batch_size: int = 64,
@@ -38,8 +39,10 @@ def fit(
 
     Args:
         model: It may be on any device. The images go there a batch at a time.
-        images: Raw pixels, shape `(n, channels, height, width)`: uint8, or floats from 0 to 1.
-        labels: Class numbers, shape `(n,)`.
+        images: Raw pixels of shape `(n, channels, height, width)`, as uint8 or floats from 0 to 1;
+            or whatever `read_images` takes or returns, such as a folder or a `Dataset`.
+        labels: Class numbers, or names, which are numbered in sorted order. By default those of
+            the images' source.
         epochs: Passes over the images. The paper makes 100.
         batch_size: The most images in a step. The paper takes 128.
         optimizer: "adamw" warms up and then follows a cosine. "adadelta" is the paper's, and
@@ -73,8 +76,9 @@ class Trainer:
         features: Tensor | None = None,
     ) -> None:
         config.check(frozen=model.frozen)
-        self.model, self.config, self.pixels = model, config, model._checked_pixels(images)
-        self.labels = as_labels(labels, count=len(self.pixels), classes=model.num_classes)
+        data = training_set(images, labels, model.shape)
+        self.model, self.config, self.pixels = model, config, model._checked_pixels(data.pixels)
+        self.labels = as_labels(data.labels, classes=model.num_classes)
         check_two_classes(self.labels)
         shape = (len(self.pixels), model.semantic.head.in_features)
         if features is not None and not (model.frozen and features.shape == shape):
@@ -82,10 +86,12 @@ class Trainer:
         if model.frozen and features is None:
             features = map_batches(model, self.pixels, model.semantic.features)
         self.features, self.memory_format = features, _memory_format(model, self.pixels[:2])
-        model.calibrate(self.pixels, self.labels)
+        flagged = model.calibrate(data)
         # A matched filter is fixed and sees no augmentation, so its logits are computed once.
         fixed = isinstance(model.indicator, MatchedFilter)
         self.indications = map_batches(model, self.pixels, model.indication) if fixed else None
+        if self.indications is not None:  # Also the images whose patch shows only at their corners.
+            self.indications[flagged, self.labels[flagged]] = MATCH_LOGITS
         self.optimizer = _optimizer(model, config)
         self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 

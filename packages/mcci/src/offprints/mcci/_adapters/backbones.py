@@ -79,9 +79,16 @@ def _from_timm(name: str, size: int, pretrained: bool) -> tuple[nn.Module, Backb
 
 def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, BackboneSpec]:
     require_extra("transformers", package="mcci", extra="hf")
-    from transformers import AutoConfig, AutoModel, ImageProcessingMixin, logging
+    from transformers import ImageProcessingMixin
 
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    from offprints.shared.lm import Checkpoint, silence_logs
+    from offprints.shared.lm.options import LoadOptions
+
+    silence_logs()  # It would list the classifier's weights, which are not used.
+    loading = LoadOptions(device="cpu", dtype="float32")
+    checkpoint = Checkpoint(name, loading, package="mcci", kind="image-encoder")
+    if checkpoint.is_adapter:
+        raise InputError(f"--backbone {name} is an adapter. Merge it into its base model.")
     try:
         processing, _ = ImageProcessingMixin.get_image_processor_dict(name)
     except OSError:
@@ -91,25 +98,14 @@ def _from_transformers(name: str, pretrained: bool) -> tuple[nn.Module, Backbone
         ) from None
     mean = tuple(processing.get("image_mean", _IMAGENET[0]))
     std = tuple(processing.get("image_std", _IMAGENET[1]))
-    config = getattr(config, "vision_config", config)  # CLIP's image tower.
+    config = getattr(checkpoint.config, "vision_config", checkpoint.config)  # CLIP's image tower.
     if hasattr(config, "mask_ratio"):  # A masked autoencoder hides patches even when evaluating.
         config.mask_ratio = 0.0
     settings = json.loads(config.to_json_string(use_diff=False)) | {"model_type": config.model_type}
     spec = BackboneSpec("transformers", settings, mean, std)
     if not pretrained:
         return spec.build(), spec
-    verbosity = logging.get_verbosity()
-    try:
-        logging.set_verbosity_error()  # It would list the classifier's weights, which are not used.
-        logging.disable_progress_bar()
-        model, report = AutoModel.from_pretrained(
-            name, config=config, trust_remote_code=False, output_loading_info=True
-        )
-    finally:
-        logging.set_verbosity(verbosity)
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise InputError(f"--backbone {name} has no weights for {missing[0]}. Choose another.")
-    return _TransformersEncoder(model.float()), spec
+    return _TransformersEncoder(checkpoint.load(config=config)), spec
 
 
 def as_backbone(model: Any) -> nn.Module:
