@@ -88,7 +88,8 @@ def _log_odds(
     qa_model: DocQAModel, pool: Sequence[Document], is_cached: bool, folder: Path | None
 ) -> list[list[float]]:
     final_layers = find_final_layers(qa_model.model) if is_cached else None
-    store, found = final_layers and ResidualStore(qa_model, final_layers, folder), []
+    store = ResidualStore(qa_model, final_layers, folder) if final_layers else None
+    found = []
     with frozen(qa_model.model), eval_mode(qa_model.model):
         for examples in map(qa_model.encode, pool):
             with store.open(examples) if store else nullcontext() as path:

@@ -26,7 +26,7 @@ def read_images(source: Any, *, size: int | None = None) -> tuple[Tensor, list[s
         class's name or number, or None. In a folder, it is the name of the image's subfolder.
     """
     images = open_images(source)
-    sides = None if size is None else (check_int("size", size, below=4097),) * 2
+    sides = None if size is None else (check_int("size", size, below=4097), size)
     pixels = [*images.map(lambda image: to_pixels(image.read(), sides), torch.get_num_threads())]
     for row, image in zip(images.rows, pixels, strict=True):
         if image.shape != pixels[0].shape:

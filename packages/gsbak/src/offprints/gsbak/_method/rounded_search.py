@@ -58,7 +58,7 @@ class RoundedSearch(FastSearch):
 
     def _is_too_coarse(self) -> bool:
         step, scores = self._rounding_step(), probabilities(self._arrays["source"], self._kind)
-        return step >= 0.1 or -self._goal.gap(scores) < (_FEWEST_STEPS - 0.5) * step
+        return step >= 0.1 or -float(self._goal.gap(scores)) < (_FEWEST_STEPS - 0.5) * step
 
     def _measure_slopes(self, subspace: Subspace, here: Array) -> Querying[Array]:
         """Each logit's slope in each direction, shrunk by the share of it that is noise."""
