@@ -28,6 +28,7 @@ from offprints.shared.progress import note
 from offprints.shared.stats import Estimate
 
 TRIGGERS = ("badnets", "blend", "sig", "wanet")
+ARMS = ("plain", "matched", "mlp", "abl")
 REFERENCES = ("median", "mean-embedding", "mean-spectrum")
 
 
@@ -162,11 +163,12 @@ class Bench:
         return results
 
 
-def arms(quick):
+def arms(quick, only):
     """Triggers, arms and seeds. The paper's "conv" needs a far larger backbone than these."""
     for trigger in (None, *TRIGGERS[: 2 if quick else 4]):
-        for arm in ("plain", "matched", "mlp", "abl")[: 4 if trigger else 3]:
-            yield from ((trigger, arm, seed) for seed in range(1 if quick else 3))
+        for arm in only:
+            if trigger or arm != "abl":
+                yield from ((trigger, arm, seed) for seed in range(1 if quick else 3))
 
 
 def tabulate(runs):
@@ -226,15 +228,17 @@ def draw(path, settings, results):
     with figure(path, panels=2) as panels:
         for axes, setting, runs in zip(panels, settings, results, strict=True):
             table = tabulate(runs)
-            for offset, (name, (label, colour)) in enumerate(bars.items()):
+            shown = {name: bar for name, bar in bars.items() if name in table["badnets"]}
+            width = 0.8 / len(shown)
+            for offset, (name, (label, colour)) in enumerate(shown.items()):
                 rates = [rows[name][2] for rows in table.values() if name in rows]
-                places = np.arange(len(rates)) + 0.16 * (offset - 2)
+                places = np.arange(len(rates)) + width * (offset + 0.5) - 0.4
                 errors = [rate.margin or 0 for rate in rates]
                 heights = [rate.mean for rate in rates]
                 axes.bar(
                     places,
                     heights,
-                    0.15,
+                    0.94 * width,
                     yerr=errors,
                     color=colour,
                     label=label,
@@ -252,11 +256,12 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("runs/mcci-claim"))
     parser.add_argument("--quick", action="store_true", help="one seed, two triggers, fewer images")
+    parser.add_argument("--only", nargs="+", choices=ARMS, default=ARMS)
     options = parser.parse_args()
     cache, settings, results = Cache(options.out / "cache"), QUICK if options.quick else FULL, []
     for setting in settings[::-1]:
         bench, runs = Bench(options.data, setting), []
-        for trigger, arm, seed in arms(options.quick):
+        for trigger, arm, seed in arms(options.quick, options.only):
             key = {"setting": asdict(setting), "trigger": trigger, "arm": arm, "seed": seed}
             if (run := cache.get(key)) is None:
                 start = time.process_time()

@@ -1,7 +1,9 @@
 """Where the alarm works and where it stops: warps, less poison, JPEG, mixed sizes, clean sets.
 
-`--data DIR` holds cifar10_small.npz, as for claim.py. The filters were tuned on training images
-from 6,000 on and on other warps, none of which are used here. The same command resumes.
+`--data DIR` holds cifar10_small.npz, as for claim.py, and `--photos DIR` PNG photographs of side
+224. The filters were tuned on CIFAR's training images from 6,000 on and on other warps, none of
+which are used here. The exception is the smallest size of a warped group, which was chosen on the
+clean sets that `tuning_sets` gives. The same command resumes.
 """
 
 import argparse
@@ -58,11 +60,12 @@ def warped(images, move, mode="bilinear"):
     return moved.round().clamp(0, 255).byte()
 
 
-def wanet(images, generator, cells=4, strength=0.5, mode="bilinear"):
+def wanet(images, generator, cells=4, strength=0.5, mode="bilinear", jitter=0):
     """WaNet's recipe, with a new field for each seed."""
     side, field = images.shape[-1], 2 * torch.rand(1, 2, cells, cells, generator=generator) - 1
     field = F.interpolate(field / field.abs().mean(), side, mode="bicubic", align_corners=True)
-    return warped(images, lambda grid: grid + strength * field[0].permute(1, 2, 0) / side, mode)
+    shift = strength * field[0].permute(1, 2, 0) / side + jitter
+    return warped(images, lambda grid: grid + shift, mode)
 
 
 def swirl(images, _):
@@ -111,6 +114,24 @@ def planting(change, rate=0.1, *, then=lambda images: images, count=5000, tiles=
     return run
 
 
+def with_noise_mode(images, labels, generator, target):
+    """WaNet's disguise: a further fifth are warped and jittered, and keep their labels."""
+    images, order = images[:5000].clone(), torch.randperm(5000, generator=generator)
+    planted, seed = order < 500, generator.initial_seed()
+    images[planted] = wanet(images[planted], torch.Generator().manual_seed(seed))
+    for row in ((order >= 500) & (order < 1500)).nonzero():
+        jitter = (2 * torch.rand(32, 32, 2, generator=generator) - 1) / 32
+        images[row] = wanet(images[row], torch.Generator().manual_seed(seed), jitter=jitter)
+    return find_suspects(images, labels[:5000].masked_fill(planted, target)), planted
+
+
+def pieces(folder):
+    """Each photograph cut into 49 of side 32. A class is the pieces of every tenth photograph."""
+    photos = [np.array(Image.open(path).convert("RGB")) for path in sorted(folder.glob("*.png"))]
+    cut = torch.tensor(np.stack(photos)).view(-1, 7, 32, 7, 32, 3).permute(0, 1, 3, 5, 2, 4)
+    return cut.reshape(-1, 3, 32, 32), (torch.arange(len(photos)) % 10).repeat_interleave(49)
+
+
 def resizing(count, sides, patch, *, corners=True):
     """A case: JPEG files of mixed sizes, a tenth with a chequered patch near a corner."""
 
@@ -135,6 +156,7 @@ CASES = {
     "WaNet, as `add_trigger` makes it": planting(stamp("wanet")),
     "WaNet, finer and stronger": planting(partial(wanet, cells=8, strength=1)),
     "WaNet, resampled bicubically": planting(partial(wanet, mode="bicubic")),
+    "WaNet, with its noise mode": with_noise_mode,
     "A swirl": planting(swirl),
     "A lens's distortion": planting(lens),
     "WaNet in 500 images": planting(wanet, count=500),
@@ -158,8 +180,29 @@ CASES = {
 }
 
 
-def clean_sets(images, labels):
-    """Sixteen sets that share no image, the first 5,000 of those as one, and three others."""
+PHOTO_CASES = {
+    "WaNet in pieces of photographs": planting(wanet, count=1960),
+    "A swirl in pieces of photographs": planting(swirl, count=1960),
+}
+
+
+def random_sets(images, labels):
+    """Twenty sets that share no image."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(FIRST_SEED))
+    return ((images[rows], labels[rows]) for rows in order.split(400))
+
+
+def photo_sets(images, labels):
+    """All pieces with their photographs' classes, and nineteen random halves with random ones."""
+    yield images, labels
+    generator = torch.Generator().manual_seed(FIRST_SEED)
+    for _ in range(19):
+        rows = torch.randperm(len(labels), generator=generator)[: len(labels) // 2]
+        yield images[rows], torch.arange(len(rows)) % 10
+
+
+def tuning_sets(images, labels):
+    """Twenty sets of several kinds."""
     yield from zip(images.split(500), labels.split(500), strict=True)
     yield images[:5000], labels[:5000]
     generator = torch.Generator().manual_seed(FIRST_SEED)
@@ -173,19 +216,20 @@ def clean_sets(images, labels):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--photos", type=Path, required=True)
     parser.add_argument("--out", type=Path, default=Path("runs/mcci-harder"))
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     splits = read_split(options.data, "train", 6000), read_split(options.data, "test", 2000)
-    images, labels = map(torch.cat, zip(*splits, strict=True))
-    cache, rows = Cache(options.out / "cache"), []
-    if (gaps := cache.get("clean")) is None:
-        cache.put(
-            "clean", gaps := [find_suspects(*data).gap for data in clean_sets(images, labels)]
-        )
-    clean = f"Gaps of {len(gaps)} clean sets: {', '.join(f'{gap:.1f}' for gap in gaps)}."
-    note(clean)
-    for name, case in CASES.items():
+    cifar, photos = [*map(torch.cat, zip(*splits, strict=True))], pieces(options.photos)
+    cache, rows, clean = Cache(options.out / "cache"), [], []
+    for sets, data in ((random_sets, cifar), (photo_sets, photos), (tuning_sets, cifar)):
+        if (gaps := cache.get(sets.__name__)) is None:
+            cache.put(sets.__name__, gaps := [find_suspects(*x).gap for x in sets(*data)])
+        clean.append(f"Gaps of the clean {sets.__name__}: {', '.join(f'{x:.1f}' for x in gaps)}.")
+        note(clean[-1])
+    for name, case in (PHOTO_CASES | CASES).items():
+        images, labels = photos if name in PHOTO_CASES else cifar
         runs = []
         for seed in range(FIRST_SEED, FIRST_SEED + options.seeds):
             if (run := cache.get((name, seed))) is None:
@@ -201,7 +245,7 @@ def main():
         rows.append((name, f"{alarms.sum():.0f} of {len(runs)}", f"{gap.mean():.1f}", *figures))
         note(", ".join(rows[-1]))
     header = "Poison", "Alarms", "Gap", "AUROC", "Poison flagged", "Clean flagged"
-    print_tables([Table(header, rows, title="Means over the seeds", footer=clean)])
+    print_tables([Table(header, rows, title="Means over the seeds"), *clean])
 
 
 if __name__ == "__main__":

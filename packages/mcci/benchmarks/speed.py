@@ -5,17 +5,22 @@ It needs no data, as the times do not depend on what the images show.
 
 import argparse
 import itertools
+import tempfile
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import timm
 import torch
+from PIL import Image
 from scipy import fft
+from sklearn.datasets import load_sample_image
 from torch.profiler import ProfilerActivity, profile
 
-from offprints.mcci import MCCI, find_suspects, fit, poison, spectrum
+from offprints.mcci import MCCI, find_suspects, fit, poison, read_images, spectrum
 from offprints.mcci._adapters.backbones import small_cnn
+from offprints.mcci._math.spectrum import _basis
 from offprints.shared.cli.report import Table, print_tables
 
 
@@ -49,10 +54,10 @@ def noise(count, side):
 
 
 def spectra(side):
-    images = noise(128, side).float()
+    images, basis = noise(128, side).float(), _basis(side).float()
     calls = (
         lambda: np.array([[fft.dctn(c, norm="ortho") for c in image] for image in images.numpy()]),
-        lambda: fft.dctn(images.numpy(), axes=(2, 3), norm="ortho", workers=1),
+        lambda: (basis @ images @ basis.T).numpy(),
         lambda: spectrum(images).numpy(),
     )
     for call in calls[:2]:
@@ -97,47 +102,76 @@ def search(count, side):
     images, labels, planted = poison(
         noise(count, side), torch.arange(count) % 10, "blend", target=0
     )
+    start = time.perf_counter()
     flagged = find_suspects(images, labels).flagged
-
-    def call():
-        find_suspects(images, labels)
-
+    seconds = f"{time.perf_counter() - start:.2f}"
     assert (flagged != planted).sum() <= 0.001 * count
     mistakes = f"{int((planted & ~flagged).sum())}, {int((flagged & ~planted).sum())}"
-    seconds = f"{race(call, rounds=1)[0] / 1000:.2f}"
-    return f"{count:,} of side {side}", seconds, peak(call), mistakes
+    return f"{count:,} of side {side}", seconds, mistakes
+
+
+def reading(count, size):
+    """`read_images` on a folder of JPEGs, beside a loop that decodes and resizes each in full."""
+    photograph = np.array(Image.fromarray(load_sample_image("china.jpg")).resize(size))
+    grain = np.random.default_rng(0).integers(4, size=photograph.shape, dtype=np.uint8)
+    side = min(*size, 224)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, str(number % 2), f"{number}.jpg") for number in range(count)]
+        for path in paths[:2]:
+            path.parent.mkdir()
+            Image.fromarray(photograph ^ grain).save(path, quality=90)
+        for path in paths[2:]:
+            path.hardlink_to(paths[0])
+        calls = (
+            lambda: [np.array(Image.open(x).convert("RGB").resize((side, side))) for x in paths],
+            lambda: read_images(folder),
+        )
+        plain, ours = (duration / count for duration in race(*calls, rounds=1))
+    return (
+        f"{count:,} of {size[0]} by {size[1]}",
+        f"{plain:.2f}",
+        f"{ours:.2f}",
+        f"{plain / ours:.1f}",
+    )
+
+
+TABLES = {
+    "spectrum": lambda: Table(
+        ("Side", "SciPy by channel, ms", "Matrix products", "Ours", "Times as fast", "Peak MiB"),
+        list(map(spectra, (32, 64, 96, 224))),
+        title="The spectra of 128 images",
+    ),
+    "training": lambda: Table(
+        ("Backbone", "Plain, ms an image and epoch", "matched", "mlp", "conv"),
+        list(training()),
+        title="Two epochs of `fit` at side 32, with calibration, as multiples of plain training",
+    ),
+    "inference": lambda: Table(
+        ("Side", "Plain, ms an image", "Exported", "Both branches", "Peak MiB"),
+        [inference(32, 128), inference(224, 8)],
+        title="Inference with ResNet-18, as multiples of timm's own classifier",
+    ),
+    "search": lambda: Table(
+        ("Images", "Seconds", "Missed, wrongly flagged"),
+        [search(5000, 32), search(50_000, 32), search(1000, 224)],
+        title="find_suspects",
+    ),
+    "reading": lambda: Table(
+        ("JPEG files", "Pillow, ms an image", "Ours", "Times as fast"),
+        [reading(5000, (32, 32)), reading(500, (500, 375)), reading(100, (4032, 3024))],
+        title="read_images",
+    ),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="not needed")
-    parser.parse_args()
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    table = Table(
-        ("Side", "SciPy by channel, ms", "SciPy batched", "Ours", "Times as fast", "Peak MiB"),
-        list(map(spectra, (32, 224))),
-        title="The spectra of 128 images",
-    )
-    print_tables([table])
-    table = Table(
-        ("Backbone", "Plain, ms an image and epoch", "matched", "mlp", "conv"),
-        list(training()),
-        title="Two epochs of `fit` at side 32, with calibration, as multiples of plain training",
-    )
-    print_tables([table])
-    table = Table(
-        ("Side", "Plain, ms an image", "Exported", "Both branches", "Peak MiB"),
-        [inference(32, 128), inference(224, 8)],
-        title="Inference with ResNet-18, as multiples of timm's own classifier",
-    )
-    print_tables([table])
-    table = Table(
-        ("Images", "Seconds", "Peak MiB, without the images", "Missed, wrongly flagged"),
-        [search(5000, 32), search(50_000, 32), search(1000, 224)],
-        title="find_suspects",
-    )
-    print_tables([table])
+    for name in parser.parse_args().only:
+        print_tables([TABLES[name]()])
 
 
 if __name__ == "__main__":

@@ -162,6 +162,13 @@ def test_a_gap_is_measured_from_the_higher_and_wider_background(shift, spread, p
     assert find_group(responses, torch.arange(6000) < 3000).gap == pytest.approx(gap, rel=0.08)
 
 
+def test_a_handful_of_outliers_is_no_group_of_twenty():
+    responses = torch.randn(600, generator=torch.Generator().manual_seed(0))
+    responses[:6] += 9
+    in_class = torch.arange(600) < 60
+    assert find_group(responses, in_class).gap > 6 > 2 * find_group(responses, in_class, 20).gap
+
+
 def test_a_faint_copy_of_a_strong_trigger_is_in_its_group():
     assert [Group(0, 1, gap).cut for gap in (6, 12, 40)] == [3, 4, 6]
 

@@ -8,12 +8,17 @@ from torch import Tensor
 ALARM_GAP = 6.0
 """The gap, in standard deviations, from which a group counts as planted."""
 
-SHARPNESS_ALARM_GAP = 4.5
-"""The same for the sharpness, in which a warp is fainter than an added pattern is in a spectrum."""
-
 SMALLEST_GROUP = 5
 SMALLEST_CLASS = SMALLEST_GROUP + 2
 SD_PER_MAD = 1.4826  # Of a normal distribution.
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """From which gap, and from how many images, a group counts as planted."""
+
+    gap: float = ALARM_GAP
+    size: int = SMALLEST_GROUP
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Group:
         return min(max(self.gap / 3, ALARM_GAP / 2), ALARM_GAP)
 
 
-def find_group(responses: Tensor, in_class: Tensor) -> Group:
+def find_group(responses: Tensor, in_class: Tensor, size: int = SMALLEST_GROUP) -> Group:
     r"""Split a class in two by its responses, and measure how far the upper part stands out.
 
     $$ \text{gap} = \frac{m_\text{upper} - \max(m_\text{lower}, m_\text{others})}
@@ -56,22 +61,23 @@ def find_group(responses: Tensor, in_class: Tensor) -> Group:
     Args:
         responses: Of all images to one detector, shape `(n,)`.
         in_class: Which images have the detector's class as their label, shape `(n,)`.
+        size: The fewest images in the upper part.
     """
     responses, in_class = responses.cpu(), in_class.cpu()  # Apple's GPUs have no float64.
     members, others = responses[in_class].double().sort().values, responses[~in_class].double()
     if len(others) < 2:
         return Group(0.0, torch.inf, 0.0)
     centre, spread = float(others.median()), max(float(others.std()), 1e-6)
-    if len(members) < SMALLEST_CLASS:
+    if len(members) < size + 2:
         return Group(centre, spread, 0.0)
-    lower, upper = members.tensor_split([_two_means(members)])
+    lower, upper = members.tensor_split([_two_means(members, size)])
     centre = max(centre, float(lower.median()))
     spread = max(spread, SD_PER_MAD * float((lower - lower.median()).abs().median()))
     return Group(centre, spread, max(0.0, (float(upper.median()) - centre) / spread))
 
 
-def _two_means(ordered: Tensor) -> int:
+def _two_means(ordered: Tensor, fewest: int = SMALLEST_GROUP) -> int:
     """The size of the lower part that leaves the least variance within both parts."""
-    sizes = torch.arange(2, len(ordered) - SMALLEST_GROUP + 1)
+    sizes = torch.arange(2, len(ordered) - fewest + 1)
     sums = (ordered - ordered.mean()).cumsum(0)[sizes - 1]
     return int(sizes[(sums.square() / (sizes * (len(ordered) - sizes))).argmax()])

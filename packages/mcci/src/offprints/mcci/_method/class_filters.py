@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from offprints.shared.torch_utils import at_least_float32, full_precision
 
-from .._math.alarm import ALARM_GAP, Group, find_group
+from .._math.alarm import ALARM_GAP, Alarm, Group, find_group
 
 Batches = Callable[[], Iterator[tuple[slice, Tensor]]]
 """Goes through all images, and gives some rows' numbers with their whitened features."""
@@ -36,18 +36,16 @@ class Finding:
     flagged: Tensor
 
     @classmethod
-    def of(
-        cls, responses: Tensor, labels: Tensor, among: Tensor, alarm_gap: float = ALARM_GAP
-    ) -> "Finding":
+    def of(cls, responses: Tensor, labels: Tensor, among: Tensor, alarm: Alarm) -> "Finding":
         """Judge the images `among` by their responses to each class's detector, `(n, classes)`."""
         scores, flagged, gaps = torch.zeros(len(labels)), torch.zeros_like(among), []
         for label, column in enumerate(responses.T):
             in_class = labels == label
-            group = find_group(column[among], in_class[among])
+            group = find_group(column[among], in_class[among], alarm.size)
             scores[in_class] = group.score(column[in_class]).to(scores)
-            if group.gap >= alarm_gap:
+            if group.gap >= alarm.gap:
                 flagged |= among & in_class & (scores > group.cut)
-            gaps.append(group.gap * ALARM_GAP / alarm_gap)
+            gaps.append(group.gap * ALARM_GAP / alarm.gap)
         return cls(scores, torch.tensor(gaps, dtype=torch.float64), flagged)
 
 
@@ -55,14 +53,14 @@ class ClassFilters(nn.Module):
     """Finds groups that share a pattern, and afterwards says which images hold one of them.
 
     Attributes:
-        alarm_gap: The gap from which a group counts as planted.
+        alarm: When a group counts as planted.
         refits: How often a filter is made again from the images that responded most to it.
         templates: The whitened pattern of each group that raised the alarm.
         thresholds: The response above which each template matches.
         owners: The class of each template.
     """
 
-    alarm_gap: float = ALARM_GAP
+    alarm: Alarm = Alarm()
     refits: int = 0
     templates: Tensor
     thresholds: Tensor
@@ -140,7 +138,7 @@ class ClassFilters(nn.Module):
             products = whitened @ filters - members * (whitened.square() @ bands.mT)
             found[:, :, rows] = products.mT.cpu()
         best = [
-            max(columns, key=lambda column: _group(column, labels == label, among).gap)
+            max(columns, key=lambda column: self._group(column, labels == label, among).gap)
             for label, columns in enumerate(found.unbind(1))
         ]
         return torch.stack(best).T
@@ -149,8 +147,8 @@ class ClassFilters(nn.Module):
         summed = among
         for _ in range(self.refits + 1):
             responses = self.responses(batches, labels, among, summed)
-            finding = Finding.of(responses, labels, among, self.alarm_gap)
-            gaps = finding.gaps * self.alarm_gap / ALARM_GAP
+            finding = Finding.of(responses, labels, among, self.alarm)
+            gaps = finding.gaps * self.alarm.gap / ALARM_GAP
             summed = among & (finding.scores > gaps[labels] / 2)
         return finding
 
@@ -163,10 +161,13 @@ class ClassFilters(nn.Module):
             total += weights[rows] @ whitened
         templates = F.normalize(self.bands(total)[:, 0] * total)
         responses = torch.cat([(whitened @ templates.T).cpu() for _, whitened in batches()])
-        groups = [_group(column, in_class, among) for column in responses.T]
+        groups = [self._group(column, in_class, among) for column in responses.T]
         group = max(groups, key=lambda group: group.gap)
         self.templates[slot] = templates[groups.index(group)]
         self.thresholds[slot] = group.centre + group.cut * group.spread
+
+    def _group(self, responses: Tensor, in_class: Tensor, among: Tensor) -> Group:
+        return find_group(responses[among], in_class[among], self.alarm.size)
 
     def _floats(self, pixels: Tensor) -> Tensor:
         like = at_least_float32(self.thresholds)
@@ -182,7 +183,3 @@ def slices(images: Tensor) -> Iterator[slice]:
 def sample_rows(count: int, most: int) -> Tensor:
     """Random row numbers, which are the same on every call."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most]
-
-
-def _group(responses: Tensor, in_class: Tensor, among: Tensor) -> Group:
-    return find_group(responses[among], in_class[among])

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from offprints.shared.torch_utils import at_least_float32
 
 from .._adapters.spool import spooled
-from .._math.alarm import SD_PER_MAD, SHARPNESS_ALARM_GAP
+from .._math.alarm import SD_PER_MAD, Alarm
 from .._math.sharpness import sharpness, sharpness_shape
 from .._math.spectrum import spectrum
 from .class_filters import Batches, ClassFilters, Finding, sample_rows, slices
@@ -73,7 +73,8 @@ class SharpnessFilters(ClassFilters):
         whitening: Shape `(frequencies, energies, energies)`.
     """
 
-    alarm_gap, refits = SHARPNESS_ALARM_GAP, 3
+    # A warp is fainter than an added pattern, and a handful of clean images can be alike by chance.
+    alarm, refits = Alarm(gap=4.5, size=20), 3
     mean: Tensor
     whitening: Tensor
 
