@@ -107,6 +107,14 @@ def test_a_document_that_cannot_be_read_is_never_passed_over(name, content, word
     assert texts(exclude=["a.*"]) == texts(drop_bad_rows=True) == ["b"]
 
 
+def test_a_site_that_sphinx_built_gives_each_page_once():
+    pages = ["_sources/index.rst.txt", "genindex-A.html", "index.html", "search.html"]
+    write({f"docs/{name}": name for name in pages})
+    assert texts() == pages
+    write({"docs/searchindex.js": ""})
+    assert texts() == ["index.html"]
+
+
 def test_the_pages_of_a_pdf_that_have_no_text_are_listed(caplog):
     write({"docs/a.pdf": pdf("Open V2.", "", "Close V3.")})
     assert "Close V3." in texts()[0]

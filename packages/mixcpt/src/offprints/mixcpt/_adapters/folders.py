@@ -4,6 +4,7 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +22,8 @@ _GENERATED = ("node_modules", "site-packages", "__pycache__", "_build", "_site")
 # These may hold a guide to building, so they are output only if a site was built in them.
 _MAYBE_GENERATED = ("build", "dist", "out", "public", "site", "book")
 _BUILT_PAGES = ("index.html", "html/index.html")
+# In a site that Sphinx built, these repeat or only list its pages.
+_SPHINX_EXTRAS = ("_sources", "_static", "genindex*.html", "*-modindex.html", "search.html")
 
 
 def corpus_files(folder: Path, exclude: Sequence[str]) -> tuple[list[Path], Skipped]:
@@ -83,6 +86,8 @@ def _hidden(folder: Path) -> Iterator[Path]:
 
 
 def _is_generated(path: Path) -> bool:
+    if any(fnmatchcase(path.name, pattern) for pattern in _SPHINX_EXTRAS):
+        return path.with_name("searchindex.js").is_file()
     if path.name in _MAYBE_GENERATED:
         return any((path / page).is_file() for page in _BUILT_PAGES)
     return path.name in _GENERATED
