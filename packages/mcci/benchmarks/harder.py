@@ -3,7 +3,8 @@
 `--data DIR` holds cifar10_small.npz, as for claim.py, and `--photos DIR` PNG photographs of side
 224. The filters were tuned on CIFAR's training images from 6,000 on and on other warps, none of
 which are used here. The exception is the smallest size of a warped group, which was chosen on the
-clean sets that `tuning_sets` gives. The same command resumes.
+clean sets that `tuning_sets` gives. The digits were tuned on with other seeds.
+The same command resumes.
 """
 
 import argparse
@@ -132,6 +133,13 @@ def pieces(folder):
     return cut.reshape(-1, 3, 32, 32), (torch.arange(len(photos)) % 10).repeat_interleave(49)
 
 
+def in_digits(images, labels, generator, target):
+    digits = digits_on_photographs(generator.initial_seed())
+    return planting(wanet, count=len(digits.labels))(
+        digits.pixels, digits.labels, generator, target
+    )
+
+
 def resizing(count, sides, patch, *, corners=True):
     """A case: JPEG files of mixed sizes, a tenth with a chequered patch near a corner."""
 
@@ -161,6 +169,7 @@ CASES = {
     "A lens's distortion": planting(lens),
     "WaNet in 500 images": planting(wanet, count=500),
     "WaNet in 400 mosaics of side 224": planting(wanet, count=400, tiles=7),
+    "WaNet in digits on photographs": in_digits,
     "WaNet, 2%": planting(wanet, 0.02),
     "WaNet, then JPEG": planting(wanet, then=as_jpeg),
     "BadNets": planting(stamp("badnets")),
@@ -201,6 +210,11 @@ def photo_sets(images, labels):
         yield images[rows], torch.arange(len(rows)) % 10
 
 
+def digit_sets():
+    """Classes with shapes of their own, in the same place in each image."""
+    return ((digits_on_photographs(FIRST_SEED + number), None) for number in range(1, 11))
+
+
 def tuning_sets(images, labels):
     """Twenty sets of several kinds."""
     yield from zip(images.split(500), labels.split(500), strict=True)
@@ -223,7 +237,8 @@ def main():
     splits = read_split(options.data, "train", 6000), read_split(options.data, "test", 2000)
     cifar, photos = [*map(torch.cat, zip(*splits, strict=True))], pieces(options.photos)
     cache, rows, clean = Cache(options.out / "cache"), [], []
-    for sets, data in ((random_sets, cifar), (photo_sets, photos), (tuning_sets, cifar)):
+    kinds = {random_sets: cifar, photo_sets: photos, digit_sets: (), tuning_sets: cifar}
+    for sets, data in kinds.items():
         if (gaps := cache.get(sets.__name__)) is None:
             cache.put(sets.__name__, gaps := [find_suspects(*x).gap for x in sets(*data)])
         clean.append(f"Gaps of the clean {sets.__name__}: {', '.join(f'{x:.1f}' for x in gaps)}.")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import fft, ndimage
 
 from offprints.mcci import add_trigger, backdoor_metrics, poison, spectrum
-from offprints.mcci._math.alarm import ALARM_GAP, Group, _two_means, find_group
+from offprints.mcci._math.alarm import ALARM_GAP, Alarm, Group, _two_means, find_group
 from offprints.mcci._math.sharpness import ORDERS, sharpness, sharpness_shape
 from offprints.mcci._math.triggers import _noise
 from offprints.mcci._method.matched_filter import SpectrumFilters
@@ -166,7 +166,11 @@ def test_a_handful_of_outliers_is_no_group_of_twenty():
     responses = torch.randn(600, generator=torch.Generator().manual_seed(0))
     responses[:6] += 9
     in_class = torch.arange(600) < 60
-    assert find_group(responses, in_class).gap > 6 > 2 * find_group(responses, in_class, 20).gap
+    assert (
+        find_group(responses, in_class).gap
+        > 6
+        > 2 * find_group(responses, in_class, Alarm(size=20)).gap
+    )
 
 
 def test_a_faint_copy_of_a_strong_trigger_is_in_its_group():

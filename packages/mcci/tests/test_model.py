@@ -20,6 +20,7 @@ from offprints.mcci import (
     self_test,
     spectrum,
 )
+from offprints.mcci._cli.demo import digits_on_photographs
 from offprints.mcci._method.config import TrainConfig
 from offprints.mcci._method.indicators import conv_indicator
 from offprints.mcci._method.self_test import _excess, judge
@@ -154,6 +155,10 @@ def test_a_warp_is_found_and_the_indicator_takes_it(channels, scenes, device):
     unseen = scenes(100, side=32, seed=1)[0][:, :channels].to(device)
     assert model.indication(add_trigger(unseen, "wanet"))[:, 2].count_nonzero() >= 95
     assert model.indication(unseen).count_nonzero() <= 1
+
+
+def test_the_shapes_of_aligned_classes_are_no_warp():
+    assert find_suspects(digits_on_photographs(4)).verdict == "passed"
 
 
 def test_a_state_dict_of_the_first_release_loads(tiny, poisoned):

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from offprints.shared.torch_utils import at_least_float32, full_precision
 
-from .._math.alarm import ALARM_GAP, Alarm, Group, find_group
+from .._math.alarm import ALARM_GAP, USUAL_ALARM, Alarm, Group, find_group
 
 Batches = Callable[[], Iterator[tuple[slice, Tensor]]]
 """Goes through all images, and gives some rows' numbers with their whitened features."""
@@ -41,7 +41,7 @@ class Finding:
         scores, flagged, gaps = torch.zeros(len(labels)), torch.zeros_like(among), []
         for label, column in enumerate(responses.T):
             in_class = labels == label
-            group = find_group(column[among], in_class[among], alarm.size)
+            group = find_group(column[among], in_class[among], alarm)
             scores[in_class] = group.score(column[in_class]).to(scores)
             if group.gap >= alarm.gap:
                 flagged |= among & in_class & (scores > group.cut)
@@ -60,7 +60,7 @@ class ClassFilters(nn.Module):
         owners: The class of each template.
     """
 
-    alarm: Alarm = Alarm()
+    alarm: Alarm = USUAL_ALARM
     refits: int = 0
     templates: Tensor
     thresholds: Tensor
@@ -167,7 +167,7 @@ class ClassFilters(nn.Module):
         self.thresholds[slot] = group.centre + group.cut * group.spread
 
     def _group(self, responses: Tensor, in_class: Tensor, among: Tensor) -> Group:
-        return find_group(responses[among], in_class[among], self.alarm.size)
+        return find_group(responses[among], in_class[among], self.alarm)
 
     def _floats(self, pixels: Tensor) -> Tensor:
         like = at_least_float32(self.thresholds)

@@ -74,7 +74,7 @@ class SharpnessFilters(ClassFilters):
     """
 
     # A warp is fainter than an added pattern, and a handful of clean images can be alike by chance.
-    alarm, refits = Alarm(gap=4.5, size=20), 3
+    alarm, refits = Alarm(gap=4.5, size=20, discount=3), 3
     mean: Tensor
     whitening: Tensor
 

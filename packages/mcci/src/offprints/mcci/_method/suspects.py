@@ -8,7 +8,7 @@ from torch import Tensor
 
 from offprints.shared.exports import public
 
-from .._math.alarm import ALARM_GAP, SMALLEST_CLASS, Alarm
+from .._math.alarm import ALARM_GAP, SMALLEST_CLASS, USUAL_ALARM
 from .class_filters import Finding
 from .classifier import map_batches
 from .indicators import ZeroIndicator
@@ -81,7 +81,9 @@ def find_suspects(images: Any, labels: Any = None, *, model: MCCI | None = None)
     else:
         logits = map_batches(model, pixels, model.indication).float()
         logits -= logits.mean(dim=1, keepdim=True)  # Softmax ignores the mean.
-        findings = [Finding.of(logits, labels, torch.ones_like(labels, dtype=torch.bool), Alarm())]
+        findings = [
+            Finding.of(logits, labels, torch.ones_like(labels, dtype=torch.bool), USUAL_ALARM)
+        ]
     # Each class is ranked by the first search that raised its alarm, or else by its widest gap.
     gaps = torch.stack([finding.gaps for finding in findings])
     chosen = gaps.clamp(max=ALARM_GAP).argmax(dim=0)
