@@ -104,6 +104,15 @@ def test_a_closed_output_is_no_verdict(body, streams, unbuffered):
     assert done.returncode == 2
 
 
+def test_help_into_a_closed_output_does_not_blame_the_users_code():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-c", SCRIPT.format("0").replace("[])", "['--help'])")]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert done.stderr == "error: standard output was closed before all was printed.\n"
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_kill_or_a_hang_up_ends_a_command_as_an_interrupt(number):
     script = SCRIPT.format(f"signal.raise_signal({int(number)})")

@@ -95,13 +95,14 @@ def _abandon_broken_streams() -> None:
 
 
 def _describe(error: BaseException) -> str:
+    # Rich, which prints the help, answers a closed output with an exit.
+    if isinstance(error.__context__ if isinstance(error, SystemExit) else error, BrokenPipeError):
+        return "standard output was closed before all was printed."
     if isinstance(error, SystemExit):
         return (
             f"your code called sys.exit({error.code!r:.40}) before there was a result. Put a "
             'script\'s own work under `if __name__ == "__main__":`.'
         )
-    if isinstance(error, BrokenPipeError):
-        return "standard output was closed before the result was printed."
     if isinstance(error, InputError | CycloptsError | RejectedError):
         return " ".join(str(error).split())
     if isinstance(error, OSError) and error.filename:
