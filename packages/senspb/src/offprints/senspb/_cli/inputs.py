@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from offprints.shared.errors import InputError
-from offprints.shared.io.records import column_name, column_numbers, read_records
+from offprints.shared.io.records import column_name
 
 from .._adapters.load import Ensemble, load
 from .._adapters.rows import Rows, are_real_names
@@ -24,17 +24,17 @@ class FileRows(Rows):
     """The rows of a table in a file."""
 
     def __init__(self, path: Path) -> None:
-        self.source, self._records = str(path), []
+        self.source, self.names = str(path), None
         self._numbers: dict[int, Array] = {}
 
     def places(self, names: Sequence[str]) -> list[int]:
         """Read the file only now, as the model's names tell its header from a title above it."""
-        if not self._records:
+        from offprints.shared.io.records.columns import read_columns  # Only tables need PyArrow.
+
+        if self.names is None:
             required = list(map(column_name, names)) if are_real_names(names) else []
-            self._records = read_records(self.source, required=required)
-            found = dict.fromkeys(name for record in self._records for name in record.fields)
-            self.names = self._names = list(found)
-            self.width = len(found)
+            self._file = read_columns(self.source, required=required)
+            self.names, self.width = self._file.names, len(self._file.names)
         return super().places(names)
 
     def dtype(self, at: int) -> str:
@@ -43,13 +43,13 @@ class FileRows(Rows):
 
     def labels(self, at: int) -> list[Any]:
         """A column's cells, with "" for an empty one."""
-        cells = (record.fields.get(self._names[at]) for record in self._records)
-        return ["" if cell is None else str(cell).strip() for cell in cells]
+        indices, texts = self._file.categories(self._file.names[at])
+        return np.array([text.strip() for text in texts], object)[indices[:, 0]].tolist()
 
     def numbers(self, at: int) -> Array:
         """A column of numbers, however they are written."""
         if at not in self._numbers:
-            self._numbers[at] = np.array(column_numbers(self._records, self._names[at]))
+            self._numbers[at] = self._file.numbers(self._file.names[at])
         return self._numbers[at]
 
     def given_names(self, names: Sequence[str]) -> tuple[str, ...]:
