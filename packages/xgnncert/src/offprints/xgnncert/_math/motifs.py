@@ -35,27 +35,43 @@ def find_copies(nodes: Sequence[int], edges: Mapping[Edge, int]) -> dict[Shape, 
         neighbours[u].append((v, kind))
         neighbours[v].append((u, kind))
     copies = defaultdict(list)
-    walks: list[tuple[tuple[int, ...], tuple[int, ...]]] = [
-        ((node,), (nodes[node],)) for node in neighbours
+    core = _two_core(neighbours)
+    # A ring is found once: from its smallest node, towards the smaller neighbour.
+    walks: list[tuple[tuple[int, ...], tuple[int, ...], bool]] = [
+        ((node,), (nodes[node],), node in core) for node in neighbours
     ]
     for _ in range(_MOST_WALKS):
         if not walks:
             return copies
-        walk, types = walks.pop()
-        if 1 < len(walk) <= LONGEST_PATH + 1 and walk[0] < walk[-1]:
+        walk, types, may_close = walks.pop()
+        first, last, size = walk[0], walk[-1], len(walk)
+        if size <= LONGEST_PATH + 1 and first < last:
             copies[Shape(is_ring=False, types=min(types, types[::-1]))].append(_edges_along(walk))
-        # A ring is found once: from its smallest node, towards the smaller neighbour.
-        may_close = walk[0] == min(walk)
-        for node, kind in neighbours[walk[-1]]:
-            if node == walk[0] and may_close and len(walk) > 2 and walk[1] < walk[-1]:
+        if size > LONGEST_PATH and not may_close:
+            continue
+        for node, kind in neighbours[last]:
+            if node not in walk:
+                may_still_close = may_close and node > first and node in core
+                if size <= LONGEST_PATH or (may_still_close and size < LONGEST_RING):
+                    walks.append(((*walk, node), (*types, kind, nodes[node]), may_still_close))
+            elif node == first and may_close and size > 2 and walk[1] < last:
                 copies[_ring((*types, kind))].append(_edges_along((*walk, node)))
-            longest = LONGEST_RING if may_close and node > walk[0] else LONGEST_PATH + 1
-            if len(walk) < longest and node not in walk:
-                walks.append(((*walk, node), (*types, kind, nodes[node])))
     raise InputError(
         f"A graph of {len(nodes):,} nodes and {len(edges):,} edges has over {_MOST_WALKS:,} short "
         "paths. Motifs suit sparse graphs, such as molecules: use `VotingClassifier` for this one."
     )
+
+
+def _two_core(neighbours: Mapping[int, list[tuple[int, int]]]) -> set[int]:
+    """The nodes that are left when leaves are cut off until there are none. It holds every ring."""
+    degrees = {node: len(others) for node, others in neighbours.items()}
+    leaves = [node for node, degree in degrees.items() if degree == 1]
+    while leaves:
+        for node, _ in neighbours[leaves.pop()]:
+            degrees[node] -= 1
+            if degrees[node] == 1:
+                leaves.append(node)
+    return {node for node, degree in degrees.items() if degree > 1}
 
 
 def _edges_along(walk: Sequence[int]) -> list[Edge]:

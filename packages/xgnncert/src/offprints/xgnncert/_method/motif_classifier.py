@@ -28,6 +28,7 @@ MOTIFS = Format("xgnncert/motifs", 1, ["offprints-xgnncert"])
 _MOST_COPIES = 4  # A motif may ask for up to so many copies of its shape.
 _MOST_TYPES = 500
 Row = tuple[float, ...]
+Found = dict["Motif", list[list[Edge]]]
 
 
 @public
@@ -155,19 +156,22 @@ class MotifClassifier:
 
     def certify(self, graph: Data) -> MotifCertificate:
         """A graph's class and explanation, with the flips that the class survives."""
-        nodes, edges = self._read(graph)
-        if not self._suffice(found := self._found(nodes, edges)):
+        if not self._suffice(found := self._found(*self._read(graph))):
             return MotifCertificate(0, (), ())
-        kept: dict[Edge, int] = {}  # In the order of the motifs, so the lightest are dropped first.
+        kept: dict[Edge, None] = {}  # In the motifs' order, so the lightest are dropped first.
         for motif, copies in found.items():
+            left = list(copies)
             for _ in range(motif.copies):
-                nearest = min(copies, key=lambda copy: len(set(copy) - kept.keys()))
-                copies.remove(nearest)
-                kept |= {edge: edges[edge] for edge in nearest}
-        for edge in reversed(list(kept)):
-            rest = {other: kind for other, kind in kept.items() if other != edge}
-            kept = rest if self._suffice(self._found(nodes, rest)) else kept
-        return MotifCertificate(1, tuple(sorted(kept)), tuple(self._found(nodes, kept)))
+                nearest = min(left, key=lambda copy: len(set(copy) - kept.keys()))
+                left.remove(nearest)
+                kept |= dict.fromkeys(nearest)
+        explanation = set(kept)
+        found = _within(found, explanation)
+        for edge in reversed(kept):
+            if self._suffice(rest := _within(found, explanation - {edge})):
+                found = rest
+                explanation.remove(edge)
+        return MotifCertificate(1, tuple(sorted(explanation)), tuple(found))
 
     def save(self, path: Path | str) -> None:
         """Write the whole classifier as JSON."""
@@ -194,15 +198,25 @@ class MotifClassifier:
         (checked,) = read_graphs([graph], [self.edge_labels] if self.edge_labels else [])
         return _typed(checked, self.node_types, self.edge_types)
 
-    def _found(self, nodes: list[int], edges: dict[Edge, int]) -> dict[Motif, list[list[Edge]]]:
+    def _found(self, nodes: list[int], edges: dict[Edge, int]) -> Found:
         """The motifs that a graph has, each with all copies of its shape."""
         copies = find_copies(nodes, edges)
-        found = {motif: list(copies.get(motif._shape, ())) for motif in self.motifs}
-        return {motif: some for motif, some in found.items() if len(some) >= motif.copies}
+        found = {motif: copies.get(motif._shape, []) for motif in self.motifs}
+        return _with_enough_copies(found)
 
     def _suffice(self, motifs: Iterable[Motif]) -> bool:
         # An exact sum, so that rounding cannot make more motifs weigh less.
         return math.fsum(motif.weight for motif in motifs) > self.threshold
+
+
+def _within(found: Found, edges: set[Edge]) -> Found:
+    """The motifs that are left of `found` when a graph is cut down to `edges`."""
+    left = {motif: list(filter(edges.issuperset, copies)) for motif, copies in found.items()}
+    return _with_enough_copies(left)
+
+
+def _with_enough_copies(found: Found) -> Found:
+    return {motif: copies for motif, copies in found.items() if len(copies) >= motif.copies}
 
 
 def _fit_motifs(
