@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import stats
 
 
 def t_margin(values: Sequence[float], *, level: float = 0.95) -> float | None:
@@ -16,13 +16,19 @@ def t_margin(values: Sequence[float], *, level: float = 0.95) -> float | None:
     if count == 1:
         return None
     error = math.sqrt(sum((value - mean) ** 2 for value in values) / (count - 1) / count)
-    return float(stats.t.ppf((1 + level) / 2, count - 1)) * error
+    return float(scipy.special.stdtrit(count - 1, (1 + level) / 2)) * error
 
 
 def wilson_interval(hits: int, count: int) -> tuple[float, float]:
     """The 95% interval of a share. It stays within 0 to 1, so it is not symmetric."""
-    low, high = stats.binomtest(hits, count).proportion_ci(method="wilson")
-    return float(low), float(high)
+    # By its formula, as importing `scipy.stats` takes longer than a small command's work.
+    z = statistics.NormalDist().inv_cdf(0.975)
+
+    def low_end(hits: int) -> float:
+        spread = z * math.sqrt(z**2 + 4 * hits * (count - hits) / count)
+        return (2 * hits + z**2 - spread) / (2 * (count + z**2)) if hits else 0.0
+
+    return low_end(hits), 1 - low_end(count - hits)
 
 
 def percentile_interval(draws: ArrayLike) -> tuple[float, float]:

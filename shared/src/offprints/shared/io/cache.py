@@ -131,10 +131,12 @@ class _Log:
     def find(self, digest: str) -> Any:
         with self._lock:
             line = self._read(self._path, digest) if self._path else self._lines.get(digest, b"")
+        if not line:
+            return None
         try:
             stored, value, *encoded = json.loads(line)
             value = base64.b64decode(encoded[0]) if encoded else value
-        except MALFORMED:  # There is none, or a kill or a full disk cut it short.
+        except MALFORMED:  # A kill or a full disk cut it short.
             return None
         return value if stored == digest else None
 

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+import scipy  # Its submodules load on first use, and `lr` mostly needs none.
 from numpy.typing import NDArray
-from scipy.integrate import quad
-from scipy.special import expit
 
 from offprints.shared.exports import public
 from offprints.shared.validate import check_choice, check_float, check_int, check_limit
@@ -15,7 +14,7 @@ from offprints.shared.validate import check_choice, check_float, check_int, chec
 from .choices import Loss
 from .limits import MOST_STEPS
 
-_SOFT_LABEL = float(expit(1))  # The soft label that cross-entropy fits with an output of 1.
+_SOFT_LABEL = 1 / (1 + math.exp(-1))  # The soft label that cross-entropy fits with an output of 1.
 Vector = NDArray[np.float64]
 
 
@@ -79,7 +78,7 @@ def toy_plateau(gamma: float, depth: float) -> float:
     def integrand(log_size: float) -> float:  # In log(1 + γF), which has no spike at F = 0.
         return math.exp(log_size * (2 / depth - 1)) / (1 - math.expm1(log_size) / gamma)
 
-    return quad(integrand, 0, math.log1p(gamma / 2))[0] / depth**2
+    return scipy.integrate.quad(integrand, 0, math.log1p(gamma / 2))[0] / depth**2
 
 
 def _descend(
@@ -104,7 +103,7 @@ def _descend(
             else:
                 value, output_grad = (
                     np.logaddexp(0, output) - _SOFT_LABEL * output,
-                    expit(output) - _SOFT_LABEL,
+                    scipy.special.expit(output) - _SOFT_LABEL,
                 )
             if not np.isfinite(value):
                 break

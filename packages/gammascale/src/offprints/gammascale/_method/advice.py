@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from scipy.optimize import brentq
+import scipy
 
 from offprints.shared.validate import check_float
 
@@ -87,4 +87,4 @@ def _largest_gamma(plateau: float, max_steps: float, rule: dict[str, Any]) -> fl
         return None
     if excess(highest := math.log(HIGHEST_GAMMA)) <= 0:
         return HIGHEST_GAMMA
-    return math.exp(brentq(excess, math.log(rule["base_gamma"]), highest))
+    return math.exp(scipy.optimize.brentq(excess, math.log(rule["base_gamma"]), highest))

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
 
 from offprints.shared.stats import percentile_interval, wilson_interval
 
@@ -52,7 +52,7 @@ def paired_rise(gained: int, lost: int, count: int, *, among: int = 1) -> Interv
         return Interval()
     up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
     error = math.sqrt((up + down - (up - down) ** 2) / (count + 2))
-    margin = float(stats.norm.isf(0.025 / among)) * error
+    margin = -NormalDist().inv_cdf(0.025 / among) * error
     low, high = max(up - down - margin, -1.0), min(up - down + margin, 1.0)
     return Interval((gained - lost) / count, low, high)
 
