@@ -144,6 +144,8 @@ def _sample_rows(rows: Sequence[Row], fraction: float, seed: int) -> list[int]:
     Rows are ranked by a hash of their text. So the sample does not depend on their order, and that
     of a larger fraction includes that of a smaller one.
     """
+    if fraction == 1:
+        return list(range(len(rows)))
     pairs = map(as_pair, rows)
     draws = [content_key(seed, p.get("prompt"), p["chosen"], p["rejected"]) for p in pairs]
     return sorted(sorted(range(len(rows)), key=draws.__getitem__)[: round(fraction * len(rows))])

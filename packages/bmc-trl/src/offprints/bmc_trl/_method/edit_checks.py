@@ -84,7 +84,7 @@ def failure_status(request: Request, reply: Reply, *, is_sample: bool = False) -
 
     def is_new(finds: Callable[[str], object]) -> bool:
         """An answer may well begin with "Sure," or decline, if one of the pair already does."""
-        return not (finds(request.chosen) or finds(request.rejected)) and bool(finds(edit))
+        return bool(finds(edit)) and not (finds(request.chosen) or finds(request.rejected))
 
     if is_new(reads_as_refusal):
         return "refusal"
