@@ -189,7 +189,9 @@ def rounded(args, cache):
         compare(f"{title}, {decimals} decimals", runs, [budget // 2, budget])
         fast, paper = (norms(histories, budget) for histories in runs.values())
         print(f"Largest: fast {fast.max():.3g}, paper {paper.max():.3g}.")
-        print(f"fast over paper, image by image: {np.sort(fast / paper).round(2)}\n")
+        either = np.isfinite(fast) | np.isfinite(paper)
+        ratios = np.sort(fast[either] / paper[either]).round(2)
+        print(f"fast over paper, image by image: {ratios}\n")
 
     models = [subjects.linear(7000 + number) for number in range(3 if args.quick else 20)]
     cases = [(model, image, least_norm(model, image, weights)) for model, image, weights in models]
