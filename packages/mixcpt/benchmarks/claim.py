@@ -37,20 +37,24 @@ SETTINGS = {
     "rate": 3e-4,
     "batch": 16,  # Documents in a step. The mixture adds general rows to them.
     "every": 6,
-    "most_steps": 120,
+    "most_steps": 240,
     "general_tokens": 20,
 }
 PLAIN, REPLAY, BY_SOURCE = "plain training", "plain replay", "loss by source"
 # Name -> (whether general rows are mixed in, the options).
 ARMS = {
     PLAIN: (False, {"alpha": 1}),
+    "plain, a third of the rate": (False, {"alpha": 1, "learning_rate": 1e-4}),
     "LoRA": (False, {"alpha": 1, "lora": 16, "learning_rate": 2e-3}),
     "swap": (False, {"swap": True}),
     "no swap": (False, {"alpha": 0.5}),
     REPLAY: (True, {"alpha": 1}),
     "swap, mixed": (True, {"swap": True}),
+    "swap, mixed, forward KL": (True, {"swap": True, "kl_direction": "forward"}),
     "no swap, mixed": (True, {"alpha": 0.5}),
-    BY_SOURCE: (True, {}),
+    "no swap, mixed, forward KL": (True, {"alpha": 0.5, "kl_direction": "forward"}),
+    "loss by source, reverse KL": (True, {"kl_direction": "reverse"}),
+    BY_SOURCE: (True, {"kl_direction": "forward"}),
 }
 
 
@@ -200,9 +204,10 @@ def print_results(points):
             rows.append([name, 0])
             continue
         steps, kl, loss = (Estimate.of([r[key] for r in reached]) for key in ("step", "kl", "loss"))
-        ratios = (ratio(name, control) for control in (PLAIN, REPLAY))
+        ratios = (ratio(name, control) for control in (PLAIN, REPLAY, BY_SOURCE))
         rows.append([name, len(reached), f"{steps.mean:.0f}", f"{kl:.2f}", *ratios, f"{loss:.2f}"])
-    header = ["", "seeds", "steps", "drift", "% of plain", "% of replay", "rise in loss"]
+    shares = ["% of\nplain", "% of\nreplay", "% of loss\nby source"]
+    header = ["", "seeds", "steps", "drift", *shares, "rise in loss"]
     title = f"On Wikipedia, in nats a token, at a recall of {SETTINGS['recall']:.0%}"
     print_tables([Table(header, rows, title, "± is a 95% interval over the seeds that got there.")])
 

@@ -27,7 +27,7 @@ def ours(model, folder, data=ROWS, **options):
     return build(MixCPTTrainer, MixCPTConfig, model, folder, data=data, **options)
 
 
-def dense_loss(model, teacher, weight):
+def dense_loss(model, teacher, weight, direction="forward"):
     total = 0
     for row in ROWS:
         ids = torch.tensor([row["input_ids"]], device=model.device)
@@ -35,7 +35,10 @@ def dense_loss(model, teacher, weight):
         if row["source"] == "domain":
             total -= log_p.gather(1, ids[0, 1:, None]).sum()
         else:
-            total += weight * (log_p.exp() * (log_p - log_q.detach())).sum()
+            first, second = log_q.detach(), log_p
+            if direction == "reverse":
+                first, second = second, first
+            total += weight * (first.exp() * (first - second)).sum()
     return total / sum(len(row["input_ids"]) - 1 for row in ROWS)
 
 
@@ -44,11 +47,12 @@ def dense_loss(model, teacher, weight):
     [
         {},
         {"general_weight": 1.5, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 6},
+        {"kl_direction": "reverse"},
         BEST_FIT,
         {"padding_free": True, "max_length": None},
         {"teacher_cache": "cache"},
     ],
-    ids=["padded", "accumulated", "best-fit", "flat", "cached"],
+    ids=["padded", "accumulated", "reverse", "best-fit", "flat", "cached"],
 )
 def test_documents_get_next_token_loss_and_general_rows_the_divergence(
     options, device, tmp_path, monkeypatch
@@ -60,7 +64,7 @@ def test_documents_get_next_token_loss_and_general_rows_the_divergence(
     teacher, weight = copy.deepcopy(model), options.get("general_weight", 4)
     optimiser = torch.optim.SGD(model.parameters(), 0.05)
     for _ in range(trainer.state.global_step):
-        dense_loss(model, teacher, weight).backward()
+        dense_loss(model, teacher, weight, options.get("kl_direction", "forward")).backward()
         optimiser.step()
         optimiser.zero_grad()
     assert_same(found, weights(model))
@@ -96,7 +100,7 @@ def test_a_stream_gets_the_same_loss(tmp_path):
 def test_without_general_rows_every_token_is_distilled_with_no_swap(tmp_path):
     found, expected = (
         trained(ours(tiny_model(), tmp_path, ROWS[:3], **options))
-        for options in ({}, {"alpha": 0.5})
+        for options in ({}, {"alpha": 0.5, "kl_direction": "reverse"})
     )
     assert_same(found, expected, atol=0)
     with pytest.raises(ValueError, match="needs documents and general rows"):

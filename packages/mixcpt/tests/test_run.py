@@ -164,7 +164,8 @@ def test_only_the_papers_loss_has_the_key_of_the_first_release():
 
     assert key(swap=True) == {} and key(swap=True, alpha=0.3) == {"cpt's alpha": 0.3}
     assert key(alpha=1) == {"cpt's alpha": 1}
-    assert key() == key(swap=False) == {"cpt's swap": False, "cpt's general_weight": 4}
+    default = {"cpt's swap": False, "cpt's general_weight": 4, "cpt's kl_direction": "forward"}
+    assert key() == key(swap=False) == default
 
 
 def test_only_what_can_change_the_weights_makes_a_stage_stale(command, monkeypatch):

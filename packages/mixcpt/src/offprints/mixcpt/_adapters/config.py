@@ -13,7 +13,7 @@ from offprints.shared.validate import check_float
 
 from .._math.loss import Direction, Objective
 
-GENERAL_WEIGHT = 4.0
+GENERAL_WEIGHT, GENERAL_DIRECTION = 4.0, "forward"  # The defaults of the loss by source.
 # Option -> (the value that switches it off, why no other is honoured).
 _REFUSED = {
     "loss_type": ("nll", "the loss is Mix-CPT's, and it is always chunked"),
@@ -36,7 +36,8 @@ class MixCPTConfig(SFTConfig):
         general_weight: The weight of a general token's divergence, in the loss by source: 4.
         alpha: The weight of next-token prediction where every token gets both terms: 0.5. One is
             plain training, and needs no teacher.
-        kl_direction: `"reverse"` or `"forward"`.
+        kl_direction: `"reverse"` or `"forward"`. By default it is forward in the loss by source,
+            and otherwise reverse.
         temperature: That of the distillation.
         swap: True is the paper's loss, which swaps the teacher's best guess with the true token.
         teacher_cache: A folder for the teacher's last hidden states. In later epochs and later
@@ -55,8 +56,9 @@ class MixCPTConfig(SFTConfig):
     alpha: float | None = field(
         default=None, metadata={"help": "Give every token both terms; 1 is plain training."}
     )
-    kl_direction: str = field(
-        default="reverse", metadata={"help": "The divergence's direction: reverse or forward."}
+    kl_direction: str | None = field(
+        default=None,
+        metadata={"help": "By default forward in the loss by source, and otherwise reverse."},
     )
     temperature: float = field(default=1.0, metadata={"help": "Temperature of the distillation."})
     swap: bool = field(
@@ -103,4 +105,6 @@ class MixCPTConfig(SFTConfig):
 def objective_of(config: MixCPTConfig, *, by_source: bool) -> Objective:
     """The loss of the tokens that have a teacher."""
     alpha = 0.0 if by_source else 0.5 if config.alpha is None else config.alpha
-    return Objective(alpha, cast(Direction, config.kl_direction), config.temperature, config.swap)
+    default = GENERAL_DIRECTION if by_source else "reverse"
+    direction = default if config.kl_direction is None else config.kl_direction
+    return Objective(alpha, cast(Direction, direction), config.temperature, config.swap)

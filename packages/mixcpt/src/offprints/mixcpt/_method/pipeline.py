@@ -28,7 +28,7 @@ from offprints.shared.trainer.policy import PolicySource
 from offprints.shared.trainer.tables import exact_rows
 from offprints.shared.validate import check_choice, check_counts, check_int
 
-from .._adapters.config import GENERAL_WEIGHT
+from .._adapters.config import GENERAL_DIRECTION, GENERAL_WEIGHT
 from .._adapters.load import model_source
 from .._adapters.rows import Reader, is_plain_dialogue
 from .._adapters.sources import Source, check_no_overlap, hub_commits, named_paths, source_digest
@@ -254,6 +254,7 @@ def _pretraining_dependencies(options: Mapping[str, Any], *, is_mixed: bool) -> 
         options["swap"] = False
         if is_mixed and options.get("alpha") is None:
             options["general_weight"] = options.get("general_weight") or GENERAL_WEIGHT
+            options["kl_direction"] = options.get("kl_direction") or GENERAL_DIRECTION
     found = options_in_key(options, "cpt")
     is_wrapped = options.get("packing", True) and options.get("packing_strategy") != "bfd"
     return found if is_wrapped else found | {"whether long documents were split": [True]}
