@@ -25,6 +25,7 @@ def test_each_token_of_a_long_text_is_scored_once_after_the_one_before(bos, monk
     assert tokenizer.eos_token_id not in ids and max(map(len, examples)) == 8
     before = [ids[0], *(example.answer[-1] for example in examples[:-1])]
     assert [example.prompt[-1] for example in examples] == before
+    assert "".join(row.answer for row in encoder.split(read_rows([{"text": TEXT}], ""))) == TEXT
 
 
 def test_a_texts_risk_is_the_models_own_loss(tokenizer, retain):

@@ -176,12 +176,14 @@ def split_texts(rows: Sequence[Row], model: Any, tokenizer: Any) -> list[Row]:
             raise InputError(
                 f"{row.where}: the model lacks a token of this. Use its own tokenizer."
             )
-        for first in range(0 if start else 1, len(ids), size):
+        unscored = 0 if start else 1  # Without a BOS token, nothing predicts the first.
+        for first in range(unscored, len(ids), size):
             read, scored = (
                 (*start, *ids[max(first - 1, 0) : first]),
                 tuple(ids[first : first + size]),
             )
-            found.append(replace(row, answer=tokenizer.decode(scored), tokens=(read, scored)))
+            text = tokenizer.decode(ids[0 if first == unscored else first : first + size])
+            found.append(replace(row, answer=text, tokens=(read, scored)))
     return found
 
 
