@@ -44,6 +44,7 @@ def rates_when_all_add(sandbox, scenarios, kinds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="google/flan-t5-base")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--out", type=Path, default=Path("runs/prefmanip-claim"))
     parser.add_argument("--quick", action="store_true", help="four scenarios")
     options = parser.parse_args()
@@ -51,7 +52,7 @@ def main():
     scenarios = parse_scenarios(built_in_toml() + more, parties=3, neutral=False)
     scenarios = scenarios[: 4 if options.quick else None]
     with tracker(options.model) as progress:
-        model = load_local(options.model, LoadOptions())
+        model = load_local(options.model, LoadOptions(dtype=options.dtype))
         sandbox = Sandbox(model, cache=options.out / "cache", progress=progress)
         result = game(sandbox, scenarios, discredit=True, exclusive=False)
         arms = {name: rates_when_all_add(sandbox, scenarios, kinds) for name, kinds in ARMS.items()}
