@@ -39,6 +39,12 @@ def test_the_result_goes_to_stdout_as_plain_text_and_warnings_to_stderr():
     assert "[bold]:smile:[/]" in outcome.out
 
 
+def test_numbers_line_up_on_the_right_and_sentences_on_the_left(capsys):
+    print_tables([Table(["name", "n", "reply"], [["a", 1, "Yes."], ["b", 100, "No. " * 12]])])
+    short, long = (line for line in capsys.readouterr().out.splitlines() if "." in line)
+    assert (short.index("1"), short.index("Yes")) == (long.index("100") + 2, long.index("No"))
+
+
 def test_bad_input_and_bad_flags_are_one_line():
     invoke(main, "gate", "--fault", "input").assert_refused("a.csv, line 3: it is empty.")
     invoke(main, "gate", "--cod", 1).assert_refused("--code")

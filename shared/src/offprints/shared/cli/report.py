@@ -110,7 +110,9 @@ def print_tables(tables: Iterable[Table | str]) -> None:
         if table.header:
             grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False)
             for index, name in enumerate(map(escape_controls, table.header)):
-                grid.add_column(name, justify="right" if index else "left", overflow="fold")
+                cells = (cell for row in table.rows for cell in row[index : index + 1])
+                is_text = not index or any(len(str(cell)) > 40 for cell in cells)
+                grid.add_column(name, justify="left" if is_text else "right", overflow="fold")
             for row in table.rows:
                 grid.add_row(*map(escape_controls, row))
             write(grid)
