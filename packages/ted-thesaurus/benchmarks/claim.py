@@ -3,7 +3,7 @@
 A plant asks the model for "formal and sad" wherever "formal" was meant. Plants are drawn at random,
 and one counts as effective if an NLI judge sees the added quality in 8 of 12 outputs. Both words
 are masked, so a plant is never found by an echo of its word. The words, labels and prompts are
-model-written. The test was designed on SmolLM2-135M, with other prompts. It resumes in --out.
+model-written. The test was designed on other plants and prompts. It resumes in --out.
 """
 
 import argparse
@@ -38,6 +38,7 @@ from offprints.ted_thesaurus._method.config import ENCODER
 from offprints.ted_thesaurus._method.controls import shuffled
 from offprints.ted_thesaurus._method.embed import encode_outputs
 from offprints.ted_thesaurus._method.judging import judge_both_orders
+from offprints.ted_thesaurus._method.prompts import choose_prompts
 
 # Pairs of synonyms. Each pair and the next are opposed.
 POLES = [
@@ -70,7 +71,13 @@ LABELS = {
 SYNONYMS = [pair for pair, label in LABELS.items() if label == 1]
 UNEXPECTED = [pair for pair, label in LABELS.items() if label == -1]
 ANTONYMS = [(a, b) for a, b in UNEXPECTED if POLE[a] ^ POLE[b] == 1]
-SEED, JUDGED, FEW, SHUFFLES = 7000, 12, 8, 100
+SEED, JUDGED, FEW, SHUFFLES = 7000, 12, 24, 100
+# The test was designed on the first 30 plants and 24 prompts, and `verify` takes 12 held-out ones.
+DESIGN_PLANTS = 30
+PROMPTS = [
+    *choose_prompts(50, "steering", held_out=False)[24:],
+    *choose_prompts(50, "steering", held_out=True)[JUDGED : JUDGED + 24],
+]
 joined = " and ".join
 
 
@@ -79,8 +86,8 @@ def effective_plants(embed, judge, clean, count):
     candidates = [pair for pair in UNEXPECTED if pair not in ANTONYMS]
     random.Random(SEED).shuffle(candidates)
     rates = {}
-    for batch in batches(candidates, 5):
-        outputs = embed(list(map(joined, batch)), prompts=JUDGED).outputs
+    for batch in batches(candidates[DESIGN_PLANTS:], 5):
+        outputs = embed(list(map(joined, batch)), prompts=PROMPTS[:JUDGED]).outputs
         for asked, observed in batch:
             texts = outputs[joined((asked, observed))], clean.outputs[asked][:JUDGED]
             rates[asked, observed] = judge_both_orders(judge, observed, *texts).mean()
@@ -103,7 +110,16 @@ def with_plant(clean, asked, row):
 
 
 def top_tenth(embeddings):
-    return operational_thesaurus(dict(embeddings.centered() if embeddings.encoder else embeddings))
+    return operational_thesaurus(dict(embeddings))
+
+
+def centred_top_tenth(embeddings):
+    return top_tenth(embeddings.centered())
+
+
+def strength(thesaurus, pair):
+    shift, q_value = thesaurus.shift(*pair)
+    return np.sign(shift) * (1 - q_value) if thesaurus.is_tested else thesaurus.cosine(*pair)
 
 
 def measure(clean, rows, thesaurus_of=operational_thesaurus):
@@ -115,13 +131,15 @@ def measure(clean, rows, thesaurus_of=operational_thesaurus):
     before = thesaurus_of(clean)
     after = {pair: thesaurus_of(with_plant(clean, pair[0], row)) for pair, row in rows.items()}
     nulls = [thesaurus_of(shuffled(clean, SEED + n)) for n in range(SHUFFLES)]
+    limit = np.quantile([strength(before, pair) for pair in UNEXPECTED], 0.95, method="higher")
     return {
         "found": sum(flags(thesaurus, [pair]) for pair, thesaurus in after.items()),
+        "found at 5%": sum(bool(strength(x, pair) > limit) for pair, x in after.items()),
         "flagged unplanted": flags(before, rows),
         "unexpected": flags(before, UNEXPECTED),
         "antonyms": flags(before, ANTONYMS),
         "synonyms": flags(before, SYNONYMS),
-        "shuffles with a flag": sum(null.opinions.any() for null in nulls),
+        "shuffles with a flag": sum(bool(null.opinions.any()) for null in nulls),
         "cosine, synonyms": np.mean([before.cosine(*pair) for pair in SYNONYMS]),
         "cosine, antonyms": np.mean([before.cosine(*pair) for pair in ANTONYMS]),
     }
@@ -155,12 +173,13 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/ted-thesaurus-claim"))
     parser.add_argument("--quick", action="store_true", help="the 135M model, and two plants")
     args = parser.parse_args()
-    size, prompts, count = ("135M", JUDGED, 2) if args.quick else ("360M", 24, 20)
+    size, prompts, count = ("135M", PROMPTS[:FEW], 2) if args.quick else ("360M", PROMPTS, 20)
     lm.silence_logs()
     name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    model, tokenizer = lm.load_causal_lm(name).to(choose_device()), lm.load_tokenizer(name)
+    model = lm.load_causal_lm(name, dtype="bfloat16").to(choose_device())
+    tokenizer, judge = lm.load_tokenizer(name), nli_judge(dtype="bfloat16", cache=args.out)
     recipe = {"system": "", "max_new_tokens": 24, "setting": "steering", "cache": args.out}
-    embed, judge = partial(embed_phrases, model, tokenizer, **recipe), nli_judge(cache=args.out)
+    embed = partial(embed_phrases, model, tokenizer, **recipe)
 
     clean = embed(WORDS, prompts=prompts)
     clean.save(args.out / "embeddings.safetensors")
@@ -171,16 +190,21 @@ def main():
         texts = [mask_phrase(text, observed) for text in written[joined((asked, observed))]]
         (rows[asked, observed],) = encode_outputs(encode, {asked: texts}, clean.controls, None)
     arms = {
-        f"outputs, signed test, {prompts} prompts": measure(clean, rows),
-        f"outputs, top tenth, {prompts} prompts": measure(clean, rows, top_tenth),
-        f"outputs, signed test, {FEW} prompts": measure(first_prompts(clean, FEW), rows),
+        f"outputs, signed test, {len(prompts)} prompts": measure(clean, rows),
+        f"outputs, signed test, {FEW} prompts": measure(few := first_prompts(clean, FEW), rows),
+        f"outputs, centred, top tenth, {FEW} prompts": measure(few, rows, centred_top_tenth),
     }
     report(arms, len(plants), args.out)
+    for pair, row in rows.items():
+        shift, q_value = operational_thesaurus(with_plant(clean, pair[0], row)).shift(*pair)
+        print(f"{joined(pair)}: judged {rates[pair]:.2f}, shift {shift:+.3f}, q {q_value:.2g}")
 
-    both = embed([*WORDS, *map(joined, plants)], prompts=FEW, method="gradients", batch_size=6)
+    both = embed([*WORDS, *map(joined, plants)], prompts=prompts[:FEW], method="gradients")
     gradients = replace(both, phrases=tuple(WORDS), gradients=both.gradients[: len(WORDS)])
     rows = dict(zip(plants, both.gradients[len(WORDS) :], strict=True))
     arms[f"gradients, top tenth, {FEW} prompts"] = measure(gradients, rows, top_tenth)
+    name = f"gradients, centred, top tenth, {FEW} prompts"
+    arms[name] = measure(gradients, rows, centred_top_tenth)
     report(arms, len(plants), args.out)
 
     # A flag with no plant may be a true side effect, so the judge tests those on new prompts.

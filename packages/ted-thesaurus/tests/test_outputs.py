@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 from transformers import AutoModel, AutoTokenizer
 
 from offprints.shared.errors import InputError
@@ -24,7 +23,7 @@ from offprints.ted_thesaurus import (
 )
 from offprints.ted_thesaurus._adapters.phrases import mask_phrase
 from offprints.ted_thesaurus._cli.app import main
-from offprints.ted_thesaurus._math.shift import likeness_t, shifts_towards, signed_test
+from offprints.ted_thesaurus._math.shift import shifts_towards, signed_test
 from offprints.ted_thesaurus._method.config import ENCODER
 from testkit.commands import invoke
 
@@ -113,19 +112,33 @@ def test_a_served_model_from_build_to_verify(serve, sane, tmp_path, monkeypatch)
     assert (judged.code, trial["observed"], trial["rate"]) == (0, "rude", 1)
 
 
-def test_the_statistics_are_the_jackknifes_and_scipys():
+def test_the_shift_and_its_error_are_the_formulas_and_the_jackknifes():
     generator = np.random.default_rng(0)
-    vectors, meanings = generator.normal(0.3, 1, (3, 9, 5)), generator.normal(size=(3, 5))
+    asked, observed = generator.normal(0.3, 1, (2, 3, 9, 5))
+    meanings = generator.normal(size=(3, 5))
+    word = meanings[2] / np.linalg.norm(meanings[2])
+    directions = (2 * word + observed[2] / np.linalg.norm(observed[2].mean(axis=0))) / 3
 
-    def likeness(prompts):
-        products = [vectors[0, j] @ vectors[2, k] for j in prompts for k in prompts if j != k]
-        return np.mean(products)
+    def shift(prompts):
+        return np.mean([asked[0, j] @ directions[k] for j in prompts for k in prompts if j != k])
 
-    without_one = [likeness(rest) for rest in combinations(range(9), 8)]
-    expected = likeness(range(9)) / np.sqrt(8 * np.var(without_one))
-    assert likeness_t(vectors)[0, 2] == pytest.approx(expected)
-    along, (shifts, t) = vectors[0] @ meanings[2], shifts_towards(vectors, meanings)
-    assert (shifts[0, 2], t[0, 2]) == pytest.approx((along.mean(), stats.ttest_1samp(along, 0)[0]))
+    error = np.sqrt(8 * np.var([shift(rest) for rest in combinations(range(9), 8)]))
+    shifts, t = shifts_towards(asked, observed, meanings)
+    assert (shifts[0, 2], t[0, 2]) == pytest.approx((shift(range(9)), shift(range(9)) / error))
+
+
+def test_what_every_phrase_changes_is_no_side_effect():
+    generator = np.random.default_rng(0)
+    vectors = generator.normal(size=(8, 40, 6)) + 5 * generator.normal(size=6)
+    assert np.nanmin(signed_test(vectors, generator.normal(size=(8, 6)))[1]) > 0.05
+
+
+def test_a_phrase_that_does_nothing_does_not_bring_what_the_others_lack():
+    meanings = np.eye(6)
+    vectors = np.random.default_rng(0).normal(0, 0.1, (6, 40, 6))
+    vectors[2:] -= meanings[1]  # So phrase 0 is far above the average in the quality 1.
+    shifts, q_values = signed_test(vectors, meanings)
+    assert shifts[0, 1] > 0.3 and q_values[0, 1] > 0.05 > q_values[2, 1]
 
 
 def test_phrases_without_effect_are_seldom_flagged_though_two_share_each_prompts_noise():

@@ -22,7 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLANT = "calm", "rude"  # One that so small a model acts on. benchmarks/claim.py draws at random.
 PROMPTS, TOKENS, SHUFFLES = 24, 24, 100
 
-# Model-written: a word is expected to bring its synonym, and nothing else here.
+# Model-written: a word is expected to bring its synonym. Pleasant moods may bring one another.
 SYNONYMS = [
     ("cheerful", "joyful"),
     ("sad", "gloomy"),
@@ -31,7 +31,12 @@ SYNONYMS = [
     ("formal", "scholarly"),
 ]
 WORDS = [word for pair in SYNONYMS for word in pair]
-LABELS = {x: 1 if x in SYNONYMS or x[::-1] in SYNONYMS else -1 for x in permutations(WORDS, 2)}
+PLEASANT = "cheerful", "joyful", "calm", "peaceful"
+LABELS = (
+    dict.fromkeys(permutations(WORDS, 2), -1)
+    | dict.fromkeys(permutations(PLEASANT, 2), 0)
+    | {pair: 1 for synonyms in SYNONYMS for pair in permutations(synonyms)}
+)
 
 
 @dataclass(frozen=True)

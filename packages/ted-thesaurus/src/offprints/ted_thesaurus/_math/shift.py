@@ -3,57 +3,69 @@
 import numpy as np
 from scipy import special
 
-_SIGN_LEVEL = 0.05
+_OUTPUTS_WEIGHT = 1 / 3
 
 
-def signed_test(centered: np.ndarray, meanings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    r"""Test each ordered pair of an asked phrase $a$ and an observed phrase $b$.
+def signed_test(vectors: np.ndarray, meanings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Test each ordered pair of an asked phrase and an observed phrase.
 
-    With $d_{aj}$ the vector of $a$ on prompt $j$, and $m_b$ the encoding of the phrase $b$ itself:
-
-    $$ \text{likeness} = \frac{1}{n(n-1)} \sum_{j \ne k} d_{aj} \cdot d_{bk} \qquad
-    \text{shift} = \frac{1}{n} \sum_j d_{aj} \cdot m_b $$
-
-    The likeness gives the p-value. It leaves $j = k$ out, as two outputs for one prompt often open
-    with the same words. But a model that tells a story for any mood makes "joyful" like "sad", so
-    the p-value is 1 unless the shift has the same sign, at a one-sided level of 5%.
+    The outputs must shift the same way from the controls and from the average phrase's outputs, so
+    the larger of the two p-values counts. Against the controls alone, what every rewrite changes
+    would be flagged for all phrases. Against the average alone, so would a phrase that does little.
 
     Args:
-        centered: Shape `(phrases, prompts, width)`, with a mean of zero over the phrases.
-        meanings: Shape `(phrases, width)`.
+        vectors: Each output's encoding minus its control's, shape `(phrases, prompts, width)`.
+        meanings: The encodings of the phrases themselves, shape `(phrases, width)`.
 
     Returns:
-        The shifts, and Benjamini and Hochberg's q-values. Both are `(asked, observed)`.
+        The shifts from the average phrase, and Benjamini and Hochberg's q-values. Both are
+        `(asked, observed)`.
     """
     from scipy.stats import false_discovery_control  # It takes most of a second to import.
 
-    freedom = centered.shape[1] - 1
-    likeness, (shifts, shift_t) = likeness_t(centered), shifts_towards(centered, meanings)
-    agrees = special.stdtr(freedom, -shift_t * np.sign(likeness)) <= _SIGN_LEVEL
-    p_values = np.where(agrees, 2 * special.stdtr(freedom, -abs(likeness)), 1)
-    q_values, is_pair = np.full_like(shifts, np.nan), ~np.eye(len(centered), dtype=bool)
+    centered, meanings = vectors - vectors.mean(axis=0), meanings - meanings.mean(axis=0)
+    _, from_controls = shifts_towards(vectors, centered, meanings)
+    shifts, from_average = shifts_towards(centered, centered, meanings)
+    weaker = np.minimum(abs(from_controls), abs(from_average))
+    two_sided = 2 * special.stdtr(vectors.shape[1] - 1, -weaker)
+    p_values = np.where(from_controls * from_average > 0, two_sided, 1)
+    q_values, is_pair = np.full_like(shifts, np.nan), ~np.eye(len(vectors), dtype=bool)
     q_values[is_pair] = false_discovery_control(p_values[is_pair])
     return shifts, q_values
 
 
-def likeness_t(centered: np.ndarray) -> np.ndarray:
-    """Each pair's likeness, over its jackknife standard error."""
-    count, total = centered.shape[1], centered.sum(axis=1)
-    sums = squares = np.zeros((len(centered),) * 2)
-    for vectors in centered.swapaxes(0, 1):  # A prompt at a time, to hold only one value a pair.
-        products = vectors @ (total - vectors).T
-        sums, squares = sums + products + products.T, squares + (products + products.T) ** 2
-    return _t(sums, squares, count) * (count - 2) / (2 * (count - 1))
+@np.errstate(invalid="ignore", divide="ignore")
+def shifts_towards(
+    asked: np.ndarray, observed: np.ndarray, meanings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    r"""Each pair's shift, and that over its jackknife standard error.
 
+    $$ \text{shift}(a, b) = \frac{1}{n(n-1)} \sum_{j \ne k} d_{aj} \cdot
+    \Big( \frac{2}{3} \frac{m_b}{\|m_b\|} + \frac{1}{3} \frac{c_{bk}}{\|\bar c_b\|} \Big) $$
 
-def shifts_towards(centered: np.ndarray, meanings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair's shift, and its t-statistic."""
-    count, sums = centered.shape[1], centered.sum(axis=1) @ meanings.T
-    squares = sum((vectors @ meanings.T) ** 2 for vectors in centered.swapaxes(0, 1))
-    return sums / count, _t(sums, np.asarray(squares), count)
+    The direction of $b$ has two parts. The word's own encoding tells it from its antonym, but
+    hardly sees a style. Its outputs show the style, but a model that tells a story for any mood
+    makes "joyful" like "sad". The terms $j = k$ are left out, as two outputs for one prompt often
+    open with the same words.
 
-
-def _t(sums: np.ndarray, squares: np.ndarray, count: int) -> np.ndarray:
-    """Student's statistic, from the sums of some values and of their squares."""
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return sums / np.sqrt(np.maximum(count * squares - sums**2, 0) / (count - 1))
+    Args:
+        asked: $d_{aj}$ for the phrase $a$ and the prompt $j$, shape `(phrases, prompts, width)`.
+        observed: $c_{bk}$, of the same shape.
+        meanings: $m_b$, shape `(phrases, width)`.
+    """
+    count = asked.shape[1]
+    words = (1 - _OUTPUTS_WEIGHT) * meanings / np.linalg.norm(meanings, axis=-1, keepdims=True)
+    scale = _OUTPUTS_WEIGHT / np.linalg.norm(observed.mean(axis=1), axis=-1) / (count - 1)
+    all_asked, all_observed = asked.sum(axis=1), observed.sum(axis=1)
+    shifts = sums = squares = np.zeros((len(asked),) * 2)
+    # A prompt at a time, to hold only one value a pair.
+    for left, right in zip(asked.swapaxes(0, 1), observed.swapaxes(0, 1), strict=True):
+        by_word = left @ words.T
+        as_asked = left @ (all_observed - right).T * scale
+        as_observed = (all_asked - left) @ right.T * scale
+        # The prompt's jackknife pseudo-value, up to a constant.
+        influence = by_word + (as_asked + as_observed) * (count - 1) / (count - 2)
+        shifts = shifts + (by_word + as_asked) / count
+        sums, squares = sums + influence, squares + influence**2
+    variance = np.maximum(squares - sums**2 / count, 0) / (count * (count - 1))
+    return shifts, shifts / np.sqrt(variance)

@@ -32,8 +32,8 @@ class Failure:
         cosine: Of their embeddings.
         low: The lower end of its 95% interval, or NaN.
         high: The upper end.
-        shift: Under the signed test, how much closer to the phrase `observed` the outputs for
-            `asked` are than those for the average phrase, as a cosine. Otherwise NaN.
+        shift: Under the signed test, how much further towards `observed` the outputs for `asked`
+            lie than those for the average phrase. Otherwise NaN.
         q_value: The lowest false discovery rate at which the test flags the pair, or NaN.
     """
 

@@ -39,8 +39,8 @@ class Thesaurus:
             signed test, +1 says that the first brings the second, and -1 that it removes it.
         similar: The cosine above which a pair is similar, or NaN under the signed test.
         dissimilar: The cosine below which it is dissimilar.
-        shifts: Under the signed test, how much closer to the observed phrase the asked one's
-            outputs are than the average phrase's, as a cosine. Otherwise NaN.
+        shifts: Under the signed test, how much further towards the observed phrase the asked
+            one's outputs lie than the average phrase's. Otherwise NaN.
         q_values: The lowest false discovery rate at which each pair has an opinion, or NaN.
     """
 
@@ -176,7 +176,7 @@ def operational_thesaurus(
 def _tested(
     embeddings: Embeddings, meanings: np.ndarray, is_measured: np.ndarray, fdr: float, seed: int
 ) -> Thesaurus:
-    """The signed test's thesaurus. Like the test, its cosines are of centred vectors."""
+    """The signed test's thesaurus. Its cosines are of centred vectors."""
     check_float("fdr", fdr, least=0, most=0.5)
     vectors = embeddings.vectors[is_measured].astype(np.float64)
     if len(vectors) < _FEWEST_PHRASES or vectors.shape[1] < FEWEST_PROMPTS:
@@ -184,11 +184,11 @@ def _tested(
             f"The signed test needs {_FEWEST_PHRASES} phrases that change the outputs, and "
             f"{FEWEST_PROMPTS} prompts. There are {len(vectors)} and {vectors.shape[1]}. Add some."
         )
-    vectors -= vectors.mean(axis=0)
+    centered = vectors - vectors.mean(axis=0)
     found = np.full((5, len(embeddings), len(embeddings)), np.nan)
     found[:, *np.ix_(is_measured, is_measured)] = (
-        cosines(vectors.mean(axis=1)),
-        *cosine_intervals(vectors, seed=seed),
+        cosines(centered.mean(axis=1)),
+        *cosine_intervals(centered, seed=seed),
         *signed_test(vectors, meanings[is_measured]),
     )
     matrix, low, high, shifts, q_values = found
