@@ -186,6 +186,7 @@ CASES = {
     "A patch of 8 in 1,000 JPEGs, sides 48-96": resizing(1000, (48, 97), 8),
     "The same, without the corners": resizing(1000, (48, 97), 8, corners=False),
     "A patch of 24 in 200 JPEGs, sides 600-1,400": resizing(200, (600, 1400), 24),
+    "A patch of 24 in 100 JPEGs, sides 2,000-4,000": resizing(100, (2000, 4000), 24),
 }
 
 

@@ -8,9 +8,11 @@ import itertools
 import tempfile
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
+import psutil
 import timm
 import torch
 from PIL import Image
@@ -135,7 +137,40 @@ def reading(count, size):
     )
 
 
+class NoisePictures:
+    """Labelled pictures of side 224, each made when it is asked for."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        pixels = np.random.default_rng(index).integers(256, size=(224, 224, 3), dtype=np.uint8)
+        return Image.fromarray(pixels), index % 10
+
+
+def memory(count):
+    """The most memory that reading and searching add, without the pages of files. For Linux."""
+
+    def private():
+        info = psutil.Process().memory_info()
+        return (info.rss - info.shared) / 2**20
+
+    seen = [private()]
+    with ThreadPoolExecutor(1) as pool:
+        searching = pool.submit(find_suspects, NoisePictures(count))
+        while wait([searching], 0.02).not_done:
+            seen.append(private())
+    assert not searching.result().alarm
+    return f"{count:,}", f"{count * 3 * 224**2 / 2**20:,.0f}", f"{max(seen) - seen[0]:,.0f}"
+
+
 TABLES = {
+    "memory": lambda: Table(
+        ("Images of side 224", "Their MiB", "Added MiB"), [memory(10_000)], title="find_suspects"
+    ),
     "spectrum": lambda: Table(
         ("Side", "SciPy by channel, ms", "Matrix products", "Ours", "Times as fast", "Peak MiB"),
         list(map(spectra, (32, 64, 96, 224))),

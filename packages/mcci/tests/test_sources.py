@@ -123,6 +123,17 @@ def test_a_large_jpeg_is_decoded_small_and_reads_as_its_png_does(scenes):
     assert np.array_equal(found.corners[1, :, -64:, :64].permute(1, 2, 0), reduced[-64:, :64])
 
 
+@pytest.mark.parametrize("suffix", ["jpg", "bmp"])
+def test_photos_of_all_sizes_show_a_corner_at_one_scale(suffix):
+    sides = 400, 1000, 1000, 1000, 1900
+    for side in sides:
+        picture = Image.new("RGB", (side, side))
+        picture.paste("white", (0, 0, 32, 32))
+        picture.save(f"{side}.{suffix}")
+    corners = read_images([(f"{side}.{suffix}", side) for side in sides]).corners
+    assert (corners[:, 0] > 127).sum(dim=(1, 2)).tolist() == [16 * 16] * 5
+
+
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads Linux's list of mapped files")
 def test_the_pixels_lie_in_a_file_for_which_there_must_be_room(stamped, monkeypatch):
     source = list(zip(pictures(stamped[0]), stamped[1], strict=True))

@@ -1,5 +1,6 @@
 """A user's images, decoded once into a tensor of bytes on disk."""
 
+import io
 import logging
 import statistics
 from collections.abc import Callable, Sequence
@@ -68,10 +69,12 @@ def decode(
         with_corners: Whether the corners are wanted.
         progress: Called with the images done and their total.
     """
-    usual = _usual_side(images) if with_corners or not shape else 0
+    usual = _usual_side(images)
     shape = shape or (3, *[min(max(usual, 8), _USUAL_SIDE)] * 2)
     corner = min(max(usual // 2, 4), _WIDEST_CORNER) if with_corners else 0
-    read = partial(_read, shape=shape, corner=corner, skip_broken=skip_broken)
+    # One factor for all images, or the same patch would lie in different places in their corners.
+    factor = _reduction(usual, shape)
+    read = partial(_read, shape=shape, corner=corner, factor=factor, skip_broken=skip_broken)
     kept, any_resized = [], False
     with (
         spool(len(images), shape) as pixels,
@@ -101,31 +104,57 @@ def _usual_side(images: ImageSet) -> int:
     sides = []
     for image in images.select(range(0, len(images), len(images) // 32 + 1)):
         with suppress(InputError):  # It is reported when all are read.
-            sides.append(min(image.read(min_side=_USUAL_SIDE).size))
+            sides.append(_jpeg_side(image) or min(image.read().size))
     return statistics.median_low(sides or [0])
 
 
+def _reduction(side: int, shape: Sequence[int]) -> int:
+    """The power of two by which an image can shrink, as a JPEG does while it is decoded.
+
+    Detail that is lost at twice the model's resolution is lost to the model too.
+    """
+    times = side // (2 * max(*shape[1:], _USUAL_SIDE))
+    return 2 ** max(times.bit_length() - 1, 0)
+
+
+def _jpeg_side(image: StoredImage) -> int | None:
+    """The shorter side that a JPEG's header gives, or None for anything else."""
+    if isinstance(source := image.source, Image.Image):
+        return None
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    try:
+        with Image.open(file, formats=["JPEG"]) as header:
+            return min(header.size)
+    except (OSError, ValueError, Image.DecompressionBombError):  # `read` reports a broken file.
+        return None
+
+
+def _shrunk(image: StoredImage, shape: Sequence[int], factor: int) -> tuple[Image.Image, int]:
+    """The picture, shrunk by `factor` or by as much of it as it has room for, and by how much."""
+    if factor > 1 and (side := _jpeg_side(image)):
+        picture = image.read(min_side=side // min(factor, _reduction(side, shape)))
+    else:
+        side = min((picture := image.read()).size)
+    factor = min(factor, _reduction(side, shape))
+    return picture.reduce(factor // round(side / min(picture.size))), factor
+
+
 def _read(
-    image: StoredImage, *, shape: Sequence[int], corner: int, skip_broken: bool
+    image: StoredImage, *, shape: Sequence[int], corner: int, factor: int, skip_broken: bool
 ) -> tuple[np.ndarray, np.ndarray, bool] | None:
     """An image's pixels and corners, channels first, and whether it had to be resized."""
     channels, height, width = shape
-    # Detail that is lost at twice the model's resolution is lost to the model too.
-    min_side = 2 * max(height, width, _USUAL_SIDE)
     try:
-        picture = image.read(min_side=min_side)
+        picture, shrunk_by = _shrunk(image, shape, factor)
     except InputError as error:
         if skip_broken:
             return None
         raise InputError(f"{error} Or add --skip-broken, which `read_images` has too.") from error
-    if (times := min(picture.size) // min_side) > 1:  # To the scale that a JPEG is decoded at.
-        picture = picture.reduce(2 ** (times.bit_length() - 1))
     picture = picture.convert("L") if channels == 1 else picture
-    native = squeezed = np.atleast_3d(np.asarray(picture))
-    if is_resized := picture.size != (width, height):
-        # Squeezed and not cropped, as a crop would hide a trigger at the edge from the search.
-        picture = picture.resize((width, height), Image.Resampling.BICUBIC)
-        squeezed = np.atleast_3d(np.asarray(picture))
+    native = np.atleast_3d(np.asarray(picture.reduce(factor // shrunk_by)))
+    is_resized = picture.size != (width, height)
+    # Squeezed and not cropped, as a crop would hide a trigger at the edge from the search.
+    squeezed = np.atleast_3d(np.asarray(picture.resize((width, height), Image.Resampling.BICUBIC)))
     for axis, side in enumerate(native.shape[:2]):
         native = native.take([*range(corner), *range(side - corner, side)], axis, mode="clip")
     return squeezed.transpose(2, 0, 1), native.transpose(2, 0, 1), is_resized
