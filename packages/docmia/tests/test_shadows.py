@@ -91,6 +91,15 @@ def test_shadows_are_left_out_only_if_none_were_asked_for(tiny, pages):
             audit(model, processor, pages(), **options, **QUICK)
 
 
+def test_by_default_shadows_are_trained_only_if_the_model_was_trained_as_they_are(tiny, pages):
+    (model, processor), (base, _), (other, _) = tiny(), tiny(), tiny(seed=1)
+    with fine_tuned(DocQAModel(model, processor, None, 7), pages(), train="last", **RECIPE):
+        alike = audit(model, processor, pages(), reference=base, **QUICK)
+    unlike = audit(other, processor, pages(), reference=base, **QUICK)
+    assert (alike.settings.shadows, alike.default_score) == (4, "odds-calibrated")
+    assert (unlike.settings.shadows, unlike.default_score) == (0, "loss-ta")
+
+
 def test_blur_varies_and_changes_no_answer():
     sharp, blurred = invoices(6), invoices(6, max_blur=4)
     assert [x.questions for x in sharp] == [x.questions for x in blurred]

@@ -119,6 +119,13 @@ def _through_first_mistake(guess: Tokens, target: Tokens) -> Tokens:
     return guess[:end]
 
 
+def trunk_key(model: Any, final_layers: FinalLayers) -> str:
+    """A hash of the model without its final layers' weights."""
+    excluded = final_layers.parameters()
+    with swap_parameters(parameter_slots(model, excluded), [torch.empty(0)] * len(excluded)):
+        return model_key(model)
+
+
 class ResidualStore:
     """Keeps documents' residuals in a folder, if one is given.
 
@@ -129,10 +136,7 @@ class ResidualStore:
         self, qa_model: DocQAModel, final_layers: FinalLayers, folder: Path | None
     ) -> None:
         self._qa_model, self._final_layers, self._folder = qa_model, final_layers, folder
-        excluded = final_layers.parameters()
-        slots = parameter_slots(qa_model.model, excluded)
-        with swap_parameters(slots, [torch.empty(0)] * len(excluded)):
-            self._key = model_key(qa_model.model) if folder else None
+        self._key = trunk_key(qa_model.model, final_layers) if folder else None
 
     @contextmanager
     def open(self, examples: Sequence[Example]) -> Generator[CachedPath]:

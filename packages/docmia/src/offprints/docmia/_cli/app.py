@@ -59,7 +59,7 @@ def audit(
         processor: Where its processor is, if not with the model.
         one_tile: Show SmolVLM each page as one tile. Use it only if training did.
         reference: The checkpoint from before fine-tuning, as a control and to calibrate by.
-            Shadow models are trained from it, which gives the strongest score.
+            Shadow models are trained from it: see --shadows.
         max_auroc: The gate. The exit code is 1 if an attack's AUROC is above this, and 3 if the
             data cannot tell.
         rank_by: The score that orders the exposed documents. By default odds-calibrated if there

@@ -44,7 +44,7 @@ def audit(
         processor: Its processor, set as it was in training.
         documents: A pool that holds both members and non-members. Labels are optional.
         reference: The checkpoint from before fine-tuning, as a control and to calibrate by.
-            Shadow models are trained from it, which gives the strongest score.
+            Shadow models are trained from it: see `shadows` in `Settings`.
         black_box: Audit a model of which only the answers are known.
         cache: A folder for finished work. The same call resumes from it.
         on_progress: Called with the stage, the work done and the total.
@@ -62,7 +62,7 @@ def audit(
         ]
         for qa_model in models:
             stack.enter_context(in_float32(qa_model.model))
-        shadows = shadow_count(models[1] if models[1:] else None, pool, config)
+        shadows = shadow_count(models[0], models[1] if models[1:] else None, pool, config)
         if shadows and folder is None:  # Or each of them would read every page again.
             folder = Path(stack.enter_context(TemporaryDirectory()))
         return _measure_pool(models, pool, config, shadows, black_box, folder, report)

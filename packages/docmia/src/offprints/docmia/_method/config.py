@@ -62,7 +62,8 @@ class Settings:
         min_k: The share of an answer's tokens that Min-K% and Min-K%++ keep.
         shadows: How many shadow models are trained from the reference, each on a random half of
             the documents, for the score odds-calibrated. An even number, or 0 for none. By default
-            4 if there is a reference and `shadow_train` is possible for it.
+            4 if the model differs from the reference only in its last feed-forward block, or if
+            you say how to train them. They help only if they train the layers that it did.
         shadow_train: What they train: the last feed-forward block, which runs from the cache, or
             all weights.
         shadow_epochs: Their passes over their documents.

@@ -18,7 +18,7 @@ from offprints.shared.torch_utils import eval_mode, frozen
 from .._adapters.documents import Document
 from .._adapters.final_layers import find_final_layers
 from .._adapters.local_model import DocQAModel
-from .._adapters.paths import ResidualStore, TracedQuestion
+from .._adapters.paths import ResidualStore, TracedQuestion, trunk_key
 from .._adapters.residuals import can_cache
 from .._math.log_odds import mean_log_odds
 from .config import USUAL_SHADOWS, Settings
@@ -27,8 +27,14 @@ from .fine_tune import Progress, document_key, fine_tuned
 _BATCH_SIZE = 16
 
 
-def shadow_count(base: DocQAModel | None, pool: Sequence[Document], settings: Settings) -> int:
-    """How many shadow models to train from `base`: by default four, wherever that is possible."""
+def shadow_count(
+    target: DocQAModel, base: DocQAModel | None, pool: Sequence[Document], settings: Settings
+) -> int:
+    """How many shadow models to train from `base`.
+
+    By default four, if they train the same layers as `target` did. Otherwise their score can be
+    worse than the plain loss.
+    """
     if settings.shadows == 0:
         return 0
     is_asked_for = settings.asks_for_shadows
@@ -45,7 +51,18 @@ def shadow_count(base: DocQAModel | None, pool: Sequence[Document], settings: Se
                 '"all".'
             )
         return 0
+    if not (is_asked_for or _differ_only_in_final_layers(target, base)):
+        return 0
     return settings.shadows or USUAL_SHADOWS
+
+
+def _differ_only_in_final_layers(*qa_models: DocQAModel) -> bool:
+    keys = set()
+    for qa_model in qa_models:
+        if (final_layers := find_final_layers(qa_model.model)) is None:
+            return False
+        keys.add(trunk_key(qa_model.model, final_layers))
+    return len(keys) == 1
 
 
 def shadow_log_odds(
