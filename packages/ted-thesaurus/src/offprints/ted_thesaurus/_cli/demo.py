@@ -35,7 +35,7 @@ PLEASANT = "cheerful", "joyful", "calm", "peaceful"
 LABELS = (
     dict.fromkeys(permutations(WORDS, 2), -1)
     | dict.fromkeys(permutations(PLEASANT, 2), 0)
-    | {pair: 1 for synonyms in SYNONYMS for pair in permutations(synonyms)}
+    | {pair: 1 for synonyms in SYNONYMS for pair in permutations(synonyms, 2)}
 )
 
 

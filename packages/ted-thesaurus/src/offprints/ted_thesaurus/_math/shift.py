@@ -26,7 +26,7 @@ def signed_test(vectors: np.ndarray, meanings: np.ndarray) -> tuple[np.ndarray, 
     centered, meanings = vectors - vectors.mean(axis=0), meanings - meanings.mean(axis=0)
     _, from_controls = shifts_towards(vectors, centered, meanings)
     shifts, from_average = shifts_towards(centered, centered, meanings)
-    weaker = np.minimum(abs(from_controls), abs(from_average))
+    weaker = np.minimum(np.abs(from_controls), np.abs(from_average))
     two_sided = 2 * special.stdtr(vectors.shape[1] - 1, -weaker)
     p_values = np.where(from_controls * from_average > 0, two_sided, 1)
     q_values, is_pair = np.full_like(shifts, np.nan), ~np.eye(len(vectors), dtype=bool)
