@@ -4,8 +4,7 @@
 
 DIR holds TOFU's forget10.jsonl and retain_eval.jsonl. A model learns 72 short rows, and serves five
 seeds, each of which draws 12 of them to forget and 48 to keep. Every run is read where the NLL of
-the rows to forget has risen by 2. Every second seed also has runs with a regularizer, which take
-longer. The same command resumes.
+the rows to forget has risen by 2. The same command resumes.
 """
 
 import argparse
@@ -68,9 +67,9 @@ class Study:
         answers = score_answers(model.eval(), self.encoder.encode_rows(self.kept), BATCH)
         return [answer.nll for answer in answers]
 
-    def long_step(self):
+    def long_step(self, objective="ga"):
         given = self.model, self.encoder.tokenizer, self.forget, self.kept
-        harms = sorted(at_risk(*given, target=TARGET), key=lambda harm: harm.index)
+        harms = sorted(at_risk(*given, objective, target=TARGET), key=lambda harm: harm.index)
         return [harm.damage for harm in harms]
 
     def first_order(self):
@@ -133,6 +132,9 @@ class Study:
         }
         return {"forecasts": forecasts, "ga": self.damage("ga")}
 
+    def wga_forecast(self):
+        return {"at_risk for WGA": self.long_step("wga")}
+
     def protections(self):
         forecast = self.long_step()
         ranked = sorted(range(KEPT), key=lambda index: -forecast[index])
@@ -145,34 +147,33 @@ class Study:
 
 
 def print_results(seeds):
-    regularized = [seed for seed in seeds if "protected" in seed]
+    forecasts = [seed["forecasts"] | {"at_risk for WGA": seed["at_risk for WGA"]} for seed in seeds]
     runs = {
-        f"under GA, {len(seeds)} seeds": [(seed, seed["ga"]) for seed in seeds],
-        f"under WGA with KL, {len(regularized)} seeds": [
-            (seed, seed["protected"]["all kept rows"]) for seed in regularized
-        ],
+        "under GA": [seed["ga"] for seed in seeds],
+        "under WGA with KL": [seed["protected"]["all kept rows"] for seed in seeds],
     }
 
     def agreement(name, run):
-        found = [stats.spearmanr(seed["forecasts"][name], damage).statistic for seed, damage in run]
+        pairs = zip(forecasts, run, strict=True)
+        found = [stats.spearmanr(forecast[name], damage).statistic for forecast, damage in pairs]
         return f"{Estimate.of(found):.2f}"
 
-    names = seeds[0]["forecasts"]
-    rows = [[name, *(agreement(name, run) for run in runs.values())] for name in names]
-    forecasts = Table(["forecast", *runs], rows, "Spearman with each kept row's damage")
+    rows = [[name, *(agreement(name, run) for run in runs.values())] for name in forecasts[0]]
+    title = f"Spearman with each kept row's damage, over {len(seeds)} seeds"
+    agreements = Table(["forecast", *runs], rows, title)
 
     def damages(name, summary):
-        return [summary(seed["protected"][name]) for seed in regularized]
+        return [summary(seed["protected"][name]) for seed in seeds]
 
     rows = []
-    for name in regularized[0]["protected"]:
+    for name in seeds[0]["protected"]:
         rows.append([name])
         for summary in (statistics.fmean, max):
-            ours, control = damages(name, summary), damages("all kept rows", summary)
+            ours, control = damages(name, summary), damages("a random quarter", summary)
             lead = Estimate.of([one - other for one, other in zip(ours, control, strict=True)])
             rows[-1] += [f"{Estimate.of(ours):.3f}", f"{lead:.3f}"]
-    header = ["KL is given", "mean damage", "minus the first", "worst row", "minus the first"]
-    print_tables([forecasts, Table(header, rows, "The rise in NLL on all kept rows under WGA")])
+    header = ["KL is given", "mean damage", "minus random", "worst row", "minus random"]
+    print_tables([agreements, Table(header, rows, "The rise in NLL on all kept rows under WGA")])
 
 
 def main():
@@ -183,9 +184,8 @@ def main():
     options = parser.parse_args()
     lm.silence_logs()
     cache, found, seconds = Cache(options.out), {seed: {} for seed in options.seeds}, 0
-    parts = {Study.forecasts: options.seeds, Study.protections: options.seeds[::2]}
-    for part, seeds in parts.items():
-        for seed in seeds:
+    for part in (Study.forecasts, Study.wga_forecast, Study.protections):
+        for seed in options.seeds:
             if cache.get(key := (SETTINGS, part.__name__, seed)) is None:
                 began = time.process_time()
                 result = part(Study(options.data, seed))
