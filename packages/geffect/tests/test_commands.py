@@ -352,7 +352,7 @@ def test_texts_go_through_every_command(command, monkeypatch, no_figures):
     Path("book.txt").write_text("a long tale of a press.")
     write("retain.jsonl", [{"text": "other words."}, {"text": " "}, {"text": "and yet more."}])
     found = data_of(command("preview", "--json", "--out", "a", forget="book.txt"))
-    assert found["forget"] == [" long ta", "le of a ", "press."] and len(found["effects"]) == 7
+    assert found["forget"] == ["a long ta", "le of a ", "press."] and len(found["effects"]) == 7
     flags = "--objective", "simnpo:beta=0.1", "--regularizer", "kl", "--out", "run", "--json"
     run = data_of(command("unlearn", *QUICK, *flags, forget="book.txt"))
     assert run["final"]["forget"] > run["history"][0]["risk"]["forget"]
