@@ -130,6 +130,7 @@ def test_bad_input_is_refused(ringed, monkeypatch):
     for words, call in {
         "follows from the degrees": lambda: fit(list(map(OneHotDegree(9), both_ways))),
         "distinct rows": lambda: fit([Data(torch.randn(12, 2), edges, y=g.y) for g in ringed]),
+        "a list of Data": lambda: fit(iter(ringed)),
         "Give both 0 and 1": lambda: fit(ringed[::2]),
         "There is no `edge_attr`": lambda: fit(ringed, edge_labels="edge_attr"),
         "has 2 features": lambda: model.predict(Data(torch.ones(12, 2), edges)),
@@ -173,5 +174,22 @@ def test_the_command_finds_the_ring_and_saves_each_explanation(tmp_path):
     assert [graph["label"] for graph in report["graphs"]] == files["graph_labels"]
     assert report["graphs"][-1]["edges"] == [[0, 1], [0, 5], [1, 2], [2, 3], [3, 4], [4, 5]]
     assert MotifClassifier.load(tmp_path / "out/motifs.json").motifs[0].is_ring
+    (data / "R_edge_labels.txt").write_text("7\n" * len(files["A"]))
+    assert "ring 0 -[7]- 0" in invoke(main, "motifs", data, "--marked=-1").out
+    assert "ring 0 - 0" in invoke(main, "motifs", data, "--marked=-1", "--no-edge-labels").out
     outcome = invoke(main, "motifs", data, "--marked", 5)
     assert outcome.code == 2 and "one of the graph labels, [-1, 1]" in outcome.err
+
+
+@pytest.mark.parametrize("dtypes", list(itertools.permutations([torch.float32, torch.float64])))
+def test_a_type_is_the_same_in_another_dtype(ringed, dtypes):
+    """Such as an element's electronegativity, from NumPy for the fit and from torch later."""
+    values = torch.tensor([[2.55], [3.04], [3.44]], dtype=torch.float64)
+    fitted, given = (
+        [Data((g.x.double() @ values).to(dtype), g.edge_index, y=g.y) for g in ringed]
+        for dtype in dtypes
+    )
+    model = MotifClassifier.fit(fitted)
+    assert [model.predict(graph) for graph in given] == [0, 1] * 30
+    assert model.certify(given[1]) == model.certify(fitted[1])
+    assert model.predict(Data(given[1].x + 1e-3, given[1].edge_index)) == 0

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from scipy import sparse
 from torch_geometric.data import Data
 
@@ -282,5 +283,13 @@ def _typed(
                 f"{len(types[0])}. Give the same ones."
             )
         index = {row: number for number, row in enumerate(types)}
-        found.append([index.get(row, -1) for row in rows])
+        if unseen := list(set(rows) - index.keys()):  # Perhaps only their dtype is another.
+            rounded = {row: number for number, row in enumerate(_in_float32(types))}
+            for row, near in zip(unseen, _in_float32(unseen), strict=True):
+                index[row] = rounded.get(near, -1) if row == near or near in types else -1
+        found.append([index[row] for row in rows])
     return found[0], dict(zip(as_pairs(graph.edges, graph.num_nodes), found[1], strict=True))
+
+
+def _in_float32(rows: Sequence[Row]) -> list[Row]:
+    return list(map(tuple, torch.tensor(rows, dtype=torch.float32, device="cpu").tolist()))

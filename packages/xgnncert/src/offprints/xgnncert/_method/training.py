@@ -215,7 +215,7 @@ def read_graphs(
     graphs: Sequence[Data], inputs: Sequence[str], classifier: VotingClassifier | None = None
 ) -> list[Graph]:
     """Check a data set's graphs, with their further `inputs`, and their size for any classifier."""
-    if isinstance(graphs, Data | torch.utils.data.DataLoader) or not len(graphs):
+    if isinstance(graphs, Data | torch.utils.data.DataLoader | Iterator) or not len(graphs):
         raise InputError("`graphs` is no collection of graphs. Give a data set or a list of Data.")
     checked = []
     for number, graph in enumerate(graphs):
