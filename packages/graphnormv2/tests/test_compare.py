@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import sparse, stats
 from torch.testing import assert_close
-from torch_geometric.data import Batch
+from torch_geometric.data import Batch, Data
 from torch_geometric.datasets import KarateClub
 from torch_geometric.nn import GCNConv, GINConv
 
@@ -233,3 +233,24 @@ def test_the_recommendation_covers_the_greatest_depth_too():
     assert Comparison(tuple(runs)).recommendation.endswith(
         ": no norm at depth 2. If you need depth 20: an initial residual and no norm."
     )
+
+
+def test_nothing_is_recommended_unless_a_network_beats_the_commonest_class():
+    options = {"norms": ["none", "residual"], "depths": [2], "recipe": Recipe(epochs=30, width=8)}
+    nodes = torch.arange(200)
+    ring = torch.stack([nodes, nodes.roll(1)])
+    data = Data(edge_index=torch.hstack([ring, ring.flip(0)]), y=(nodes >= 150).long())
+    data.x = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    found = compare(data, **options)
+    assert found.chance == pytest.approx(
+        0.75 + stats.norm.ppf(0.95) * (0.75 * 0.25 / 40) ** 0.5, 1e-3
+    )
+    assert found.recommendation.startswith("No recommendation: the best validation accuracy")
+    data.x[:, 0] += 5 * data.y
+    assert compare(data, **options).recommendation.startswith("Recommendation")
+
+
+@pytest.mark.parametrize("option", [{"seeds": 3}, {"depths": 8}, {"norms": "graph"}])
+def test_one_value_where_a_list_belongs_is_named(club, option):
+    with pytest.raises(InputError, match=f"`{next(iter(option))}` is .* Give a list"):
+        compare(club, **option)

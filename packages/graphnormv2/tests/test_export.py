@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -68,3 +70,19 @@ def test_a_stock_model_takes_the_layer_as_its_norm(graphs):
     model.load_state_dict(expected.state_dict())
     inputs, named = (data.x, data.edge_index), {"batch": data.batch, "basis": data.basis}
     assert model(*inputs, **named).equal(expected(*inputs, **named))
+
+
+def test_exporting_a_batch_asks_for_its_size(graphs):
+    data = Batch.from_data_list(graphs)
+    named = {"batch": data.batch, "basis": data.basis}
+    with pytest.raises(ValueError, match="Pass `batch_size`"):
+        torch.export.export(swapped(GraphSAGE), (data.x, data.edge_index), named)
+
+
+def test_a_saved_program_loads_after_the_import_that_the_manual_names(graphs, tmp_path):
+    inputs = (graphs[0].x.clone(), graphs[0].edge_index.clone()), {"basis": graphs[0].basis}
+    torch.export.save(torch.export.export(swapped(GraphSAGE), *inputs), path := tmp_path / "m.pt2")
+    code = "from offprints.graphnormv2 import swap_norms\nimport sys, torch\n"
+    subprocess.run(
+        [sys.executable, "-c", code + "torch.export.load(sys.argv[1])", path], check=True
+    )

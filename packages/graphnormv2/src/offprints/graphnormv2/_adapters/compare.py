@@ -15,6 +15,7 @@ from offprints.shared.torch_utils import tensor_digest
 from offprints.shared.validate import check_limit
 
 from .._method.config import ARMS, MOST_DEPTH, MOST_SEEDS, Arm, Recipe
+from .._method.recommend import chance_level
 from .._method.result import Comparison, Run
 from .memory import check_memory
 from .network import GraphSource
@@ -52,6 +53,9 @@ def compare(
         progress: Called with the runs done and their total.
         ignore_size: Start even if the deepest network seems too large for this machine.
     """
+    for name, values in (("norms", norms), ("depths", depths), ("seeds", seeds)):
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise InputError(f"`{name}` is {values!r}. Give a list of the {name} to try.")
     norms = list(dict.fromkeys(norms))
     for name, numbers, most in (("depths", depths, MOST_DEPTH), ("seeds", seeds, MOST_SEEDS)):
         check_limit(f"The number of {name}", operator.length_hint(numbers), most)
@@ -62,7 +66,8 @@ def compare(
     for norm in norms:
         Arm.named(norm)
     joined = _joined(data)
-    split(joined, seeds[0])
+    labels = joined["y"][split(joined, seeds[0])[1]]  # Every seed validates on as many of a class.
+    chance = chance_level(int(labels.bincount().max()), len(labels))
     if joined.batch is None and recipe.batch_size:
         raise InputError("One graph is trained on whole. Leave out the batch size.")
     has_batch_norm = (
@@ -83,7 +88,7 @@ def compare(
         runs.append(Run(**stored) if stored else train(source, norm, depth, seed, recipe))
         if not stored:
             store.put(key, runs[-1])
-    return Comparison(tuple(runs))
+    return Comparison(tuple(runs), chance)
 
 
 def _joined(data: Any) -> Data:

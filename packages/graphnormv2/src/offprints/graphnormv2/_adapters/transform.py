@@ -110,8 +110,9 @@ def unpack_graph(
     """A graph's edges, its number of nodes and its edge weights."""
     if not isinstance(data, Data):
         raise InputError(
-            f"Found a {type(data).__name__}, where one Data or Batch belongs. A data set goes to "
-            "`AddSpectralBasis.apply_all`, and a heterogeneous graph through `to_homogeneous`."
+            f"Found a {type(data).__name__}, where one Data or Batch belongs. Join graphs with "
+            "`Batch.from_data_list`, or give a data set its bases with "
+            "`AddSpectralBasis.apply_all`. A heterogeneous graph goes through `to_homogeneous`."
         )
     if data.edge_index is None:
         raise InputError(

@@ -28,6 +28,8 @@ class GraphSegments(NamedTuple):
     def of(cls, x: Tensor, batch: Tensor | None, count: int | None = None) -> "GraphSegments":
         """From PyG's batch vector and number of graphs. The sizes take the dtype of `x`."""
         if batch is not None and count is None:
+            if torch.compiler.is_exporting():
+                raise InputError("An exported model cannot count graphs. Pass `batch_size` too.")
             count = int(batch.max()) + 1 if len(batch) else 1
         if batch is None or count is None or count == 1:
             return cls(None, x.new_full((1, 1), torch.sym_max(x.shape[0], 1)))

@@ -1,5 +1,6 @@
 """Turn a comparison's validation accuracies into advice."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -11,16 +12,23 @@ Choice = tuple[str, int]  # A norm's name in `compare`, and a depth.
 _SMALL = 0.01  # A simpler network may cost this much accuracy, if that is within the noise too.
 
 
-def recommend(validation: Mapping[Choice, Sequence[float]]) -> str:
+def recommend(validation: Mapping[Choice, Sequence[float]], chance: float) -> str:
     """Which network to use, and for several depths also what to use at the greatest.
 
     Args:
         validation: Each seed's validation accuracy. The test set takes no part in the choice.
+        chance: The validation accuracy that the best network has to beat.
     """
     if len(validation) < 2:
         return "No recommendation: compare several norms or depths."
     if min(map(len, validation.values())) < 2:
         return "No recommendation: it takes at least two seeds."
+    if (best := max(map(fmean, validation.values()))) <= chance:
+        return (
+            f"No recommendation: the best validation accuracy is {best:.2f}, and naming the "
+            f"commonest class can reach {chance:.2f} by luck. Check the labels and features, train "
+            "longer, or give more labels."
+        )
     (norm, depth), deepest = _simplest_good(validation), max(depth for _, depth in validation)
     text = f"Recommendation, by validation accuracy: {_in_words(norm)} at depth {depth}."
     deep = {choice: found for choice, found in validation.items() if choice[1] == deepest}
@@ -29,6 +37,12 @@ def recommend(validation: Mapping[Choice, Sequence[float]]) -> str:
     if not any(Arm.named(name).residual for name, _ in validation):
         text += " An initial residual was not tried: add 'residual' to the norms."
     return text
+
+
+def chance_level(commonest: int, count: int) -> float:
+    """The one-sided 95% bound on the accuracy of naming a class that `commonest` labels have."""
+    share = commonest / count
+    return min(1.0, share + 1.645 * math.sqrt(share * (1 - share) / count))
 
 
 def _simplest_good(validation: Mapping[Choice, Sequence[float]]) -> Choice:

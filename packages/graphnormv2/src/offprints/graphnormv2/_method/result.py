@@ -70,9 +70,15 @@ class Run:
 @public
 @dataclass(frozen=True)
 class Comparison:
-    """The runs of `compare`. An estimate has a `mean`, and the `margin` of its 95% interval."""
+    """The runs of `compare`. An estimate has a `mean`, and the `margin` of its 95% interval.
+
+    Attributes:
+        runs: One for each seed, depth and norm.
+        chance: The validation accuracy that naming the commonest class can reach by luck.
+    """
 
     runs: tuple[Run, ...]
+    chance: float = 0.0
 
     @property
     def norms(self) -> list[str]:
@@ -90,7 +96,7 @@ class Comparison:
         validation: dict[tuple[str, int], list[float]] = {}
         for run in self.runs:
             validation.setdefault((run.norm, run.depth), []).append(run.validation)
-        return recommend(validation)
+        return recommend(validation, self.chance)
 
     def accuracy(self, norm: str, depth: int) -> Estimate:
         """Test accuracy over the seeds."""
