@@ -112,3 +112,21 @@ def test_a_kept_output_starts_at_the_modules_and_scales_only_the_change(text):
     torch.testing.assert_close(model(text[0]), expected)
     with pytest.raises(InputError, match="keep_output=True"):
         GammaScaled(gpt2(), gamma=4).load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+def test_token_ids_may_be_stored_compactly(dtype):
+    tokens = torch.randint(11, (60, 8)).numpy()
+    options = {"recipe": RECIPE, "gammas": [1], "learning_rates": [0.5], "resolution": None}
+    expected, found = (
+        sweep(bigram, (ids[:, :-1], ids[:, 1:]), **options, seeds=[0]).cells
+        for ids in (tokens, tokens.astype(dtype))
+    )
+    assert found == expected
+
+
+@pytest.mark.parametrize(("first_id", "length"), [(11, 8), (0, 12)])
+def test_text_that_the_model_cannot_hold_names_both_causes(first_id, length):
+    tokens = first_id + torch.randint(11, (60, length))
+    with pytest.raises(InputError, match=r"vocabulary.*context length"):
+        sweep(gpt2, (tokens[:, :-1], tokens[:, 1:]), recipe=RECIPE)

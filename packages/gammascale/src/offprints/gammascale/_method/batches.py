@@ -19,6 +19,8 @@ Batch = tuple[Tensor, Tensor]
 Data = tuple[Any, Any] | Dataset | Callable[[int, torch.Generator], tuple[Any, Any]]
 MAX_HELD_OUT = 2000
 _HELD_OUT_TOKENS = 4096  # Each has a logit for the whole vocabulary.
+# Token ids are often stored in these types, which an embedding does not take.
+_COMPACT_TOKENS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32)
 
 
 class Batches:
@@ -118,6 +120,9 @@ def as_examples(data: Any) -> Batch:
     inputs, targets = _as_tensor(data[0], "inputs"), _as_tensor(data[1], "targets")
     if len(inputs) != len(targets):
         raise InputError(f"There are {len(inputs)} inputs and {len(targets)} targets. Pair them.")
+    is_text = inputs.ndim == 2 and inputs.shape == targets.shape and is_per_token(targets)
+    if is_text and inputs.dtype in _COMPACT_TOKENS:
+        inputs = inputs.long()
     return inputs, targets if targets.is_floating_point() else targets.long()
 
 

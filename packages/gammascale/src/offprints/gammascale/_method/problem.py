@@ -262,10 +262,12 @@ class Problem:
         except InputError:
             raise
         except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+            advice = "Make the model and the data agree."
+            if self.per_token and isinstance(error, IndexError):
+                advice = "Keep token ids within its vocabulary, and rows within its context length."
             raise InputError(
                 f"The model fails on inputs of shape {tuple(self._first_batch.shape)} and type "
-                f"{self._first_batch.dtype} ({first_line(error)}). Make the model and the data "
-                "agree."
+                f"{self._first_batch.dtype} ({first_line(error)}). {advice}"
             ) from error
         if output.dtype != torch.promote_types(output.dtype, self.dtype):
             raise InputError(
