@@ -1,7 +1,8 @@
 """Which score finds the training invoices of a lightly tuned model, if some are hard to read?
 
 The pages stay the same, so that their residuals are computed once. Each seed splits them anew.
-The shadow models know no split, so the same four serve all targets. Nothing was tuned on these
+The shadow models know no split, so the same four serve all targets. The target whose text layers
+were all trained is also scored against two that were trained as it was. Nothing was tuned on these
 pages or splits. The same command resumes.
 """
 
@@ -9,6 +10,7 @@ import argparse
 import random
 import statistics
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,7 @@ from offprints.docmia._adapters.local_model import DocQAModel
 from offprints.docmia._adapters.paths import ResidualStore
 from offprints.docmia._adapters.residuals import ResidualCache
 from offprints.docmia._cli.demo import MODEL, train_shadows, trained, with_shadows
+from offprints.docmia._math.log_odds import mean_log_odds
 from offprints.docmia._math.trace import answer_loss
 from offprints.shared import lm
 from offprints.shared.cli.report import Table, print_tables
@@ -33,6 +36,7 @@ from offprints.shared.progress import note
 FIRST_SEED = 7000
 # The first arm's first split is traced to its end. The others take one step, which gives the rest.
 TRACED, OTHER, WHOLE, UNTUNED = "as the shadows", "another recipe", "all text layers", "untuned"
+ALIKE = "shadows too"
 RECIPES = {
     TRACED: {"epochs": 3, "learning_rate": 3e-4},
     OTHER: {"epochs": 2, "learning_rate": 1e-3},
@@ -77,6 +81,19 @@ def run_arm(arm, model, processor, documents, options):
     steps = 200 if (arm, options["seed"]) == (TRACED, FIRST_SEED) else 1
     with training:
         return audit(model, processor, documents, utility="forced", max_steps=steps, **options)
+
+
+def text_layer_shadows(processor, pages, out):
+    """The log-odds under two shadow models that split the pages, and train all text layers."""
+    documents, odds = split(pages, FIRST_SEED + 100), []
+    for number in range(2):
+        if not (path := out / f"text-layer-shadow-{len(pages)}-{number}.json").exists():
+            options = {"seed": FIRST_SEED + 100, "cache": out / "cache"}
+            run_arm(WHOLE, None, processor, documents, options).save(path)
+        probes = (document.probes for document in Audit.load(path).documents)
+        odds.append([[mean_log_odds(x.log_probabilities) for x in row] for row in probes])
+        documents = [replace(document, member=not document.member) for document in documents]
+    return list(map(tuple, np.mean(odds, axis=0).tolist()))
 
 
 def gain(audits, baseline):
@@ -129,7 +146,7 @@ def draw(path, results):
             lows, highs = [area.low for area in areas], [area.high for area in areas]
             axes.vlines(places, lows, highs, color=colour, linewidth=1)
             axes.plot(places, [area.value for area in areas], "o", color=colour, ms=4, label=name)
-        axes.set_xticks(range(len(results)), list(results))
+        axes.set_xticks(range(len(results)), [arm.replace(" ", "\n", 1) for arm in results])
         axes.grid(axis="x", visible=False)
         axes.set(ylabel="AUROC", title="Each split, with its 95% interval")
         axes.legend(loc="lower left")
@@ -158,6 +175,8 @@ def main():
                 with_shadows(result, list(map(tuple, shadows))).save(path)
             results.setdefault(arm, []).append(Audit.load(path))
             note(f"{arm}, seed {seed}: {results[arm][-1]}")
+    untuned, shadows = results.pop(UNTUNED), text_layer_shadows(processor, pages, arguments.out)
+    results |= {ALIKE: [with_shadows(results[WHOLE][0], shadows)], UNTUNED: untuned}
     report(results)
     draw(arguments.out / "claim.png", results)
 
