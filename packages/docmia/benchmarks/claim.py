@@ -149,7 +149,7 @@ def draw(path, results):
         axes.set_xticks(range(len(results)), [arm.replace(" ", "\n", 1) for arm in results])
         axes.grid(axis="x", visible=False)
         axes.set(ylabel="AUROC", title="Each split, with its 95% interval")
-        axes.legend(loc="lower left")
+        axes.legend(loc="upper right")
 
 
 def main():
