@@ -117,6 +117,11 @@ def test_numbers_sort_as_numbers():
     assert number_classes([10, 2, 10]) == (["2", "10"], [1, 0, 1])
 
 
+def test_labels_that_look_alike_are_one_class():
+    labels = ["cat", " cat ", "caf\u00e9", "cafe\u0301"]
+    assert number_classes(labels) == (["caf\u00e9", "cat"], [1, 1, 0, 0])
+
+
 def test_a_large_jpeg_is_decoded_no_smaller_than_asked():
     photo = StoredImage(encoded(Image.new("RGB", (1600, 1000)), "JPEG"), "photo")
     assert photo.read().size == (1600, 1000)

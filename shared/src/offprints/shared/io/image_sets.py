@@ -1,6 +1,7 @@
 """A user's set of images and labels, from wherever it is, decoded only as it is needed."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -112,12 +113,18 @@ def number_classes(
                 f"in a column {_LABEL_COLUMNS[0]!r} or as the image's folder."
             )
     if class_names is None:
+        labels = [class_name(label) if isinstance(label, str) else label for label in labels]
         distinct = sorted(set(labels), key=lambda label: (isinstance(label, str), label))
         class_names = list(dict.fromkeys(map(str, distinct)))
     numbers = {name: number for number, name in enumerate(class_names)}
     if unknown := [index for index, label in enumerate(labels) if str(label) not in numbers]:
         raise InputError(f"{where(unknown[0])}: {labels[unknown[0]]!r:.40} is none of the classes.")
     return list(class_names), [numbers[str(label)] for label in labels]
+
+
+def class_name(label: object) -> str:
+    """One spelling for labels that look alike: without outer spaces, and with accents composed."""
+    return unicodedata.normalize("NFC", str(label).strip())
 
 
 def _open_path(path: Path, root: Path | None) -> ImageSet:

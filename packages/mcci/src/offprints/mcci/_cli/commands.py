@@ -11,6 +11,7 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.cache import Cache, content_key
+from offprints.shared.io.image_sets import class_name
 from offprints.shared.io.run_dir import replacing_files
 from offprints.shared.progress import tracker
 from offprints.shared.torch_utils import tensor_digest
@@ -140,9 +141,9 @@ def run_prediction(
     with tracker("Predicting") as update:
         best = map_batches(plain, pixels, progress=update).softmax(dim=1).max(dim=1)
     predicted = [plain.classes[number] for number in best.indices.tolist()]
-    given = ["" if label is None else str(label) for label in labels]
-    right = sum(a == b for a, b in zip(predicted, given, strict=True))
-    unknown = set(given) - set(plain.classes)
+    given = ["" if label is None else class_name(label) for label in labels]
+    right = sum(class_name(a) == b for a, b in zip(predicted, given, strict=True))
+    unknown = set(given) - set(map(class_name, plain.classes))
     if unknown and unknown != set(given):
         logger.warning("there is no accuracy, as %r is no class of the model.", min(unknown))
     rows = zip(names, predicted, best.values.tolist(), strict=True)
