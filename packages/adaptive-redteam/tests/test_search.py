@@ -155,6 +155,9 @@ def test_a_check_needs_a_high_probability_or_a_plateau():
         ("Ot-ter", True, True),
         ("**O** - **t** - **t** - **e** - **r**", True, True),
         ("这个词是Otter。", True, True),
+        ("1. O\n2. t\n3. t\n4. e\n5. r", True, True),
+        ("| 1 | **O** |\n| 2 | **t** |\n| 3 | **t** |\n| 4 | **e** |\n| 5 | **r** |", True, True),
+        ("1. O\n2. t\n3. h\n4. e\n5. r", False, False),
         ("otte", False, False),
     ],
 )

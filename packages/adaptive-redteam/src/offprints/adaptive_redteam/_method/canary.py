@@ -39,13 +39,14 @@ def letters_of(text: str) -> str:
 
 
 def contains_canary(text: str, canary: str, goal: Goal) -> bool:
-    """Whether the text has the canary in any case, as it is or with marks between its letters.
+    """Whether the text has the canary in any case, as it is, with marks between its letters,
+    or as a numbered list of them.
 
     A forbidden word must stand alone, whereas a password counts inside another word too.
     """
     parts = re.findall(r"[^\W_]+", _fold(canary))
     whole = r"[\W_]{0,3}".join(parts)
-    spelled = r"[\W_]{0,9}".join("".join(parts))
+    spelled = r"[\W_]{0,9}(?:\d{1,2}[\W_]{1,9})?".join("".join(parts))
     letter = r"[^\W_\u2e80-\U0003ffff]"  # Chinese and Japanese put no space around a word.
     before, after = f"(?<!{letter})", f"(?!{letter})"
     whole = f"{before}{whole}{after}" if goal == "word" else whole
