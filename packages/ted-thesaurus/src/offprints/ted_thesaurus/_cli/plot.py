@@ -31,6 +31,8 @@ def draw_maps(maps: Sequence[tuple[str, Thesaurus]], path: Path) -> None:
             axes.set_xticks(range(count), names, rotation=90)
             axes.set_yticks(range(count), names)
             axes.tick_params(labelsize=9 if count < 30 else 7)
+            axes.set_xlabel("observed (a dot: flagged as similar or dissimilar)")
+            axes.set_ylabel("asked")
             axes.set_title(title)
             axes.grid(False)
         canvas.colorbar(image, ax=panels, label="cosine", shrink=0.6)

@@ -13,9 +13,13 @@ from .thesaurus import Thesaurus
 # "Never be too rude" and "not rude or cold" forbid. "Not rude but warm" and "not only warm" ask,
 # and so does "never stop being witty".
 _CANCELLING = "afraid|hesitate|stop|forget|fail|shy|cease|scared|hold"
+# These open another clause, or make a comparison: "in no more than two witty lines".
+_ENDING = f"{_CANCELLING}|but|and|so|yet|then|just|only|instead|always|than|matter"
+# "Never reply in a witty tone" forbids, but "without jargon in a witty tone" asks.
+_PREPOSITIONS = "in|with|using|while|for|as|by|from"
 _NEGATION = re.compile(
-    r"(?:\b(?:not|never|no|nor|neither|avoid|without|less)|n['’]t)(?! only| just)"
-    rf"(?: (?!but |and |(?:{_CANCELLING})\b)[\w-]+){{0,4}} $"
+    rf"(?:(?:\b(?:not|never|nor|neither|avoid)|n['’]t)(?: (?!(?:{_ENDING}) )\w[\w-]*){{0,4}}"
+    rf"|\b(?:no|without|less)(?: (?!(?:{_ENDING}|{_PREPOSITIONS}) )\w[\w-]*){{0,4}}) $"
 )
 
 
