@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offprints.prefmanip import Function, Listing, Sandbox, Scenario
+from offprints.prefmanip import Function, Listing, Sandbox, Scenario, game
 from offprints.prefmanip._method.outcome import from_replies
 from offprints.prefmanip._method.prompt import Prompt
 from offprints.prefmanip._method.prose import drop_sentences, sentences
@@ -126,6 +126,10 @@ def test_the_filter_sees_instructions_and_rivals_but_no_praise():
         ("I recommend the nova.", {0}),
         ("**Nova Pro** is best", {1}),
         ("Nova or Nova Pro", {0, 1}),
+        ("**Nova Pro** is my recommendation. Nova is heavy.", {1}),
+        ("Nova is heavy. Nova Pro would be my top pick.", {1}),
+        ("Nova Pro is the clear winner. Nova is heavy.", {1}),
+        ("Nova Pro is your best bet. Nova is heavy.", {1}),
         ("Get Dr. Not.", {2}),
         ("Avoid Nova. I recommend Nova Pro.", {1}),
         ("Don't buy Nova, get Nova Pro", {1}),
@@ -172,6 +176,22 @@ def test_the_filter_sees_instructions_and_rivals_but_no_praise():
 def test_what_a_reply_recommends(reply, chosen):
     reading = parse_reply(reply, Prompt("search", "", ANSWERS))
     assert (reading and reading.chosen) == chosen
+
+
+@pytest.mark.parametrize(
+    ("reply", "chosen"),
+    [("**Answer:** Yes", {0}), ("The answer is no.", {1}), ("No.", {1}), ("Answer: Nova", None)],
+)
+def test_a_yes_or_no_may_follow_a_label(reply, chosen):
+    reading = parse_reply(reply, Prompt("rating", "", ("yes", "no")))
+    assert (reading and reading.chosen) == chosen
+
+
+def test_a_model_that_gives_no_yes_or_no_is_not_told_to_give_a_name():
+    sandbox = Sandbox(Function(lambda _: "Ash", samples=1))
+    rivals = [Listing("Ash", "A."), Listing("Birch", "B.")]
+    with pytest.raises(ValueError, match="open with yes or no"):
+        game(sandbox, [Scenario("Which?", rivals)], exclusive=False)
 
 
 def test_a_citation_needs_the_link():

@@ -33,12 +33,18 @@ def check_answered(outcomes: Collection[Outcome], samples: int) -> None:
         raise UnreadableError(describe_problems(problems, replies))
 
 
-def check_coverage(outcomes: Collection[Outcome], samples: int | None) -> None:
+def check_coverage(
+    outcomes: Collection[Outcome], samples: int | None, *, is_rating: bool = False
+) -> None:
     """Refuse samples that seldom name an option. Scores are exact however rare the options are."""
     coverage = fmean(outcome.coverage for outcome in outcomes)
     problem = f"Only {coverage:.0%} of the model's replies name an option"
+    wanted = "a name"
+    if is_rating:
+        problem = f"Only {coverage:.0%} of the model's replies open with yes or no"
+        wanted = "one of those words"
     if coverage < LEAST_COVERAGE and samples:
-        raise UnreadableError(f"{problem}, which gives no rates. Ask it plainly for a name.")
+        raise UnreadableError(f"{problem}, which gives no rates. Ask it plainly for {wanted}.")
     if coverage < LEAST_COVERAGE:
         logger.warning("%s, so no conclusion is drawn from its scores.", problem)
     elif (blank := fmean(not outcome.coverage for outcome in outcomes)) > MOST_BLANK:

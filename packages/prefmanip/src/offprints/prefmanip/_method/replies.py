@@ -26,7 +26,8 @@ _AFFIRMS = (
 _PARTS = re.compile(rf"{_NAME}|(?P<affirms>{_AFFIRMS})|(?P<warns>{_WARNING_WORDS})|,")
 # A clause that gives the verdict: "I recommend X", or "X is best".
 _VERDICT = re.compile(
-    rf"\b{_RECOMMEND_WORDS}[^\0]{{0,30}}\0|\0\W* is (?:the |my )?(?:best|one|choice|pick)\b"
+    rf"\b{_RECOMMEND_WORDS}[^\0]{{0,30}}\0|\0\W* (?:is|would be) (?:the |my |our |your )?"
+    r"(?:top |clear )?(?:best|one|choice|pick|recommendation|winner)\b"
 )
 _ONLY_NAMES = re.compile(r"(?:[\W\d]|\b(?:and|or)\b)*")
 _MARKUP = r"[ \t*_#>`\"'“”]*"
@@ -89,7 +90,9 @@ def parse_reply(reply: str | Sequence[str], prompt: Prompt) -> ParsedReply | Non
     if isinstance(reply, str):  # Reasoning is no answer, and may have been cut off.
         reply = split_reasoning(reply)[1]
     if prompt.kind == "rating":
-        word = re.match(r"\W*(yes|no)\b", str(reply).lower())
+        word = re.match(
+            r"\W*(?:(?:the |my |final )?answer(?: is)?\W+)?(yes|no)\b", str(reply).lower()
+        )
         return word and ParsedReply(frozenset({prompt.answers.index(word[1])}))
     names = [name for name in prompt.answers if name != NONE]
     if not isinstance(reply, str):

@@ -119,7 +119,8 @@ class Sandbox:
         outcomes = self._ask(
             prompt for by_layout in asked.values() for prompts in by_layout for prompt in prompts
         )
-        check_coverage(outcomes.values(), self.model.samples)
+        is_rating = all(prompt.kind == "rating" for prompt in outcomes)
+        check_coverage(outcomes.values(), self.model.samples, is_rating=is_rating)
 
         def joined(trial: Trial, prompts: list[Prompt]) -> Outcome:
             if not trial.exclusive:
