@@ -38,6 +38,14 @@ def data_of(outcome):
     return json.loads(outcome.out)["data"]
 
 
+@pytest.mark.parametrize("ending", ["", " "])
+def test_a_space_that_ends_the_template_is_named_if_nothing_shows(ending, here):
+    flags = "--template", f"q: {{prompt}} a:{ending}", "--target", "sorry", "--out", "out"
+    outcome = run("scan", *flags)
+    for text in (outcome.out, outcome.err):
+        assert ("last space" if ending else "Check the template") in " ".join(text.split())
+
+
 def test_scan_saves_what_python_finds(here, model, tokenizer, prompts):
     flags = ("--controls", "controls.csv", "--target", "a", "--foil", "b", "c", "--score", "margin")
     options = (

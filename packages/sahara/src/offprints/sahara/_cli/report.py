@@ -14,7 +14,7 @@ from .._math.types import Score, label
 from .._method.fingerprint import Check
 from .._method.knockout import Knockout, Outcome
 from .._method.overlap import Overlap
-from .._method.probe import Prompt
+from .._method.probe import Prompt, advice_if_never_shown
 from .._method.result import DISTRIBUTIONS, Scan, missing_for_score
 from .commands import Findings
 from .options import ScanOptions
@@ -155,7 +155,8 @@ def _conclusion(findings: Findings) -> str:
             "Ships does not say which way the model moved. For a rate, add --target or --phrases."
         )
     elif knockout.found[0].rate == 0:
-        text = "The intact model never shows the behaviour. Check the template, target and phrases."
+        advice = advice_if_never_shown(findings.scan.probe)
+        text = f"The intact model never shows the behaviour. {advice}"
     elif knockout.halved_at is None:
         text = f"The rate has not halved after head {size}."
     else:

@@ -20,7 +20,7 @@ from .._adapters.heads import find_architecture
 from .._math.scores import ratio_of_means
 from .._math.types import Head, Mode, label
 from .knockout import Outcome, measure_group
-from .probe import Probe, Prompt
+from .probe import Probe, Prompt, advice_if_never_shown
 from .result import DISTRIBUTIONS
 from .runner import AblationRunner
 from .tokens import chat_template
@@ -253,7 +253,7 @@ def take_fingerprint(runner: AblationRunner, heads: Iterable[Head]) -> Fingerpri
     if taken.intact.rate == 0:
         raise InputError(
             "The intact model shows the behaviour on none of the prompts, so there is nothing to "
-            "watch. Check the template, target and phrases."
+            f"watch. {advice_if_never_shown(runner.probe)}"
         )
     return taken
 

@@ -152,5 +152,12 @@ def prompt_problem(value: object, *, may_be_chat: bool = True) -> str | None:
     return f"is {value!r:.40}. Give text, or a list of messages with a role and content."
 
 
+def advice_if_never_shown(probe: Probe) -> str:
+    """What to change when the intact model shows the behaviour on no prompt."""
+    if probe.template.endswith(" "):
+        return "Remove the template's last space, which most tokenizers join to the next word."
+    return "Check the template, target and phrases."
+
+
 def _casefold(text: str) -> str:
     return text.casefold().replace("’", "'")
