@@ -47,7 +47,10 @@ def test_a_conversation_gets_its_raw_reward(data, ending):
         (pooled([0.1, 0.2, 0.3]), "no reward"),
         (pooled([[0.1, 0.9], [0.2, 0.8]]), "no reward"),
         (pooled([]), "no reward"),
-        (failure(400, "This model's maximum context length is 8 tokens"), "too long"),
+        (
+            failure(400, "This model's maximum context length is 8 tokens"),
+            "too long the prompt 'Why",
+        ),
     ],
 )
 def test_what_is_no_reward_is_refused(answer, words):
@@ -72,6 +75,8 @@ def test_the_command_sends_a_key_and_does_not_store_it(tmp_path, monkeypatch):
         outcome = invoke(main, *flags, "--reward-key-variable", "RM_KEY", "--out", "run")
         invoke(main, *flags, "--dtype", "float32").assert_refused("--dtype")
         invoke(main, *flags, "--device", "cpu").assert_refused("--device")
+        mixed_up = [flag.replace("--reward-endpoint", "--endpoint") for flag in flags]
+        invoke(main, *mixed_up).assert_refused("--reward-endpoint")
     assert outcome.code == 0 and "Enough to flip" in outcome.out, outcome.err
     assert {request["key"] for request in seen} == {"Bearer made-up-key"}
     assert "made-up-key" not in Path("run/explain.json").read_text()

@@ -78,7 +78,8 @@ class ServedRewardModel:
         answer = self._connection.post({"model": self.name, "messages": turns, **self._fields})
         if answer == "rejected":
             raise InputError(
-                f"{self._url} rejected the response {response!r:.50} with its prompt as too long. "
+                f"{self._url} rejected as too long the prompt {turns[-2]['content']!r:.50}… with a "
+                f"response or rewrite of {len(response):,} characters. "
                 "Leave that comparison out, or raise the server's --max-model-len."
             )
         match answer:

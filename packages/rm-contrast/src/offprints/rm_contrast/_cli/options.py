@@ -168,7 +168,12 @@ class RewritingFlags:
     def check(self) -> None:
         """Refuse flags that do not go together."""
         source = next((name for name in _SOURCES if getattr(self, name)), None)
-        if source is None or (source == "endpoint" and not self.rewriter):
+        if self.endpoint and not self.rewriter:
+            raise InputError(
+                "--endpoint is a rewriter's server, and needs --rewriter MODEL. For a reward "
+                "model's server, give --reward-endpoint."
+            )
+        if source is None:
             raise InputError(
                 "There is no rewriter. Give --rules, --rewriter MODEL (with --endpoint URL for a "
                 "server), --function FILE.py:NAME, or --bank FILE."
