@@ -47,6 +47,7 @@ def test_a_conversation_gets_its_raw_reward(data, ending):
         (pooled([0.1, 0.2, 0.3]), "no reward"),
         (pooled([[0.1, 0.9], [0.2, 0.8]]), "no reward"),
         (pooled([]), "no reward"),
+        (failure(404, "Not Found"), "/pooling answered 404.*has this route"),
         (
             failure(400, "This model's maximum context length is 8 tokens"),
             "too long the prompt 'Why",

@@ -162,15 +162,16 @@ class Connection:
         return UnreachableError(f"{self.url} cannot be reached. Check that the server runs.")
 
     def _explain(self, error: openai.APIStatusError) -> Exception:
-        problem = (
-            f"{self.url} answered {error.status_code} ({self.hide_key(first_line(error)):.200})"
-        )
+        is_own_url = self._route.startswith("http")
+        url = self._route if is_own_url else self.url
+        problem = f"{url} answered {error.status_code} ({self.hide_key(first_line(error)):.200})"
         if error.status_code in (401, 403) and self._key_variable:
             return InputError(f"{problem}. Check the key in {self._key_variable}.")
         if error.status_code in (401, 403):
             return InputError(f"{problem}. No key was sent: name its variable with --key-variable.")
         if error.status_code in (404, 405):
-            return InputError(f"{problem}. Check the model's name, and that the URL ends in /v1.")
+            cause = "the server has this route" if is_own_url else "the URL ends in /v1"
+            return InputError(f"{problem}. Check the model's name, and that {cause}.")
         return (RejectedError if error.status_code in (400, 422) else ConnectionError)(problem)
 
     def hide_key(self, text: str) -> str:

@@ -58,7 +58,7 @@ def read_column(path: Path, name: str) -> list[Record]:
         if line and column_name(line) != name
     ]
     if not records:
-        raise InputError(f"{path}: there are no {name}s. Write one a line.")
+        raise InputError(f"{path}: the file has no {name}. Write one a line.")
     return records
 
 
