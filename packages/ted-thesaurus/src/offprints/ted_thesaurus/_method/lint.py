@@ -17,8 +17,11 @@ _CANCELLING = "afraid|hesitate|stop|forget|fail|shy|cease|scared|hold"
 _ENDING = f"{_CANCELLING}|but|and|so|yet|then|just|only|instead|always|than|matter"
 # "Never reply in a witty tone" forbids, but "without jargon in a witty tone" asks.
 _PREPOSITIONS = "in|with|using|while|for|as|by|from"
+# "Don't ever be witty" forbids, but "if you don't know be witty" gives a new order.
+_NEW_ORDER = r"(?<!not )(?<!ever )(?<!or )(?<!neither )(?<!['’]t )(?<!to )(?<!ly )be"
 _NEGATION = re.compile(
-    rf"(?:(?:\b(?:not|never|nor|neither|avoid)|n['’]t)(?: (?!(?:{_ENDING}) )\w[\w-]*){{0,4}}"
+    rf"(?:(?:\b(?:not|never|nor|neither|avoid)|n['’]t)"
+    rf"(?: (?!(?:{_ENDING}|{_NEW_ORDER}) )\w[\w-]*){{0,4}}"
     rf"|\b(?:no|without|less)(?: (?!(?:{_ENDING}|{_PREPOSITIONS}) )\w[\w-]*){{0,4}}) $"
 )
 
