@@ -159,6 +159,7 @@ class Study:
                 seed=self.seed,
                 bf16=False,
                 activation_checkpointing=False,
+                disable_dropout=True,
                 save_strategy="no",
                 disable_tqdm=True,
                 dataloader_pin_memory=False,
@@ -229,14 +230,20 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/mixcpt-claim"))
     parser.add_argument("--seeds", type=int, nargs="+", default=range(7000, 7005))
     parser.add_argument("--quick", action="store_true", help="one seed")
+    parser.add_argument("--model", default=SETTINGS["model"])
+    parser.add_argument(
+        "--arms", nargs="+", choices=ARMS, default=ARMS, help="besides the controls"
+    )
     args = parser.parse_args()
+    SETTINGS["model"] = args.model
+    arms = {name: ARMS[name] for name in ARMS if name in (*args.arms, PLAIN, REPLAY, BY_SOURCE)}
 
     lm.silence_logs()
     datasets.disable_progress_bars()
-    cache, points, seconds = Cache(args.out / "cache"), {name: [] for name in ARMS}, 0
+    cache, points, seconds = Cache(args.out / "cache"), {name: [] for name in arms}, 0
     for seed in args.seeds[:1] if args.quick else args.seeds:
         study = Study(args.data, seed)
-        for name, arm in ARMS.items():
+        for name, arm in arms.items():
             if (found := cache.get(key := (SETTINGS, seed, arm))) is None:
                 began = time.process_time()
                 found = {"curve": study.train(*arm), "seconds": time.process_time() - began}
