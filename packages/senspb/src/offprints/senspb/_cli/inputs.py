@@ -1,6 +1,7 @@
 """From the commands' flags and table to the arguments of `check`."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,11 +14,13 @@ from offprints.shared.io.records import column_name
 
 from .._adapters.load import Ensemble, load
 from .._adapters.rows import Rows, are_real_names
-from .._math.forest import Array
+from .._math.forest import Array, Column
 from .._method.config import Solver
 from .._method.domain import Domain
 from .._method.groups import with_groups
 from .options import QuestionOptions
+
+_MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")  # As pandas reads a CSV.
 
 
 class FileRows(Rows):
@@ -26,6 +29,8 @@ class FileRows(Rows):
     def __init__(self, path: Path) -> None:
         self.source, self.names = str(path), None
         self._numbers: dict[int, Array] = {}
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        self._has_nulls = suffix in (".parquet", ".json", ".jsonl", ".ndjson")
 
     def places(self, names: Sequence[str]) -> list[int]:
         """Read the file only now, as the model's names tell its header from a title above it."""
@@ -43,8 +48,32 @@ class FileRows(Rows):
 
     def labels(self, at: int) -> list[Any]:
         """A column's cells, with "" for an empty one."""
+        return self._cells(at, str.strip)
+
+    def _cells(self, at: int, read: Callable[[str], Any]) -> list[Any]:
         indices, texts = self._file.categories(self._file.names[at])
-        return np.array([text.strip() for text in texts], object)[indices[:, 0]].tolist()
+        return np.array(list(map(read, texts)), object)[indices[:, 0]].tolist()
+
+    def _comparable(self, column: Column, at: int) -> list[Any]:
+        """A column's cells, as the model spells its categories."""
+        if not column.labels or not column.has_text_labels:
+            return super()._comparable(column, at)
+        known = dict.fromkeys(str(label) for label in column.labels if label is not None)
+        alike = defaultdict(list)
+        for label in known:
+            alike[_bare(label)].append(label)
+        missing = None if None in column.labels else ""  # An encoder tells None from NaN.
+
+        def read(text: str) -> str | None:
+            if text in known:
+                return text
+            if len(matches := alike[_bare(text)]) == 1:
+                return matches[0]
+            text = text.strip()
+            is_word = text in _MISSING_WORDS and not self._has_nulls
+            return missing if is_word or not text else text
+
+        return self._cells(at, read)
 
     def numbers(self, at: int) -> Array:
         """A column of numbers, however they are written."""
@@ -55,6 +84,12 @@ class FileRows(Rows):
     def given_names(self, names: Sequence[str]) -> tuple[str, ...]:
         """The model's own, as the reader of tables does not keep a header's spelling."""
         return tuple(names)
+
+
+def _bare(label: str) -> str:
+    """A label without what saving a table may drop: spaces around it, and a code's first zeros."""
+    label = label.strip()
+    return (label.lstrip("0") or "0") if label.isdecimal() else label
 
 
 def read_inputs(
