@@ -11,6 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 from offprints.senspb import Domain, Solver, audit, check, load
 from offprints.senspb._method.validate import make_question
 from offprints.senspb._method.verifier import Verifier
+from offprints.shared.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -58,6 +59,15 @@ def test_labels_that_xgboost_cuts_short_are_not_shown():
     frame = pd.DataFrame({"town": pd.Categorical.from_codes(CODES % 2, ["Köln", "Zürich"])})
     model = xgboost.XGBClassifier(n_estimators=9, enable_categorical=True).fit(frame, CODES % 2)
     assert check(model, ["town"]).records[0]["town"] in (1, "Zürich")
+
+
+def test_rows_must_hold_codes_for_the_labels_that_xgboost_cuts_short():
+    frame = pd.DataFrame({"town": pd.Categorical.from_codes(CODES % 2, ["Köln", "Zürich"])})
+    model = xgboost.XGBClassifier(n_estimators=9, enable_categorical=True).fit(frame, CODES % 2)
+    with pytest.raises(InputError, match=r"texts in 'town'.*beyond ASCII.*cat\.codes"):
+        check(model, ["town"], rows=frame)
+    codes = frame.assign(town=frame.town.cat.codes)
+    assert check(model, ["town"], rows=codes).flipped_rows == len(frame)
 
 
 @pytest.mark.parametrize("solver", BOTH, ids=["search", "solver"])

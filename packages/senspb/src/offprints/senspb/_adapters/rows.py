@@ -148,6 +148,12 @@ class Rows:
                 values.append(self.levels(column, at))
             elif column.levels and forest.library == "LightGBM":
                 values.append(np.where((codes := self.numbers(at)) < 0, np.nan, codes))
+            elif column.levels and forest.library == "XGBoost" and self.has_text(at):
+                raise InputError(
+                    f"{self.source} has texts in {column.name!r}, but the model knows those "
+                    "categories by code alone, as XGBoost does not store labels beyond ASCII "
+                    "whole, or any before 3.1. Give the codes of training: `.cat.codes` in pandas."
+                )
             else:
                 values.append(self.numbers(at))
         return np.column_stack(values).clip(-LARGEST, LARGEST)
