@@ -66,6 +66,15 @@ def test_a_trl_style_config_is_read_and_flags_override_it(command):
     assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
 
 
+def test_losses_are_combined_by_flags_as_by_a_config(command):
+    Path("run.yaml").write_text("loss_type: [sigmoid, sft]\nloss_weights: [1, 0.2]\n")
+    flags = "--loss-type", "sigmoid", "sft", "--loss-weights", 1, 0.2
+    history = result(command("train", *flags, "--json", max_steps=2))["history"]
+    result(command("train", "--json", config="run.yaml", out="configured", max_steps=2))
+    assert history[0]["loss"] > math.log(2) + 0.1
+    assert_same(saved(), saved("configured"), atol=0)
+
+
 def test_a_trained_adapter_is_its_own_reference(command):
     result(command("train", "--json", lora=2, max_steps=3))
     history = result(command("train", "--json", model="out", out="more", max_steps=2))["history"]

@@ -24,6 +24,7 @@ from .options import Options
 app = make_app("chipo-trl", "Align a language model with χ²-preference optimisation (χPO).")
 
 _NOT_IN_OLD_KEYS = "which weights each model had"
+_SEVERAL = Parameter(consume_multiple=1, negative=())
 
 
 @app.command
@@ -31,6 +32,8 @@ def train(
     *,
     options: Options = Options(),
     beta: PositiveFloat | None = None,
+    loss_type: Annotated[list[str] | None, _SEVERAL] = None,
+    loss_weights: Annotated[list[float] | None, _SEVERAL] = None,
     overwrite: bool = False,
     json: Json = False,
 ) -> None:
@@ -38,6 +41,9 @@ def train(
 
     Args:
         beta: The strength of the regulariser: 0.1 by default.
+        loss_type: The loss that χPO's rewards go into: sigmoid, the paper's, by default. It may be
+            another of TRL's, or several that are added up, such as sigmoid sft.
+        loss_weights: A weight for each of several losses: 1 by default.
         overwrite: Replace the run that --out holds.
     """
 
@@ -45,7 +51,7 @@ def train(
     from .plot import plot_training
     from .report import TRAINING, TRAINING_METRICS
 
-    setup = options.set_up(beta=beta)
+    setup = options.set_up(beta=beta, loss_type=loss_type, loss_weights=loss_weights)
     train_and_report(
         ChiPOTrainer,
         setup,
