@@ -27,6 +27,13 @@ def api(images):
 def top_only(images):
     scores = (logits(images) / 4).softmax(1)
     return scores * (scores == scores.amax(1, keepdim=True))
+def client(images):
+    print("POST 200")
+    return api(images).tolist()
+def by_name(images):
+    return [dict(zip("abcd", row)) for row in api(images)]
+def binary(images):
+    return logits(images)[:, :1].sigmoid()
 def broken(images):
     raise ConnectionError("no answer")
 """
@@ -101,6 +108,10 @@ def test_a_function_is_searched_and_resumes_only_as_it_was(name, slack, pictures
     run(*flags).assert_refused("another model")
 
 
+def test_a_client_may_print_and_return_lists(pictures):
+    assert_near_the_minima(rows("--function", "mine.py:client"), 1.5)
+
+
 def test_probabilities_that_add_up_to_little_are_not_taken_for_logits(pictures):
     flags = "--function", "mine.py:top_only"
     assert rows(*flags) == rows(*flags, "--scores", "probabilities")
@@ -133,6 +144,11 @@ def test_images_of_several_sizes_need_a_size(pictures):
         (("--model", "model.onnx", "--mean", 0, 0, *STD), "3 channels"),
         (("--model", "model.onnx", *MEAN, *STD, "--image-size", 9), "--image-size"),
         (("--model", "model.onnx", *MEAN, *STD, "--dtype", "float64"), "float32"),
+        (("--model", "model.onnx", "--mean", 127.5, *STD), "Divide both by 255"),
+        (("--model", "model.onnx", "--mean", 0, "--std", 255), "Divide both by 255"),
+        (("--function", "mine.py:by_name"), "lists of numbers"),
+        (("--function", "mine.py:binary"), "1 - p and p"),
+        (("--function", "mine.py:logits", "--targets", "cat"), "classes have no names"),
         (("--model", "missing.onnx", *MEAN, *STD), "no ONNX model"),
         (("--function", "mine.py:logits", *STD), "for ONNX"),
         (("--function", "mine.py:broken"), "ConnectionError: no answer"),

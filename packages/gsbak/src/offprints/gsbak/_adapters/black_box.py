@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -49,15 +49,23 @@ def query(model: Model, images: Tensor) -> Array:
     """The model's scores for one batch, in float64."""
     output = model(images)
     scores = getattr(output, "logits", output)
+    if isinstance(scores, list):  # As a server's JSON gives them.
+        with suppress(TypeError, ValueError):
+            scores = np.array(scores, dtype=np.float64)
     if not isinstance(scores, Tensor | np.ndarray):
         raise InputError(
-            f"The model returned a {type(output).__name__}. Return its scores alone, as a tensor "
-            "or an array."
+            f"The model returned a {type(output).__name__}. Return its scores alone, as a tensor, "
+            "an array or equally long lists of numbers, with the classes in a fixed order."
         )
     if scores.ndim != 2 or len(scores) != len(images):
         raise InputError(
             f"The model gave shape {tuple(scores.shape)} for images of shape "
             f"{tuple(images.shape)}. It must give ({len(images)}, classes)."
+        )
+    if scores.shape[1] == 1:
+        raise InputError(
+            "The model gives one score. Wrap it in a function: for a binary logit z, return "
+            "torch.cat([0 * z, z], dim=1), and for a probability p, 1 - p and p."
         )
     if isinstance(scores, Tensor):
         scores = scores.detach().cpu().double().numpy()

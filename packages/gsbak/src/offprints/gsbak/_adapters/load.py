@@ -80,9 +80,12 @@ class Classifier:
         found = found or [n for n, name in enumerate(names) if text in name.split(", ")]
         if len(found) != 1:
             problem = f"fits the classes {found}" if found else "is no class of the model"
+            hint = f"or a name such as {self.classes[0]!r}"
+            if names == [str(number) for number in range(len(names))]:
+                hint = "as its classes have no names"
             raise InputError(
-                f"{where}: {text!r:.60} {problem}. Give a number from 0 to {len(names) - 1}, or a "
-                f"name such as {self.classes[0]!r}."
+                f"{where}: {text!r:.60} {problem}. Give a number from 0 to {len(names) - 1}, "
+                f"{hint}."
             )
         return found[0]
 

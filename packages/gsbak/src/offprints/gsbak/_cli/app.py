@@ -1,7 +1,9 @@
 """The command `gsbak`. Torch is imported inside the commands, so that --help is quick."""
 
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -70,7 +72,8 @@ def audit(
     from .commands import Audit, run_audit
     from .inputs import load_model, read_samples
 
-    loaded = load_model(classifier, pictures, options.image_size)
+    with redirect_stdout(sys.stderr):  # What the user's function prints is no result.
+        loaded = load_model(classifier, pictures, options.image_size)
     # A folder's subfolders need not be classes, but a table's column `label` is.
     is_table = not images.is_dir() or not any(map(is_image_file, files_under(images)))
     own_labels = folder_labels or (is_table and any(x is not None for x in pictures.labels))

@@ -1,9 +1,10 @@
 """The work of `gsbak audit`: search a few images at a time, and save each search as it goes."""
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -206,7 +207,10 @@ def run_audit(
     as_json: bool,
 ) -> str | None:
     """Search all images, save and print the result, and return the gate's verdict, if any."""
-    with audit.in_run_folder(samples, overwrite=overwrite, max_hours=max_hours) as running:
+    with (
+        redirect_stdout(sys.stderr),  # What the user's function prints is no result.
+        audit.in_run_folder(samples, overwrite=overwrite, max_hours=max_hours) as running,
+    ):
         outcomes = running.run(samples)
         summary = summarise(
             outcomes, audit.classifier, audit.options, audit.budget, radius, max_share

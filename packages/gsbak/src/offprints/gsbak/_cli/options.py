@@ -92,5 +92,10 @@ class ModelFlags:
             )
         if not all(map(math.isfinite, (*self.mean, *self.std))):
             raise InputError("--mean or --std is not finite. Give numbers.")
+        if (largest := max((*self.mean, *self.std), default=0)) > 1:
+            raise InputError(
+                f"--mean or --std holds {largest:g}, but they apply to pixels in [0, 1]. Divide "
+                "both by 255."
+            )
         if self.is_onnx and (self.device not in (None, "cpu") or self.dtype != "float32"):
             raise InputError("An ONNX model runs on the CPU in float32. Otherwise use --function.")

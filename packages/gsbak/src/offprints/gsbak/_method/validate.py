@@ -53,10 +53,6 @@ def check_image(name: str, image: Any) -> None:
 
 def check_classes(problem: Problem, classes: int) -> None:
     """Refuse a goal that makes no sense for a model with this many classes."""
-    if classes == 1:
-        raise InputError(
-            "The model gives one score. For a binary logit z, return torch.cat([0 * z, z], dim=1)."
-        )
     for name, numbers in (("targets", problem.targets), ("labels", problem.labels)):
         if numbers and numbers[-1] >= classes:
             raise InputError(f"`{name}` holds {numbers[-1]}. The classes are 0 to {classes - 1}.")
