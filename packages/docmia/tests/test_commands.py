@@ -51,6 +51,7 @@ def test_an_audit_prints_saves_and_gates(rows):
         "[b]page-0.png",
         "No score beats chance",
         "Undecided",
+        "its reference have the same loss",
     ):
         assert words in done.out
     assert Path("out/roc.png").read_bytes().startswith(b"\x89PNG")
@@ -115,6 +116,17 @@ def test_an_adapter_is_audited_with_its_bases_processor(rows):
     done = run("--processor", "model", "--reference", "model", "--json", model="adapter")
     assert done.code == 0, done
     assert all(json.loads(done.out)["data"]["scores"]["loss-calibrated"])
+
+
+def test_a_checkpoint_without_a_processor_names_the_flag(rows, tiny):
+    tiny()[0].save_pretrained("checkpoint")
+    run(model="checkpoint").assert_refused("processor from 'checkpoint'", "--processor")
+
+
+def test_labels_may_be_the_words_of_the_report(rows):
+    words = {True: "Member", False: "non-member"}
+    write("words.jsonl", [row | {"member": words[row["member"]]} for row in rows])
+    assert read_documents("words.jsonl") == read_documents("pool.jsonl")
 
 
 def test_without_labels_there_is_only_a_ranking(rows):

@@ -19,8 +19,8 @@ from offprints.shared.validate import check_int
 from .documents import Document, Question
 
 _LABELS = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+    **dict.fromkeys(("true", "yes", "1", "1.0", "member"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "non-member"), False),
     **dict.fromkeys(("", "none", "null"), None),
 }
 

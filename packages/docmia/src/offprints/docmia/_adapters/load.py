@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import AutoProcessor
 
-from offprints.shared.errors import InputError
-from offprints.shared.lm import Checkpoint, load_errors
+from offprints.shared.errors import InputError, first_line
+from offprints.shared.lm import Checkpoint
 from offprints.shared.lm.options import LoadOptions
 
 
@@ -18,8 +18,13 @@ def open_checkpoint(name: str, loading: LoadOptions | None = None) -> Checkpoint
 
 def load_processor(name: str, *, one_tile: bool = False, trust_remote_code: bool = False) -> Any:
     """A model's processor. With `one_tile`, SmolVLM sees each page as one tile, unsplit."""
-    with load_errors(name):
+    try:
         processor: Any = AutoProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:  # A trainer's checkpoint often lacks one.
+        raise InputError(
+            f"Cannot load a processor from {name!r}: {first_line(error).split('. ')[0]}. If none "
+            "was saved with the model, give the base model as --processor."
+        ) from error
     if one_tile:
         images = getattr(processor, "image_processor", None)
         if images is None or not hasattr(images, "max_image_size"):

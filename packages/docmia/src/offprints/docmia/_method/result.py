@@ -191,6 +191,11 @@ class Audit:
             )
         if len(set(self.scores["loss-ta"])) == 1:
             found.append("Every document has the same loss. Check that the model sees the pages.")
+        if self.control and self.control.scores["loss-ta"] == self.scores["loss-ta"]:
+            found.append(
+                "The model and its reference have the same loss on every document. Check that "
+                "one is the checkpoint from after fine-tuning, and the other from before."
+            )
         if not self.metrics:
             return found
         if (quality := float(self.split("score-ta")[0].mean())) < 0.1:
