@@ -199,3 +199,23 @@ def test_the_command_takes_exclude(command):
 def test_damaged_documents_are_read_or_refused(name, content):
     write({name: content})
     assert_reads_or_refuses(lambda: texts(name), Path(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.html", "<p>10<sup>3</sup> is 11<sub>9</sub></p>", "10<sup>3</sup> is 11<sub>9</sub>"),
+        ("a.html", "<code>2<sup>32</sup></code><sup><img></sup>", "`2<sup>32</sup>`"),
+        ("a.html", "<details><summary>Why</summary>Heat</details>", "Why\n\nHeat"),
+        ("a.html", "<main hidden>Loading</main><main>Pumps</main>", "Pumps"),
+        (
+            "a.mdx",
+            '<ParamField path="wait_ms" type="int" default="30">How long.</ParamField>',
+            "wait_ms\ntype: int\ndefault: 30\nHow long.",
+        ),
+        ("a.mdx", "<Card title='Oil' icon='drop' description=\"It's red\" />", "Oil\nIt's red"),
+    ],
+)
+def test_markup_that_carries_a_fact_keeps_it(name, content, text):
+    write({name: content})
+    assert texts(name) == [text]

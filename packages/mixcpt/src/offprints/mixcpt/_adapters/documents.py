@@ -14,12 +14,21 @@ logger = logging.getLogger(__name__)
 
 _NOT_CONTENT = (
     "head, script, style, template, noscript, svg, img, nav, [role=navigation], [role=search], "
-    "body > header, body > footer, [role=contentinfo], a.headerlink, a.hash-link"
+    "body > header, body > footer, [role=contentinfo], a.headerlink, a.hash-link, "
+    "main[hidden]"
 )
+# The converter takes these blocks for inline text, and would join their words to the next.
+_BLOCKS = ["address", "aside", "details", "figure", "footer", "header", "legend", "summary"]
 # Inline code, which stays; or a comment; or the tag of a component, whose name is capitalised.
 _MDX_MARKUP = re.compile(
     r"(?P<code>`[^`\n]+`)|\{/\*.{0,4000}?\*/\}"
     r"|(?<!\w)<[A-Z][\w.]*(?P<attributes>(?:\s(?:\"[^\"]*+\"|=>|[^<>\"])*+)?)/?>|</[A-Z][\w.]*>",
+    flags=re.DOTALL,
+)
+# Attributes that a reader sees, such as a card's title, or the name of an API's parameter.
+_MDX_ATTRIBUTE = re.compile(
+    r"(?<![\w-])(?:(?P<property>type|default)|title|label|description|caption|summary"
+    r"|name|path|query|body|header)=(?P<quote>[\"'])(?P<text>.*?)(?P=quote)",
     flags=re.DOTALL,
 )
 
@@ -34,6 +43,12 @@ def _html_text(path: Path) -> str:
     for element in page.select(_NOT_CONTENT):
         element.extract()
     content = page.select_one("main, [role=main]") or page
+    for element in content.find_all(_BLOCKS):
+        element.name = "div"
+    for element in content.find_all(["sup", "sub"]):  # As in Markdown. Else 10³ would become 103.
+        if element.get_text().strip():
+            element.insert(0, f"<{element.name}>")
+            element.append(f"</{element.name}>")
     converter = MarkdownConverter(
         heading_style="atx", strip=["a"], escape_asterisks=False, escape_underscores=False
     )
@@ -81,8 +96,10 @@ def _mdx_text(path: Path) -> str:
 
 def _without_components(text: str) -> str:
     def kept(markup: re.Match[str]) -> str:
-        titles = re.findall(r'\b(?:title|label)="([^"]*)"', markup["attributes"] or "")
-        return markup["code"] or "".join(f"{title}\n" for title in titles)
+        return markup["code"] or "".join(
+            f"{shown['property']}: {shown['text']}\n" if shown["property"] else f"{shown['text']}\n"
+            for shown in _MDX_ATTRIBUTE.finditer(markup["attributes"] or "")
+        )
 
     return re.sub(r"\n\s*\n", "\n\n", _MDX_MARKUP.sub(kept, text))
 
