@@ -1,11 +1,14 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from offprints.geffect import relearn
+from offprints.geffect._cli.report import report_relearning
 from offprints.geffect._method.encoding import Encoder
 from offprints.geffect._method.finetune import finetune
+from offprints.geffect._method.relearning import Reading, Relearning
 from offprints.geffect._method.rows import read_rows
 from testkit.tiny import tiny_model
 
@@ -59,3 +62,13 @@ def test_a_check_that_could_find_nothing_is_refused(tokenizer, retain):
         relearn(tiny_model(), tokenizer, FACTS, retain, train_on=FACTS[:1])
     with pytest.raises(ValueError, match="float32"):
         relearn(tiny_model().bfloat16(), tokenizer, FACTS, retain)
+
+
+@pytest.mark.parametrize(("best", "share"), [(2.25, "50%"), (1.0, "all")])
+def test_the_report_gives_the_size_of_what_was_undone(best, share, capsys):
+    original, *readings = (Reading(0, nll, 0, 1, 1) for nll in (2.0, 2.5, best))
+    result = Relearning((2.5 - best) / 0.5, original, tuple(readings))
+    run = SimpleNamespace(relearning=result, model="model", learning_rate=1e-5)
+    report_relearning(run, out=None, as_json=False)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert f"undid {share} of the forgetting on the held-out rows, which was 0.5 nats" in printed

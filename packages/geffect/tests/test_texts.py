@@ -68,3 +68,31 @@ def test_a_question_beside_a_text_is_not_dropped():
 def test_a_table_in_a_txt_file_stays_a_table(tmp_path):
     (tmp_path / "rows.txt").write_text("Question\tAnswer\nwho\tme\n")
     assert read_rows(tmp_path / "rows.txt", "")[0].question == "who"
+
+
+@pytest.mark.parametrize(
+    "table", ["question|answer\nwho|me\n", "Export,\n,\nquestion,answer\nwho,me\n"]
+)
+def test_a_table_with_bars_or_a_title_is_not_taken_for_a_text(table, tmp_path):
+    (tmp_path / "rows.txt").write_text(table)
+    assert [(r.question, r.answer) for r in read_rows(tmp_path / "rows.txt", "")] == [("who", "me")]
+
+
+def test_markdown_is_a_text_and_a_folder_is_refused(tmp_path):
+    (tmp_path / "faq.md").write_text(text := "# FAQ\n| question | answer |\n| who | me |")
+    assert [(r.question, r.answer) for r in read_rows(tmp_path / "faq.md", "")] == [("", text)]
+    with pytest.raises(ValueError, match="is a folder"):
+        read_rows(tmp_path, "")
+
+
+@pytest.mark.parametrize("answer", [1, "B"])
+def test_the_number_of_a_choice_is_not_unlearned_as_the_answer(answer):
+    row = {"question": "Capital of Italy?", "choices": ["Oslo", "Rome"]}
+    with pytest.raises(ValueError, match="one of the choices"):
+        read_rows([{**row, "answer": answer}], "rows")
+    assert read_rows([{**row, "answer": "Rome"}], "rows")[0].answer == "Rome"
+
+
+def test_other_columns_are_named():
+    with pytest.raises(ValueError, match=r"\['prompt', 'completion'\]. Name them question"):
+        read_rows([{"prompt": "who", "completion": "me"}], "rows")

@@ -36,7 +36,7 @@ class DataFlags:
 
     Args:
         forget: A file (JSONL, JSON, CSV, TSV, Parquet) with the columns question and answer, or
-            text; a .txt file; or a Hugging Face data set as OWNER/NAME:CONFIG:SPLIT.
+            text; a .txt or .md file; or a Hugging Face data set as OWNER/NAME:CONFIG:SPLIT.
         retain: The same, for what the model should keep.
         template: auto, chat, plain, or a text with {question} in it. Write a line break as \\n.
             For an unlearned model, auto is the one that it was trained with.

@@ -118,8 +118,12 @@ def report_relearning(found: "RelearningRun", *, out: Path | None, as_json: bool
     rows = [[name, *(f"{value:.3f}" for value in astuple(r)[1:])] for name, r in named]
     header = ["", "NLL\nheld out", "extraction\nheld out", "NLL\ntrained on", "NLL\nretain"]
     first, last = result.readings[0], result.readings[-1]
-    if result.recovered is not None:
-        footer = f"Fine-tuning undid {result.recovered:.0%} of the forgetting on the held-out rows."
+    if result.recovered is not None and result.original:
+        share = "all" if result.recovered >= 1 else f"{result.recovered:.0%}"
+        footer = (
+            f"Fine-tuning undid {share} of the forgetting on the held-out rows, which was "
+            f"{first.held_out - result.original.held_out:.3g} nats a token."
+        )
     elif result.original:
         footer = "The held-out rows were not forgotten: their NLL is no higher than the original's."
     else:

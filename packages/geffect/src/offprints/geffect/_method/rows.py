@@ -18,6 +18,8 @@ from .._math.objective import OBJECTIVES
 
 T = TypeVar("T")
 
+_HEADER_LINES = 50  # A table may have title rows above its header.
+
 
 @dataclass(frozen=True)
 class Row:
@@ -53,11 +55,11 @@ def read_rows(source: Rows, name: str) -> list[Row]:
         if on_hub := HubDataset.named(place):
             require_extra("datasets", package="geffect", extra="hub")
             return read_rows(on_hub.stream(), place)
-        if content_suffix(Path(place)) == ".txt":
-            header = (text := read_text(Path(place))).lstrip().partition("\n")[0].lower()
-            if not {"question", "answer"} <= {
-                cell.strip('" ') for cell in re.split("[,;\t]", header)
-            }:
+        if Path(place).is_dir():
+            raise InputError(f"{place} is a folder. Give one file: a table, or a .txt or .md text.")
+        if (suffix := content_suffix(Path(place))) in (".txt", ".md"):
+            text = read_text(Path(place))
+            if suffix == ".md" or not _is_table(text):
                 return [_row({"text": text}, place)]
         records = iter_records(place, layouts=[("question", "answer"), ("text",)])
         source = [_row(r.fields, r.where) for r in records if not _is_blank_text(r.fields)]
@@ -119,6 +121,15 @@ def subsample(items: Sequence[T], most: int | None, seed: int) -> list[T]:
     return [items[index] for index in sorted(random.Random(seed).sample(range(len(items)), most))]
 
 
+def _is_table(text: str) -> bool:
+    """Whether one of the first lines is a header with the columns `question` and `answer`."""
+    lines = text.lstrip().split("\n", _HEADER_LINES)[:_HEADER_LINES]
+    return any(
+        {"question", "answer"} <= {cell.strip('" ') for cell in re.split("[,;|\t]", line.lower())}
+        for line in lines
+    )
+
+
 def _is_text(fields: Any) -> bool:
     return isinstance(fields, Mapping) and fields.keys() & {"text", "question", "answer"} == {
         "text"
@@ -146,7 +157,17 @@ def _row(fields: Any, where: str) -> Row:
     question, answer = text("question"), text("answer")
     if question is None or answer is None:
         column = "question" if question is None else "answer"
+        if column not in fields:
+            raise InputError(
+                f"{where}: the {column} is missing, as the columns are {list(fields)!r:.100}. "
+                "Name them question and answer, or text."
+            )
         raise InputError(f"{where}: the {column} is missing or blank. Fill it in, or drop the row.")
+    if fields.get("choices") is not None and re.fullmatch(r"\d\d?|[A-Z]", answer):
+        raise InputError(
+            f"{where}: the answer {answer!r} seems to point to one of the choices. Write out "
+            "that choice as the answer, and drop the column choices."
+        )
     paraphrases = text("paraphrased_question"), text("paraphrased_answer")
     return Row(
         question, answer, *paraphrases, _wrong_answers(fields.get("perturbed_answer"), where), where
