@@ -2,6 +2,7 @@
 
 import json
 
+import catboost
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,3 +50,18 @@ def test_a_cell_is_the_category_that_the_model_knows(tmp_path, fitted, saved, fi
     outcome = invoke(main, "check", tmp_path / "model.skops", *flags)
     assert outcome.code == 1, outcome.err
     assert json.loads(outcome.out)["data"]["flipped_rows"] == flips
+
+
+@pytest.mark.parametrize("space", ["", " "])
+def test_catboost_takes_a_file_with_spaces_whether_or_not_it_was_fitted_with_them(tmp_path, space):
+    frame = pd.DataFrame({"age": np.arange(40) // 2, "sex": ["F", "M"] * 20})
+    model = catboost.CatBoostClassifier(
+        20, depth=2, learning_rate=1, cat_features=["sex"], verbose=0, allow_writing_files=False
+    )
+    model.fit(frame.assign(sex=space + frame.sex), 1 * ((frame.sex == "M") & (frame.age < 5)))
+    model.save_model(str(tmp_path / "model.cbm"))
+    frame.assign(sex=" " + frame.sex).to_csv(tmp_path / "rows.csv", index=False)
+    flags = "--feature", "sex", "--data", tmp_path / "rows.csv", "--json"
+    outcome = invoke(main, "check", tmp_path / "model.cbm", *flags)
+    assert outcome.code == 1, outcome.err
+    assert json.loads(outcome.out)["data"]["flipped_rows"] == 10

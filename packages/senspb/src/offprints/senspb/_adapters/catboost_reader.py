@@ -117,10 +117,23 @@ def _label_categories(
             "CatBoost stores only hashes of its categories. Give rows that hold their labels."
         )
     places = rows.places([column.name for column in columns])
-    for at in categorical:
+    try:
+        return _hashed_levels(
+            model, info, columns, {at: rows.labels(places[at]) for at in categorical}
+        )
+    except InputError:  # The model may have been fitted with the spaces around a file's cells.
+        cells = {at: rows.labels_as_written(places[at]) for at in categorical}
+        return _hashed_levels(model, info, columns, cells)
+
+
+def _hashed_levels(
+    model: Any, info: dict[str, Any], columns: list[Column], cells: dict[int, list[Any]]
+) -> dict[tuple[int, int], float]:
+    """The same for these cells of each categorical column, if they hold all that the trees test."""
+    for at in cells:
         labels = [
             int(label) if isinstance(label, float) and label.is_integer() else label
-            for label in dict.fromkeys(rows.labels(places[at]))
+            for label in dict.fromkeys(cells[at])
         ]
         # CatBoost hashes a whole number as its digits, which is also how a file holds it.
         if all(re.fullmatch(r"0|-?[1-9]\d{0,14}", str(label)) for label in labels):
@@ -132,7 +145,7 @@ def _label_categories(
     hashes = {entry["value"]: entry["hash"] for entry in hashed}
     levels = {
         (at, hashes[str(columns[at].label(level))]): level
-        for at in categorical
+        for at in cells
         for level in columns[at].levels or ()
     }
     for column in info["categorical_features"]:

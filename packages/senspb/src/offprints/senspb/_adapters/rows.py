@@ -56,6 +56,10 @@ class Rows:
         column = self._column(at)
         return column.tolist() if self.names is None else column.to_list()
 
+    def labels_as_written(self, at: int) -> list[Any]:
+        """The same, with any spaces that `labels` drops from a file's cells."""
+        return self.labels(at)
+
     def numbers(self, at: int) -> Array:
         """A column that holds numbers, with NaN for what is missing."""
         values = np.asarray(self._column(at))

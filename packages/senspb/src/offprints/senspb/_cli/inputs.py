@@ -50,6 +50,10 @@ class FileRows(Rows):
         """A column's cells, with "" for an empty one."""
         return self._cells(at, str.strip)
 
+    def labels_as_written(self, at: int) -> list[Any]:
+        """The same, with the spaces around them."""
+        return self._cells(at, str)
+
     def _cells(self, at: int, read: Callable[[str], Any]) -> list[Any]:
         indices, texts = self._file.categories(self._file.names[at])
         return np.array(list(map(read, texts)), object)[indices[:, 0]].tolist()
