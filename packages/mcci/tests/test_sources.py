@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -110,6 +111,15 @@ def test_a_corner_patch_is_found_and_taken_off_the_backbone_at_mixed_sizes(tiny)
     assert torch.equal(find_suspects(data).flagged, planted)
     trainer = Trainer(tiny(), data, None, TrainConfig())
     assert torch.equal(trainer.indications[:, 2] > 0, planted)
+
+
+def test_the_last_few_corner_patches_are_found_after_the_spectrum_took_the_rest():
+    pictures = list(of_mixed_sizes(240, 24))
+    data, planted = read_images(pictures, image_size=16), torch.arange(240) < 24
+    pixels = data.pixels.clone()
+    pixels[:22, :, 6:10, 6:10] = torch.from_numpy(np.indices((4, 4)).sum(0) % 2 * 255)
+    assert find_suspects(pixels, data.labels).flagged[:24].sum() == 22
+    assert torch.equal(find_suspects(replace(data, pixels=pixels)).flagged, planted)
 
 
 def test_a_large_jpeg_is_decoded_small_and_reads_as_its_png_does(scenes):

@@ -138,7 +138,7 @@ class MatchedFilter(nn.Module):
     def search(
         self, pixels: Tensor, labels: Tensor, corners: Tensor | None, *, remember: bool
     ) -> list[Finding]:
-        """Search each view of the images in turn, without those that are flagged already."""
+        """Search each view of the images in turn, the sharpness without those that are flagged."""
         self.to(at_least_float32(self.spectrum.thresholds).dtype)  # Sums need float32.
         views: list[tuple[ClassFilters, Tensor]] = [(self.spectrum, pixels)]
         if corners is not None:
@@ -149,7 +149,9 @@ class MatchedFilter(nn.Module):
         self.sharpness.thresholds.zero_()
         findings, rest = [], torch.ones_like(labels, dtype=torch.bool)
         for filters, view in views:
-            findings.append(filters.search(view, labels, rest, remember=remember))
+            # The spectrum may have left too few images with a patch to make a group of their own.
+            among = torch.ones_like(rest) if view is corners else rest
+            findings.append(filters.search(view, labels, among, remember=remember))
             rest = rest & ~findings[-1].flagged
         self.calibrated.fill_(remember)
         return findings
