@@ -122,6 +122,11 @@ def test_labels_that_look_alike_are_one_class():
     assert number_classes(labels) == (["caf\u00e9", "cat"], [1, 1, 0, 0])
 
 
+def test_a_pandas_table_is_refused_with_the_way_to_convert_it():
+    with pytest.raises(InputError, match="from_pandas"):
+        open_images(pyarrow.table({"image": NAMES}).to_pandas())
+
+
 def test_a_large_jpeg_is_decoded_no_smaller_than_asked():
     photo = StoredImage(encoded(Image.new("RGB", (1600, 1000)), "JPEG"), "photo")
     assert photo.read().size == (1600, 1000)

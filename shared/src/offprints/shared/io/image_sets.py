@@ -88,6 +88,11 @@ def open_images(source: Any, *, root: Path | None = None) -> ImageSet:
         return _open_path(Path(source), root)
     if isinstance(source, Mapping):
         raise InputError(f"The images are a dictionary of {list(source)!r:.80}. Give one split.")
+    if hasattr(source, "iloc"):
+        raise InputError(
+            "The images are a pandas table. Give `datasets.Dataset.from_pandas(table)`, or save it "
+            "as CSV or Parquet."
+        )
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise InputError(
             f"The images are a {type(source).__name__}, which cannot be read twice. Give a folder, "
