@@ -62,7 +62,7 @@ class PairReader:
                 pairs.append({ORIGIN: origin, **as_pair(renamed(row, self.columns), chat=chat)})
             except RowError as error:
                 faults.append(f"{origin}: {error}")
-        report_faults(faults, drop=self.drop_bad_rows and bool(pairs))
+        report_faults(faults, drop=self.drop_bad_rows, has_good_rows=bool(pairs))
         if not pairs:
             raise InputError(f"{name}: there are no rows.")
         is_mixed = len({"prompt" in pair for pair in pairs}) > 1
