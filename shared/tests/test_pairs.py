@@ -10,6 +10,7 @@ from offprints.shared.cli.training import TrainFlags
 from offprints.shared.errors import InputError
 from offprints.shared.io.pairs import renamed
 from offprints.shared.trainer.config import PairConfig
+from offprints.shared.trainer.data import PairReader
 from offprints.shared.trainer.setup import set_up
 from offprints.shared.trainer.tables import exact_rows, to_dataset
 from offprints.shared.trainer.tokenization import tokenize_pairs
@@ -261,3 +262,12 @@ def test_what_would_not_be_trained_on_is_refused(row, words):
     config = PairConfig("out", use_cpu=True, bf16=False)
     with pytest.raises(InputError, match=words):
         tokenize_pairs(to_dataset([row]), family_tokenizer("Phi-3"), config, "data")
+
+
+def test_dropping_is_advised_only_if_a_row_would_be_left():
+    bad, good = {"prompt": "a", "chosen": "b"}, {"prompt": "a", "chosen": "b", "rejected": "c"}
+    reader = PairReader(chat=False)
+    with pytest.raises(InputError, match="drop_bad_rows"):
+        reader.rows([good, bad], "data")
+    with pytest.raises(InputError, match=r"Correct that\.$"):
+        reader.rows([bad], "data")
