@@ -11,6 +11,7 @@ from scipy import sparse, special
 from torch_geometric.data import Batch, Data
 from torch_geometric.transforms import OneHotDegree
 
+from offprints.shared.errors import InputError
 from offprints.xgnncert import Motif, MotifClassifier
 from offprints.xgnncert._cli.app import main
 from offprints.xgnncert._math import motifs as motifs_module
@@ -192,4 +193,8 @@ def test_a_type_is_the_same_in_another_dtype(ringed, dtypes):
     model = MotifClassifier.fit(fitted)
     assert [model.predict(graph) for graph in given] == [0, 1] * 30
     assert model.certify(given[1]) == model.certify(fitted[1])
-    assert model.predict(Data(given[1].x + 1e-3, given[1].edge_index)) == 0
+    with pytest.raises(InputError, match="No node of the graph has features that training saw"):
+        model.predict(Data(given[1].x + 1e-3, given[1].edge_index))
+    one_is_new = given[1].x.clone()
+    one_is_new[-1] = 9
+    assert model.predict(Data(one_is_new, given[1].edge_index)) == 1

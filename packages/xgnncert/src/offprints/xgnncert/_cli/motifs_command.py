@@ -11,7 +11,7 @@ from offprints.shared.errors import InputError
 
 from .._math.partition import IntArray
 from .._method.evaluation import balanced_accuracy
-from .._method.motif_classifier import Motif, MotifClassifier
+from .._method.motif_classifier import Motif, MotifCertificate, MotifClassifier, UnseenTypesError
 from .formats import MOTIF_REPORT
 from .inputs import GraphDataset
 from .load import Encoding
@@ -41,7 +41,7 @@ def run_motifs(
         balance=options.balance,
         fixed_features=options.fixed_features,
     )
-    certificates = [model.certify(graph) for graph in graphs]
+    certificates = [_certify(model, graph) for graph in graphs]
     predicted = np.array([certificate.label for certificate in certificates])
     scores = {
         "accuracy": float((predicted == labels)[test].mean()),
@@ -79,6 +79,13 @@ def run_motifs(
     finish(
         MOTIF_REPORT, result, tables, out=out, as_json=as_json, files={"motifs.json": model.save}
     )
+
+
+def _certify(model: MotifClassifier, graph: Data) -> MotifCertificate:
+    try:
+        return model.certify(graph)
+    except UnseenTypesError:  # One data set has one coding, so these types really are new.
+        return MotifCertificate(0, (), ())
 
 
 def _classes(dataset: GraphDataset, marked: int | None) -> list[int]:

@@ -32,6 +32,10 @@ Row = tuple[float, ...]
 Found = dict["Motif", list[list[Edge]]]
 
 
+class UnseenTypesError(InputError):
+    """All of a graph's nodes, or all of its edges, are of types that training never saw."""
+
+
 @public
 @dataclass(frozen=True)
 class Motif:
@@ -287,6 +291,11 @@ def _typed(
             rounded = {row: number for number, row in enumerate(_in_float32(types))}
             for row, near in zip(unseen, _in_float32(unseen), strict=True):
                 index[row] = rounded.get(near, -1) if row == near or near in types else -1
+        if rows and all(index[row] == -1 for row in rows):
+            raise UnseenTypesError(
+                f"No {'edge' if found else 'node'} of the graph has features that training saw: "
+                f"the first has {list(rows[0])!s:.60}. Code and scale them as in training."
+            )
         found.append([index[row] for row in rows])
     return found[0], dict(zip(as_pairs(graph.edges, graph.num_nodes), found[1], strict=True))
 
