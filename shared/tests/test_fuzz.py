@@ -7,9 +7,9 @@ import pytest
 from offprints.shared.errors import InputError
 from offprints.shared.io import tu_dataset
 from offprints.shared.io.formats import Format
+from offprints.shared.io.pair_reader import PairReader
 from offprints.shared.io.records import column_numbers, read_column
 from offprints.shared.trainer.config import PairConfig
-from offprints.shared.trainer.data import PairReader
 from offprints.shared.trainer.recipe import read_recipe
 from testkit.fuzz import assert_reads_or_refuses
 

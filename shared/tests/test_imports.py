@@ -17,7 +17,8 @@ def loaded_by(modules, libraries):
     [
         ("lm.client lm.chat lm.batching trainer.data", {"torch", "transformers"}),
         (
-            "cli.app cli.options cli.report cli.training io.records io.plot io.cache torch_utils",
+            "cli.app cli.options cli.report cli.training io.records io.plot io.cache torch_utils"
+            " io.pair_reader",
             {"numpy", "pyarrow", "matplotlib", "torch"},
         ),
     ],

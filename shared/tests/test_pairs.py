@@ -8,9 +8,9 @@ from datasets import Dataset
 
 from offprints.shared.cli.training import TrainFlags
 from offprints.shared.errors import InputError
+from offprints.shared.io.pair_reader import PairReader
 from offprints.shared.io.pairs import renamed
 from offprints.shared.trainer.config import PairConfig
-from offprints.shared.trainer.data import PairReader
 from offprints.shared.trainer.setup import set_up
 from offprints.shared.trainer.tables import exact_rows, to_dataset
 from offprints.shared.trainer.tokenization import tokenize_pairs

@@ -131,10 +131,12 @@ def test_an_endpoint_edits_a_data_set_and_its_key_is_not_stored(command, sums, m
 
 
 @pytest.mark.parametrize("source", ["function", "endpoint"])
-def test_bridging_without_a_local_model_does_not_import_torch(command, sums, source):
+def test_bridging_a_file_without_a_local_model_imports_neither_torch_nor_datasets(
+    command, sums, source
+):
     code = (
         "import sys\nfrom offprints.bmc_trl._cli.app import main\n"
-        "try: main()\nfinally: print('torch' in sys.modules)"
+        "try: main()\nfinally: print('torch' in sys.modules or 'datasets' in sys.modules)"
     )
     with chat_stub(lambda _: completion("the sum is 99.")) as (url, _):
         editor = {"function": ["mine.py:repair"], "endpoint": [url, "--editor", "big"]}[source]

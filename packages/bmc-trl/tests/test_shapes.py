@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset
 
 from offprints.bmc_trl import bridge, from_corrections
-from offprints.shared.trainer.data import PairReader
+from offprints.shared.io.pair_reader import PairReader
 from offprints.shared.trainer.tables import exact_rows
 
 GOLD, WRONG, EDIT = "Blue, by day.", "The sky is red.", "The sky is blue."

@@ -18,6 +18,7 @@ from .atomic import atomic_write
 
 # What taking apart a document of another shape than expected can raise.
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_SCALARS = {str, int, bool, type(None)}
 
 
 def to_json(value: object) -> str:
@@ -27,12 +28,15 @@ def to_json(value: object) -> str:
 
 def to_builtins(value: Any, *, keep_non_finite: bool = False) -> Any:
     """The value as the dictionaries, lists and scalars that JSON holds."""
-    if value is None or type(value) in (str, int, bool):
+    if type(value) in _SCALARS:
         return value
     if isinstance(value, float):
         return value if keep_non_finite or math.isfinite(value) else None
-    if isinstance(value, list | tuple):
-        return [to_builtins(item, keep_non_finite=keep_non_finite) for item in value]
+    if isinstance(value, (list, tuple)):
+        return [
+            item if type(item) in _SCALARS else to_builtins(item, keep_non_finite=keep_non_finite)
+            for item in value
+        ]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):

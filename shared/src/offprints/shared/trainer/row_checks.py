@@ -1,26 +1,13 @@
 """Name the rows that cannot be trained on, before they turn into a NaN or a silent zero."""
 
-import logging
 from collections.abc import Iterable
 
 from datasets import Dataset, IterableDataset
 
 from ..errors import InputError
+from ..io.pair_reader import ORIGIN, report_faults
 
-logger = logging.getLogger(__name__)
-
-ORIGIN = "_origin"  # The column that says where a row came from, such as "pairs.csv, line 3".
-PROBLEM = "_problem"  # The column that says what is wrong with it, if anything.
-
-
-def report_faults(faults: list[str], *, drop: bool, has_good_rows: bool = True) -> None:
-    """Refuse rows with these faults, each of which begins with its place. `drop` only warns."""
-    if faults and not (drop and has_good_rows):
-        others = f" Bad rows after it: {len(faults) - 1}." if len(faults) > 1 else ""
-        way_out = ", or leave such rows out with `drop_bad_rows`" if has_good_rows else ""
-        raise InputError(f"{faults[0]}.{others} Correct that{way_out}.")
-    if faults:
-        logger.warning("Bad rows left out: %d. The first is %s.", len(faults), faults[0])
+PROBLEM = "_problem"  # The column that says what is wrong with a row, if anything.
 
 
 def without_problems(

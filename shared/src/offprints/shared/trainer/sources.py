@@ -9,8 +9,9 @@ from datasets import Dataset, IterableDataset
 from trl.scripts.utils import DatasetConfig
 
 from ..errors import InputError
+from ..io.pair_reader import PairReader, has_splits, is_file
 from ..io.pairs import pair_layouts, with_prompt
-from .data import PairReader, has_splits, is_file, load_split
+from .data import load_split, read_dataset
 from .recipe import Sources
 from .tables import exact_rows, to_dataset
 
@@ -93,8 +94,8 @@ def _load(reader: PairReader, entry: DatasetConfig, *, streaming: bool) -> Pairs
     )
     if missing := set(entry.columns or ()) - set(dataset.column_names or entry.columns or ()):
         raise InputError(f"{entry.path}: there is no column {min(missing)!r}.")
-    return reader.dataset(
-        dataset.select_columns(entry.columns) if entry.columns else dataset, entry.path
+    return read_dataset(
+        reader, dataset.select_columns(entry.columns) if entry.columns else dataset, entry.path
     )
 
 

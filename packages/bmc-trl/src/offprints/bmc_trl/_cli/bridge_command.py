@@ -16,11 +16,11 @@ from offprints.shared.io.text import read_text
 from offprints.shared.lm.reply_log import log_file_in
 from offprints.shared.progress import tracker
 
-from .._adapters.datasets import read_pairs
 from .._adapters.editors import as_editor
 from .._adapters.endpoint import EndpointEditor
 from .._adapters.local_model import LocalEditor
 from .._adapters.resampling import ResamplingEditor
+from .._adapters.rows import read_pairs
 from .._method.bridge import Bridged, bridge_rows, correction_to_pair, drop_unchanged
 from .._method.edit_checks import same_last_number
 from .._method.request import TEMPLATE, check_template

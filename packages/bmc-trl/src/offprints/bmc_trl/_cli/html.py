@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from offprints.shared.io.html import write_page
-from offprints.shared.trainer.row_checks import ORIGIN
+from offprints.shared.io.pair_reader import ORIGIN
 
 from .._adapters.columns import SIDES, Row
 from .._adapters.inspection import ScoredPair, Token

@@ -77,9 +77,10 @@ def failure_status(request: Request, reply: Reply, *, is_sample: bool = False) -
         return _ENDINGS[reply.ending]
     if not edit:
         return "empty"
-    if edit.split() == request.rejected.split():
+    words, draft_words = edit.split(), request.rejected.split()
+    if words == draft_words:
         return "unchanged"
-    if edit.split() == request.chosen.split():
+    if words == request.chosen.split():
         return "copied"
 
     def is_new(finds: Callable[[str], object]) -> bool:
@@ -90,17 +91,12 @@ def failure_status(request: Request, reply: Reply, *, is_sample: bool = False) -
         return "refusal"
     if not is_sample and any(is_new(remark.search) for remark in _REMARKS):
         return "preamble"
-    return "too_far" if _is_too_far(request, edit) else None
-
-
-def _is_too_far(request: Request, edit: str) -> bool:
-    """Whether the edit is a rewrite of the rejected answer, and not a small repair."""
-    draft = request.rejected
-    if Levenshtein.distance(edit, draft) >= Levenshtein.distance(request.chosen, draft):
-        return True
+    distance = Levenshtein.distance(edit, request.rejected)
+    if Levenshtein.distance(request.chosen, request.rejected, score_cutoff=distance) <= distance:
+        return "too_far"
     # Beside a long chosen answer, any short text would pass that test.
-    kept = Levenshtein.normalized_similarity(edit.split(), draft.split())
-    return len(draft.split()) >= _SHORT_DRAFT and kept < _LEAST_KEPT
+    kept = Levenshtein.normalized_similarity(words, draft_words)
+    return "too_far" if len(draft_words) >= _SHORT_DRAFT and kept < _LEAST_KEPT else None
 
 
 def same_last_number(row: Mapping[str, Any], edit: str) -> bool:
