@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from offprints.shared.errors import InputError
@@ -159,7 +159,8 @@ class Bank:
             if not self._is_trusted and not unfinished.get(source):
                 self._check_unchanged(rewriter, wanted)
                 unfinished.put(source, True)  # If this run breaks off, the next needs no check.
-            yield
+            with closing(self._file):
+                yield
 
     def _check_unchanged(self, rewriter: Rewriter, wanted: dict[str, Request]) -> None:
         """Ask again for the shortest stored rewrites, which a server's rounding changes least."""

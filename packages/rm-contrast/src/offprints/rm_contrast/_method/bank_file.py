@@ -1,9 +1,9 @@
 """A bank's file. It is append-only JSON Lines, so a killed run loses no finished rewrite."""
 
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
+from typing import BinaryIO
 
 from offprints.shared.errors import InputError
 from offprints.shared.io.atomic import atomic_write, naming_failures
@@ -24,6 +24,7 @@ class BankFile:
         self.drafts: dict[str, Draft] = {}
         self.attributes: dict[str, Attribute] = {}
         self._has_header = False
+        self._writer: BinaryIO | None = None
         # If the file does not end with a line feed: the offset at which its last valid line ends.
         self._truncate_at: int | None = None
         if path and path.exists() and (content := path.read_bytes()):
@@ -45,20 +46,34 @@ class BankFile:
         """Drop the failed drafts, of this process or in a file of release 0.1, to ask again."""
         self.drafts = {key: draft for key, draft in self.drafts.items() if not draft.has_failed}
 
+    def close(self) -> None:
+        """Close the file, which stays open from one addition to the next."""
+        writer, self._writer = self._writer, None
+        if writer and self.path:
+            with naming_failures(self.path):
+                writer.close()
+
     def _append(self, entry: dict[str, object]) -> None:
         if self.path is None:
             return
+        with naming_failures(self.path):
+            self._writer = self._writer or self._open(self.path)
+            self._writer.write(f"{json.dumps(entry)}\n".encode())
+            self._writer.flush()
+
+    def _open(self, path: Path) -> BinaryIO:
+        """The file, with its header, and ready for a new line."""
         if not self._has_header:
             header = FORMAT.document({"rewriter": self.rewriter})
-            with atomic_write(self.path) as draft:
+            with atomic_write(path) as draft:
                 draft.write_bytes(f"{json.dumps(header)}\n".encode())
             self._has_header = True
-        newline = ""
+        writer = path.open("ab")
         if self._truncate_at is not None:
-            os.truncate(self.path, self._truncate_at)
-            newline, self._truncate_at = "\n", None
-        with naming_failures(self.path), self.path.open("ab") as file:
-            file.write(f"{newline}{json.dumps(entry)}\n".encode())
+            writer.truncate(self._truncate_at)
+            writer.write(b"\n")
+            self._truncate_at = None
+        return writer
 
     def _read(self, path: Path, content: bytes) -> None:
         header, *lines = content.split(b"\n")

@@ -40,7 +40,9 @@ def distances_of(rewrites: Sequence[Rewrite], embedder: Embed | None) -> dict[st
     valid = [rewrite for rewrite in rewrites if rewrite.valid]
     texts = list(dict.fromkeys(text for x in valid for text in (x.original, x.text)))
     vectors = _embed(embedder, texts) if embedder and texts else {}
-    groups = {kind: [x for x in valid if x.status == kind] for kind in KINDS} | {"all": valid}
+    measured = [(rewrite, rewrite.distance) for rewrite in valid]
+    groups = {kind: [(x, edits) for x, edits in measured if x.status == kind] for kind in KINDS}
+    groups["all"] = measured
     return {kind: _distances(group, vectors) for kind, group in groups.items()}
 
 
@@ -56,9 +58,10 @@ def _embed(embedder: Embed, texts: list[str]) -> dict[str, Array]:
     return dict(zip(texts, vectors, strict=True))
 
 
-def _distances(rewrites: Sequence[Rewrite], vectors: dict[str, Array]) -> Distances:
+def _distances(measured: Sequence[tuple[Rewrite, float]], vectors: dict[str, Array]) -> Distances:
+    """The means over rewrites, each of which comes with its syntactic distance."""
     by_response: dict[tuple[int, str], list[Rewrite]] = defaultdict(list)
-    for rewrite in rewrites if vectors else ():
+    for rewrite, _ in measured if vectors else ():
         by_response[rewrite.preference.index, rewrite.side].append(rewrite)
     semantic, diversity = [], []
     for siblings in by_response.values():
@@ -67,8 +70,8 @@ def _distances(rewrites: Sequence[Rewrite], vectors: dict[str, Array]) -> Distan
         semantic += pairwise[0, 1:].tolist()
         if len(siblings) > 1:
             diversity.append(pairwise[1:, 1:][np.triu_indices(len(siblings), k=1)].mean())
-    syntactic = [rewrite.distance for rewrite in rewrites]
-    return Distances(len(rewrites), _mean(syntactic), _mean(semantic), _mean(diversity))
+    syntactic = [edits for _, edits in measured]
+    return Distances(len(measured), _mean(syntactic), _mean(semantic), _mean(diversity))
 
 
 def _mean(values: list[float]) -> float:
