@@ -15,7 +15,7 @@ from offprints.shared.errors import InputError
 from offprints.xgnncert import Motif, MotifClassifier
 from offprints.xgnncert._cli.app import main
 from offprints.xgnncert._math import motifs as motifs_module
-from offprints.xgnncert._math.motifs import find_copies, fit_weights
+from offprints.xgnncert._math.motifs import count_copies, find_copies, fit_weights
 from testkit.commands import invoke
 
 PAIRS = list(itertools.combinations(range(5), 2))
@@ -38,17 +38,22 @@ def ringed():
     return graphs
 
 
+@pytest.mark.parametrize("size", [7, 10, 13])  # From trees and lone edges to fused rings.
 @pytest.mark.parametrize("seed", range(4))
-def test_copies_are_those_of_networkx_and_equal_shapes_are_isomorphic(seed):
-    graph, generator = nx.gnm_random_graph(9, 13, seed=seed), np.random.default_rng(seed)
+def test_copies_are_those_of_networkx_and_equal_shapes_are_isomorphic(seed, size):
+    graph, generator = nx.gnm_random_graph(9, size, seed=seed), np.random.default_rng(seed)
     nodes = generator.integers(2, size=9).tolist()
     edges = {edge: int(generator.random() < 0.2) for edge in graph.edges}
     walks = [[*ring, ring[0]] for ring in nx.simple_cycles(graph, length_bound=8)]
     for u, v in itertools.combinations(graph, 2):
         walks += nx.all_simple_paths(graph, u, v, cutoff=3)
-    copies = find_copies(nodes, edges)
+    counts = count_copies(nodes, edges)
+    copies = find_copies(nodes, edges, frozenset(counts))
     found = sorted(sorted(copy) for some in copies.values() for copy in some)
     assert found == sorted(sorted(tuple(sorted(e)) for e in itertools.pairwise(w)) for w in walks)
+    for shape, some in copies.items():  # Alone, a shape prunes the search the most.
+        assert find_copies(nodes, edges, frozenset([shape])) == {shape: some}
+        assert counts[shape] == len(some)
 
     def canonical(copy):
         part = nx.Graph([(*edge, {"type": edges[edge]}) for edge in copy])

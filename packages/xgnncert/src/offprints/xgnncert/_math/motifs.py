@@ -4,10 +4,10 @@ A copy of a motif is a set of edges, whatever other edges join its nodes. So add
 takes a copy away.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,73 +17,135 @@ from scipy import optimize, sparse, special
 from offprints.shared.errors import InputError
 
 Edge = tuple[int, int]
+Walk = tuple[int, ...]  # Its nodes.
+Types = tuple[int, ...]  # Those of a node, an edge, a node, and so on.
+Steps = dict[int, dict[int, Types]]  # The types that going from a node to a neighbour adds.
 LONGEST_PATH, LONGEST_RING = 3, 8  # In edges.
 _MOST_WALKS = 10**6  # A molecule takes a few hundred.
 
 
 class Shape(NamedTuple):
-    """A path or a ring. Its `types` are those of a node, an edge, a node, and so on."""
+    """A path or a ring, with the smallest of the ways to read its types."""
 
     is_ring: bool
-    types: tuple[int, ...]
+    types: Types
 
 
-def find_copies(nodes: Sequence[int], edges: Mapping[Edge, int]) -> dict[Shape, list[list[Edge]]]:
-    """The copies of each path and ring, from the type of each node and of each edge u < v."""
-    neighbours = defaultdict(list)
-    for (u, v), kind in edges.items():
-        neighbours[u].append((v, kind))
-        neighbours[v].append((u, kind))
-    copies = defaultdict(list)
-    core = _two_core(neighbours)
-    # A ring is found once: from its smallest node, towards the smaller neighbour.
-    walks: list[tuple[tuple[int, ...], tuple[int, ...], bool]] = [
-        ((node,), (nodes[node],), node in core) for node in neighbours
+def count_copies(nodes: Sequence[int], edges: dict[Edge, int]) -> Counter[Shape]:
+    """How often each path and ring occurs, from the type of each node and of each edge u < v."""
+    steps = _steps(nodes, edges)
+    return Counter(shape for shape, _ in _paths(nodes, steps) + _rings(nodes, steps))
+
+
+def find_copies(
+    nodes: Sequence[int], edges: dict[Edge, int], shapes: frozenset[Shape]
+) -> dict[Shape, list[list[Edge]]]:
+    """The copies of these shapes, with a search that follows no others."""
+    steps, (of_paths, of_rings) = _steps(nodes, edges), _prefixes(shapes)
+    paths = _paths(nodes, steps, of_paths) if of_paths else []
+    rings = _rings(nodes, steps, of_rings) if of_rings else []
+    copies = {shape: [] for shape in shapes}
+    for shape, walk in paths + rings:
+        if shape in shapes:
+            copies[shape].append([(u, v) if u < v else (v, u) for u, v in pairwise(walk)])
+    return copies
+
+
+def _steps(nodes: Sequence[int], edges: dict[Edge, int]) -> Steps:
+    """The order here is that of the copies, so it decides between equally good explanations."""
+    steps = {node: {} for node in reversed(dict.fromkeys(chain.from_iterable(edges)))}
+    for (u, v), kind in reversed(edges.items()):
+        steps[u][v], steps[v][u] = (kind, nodes[v]), (kind, nodes[u])
+    return steps
+
+
+def _paths(
+    nodes: Sequence[int], steps: Steps, prefixes: set[Types] | None = None
+) -> list[tuple[Shape, Walk]]:
+    """Each path once, from its smaller end."""
+    walks = _walks(nodes, steps, steps.keys(), prefixes, for_rings=False)
+    return [(_shape(types), walk) for walk, types in walks if walk[0] < walk[-1]]
+
+
+def _rings(
+    nodes: Sequence[int], steps: Steps, prefixes: set[Types] | None = None
+) -> list[tuple[Shape, Walk]]:
+    """Each ring once: from its smallest node, towards the smaller of its two neighbours."""
+    core = _two_core(steps)
+    starts = [node for node, neighbours in core.items() if sorted(neighbours)[-2] > node]
+    return [
+        (_shape((*types, closing[0])), (*walk, walk[0]))
+        for walk, types in _walks(nodes, core, starts, prefixes, for_rings=True)
+        if walk[1] < walk[-1] and (closing := core[walk[-1]].get(walk[0]))
     ]
-    for _ in range(_MOST_WALKS):
-        if not walks:
-            return copies
-        walk, types, may_close = walks.pop()
-        first, last, size = walk[0], walk[-1], len(walk)
-        if size <= LONGEST_PATH + 1 and first < last:
-            copies[Shape(is_ring=False, types=min(types, types[::-1]))].append(_edges_along(walk))
-        if size > LONGEST_PATH and not may_close:
-            continue
-        for node, kind in neighbours[last]:
-            if node not in walk:
-                may_still_close = may_close and node > first and node in core
-                if size <= LONGEST_PATH or (may_still_close and size < LONGEST_RING):
-                    walks.append(((*walk, node), (*types, kind, nodes[node]), may_still_close))
-            elif node == first and may_close and size > 2 and walk[1] < last:
-                copies[_ring((*types, kind))].append(_edges_along((*walk, node)))
-    raise InputError(
-        f"A graph of {len(nodes):,} nodes and {len(edges):,} edges has over {_MOST_WALKS:,} short "
-        "paths. Motifs suit sparse graphs, such as molecules: use `VotingClassifier` for this one."
-    )
 
 
-def _two_core(neighbours: Mapping[int, list[tuple[int, int]]]) -> set[int]:
-    """The nodes that are left when leaves are cut off until there are none. It holds every ring."""
-    degrees = {node: len(others) for node, others in neighbours.items()}
-    leaves = [node for node, degree in degrees.items() if degree == 1]
+def _walks(
+    nodes: Sequence[int],
+    steps: Steps,
+    starts: Iterable[int],
+    prefixes: set[Types] | None,
+    *,
+    for_rings: bool,
+) -> list[tuple[Walk, Types]]:
+    """The short walks that repeat no node, with their types, by length.
+
+    With `prefixes`, only those whose types are among them. For rings, only those that start at
+    their smallest node.
+    """
+    found, walks = [], [((node,), (nodes[node],)) for node in starts]
+    for _ in range(LONGEST_RING - 1 if for_rings else LONGEST_PATH):
+        longer = (
+            ((*walk, node), types + step)
+            for walk, types in walks
+            for node, step in steps[walk[-1]].items()
+            if node not in walk and (not for_rings or node > walk[0])
+            if prefixes is None or types + step in prefixes
+        )
+        found += (walks := list(islice(longer, _MOST_WALKS + 1 - len(found))))
+        if len(found) > _MOST_WALKS:
+            raise InputError(
+                f"A graph of {len(nodes):,} nodes has over {_MOST_WALKS:,} short paths. Motifs "
+                "suit sparse graphs, such as molecules: use `VotingClassifier` for this one."
+            )
+    return found
+
+
+def _two_core(steps: Steps) -> Steps:
+    """What is left when leaves are cut off until there are none. It holds every ring."""
+    core = {node: neighbours.copy() for node, neighbours in steps.items()}
+    leaves = [node for node, neighbours in core.items() if len(neighbours) == 1]
     while leaves:
-        for node, _ in neighbours[leaves.pop()]:
-            degrees[node] -= 1
-            if degrees[node] == 1:
+        for node in core.pop(leaf := leaves.pop()):
+            del core[node][leaf]
+            if len(core[node]) == 1:
                 leaves.append(node)
-    return {node for node, degree in degrees.items() if degree > 1}
+    return core
 
 
-def _edges_along(walk: Sequence[int]) -> list[Edge]:
-    return [(u, v) if u < v else (v, u) for u, v in pairwise(walk)]
+@lru_cache(maxsize=64)
+def _prefixes(shapes: frozenset[Shape]) -> tuple[set[Types], set[Types]]:
+    """How the types of a walk along one of the shapes can begin: for paths, and for rings."""
+    of_paths, of_rings = set(), set()
+    for shape in shapes:
+        prefixes = of_rings if shape.is_ring else of_paths
+        for types in _readings(shape.types):
+            prefixes.update(types[:size] for size in range(3, len(types) + 1, 2))
+    return of_paths, of_rings
 
 
-@lru_cache(maxsize=4096)
-def _ring(types: tuple[int, ...]) -> Shape:
-    """The same shape, from whichever node and in whichever direction the ring was read."""
-    readings = types, (types[0], *types[:0:-1])
-    turns = (way[n:] + way[:n] for way in readings for n in range(0, len(types), 2))
-    return Shape(is_ring=True, types=min(turns))
+@lru_cache(maxsize=2**14)
+def _shape(types: Types) -> Shape:
+    """The same shape, however it was read."""
+    return Shape(is_ring=len(types) % 2 == 0, types=min(_readings(types)))
+
+
+def _readings(types: Types) -> list[Types]:
+    """A path from both ends, or a ring from each node in both directions."""
+    if len(types) % 2:  # A path ends with a node, and a ring with an edge.
+        return [types, types[::-1]]
+    ways = types, (types[0], *types[:0:-1])
+    return [way[n:] + way[:n] for way in ways for n in range(0, len(types), 2)]
 
 
 def fit_weights(

@@ -20,7 +20,7 @@ from offprints.shared.io.formats import Format, parsing
 from offprints.shared.validate import check_float, check_int
 
 from .._adapters.graph import Graph
-from .._math.motifs import Edge, Shape, find_copies, fit_weights
+from .._math.motifs import Edge, Shape, count_copies, find_copies, fit_weights
 from .._math.partition import as_pairs
 from .features import check_features
 from .training import read_graphs, read_labels
@@ -147,10 +147,7 @@ class MotifClassifier:
             check_features(checked)
         node_types = _types("x", (row for graph in checked for row in _node_rows(graph)))
         edge_types = _types(edge_labels, (row for graph in checked for row in _edge_rows(graph)))
-        counts = [
-            {shape: len(copies) for shape, copies in find_copies(*typed).items()}
-            for typed in (_typed(graph, node_types, edge_types) for graph in checked)
-        ]
+        counts = [count_copies(*_typed(graph, node_types, edge_types)) for graph in checked]
         shares = 1 / np.bincount(labels)[labels] if balance else np.ones(len(labels))
         motifs, threshold = _fit_motifs(counts, labels, shares / shares.sum(), penalty)
         return cls(motifs, threshold, node_types, edge_types, edge_labels)
@@ -205,9 +202,9 @@ class MotifClassifier:
 
     def _found(self, nodes: list[int], edges: dict[Edge, int]) -> Found:
         """The motifs that a graph has, each with all copies of its shape."""
-        copies = find_copies(nodes, edges)
-        found = {motif: copies.get(motif._shape, []) for motif in self.motifs}
-        return _with_enough_copies(found)
+        shapes = {motif: motif._shape for motif in self.motifs}
+        copies = find_copies(nodes, edges, frozenset(shapes.values()))
+        return _with_enough_copies({motif: copies[shape] for motif, shape in shapes.items()})
 
     def _suffice(self, motifs: Iterable[Motif]) -> bool:
         # An exact sum, so that rounding cannot make more motifs weigh less.
