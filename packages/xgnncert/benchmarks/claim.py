@@ -32,8 +32,8 @@ from offprints.xgnncert import (
 )
 from offprints.xgnncert._cli.inputs import read_dataset, read_truth
 from offprints.xgnncert._cli.load import Encoding, Network, fitted_pgexplainer
+from offprints.xgnncert._math.holdout import balanced_accuracy
 from offprints.xgnncert._method.evaluation import (
-    balanced_accuracy,
     certify,
     explained_edges,
     measure_labels,

@@ -22,7 +22,8 @@ from offprints.shared.stats import Estimate
 from offprints.xgnncert import MotifClassifier
 from offprints.xgnncert._cli.inputs import read_dataset, read_truth
 from offprints.xgnncert._cli.load import Encoding
-from offprints.xgnncert._method.evaluation import balanced_accuracy, precision, true_labels
+from offprints.xgnncert._math.holdout import balanced_accuracy
+from offprints.xgnncert._method.evaluation import precision, true_labels
 
 ADDED = 5  # Random edges that an attack adds, after deleting half of those outside the explanation.
 HOUSE = [(0, 1), (1, 2), (2, 3), (3, 4), (0, 4), (1, 4)]

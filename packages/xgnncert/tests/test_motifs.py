@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import subprocess
+import sys
 
 import networkx as nx
 import numpy as np
@@ -128,6 +130,12 @@ def test_edge_types_count_and_unknown_ones_match_nothing():
         MotifClassifier.fit(graphs)
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.bfloat16])
+def test_one_hot_features_may_have_any_dtype(ringed, dtype):
+    graphs = [Data(graph.x.to(dtype), graph.edge_index, y=graph.y) for graph in ringed]
+    assert MotifClassifier.fit(graphs) == MotifClassifier.fit(ringed)
+
+
 def test_bad_input_is_refused(ringed, monkeypatch):
     model, fit, edges = MotifClassifier.fit(ringed), MotifClassifier.fit, ringed[0].edge_index
     both_ways = [
@@ -185,6 +193,35 @@ def test_the_command_finds_the_ring_and_saves_each_explanation(tmp_path):
     assert "ring 0 - 0" in invoke(main, "motifs", data, "--marked=-1", "--no-edge-labels").out
     outcome = invoke(main, "motifs", data, "--marked", 5)
     assert outcome.code == 2 and "one of the graph labels, [-1, 1]" in outcome.err
+    (data / "R_edge_labels.txt").write_text("7\n" * (len(files["A"]) - 1) + "8\n")
+    rows = f"rows {len(files['A']) - 1} and {len(files['A'])} give one edge two labels"
+    invoke(main, "motifs", data, "--marked=-1").assert_refused("R_edge_labels.txt", rows)
+
+
+def test_the_command_needs_no_torch_and_agrees_with_python(tmp_path):
+    """On graphs with self-loops, and with edges that are repeated or one-way."""
+    generator, graphs = np.random.default_rng(0), []
+    for _ in range(60):
+        x, ends = generator.integers(2, size=(7, 1)), generator.integers(7, size=(2, 12))
+        label = any(nx.triangles(nx.Graph(ends.T.tolist())).values())
+        x, ends, y = torch.tensor(x), torch.tensor(ends), torch.tensor([int(label)])
+        graphs.append(Data(x, ends, y=y, edge_label=ends.prod(dim=0) % 2))
+    batch = Batch.from_data_list(graphs)
+    files = {"A": batch.edge_index.T + 1, "graph_indicator": batch.batch + 1}
+    files |= {"graph_labels": batch.y, "node_labels": batch.x, "edge_labels": batch.edge_label}
+    (data := tmp_path / "data").mkdir()
+    for kind, values in files.items():
+        np.savetxt(data / f"R_{kind}.txt", values, fmt="%d", delimiter=",")
+    code = "import sys; from offprints.xgnncert._cli.app import main\ntry: main()\n"
+    code += "finally: assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, "motifs", data, "--balance", "--out", tmp_path / "out"]
+    subprocess.run(command, capture_output=True, check=True)
+    report = json.loads((tmp_path / "out/motif-report.json").read_text())["data"]
+    train = [graph for number, graph in enumerate(graphs) if number not in report["held_out"]]
+    model = MotifClassifier.fit(train, edge_labels="edge_label", balance=True)
+    assert MotifClassifier.load(tmp_path / "out/motifs.json") == model
+    explanations = [tuple(map(tuple, graph["edges"])) for graph in report["graphs"]]
+    assert any(explanations) and explanations == [model.certify(graph).edges for graph in graphs]
 
 
 @pytest.mark.parametrize("dtypes", list(itertools.permutations([torch.float32, torch.float64])))

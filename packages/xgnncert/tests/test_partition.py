@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch_geometric.utils import is_undirected
 
 from offprints.xgnncert import VotingClassifier, pair_group
-from offprints.xgnncert._math.partition import from_hex, to_hex
+from offprints.xgnncert._math.partition import as_pairs, from_hex, merge_columns, to_hex
 from offprints.xgnncert._math.votes import cast_votes, top_edges
 
 
@@ -139,3 +139,15 @@ def test_edges_with_equal_votes_are_ranked_by_their_nodes():
 @given(st.lists(st.booleans(), max_size=20))
 def test_flags_survive_as_hexadecimal(row):
     assert from_hex(to_hex(np.array([row], bool)), len(row)).tolist() == [row]
+
+
+@pytest.mark.parametrize("size", [0, 1, 40])
+def test_merged_columns_are_the_first_of_each_undirected_pair(size):
+    edge_index = np.random.default_rng(size).integers(6, size=(2, size))
+    listed = [tuple(sorted(column)) for column in edge_index.T.tolist()]
+    pairs = sorted({(u, v) for u, v in listed if u != v})
+    edges, rows, same_edge = merge_columns(edge_index, 6)
+    assert list(as_pairs(edges, 6)) == pairs
+    assert rows.tolist() == [listed.index(pair) for pair in pairs]
+    firsts = [[column, listed.index(pair)] for column, pair in enumerate(listed) if pair in pairs]
+    assert same_edge.T.tolist() == firsts

@@ -1,6 +1,6 @@
 """A user's tensors as the undirected simple graph that a certificate is about."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 
-from .._math.partition import IntArray, pair_ends, pair_rank
+from .._math.partition import IntArray, merge_columns, pair_ends, pair_rank
+from .._math.statistics import Featured
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +37,9 @@ class Graph:
     def of(cls, x: Tensor, edge_index: Tensor, inputs: dict[str, Any]) -> "Graph":
         """Check a graph in PyG's form, with the model's further `inputs`."""
         edge_inputs, node_inputs = _split_inputs(x, edge_index, inputs)
-        ranks = column_ranks(edge_index, len(x))
-        columns = np.flatnonzero(ranks >= 0)
-        edges, first, edge_of = np.unique(ranks[columns], return_index=True, return_inverse=True)
-        rows = columns[first]
+        edges, rows, same_edge = merge_columns(edge_index.cpu().long().numpy(), len(x))
         for name, value in edge_inputs.items():
-            if not torch.equal(value[columns], value[rows[edge_of]]):
+            if not torch.equal(value[same_edge[0]], value[same_edge[1]]):
                 raise InputError(
                     f"`{name}` is NaN, or differs between the directions or copies of an edge. "
                     "Merge them, as with torch_geometric.utils.to_undirected."
@@ -72,6 +70,12 @@ class Graph:
         edge_index = torch.as_tensor(np.hstack([ends, ends[::-1]]), device=self.x.device)
         inputs = {name: value[np.tile(self.rows, 2)] for name, value in self.edge_inputs.items()}
         return edge_index, inputs | self.node_inputs
+
+    def arrays(self) -> Featured:
+        """The graph in NumPy, with all inputs of the nodes side by side, and all of the edges."""
+        x, inputs = _side_by_side((self.x, *self.node_inputs.values())), self.edge_inputs.values()
+        edge_x = _side_by_side(inputs)[self.rows] if inputs else np.zeros((len(self.edges), 0))
+        return Featured(x, pair_ends(len(x))[:, self.edges], edge_x)
 
 
 def is_edge_input(name: str) -> bool:
@@ -157,6 +161,12 @@ def _check_tensors(x: Tensor, edge_index: Tensor) -> None:
                 f"`edge_index` names node {low if low < 0 else high}, but `x` has the nodes 0 to "
                 f"{len(x) - 1}. Number them from 0."
             )
+
+
+def _side_by_side(inputs: Iterable[Tensor]) -> np.ndarray:
+    """The columns of tensors that have the same rows. Floats become float64."""
+    tensors = (rows.cpu().double() if rows.is_floating_point() else rows.cpu() for rows in inputs)
+    return np.concatenate([rows.numpy().reshape(len(rows), -1) for rows in tensors], axis=1)
 
 
 def _describe(value: object) -> str:

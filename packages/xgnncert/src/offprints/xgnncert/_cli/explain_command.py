@@ -65,7 +65,7 @@ class ExplainJob:
         x = dataset.node_attributes
         x = torch.from_numpy(x if labels is None else np.hstack([labels[:, None] == known, x]))
         graphs = [
-            Graph.of(x[rows], torch.from_numpy(edges), {})
+            Graph.of(x[rows], torch.from_numpy(edges), {}).arrays()
             for rows, edges in zip(dataset.nodes, dataset.edge_indices, strict=True)
             if len(rows) <= classifier.max_nodes
         ]

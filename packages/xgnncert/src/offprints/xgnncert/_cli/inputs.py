@@ -51,6 +51,16 @@ class GraphDataset:
     def __len__(self) -> int:
         return len(self.nodes)
 
+    def classes(self) -> list[int]:
+        """The distinct graph labels, of which training needs two or more."""
+        classes = [] if self.labels is None else np.unique(self.labels).tolist()
+        if len(classes) < 2:
+            found = f"holds only the label {classes[0]}" if classes else "is missing"
+            raise InputError(
+                f"{self.name}_graph_labels.txt {found}. Training needs two classes or more."
+            )
+        return classes
+
 
 def read_dataset(folder: Path) -> GraphDataset:
     """Read `NAME_A.txt`, `NAME_graph_indicator.txt` and the optional files beside them."""

@@ -83,16 +83,8 @@ class Encoding:
     @classmethod
     def of(cls, dataset: GraphDataset) -> "Encoding":
         """The encoding of all that a labelled data set holds."""
-        classes, node_labels = (
-            [] if labels is None else np.unique(labels).tolist()
-            for labels in (dataset.labels, dataset.node_labels)
-        )
-        if len(classes) < 2:
-            found = f"holds only the label {classes[0]}" if classes else "is missing"
-            raise InputError(
-                f"{dataset.name}_graph_labels.txt {found}. Training needs two classes or more."
-            )
-        return cls(classes, node_labels, dataset.node_attributes.shape[1])
+        node_labels = [] if dataset.node_labels is None else np.unique(dataset.node_labels).tolist()
+        return cls(dataset.classes(), node_labels, dataset.node_attributes.shape[1])
 
     @property
     def features(self) -> int:

@@ -3,20 +3,17 @@
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch_geometric.data import Data
 
 from offprints.shared.cli.report import Table, finish
 from offprints.shared.errors import InputError
 
-from .._math.partition import IntArray
-from .._method.evaluation import balanced_accuracy
+from .._math.holdout import balanced_accuracy, held_out
+from .._math.partition import IntArray, merge_columns
+from .._math.statistics import Featured
 from .._method.motif_classifier import Motif, MotifCertificate, MotifClassifier, UnseenTypesError
 from .formats import MOTIF_REPORT
 from .inputs import GraphDataset
-from .load import Encoding
 from .options import MotifOptions
-from .train_command import held_out
 
 
 def run_motifs(
@@ -30,12 +27,14 @@ def run_motifs(
     """Show the motifs and their accuracy, and save them with each graph's explanation."""
     classes = _classes(dataset, options.marked)
     labels = (np.asarray(dataset.labels) == classes[1]).astype(np.int64)
-    graphs = [_graph(dataset, edge_labels, number, label) for number, label in enumerate(labels)]
+    graphs = [_graph(dataset, edge_labels, number) for number in range(len(dataset))]
     test = held_out(labels, options.held_out, options.seed)
     if len(set(labels[test])) < 2:
         raise InputError("A class has too few graphs to test on. Raise --held-out, or add graphs.")
-    model = MotifClassifier.fit(
-        [graphs[number] for number in np.setdiff1d(range(len(graphs)), test).tolist()],
+    train = np.setdiff1d(range(len(graphs)), test)
+    model = MotifClassifier._fit_arrays(
+        [graphs[number] for number in train],
+        labels[train],
         edge_labels=None if edge_labels is None else "edge_label",
         penalty=options.penalty,
         balance=options.balance,
@@ -81,16 +80,16 @@ def run_motifs(
     )
 
 
-def _certify(model: MotifClassifier, graph: Data) -> MotifCertificate:
+def _certify(model: MotifClassifier, graph: Featured) -> MotifCertificate:
     try:
-        return model.certify(graph)
+        return model._certify_arrays(graph)
     except UnseenTypesError:  # One data set has one coding, so these types really are new.
         return MotifCertificate(0, (), ())
 
 
 def _classes(dataset: GraphDataset, marked: int | None) -> list[int]:
     """The two graph labels, with the marked one last."""
-    classes = Encoding.of(dataset).classes
+    classes = dataset.classes()
     if len(classes) != 2:
         raise InputError(f"{dataset.name} has {len(classes)} classes, and motifs tell two apart.")
     if marked not in (None, *classes):
@@ -98,17 +97,21 @@ def _classes(dataset: GraphDataset, marked: int | None) -> list[int]:
     return sorted(classes, key=lambda label: label == marked)
 
 
-def _graph(dataset: GraphDataset, edge_labels: IntArray | None, number: int, label: int) -> Data:
-    nodes = dataset.nodes[number]
+def _graph(dataset: GraphDataset, edge_labels: IntArray | None, number: int) -> Featured:
+    nodes, edge_index = dataset.nodes[number], dataset.edge_indices[number]
     types = np.zeros(len(nodes)) if dataset.node_labels is None else dataset.node_labels[nodes]
-    graph = Data(
-        x=torch.tensor(types[:, None], dtype=torch.float64),
-        edge_index=torch.from_numpy(dataset.edge_indices[number]),
-        y=torch.tensor([label]),
-    )
-    if edge_labels is not None:
-        graph.edge_label = torch.from_numpy(edge_labels[dataset.edge_rows[number]])
-    return graph
+    _, rows, same_edge = merge_columns(edge_index, len(nodes))
+    x, ends = types[:, None].astype(float), np.sort(edge_index[:, rows], axis=0)
+    if edge_labels is None:
+        return Featured(x, ends, np.zeros((len(rows), 0)))
+    labels = edge_labels[dataset.edge_rows[number]]
+    if (differs := np.not_equal(*labels[same_edge])).any():
+        later, first = dataset.edge_rows[number][same_edge[:, differs.argmax()]] + 1
+        raise InputError(
+            f"{dataset.name}_edge_labels.txt: rows {first} and {later} give one edge two labels. "
+            "Give its directions and copies the same one, or add --no-edge-labels."
+        )
+    return Featured(x, ends, labels[rows, None])
 
 
 def _describe(motif: Motif, model: MotifClassifier) -> str:

@@ -14,6 +14,7 @@ from offprints.shared.io.tensors import TensorFormat, restore_training, training
 from offprints.shared.progress import note, tracker
 
 from .._adapters.seeds import derived_seed
+from .._math.holdout import held_out
 from .._method.classifier import VotingClassifier
 from .._method.evaluation import measure_labels
 from .._method.training import TrainingSet
@@ -93,14 +94,6 @@ def run_training(
         trained.save(draft)
     checkpoint.unlink()
     return trained
-
-
-def held_out(labels: np.ndarray, share: float, seed: int) -> list[int]:
-    """The test split: the same share of each class, rounded down to leave some for training."""
-    generator = np.random.default_rng(seed)
-    classes = [generator.permutation(np.flatnonzero(labels == c)) for c in np.unique(labels)]
-    chosen = [members[: int(share * len(members))] for members in classes]
-    return sorted(np.concatenate(chosen).tolist())
 
 
 def _train(

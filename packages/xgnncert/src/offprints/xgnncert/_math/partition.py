@@ -59,6 +59,21 @@ def pair_rank(u: IntArray, v: IntArray, num_nodes: int) -> IntArray:
     return low * (2 * num_nodes - low - 1) // 2 + high - low - 1
 
 
+def merge_columns(edge_index: IntArray, num_nodes: int) -> tuple[IntArray, IntArray, IntArray]:
+    """Read an `edge_index` as an undirected graph without repeats or self-loops.
+
+    Returns:
+        The sorted ranks of its edges; the first column of each; and, with shape `(2, columns)`,
+        every column that is no self-loop above the first column of the same edge.
+    """
+    u, v = edge_index
+    (columns,) = (u != v).nonzero()
+    ranks = pair_rank(u, v, num_nodes)[columns]
+    edges, first = np.unique(ranks, return_index=True)
+    rows = columns[first]
+    return edges, rows, np.array([columns, rows[edges.searchsorted(ranks)]])
+
+
 @lru_cache(maxsize=32)
 def pair_ends(num_nodes: int) -> IntArray:
     """The nodes u and v of every pair, shape `(2, pairs)`."""

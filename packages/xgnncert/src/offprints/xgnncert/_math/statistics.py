@@ -16,9 +16,9 @@ Statistics = list[tuple[str, NDArray]]  # Each has a name, and a value for each 
 class Featured(NamedTuple):
     """A graph: `x` with a row for each node, `ends` of shape `(2, edges)`, and the edges' rows."""
 
-    x: FloatArray
+    x: NDArray
     ends: IntArray
-    edge_x: FloatArray
+    edge_x: NDArray
 
     @property
     def degrees(self) -> IntArray:

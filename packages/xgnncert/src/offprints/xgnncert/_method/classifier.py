@@ -160,7 +160,7 @@ class VotingClassifier(Ensemble):
     def _check_premises(self, graph: Graph, label: int) -> None:
         """Refuse a voted label whose certificate would be void, or not about the user's model."""
         if not self.fixed_features:
-            check_features(graph)
+            check_features(graph.arrays())
         if self.trained_on_hybrids:
             return
         edge_index, inputs = graph.tensors()

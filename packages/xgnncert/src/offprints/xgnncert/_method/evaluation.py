@@ -11,6 +11,7 @@ from torch_geometric.explain import Explainer
 from .._adapters.graph import Graph
 from .._adapters.model import frozen_eval
 from .._math.bounds import label_radius
+from .._math.holdout import balanced_accuracy
 from .._math.partition import IntArray, as_pairs
 from .attack import run_explainer
 from .certificate import Certificate
@@ -65,11 +66,6 @@ def plain_labels(model: torch.nn.Module, graphs: Sequence[Data]) -> IntArray:
     batch = Batch.from_data_list(list(graphs))
     with frozen_eval(model):
         return model(batch["x"], batch["edge_index"], batch["batch"]).argmax(dim=1).cpu().numpy()
-
-
-def balanced_accuracy(labels: IntArray, truth: IntArray) -> float:
-    """The mean recall of the classes that occur."""
-    return float(np.mean([np.mean(labels[truth == c] == c) for c in np.unique(truth)]))
 
 
 def explained_edges(explainer: Explainer, graph: Data, k: int, seed: int) -> Pairs:

@@ -1,25 +1,20 @@
 """Refuse features that a flip would change."""
 
-from collections.abc import Iterable, Sequence
-
 import numpy as np
-from torch import Tensor
 
 from offprints.shared.errors import InputError
 
-from .._adapters.graph import Graph
 from .._math import features
-from .._math.partition import pair_ends
-from .._math.statistics import Featured, FloatArray
+from .._math.statistics import Featured
 
 
-def check_features(graphs: Graph | Sequence[Graph]) -> None:
+def check_features(graphs: Featured | list[Featured]) -> None:
     """Refuse a graph, or a data set, whose inputs were evidently computed from the edges."""
-    if isinstance(graphs, Graph):
-        graph = _featured(graphs)
+    if isinstance(graphs, Featured):
+        graph = _finite(graphs)
         of_nodes, of_edges = features.derived_in_graph(graph), features.derived_on_edges(graph)
     else:
-        dataset = [_featured(graph) for graph in graphs]
+        dataset = [_finite(graph) for graph in graphs]
         of_nodes = features.derived_in_dataset(dataset)
         of_edges = features.derived_on_edges_of_dataset(dataset)
     if of_nodes:
@@ -36,14 +31,7 @@ def check_features(graphs: Graph | Sequence[Graph]) -> None:
         )
 
 
-def _featured(graph: Graph) -> Featured:
-    x = _columns((graph.x, *graph.node_inputs.values()))
-    inputs = graph.edge_inputs.values()
-    edge_x = _columns(inputs)[graph.rows] if inputs else np.zeros((len(graph.edges), 0))
-    return Featured(x, pair_ends(len(x))[:, graph.edges], edge_x)
-
-
-def _columns(inputs: Iterable[Tensor]) -> FloatArray:
-    """The finite columns of tensors that have the same rows."""
-    x = np.hstack([rows.cpu().double().numpy().reshape(len(rows), -1) for rows in inputs])
-    return x[:, np.isfinite(x).all(axis=0)]
+def _finite(graph: Featured) -> Featured:
+    """The graph with its finite columns only, as floats."""
+    x, edge_x = (x[:, np.isfinite(x).all(axis=0)].astype(float) for x in (graph.x, graph.edge_x))
+    return Featured(x, graph.ends, edge_x)

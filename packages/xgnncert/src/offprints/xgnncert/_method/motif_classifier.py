@@ -1,6 +1,7 @@
 """A classifier that is monotone in the edges, so that an explanation provably suffices.
 
-This is our addition, and not in the paper.
+This is our addition, and not in the paper. It works on arrays, and imports torch and PyG only to
+read a `Data`: their import takes longer than all of `xgnncert motifs`.
 """
 
 import math
@@ -8,22 +9,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from scipy import sparse
-from torch_geometric.data import Data
 
 from offprints.shared.errors import InputError
 from offprints.shared.exports import public
 from offprints.shared.io.formats import Format, parsing
 from offprints.shared.validate import check_float, check_int
 
-from .._adapters.graph import Graph
 from .._math.motifs import Edge, Shape, count_copies, find_copies, fit_weights
-from .._math.partition import as_pairs
+from .._math.partition import IntArray
+from .._math.statistics import Featured
 from .features import check_features
-from .training import read_graphs, read_labels
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
 MOTIFS = Format("xgnncert/motifs", 1, ["offprints-xgnncert"])
 _MOST_COPIES = 4  # A motif may ask for up to so many copies of its shape.
@@ -117,7 +119,7 @@ class MotifClassifier:
     @classmethod
     def fit(
         cls,
-        graphs: Sequence[Data],
+        graphs: Sequence["Data"],
         *,
         edge_labels: str | None = None,
         penalty: float = 0.01,
@@ -134,31 +136,55 @@ class MotifClassifier:
             balance: Weigh the loss so that both classes count alike.
             fixed_features: As for `VotingClassifier`.
         """
-        penalty = check_float("penalty", penalty, above=0)
+        from .training import read_graphs, read_labels
+
         if edge_labels is not None and not str(edge_labels).startswith("edge_"):
             raise InputError(f"`edge_labels` is {edge_labels!r}. Its name must start with edge_.")
         checked = read_graphs(graphs, [edge_labels] if edge_labels else [])
-        labels = read_labels(graphs).numpy()
+        return cls._fit_arrays(
+            [graph.arrays() for graph in checked],
+            read_labels(graphs).numpy(),
+            edge_labels=edge_labels,
+            penalty=penalty,
+            balance=balance,
+            fixed_features=fixed_features,
+        )
+
+    @classmethod
+    def _fit_arrays(
+        cls,
+        graphs: list[Featured],
+        labels: IntArray,
+        *,
+        edge_labels: str | None,
+        penalty: float,
+        balance: bool,
+        fixed_features: bool,
+    ) -> "MotifClassifier":
+        penalty = check_float("penalty", penalty, above=0)
         if (classes := np.unique(labels).tolist()) != [0, 1]:
             raise InputError(
                 f"The graphs have the classes {classes!s:.40}. Give both 0 and 1 only."
             )
         if not fixed_features:
-            check_features(checked)
-        node_types = _types("x", (row for graph in checked for row in _node_rows(graph)))
-        edge_types = _types(edge_labels, (row for graph in checked for row in _edge_rows(graph)))
-        counts = [count_copies(*_typed(graph, node_types, edge_types)) for graph in checked]
+            check_features(graphs)
+        node_types = _types("x", (row for graph in graphs for row in _rows(graph.x)))
+        edge_types = _types(edge_labels, (row for graph in graphs for row in _rows(graph.edge_x)))
+        counts = [count_copies(*_typed(graph, node_types, edge_types)) for graph in graphs]
         shares = 1 / np.bincount(labels)[labels] if balance else np.ones(len(labels))
         motifs, threshold = _fit_motifs(counts, labels, shares / shares.sum(), penalty)
         return cls(motifs, threshold, node_types, edge_types, edge_labels)
 
-    def predict(self, graph: Data) -> int:
+    def predict(self, graph: "Data") -> int:
         """A graph's class."""
-        return int(self._suffice(self._found(*self._read(graph))))
+        return int(self._suffice(self._found(self._read(graph))))
 
-    def certify(self, graph: Data) -> MotifCertificate:
+    def certify(self, graph: "Data") -> MotifCertificate:
         """A graph's class and explanation, with the flips that the class survives."""
-        if not self._suffice(found := self._found(*self._read(graph))):
+        return self._certify_arrays(self._read(graph))
+
+    def _certify_arrays(self, graph: Featured) -> MotifCertificate:
+        if not self._suffice(found := self._found(graph)):
             return MotifCertificate(0, (), ())
         kept: dict[Edge, None] = {}  # In the motifs' order, so the lightest are dropped first.
         for motif, copies in found.items():
@@ -194,14 +220,19 @@ class MotifClassifier:
             }
             return cls(**data | types | {"motifs": motifs})
 
-    def _read(self, graph: Data) -> tuple[list[int], dict[Edge, int]]:
+    def _read(self, graph: "Data") -> Featured:
+        from torch_geometric.data import Data
+
+        from .training import read_graphs
+
         if not isinstance(graph, Data) or getattr(graph, "num_graphs", 1) != 1:
             raise InputError(f"`graph` is a {type(graph).__name__}. Give one graph, as a `Data`.")
         (checked,) = read_graphs([graph], [self.edge_labels] if self.edge_labels else [])
-        return _typed(checked, self.node_types, self.edge_types)
+        return checked.arrays()
 
-    def _found(self, nodes: list[int], edges: dict[Edge, int]) -> Found:
+    def _found(self, graph: Featured) -> Found:
         """The motifs that a graph has, each with all copies of its shape."""
+        nodes, edges = _typed(graph, self.node_types, self.edge_types)
         shapes = {motif: motif._shape for motif in self.motifs}
         copies = find_copies(nodes, edges, frozenset(shapes.values()))
         return _with_enough_copies({motif: copies[shape] for motif, shape in shapes.items()})
@@ -253,14 +284,8 @@ def _fit_motifs(
     return tuple(sorted(motifs, key=lambda motif: -motif.weight)), threshold
 
 
-def _node_rows(graph: Graph) -> list[Row]:
-    return list(map(tuple, graph.x.reshape(graph.num_nodes, -1).tolist()))
-
-
-def _edge_rows(graph: Graph) -> list[Row]:
-    for values in graph.edge_inputs.values():
-        return list(map(tuple, values.reshape(len(values), -1)[graph.rows].tolist()))
-    return [()] * len(graph.edges)
+def _rows(x: np.ndarray) -> list[Row]:
+    return list(map(tuple, x.tolist()))
 
 
 def _types(name: str | None, rows: Iterable[Row]) -> tuple[Row, ...]:
@@ -273,11 +298,11 @@ def _types(name: str | None, rows: Iterable[Row]) -> tuple[Row, ...]:
 
 
 def _typed(
-    graph: Graph, node_types: Sequence[Row], edge_types: Sequence[Row]
+    graph: Featured, node_types: Sequence[Row], edge_types: Sequence[Row]
 ) -> tuple[list[int], dict[Edge, int]]:
     """The type of each node and edge. One that training never saw is -1, and in no motif."""
     found = []
-    for rows, types in ((_node_rows(graph), node_types), (_edge_rows(graph), edge_types)):
+    for rows, types in ((_rows(graph.x), node_types), (_rows(graph.edge_x), edge_types)):
         if rows and types and len(rows[0]) != len(types[0]):
             raise InputError(
                 f"A node or an edge has {len(rows[0])} features, where the training graphs have "
@@ -294,8 +319,11 @@ def _typed(
                 f"the first has {list(rows[0])!s:.60}. Code and scale them as in training."
             )
         found.append([index[row] for row in rows])
-    return found[0], dict(zip(as_pairs(graph.edges, graph.num_nodes), found[1], strict=True))
+    return found[0], {
+        (u, v): kind for u, v, kind in zip(*graph.ends.tolist(), found[1], strict=True)
+    }
 
 
 def _in_float32(rows: Sequence[Row]) -> list[Row]:
-    return list(map(tuple, torch.tensor(rows, dtype=torch.float32, device="cpu").tolist()))
+    with np.errstate(over="ignore"):
+        return _rows(np.array(rows, dtype=np.float32))

@@ -100,7 +100,7 @@ class TrainingSet:
         checked = read_graphs(graphs, inputs, classifier)
         labels = read_labels(graphs)
         if not classifier.fixed_features:
-            check_features(checked)
+            check_features([graph.arrays() for graph in checked])
         weights = 1 / labels.bincount()[labels] if balance else torch.ones(len(labels))
         size = check_int("batch_size", batch_size)
         check_limit("batch_size", size, MOST_PER_BATCH)
