@@ -118,11 +118,12 @@ def _read_edges(table: Table, graph_of_node: IntArray) -> IntArray:
     """Each edge's two nodes. Warn of self-loops, repeated edges and one-way edges."""
     ends, nodes = edge_ends(table, graph_of_node), len(graph_of_node)
     u, v = ends.T
-    listed = np.unique(u * nodes + v)
+    listed, counts = np.unique(u * nodes + v, return_counts=True)
+    is_two_way = np.isin(listed % nodes * nodes + listed // nodes, listed, assume_unique=True)
     oddities = {
         "self-loops are ignored": (u == v).sum(),
         "repeated edges count once": len(ends) - len(listed),
-        "one-way edges are read as undirected": (~np.isin(v * nodes + u, listed)).sum(),
+        "one-way edges are read as undirected": counts[~is_two_way].sum(),
     }
     for what, count in oddities.items():
         if count:
