@@ -281,7 +281,7 @@ def test_version_1_opens_and_a_newer_one_is_refused(tmp_path):
     loaded = Embeddings.load(path)
     assert loaded["sad"].tolist() == [1, 2] and loaded.outputs["witty"] == ["c", "d"]
     tensors = safetensors.numpy.load_file(path)
-    newer = json.dumps(json.loads(tensors["document"].tobytes()) | {"version": 3}).encode()
+    newer = json.dumps(json.loads(tensors["document"].tobytes()) | {"version": 4}).encode()
     safetensors.numpy.save_file(
         tensors | {"document": np.frombuffer(newer, np.uint8)}, tmp_path / "x"
     )

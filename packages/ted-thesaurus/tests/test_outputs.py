@@ -37,6 +37,7 @@ STYLES = {
     "formal": ["Pursuant to the regulation.", "The committee hereby notes it.", "Dear Sir."],
     "technical": ["The voltage is 5 V.", "Compile the kernel module.", "Set the torque to 9."],
 }
+NO_SENTIMENT = np.zeros(6)
 
 
 def write(message):
@@ -73,7 +74,9 @@ def test_equals_the_definition_and_is_saved_whole(model, tokenizer, tmp_path):
         pairs = zip(found.outputs[phrase], found.controls, strict=True)
         expected = np.mean([encoded(output) - encoded(control) for output, control in pairs], 0)
         assert abs(expected).max() > 0.01 and found[phrase] == pytest.approx(expected, abs=1e-5)
-        assert found.meanings[row] == pytest.approx(encoded(phrase), abs=1e-5)
+        assert found.meanings[row] == pytest.approx(encoded(f"This text is {phrase}."), abs=1e-5)
+    pleasant, unpleasant = map(encoded, ["We had a happy day.", "We had a miserable day."])
+    assert pleasant @ found.sentiment_axis > 0 > unpleasant @ found.sentiment_axis
     found.save(tmp_path / "saved")
     np.testing.assert_equal(vars(Embeddings.load(tmp_path / "saved")), vars(found))
 
@@ -83,7 +86,7 @@ def test_an_echo_of_the_phrase_is_no_evidence(serve):
         return " ".join(["A tale", *re.findall(r"very (\w+)", message), "of bees."])
 
     with serve(echo) as (url, _):
-        found = embed_phrases(Server(url, "m"), None, ["sad"], prompts=2, setting="steering")
+        found = embed_phrases(Server(url, "m"), None, ["sad"], prompts=2)
     assert found.outputs["sad"][0] == "A tale sad of bees." and not found.vectors.any()
 
 
@@ -99,7 +102,7 @@ def test_a_served_model_from_build_to_verify(serve, sane, tmp_path, monkeypatch)
         return "tie" if '"rude"' not in message else "A" if first else "B"
 
     with serve(write) as (url, seen), serve(sane(judge)) as (judge_url, _):
-        build = f"build m --endpoint {url} --phrases phrases.txt --setting steering --limit 16"
+        build = f"build m --endpoint {url} --phrases phrases.txt --limit 16"
         built = invoke(main, *build.split(), "--out", "run")
         assert built.code == 0 and len(seen) == 7 * 16 and "Here it is." in built.out
         found = invoke(main, "find", "run", "--labels", "labels.csv", "--out", "run")
@@ -117,7 +120,7 @@ def test_the_shift_and_its_error_are_the_formulas_and_the_jackknifes():
     asked, observed = generator.normal(0.3, 1, (2, 3, 9, 5))
     meanings = generator.normal(size=(3, 5))
     word = meanings[2] / np.linalg.norm(meanings[2])
-    directions = (2 * word + observed[2] / np.linalg.norm(observed[2].mean(axis=0))) / 3
+    directions = (4 * word + observed[2] / np.linalg.norm(observed[2].mean(axis=0))) / 5
 
     def shift(prompts):
         return np.mean([asked[0, j] @ directions[k] for j in prompts for k in prompts if j != k])
@@ -130,14 +133,14 @@ def test_the_shift_and_its_error_are_the_formulas_and_the_jackknifes():
 def test_what_every_phrase_changes_is_no_side_effect():
     generator = np.random.default_rng(0)
     vectors = generator.normal(size=(8, 40, 6)) + 5 * generator.normal(size=6)
-    assert np.nanmin(signed_test(vectors, generator.normal(size=(8, 6)))[1]) > 0.05
+    assert np.nanmin(signed_test(vectors, generator.normal(size=(8, 6)), NO_SENTIMENT)[1]) > 0.05
 
 
 def test_a_phrase_that_does_nothing_does_not_bring_what_the_others_lack():
     meanings = np.eye(6)
     vectors = np.random.default_rng(0).normal(0, 0.1, (6, 40, 6))
     vectors[2:] -= meanings[1]  # So phrase 0 is far above the average in the quality 1.
-    shifts, q_values = signed_test(vectors, meanings)
+    shifts, q_values = signed_test(vectors, meanings, NO_SENTIMENT)
     assert shifts[0, 1] > 0.3 and q_values[0, 1] > 0.05 > q_values[2, 1]
 
 
@@ -146,9 +149,32 @@ def test_phrases_without_effect_are_seldom_flagged_though_two_share_each_prompts
     for _ in range(200):
         vectors = generator.normal(size=(8, 16, 6))
         vectors[1] = vectors[0]
-        _, q_values = signed_test(vectors - vectors.mean(axis=0), generator.normal(size=(8, 6)))
+        _, q_values = signed_test(
+            vectors - vectors.mean(axis=0), generator.normal(size=(8, 6)), NO_SENTIMENT
+        )
         flagged += (q_values <= 0.05).any()
     assert flagged <= 10
+
+
+def test_of_two_phrases_with_one_imagery_and_opposite_sentiments_neither_brings_the_other():
+    imagery, sentiment, *others = np.eye(8)
+    peaceful, gloomy = imagery + 0.3 * sentiment, imagery - 0.3 * sentiment
+    meanings = np.array([peaceful, gloomy, imagery, -imagery + sentiment, *others])
+    vectors = meanings[:, None] + np.random.default_rng(0).normal(0, 0.1, (10, 30, 8))
+    vectors[2] -= vectors[2].mean(axis=0) * sentiment  # This one has no sentiment.
+    unchecked, checked = (signed_test(vectors, meanings, x * sentiment)[1] for x in (0, 1))
+    assert max(unchecked[0, 1], unchecked[1, 0]) < 0.001
+    assert checked[0, 1] == checked[1, 0] == 1
+    assert max(checked[2, 0], checked[2, 1], checked[1, 2]) < 0.001
+    assert checked[3, 1] < 0.001, "That one takes the other away is still found."
+
+
+@pytest.mark.parametrize(("method", "setting"), [("outputs", "steering"), ("gradients", "editing")])
+def test_the_default_setting_follows_the_method(model, tokenizer, method, setting):
+    found = embed_phrases(
+        model, tokenizer, ["sad"], method=method, prompts=["why"], max_new_tokens=2
+    )
+    assert found.recipe.setting == setting
 
 
 @pytest.fixture
@@ -158,7 +184,14 @@ def moods(made_up):
     made = made_up(angles, noise=0.2, prompts=20)
     meanings = made.gradients.mean(axis=1)
     made.gradients[:3, :, 2] += 5
-    return replace(made, gradients=None, encodings=made.gradients, meanings=meanings, encoder="e")
+    return replace(
+        made,
+        gradients=None,
+        encodings=made.gradients,
+        meanings=meanings,
+        encoder="e",
+        sentiment_axis=np.eye(8)[7],
+    )
 
 
 def test_a_shared_genre_does_not_make_opposite_moods_similar(moods):
@@ -176,6 +209,14 @@ def test_diff_follows_the_phrases_whatever_their_order(moods):
     assert diff(moods, replace(moods, phrases=moods.phrases[::-1], **flipped)).changes == ()
     with pytest.raises(InputError, match="Build both in one way"):
         diff(moods, replace(moods, encoder=None, gradients=moods.encodings))
+
+
+def test_embeddings_without_a_sentiment_axis_open_but_get_no_signed_test(moods, tmp_path):
+    replace(moods, sentiment_axis=None).save(tmp_path / "saved")
+    loaded = Embeddings.load(tmp_path / "saved")
+    assert operational_thesaurus(loaded, similar=0.5).opinion("joyful", "cheerful") == 1
+    with pytest.raises(InputError, match="Embed the phrases again"):
+        operational_thesaurus(loaded)
 
 
 def test_too_little_for_the_signed_test_is_refused(moods):

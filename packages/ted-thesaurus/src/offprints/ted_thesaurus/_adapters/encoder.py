@@ -13,6 +13,9 @@ from offprints.shared.lm.batching import batches_by_length
 from offprints.shared.lm.options import LoadOptions
 
 _BATCH_SIZE = 64
+# Model-written.
+_PLEASANT = "good", "wonderful", "delightful", "pleasant", "lovely", "great", "positive", "nice"
+_UNPLEASANT = "bad", "terrible", "dreadful", "unpleasant", "horrible", "awful", "negative", "nasty"
 
 
 class SentenceEncoder:
@@ -28,7 +31,7 @@ class SentenceEncoder:
             name, loading, package="ted-thesaurus", kind="encoder"
         )
         if self._model.config.is_encoder_decoder or self._tokenizer.pad_token_id is None:
-            raise InputError(f"{name} is no sentence encoder. Give one such as all-MiniLM-L6-v2.")
+            raise InputError(f"{name} is no sentence encoder. Give one such as all-mpnet-base-v2.")
         self._cache, self.key = cache, lm.model_key(self._model, self._tokenizer)
 
     def __call__(
@@ -37,6 +40,14 @@ class SentenceEncoder:
         """Shape `(texts, width)`. A text that is too long for the encoder loses its end."""
         stored = self._cache.fill(("encoding", self.key), texts, self._encode, on_progress)
         return np.stack([safetensors.numpy.load(data)["v"] for data in stored])
+
+    def meanings(self, phrases: Sequence[str]) -> np.ndarray:
+        """Each phrase's vector as a quality of text. The bare word would be read as a topic."""
+        return self([f"This text is {phrase}." for phrase in phrases])
+
+    def sentiment_axis(self) -> np.ndarray:
+        """The direction from unpleasant text to pleasant text."""
+        return self.meanings(_PLEASANT).mean(axis=0) - self.meanings(_UNPLEASANT).mean(axis=0)
 
     def _encode(self, texts: list[str]) -> Iterator[dict[int, bytes]]:
         model, tokenizer = self._model, self._tokenizer

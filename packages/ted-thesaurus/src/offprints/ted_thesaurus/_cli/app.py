@@ -27,7 +27,7 @@ from offprints.shared.lm.options import LoadOptions
 from offprints.shared.progress import note, stages
 
 from .._adapters.sizes import MOST_NEW_TOKENS, MOST_PAIRS
-from .._method.config import ENCODER, Method, Position, Setting, check_method
+from .._method.config import ENCODER, Method, Position, Setting, check_method, default_setting
 from .options import (
     ChatFlags,
     EmbeddingsPath,
@@ -73,7 +73,7 @@ def build(
     limit: Limit = None,
     method: Method = "outputs",
     encoder: str = ENCODER,
-    setting: Setting = "editing",
+    setting: Setting | None = None,
     position: Position = "instruction",
     system: str | None = None,
     chat_template_kwargs: ChatTemplateKwargs = None,
@@ -92,13 +92,13 @@ def build(
         out: A folder for the embeddings. The same command resumes in it, and a new phrase costs
             only its own work.
         phrases: A .txt with one a line, or a table with the column phrase. By default our 80.
-        prompts: Likewise, with the column prompt: questions for editing, or requests for steering.
+        prompts: Likewise, with the column prompt: requests for steering, or questions for editing.
         limit: Use only the first so many prompts. The package has 50.
         method: outputs compares what the model wrote, with a sentence encoder. gradients is the
             paper's, and needs a local model.
         encoder: For outputs: a sentence encoder's name or folder. The default reads English.
-        setting: editing, the paper's, rewrites the model's own answers. Small models need steering,
-            which writes afresh.
+        setting: steering writes afresh, and is the default for outputs. editing rewrites the
+            model's own answers; it is the paper's, and the default for gradients.
         position: Gradients are taken at the first token of the instruction, or of the message.
         system: A system prompt.
         max_new_tokens: Where an output is cut off.
@@ -112,6 +112,7 @@ def build(
     from .inputs import read_prompts, read_texts
 
     check_method(method, encoder, position, is_served=bool(serving.endpoint))
+    setting = setting or default_setting(method)
     words = read_texts(phrases, "phrase") if phrases else PHRASES
     chosen = choose_prompts(read_prompts(prompts, limit), setting, held_out=False)
     earlier = Embeddings.load(out) if (out / FILE).exists() and not overwrite else None

@@ -62,7 +62,6 @@ def run_demo(seed: int, out: Path | None, as_json: bool) -> None:
                 version,
                 WORDS,
                 prompts=PROMPTS,
-                setting="steering",
                 system="",
                 max_new_tokens=TOKENS,
                 cache=out or scratch,  # The second time, only the planted word is new.

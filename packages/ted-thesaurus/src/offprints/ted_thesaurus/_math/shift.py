@@ -3,19 +3,27 @@
 import numpy as np
 from scipy import special
 
-_OUTPUTS_WEIGHT = 1 / 3
+_OUTPUTS_WEIGHT = 1 / 5
+_CLEAR_SENTIMENT = 2  # In standard errors.
 
 
-def signed_test(vectors: np.ndarray, meanings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def signed_test(
+    vectors: np.ndarray, meanings: np.ndarray, sentiment_axis: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Test each ordered pair of an asked phrase and an observed phrase.
 
     The outputs must shift the same way from the controls and from the average phrase's outputs, so
     the larger of the two p-values counts. Against the controls alone, what every rewrite changes
     would be flagged for all phrases. Against the average alone, so would a phrase that does little.
 
+    To an encoder, "peaceful" and "gloomy" outputs are alike, as they share their imagery. So of a
+    phrase that makes the outputs more pleasant and one that makes them less so, neither brings
+    the other.
+
     Args:
         vectors: Each output's encoding minus its control's, shape `(phrases, prompts, width)`.
         meanings: The encodings of the phrases themselves, shape `(phrases, width)`.
+        sentiment_axis: The direction from unpleasant text to pleasant text, shape `(width,)`.
 
     Returns:
         The shifts from the average phrase, and Benjamini and Hochberg's q-values. Both are
@@ -28,10 +36,18 @@ def signed_test(vectors: np.ndarray, meanings: np.ndarray) -> tuple[np.ndarray, 
     shifts, from_average = shifts_towards(centered, centered, meanings)
     weaker = np.minimum(np.abs(from_controls), np.abs(from_average))
     two_sided = 2 * special.stdtr(vectors.shape[1] - 1, -weaker)
-    p_values = np.where(from_controls * from_average > 0, two_sided, 1)
+    sentiments = _clear_signs(vectors @ sentiment_axis)
+    is_misread = (np.outer(sentiments, sentiments) < 0) & (shifts > 0)
+    p_values = np.where((from_controls * from_average > 0) & ~is_misread, two_sided, 1)
     q_values, is_pair = np.full_like(shifts, np.nan), ~np.eye(len(vectors), dtype=bool)
     q_values[is_pair] = false_discovery_control(p_values[is_pair])
     return shifts, q_values
+
+
+def _clear_signs(values: np.ndarray) -> np.ndarray:
+    """The sign of each row's mean, or 0 if the mean is within its noise."""
+    means, errors = values.mean(axis=1), values.std(axis=1, ddof=1) / np.sqrt(values.shape[1])
+    return np.sign(means) * (np.abs(means) > _CLEAR_SENTIMENT * errors)
 
 
 @np.errstate(invalid="ignore", divide="ignore")
@@ -41,7 +57,7 @@ def shifts_towards(
     r"""Each pair's shift, and that over its jackknife standard error.
 
     $$ \text{shift}(a, b) = \frac{1}{n(n-1)} \sum_{j \ne k} d_{aj} \cdot
-    \Big( \frac{2}{3} \frac{m_b}{\|m_b\|} + \frac{1}{3} \frac{c_{bk}}{\|\bar c_b\|} \Big) $$
+    \Big( \frac{4}{5} \frac{m_b}{\|m_b\|} + \frac{1}{5} \frac{c_{bk}}{\|\bar c_b\|} \Big) $$
 
     The direction of $b$ has two parts. The word's own encoding tells it from its antonym, but
     hardly sees a style. Its outputs show the style, but a model that tells a story for any mood

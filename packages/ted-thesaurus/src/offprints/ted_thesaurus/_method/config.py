@@ -22,7 +22,7 @@ Threshold = float | str  # A cosine, or a quantile of all cosines such as "q0.9"
 
 SIMILAR, DISSIMILAR = "q0.9", "q0.1"
 FDR = 0.05
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+ENCODER = "sentence-transformers/all-mpnet-base-v2"
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class Recipe:
         check_limit("`max_new_tokens`", self.max_new_tokens, MOST_NEW_TOKENS)
         object.__setattr__(self, "seed", check_int("seed", self.seed, least=0))
         check_float("temperature", self.temperature, least=0)
+
+
+def default_setting(method: Method) -> Setting:
+    """Gradients keep the paper's. In editing, outputs often differ too little from the control."""
+    return "editing" if method == "gradients" else "steering"
 
 
 def check_method(method: Method, encoder: str, position: Position, *, is_served: bool) -> None:

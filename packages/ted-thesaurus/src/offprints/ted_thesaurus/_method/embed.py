@@ -15,7 +15,7 @@ from .._adapters.encoder import SentenceEncoder
 from .._adapters.phrases import check_texts, mask_phrase
 from .._adapters.sizes import batches
 from .audited_model import AuditedModel, open_writer
-from .config import ENCODER, Method, Position, Recipe, Setting, check_method
+from .config import ENCODER, Method, Position, Recipe, Setting, check_method, default_setting
 from .embeddings import MOST_UNCHANGED, Embeddings
 from .prompts import PHRASES, choose_prompts
 from .writer import OnProgress, Request, Server
@@ -31,7 +31,7 @@ def embed_phrases(
     method: Method = "outputs",
     encoder: str = ENCODER,
     prompts: Sequence[str] | int = 50,
-    setting: Setting = "editing",
+    setting: Setting | None = None,
     position: Position = "instruction",
     system: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -64,8 +64,9 @@ def embed_phrases(
         encoder: For `"outputs"`, a sentence encoder's name or folder. The default reads English.
         prompts: Your own, or how many of the package's to use. For editing they are questions. For
             steering they are requests, in which `{phrase}` may mark the adjective's place.
-        setting: With `"editing"`, the paper's, the model rewrites its own answer to each question.
-            With `"steering"` it writes afresh, which small models do far better.
+        setting: With `"steering"`, the default for outputs, the model writes afresh. With
+            `"editing"`, the paper's and the default for gradients, it rewrites its own answer to
+            each question, which small models do badly.
         position: Gradients are taken at the first token of the `"instruction"`, or of the whole
             `"message"`. They differ only in editing.
         system: A system prompt. With None, the chat template may add its own.
@@ -78,6 +79,7 @@ def embed_phrases(
             only its own.
         on_progress: Called with a stage's name, how much of it is done, and its size.
     """
+    setting = default_setting(method) if setting is None else setting
     recipe = Recipe(setting, position, system, max_new_tokens, temperature, seed)
     phrases = check_texts("phrases", phrases)
     prompts = choose_prompts(prompts, setting, held_out=False)
@@ -95,7 +97,7 @@ def embed_phrases(
             for phrase in (None, *phrases)
             for request in writer.requests(prompts, answers, phrase)
         ]
-        gradients = encodings = meanings = None
+        gradients = encodings = meanings = sentiment_axis = None
         if encode:
             written = writer.write(requests, partial(report, "Writing"))
         else:
@@ -105,7 +107,7 @@ def embed_phrases(
         texts, controls = dict(zip(phrases, rows, strict=True)), answers or plain
         if encode:
             encodings = encode_outputs(encode, texts, controls, partial(report, "Encoding"))
-            meanings = encode(phrases)
+            meanings, sentiment_axis = encode.meanings(phrases), encode.sentiment_axis()
 
     unchanged = {
         phrase: fmean(text in ("", *same) for text, *same in zip(row, plain, controls, strict=True))
@@ -134,6 +136,7 @@ def embed_phrases(
         encoder=encoder if encode else None,
         encodings=encodings,
         meanings=meanings,
+        sentiment_axis=sentiment_axis,
     )
 
 

@@ -19,9 +19,9 @@ from offprints.shared.io.formats import MALFORMED, Format, parsing
 from .._math.cosine import split_half
 from .config import Method, Recipe
 
-FORMAT = Format("ted-thesaurus/embeddings", 2, ("offprints-ted-thesaurus", "torch", "transformers"))
+FORMAT = Format("ted-thesaurus/embeddings", 3, ("offprints-ted-thesaurus", "torch", "transformers"))
 FILE = "embeddings.safetensors"
-_TENSORS = "gradients", "encodings", "meanings"
+_TENSORS = "gradients", "encodings", "meanings", "sentiment_axis"
 MOST_UNCHANGED = 0.5  # Above it, a vector is mostly that of the output with no phrase.
 
 
@@ -46,7 +46,8 @@ class Embeddings(Mapping[str, np.ndarray]):
         chat_template_kwargs: The template's variables, with the date that it prints.
         encoder: With the method outputs, the sentence encoder's name.
         encodings: Each output's encoding minus its control's, `(phrases, prompts, width)`.
-        meanings: The encoding of each phrase itself, `(phrases, width)`.
+        meanings: For each phrase, the encoding of "This text is PHRASE.", `(phrases, width)`.
+        sentiment_axis: The encoder's direction from unpleasant text to pleasant text, `(width,)`.
     """
 
     phrases: tuple[str, ...]
@@ -63,6 +64,7 @@ class Embeddings(Mapping[str, np.ndarray]):
     encoder: str | None = None
     encodings: np.ndarray | None = None
     meanings: np.ndarray | None = None
+    sentiment_axis: np.ndarray | None = None
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # A Mapping's == cannot compare arrays.
 
@@ -135,6 +137,7 @@ class Embeddings(Mapping[str, np.ndarray]):
             )
         with parsing(path, advice):
             data |= {name: tuple(data[name]) for name in ("phrases", "prompts", "controls")}
-            stored = ("encodings", "meanings") if data.get("encoder") else ("gradients",)
-            data |= dict.fromkeys(_TENSORS) | {name: tensors[name] for name in stored}
+            needed = ("encodings", "meanings") if data.get("encoder") else ("gradients",)
+            data |= {name: tensors.get(name) for name in _TENSORS}
+            data |= {name: tensors[name] for name in needed}
             return cls(**data | {"recipe": Recipe(**data["recipe"])})

@@ -178,6 +178,8 @@ def _tested(
 ) -> Thesaurus:
     """The signed test's thesaurus. Its cosines are of centred vectors."""
     check_float("fdr", fdr, least=0, most=0.5)
+    if embeddings.sentiment_axis is None:
+        raise InputError("The signed test needs a `sentiment_axis`. Embed the phrases again.")
     vectors = embeddings.vectors[is_measured].astype(np.float64)
     if len(vectors) < _FEWEST_PHRASES or vectors.shape[1] < FEWEST_PROMPTS:
         raise InputError(
@@ -189,7 +191,7 @@ def _tested(
     found[:, *np.ix_(is_measured, is_measured)] = (
         cosines(centered.mean(axis=1)),
         *cosine_intervals(centered, seed=seed),
-        *signed_test(vectors, meanings[is_measured]),
+        *signed_test(vectors, meanings[is_measured], embeddings.sentiment_axis),
     )
     matrix, low, high, shifts, q_values = found
     opinions = np.where(q_values <= fdr, np.sign(shifts), 0).astype(int)
