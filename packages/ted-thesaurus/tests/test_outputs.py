@@ -225,3 +225,13 @@ def test_too_little_for_the_signed_test_is_refused(moods):
     ignored = {**moods.unchanged, "sad": 1, "dry": 1, "formal": 1}
     with pytest.raises(InputError, match="There are 3 and 20"):
         operational_thesaurus(replace(moods, unchanged=ignored))
+
+
+def test_centred_outputs_get_thresholds_as_they_have_lost_the_controls(moods, tmp_path):
+    moods.centered().save(tmp_path / "saved")
+    found = operational_thesaurus(Embeddings.load(tmp_path / "saved"))
+    expected = operational_thesaurus(moods.centered(), similar="q0.9")
+    assert not found.is_tested and (found.opinions == expected.opinions).all()
+    assert not diff(moods, moods, center=True).before.is_tested
+    with pytest.raises(InputError, match="`center`"):
+        operational_thesaurus(moods.centered(), fdr=0.1)

@@ -180,7 +180,7 @@ def find(
 
     Args:
         embeddings: The --out of `build`.
-        confident: Flag a pair only if its cosine's whole interval clears the threshold.
+        confident: Flag by thresholds, and only if a cosine's whole interval clears them.
         ask: Ask you about each flagged pair that has no label, and add your answers to this CSV.
         asked: Only pairs in which one of these phrases is asked for.
         random_pairs: Also have so many random pairs labelled, for the baseline of `verify`.
@@ -325,7 +325,7 @@ def lint(
     Args:
         prompt: A text file.
         embeddings: The --out of `build`.
-        confident: Flag a pair only if its cosine's whole interval clears the threshold.
+        confident: Flag by thresholds, and only if a cosine's whole interval clears them.
         seed: For the intervals.
         out: A folder for the result and an HTML report.
     """

@@ -102,12 +102,13 @@ class ThresholdFlags:
     """Where the model's thesaurus has an opinion.
 
     Args:
-        fdr: The false discovery rate of the signed test, which output embeddings get unless a
-            threshold is given: 0.05 by default.
+        fdr: The false discovery rate of the signed test: 0.05 by default. Output embeddings get
+            that test, unless a threshold, --center or --confident is given.
         similar: Flag pairs above a cosine such as 0.93, or above a quantile of all pairs' cosines:
-            q0.9 by default for gradients.
-        dissimilar: Flag pairs below one: q0.1 by default for gradients.
-        center: First take away what all phrases have in common. The paper does not.
+            q0.9 by default.
+        dissimilar: Flag pairs below one: q0.1 by default.
+        center: Flag by thresholds, after taking away what all phrases have in common. The paper
+            does not centre.
     """
 
     fdr: float | None = None

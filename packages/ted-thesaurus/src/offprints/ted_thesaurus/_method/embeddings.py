@@ -47,6 +47,7 @@ class Embeddings(Mapping[str, np.ndarray]):
         encoder: With the method outputs, the sentence encoder's name.
         encodings: Each output's encoding minus its control's, `(phrases, prompts, width)`.
         meanings: For each phrase, the encoding of "This text is PHRASE.", `(phrases, width)`.
+            Only the signed test needs them, and centred embeddings have none.
         sentiment_axis: The encoder's direction from unpleasant text to pleasant text, `(width,)`.
     """
 
@@ -102,10 +103,14 @@ class Embeddings(Mapping[str, np.ndarray]):
         return dict(zip(self, split_half(self.vectors, seed=0).tolist(), strict=True))
 
     def centered(self) -> "Embeddings":
-        """These embeddings minus their mean over the phrases. The paper does not centre."""
+        """These embeddings minus their mean over the phrases. The paper does not centre.
+
+        They are flagged by thresholds. Centring loses the change from the controls, without which
+        the signed test would flag a phrase for what the others lack.
+        """
         if len(self) < 3:
             raise InputError(f"Centring needs 3 or more phrases, and there are {len(self)}.")
-        return self._with_vectors(self.vectors - self.vectors.mean(axis=0))
+        return self._with_vectors(self.vectors - self.vectors.mean(axis=0), meanings=None)
 
     def save(self, path: Path | str) -> None:
         """Write a safetensors file, whole or not at all."""
@@ -137,7 +142,6 @@ class Embeddings(Mapping[str, np.ndarray]):
             )
         with parsing(path, advice):
             data |= {name: tuple(data[name]) for name in ("phrases", "prompts", "controls")}
-            needed = ("encodings", "meanings") if data.get("encoder") else ("gradients",)
-            data |= {name: tensors.get(name) for name in _TENSORS}
-            data |= {name: tensors[name] for name in needed}
+            needed = "encodings" if data.get("encoder") else "gradients"
+            data |= {name: tensors.get(name) for name in _TENSORS} | {needed: tensors[needed]}
             return cls(**data | {"recipe": Recipe(**data["recipe"])})

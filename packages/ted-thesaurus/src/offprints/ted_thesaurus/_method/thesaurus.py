@@ -119,7 +119,8 @@ def operational_thesaurus(
     """Decide which pairs of phrases the model treats as similar, and which as dissimilar.
 
     Output embeddings get the signed test. Gradients and plain vectors get the paper's two
-    thresholds on the cosine. So do output embeddings, if a threshold or `confident` is given.
+    thresholds on the cosine. So do output embeddings, if they are centred, or if a threshold or
+    `confident` is given.
 
     Args:
         embeddings: What `embed_phrases` gives, or any mapping of phrase to vector.
@@ -139,7 +140,7 @@ def operational_thesaurus(
     if fdr is not None and meanings is None:
         raise InputError(
             "`fdr` is for the signed test, which takes output embeddings, and no `similar`, "
-            "`dissimilar` or `confident`. Leave it out, or those."
+            "`dissimilar`, `center` or `confident`. Leave it out, or those."
         )
     if built:  # Ignored phrases would all be called similar.
         vectors[[built.unchanged[phrase] > MOST_UNCHANGED for phrase in phrases]] = 0
