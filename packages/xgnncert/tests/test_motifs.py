@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import sys
+import tracemalloc
 
 import networkx as nx
 import numpy as np
@@ -240,3 +241,17 @@ def test_a_type_is_the_same_in_another_dtype(ringed, dtypes):
     one_is_new = given[1].x.clone()
     one_is_new[-1] = 9
     assert model.predict(Data(one_is_new, given[1].edge_index)) == 1
+
+
+def test_a_large_sparse_graph_needs_no_memory_for_all_its_pairs(ringed):
+    """Those of 4,000 nodes take 128 MB."""
+    model, small = MotifClassifier.fit(ringed), ringed[1]
+    large = Data(small.x[torch.arange(4000) % small.num_nodes], small.edge_index)
+    tracemalloc.start()
+    try:
+        certificate = model.certify(large)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert certificate == model.certify(small) and certificate.label == 1
+    assert peak < 10**7

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch_geometric.utils import is_undirected
 
 from offprints.xgnncert import VotingClassifier, pair_group
-from offprints.xgnncert._math.partition import as_pairs, from_hex, merge_columns, to_hex
+from offprints.xgnncert._math.partition import as_pairs, from_hex, merge_columns, rank_ends, to_hex
 from offprints.xgnncert._math.votes import cast_votes, top_edges
 
 
@@ -151,3 +151,9 @@ def test_merged_columns_are_the_first_of_each_undirected_pair(size):
     assert rows.tolist() == [listed.index(pair) for pair in pairs]
     firsts = [[column, listed.index(pair)] for column, pair in enumerate(listed) if pair in pairs]
     assert same_edge.T.tolist() == firsts
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 3, 17])
+def test_ranks_count_the_pairs_in_lexicographic_order(nodes):
+    pairs = list(map(list, itertools.combinations(range(nodes), 2)))
+    assert rank_ends(np.arange(len(pairs)), nodes).T.tolist() == pairs

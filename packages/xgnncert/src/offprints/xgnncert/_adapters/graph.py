@@ -10,7 +10,7 @@ from torch import Tensor
 
 from offprints.shared.errors import InputError
 
-from .._math.partition import IntArray, merge_columns, pair_ends, pair_rank
+from .._math.partition import IntArray, merge_columns, pair_rank, rank_ends
 from .._math.statistics import Featured
 
 
@@ -66,7 +66,7 @@ class Graph:
 
     def tensors(self) -> tuple[Tensor, dict[str, Tensor]]:
         """An `edge_index` with all u → v and then all v → u, and the further inputs to match."""
-        ends = pair_ends(self.num_nodes)[:, self.edges]
+        ends = rank_ends(self.edges, self.num_nodes)
         edge_index = torch.as_tensor(np.hstack([ends, ends[::-1]]), device=self.x.device)
         inputs = {name: value[np.tile(self.rows, 2)] for name, value in self.edge_inputs.items()}
         return edge_index, inputs | self.node_inputs
@@ -75,7 +75,7 @@ class Graph:
         """The graph in NumPy, with all inputs of the nodes side by side, and all of the edges."""
         x, inputs = _side_by_side((self.x, *self.node_inputs.values())), self.edge_inputs.values()
         edge_x = _side_by_side(inputs)[self.rows] if inputs else np.zeros((len(self.edges), 0))
-        return Featured(x, pair_ends(len(x))[:, self.edges], edge_x)
+        return Featured(x, rank_ends(self.edges, len(x)), edge_x)
 
 
 def is_edge_input(name: str) -> bool:

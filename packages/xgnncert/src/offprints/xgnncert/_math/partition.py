@@ -80,6 +80,14 @@ def pair_ends(num_nodes: int) -> IntArray:
     return np.stack(np.triu_indices(num_nodes, 1))
 
 
+def rank_ends(ranks: IntArray, num_nodes: int) -> IntArray:
+    """The nodes u < v of these pairs, shape `(2, ranks)`, without listing all the others."""
+    nodes = np.arange(num_nodes)
+    first_ranks = pair_rank(nodes, nodes + 1, num_nodes)
+    u = first_ranks.searchsorted(ranks, side="right") - 1
+    return np.array([u, ranks - first_ranks[u] + u + 1])
+
+
 def as_pairs(ranks: IntArray, num_nodes: int) -> tuple[tuple[int, int], ...]:
     """Convert ranks to node pairs (u, v)."""
     return tuple((u, v) for u, v in pair_ends(num_nodes)[:, ranks].T.tolist())
