@@ -189,6 +189,9 @@ def test_the_command_finds_the_ring_and_saves_each_explanation(tmp_path):
     assert [graph["label"] for graph in report["graphs"]] == files["graph_labels"]
     assert report["graphs"][-1]["edges"] == [[0, 1], [0, 5], [1, 2], [2, 3], [3, 4], [4, 5]]
     assert MotifClassifier.load(tmp_path / "out/motifs.json").motifs[0].is_ring
+    assert report["options"]["edge_labels"] is False
+    invoke(main, "motifs", data, "--edge-labels").assert_refused("R_edge_labels.txt is missing")
+    (data / "R_node_attributes.txt").write_text("nan\n")  # The command does not use them.
     (data / "R_edge_labels.txt").write_text("7\n" * len(files["A"]))
     assert "ring 0 -[7]- 0" in invoke(main, "motifs", data, "--marked=-1").out
     assert "ring 0 - 0" in invoke(main, "motifs", data, "--marked=-1", "--no-edge-labels").out

@@ -148,8 +148,9 @@ def motifs(
     from .inputs import read_dataset, read_edge_labels
 
     check_outside(out, data)
-    dataset = read_dataset(data)
-    edge_labels = read_edge_labels(data, dataset) if options.edge_labels else None
+    dataset, edge_labels = read_dataset(data, with_attributes=False), None
+    if options.edge_labels is not False:
+        edge_labels = read_edge_labels(data, dataset, is_required=bool(options.edge_labels))
 
     from .motifs_command import run_motifs
 

@@ -62,7 +62,7 @@ class GraphDataset:
         return classes
 
 
-def read_dataset(folder: Path) -> GraphDataset:
+def read_dataset(folder: Path, *, with_attributes: bool = True) -> GraphDataset:
     """Read `NAME_A.txt`, `NAME_graph_indicator.txt` and the optional files beside them."""
     prefix = find_prefix(folder)
     graph_of_node = read_owners(prefix)
@@ -80,7 +80,9 @@ def read_dataset(folder: Path) -> GraphDataset:
         table.integers(1)[:, 0] if (table := read_optional(prefix, kind, count)) else None
         for kind, count in (("graph_labels", graphs), ("node_labels", len(graph_of_node)))
     )
-    table = read_optional(prefix, "node_attributes", len(graph_of_node))
+    table = (
+        read_optional(prefix, "node_attributes", len(graph_of_node)) if with_attributes else None
+    )
     attributes = table.values if table else np.empty((len(graph_of_node), 0))
     content = [
         array
@@ -108,9 +110,14 @@ def read_truth(folder: Path, dataset: GraphDataset) -> list[set[tuple[int, int]]
     ]
 
 
-def read_edge_labels(folder: Path, dataset: GraphDataset) -> IntArray | None:
+def read_edge_labels(folder: Path, dataset: GraphDataset, *, is_required: bool) -> IntArray | None:
     """The label of each row of `NAME_A.txt`, if there are any."""
-    table = read_optional(find_prefix(folder), "edge_labels", sum(map(len, dataset.edge_rows)))
+    prefix = find_prefix(folder)
+    table = read_optional(prefix, "edge_labels", sum(map(len, dataset.edge_rows)))
+    if table is None and is_required:
+        raise InputError(
+            f"{part(prefix, 'edge_labels')} is missing. Add it, or drop --edge-labels."
+        )
     return table.integers(1)[:, 0] if table else None
 
 

@@ -1,5 +1,6 @@
 """The work of `xgnncert motifs`: fit, test on held-out graphs, and certify every graph."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,7 @@ def run_motifs(
     ]
     result = {
         "data": dataset.name,
-        "options": options,
+        "options": replace(options, edge_labels=edge_labels is not None),
         "held_out": test,
         "test": {name.replace(" ", "_"): score for name, score in scores.items()},
         "graphs": [

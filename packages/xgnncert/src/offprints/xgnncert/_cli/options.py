@@ -106,7 +106,7 @@ class MotifOptions:
     """
 
     marked: Annotated[int | None, up_to(2**31, least=-(2**31))] = None
-    edge_labels: Annotated[bool, Parameter(negative="--no-edge-labels", show_default=False)] = True
+    edge_labels: Annotated[bool | None, Parameter(negative="--no-edge-labels")] = None
     penalty: PositiveFloat = 0.01
     balance: Switch = False
     held_out: Annotated[float, Parameter(validator=validators.Number(gt=0, lt=1))] = 0.2

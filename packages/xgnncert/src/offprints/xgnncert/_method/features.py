@@ -21,13 +21,14 @@ def check_features(graphs: Featured | list[Featured]) -> None:
         raise InputError(
             f"A node feature follows from {of_nodes}, so flipping an edge would change it, and no "
             "certificate would hold. Take it out, and give ones if no feature is left. If it does "
-            "stay the same when edges change, pass `fixed_features=True` (train --fixed-features)."
+            "stay the same when edges change, pass `fixed_features=True` (--fixed-features)."
         )
     if of_edges:
         raise InputError(
             f"An edge input follows from {of_edges}, so flipping another edge would change it, and "
             "no certificate would hold. Take it out, or compute it inside the model's `forward`. "
-            "If it does stay the same when edges change, pass `fixed_features=True`."
+            "If it does stay the same when edges change, pass `fixed_features=True` "
+            "(--fixed-features)."
         )
 
 
