@@ -189,6 +189,11 @@ def test_corrections_in_a_spreadsheet_need_no_editor(command):
     assert load() == [{"prompt": "say hi", "chosen": "héllo", "rejected": "helo"}]
 
 
+def test_a_bad_correction_is_named_by_the_users_column(command):
+    save([{"prompt": "3 + 4?", "chosen": "Seven.", "rejected": "Six.", "fix": 7}])
+    command("bridge", corrected="fix").assert_refused("line 1", "'fix' as 'chosen'", "is 7")
+
+
 def test_a_bad_row_is_named_before_any_edit_or_left_out(command, sums):
     save([*sums, {"chosen": "a", "rejected": "b"}])
     command("bridge", function="mine.py:repair").assert_refused("line 11", "'prompt' is missing")

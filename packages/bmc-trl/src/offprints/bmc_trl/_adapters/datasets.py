@@ -14,7 +14,13 @@ from offprints.shared.io.pairs import TEXT_COLUMNS
 from offprints.shared.progress import tracker
 from offprints.shared.trainer.tables import exact_rows, to_dataset
 
-from .._method.bridge import Verifier, bridge_rows, correction_to_pair, drop_unchanged
+from .._method.bridge import (
+    Verifier,
+    bridge_rows,
+    correction_places,
+    correction_to_pair,
+    drop_unchanged,
+)
 from .._method.request import TEMPLATE, Row, check_template
 from .editors import AnyEditor, as_editor
 from .rows import fill_missing_columns, read_pairs
@@ -106,7 +112,7 @@ def from_corrections(
     pairs = [
         correction_to_pair(row, place, **names) for row, place in zip(rows, places, strict=True)
     ]
-    bridged = drop_unchanged(read_pairs(pairs, places)[0])
+    bridged = drop_unchanged(read_pairs(pairs, correction_places(places, **names))[0])
     if unchanged := bridged.counts.get("unchanged"):
         logger.warning("Rows left out, as their correction changes nothing: %d.", unchanged)
     return _to_dataset(bridged.rows, dataset)

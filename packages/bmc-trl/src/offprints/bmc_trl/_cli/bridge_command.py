@@ -21,7 +21,13 @@ from .._adapters.endpoint import EndpointEditor
 from .._adapters.local_model import LocalEditor
 from .._adapters.resampling import ResamplingEditor
 from .._adapters.rows import read_pairs
-from .._method.bridge import Bridged, bridge_rows, correction_to_pair, drop_unchanged
+from .._method.bridge import (
+    Bridged,
+    bridge_rows,
+    correction_places,
+    correction_to_pair,
+    drop_unchanged,
+)
 from .._method.edit_checks import same_last_number
 from .._method.request import TEMPLATE, check_template
 from .inputs import read_rows
@@ -87,7 +93,7 @@ def _from_corrections(edits: EditFlags, data: str, split: str | None, drop: bool
     pairs = [
         correction_to_pair(row, place, **names) for row, place in zip(rows, places, strict=True)
     ]
-    return drop_unchanged(read_pairs(pairs, places, drop=drop)[0])
+    return drop_unchanged(read_pairs(pairs, correction_places(places, **names), drop=drop)[0])
 
 
 def _from_editor(

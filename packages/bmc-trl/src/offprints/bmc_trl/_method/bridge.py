@@ -129,6 +129,12 @@ def correction_to_pair(row: Row, place: str, *, original: str, corrected: str) -
     return {**rest, "chosen": after, "rejected": before}
 
 
+def correction_places(places: Sequence[str], *, original: str, corrected: str) -> list[str]:
+    """The rows' locations for errors about their pairs, whose columns have been renamed."""
+    note = f"(with {corrected!r} as 'chosen' and {original!r} as 'rejected')"
+    return [f"{place} {note}" for place in places]
+
+
 def drop_unchanged(pairs: Sequence[Row]) -> Bridged:
     """Leave out the pairs in which nothing was corrected."""
     statuses = ["unchanged" if row["chosen"] == row["rejected"] else "edited" for row in pairs]
