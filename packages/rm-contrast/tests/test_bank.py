@@ -198,3 +198,26 @@ def test_two_banks_on_one_file_lose_nothing(path, words, with_margins):
         explain(words, rows[1:], rewriter=second)
     explain(words, rows[1:], rewriter=second)
     assert len(Bank(path)) == 2 * 28
+
+
+def test_a_bank_whose_file_was_deleted_fills_it_again(path, words):
+    bank, rows = Bank(path, Rules()), [("p", "One, two. Three.", "One. Two.")]
+    first = explain(words, rows, rewriter=bank)
+    path.unlink()
+    assert explain(words, rows, rewriter=bank) == first
+    assert len(Bank(path)) == 28
+
+
+@pytest.mark.parametrize("room", [50, 3000])
+def test_the_same_bank_goes_on_after_a_full_disk(room, path, words):
+    resource = pytest.importorskip("resource")
+    bank, rows = Bank(path, Rules()), [("p", "One, two. Three.", "One. Two.")]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            explain(words, rows, rewriter=bank)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert explain(words, rows, rewriter=bank) == explain(words, rows, rewriter=Rules())
+    assert len(Bank(path)) == 28

@@ -145,7 +145,9 @@ class Bank:
         """Lock the file, and make sure that what it holds is still what the rewriter writes."""
         self._file.forget_failures()
         is_complete = wanted.keys() <= self._file.drafts.keys()
-        if (path := self._file.path) is None or (is_complete and self._is_trusted):
+        if (path := self._file.path) is None or (
+            is_complete and self._is_trusted and path.exists()
+        ):
             yield
             return
         with (
