@@ -56,3 +56,9 @@ def test_a_failed_write_names_the_file_and_not_its_draft(tmp_path):
 def test_a_spreadsheet_runs_no_cell_of_ours(tmp_path):
     write_csv(tmp_path / "a.csv", ["=name", "n"], [["@sum", -1], ["\tx", "a-b"]])
     assert (tmp_path / "a.csv").read_text().splitlines() == ["'=name,n", "'@sum,-1", "'\tx,a-b"]
+
+
+def test_a_full_disk_is_reported_with_one_file_name(tmp_path):
+    with pytest.raises(OSError) as raised, atomic_write(tmp_path / "result"):
+        raise OSError(errno.ENOSPC, "No space")
+    assert str(raised.value).endswith(f"No space: {str(tmp_path / 'result')!r}")

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig
+import trl
+from datasets import Dataset, DatasetDict
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 from trl import DPOConfig, DPOTrainer
@@ -22,6 +24,7 @@ from offprints.shared.lm import checkpoint
 from offprints.shared.trainer import flex, head_scoring
 from offprints.shared.trainer.command import run_training
 from offprints.shared.trainer.config import PairConfig
+from offprints.shared.trainer.data import load_split
 from offprints.shared.trainer.hardware import check_memory, machine_settings
 from offprints.shared.trainer.pair_scorer import PairScorer
 from offprints.shared.trainer.setup import set_up
@@ -352,3 +355,27 @@ def test_a_command_saves_no_model_if_no_step_was_within_the_budget(folder):
     with pytest.raises(InputError, match="no trained weights"):
         run_training(PlainDPO, setup_of(max_kl=1e-9, learning_rate=0.1), RESULT)
     assert not Path("out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_pissa_starts_at_its_reference_or_is_refused(is_wrapped, tmp_path):
+    adapter = LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights="pissa")
+    model, ids = tiny_model(), torch.arange(8)[None]
+    before = model(ids).logits.detach()
+    given = {} if is_wrapped else {"peft_config": adapter}
+    parts = PlainDPO, PairConfig, get_peft_model(model, adapter) if is_wrapped else model, tmp_path
+    if trl.__version__.startswith("1.20."):
+        with pytest.raises(InputError, match="wrong reference"):
+            build(*parts, given=given)
+        given["ref_model"] = tiny_model()
+    trainer = build(*parts, given=given)
+    torch.testing.assert_close(trainer.model(ids).logits, before, atol=1e-4, rtol=0)
+    trainer.train()
+    assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+def test_a_saved_data_set_names_its_splits(tmp_path):
+    DatasetDict(validation=Dataset.from_list(tiny_pairs(3))).save_to_disk(str(tmp_path))
+    assert len(load_split(str(tmp_path), split="validation")) == 3
+    with pytest.raises(InputError, match="it has only validation"):
+        load_split(str(tmp_path), split="train")

@@ -33,7 +33,8 @@ def naming_failures(path: Path, *, instead_of: Path | None = None) -> Generator[
         yield
     except OSError as error:
         if error.errno and error.filename in (None, instead_of, str(instead_of)):
-            error.filename, error.filename2 = str(path), None
+            error.filename = str(path)
+            del error.filename2  # None would be printed.
         raise
 
 

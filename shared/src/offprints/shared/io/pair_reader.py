@@ -105,7 +105,7 @@ def report_faults(faults: list[str], *, drop: bool, has_good_rows: bool = True) 
     """Refuse rows with these faults, each of which begins with its place. `drop` only warns."""
     if faults and not (drop and has_good_rows):
         others = f" Bad rows after it: {len(faults) - 1}." if len(faults) > 1 else ""
-        way_out = ", or leave such rows out with `drop_bad_rows`" if has_good_rows else ""
-        raise InputError(f"{faults[0]}.{others} Correct that{way_out}.")
+        way_out = ", or leave such rows out with `drop_bad_rows` (--drop-bad-rows)"
+        raise InputError(f"{faults[0]}.{others} Correct that{way_out if has_good_rows else ''}.")
     if faults:
         logger.warning("Bad rows left out: %d. The first is %s.", len(faults), faults[0])

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+import trl
 from trl import DPOConfig
 
 from ..errors import InputError
@@ -155,6 +156,22 @@ def refuse_inputs(model: Any, peft_config: Any, dataset: Any) -> None:
         raise InputError("train_dataset: there are no rows.")
     if isinstance(row, dict) and ("image" in row or "images" in row):
         raise InputError("Vision data (a column `image` or `images`) is not supported, only text.")
+
+
+def refuse_changed_base(model: Any, peft_config: Any) -> None:
+    """Refuse an adapter whose initialisation changes the base weights, if TRL mishandles that.
+
+    Before 1.21 it takes the changed base for the reference, or changes the base a second time.
+    """
+    if tuple(map(int, trl.__version__.split(".")[:2])) >= (1, 21):
+        return
+    for adapter in (peft_config, *getattr(model, "peft_config", {}).values()):
+        init = str(getattr(adapter, "init_lora_weights", ""))
+        if init.lower().startswith(("pissa", "olora", "corda", "astra", "loftq", "lora_ga")):
+            raise InputError(
+                f"With `init_lora_weights={init!r}`, TRL {trl.__version__} trains against the "
+                "wrong reference. Upgrade it to 1.21, or pass a `ref_model`."
+            )
 
 
 def refuse_parallelism(accelerator: Any, gpus_in_process: int) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets import Dataset, IterableDataset
+from datasets import Dataset, DatasetDict, IterableDataset
 
 from ..errors import InputError, first_line
 from ..io.pair_reader import ORIGIN, PairReader, has_splits, report_faults
@@ -43,7 +43,10 @@ def load_split(
         if not has_splits(name):
             return Dataset.load_from_disk(name)
         if (Path(name) / "dataset_dict.json").exists():
-            return Dataset.load_from_disk(str(Path(name) / split))
+            saved = DatasetDict.load_from_disk(name)
+            if split not in saved:
+                raise ValueError(f"it has only {', '.join(map(str, saved))}")
+            return saved[split]
         return datasets.load_dataset(name, config, split=split, streaming=streaming, **options)
     except (OSError, ValueError) as error:
         raise InputError(

@@ -29,7 +29,7 @@ from ..errors import InputError
 from ..lm.model_info import unwrap_model
 from ..progress import progress_bar
 from ..torch_utils import without_dropout
-from .config import PairConfig, refuse_inputs, refuse_parallelism
+from .config import PairConfig, refuse_changed_base, refuse_inputs, refuse_parallelism
 from .flex import SHORTEST_SEQUENCE
 from .kl_budget import KLBudget
 from .lean_steps import LeanTrainer
@@ -38,7 +38,7 @@ from .metrics import batch_metrics, sequence_table
 from .pair_scorer import PairScorer, TokenScores
 from .reference_cache import ReferenceCache
 from .resume import DIVERGED
-from .shards import ShardFile, copy_weights, is_sharded, local_weights
+from .shards import ShardFile, copy_weights, is_sharded, local_weights, reshard
 from .tokenization import tokenize_pairs
 from .weights import (
     RestoringTrainer,
@@ -94,6 +94,8 @@ class PairTrainer(LeanTrainer, RestoringTrainer, DPOTrainer, ABC):
         uses_reference = args.needs_reference or args.max_kl is not None
         if ref_model is not None and not uses_reference:
             raise InputError(f"`loss_type={args.loss_type!r}` uses no `ref_model`. Leave it out.")
+        if ref_model is None and (uses_reference or is_peft_model(model)):
+            refuse_changed_base(model, peft_config)
 
         for module in (model, ref_model):
             if isinstance(module, nn.Module):
@@ -170,7 +172,10 @@ class PairTrainer(LeanTrainer, RestoringTrainer, DPOTrainer, ABC):
         """The reference's scores of a batch."""
         if self.ref_model is not None:
             with torch.no_grad(), self.accelerator.autocast():
-                return self._scorer(self.ref_model, unwrap_model(self.ref_model), inputs)
+                scores = self._scorer(self.ref_model, unwrap_model(self.ref_model), inputs)
+            if self.args.sync_ref_model:  # TRL mixes its weights with the policy's shards.
+                reshard(self.ref_model)
+            return scores
         model = self.accelerator.unwrap_model(self.model)
         if not is_peft_model(model) and self.state.global_step > 0:
             raise InputError(

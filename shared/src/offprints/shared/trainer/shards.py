@@ -19,10 +19,15 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
+def reshard(model: nn.Module) -> None:
+    """Split the weights again. FSDP2 leaves the root's whole after a pass without a backward."""
+    for module in model.modules():
+        getattr(module, "reshard", lambda: None)()
+
+
 def local_weights(model: nn.Module, *, only_trained: bool = False) -> dict[str, Tensor]:
     """This process's own storage of each weight. Writing to it changes the model."""
-    for module in model.modules():
-        getattr(module, "reshard", lambda: None)()  # FSDP2 leaves the root whole after a pass.
+    reshard(model)
     return {
         name: _storage(weight)
         for name, weight in model.named_parameters()
