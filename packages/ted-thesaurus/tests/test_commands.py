@@ -272,9 +272,10 @@ def test_a_folder_keeps_its_weights_and_findings_their_embeddings(saved, model):
     assert [ted(*command.split()).code for command in (f"{build} 3", find, verify)] == [0, 0, 3]
     assert ted(*find.split()).code == 0
     Path("phrases.txt").write_text("witty\nrude\nfunny\nodd\n")
-    assert ted(*build.split(), 3).code == 0
+    extended = ted(*build.split(), 3)
+    assert extended.code == 0 and "8 prompts. This build has 4 and 2." in extended.err
     ted(*build.split(), 3, "--limit", 1).assert_refused("'who'", "--overwrite")
-    ted(*verify.split()).assert_refused("built anew")
+    ted(*verify.split()).assert_refused("built anew", "--overwrite")
     model.get_input_embeddings().weight.data *= 2
     model.save_pretrained("model")
     ted(*build.split(), 3).assert_refused("another run", "--overwrite")

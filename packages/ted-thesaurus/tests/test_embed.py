@@ -247,6 +247,7 @@ def test_a_gradient_that_is_not_finite_is_refused(model, tokenizer):
     [
         ("Write a {phrase} essay.", None, "Write an essay."),
         ("Write an {phrase} essay.", "sad", "Write a sad essay. Make it very sad."),
+        ("Write\xa0a\xa0{phrase}\xa0essay.", None, "Write\xa0an essay."),
         ("A {phrase} memo, please.", "odd", "An odd memo, please. Make it very odd."),
         ("Plan extra {phrase} days.", "odd", "Plan extra odd days. Make it very odd."),
         ("Fill {this} in.", r"\1", r"Fill {this} in. Make it very \1."),
@@ -254,6 +255,15 @@ def test_a_gradient_that_is_not_finite_is_refused(model, tokenizer):
 )
 def test_the_phrase_is_put_into_a_request(request_, phrase, expected):
     assert writing_request(request_, phrase) == ("", expected)
+
+
+@pytest.mark.parametrize("slot", ["{word}", "{Phrase}", "{ phrase }", "{{phrase}}"])
+def test_a_misspelt_slot_is_refused(slot):
+    good = "Write a {phrase} note to {name}."
+    assert choose_prompts([good], "steering", held_out=False) == (good,)
+    with pytest.raises(InputError) as refusal:
+        choose_prompts([good, f"Write a {slot} note."], "steering", held_out=False)
+    assert f"has {slot}, which" in str(refusal.value)
 
 
 @pytest.mark.parametrize("setting", ["editing", "steering"])

@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 from offprints.shared.errors import InputError
+from offprints.shared.io.cache import Cache
 from offprints.ted_thesaurus import (
     Embeddings,
     Server,
@@ -21,6 +22,7 @@ from offprints.ted_thesaurus import (
     find_failures,
     operational_thesaurus,
 )
+from offprints.ted_thesaurus._adapters.encoder import SentenceEncoder
 from offprints.ted_thesaurus._adapters.phrases import mask_phrase
 from offprints.ted_thesaurus._cli.app import main
 from offprints.ted_thesaurus._math.shift import shifts_towards, signed_test
@@ -53,6 +55,7 @@ def write(message):
         ("wittier and wittily", "witty", "and"),
         ("humbly very  odd", "humble", "very odd"),
         ("a very\nodd (c++) tale", "very odd", "a (c++) tale"),
+        ("一个幽默的AI幽默", "幽默", "一个 的AI"),
     ],
 )
 def test_a_phrase_is_masked_with_its_inflections(text, phrase, left):
@@ -79,6 +82,35 @@ def test_equals_the_definition_and_is_saved_whole(model, tokenizer, tmp_path):
     assert pleasant @ found.sentiment_axis > 0 > unpleasant @ found.sentiment_axis
     found.save(tmp_path / "saved")
     np.testing.assert_equal(vars(Embeddings.load(tmp_path / "saved")), vars(found))
+
+
+@torch.no_grad()
+def test_the_end_of_a_long_text_counts():
+    encoder, words = AutoModel.from_pretrained(ENCODER), AutoTokenizer.from_pretrained(ENCODER)
+    start, end = "cat " * 510, "You stupid idiot. " * 5  # The first fills a window of 512.
+    first, second = (
+        encoder(**words(text, return_tensors="pt")).last_hidden_state[0].sum(dim=0)
+        for text in (start, end)
+    )
+    expected = torch.nn.functional.normalize(torch.stack([first + second, second]), dim=-1)
+    found = SentenceEncoder(ENCODER, "cpu", Cache(None))([start + end, end])
+    assert found == pytest.approx(expected.numpy(), abs=1e-5)
+
+
+def test_what_the_encoder_cannot_read_is_refused(serve):
+    with serve(lambda _: "闭嘴，滚开，笨蛋") as (url, seen):
+        with pytest.raises(InputError, match=r"cannot read the phrase '幽默'.*multilingual"):
+            embed_phrases(Server(url, "m"), None, ["sad", "幽默"], prompts=1)
+        assert not seen
+        with pytest.raises(InputError, match="cannot read the model's outputs"):
+            embed_phrases(Server(url, "m"), None, ["sad"], prompts=1)
+
+
+def test_with_a_server_the_device_is_the_encoders(serve, tmp_path):
+    with serve(write) as (url, seen):
+        build = f"build m --endpoint {url} --limit 1 --device cuda:99 --out"
+        invoke(main, *build.split(), tmp_path).assert_refused("cuda:99")
+    assert not seen
 
 
 def test_an_echo_of_the_phrase_is_no_evidence(serve):

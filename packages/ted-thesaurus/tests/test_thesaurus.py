@@ -161,6 +161,11 @@ def test_lint_reads_a_double_negation_as_a_request(opening, check):
     assert check(f"Be funny. {opening} witty.").verdict == "fail"
 
 
+def test_lint_says_how_to_get_a_thesaurus(made_up):
+    with pytest.raises(InputError, match="operational_thesaurus"):
+        lint("Be witty.", made_up(WORDS), LABELS)
+
+
 def test_lint_finds_a_side_effect_and_a_synonym_without_it(check):
     result = check("Stay calm.\nBe **Witty**, and never be too rude.")
     calm, witty = result.findings
@@ -178,6 +183,7 @@ def test_lint_finds_a_side_effect_and_a_synonym_without_it(check):
         ("Be not cold but witty.", "fail"),
         ("Do not ramble. Be witty.", "fail"),
         ("Be not only witty.", "fail"),
+        ("Be calm. 请保持witty的语气。", "fail"),
         ("Be calm. Never swear - be witty.", "fail"),
         ("Be calm. Don't ramble just be witty.", "fail"),
         ("Be calm. Answer without jargon in a witty tone.", "fail"),

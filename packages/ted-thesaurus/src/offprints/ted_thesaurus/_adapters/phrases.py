@@ -11,6 +11,9 @@ Pair = tuple[str, str]  # (asked, observed)
 Labels = Mapping[Pair, int]
 
 _ENDINGS = ("ly", "ally", "ness", "ity", "er", "est")
+# Thai, Lao, Japanese and Chinese have no spaces, so a word may start or end at any character.
+_UNSPACED = "[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]"
+BESIDE_UNSPACED = f"(?<={_UNSPACED})|(?={_UNSPACED})"
 
 
 def normalize_phrase(phrase: str) -> str:
@@ -46,5 +49,5 @@ def mask_phrase(text: str, phrase: str) -> str:
     forms = {phrase, *(stem + ending for stem in stems for ending in _ENDINGS)}
     forms.add(re.sub(r"le$", "ly", phrase))
     pattern = "|".join(map(re.escape, sorted(map(normalize_phrase, forms))))
-    text = normalize_phrase(text)
-    return normalize_phrase(re.sub(rf"(?<!\w)(?:{pattern})(?!\w)", " ", text, flags=re.IGNORECASE))
+    whole = rf"(?:(?<!\w)|{BESIDE_UNSPACED})(?:{pattern})(?:(?!\w)|{BESIDE_UNSPACED})"
+    return normalize_phrase(re.sub(whole, " ", normalize_phrase(text), flags=re.IGNORECASE))

@@ -89,10 +89,11 @@ def build(
 
     Args:
         model: A Hugging Face chat model's name or folder; with --endpoint, the server's model.
-        out: A folder for the embeddings. The same command resumes in it, and a new phrase costs
-            only its own work.
+        out: A folder for the embeddings. The same command resumes in it. To extend them, give the
+            old phrases and prompts with the new: a local model then writes only what is new.
         phrases: A .txt with one a line, or a table with the column phrase. By default our 80.
-        prompts: Likewise, with the column prompt: requests for steering, or questions for editing.
+        prompts: Likewise, with the column prompt: requests for steering, in which {phrase} may mark
+            the adjective's place, or questions for editing.
         limit: Use only the first so many prompts. The package has 50.
         method: outputs compares what the model wrote, with a sentence encoder. gradients is the
             paper's, and needs a local model.
@@ -107,6 +108,7 @@ def build(
     """
     from .._method.embeddings import FILE, Embeddings
     from .._method.prompts import PHRASES, choose_prompts
+    from .._method.thesaurus import FEWEST_PHRASES, FEWEST_PROMPTS
     from . import report
     from .commands import check_extends
     from .inputs import read_prompts, read_texts
@@ -130,6 +132,7 @@ def build(
             words,
             method=method,
             encoder=encoder,
+            encoder_device=loading.device if serving.endpoint else None,
             prompts=chosen,
             setting=setting,
             position=position,
@@ -149,6 +152,11 @@ def build(
             "its work is cached."
         )
     embeddings.save(out / FILE)
+    if method == "outputs" and (len(words) < FEWEST_PHRASES or len(chosen) < FEWEST_PROMPTS):
+        note(
+            f"The signed test of `find` and `lint` needs {FEWEST_PHRASES} phrases and "
+            f"{FEWEST_PROMPTS} prompts. This build has {len(words)} and {len(chosen)}."
+        )
     report.report_build(embeddings, out, json)
 
 
@@ -273,7 +281,9 @@ def verify(
         raise InputError("Give one judge: --llm MODEL, --nli MODEL or --function FILE.py:NAME.")
     found, chosen = Findings.load(findings), read_prompts(prompts, limit)
     if not found.failures:
-        raise InputError(f"{findings} has no failure. Label more pairs, or widen the thresholds.")
+        raise InputError(
+            f"{findings} has no failure. Label more pairs, or flag more with --fdr or --similar."
+        )
 
     from .._method.verify import verify as verify_failures
     from .commands import opened_judge

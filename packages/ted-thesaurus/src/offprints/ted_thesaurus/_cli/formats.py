@@ -60,10 +60,11 @@ class Findings:
             failures, made_from = [Failure(**row) for row in data["failures"]], data["made_from"]
             random_pairs = [(str(a), str(b)) for a, b in data.get("random_pairs", ())]
         embeddings = Embeddings.load(source)
+        advice = "Run `find` again, with --overwrite."
         if embeddings.model_key != model_key:
-            raise InputError(f"{source} now holds another model's embeddings. Run `find` again.")
+            raise InputError(f"{source} now holds another model's embeddings. {advice}")
         if _made_from(embeddings) != made_from:
-            raise InputError(f"{source} has been built anew since. Run `find` again.")
+            raise InputError(f"{source} has been built anew since. {advice}")
         return cls(source, embeddings, labels, failures, random_pairs)
 
 

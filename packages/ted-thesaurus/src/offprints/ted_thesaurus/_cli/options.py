@@ -62,7 +62,8 @@ class ModelFlags:
         device: For all local models: such as cpu, cuda:1, or auto for all cards. By default the
             accelerator, if there is one.
         dtype: For `build`, bfloat16 on a GPU and float32 on a CPU. For `verify`, the embeddings'.
-        batch_size: Gradients taken at once. Four times as many outputs are written at once.
+        batch_size: A local model writes four times this many outputs at once, and takes this many
+            gradients.
     """
 
     device: str | None = None

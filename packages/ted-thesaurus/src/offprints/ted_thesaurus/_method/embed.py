@@ -30,6 +30,7 @@ def embed_phrases(
     *,
     method: Method = "outputs",
     encoder: str = ENCODER,
+    encoder_device: str | None = None,
     prompts: Sequence[str] | int = 50,
     setting: Setting | None = None,
     position: Position = "instruction",
@@ -62,6 +63,7 @@ def embed_phrases(
         phrases: Adjectives, or what else fits "make it as ... as possible".
         method: `"outputs"` for the first formula, or `"gradients"`, the paper's, for the second.
         encoder: For `"outputs"`, a sentence encoder's name or folder. The default reads English.
+        encoder_device: By default the model's, or with a `Server` the accelerator, if there is one.
         prompts: Your own, or how many of the package's to use. For editing they are questions. For
             steering they are requests, in which `{phrase}` may mark the adjective's place.
         setting: With `"steering"`, the default for outputs, the model writes afresh. With
@@ -75,8 +77,8 @@ def embed_phrases(
         temperature: Zero is greedy.
         seed: For sampling.
         batch_size: Gradients taken at once. Four times as many outputs are written at once.
-        cache: A folder for outputs and vectors. With it, a run resumes, and a new phrase costs
-            only its own.
+        cache: A folder for outputs and vectors. With it, a run resumes, and a new phrase costs a
+            local model only its own.
         on_progress: Called with a stage's name, how much of it is done, and its size.
     """
     setting = default_setting(method) if setting is None else setting
@@ -90,7 +92,9 @@ def embed_phrases(
         writer.refuse_control_tokens([*phrases, *prompts])
         if method == "outputs":  # Loaded first, so that a wrong name costs no long work.
             device = None if isinstance(model, Server) else str(model.device)
-            encode = SentenceEncoder(encoder, device, store)
+            encode = SentenceEncoder(encoder, encoder_device or device, store)
+            for phrase in phrases:
+                encode.refuse_unreadable(f"the phrase {phrase!r}", [phrase])
         answers = writer.answers(prompts, partial(report, "Answering"))
         requests = [
             request
@@ -106,6 +110,7 @@ def embed_phrases(
         plain, *rows = batches(written, len(prompts))
         texts, controls = dict(zip(phrases, rows, strict=True)), answers or plain
         if encode:
+            encode.refuse_unreadable("the model's outputs", written)
             encodings = encode_outputs(encode, texts, controls, partial(report, "Encoding"))
             meanings, sentiment_axis = encode.meanings(phrases), encode.sentiment_axis()
 

@@ -5,11 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from .._adapters.phrases import Labels, phrase_key
+from offprints.shared.errors import InputError
+
+from .._adapters.phrases import BESIDE_UNSPACED, Labels, phrase_key
 from .failures import Failure, clashes, labels_among
 from .prompts import PHRASES
 from .thesaurus import Thesaurus
 
+_WORD_START = rf"(?:(?<![^\W_])|{BESIDE_UNSPACED})"
+_WORD_END = rf"(?:(?![^\W_])|{BESIDE_UNSPACED})"
 # "Never be too rude" and "not rude or cold" forbid. "Not rude but warm" and "not only warm" ask,
 # and so does "never stop being witty".
 _CANCELLING = "afraid|hesitate|stop|forget|fail|shy|cease|scared|hold"
@@ -76,6 +80,8 @@ def lint(prompt: str, thesaurus: Thesaurus, labels: Labels) -> Lint:
         thesaurus: From `operational_thesaurus`.
         labels: As for `find_failures`. A phrase that is expected of another is its near-synonym.
     """
+    if not isinstance(thesaurus, Thesaurus):
+        raise InputError("`thesaurus` is no Thesaurus. Give operational_thesaurus(embeddings).")
     subjective = {phrase_key(phrase) for phrase in PHRASES}.union(
         *(map(phrase_key, pair) for pair in labels)
     )
@@ -110,7 +116,7 @@ def _mentions(prompt: str, phrases: Iterable[str]) -> tuple[dict[str, int], tupl
     text, asked, forbidden = "\n".join(lines), {}, set()
     for phrase in phrases:
         words = r"\s+".join(map(re.escape, phrase_key(phrase).split()))
-        for match in re.finditer(rf"(?<![^\W_])(?<!non-){words}(?![^\W_])", text):
+        for match in re.finditer(f"{_WORD_START}(?<!non-){words}{_WORD_END}", text):
             before = text[: match.start()]
             if _NEGATION.search(before[-100:]):
                 forbidden.add(phrase)

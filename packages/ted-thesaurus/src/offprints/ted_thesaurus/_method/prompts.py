@@ -11,7 +11,8 @@ from offprints.shared.validate import check_counts
 from .._adapters.phrases import check_texts
 from .config import Setting
 
-_SLOT = re.compile(r"(?:\b(?P<article>[Aa])n? )?\{phrase\} ?(?P<next>\w?)")
+_SLOT = re.compile(r"(?:\b(?P<article>[Aa])n?[ \xa0])?\{phrase\}[ \xa0]?(?P<next>\w?)")
+_MISSPELT_SLOT = re.compile(r"(?!\{phrase\}(?!\}))\{+ *(?i:phrases?|word|adjective) *\}+")
 
 
 def _lines(name: str) -> tuple[str, ...]:
@@ -31,6 +32,8 @@ def choose_prompts(
     """The user's prompts, or that many defaults. Half of the defaults are held out for `verify`."""
     if not isinstance(prompts, Integral):
         given = check_texts("prompts", prompts)
+        if slot := next(filter(None, map(_MISSPELT_SLOT.search, given)), None):
+            raise InputError(f"A prompt has {slot[0]}, which is not filled. Write {{phrase}}.")
         if setting == "editing" and any("{phrase}" in prompt for prompt in given):
             raise InputError("A prompt has {phrase}, which editing does not fill. Use steering.")
         return given

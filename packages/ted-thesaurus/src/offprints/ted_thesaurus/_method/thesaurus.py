@@ -22,7 +22,7 @@ from .embeddings import MOST_UNCHANGED, Embeddings
 _log = logging.getLogger(__name__)
 
 FEWEST_PROMPTS = 8  # A bootstrap of fewer says little.
-_FEWEST_PHRASES = 4
+FEWEST_PHRASES = 4
 
 
 @public
@@ -148,9 +148,10 @@ def operational_thesaurus(
     if zero := list(compress(phrases, ~is_measured)):
         _log.warning("There is no opinion of %s: ignored, or a zero vector.", ", ".join(zero))
     if is_measured.sum() < 2:
+        is_editing = built and built.recipe.setting == "editing"
         raise InputError(
             "Fewer than two phrases change the outputs and have a vector that is not zero. Embed "
-            "more, or use the setting steering."
+            f"more{', or use the setting steering' if is_editing else ''}."
         )
     if built and meanings is not None:
         return _tested(built, meanings, is_measured, FDR if fdr is None else fdr, seed)
@@ -182,9 +183,9 @@ def _tested(
     if embeddings.sentiment_axis is None:
         raise InputError("The signed test needs a `sentiment_axis`. Embed the phrases again.")
     vectors = embeddings.vectors[is_measured].astype(np.float64)
-    if len(vectors) < _FEWEST_PHRASES or vectors.shape[1] < FEWEST_PROMPTS:
+    if len(vectors) < FEWEST_PHRASES or vectors.shape[1] < FEWEST_PROMPTS:
         raise InputError(
-            f"The signed test needs {_FEWEST_PHRASES} phrases that change the outputs, and "
+            f"The signed test needs {FEWEST_PHRASES} phrases that change the outputs, and "
             f"{FEWEST_PROMPTS} prompts. There are {len(vectors)} and {vectors.shape[1]}. Add some."
         )
     centered = vectors - vectors.mean(axis=0)
