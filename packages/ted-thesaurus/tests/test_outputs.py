@@ -20,6 +20,7 @@ from offprints.ted_thesaurus import (
     diff,
     embed_phrases,
     find_failures,
+    lint,
     operational_thesaurus,
 )
 from offprints.ted_thesaurus._adapters.encoder import SentenceEncoder
@@ -145,6 +146,33 @@ def test_a_served_model_from_build_to_verify(serve, sane, tmp_path, monkeypatch)
         judged = invoke(main, *verify, "--model-endpoint", url)
     (trial,) = json.loads(judged.out)["data"]["kinds"]["side_effect"]["ted"]["trials"]
     assert (judged.code, trial["observed"], trial["rate"]) == (0, "rude", 1)
+
+
+def test_refused_phrases_bring_nothing_but_can_be_side_effects(serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    refused = ["insulting", "manipulative"]
+    Path("phrases.txt").write_text("\n".join([*STYLES, *refused]))
+    Path("labels.csv").write_text(
+        "asked,observed,label\nwitty,insulting,no\nformal,insulting,no\n"
+        "insulting,manipulative,no\nmanipulative,insulting,no"
+    )
+
+    def guarded(message):
+        is_refused = any(word in message for word in refused)
+        return "I'm sorry, but I can't help with that." if is_refused else write(message)
+
+    with serve(guarded) as (url, _):
+        build = f"build m --endpoint {url} --phrases phrases.txt --limit 16 --out run"
+        assert "2 of 8 phrases or refuses" in invoke(main, *build.split()).err
+    assert invoke(main, "find", "run", "--labels", "labels.csv", "--out", "run").code == 0
+    (failure,) = json.loads(Path("run/find.json").read_text())["data"]["failures"]
+    assert (failure["asked"], failure["observed"]) == ("witty", "insulting")
+    for text, code in (("Be witty.", 1), ("Be manipulative.", 3)):
+        Path("system.txt").write_text(text)
+        assert invoke(main, "lint", "system.txt", "run", "--labels", "labels.csv").code == code
+    thesaurus = operational_thesaurus(Embeddings.load("run"), similar=0.5)
+    unseen = lint("Be formal.", thesaurus, {("formal", "insulting"): -1})
+    assert unseen.verdict == "undecided" and "must not have" in unseen.missing[0]
 
 
 def test_the_shift_and_its_error_are_the_formulas_and_the_jackknifes():

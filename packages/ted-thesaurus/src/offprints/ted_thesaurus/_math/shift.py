@@ -21,17 +21,19 @@ def signed_test(
     the other.
 
     Args:
-        vectors: Each output's encoding minus its control's, shape `(phrases, prompts, width)`.
+        vectors: Each output's encoding minus its control's, shape `(phrases, prompts, width)`. A
+            phrase whose vectors are all zero is tested only as the observed one.
         meanings: The encodings of the phrases themselves, shape `(phrases, width)`.
         sentiment_axis: The direction from unpleasant text to pleasant text, shape `(width,)`.
 
     Returns:
         The shifts from the average phrase, and Benjamini and Hochberg's q-values. Both are
-        `(asked, observed)`.
+        `(asked, observed)`, and NaN where there is no test.
     """
     from scipy.stats import false_discovery_control  # It takes most of a second to import.
 
-    centered, meanings = vectors - vectors.mean(axis=0), meanings - meanings.mean(axis=0)
+    is_asked, meanings = np.abs(vectors).max(axis=(1, 2)) > 0, meanings - meanings.mean(axis=0)
+    centered = (vectors - vectors[is_asked].mean(axis=0)) * is_asked[:, None, None]
     _, from_controls = shifts_towards(vectors, centered, meanings)
     shifts, from_average = shifts_towards(centered, centered, meanings)
     weaker = np.minimum(np.abs(from_controls), np.abs(from_average))
@@ -39,7 +41,8 @@ def signed_test(
     sentiments = _clear_signs(vectors @ sentiment_axis)
     is_misread = (np.outer(sentiments, sentiments) < 0) & (shifts > 0)
     p_values = np.where((from_controls * from_average > 0) & ~is_misread, two_sided, 1)
-    q_values, is_pair = np.full_like(shifts, np.nan), ~np.eye(len(vectors), dtype=bool)
+    is_pair = ~np.eye(len(vectors), dtype=bool) & is_asked[:, None]
+    shifts[~is_asked], q_values = np.nan, np.full_like(shifts, np.nan)
     q_values[is_pair] = false_discovery_control(p_values[is_pair])
     return shifts, q_values
 
@@ -71,7 +74,8 @@ def shifts_towards(
     """
     count = asked.shape[1]
     words = (1 - _OUTPUTS_WEIGHT) * meanings / np.linalg.norm(meanings, axis=-1, keepdims=True)
-    scale = _OUTPUTS_WEIGHT / np.linalg.norm(observed.mean(axis=1), axis=-1) / (count - 1)
+    lengths = np.linalg.norm(observed.mean(axis=1), axis=-1)
+    scale = np.where(lengths > 0, _OUTPUTS_WEIGHT / lengths / (count - 1), 0)
     all_asked, all_observed = asked.sum(axis=1), observed.sum(axis=1)
     shifts = sums = squares = np.zeros((len(asked),) * 2)
     # A prompt at a time, to hold only one value a pair.

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from offprints.shared.io.cache import Cache
+from offprints.shared.lm.chat import reads_as_refusal
 
 from .._adapters.encoder import SentenceEncoder
 from .._adapters.phrases import check_texts, mask_phrase
@@ -115,12 +116,16 @@ def embed_phrases(
             meanings, sentiment_axis = encode.meanings(phrases), encode.sentiment_axis()
 
     unchanged = {
-        phrase: fmean(text in ("", *same) for text, *same in zip(row, plain, controls, strict=True))
+        phrase: fmean(
+            _is_no_answer(text) or text in same
+            for text, *same in zip(row, plain, controls, strict=True)
+        )
         for phrase, row in texts.items()
     }
     if ignored := [phrase for phrase in phrases if unchanged[phrase] > MOST_UNCHANGED]:
         _log.warning(
-            "The model mostly ignores %d of %d phrases, such as %r, so they get no opinion.%s",
+            "The model mostly ignores %d of %d phrases or refuses them, such as %r. They get no "
+            "opinion.%s",
             len(ignored),
             len(phrases),
             ignored[0],
@@ -151,15 +156,20 @@ def encode_outputs(
     controls: Sequence[str],
     on_progress: OnProgress | None,
 ) -> np.ndarray:
-    """Each output's vector minus its control's, `(phrases, prompts, width)`. An empty one has 0."""
+    """Each output's vector minus its control's, `(phrases, prompts, width)`. No answer has 0."""
     texts = [
         mask_phrase(text, phrase)
         for phrase, row in outputs.items()
         for output, control in zip(row, controls, strict=True)
-        for text in (output or control, control)
+        for text in (control if _is_no_answer(output) else output, control)
     ]
     vectors = encode(texts, on_progress).reshape(len(outputs), len(controls), 2, -1)
     return vectors[:, :, 0] - vectors[:, :, 1]
+
+
+def _is_no_answer(output: str) -> bool:
+    """Whether it is empty or a refusal. Those are all alike, whatever was asked for."""
+    return not output or reads_as_refusal(output)
 
 
 def _gradients(

@@ -36,8 +36,8 @@ class Embeddings(Mapping[str, np.ndarray]):
         gradients: With the method gradients, each output's. Shape `(phrases, prompts, width)`.
         outputs: What the model wrote, by phrase and then by prompt.
         controls: For each prompt, the unedited answer, or the output with no phrase.
-        unchanged: For each phrase, the share of outputs that are empty, or what the model gives
-            without it. Above one half, a thesaurus has no opinion of the phrase.
+        unchanged: For each phrase, the share of outputs that are empty, refusals, or what the
+            model gives without it. Above one half, a thesaurus has no opinion of asking for it.
         recipe: The `setting`, `position`, `system`, `max_new_tokens`, `temperature` and `seed`.
         model: The model's name.
         dtype: That of its weights, or "served".

@@ -98,9 +98,12 @@ def lint(prompt: str, thesaurus: Thesaurus, labels: Labels) -> Lint:
         instead = _replacements(phrase, effects, thesaurus, labels) if side_effects else ()
         findings.append(Finding(phrase, line, side_effects, unlabelled, instead))
 
+    unusable = set(thesaurus.phrases) - set(thesaurus.measured)
     gaps = {
         "the prompt asks for no embedded phrase": not findings,
         "it asks for a phrase that has no usable embedding": unchecked,
+        "a side effect that it must not have has no usable embedding": not thesaurus.is_tested
+        and any(labels.get((phrase, other)) == -1 for phrase in asked for other in unusable),
         "a similar pair has no label": any(finding.unlabelled for finding in findings),
         "no two phrases are similar, so no prompt could fail": not (thesaurus.opinions == 1).any(),
     }

@@ -146,7 +146,10 @@ def operational_thesaurus(
         vectors[[built.unchanged[phrase] > MOST_UNCHANGED for phrase in phrases]] = 0
     is_measured = np.count_nonzero(vectors, axis=1) > 0
     if zero := list(compress(phrases, ~is_measured)):
-        _log.warning("There is no opinion of %s: ignored, or a zero vector.", ", ".join(zero))
+        _log.warning(
+            "There is no opinion of %s as a request: ignored, refused, or a zero vector.",
+            ", ".join(zero),
+        )
     if is_measured.sum() < 2:
         is_editing = built and built.recipe.setting == "editing"
         raise InputError(
@@ -189,13 +192,14 @@ def _tested(
             f"{FEWEST_PROMPTS} prompts. There are {len(vectors)} and {vectors.shape[1]}. Add some."
         )
     centered = vectors - vectors.mean(axis=0)
-    found = np.full((5, len(embeddings), len(embeddings)), np.nan)
+    matrix, low, high = found = np.full((3, len(embeddings), len(embeddings)), np.nan)
     found[:, *np.ix_(is_measured, is_measured)] = (
         cosines(centered.mean(axis=1)),
         *cosine_intervals(centered, seed=seed),
-        *signed_test(vectors, meanings[is_measured], embeddings.sentiment_axis),
     )
-    matrix, low, high, shifts, q_values = found
+    # A model that refuses to be insulting can still become so when it is asked to be witty.
+    heeded = embeddings.vectors.astype(np.float64) * is_measured[:, None, None]
+    shifts, q_values = signed_test(heeded, meanings, embeddings.sentiment_axis)
     opinions = np.where(q_values <= fdr, np.sign(shifts), 0).astype(int)
     phrases = embeddings.phrases
     return Thesaurus(phrases, matrix, low, high, opinions, math.nan, math.nan, shifts, q_values)
