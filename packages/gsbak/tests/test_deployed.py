@@ -166,8 +166,9 @@ def test_an_onnx_model_of_bytes_is_refused(pictures):
     run("--model", "model.onnx", *MEAN, *STD).assert_refused("uint8", "--function")
 
 
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("eight_bit", [False, True])
-def test_a_success_that_needs_a_large_batch_is_mended(linear, preset, eight_bit):
+def test_a_success_that_needs_a_large_batch_is_mended(linear, preset, eight_bit, seed):
     model = linear()
     image, top = (model.image * 255).round() / 255, model.ranking()[0]
 
@@ -175,7 +176,7 @@ def test_a_success_that_needs_a_large_batch_is_mended(linear, preset, eight_bit)
         return model(images) - 0.002 * (len(images) > 1) * (torch.arange(6) == top)
 
     options = {"budget": 800, "preset": preset, "reduction": 1, "eight_bit": eight_bit}
-    for result in attack_batch(by_batch, [image, image], **options):
+    for result in attack_batch(by_batch, [image, image], seed=seed, **options):
         assert by_batch(result.adversarial[None]).argmax() == result.after[0] != top
         assert result.norm == pytest.approx(float((result.adversarial - image).norm()))
         assert result.queries <= 800

@@ -364,6 +364,8 @@ def test_a_deployed_module_is_searched_like_its_original(network, kind):
     model, image = network[0].eval(), network[1]
     if kind == "exported":
         deployed = torch.export.export(model, (image[None],)).module()
+    elif not hasattr(torch.jit, "freeze"):
+        pytest.skip("torch 2.16 has removed TorchScript")
     else:
         deployed = torch.jit.freeze(torch.jit.script(model))
     expected, found = (attack(net, image, budget=100, batch_size=1) for net in (model, deployed))

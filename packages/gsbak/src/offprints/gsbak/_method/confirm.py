@@ -7,6 +7,7 @@ success to luck: to the rounding errors of its batch, or to a model that is rand
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._adapters.black_box import Querying
@@ -33,7 +34,7 @@ def confirm(result: Result, image: Tensor, problem: Problem, budget: int) -> Que
             successes, latest = successes + 1, logits
         elif not np.isnan(logits[0]):
             point, successes = image.lerp(point, next(growth)).clamp(0, 1), 0
-            point = round_to_8_bits(point) if problem.eight_bit else point
+            point = _round_at_random(point, state.queries) if problem.eight_bit else point
     if successes < 2:
         state.history.clear()
         del state.images["best"], state.arrays["best"]
@@ -44,3 +45,10 @@ def confirm(result: Result, image: Tensor, problem: Problem, budget: int) -> Que
         state.history.append((state.queries, norm))
         state.images["best"], state.arrays["best"] = point, latest
     return result
+
+
+def _round_at_random(image: Tensor, seed: int) -> Tensor:
+    """Round to 8 bits without bias. To the nearest level, a change of a few would not grow."""
+    noise = torch.rand(image.shape, generator=torch.Generator().manual_seed(seed)) - 0.5
+    noise *= 0.99 / 255  # Under half a level, so that a pixel that is on one stays there.
+    return round_to_8_bits((image + noise.to(image)).clamp(0, 1))
