@@ -9,7 +9,6 @@ import numpy as np
 import onnxmltools
 import pandas as pd
 import pytest
-import skl2onnx
 import skops.io
 import xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
@@ -297,6 +296,11 @@ class Runtime:
         return np.array([list(row.values()) for row in found] if isinstance(found, list) else found)
 
 
+def sklearn_to_onnx(model, rows):
+    reason = "skl2onnx does not yet import with this scikit-learn"
+    return pytest.importorskip("skl2onnx", reason=reason, exc_type=ImportError).to_onnx(model, rows)
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("kind", ["xgb", "lgb", "forest", "boosting", "catboost"])
 def test_onnx(kind, classes, kit, tmp_path):
@@ -309,7 +313,7 @@ def test_onnx(kind, classes, kit, tmp_path):
         convert = onnxmltools.convert_xgboost if kind == "xgb" else onnxmltools.convert_lightgbm
         graph = convert(kit.unfitted(kind).fit(rows, labels), initial_types=types)
     else:
-        graph = skl2onnx.to_onnx(kit.unfitted(kind).fit(rows, labels), np.float32(rows))
+        graph = sklearn_to_onnx(kit.unfitted(kind).fit(rows, labels), np.float32(rows))
     path.write_bytes(graph.SerializeToString())
     table = kit.table(Runtime(graph), [[-99, 0, 1, 2, 3, 4, 99, np.nan]] * 3)
     for source, feature in ((graph, 0), (path, 2)):
@@ -322,14 +326,14 @@ def test_onnx(kind, classes, kit, tmp_path):
 def test_an_onnx_regressor_and_another_operator(kit):
     rows, labels = kit.data(3, width=3)
     model = REGRESSORS["forest"]().fit(rows, labels)
-    graph = skl2onnx.to_onnx(model, np.float32(rows))
+    graph = sklearn_to_onnx(model, np.float32(rows))
     table = model.predict(list(itertools.product(range(5), repeat=3))).reshape(5, 5, 5)
     largest = np.ptp(table, axis=1).max()
     verdicts = [check(graph, [1], difference=largest * share).verdict for share in (0.99, 1.01)]
     assert verdicts == ["sensitive", "insensitive"]
     scaled = make_pipeline(preprocessing.StandardScaler(), model).fit(rows, labels)
     with pytest.raises(ValueError, match="operator Scaler"):
-        load(skl2onnx.to_onnx(scaled, np.float32(rows)))
+        load(sklearn_to_onnx(scaled, np.float32(rows)))
 
 
 def test_the_commands_list_a_saved_pipelines_flips(kit, tmp_path, monkeypatch):

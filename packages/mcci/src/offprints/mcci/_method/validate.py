@@ -63,7 +63,7 @@ def _tensor(name: str, value: Any) -> Tensor:
         if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
             return torch.stack(value)
         return torch.as_tensor(
-            np.require(value, requirements="CW") if isinstance(value, np.ndarray) else value
+            np.require(value, requirements=["C", "W"]) if isinstance(value, np.ndarray) else value
         )
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
