@@ -13,7 +13,7 @@ import skops.io
 import xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 from onnxruntime import InferenceSession
-from sklearn import ensemble, preprocessing
+from sklearn import calibration, ensemble, preprocessing
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.feature_selection import SelectKBest
@@ -161,9 +161,11 @@ def test_flips_are_counted_exactly_whether_compiled_or_not(classes, kit, monkeyp
     assert check(loaded, ["age"]).flipped_rows is None
 
 
-@pytest.mark.parametrize("method", ["sigmoid", "isotonic"])
-@pytest.mark.parametrize("kind", ["xgb", "boosting", "forest"])
+@pytest.mark.parametrize("method", ["sigmoid", "isotonic", "temperature"])
+@pytest.mark.parametrize("kind", ["xgb", "lgb-dart", "boosting", "forest"])
 def test_calibration(kind, method, kit):
+    if method == "temperature" and not hasattr(calibration, "_TemperatureScaling"):
+        pytest.skip("scikit-learn has it from 1.8")
     rows, scores = people(3)
     if kind == "xgb":
         inner = random_pipeline(3, kit.unfitted(kind)).fit(rows, scores > 0)

@@ -1,11 +1,14 @@
 """What scikit-learn puts around a model: Pipelines, fitted searches and calibration."""
 
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
+from sklearn.utils.metaestimators import available_if
 
 from offprints.shared.errors import InputError
 
@@ -62,18 +65,30 @@ def put_together(
     return forest, predictor(model, feed)
 
 
+class _FromMargins(ClassifierMixin, BaseEstimator):
+    """Stands in for a calibrated model, and takes its margins in place of its rows.
+
+    Which output a calibration reads, and on what scale, depends on scikit-learn's version.
+    """
+
+    def __init__(self, model: Any, forest: Forest) -> None:
+        self.model, self.forest, self.classes_ = model, forest, model.classes_
+
+    def predict_proba(self, margins: Array) -> Array:
+        second = self.forest.probabilities(margins)[:, -1].clip(0, 1).astype(self.forest.sum_type)
+        return np.column_stack([1 - second, second])
+
+    @available_if(lambda self: hasattr(self.model, "decision_function"))
+    def decision_function(self, margins: Array) -> Array:
+        return margins[:, -1]
+
+
 def _calibrated(forest: Forest, calibrated: Any) -> Forest:
-    (calibrator,), takes_margin = (
-        calibrated.calibrators,
-        hasattr(calibrated.estimator, "decision_function"),
-    )
+    on_margins = copy(calibrated)
+    on_margins.estimator = _FromMargins(calibrated.estimator, forest)
 
     def calibration(margins: Array) -> Array:
-        scores = (margins if takes_margin else forest.probabilities(margins))[:, -1]
-        if calibrated.method != "temperature":
-            return calibrator.predict(scores).astype(np.float64)[:, None]
-        scores = scores if takes_margin else np.column_stack([1 - scores, scores]).clip(0, 1)
-        return calibrator.predict(scores)[:, 1:]
+        return on_margins.predict_proba(margins)[:, 1:].astype(np.float64)
 
     lower, higher = calibration(np.array([[0.0], [1.0]]))
     if higher < lower:
