@@ -78,6 +78,10 @@ def run_job(job, folder, **more):
 
 def be_a_rank(backend, folder):
     scoring.LOGIT_BUDGET = 500  # So that the ranks project different numbers of chunks.
+    # On resuming, Transformers 5.17 loads to the rank's device, and torch knows no "cpu:0".
+    torch.serialization.register_package(
+        99, lambda _: None, lambda storage, device: storage if device == "cpu:0" else None
+    )
     for job in JOBS:
         more = zero_options(int(backend[-1])) if "zero" in backend else {}
         with BACKENDS[backend]():

@@ -1,6 +1,7 @@
 """Pairs in any of the usual shapes are bridged, and nothing else of them changes."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -104,8 +105,9 @@ def test_two_tool_calls_keep_their_own_arguments(source):
     prompts = []
     bridged = bridge(source(WITH_CALLS), lambda prompt, _, __: prompts.append(prompt) or EDIT)
     corrected = from_corrections(source(WITH_CALLS), original="rejected", corrected="chosen")
+    written = partial(json.dumps, sort_keys=source is not list)  # PyArrow 21 sorts a table's keys.
     for rows in (list(exact_rows(bridged)), list(exact_rows(corrected))):
-        assert repr([row["prompt"][1]["tool_calls"] for row in rows]) == repr(
+        assert written([row["prompt"][1]["tool_calls"] for row in rows]) == written(
             [made["tool_calls"] for made in CALLS]
         )
         assert [row["tools"] for row in rows] == TOOLS
