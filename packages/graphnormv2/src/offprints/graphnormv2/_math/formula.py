@@ -32,7 +32,7 @@ class GraphSegments(NamedTuple):
                 raise InputError("An exported model cannot count graphs. Pass `batch_size` too.")
             count = int(batch.max()) + 1 if len(batch) else 1
         if batch is None or count is None or count == 1:
-            return cls(None, x.new_full((1, 1), torch.sym_max(x.shape[0], 1)))
+            return cls(None, x.new_full((1, 1), x.shape[0]).clamp_(min=1))
         try:
             sizes = x.new_zeros(count).index_add_(0, batch, x.new_ones(x.shape[0]))
         except IndexError as error:
