@@ -186,8 +186,17 @@ def test_the_shift_and_its_error_are_the_formulas_and_the_jackknifes():
         return np.mean([asked[0, j] @ directions[k] for j in prompts for k in prompts if j != k])
 
     error = np.sqrt(8 * np.var([shift(rest) for rest in combinations(range(9), 8)]))
-    shifts, t = shifts_towards(asked, observed, meanings)
+    shifts, t = shifts_towards(asked, observed, meanings, np.full((3, 3), True))
     assert (shifts[0, 2], t[0, 2]) == pytest.approx((shift(range(9)), shift(range(9)) / error))
+
+
+def test_a_side_effect_is_not_flagged_in_the_reverse_order():
+    meanings, calm, rude = np.eye(8), 0, 1
+    vectors = meanings[:, None] + np.random.default_rng(0).normal(0, 0.02, (8, 50, 8))
+    vectors[calm] += meanings[rude] - 0.7 * meanings[calm]  # A little calm, and very rude.
+    shifts, q_values = signed_test(vectors, meanings, np.zeros(8))
+    assert shifts[calm, rude] > 0 and q_values[calm, rude] < 0.001
+    assert shifts[rude, calm] < 0 or q_values[rude, calm] > 0.05
 
 
 def test_what_every_phrase_changes_is_no_side_effect():

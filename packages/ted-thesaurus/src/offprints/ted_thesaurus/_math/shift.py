@@ -20,6 +20,10 @@ def signed_test(
     phrase that makes the outputs more pleasant and one that makes them less so, neither brings
     the other.
 
+    If "calm" makes a model rude, its outputs are like those for "rude", which are no calmer for
+    that. So outputs that lie nearer to the asked phrase's meaning than to their own are no example
+    of the observed quality.
+
     Args:
         vectors: Each output's encoding minus its control's, shape `(phrases, prompts, width)`. A
             phrase whose vectors are all zero is tested only as the observed one.
@@ -34,8 +38,10 @@ def signed_test(
 
     is_asked, meanings = np.abs(vectors).max(axis=(1, 2)) > 0, meanings - meanings.mean(axis=0)
     centered = (vectors - vectors[is_asked].mean(axis=0)) * is_asked[:, None, None]
-    _, from_controls = shifts_towards(vectors, centered, meanings)
-    shifts, from_average = shifts_towards(centered, centered, meanings)
+    nearness = meanings @ centered.mean(axis=1).T / np.linalg.norm(meanings, axis=1, keepdims=True)
+    is_example = nearness <= nearness.diagonal()
+    _, from_controls = shifts_towards(vectors, centered, meanings, is_example)
+    shifts, from_average = shifts_towards(centered, centered, meanings, is_example)
     weaker = np.minimum(np.abs(from_controls), np.abs(from_average))
     two_sided = 2 * special.stdtr(vectors.shape[1] - 1, -weaker)
     sentiments = _clear_signs(vectors @ sentiment_axis)
@@ -55,7 +61,7 @@ def _clear_signs(values: np.ndarray) -> np.ndarray:
 
 @np.errstate(invalid="ignore", divide="ignore")
 def shifts_towards(
-    asked: np.ndarray, observed: np.ndarray, meanings: np.ndarray
+    asked: np.ndarray, observed: np.ndarray, meanings: np.ndarray, is_example: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     r"""Each pair's shift, and that over its jackknife standard error.
 
@@ -71,11 +77,12 @@ def shifts_towards(
         asked: $d_{aj}$ for the phrase $a$ and the prompt $j$, shape `(phrases, prompts, width)`.
         observed: $c_{bk}$, of the same shape.
         meanings: $m_b$, shape `(phrases, width)`.
+        is_example: Whether the outputs' part counts, shape `(asked, observed)`.
     """
     count = asked.shape[1]
     words = (1 - _OUTPUTS_WEIGHT) * meanings / np.linalg.norm(meanings, axis=-1, keepdims=True)
     lengths = np.linalg.norm(observed.mean(axis=1), axis=-1)
-    scale = np.where(lengths > 0, _OUTPUTS_WEIGHT / lengths / (count - 1), 0)
+    scale = np.where(is_example & (lengths > 0), _OUTPUTS_WEIGHT / lengths / (count - 1), 0)
     all_asked, all_observed = asked.sum(axis=1), observed.sum(axis=1)
     shifts = sums = squares = np.zeros((len(asked),) * 2)
     # A prompt at a time, to hold only one value a pair.
